@@ -1,0 +1,165 @@
+//! The path of one clip: decode, resample, extract.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Result};
+use crate::features::{Extractor, Extractors, frame_count};
+use crate::formats;
+use crate::resample::{Resamplers, resampled_len};
+use crate::spec::Features;
+
+/// Buffers above this many samples (32 MB) are freed, so one long file isn't paid for forever.
+const KEPT_SAMPLES: usize = 8 << 20;
+
+/// A stretch of a recording, in seconds. The default is all of it.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Span {
+    /// Where the stretch starts.
+    pub offset: f64,
+    /// How long it lasts. It stops at the recording's end in any case.
+    pub duration: Option<f64>,
+}
+
+/// What is wanted from one file.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Request<'a> {
+    /// The features to compute.
+    pub features: &'a Features,
+    /// The part of the recording to use.
+    pub span: Span,
+    /// Once set, decoding stops at the next packet with [`Error::Cancelled`].
+    pub cancelled: Option<&'a AtomicBool>,
+}
+
+impl<'a> Request<'a> {
+    /// Asks for the features of a whole recording.
+    pub fn new(features: &'a Features) -> Self {
+        Self { features, span: Span::default(), cancelled: None }
+    }
+
+    /// The number of frames that `bytes` will give, where that is certain without decoding.
+    ///
+    /// It lets a caller lay out a batch first and have the features written in place.
+    pub fn known_frames(&self, bytes: &[u8]) -> Option<usize> {
+        let (samples, native_rate) = formats::certain_length(bytes, self)?;
+        let rate = self.features.sample_rate.unwrap_or(native_rate);
+        self.features.validate().ok()?;
+        let samples = resampled_len(samples, native_rate, rate).ok()?;
+        let frames = frame_count(&self.features.kind, rate, samples).ok()?;
+        Some(self.crop(frames))
+    }
+
+    fn crop(&self, frames: usize) -> usize {
+        frames.min(self.features.max_length.unwrap_or(usize::MAX))
+    }
+
+    pub(crate) fn check_cancelled(&self) -> Result<()> {
+        match self.cancelled {
+            Some(flag) if flag.load(Ordering::Relaxed) => Err(Error::Cancelled),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Decodes clips one after another. It keeps FFT plans and buffers, so use one for each thread.
+#[derive(Default)]
+pub struct Decoder {
+    samples: Vec<f32>,
+    resampled: Vec<f32>,
+    resamplers: Resamplers,
+    extractors: Extractors,
+}
+
+impl Decoder {
+    /// Makes a decoder. Plans are made on first use.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Decodes and resamples a file's bytes. The format is told from the content.
+    ///
+    /// # Errors
+    /// Anything that would make the features wrong or empty: see [`Error`].
+    pub fn load(&mut self, bytes: &[u8], request: &Request<'_>) -> Result<Clip<'_>> {
+        let features = request.features;
+        features.validate()?;
+        for buffer in [&mut self.samples, &mut self.resampled] {
+            buffer.clear();
+            buffer.shrink_to(KEPT_SAMPLES);
+        }
+
+        let start = Instant::now();
+        let native_rate = formats::decode(bytes, request, &mut self.samples)?;
+        let decode_time = start.elapsed();
+
+        let sample_rate = features.sample_rate.unwrap_or(native_rate);
+        let (samples, resample_time) = if sample_rate == native_rate {
+            (&self.samples[..], Duration::ZERO)
+        } else {
+            let rates = (native_rate, sample_rate);
+            let samples = self.resamplers.resample(&self.samples, rates, &mut self.resampled)?;
+            (samples, start.elapsed() - decode_time)
+        };
+
+        let frames = request.crop(frame_count(&features.kind, sample_rate, samples.len())?);
+        let extractor = self.extractors.get(&features.kind, sample_rate)?;
+        let dim = features.dim();
+        Ok(Clip { samples, sample_rate, frames, dim, extractor, decode_time, resample_time })
+    }
+}
+
+/// A decoded clip, whose features can be written wherever the caller wants them.
+pub struct Clip<'a> {
+    samples: &'a [f32],
+    sample_rate: u32,
+    frames: usize,
+    dim: usize,
+    extractor: &'a mut Extractor,
+    decode_time: Duration,
+    resample_time: Duration,
+}
+
+impl Clip<'_> {
+    /// The number of samples after resampling, before `max_length` is applied.
+    pub fn num_samples(&self) -> usize {
+        self.samples.len()
+    }
+
+    /// The rate after resampling.
+    pub fn sample_rate(&self) -> u32 {
+        self.sample_rate
+    }
+
+    /// The number of feature frames: at least 1, and at most `max_length`.
+    pub fn frames(&self) -> usize {
+        self.frames
+    }
+
+    /// The wall time spent decoding.
+    pub fn decode_time(&self) -> Duration {
+        self.decode_time
+    }
+
+    /// The wall time spent resampling.
+    pub fn resample_time(&self) -> Duration {
+        self.resample_time
+    }
+
+    /// Computes the features into `out`, frame after frame.
+    ///
+    /// # Panics
+    /// If `out` does not hold exactly frames × dim values.
+    pub fn write(&mut self, out: &mut [f32]) {
+        assert_eq!(out.len(), self.frames * self.dim, "the output must hold frames × dim values");
+        self.extractor.extract(self.samples, out);
+    }
+
+    /// Computes the features into a new vector.
+    pub fn to_vec(&mut self) -> Vec<f32> {
+        let mut values = vec![0.0; self.frames * self.dim];
+        self.write(&mut values);
+        values
+    }
+}

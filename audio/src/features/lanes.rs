@@ -1,0 +1,131 @@
+//! Vectors in which each lane belongs to a different frame, and the arithmetic on them.
+//!
+//! `L` is always the instruction set's own lane count. Everything here is `inline(always)`,
+//! because code gets an instruction set only by being inlined into the function that dispatched.
+
+use fearless_simd::prelude::*;
+
+/// A complex number in each lane: the real parts, then the imaginary parts.
+pub(super) type Point<const L: usize> = [[f32; L]; 2];
+
+#[inline(always)]
+pub(super) fn load<S: Simd, const L: usize>(simd: S, lanes: &[f32; L]) -> S::f32s {
+    S::f32s::from_slice(simd, lanes)
+}
+
+/// A complex number in each lane, in registers.
+#[derive(Clone, Copy)]
+pub(super) struct Complex<S: Simd> {
+    pub(super) re: S::f32s,
+    pub(super) im: S::f32s,
+}
+
+impl<S: Simd> Complex<S> {
+    #[inline(always)]
+    pub(super) fn load<const L: usize>(simd: S, [re, im]: &Point<L>) -> Self {
+        Self { re: load(simd, re), im: load(simd, im) }
+    }
+
+    #[inline(always)]
+    pub(super) fn store<const L: usize>(self, [re, im]: &mut Point<L>) {
+        self.re.store_slice(re);
+        self.im.store_slice(im);
+    }
+
+    #[inline(always)]
+    pub(super) fn plus(self, other: Self) -> Self {
+        Self { re: self.re + other.re, im: self.im + other.im }
+    }
+
+    #[inline(always)]
+    pub(super) fn minus(self, other: Self) -> Self {
+        Self { re: self.re - other.re, im: self.im - other.im }
+    }
+
+    /// `self - i·other` and `self + i·other`.
+    #[inline(always)]
+    pub(super) fn minus_plus_i(self, other: Self) -> (Self, Self) {
+        (
+            Self { re: self.re + other.im, im: self.im - other.re },
+            Self { re: self.re - other.im, im: self.im + other.re },
+        )
+    }
+
+    #[inline(always)]
+    pub(super) fn scaled(self, factor: f32) -> Self {
+        Self { re: self.re * factor, im: self.im * factor }
+    }
+
+    /// `self + factor·other`.
+    #[inline(always)]
+    pub(super) fn plus_scaled(self, other: Self, factor: f32) -> Self {
+        Self { re: other.re.mul_add(factor, self.re), im: other.im.mul_add(factor, self.im) }
+    }
+
+    /// The product with one complex number in all lanes.
+    #[inline(always)]
+    pub(super) fn rotated(self, [re, im]: [f32; 2]) -> Self {
+        Self { re: self.re.mul_sub(re, self.im * im), im: self.re.mul_add(im, self.im * re) }
+    }
+
+    #[inline(always)]
+    pub(super) fn power(self) -> S::f32s {
+        self.re.mul_add(self.re, self.im * self.im)
+    }
+}
+
+/// Transposes a square of values, by `log2(L)` perfect shuffles.
+#[inline(always)]
+pub(super) fn transpose<S: Simd, const L: usize>(rows: [S::f32s; L]) -> [S::f32s; L] {
+    // Spelt out, because the compiler would keep a loop, and with it the rows in memory.
+    let rows = shuffle::<S, L>(shuffle::<S, L>(rows));
+    let rows = if L >= 8 { shuffle::<S, L>(rows) } else { rows };
+    if L >= 16 { shuffle::<S, L>(rows) } else { rows }
+}
+
+#[inline(always)]
+fn shuffle<S: Simd, const L: usize>(rows: [S::f32s; L]) -> [S::f32s; L] {
+    let mut out = rows;
+    for row in 0..L / 2 {
+        (out[2 * row], out[2 * row + 1]) = rows[row].interleave(rows[row + L / 2]);
+    }
+    out
+}
+
+/// The natural log of positive, normal numbers, to within two units in the last place.
+#[inline(always)]
+pub(super) fn ln<S: Simd>(x: S::f32s) -> S::f32s {
+    // x = m·2^e with m in [√½, √2), so that s stays below 0.172 and the series is short.
+    let bits: S::i32s = x.bitcast();
+    let exponent = (bits - std::f32::consts::FRAC_1_SQRT_2.to_bits() as i32) >> 23;
+    let mantissa: S::f32s = (bits - (exponent << 23)).bitcast();
+    // ln m = 2·atanh s = 2(s + s³/3 + s⁵/5 + …)
+    let s = (mantissa - 1.0) / (mantissa + 1.0);
+    let s2 = s * s;
+    let series = s2.mul_add(2.0 / 7.0, 2.0 / 5.0).mul_add(s2, 2.0 / 3.0).mul_add(s2, 2.0);
+    exponent.to_float::<S::f32s>().mul_add(std::f32::consts::LN_2, s * series)
+}
+
+#[cfg(test)]
+mod tests {
+    use fearless_simd::{Level, dispatch};
+
+    use super::*;
+
+    fn ln_of<S: Simd>(simd: S, x: f32) -> f32 {
+        ln::<S>(S::f32s::splat(simd, x))[0]
+    }
+
+    #[test]
+    fn the_log_is_accurate_over_the_whole_range() {
+        for bits in (f32::MIN_POSITIVE.to_bits()..f32::MAX.to_bits()).step_by(9973) {
+            let x = f32::from_bits(bits);
+            let exact = f64::from(x).ln();
+            let error = (f64::from(dispatch!(Level::new(), simd => ln_of(simd, x))) - exact).abs();
+            assert!(
+                error <= 2.0 * f64::from(f32::EPSILON) * exact.abs(),
+                "ln({x}) is off by {error}"
+            );
+        }
+    }
+}

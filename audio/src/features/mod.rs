@@ -1,0 +1,78 @@
+//! Samples to features.
+//!
+//! Every filter bank is one [`recipe::Recipe`], run by the vector kernel where that supports the
+//! FFT size, and otherwise a frame at a time by [`scalar`], which is also the tests' oracle.
+
+mod fbank;
+mod fft;
+mod kernel;
+mod lanes;
+mod mel;
+mod recipe;
+mod scalar;
+
+use fearless_simd::Level;
+
+use self::fbank::Fbank;
+use self::recipe::{Framing, Recipe};
+use crate::error::{Error, Result};
+use crate::spec::FeatureKind;
+
+/// A corpus has few rates; this only bounds the memory of one that has hundreds.
+const KEPT_PLANS: usize = 16;
+
+/// The instruction set that features run on here: `avx512`, `avx2`, `neon` and so on.
+pub fn simd_level() -> String {
+    let level = format!("{:?}", Level::new());
+    level.split('(').next().unwrap_or_default().to_lowercase()
+}
+
+/// The number of frames in a clip, which is an error if there are none.
+pub(crate) fn frame_count(kind: &FeatureKind, rate: u32, samples: usize) -> Result<usize> {
+    match Framing::of(kind, rate).map_or(samples, |framing| framing.count(samples)) {
+        0 => Err(Error::OutOfRange(format!(
+            "too short for one frame: {samples} samples at {rate} Hz"
+        ))),
+        frames => Ok(frames),
+    }
+}
+
+pub(crate) enum Extractor {
+    Waveform,
+    Fbank(Box<Fbank>),
+}
+
+impl Extractor {
+    /// Writes as many of the clip's first frames as `out` holds.
+    pub(crate) fn extract(&mut self, samples: &[f32], out: &mut [f32]) {
+        match self {
+            Self::Waveform => out.copy_from_slice(&samples[..out.len()]),
+            Self::Fbank(fbank) => fbank.extract(samples, out),
+        }
+    }
+}
+
+/// One planned extractor for each transform and rate seen.
+#[derive(Default)]
+pub(crate) struct Extractors(Vec<(FeatureKind, u32, Extractor)>);
+
+impl Extractors {
+    pub(crate) fn get(&mut self, kind: &FeatureKind, rate: u32) -> Result<&mut Extractor> {
+        let known = self.0.iter().position(|planned| planned.1 == rate && planned.0 == *kind);
+        let index = match known {
+            Some(index) => index,
+            None => {
+                let extractor = match Recipe::of(kind, rate)? {
+                    Some(recipe) => {
+                        Extractor::Fbank(Box::new(Fbank::new(recipe, Some(Level::new()))))
+                    }
+                    None => Extractor::Waveform,
+                };
+                self.0.truncate(KEPT_PLANS);
+                self.0.push((kind.clone(), rate, extractor));
+                self.0.len() - 1
+            }
+        };
+        Ok(&mut self.0[index].2)
+    }
+}

@@ -1,0 +1,166 @@
+//! Each library's filter bank, reduced to the steps that they share:
+//! cut frames, remove the mean, pre-emphasise, window, take the power spectrum, filter, take the log.
+
+use std::f64::consts::TAU;
+
+use super::mel::{self, MelBank};
+use crate::error::{Error, Result};
+use crate::spec::{FeatureKind, Window};
+
+const PRE_EMPHASIS: f32 = 0.97;
+
+/// What happens to frames that reach past the clip.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Edges {
+    /// They are left out.
+    Snip,
+    /// Frames are centred on their hops, and the clip is mirrored at both ends.
+    Mirror,
+    /// The last frame may be short, and is silent after the clip ends.
+    ShortLast,
+}
+
+/// How a clip is cut into frames. Lengths are in samples.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Framing {
+    pub(super) length: usize,
+    pub(super) hop: usize,
+    pub(super) edges: Edges,
+}
+
+impl Framing {
+    pub(super) fn of(kind: &FeatureKind, rate: u32) -> Option<Self> {
+        match kind {
+            FeatureKind::Waveform => None,
+            FeatureKind::LudwigFbank(fbank) => Some(Self {
+                length: (f64::from(rate) * fbank.window_s) as usize,
+                hop: (f64::from(rate) * fbank.shift_s) as usize,
+                edges: Edges::ShortLast,
+            }),
+            FeatureKind::KaldiFbank(fbank) => Some(Self {
+                length: rate as usize / 40,
+                hop: rate as usize / 100,
+                edges: if fbank.snip_edges { Edges::Snip } else { Edges::Mirror },
+            }),
+        }
+    }
+
+    pub(super) fn count(&self, samples: usize) -> usize {
+        let overlap = self.length - self.hop;
+        match self.edges {
+            Edges::Snip => samples.saturating_sub(overlap) / self.hop,
+            Edges::Mirror => (samples + self.hop / 2) / self.hop,
+            Edges::ShortLast => samples.saturating_sub(overlap).div_ceil(self.hop),
+        }
+    }
+
+    /// Where frame `index` starts, which can be before the clip does.
+    #[inline(always)]
+    pub(super) fn start(&self, index: usize) -> isize {
+        let lead = if self.edges == Edges::Mirror { self.length / 2 - self.hop / 2 } else { 0 };
+        (index * self.hop) as isize - lead as isize
+    }
+
+    /// Copies frame `index` into `frame`, making up whatever lies outside the clip.
+    pub(super) fn copy(&self, samples: &[f32], index: usize, frame: &mut [f32]) {
+        let (start, total) = (self.start(index), samples.len() as isize);
+        let frame = &mut frame[..self.length];
+        let inside =
+            &samples[start.max(0) as usize..(start + self.length as isize).min(total) as usize];
+        let before = (-start).max(0) as usize;
+        let after = before + inside.len();
+        frame[before..after].copy_from_slice(inside);
+        if self.edges == Edges::Mirror {
+            for n in (0..before).chain(after..self.length) {
+                let mut at = start + n as isize;
+                while !(0..total).contains(&at) {
+                    at = if at < 0 { -1 - at } else { 2 * total - 1 - at };
+                }
+                frame[n] = samples[at as usize];
+            }
+        } else if after < self.length {
+            // Filled with its own mean, the rest is zero once the mean is removed.
+            frame[after..].fill(inside.iter().sum::<f32>() / inside.len() as f32);
+        }
+    }
+}
+
+/// A filter bank at one sample rate. A band's value is `ln(max(energy + log_offset, log_floor))`.
+#[derive(Debug, Clone)]
+pub(super) struct Recipe {
+    pub(super) framing: Framing,
+    /// Pre-emphasis of the whole clip, before it is cut.
+    pub(super) clip_emphasis: Option<f32>,
+    /// Pre-emphasis within each frame, whose first sample stands in for the one before it.
+    pub(super) frame_emphasis: f32,
+    pub(super) window: Vec<f32>,
+    pub(super) fft_size: usize,
+    pub(super) mel: MelBank,
+    pub(super) log_offset: f32,
+    pub(super) log_floor: f32,
+    pub(super) normalize: bool,
+}
+
+impl Recipe {
+    pub(super) fn of(kind: &FeatureKind, rate: u32) -> Result<Option<Self>> {
+        let Some(framing) = Framing::of(kind, rate) else { return Ok(None) };
+        let (length, rate) = (framing.length, f64::from(rate));
+        match kind {
+            FeatureKind::Waveform => Ok(None),
+            FeatureKind::LudwigFbank(fbank) => {
+                let fft_size = fbank.fft_points.unwrap_or(length);
+                if fft_size < length {
+                    return Err(Error::Settings(format!(
+                        "the FFT size {fft_size} is less than the window's {length} samples at {rate} Hz"
+                    )));
+                }
+                Ok(Some(Self {
+                    framing,
+                    clip_emphasis: Some(PRE_EMPHASIS),
+                    frame_emphasis: 0.0,
+                    window: window(fbank.window, length, 1.0),
+                    fft_size,
+                    mel: mel::ludwig(fbank.bands, fft_size, rate),
+                    log_offset: 1e-10,
+                    log_floor: 0.0,
+                    normalize: fbank.normalize,
+                }))
+            }
+            FeatureKind::KaldiFbank(fbank) => {
+                let (low, fft_size) = (fbank.low_hz, length.next_power_of_two());
+                let high = fbank.high_hz + if fbank.high_hz > 0.0 { 0.0 } else { rate / 2.0 };
+                if !(0.0 <= low && low < high && high <= rate / 2.0) {
+                    return Err(Error::Settings(format!(
+                        "bands from {low} to {high} Hz don't fit a sample rate of {rate} Hz"
+                    )));
+                }
+                Ok(Some(Self {
+                    framing,
+                    clip_emphasis: None,
+                    frame_emphasis: PRE_EMPHASIS,
+                    window: window(Window::Povey, length, fbank.input_scale),
+                    fft_size,
+                    mel: mel::kaldi(fbank.bands, fft_size, rate, low, high),
+                    log_offset: 0.0,
+                    log_floor: f32::EPSILON,
+                    normalize: false,
+                }))
+            }
+        }
+    }
+}
+
+fn window(shape: Window, length: usize, scale: f32) -> Vec<f32> {
+    let weight = |n: usize| {
+        let position = n as f64 / (length - 1) as f64;
+        let cosine = (TAU * position).cos();
+        match shape {
+            Window::Hamming => 0.54 - 0.46 * cosine,
+            Window::Hann => 0.5 - 0.5 * cosine,
+            Window::Blackman => 0.42 - 0.5 * cosine + 0.08 * (2.0 * TAU * position).cos(),
+            Window::Bartlett => 1.0 - (2.0 * position - 1.0).abs(),
+            Window::Povey => (0.5 - 0.5 * cosine).powf(0.85),
+        }
+    };
+    (0..length).map(|n| weight(n) as f32 * scale).collect()
+}

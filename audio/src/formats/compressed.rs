@@ -1,0 +1,286 @@
+//! Everything that needs a codec, through symphonia, with the trimming and checks that it leaves out.
+
+use std::io::{Cursor, ErrorKind};
+use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use symphonia::core::audio::conv::IntoSample;
+use symphonia::core::audio::sample::Sample;
+use symphonia::core::audio::{Audio, AudioBuffer, GenericAudioBufferRef};
+use symphonia::core::codecs::audio::well_known as codec;
+use symphonia::core::codecs::audio::{AudioCodecId, AudioDecoder, AudioDecoderOptions};
+use symphonia::core::errors::Error as CodecError;
+use symphonia::core::formats::probe::Hint;
+use symphonia::core::formats::well_known::{FORMAT_ID_FLAC, FORMAT_ID_MP3, FORMAT_ID_OGG};
+use symphonia::core::formats::{FormatReader, TrackType};
+use symphonia::core::io::{MediaSource, MediaSourceStream, ReadOnlySource};
+
+use super::{
+    check_finite, check_length, check_rate, chosen_channels, clamp_span, cut_short, mp4, sniff,
+    span_samples,
+};
+use crate::decoder::Request;
+use crate::error::{Error, Result};
+use crate::spec::Channel;
+
+/// Encoders disagree on whether an MP3 header counts the frame that holds it.
+const MP3_FRAME: u64 = 1152;
+
+pub(super) fn decode(bytes: &[u8], request: &Request<'_>, out: &mut Vec<f32>) -> Result<u32> {
+    // Damaged files can trip assertions in the codecs.
+    catch_unwind(AssertUnwindSafe(|| decode_streams(bytes, request, out)))
+        .unwrap_or_else(|_| Err(Error::Corrupt("the decoder gave up on it".into())))
+}
+
+fn decode_streams(bytes: &[u8], request: &Request<'_>, out: &mut Vec<f32>) -> Result<u32> {
+    let mut reader = open(bytes)?;
+    let mut stream = Stream::open(reader.as_ref(), bytes)?;
+    let rate = stream.rate;
+    let wanted = span_samples(request.span, rate)?;
+    if let Some(declared) = stream.declared {
+        check_length(declared.min(wanted.end).saturating_sub(wanted.start))?;
+    }
+    let mut sink = Sink { out, channel: request.features.channel, wanted, position: 0 };
+    // Ogg files joined end to end hold one stream after another.
+    while stream.decode(reader.as_mut(), request, &mut sink)? == Next::AnotherStream {
+        stream = Stream::open(reader.as_ref(), bytes)?;
+        if stream.rate != rate {
+            return Err(rate_changed(rate, stream.rate));
+        }
+    }
+    let span = clamp_span(sink.wanted, sink.position, rate)?;
+    out.truncate((span.end - span.start) as usize);
+    check_finite(out)?;
+    Ok(rate)
+}
+
+fn open(bytes: &[u8]) -> Result<Box<dyn FormatReader + '_>> {
+    if mp4::is_mp4(bytes) && !mp4::has_index(bytes) {
+        return Err(Error::Truncated("the MP4 file has no complete moov box".into()));
+    }
+    // Given a seekable MP3 with no header, symphonia guesses a length and reports it as a fact.
+    let source: Box<dyn MediaSource> = if sniff::is_mpeg_audio(bytes) {
+        Box::new(ReadOnlySource::new(bytes))
+    } else {
+        Box::new(Cursor::new(bytes))
+    };
+    let stream = MediaSourceStream::new(source, Default::default());
+    let probe = symphonia::default::get_probe();
+    probe.probe(&Hint::new(), stream, Default::default(), Default::default()).map_err(|error| {
+        match error {
+            CodecError::Unsupported(cause) if cause.contains("probe") => Error::NotAudio(
+                "not audio in a known format (WAV, FLAC, MP3, Ogg Vorbis, AAC)".into(),
+            ),
+            other => explain(other),
+        }
+    })
+}
+
+#[derive(PartialEq)]
+enum Next {
+    AnotherStream,
+    Nothing,
+}
+
+/// One audio track, and what its container says about its ends.
+struct Stream {
+    decoder: Box<dyn AudioDecoder>,
+    track_id: u32,
+    codec: AudioCodecId,
+    rate: u32,
+    /// Leading samples that the encoder added.
+    delay: u64,
+    /// Trailing samples that the encoder added.
+    padding: u64,
+    /// The length without those, where the container's word can be trusted.
+    declared: Option<u64>,
+    /// Whether timestamps count samples, so that a jump reveals a packet the reader skipped.
+    counts_samples: bool,
+}
+
+impl Stream {
+    fn open(reader: &dyn FormatReader, bytes: &[u8]) -> Result<Self> {
+        let no_audio = || Error::NotAudio("the file has no audio track that can be decoded".into());
+        let track = reader.default_track(TrackType::Audio).ok_or_else(no_audio)?;
+        let params =
+            track.codec_params.as_ref().and_then(|params| params.audio()).ok_or_else(no_audio)?;
+        let channels = params.channels.as_ref().map_or(0, |channels| channels.count());
+        let refused = match params.codec {
+            codec::CODEC_ID_OPUS => Some("Opus".into()),
+            codec::CODEC_ID_ALAC => Some("Apple Lossless".into()),
+            codec::CODEC_ID_AAC if channels > 2 => Some(format!("AAC with {channels} channels")),
+            _ => None,
+        };
+        if let Some(name) = refused {
+            return Err(Error::Unsupported(name));
+        }
+        let rate = params
+            .sample_rate
+            .ok_or_else(|| Error::Corrupt("the track has no sample rate".into()))?;
+        check_rate(rate)?;
+
+        let format = reader.format_info().format;
+        let is_mp3 = format == FORMAT_ID_MP3;
+        // symphonia's own trimming stops an MP3 at its first header's length, even if more follows.
+        let options = AudioDecoderOptions::default().gapless(!is_mp3);
+        let decoder = symphonia::default::get_codecs()
+            .make_audio_decoder(params, &options)
+            .map_err(explain)?;
+        let (delay, padding) = match track.time_base {
+            _ if is_mp3 => (track.delay.unwrap_or(0).into(), track.padding.unwrap_or(0).into()),
+            Some(unit) if mp4::is_mp4(bytes) => {
+                let ticks = mp4::edit_start(bytes, track.id)?;
+                (ticks.saturating_mul(rate.into()) / u64::from(unit.denom.get()), 0)
+            }
+            _ => (0, 0),
+        };
+        let has_true_length = format == FORMAT_ID_FLAC
+            || is_mp3 && (track.delay.is_some() || sniff::is_mpeg_audio(bytes));
+        Ok(Self {
+            decoder,
+            track_id: track.id,
+            codec: params.codec,
+            rate,
+            delay,
+            padding,
+            declared: track.num_frames.filter(|&frames| has_true_length && frames > 0),
+            counts_samples: format == FORMAT_ID_FLAC || format == FORMAT_ID_OGG,
+        })
+    }
+
+    fn decode(
+        &mut self,
+        reader: &mut dyn FormatReader,
+        request: &Request<'_>,
+        sink: &mut Sink<'_>,
+    ) -> Result<Next> {
+        let (mut to_drop, mut next_timestamp) = (self.delay, None);
+        let next = loop {
+            request.check_cancelled()?;
+            if sink.position >= sink.wanted.end.saturating_add(self.padding).max(1) {
+                return Ok(Next::Nothing);
+            }
+            let packet = match reader.next_packet() {
+                Ok(Some(packet)) if packet.track_id == self.track_id => packet,
+                Ok(Some(_)) => continue,
+                Ok(None) => break Next::Nothing,
+                Err(CodecError::ResetRequired) => break Next::AnotherStream,
+                Err(error) => return Err(explain(error)),
+            };
+            let timestamp = packet.pts.get();
+            if self.counts_samples && next_timestamp.is_some_and(|expected| timestamp > expected) {
+                let seconds = sink.position as f64 / f64::from(self.rate);
+                return Err(Error::Corrupt(format!(
+                    "data is missing or damaged at {seconds:.2} s"
+                )));
+            }
+            let length = packet.trim_start.get() + packet.dur.get() + packet.trim_end.get();
+            next_timestamp = Some(timestamp.saturating_add_unsigned(length));
+
+            let buffer = self.decoder.decode(&packet).map_err(explain)?;
+            match buffer.spec().rate() {
+                rate if rate == self.rate => {}
+                // Only the half-rate core was decoded.
+                _ if self.codec == codec::CODEC_ID_AAC => {
+                    return Err(Error::Unsupported("HE-AAC".into()));
+                }
+                rate => return Err(rate_changed(self.rate, rate)),
+            }
+            let dropped = to_drop.min(buffer.frames() as u64);
+            to_drop -= dropped;
+            sink.push(&buffer, dropped as usize)?;
+        };
+        self.settle_length(&mut sink.position)?;
+        Ok(next)
+    }
+
+    /// Drops the padding if the header's length fits, and fails if samples are missing.
+    fn settle_length(&self, decoded: &mut u64) -> Result<()> {
+        let Some(declared) = self.declared else { return Ok(()) };
+        let slack = if self.codec == codec::CODEC_ID_MP3 { MP3_FRAME } else { 0 };
+        if *decoded + slack < declared {
+            return Err(cut_short(*decoded, declared));
+        }
+        // Any more than this, and the header describes only the first of several joined files.
+        if *decoded <= declared + self.padding + slack {
+            *decoded = declared.min(*decoded);
+        }
+        Ok(())
+    }
+}
+
+/// Keeps the wanted span of the wanted channels.
+struct Sink<'a> {
+    out: &'a mut Vec<f32>,
+    channel: Channel,
+    wanted: Range<u64>,
+    /// Samples of the recording seen so far.
+    position: u64,
+}
+
+impl Sink<'_> {
+    fn push(&mut self, buffer: &GenericAudioBufferRef<'_>, dropped: usize) -> Result<()> {
+        let (start, end) = (self.position, self.position + (buffer.frames() - dropped) as u64);
+        self.position = end;
+        let index = |sample: u64| dropped + (sample.clamp(start, end) - start) as usize;
+        let frames = index(self.wanted.start)..index(self.wanted.end);
+        check_length((self.out.len() + frames.len()) as u64)?;
+        let channels = chosen_channels(self.channel, buffer.num_planes())?;
+        match buffer {
+            GenericAudioBufferRef::U8(buffer) => self.mix(buffer, channels, frames),
+            GenericAudioBufferRef::U16(buffer) => self.mix(buffer, channels, frames),
+            GenericAudioBufferRef::U24(buffer) => self.mix(buffer, channels, frames),
+            GenericAudioBufferRef::U32(buffer) => self.mix(buffer, channels, frames),
+            GenericAudioBufferRef::S8(buffer) => self.mix(buffer, channels, frames),
+            GenericAudioBufferRef::S16(buffer) => self.mix(buffer, channels, frames),
+            GenericAudioBufferRef::S24(buffer) => self.mix(buffer, channels, frames),
+            GenericAudioBufferRef::S32(buffer) => self.mix(buffer, channels, frames),
+            GenericAudioBufferRef::F32(buffer) => self.mix(buffer, channels, frames),
+            GenericAudioBufferRef::F64(buffer) => self.mix(buffer, channels, frames),
+        }
+        Ok(())
+    }
+
+    fn mix<S: Sample + IntoSample<f32>>(
+        &mut self,
+        buffer: &AudioBuffer<S>,
+        channels: Range<usize>,
+        frames: Range<usize>,
+    ) {
+        let (start, count) = (self.out.len(), channels.len());
+        let mut planes = channels
+            .filter_map(|channel| buffer.plane(channel))
+            .map(|plane| &plane[frames.clone()]);
+        self.out
+            .extend(planes.next().unwrap_or_default().iter().map(|&sample| sample.into_sample()));
+        let sums = &mut self.out[start..];
+        for plane in planes {
+            sums.iter_mut().zip(plane).for_each(|(sum, &sample)| *sum += sample.into_sample());
+        }
+        if count > 1 {
+            sums.iter_mut().for_each(|sum| *sum /= count as f32);
+        }
+    }
+}
+
+fn rate_changed(from: u32, to: u32) -> Error {
+    Error::Unsupported(format!("the sample rate changes from {from} to {to} Hz"))
+}
+
+fn explain(error: CodecError) -> Error {
+    match error {
+        CodecError::IoError(io) if io.kind() == ErrorKind::UnexpectedEof => {
+            Error::Truncated("the file ends in the middle of its audio".into())
+        }
+        CodecError::DecodeError(cause) if cause.contains("buffer signal spec") => {
+            Error::Unsupported("the channel count or sample rate changes within the file".into())
+        }
+        CodecError::Unsupported(cause) if cause.contains("aac too complex") => {
+            Error::Unsupported("HE-AAC, or AAC with more than two channels".into())
+        }
+        CodecError::Unsupported(cause) => Error::Unsupported(cause.into()),
+        CodecError::DecodeError(cause) => Error::Corrupt(cause.into()),
+        CodecError::LimitError(cause) => Error::Limit(cause.into()),
+        other => Error::Corrupt(other.to_string()),
+    }
+}

@@ -1,0 +1,104 @@
+//! A file's bytes to mono samples at the file's own rate.
+
+mod compressed;
+mod mp4;
+mod sniff;
+mod wav;
+
+use std::ops::Range;
+
+use crate::decoder::{Request, Span};
+use crate::error::{Error, Result};
+use crate::spec::{Channel, SAMPLE_RATES};
+
+/// 18 hours at 16 kHz, and 4 GiB of floats.
+const MAX_SAMPLES: u64 = 1 << 30;
+/// Float files on a 32-bit integer scale stay below this; much more overflows a power spectrum.
+const MAX_AMPLITUDE: f32 = 1e10;
+
+/// Fills the empty `out` with the requested span and channel, and returns the sample rate.
+pub(crate) fn decode(bytes: &[u8], request: &Request<'_>, out: &mut Vec<f32>) -> Result<u32> {
+    let body = sniff::without_tags(bytes);
+    match wav::Pcm::parse(body)? {
+        Some(pcm) => pcm.decode(request, out),
+        None => {
+            sniff::refuse_known_impostors(bytes)?;
+            compressed::decode(body, request, out)
+        }
+    }
+}
+
+/// The sample count and rate that [`decode`] is sure to give, if the bytes alone prove them.
+pub(crate) fn certain_length(bytes: &[u8], request: &Request<'_>) -> Option<(usize, u32)> {
+    wav::Pcm::parse(sniff::without_tags(bytes)).ok()??.certain_length(request)
+}
+
+pub(crate) fn check_length(samples: u64) -> Result<usize> {
+    if samples > MAX_SAMPLES {
+        return Err(Error::Limit(format!("the clip has more than {MAX_SAMPLES} samples")));
+    }
+    Ok(samples as usize)
+}
+
+fn check_rate(rate: u32) -> Result<()> {
+    if SAMPLE_RATES.contains(&rate) {
+        return Ok(());
+    }
+    let (low, high) = SAMPLE_RATES.into_inner();
+    Err(Error::Limit(format!("the sample rate is {rate} Hz, outside {low} to {high}")))
+}
+
+fn check_finite(samples: &[f32]) -> Result<()> {
+    // No early exit, so that the loop vectorises.
+    if samples.iter().fold(true, |sane, sample| sane & (sample.abs() <= MAX_AMPLITUDE)) {
+        return Ok(());
+    }
+    Err(Error::Corrupt("some samples are NaN, infinite or absurdly large".into()))
+}
+
+/// The channels to average, out of `count`.
+fn chosen_channels(channel: Channel, count: usize) -> Result<Range<usize>> {
+    match channel {
+        Channel::Mean => Ok(0..count),
+        Channel::Index(index) if index < count => Ok(index..index + 1),
+        Channel::Index(index) => Err(Error::OutOfRange(format!(
+            "there is no channel {index}: the file has {count}, counted from 0"
+        ))),
+    }
+}
+
+/// The samples that `span` covers in a recording that never ends.
+fn span_samples(span: Span, rate: u32) -> Result<Range<u64>> {
+    let to_samples = |name: &str, seconds: f64| {
+        if seconds.is_finite() && seconds >= 0.0 {
+            Ok((seconds * f64::from(rate)).round() as u64)
+        } else {
+            Err(Error::OutOfRange(format!("the {name} is {seconds}; it must be 0 or more seconds")))
+        }
+    };
+    let start = to_samples("offset", span.offset)?;
+    let length = span.duration.map_or(Ok(u64::MAX), |seconds| to_samples("duration", seconds))?;
+    Ok(start..start.saturating_add(length))
+}
+
+/// The part of `wanted` that exists in a recording of `total` samples.
+fn clamp_span(wanted: Range<u64>, total: u64, rate: u32) -> Result<Range<u64>> {
+    if total == 0 {
+        return Err(Error::NotAudio("the file has a header but no samples".into()));
+    }
+    if wanted.start >= total {
+        let seconds = |samples: u64| samples as f64 / f64::from(rate);
+        return Err(Error::OutOfRange(format!(
+            "the offset {:.3} s is past the end of the {:.3} s recording",
+            seconds(wanted.start),
+            seconds(total)
+        )));
+    }
+    Ok(wanted.start..wanted.end.min(total))
+}
+
+fn cut_short(present: u64, declared: u64) -> Error {
+    Error::Truncated(format!(
+        "the header promises {declared} samples, and the file holds {present}"
+    ))
+}

@@ -1,0 +1,26 @@
+//! Audio bytes to samples to features. Synchronous, with no Arrow and no file access.
+//!
+//! ```
+//! use pipeline_audio::{Decoder, Features, Request};
+//!
+//! # let bytes = include_bytes!("../../fixtures/features/inputs/speech_16k.wav");
+//! let features = Features::lhotse();
+//! let mut decoder = Decoder::new();
+//! let values = decoder.load(bytes, &Request::new(&features))?.to_vec();
+//! assert_eq!(values.len(), 149 * features.dim());
+//! # Ok::<(), pipeline_audio::Error>(())
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod decoder;
+mod error;
+mod features;
+mod formats;
+mod resample;
+mod spec;
+
+pub use decoder::{Clip, Decoder, Request, Span};
+pub use error::Error;
+pub use features::simd_level;
+pub use spec::{Channel, FeatureKind, Features, KaldiFbank, LudwigFbank, Window};

@@ -1,0 +1,186 @@
+//! Files as real tools write and damage them: each is decoded right or refused by name.
+
+use std::fs;
+use std::path::Path;
+use std::sync::atomic::AtomicBool;
+
+use pipeline_audio::{Channel, Decoder, Error, Features, Request, Span};
+use rand_chacha::ChaCha8Rng;
+use rand_chacha::rand_core::{RngCore, SeedableRng};
+use serde_json::Value;
+
+/// Sound files that we can't decode, and what the refusal says.
+const REFUSED: [(&str, &str); 8] = [
+    ("sphere_pcm.WAV", "SPHERE"),
+    ("aiff_s16.aiff", "AIFF"),
+    ("aiff_form_size_long.aif", "AIFF"),
+    ("opus_from_16k.opus", "Opus"),
+    ("opus_stereo.webm", "Opus"),
+    ("opus_browser.webm", "Opus"),
+    ("alac.m4a", "Apple Lossless"),
+    ("flac_min_block_zero.flac", "block length"),
+];
+
+fn fixture(name: &str) -> Vec<u8> {
+    fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/inputs").join(name)).unwrap()
+}
+
+fn entries() -> Vec<Value> {
+    let expected: Value = serde_json::from_slice(&fixture("expected.json")).unwrap();
+    expected["audio"].as_array().unwrap().clone()
+}
+
+fn samples(bytes: &[u8], channel: Channel, span: Span) -> Result<(Vec<f32>, u32), Error> {
+    let mut features = Features::waveform();
+    (features.sample_rate, features.channel) = (None, channel);
+    let mut request = Request::new(&features);
+    request.span = span;
+    let result =
+        Decoder::new().load(bytes, &request).map(|mut clip| (clip.to_vec(), clip.sample_rate()));
+    if let Some(frames) = request.known_frames(bytes) {
+        assert_eq!(result.as_ref().map(|(samples, _)| samples.len()), Ok(frames));
+    }
+    result
+}
+
+fn whole(bytes: &[u8]) -> Result<(Vec<f32>, u32), Error> {
+    samples(bytes, Channel::Mean, Span::default())
+}
+
+fn loudest(samples: &[f32]) -> usize {
+    (0..samples.len()).max_by(|&a, &b| samples[a].abs().total_cmp(&samples[b].abs())).unwrap()
+}
+
+fn check_samples(expect: &Value, mut samples: Vec<f32>, rate: u32) -> Result<(), String> {
+    let number = |name: &str| expect[name].as_u64().map(|value| value as usize);
+    let lengths = number("frames_min").unwrap()..=number("frames_max").unwrap();
+    if number("sample_rate") != Some(rate as usize) || !lengths.contains(&samples.len()) {
+        return Err(format!("{} samples at {rate} Hz, not {lengths:?}", samples.len()));
+    }
+    if let Some(marker) = number("marker")
+        && loudest(&samples).abs_diff(marker) > number("marker_tol").unwrap()
+    {
+        return Err(format!("the marker is at {}, not {marker}", loudest(&samples)));
+    }
+    let frames = number("frames").unwrap();
+    samples.resize(frames, 0.0);
+    for (tenth, expected) in expect["rms"].as_array().into_iter().flatten().enumerate() {
+        let slice = &samples[tenth * frames / 10..(tenth + 1) * frames / 10];
+        let rms =
+            (slice.iter().map(|&x| f64::from(x * x)).sum::<f64>() / slice.len() as f64).sqrt();
+        if expected
+            .as_f64()
+            .is_some_and(|level| (rms - level).abs() > expect["rms_tol"].as_f64().unwrap())
+        {
+            return Err(format!("tenth {tenth} has an RMS of {rms}, not {expected}"));
+        }
+    }
+    Ok(())
+}
+
+fn check(entry: &Value) -> Result<(), String> {
+    let file = entry["file"].as_str().unwrap();
+    let refusal = REFUSED.iter().find(|(name, _)| file.ends_with(name));
+    match (whole(&fixture(file)), refusal) {
+        (Ok(_), Some(_)) => Err("is listed as refused, but decodes".into()),
+        (Ok(_), _) if entry["outcome"] == "error" || entry["warn"] == true => {
+            Err("decodes in silence".into())
+        }
+        (Ok((samples, rate)), _) => check_samples(&entry["expect"], samples, rate),
+        (Err(error), Some((_, name))) if error.to_string().contains(name) => Ok(()),
+        (Err(error), _) => {
+            let message = error.to_string().to_lowercase();
+            let mut causes = entry["error"]["any_of"].as_array().into_iter().flatten();
+            causes
+                .any(|cause| message.contains(cause.as_str().unwrap()))
+                .then_some(())
+                .ok_or(message)
+        }
+    }
+}
+
+#[test]
+fn every_file_is_right_or_refused_by_name() {
+    let entries = entries();
+    assert_eq!(entries.len(), 67);
+    let faults: Vec<String> = entries
+        .iter()
+        .filter_map(|entry| Some(format!("{}: {}", entry["file"], check(entry).err()?)))
+        .collect();
+    assert!(faults.is_empty(), "{faults:#?}");
+}
+
+#[test]
+fn a_span_is_a_slice_of_the_whole_recording() {
+    let mut random = ChaCha8Rng::seed_from_u64(2);
+    for entry in entries() {
+        let bytes = fixture(entry["file"].as_str().unwrap());
+        let Ok((all, rate)) = whole(&bytes) else { continue };
+        for _ in 0..4 {
+            let start = random.next_u32() as usize % all.len();
+            let length = 1 + random.next_u32() as usize % all.len();
+            let seconds = |samples: usize| samples as f64 / f64::from(rate);
+            let span = Span { offset: seconds(start), duration: Some(seconds(length)) };
+            let (part, _) = samples(&bytes, Channel::Mean, span).unwrap();
+            assert!(
+                part == all[start..all.len().min(start + length)],
+                "{} {span:?}",
+                entry["file"]
+            );
+        }
+        let late = samples(&bytes, Channel::Mean, Span { offset: 60.0, duration: None });
+        assert!(late.unwrap_err().to_string().contains("past the end"));
+    }
+}
+
+#[test]
+fn a_channel_is_picked_or_missed_by_name() {
+    let bytes = fixture("audio/two_speakers_8k.wav");
+    let channel = |index| samples(&bytes, Channel::Index(index), Span::default());
+    assert_eq!(loudest(&channel(0).unwrap().0), 2400);
+    assert_eq!(loudest(&channel(1).unwrap().0), 5600);
+    assert!(channel(2).unwrap_err().to_string().contains("no channel 2"));
+}
+
+#[test]
+fn damage_inside_a_checksummed_file_is_an_error() {
+    for name in ["audio/plain_22k.flac", "audio/flac_unknown_length.flac", "audio/vorbis_short.ogg"]
+    {
+        let mut bytes = fixture(name);
+        let late = bytes.len() * 7 / 8;
+        bytes[late] ^= 0x55;
+        assert!(whole(&bytes).is_err(), "{name}");
+    }
+}
+
+#[test]
+fn mutated_files_never_panic_or_give_non_finite_samples() {
+    let mut random = ChaCha8Rng::seed_from_u64(3);
+    for entry in entries() {
+        let original = fixture(entry["file"].as_str().unwrap());
+        for _ in 0..if original.is_empty() { 0 } else { 30 } {
+            let mut bytes = original.clone();
+            let mut below = |limit: usize| random.next_u32() as usize % limit;
+            for reach in [64, 64, bytes.len()] {
+                let at = below(reach.min(bytes.len()));
+                bytes[at] = below(256) as u8;
+            }
+            if below(4) == 0 {
+                bytes.truncate(below(bytes.len()));
+            }
+            if let Ok((samples, _)) = whole(&bytes) {
+                assert!(!samples.is_empty() && samples.iter().all(|sample| sample.is_finite()));
+            }
+        }
+    }
+}
+
+#[test]
+fn a_cancelled_request_stops() {
+    let (features, flag) = (Features::kaldi(), AtomicBool::new(true));
+    let mut request = Request::new(&features);
+    request.cancelled = Some(&flag);
+    let result =
+        Decoder::new().load(&fixture("audio/plain_22k.flac"), &request).map(|clip| clip.frames());
+    assert_eq!(result, Err(Error::Cancelled));
+}

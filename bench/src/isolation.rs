@@ -1,0 +1,61 @@
+//! Runs each row of a benchmark in a fresh process.
+//!
+//! Then its time to first batch starts from nothing, its peak memory is its own, and running out
+//! of memory costs one row. The request is a line of JSON on the child's standard input, and the
+//! reply is its standard output.
+
+use std::io::{self, Write};
+use std::os::unix::process::ExitStatusExt;
+use std::path::Path;
+use std::process::Stdio;
+
+use anyhow::{Context, Result, bail};
+use rustix::process::Signal;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::AsyncWriteExt;
+use tokio::process::Command;
+
+/// Ends this process when standard input closes, as it does when the parent dies in any way.
+pub fn exit_when_stdin_closes() {
+    std::thread::spawn(|| {
+        _ = io::copy(&mut io::stdin(), &mut io::sink());
+        std::process::exit(0);
+    });
+}
+
+/// Returns `None` if the child was killed outright, as the kernel does when memory runs out.
+/// Dropping the future kills it too.
+pub(crate) async fn ask<T: DeserializeOwned>(
+    program: &Path,
+    subcommand: &str,
+    request: &impl Serialize,
+) -> Result<Option<T>> {
+    let mut child =
+        (Command::new(program).arg(subcommand).stdin(Stdio::piped()).stdout(Stdio::piped()))
+            .kill_on_drop(true)
+            .spawn()
+            .with_context(|| format!("can't start {}", program.display()))?;
+    let mut lifeline = child.stdin.take().context("the child has no standard input")?;
+    lifeline.write_all((serde_json::to_string(request)? + "\n").as_bytes()).await?;
+    let output = child.wait_with_output().await?;
+    if output.status.signal() == Some(Signal::KILL.as_raw()) {
+        return Ok(None);
+    }
+    if !output.status.success() {
+        bail!("the measuring process ended with {}", output.status);
+    }
+    Ok(Some(serde_json::from_slice(&output.stdout)?))
+}
+
+/// The child's side of [`ask`].
+pub(crate) fn answer<R: DeserializeOwned, T: Serialize>(
+    work: impl FnOnce(R) -> Result<T>,
+) -> Result<()> {
+    let mut line = String::new();
+    io::stdin().read_line(&mut line)?;
+    let request =
+        serde_json::from_str(&line).context("this command is only for `pipeline bench` to call")?;
+    exit_when_stdin_closes();
+    Ok(io::stdout().write_all(&serde_json::to_vec(&work(request)?)?)?)
+}

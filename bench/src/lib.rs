@@ -1,0 +1,16 @@
+//! The benchmarks behind `pipeline bench`: they measure into a [`Record`], which is rendered apart.
+//!
+//! This crate serves the command line. Programs should run the command and read its `--json`.
+
+#![forbid(unsafe_code)]
+
+mod agreement;
+mod isolation;
+pub mod lazy;
+mod progress;
+mod record;
+mod statistics;
+mod units;
+
+pub use isolation::exit_when_stdin_closes;
+pub use record::Record;

@@ -1,0 +1,181 @@
+//! CSV and its relatives, with the delimiter and the header row worked out from the text.
+
+use csv::{Reader, ReaderBuilder, StringRecord};
+
+use super::Columns;
+use super::header::{Header, is_audio_path, names_audio_column};
+use super::rows::RowsBuilder;
+use super::text::LineCounter;
+
+const DELIMITERS: [char; 4] = [',', '\t', ';', '|'];
+/// How far down the header may be, under titles and notes.
+const HEAD_ROWS: usize = 40;
+
+pub(super) fn read(text: &str, columns: &Columns, rows: &mut RowsBuilder) -> Result<(), String> {
+    let layouts =
+        DELIMITERS.into_iter().rev().map(|delimiter| Layout::under(text, delimiter, columns));
+    let Some(layout) = layouts.flatten().max_by_key(Layout::plausibility) else {
+        return Err("the manifest is empty".into());
+    };
+    let names: Vec<&str> = layout.names.iter().collect();
+    let holds_paths =
+        |column| layout.sample.iter().any(|cells| cells.get(column).is_some_and(is_audio_path));
+    let header = Header::find(&names, holds_paths, columns)?;
+
+    let mut records = Records::new(text, layout.delimiter);
+    let mut cells = StringRecord::new();
+    for _ in 0..layout.rows_above_data {
+        records.next(&mut cells);
+    }
+    while let Some(line) = records.next(&mut cells) {
+        // Files joined with `cat` repeat their header.
+        if layout.rows_above_data > 0 && cells == layout.names {
+            continue;
+        }
+        let mut row = header.row(line, |column| cells.get(column), layout.delimiter != ',');
+        if cells.iter().skip(names.len()).any(|extra| !extra.trim().is_empty()) {
+            let (found, expected, delimiter) = (cells.len(), names.len(), layout.delimiter);
+            row.error = Some(format!(
+                "{found} fields, not {expected}; a field that holds {delimiter:?} needs quotes"
+            ));
+        }
+        rows.push(row);
+    }
+    Ok(())
+}
+
+/// How sure a layout is to be the right one, weakest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Evidence {
+    None,
+    AudioPaths,
+    AudioColumnName,
+}
+
+/// The top of the file, as one delimiter would have it.
+struct Layout {
+    delimiter: char,
+    evidence: Evidence,
+    /// Blank if the file has no header.
+    names: StringRecord,
+    rows_above_data: usize,
+    sample: Vec<StringRecord>,
+}
+
+impl Layout {
+    fn plausibility(&self) -> (Evidence, usize, usize) {
+        let rows_with_paths =
+            self.sample.iter().filter(|cells| cells.iter().any(is_audio_path)).count();
+        (self.evidence, rows_with_paths, self.names.len())
+    }
+
+    fn under(text: &str, delimiter: char, columns: &Columns) -> Option<Self> {
+        let (mut records, mut cells, mut head) =
+            (Records::new(text, delimiter), StringRecord::new(), Vec::new());
+        while head.len() < HEAD_ROWS && records.next(&mut cells).is_some() {
+            head.push(cells.clone());
+        }
+        let first_path = head.iter().position(|cells| cells.iter().any(is_audio_path));
+        // Of the rows above the data, the lowest that names the column: a title might name it too.
+        let is_header = |cells: &StringRecord| names_audio_column(cells.iter(), columns);
+        let named = first_path
+            .and_then(|data| head[..data].iter().rposition(is_header))
+            .or_else(|| head.iter().position(is_header));
+        let (evidence, rows_above_data) = match (named, first_path) {
+            (Some(header), _) => (Evidence::AudioColumnName, header + 1),
+            (None, Some(data)) => {
+                let header = head[..data].iter().position(|cells| cells.len() == head[data].len());
+                (Evidence::AudioPaths, header.map_or(0, |header| header + 1))
+            }
+            (None, None) => (Evidence::None, 1),
+        };
+        let names = match rows_above_data {
+            0 => vec![""; head[first_path?].len()].into(),
+            rows => head.get(rows - 1)?.clone(),
+        };
+        Some(Self {
+            delimiter,
+            evidence,
+            names,
+            rows_above_data,
+            sample: head.split_off(rows_above_data),
+        })
+    }
+}
+
+/// The non-blank records of a text.
+///
+/// Transcripts often hold bare quotes. A CSV reader would drop those, or swallow the rows that
+/// follow an unclosed one, so a line that is not well-formed CSV is split with quotes as text.
+struct Records<'a> {
+    text: &'a str,
+    delimiter: char,
+    reader: Reader<&'a [u8]>,
+    /// Where in the text the reader started.
+    reader_start: usize,
+    lines: LineCounter<'a>,
+}
+
+impl<'a> Records<'a> {
+    fn new(text: &'a str, delimiter: char) -> Self {
+        let reader = Self::reader(text, delimiter);
+        Self { text, delimiter, reader, reader_start: 0, lines: LineCounter::new(text) }
+    }
+
+    fn reader(text: &'a str, delimiter: char) -> Reader<&'a [u8]> {
+        ReaderBuilder::new()
+            .delimiter(delimiter as u8)
+            .has_headers(false)
+            .flexible(true)
+            .from_reader(text.as_bytes())
+    }
+
+    fn offset(&self) -> usize {
+        self.reader_start + self.reader.position().byte() as usize
+    }
+
+    /// Reads the next record into `cells`, and returns its line.
+    fn next(&mut self, cells: &mut StringRecord) -> Option<u64> {
+        loop {
+            let rest = self.text[self.offset()..].trim_start_matches(['\r', '\n']);
+            let start = self.text.len() - rest.len();
+            // It reads valid UTF-8 from memory and takes any field count, so it can't fail.
+            if !self.reader.read_record(cells).ok()? {
+                return None;
+            }
+            let written = &self.text[start..self.offset()];
+            if written.contains('"') && !self.is_well_formed(written, cells) {
+                let line = &rest[..rest.find(['\r', '\n']).unwrap_or(rest.len())];
+                *cells = line.split(self.delimiter).map(unquoted).collect();
+                self.reader_start = start + line.len();
+                self.reader = Self::reader(&self.text[self.reader_start..], self.delimiter);
+            }
+            if cells.iter().any(|cell| !cell.trim().is_empty()) {
+                return Some(self.lines.line_at(start));
+            }
+        }
+    }
+
+    /// Whether writing `cells` out again would give `written`.
+    fn is_well_formed(&self, mut written: &str, cells: &StringRecord) -> bool {
+        cells.iter().all(|cell| {
+            // Two stray quotes on different lines make one cell of the rows between them.
+            let holds_rows =
+                || cell.lines().skip(1).any(|line| line.split(self.delimiter).any(is_audio_path));
+            let rest = match written.strip_prefix('"') {
+                Some(_) if holds_rows() => None,
+                Some(inner) => inner
+                    .strip_prefix(&cell.replace('"', "\"\""))
+                    .and_then(|end| end.strip_prefix('"')),
+                None => written.strip_prefix(cell),
+            };
+            rest.map(|rest| written = rest.strip_prefix(self.delimiter).unwrap_or(rest)).is_some()
+        })
+    }
+}
+
+/// Strips the quotes from a cell that has them at its ends and nowhere else.
+fn unquoted(cell: &str) -> &str {
+    let inner = cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    inner.filter(|inner| !inner.contains('"')).unwrap_or(cell)
+}

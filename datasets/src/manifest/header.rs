@@ -1,0 +1,133 @@
+//! Which of a manifest's columns hold the audio, the text, the id and the span.
+
+use std::path::Path;
+
+use super::Columns;
+use super::folder::has_audio_extension;
+use super::rows::Row;
+
+/// Usual names, best first, as [`simplified`] spells them.
+const AUDIO_NAMES: [&str; 13] = [
+    "audiofilepath",
+    "audiopath",
+    "audio",
+    "path",
+    "filepath",
+    "audiofile",
+    "wavpath",
+    "wavfilename",
+    "wavfile",
+    "wav",
+    "filename",
+    "file",
+    "audiofilename",
+];
+const TEXT_NAMES: [&str; 6] =
+    ["text", "sentence", "transcript", "transcription", "normalizedtext", "caption"];
+const ID_NAMES: [&str; 4] = ["id", "uttid", "utteranceid", "key"];
+
+fn simplified(name: &str) -> String {
+    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+}
+
+pub(super) fn is_audio_path(value: &str) -> bool {
+    has_audio_extension(Path::new(value.trim()))
+}
+
+/// Whether a row of cells would do as a header.
+pub(super) fn names_audio_column<'a>(
+    mut cells: impl Iterator<Item = &'a str>,
+    columns: &Columns,
+) -> bool {
+    match columns.audio.as_deref().map(simplified) {
+        Some(wanted) => cells.any(|cell| simplified(cell) == wanted),
+        None => cells.any(|cell| AUDIO_NAMES.contains(&simplified(cell).as_str())),
+    }
+}
+
+/// The position of each column that we use.
+pub(super) struct Header {
+    audio: usize,
+    text: Option<usize>,
+    id: Option<usize>,
+    offset: Option<usize>,
+    duration: Option<usize>,
+}
+
+impl Header {
+    /// `holds_paths` says whether a column's first values look like audio files.
+    pub(super) fn find(
+        names: &[&str],
+        holds_paths: impl Fn(usize) -> bool,
+        columns: &Columns,
+    ) -> Result<Self, String> {
+        let simple: Vec<String> = names.iter().map(|name| simplified(name)).collect();
+        let listed = || {
+            let shown: Vec<String> =
+                names.iter().take(30).map(|name| format!("{name:.40?}")).collect();
+            format!("the columns are {}", shown.join(", "))
+        };
+        let position = |name: &str| simple.iter().position(|candidate| candidate == name);
+        let named = |name: &Option<String>| match name {
+            None => Ok(None),
+            Some(name) => (names.iter().position(|exact| exact == name))
+                .or_else(|| position(&simplified(name)))
+                .map(Some)
+                .ok_or_else(|| format!("there is no column {name:?}; {}", listed())),
+        };
+        let usual_audio = || AUDIO_NAMES.iter().filter_map(|name| position(name));
+        let audio = named(&columns.audio)?
+            .or_else(|| usual_audio().chain(0..names.len()).find(|&column| holds_paths(column)))
+            .or_else(|| usual_audio().next())
+            .ok_or_else(|| {
+                format!("no audio column found: {}; name one with --audio-column", listed())
+            })?;
+        if !names[audio].is_empty()
+            && names.iter().filter(|name| **name == names[audio]).count() > 1
+        {
+            return Err(format!("two columns are named {:?}; rename one", names[audio]));
+        }
+        Ok(Self {
+            audio,
+            text: named(&columns.text)?
+                .or_else(|| TEXT_NAMES.iter().find_map(|name| position(name))),
+            id: named(&columns.id)?.or_else(|| ID_NAMES.iter().find_map(|name| position(name))),
+            offset: position("offset"),
+            duration: position("duration"),
+        })
+    }
+
+    /// Picks a row out of its cells.
+    pub(super) fn row<'a>(
+        &self,
+        line: u64,
+        cell: impl Fn(usize) -> Option<&'a str>,
+        decimal_comma: bool,
+    ) -> Row<'a> {
+        let seconds = |name: &str, column: Option<usize>| {
+            let Some(written) =
+                column.and_then(&cell).map(str::trim).filter(|cell| !cell.is_empty())
+            else {
+                return Ok(None);
+            };
+            let number =
+                if decimal_comma { written.replace(',', ".").parse() } else { written.parse() };
+            number
+                .map(Some)
+                .map_err(|_| format!("the {name} {written:?} is not a number of seconds"))
+        };
+        // With no offset, a duration only describes the file, and is often rounded.
+        let span = seconds("offset", self.offset)
+            .and_then(|offset| Ok((offset, seconds("duration", offset.and(self.duration))?)));
+        let (offset, duration) = span.as_ref().copied().unwrap_or_default();
+        Row {
+            line: Some(line),
+            id: self.id.and_then(&cell),
+            audio: cell(self.audio),
+            text: self.text.and_then(&cell),
+            offset,
+            duration,
+            error: span.err(),
+        }
+    }
+}

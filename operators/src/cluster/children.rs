@@ -1,0 +1,71 @@
+//! Worker processes that this one starts.
+//!
+//! Each exits when its standard input closes. We hold the other end of that pipe, and the system
+//! closes it however we die, so no worker outlives us.
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use url::Url;
+
+use super::channels::parse_url;
+use super::worker::WorkerOptions;
+use crate::error::{Error, Result};
+
+const START_TIMEOUT: Duration = Duration::from_secs(30);
+
+pub(super) struct Children(Vec<Child>);
+
+impl Children {
+    pub(super) async fn start(
+        program: &Path,
+        workers: usize,
+        threads: usize,
+        token: &str,
+    ) -> Result<(Self, Vec<Url>)> {
+        let failed = |cause: &dyn std::fmt::Display| {
+            Error::Cluster(format!("can't start `{} worker`: {cause}", program.display()))
+        };
+        let mut children = Self(Vec::new());
+        for _ in 0..workers {
+            let child = Command::new(program)
+                .args([
+                    "worker",
+                    "--listen",
+                    "127.0.0.1:0",
+                    "--exit-with-stdin",
+                    "--threads",
+                    &threads.to_string(),
+                ])
+                .env(WorkerOptions::TOKEN_VARIABLE, token)
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn();
+            children.0.push(child.map_err(|error| failed(&error))?);
+        }
+        let outputs: Vec<_> =
+            children.0.iter_mut().filter_map(|child| child.stdout.take()).collect();
+        // A worker's first line ends with its URL.
+        let read_urls = tokio::task::spawn_blocking(|| {
+            let url = |output| {
+                parse_url(BufReader::new(output).lines().next()?.ok()?.rsplit(' ').next()?).ok()
+            };
+            outputs.into_iter().map(url).collect::<Option<Vec<_>>>()
+        });
+        match tokio::time::timeout(START_TIMEOUT, read_urls).await {
+            Ok(Ok(Some(urls))) => Ok((children, urls)),
+            _ => Err(failed(&"it gave no address")),
+        }
+    }
+}
+
+impl Drop for Children {
+    fn drop(&mut self) {
+        for child in &mut self.0 {
+            _ = child.kill();
+            _ = child.wait();
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! The cluster. This is the only module that knows `datafusion-distributed`.
+
+mod channels;
+mod children;
+mod codec;
+mod planning;
+mod worker;
+
+use std::fmt;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
+
+use datafusion::execution::{SessionState, SessionStateBuilder};
+use datafusion_distributed::DistributedExt;
+use url::Url;
+use uuid::Uuid;
+
+use self::channels::Channels;
+use self::children::Children;
+pub use self::worker::{Worker, WorkerOptions};
+use crate::error::{Error, Result};
+use crate::nodes::Node;
+use crate::nodes::control::Command;
+use crate::placement::Placement;
+use crate::runtime::Resources;
+use crate::runtime::files::Files;
+
+/// Plans are not a stable format, so a client and its workers must be the same release.
+const VERSION: &str = concat!("pipeline ", env!("CARGO_PKG_VERSION"));
+/// Each end pings the other, so that a hung or vanished host fails a query instead of hanging it.
+const PING_INTERVAL: Duration = Duration::from_secs(5);
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Running `pipeline worker` processes. Clones share their connections.
+#[derive(Clone)]
+pub struct Cluster(Arc<Inner>);
+
+struct Inner {
+    /// Each task's worker.
+    tasks: Vec<Url>,
+    session: SessionState,
+    _children: Option<Children>,
+}
+
+impl Cluster {
+    /// Connects to running workers, given as `http://host:port` or `host:port`.
+    /// `token` is the secret that they were started with, if any.
+    ///
+    /// # Errors
+    /// Names a worker that can't be reached, refuses the token or is another version.
+    pub async fn connect(urls: &[impl AsRef<str>], token: Option<&str>) -> Result<Self> {
+        let urls =
+            urls.iter().map(|url| channels::parse_url(url.as_ref())).collect::<Result<_>>()?;
+        Self::open(urls, token, None).await
+    }
+
+    /// Starts `workers` copies of `program`, the `pipeline` command, on loopback.
+    /// They stop when the last clone is dropped, or when this process dies in any way.
+    ///
+    /// # Errors
+    /// If a worker fails to start.
+    pub async fn spawn(program: &Path, workers: usize, threads_each: usize) -> Result<Self> {
+        // Other users of this host can reach loopback too.
+        let token = Uuid::new_v4().to_string();
+        let (children, urls) = Children::start(program, workers, threads_each, &token).await?;
+        Self::open(urls, Some(&token), Some(children)).await
+    }
+
+    /// Makes each worker's present memory its peak, so that earlier jobs don't count toward it.
+    ///
+    /// # Errors
+    /// If a worker fails.
+    pub async fn reset_peak_memory(&self) -> Result<()> {
+        let placement =
+            Placement::new(Some(self.clone()), Resources::new(Some(1), Files::default())?);
+        let reset = async {
+            placement
+                .ask::<()>(Node::<Command>::plan(Command::ResetPeakMemory, None)?)
+                .await?
+                .finish()
+                .await
+        };
+        reset.await.map(drop).map_err(Error::from_engine)
+    }
+
+    async fn open(
+        mut tasks: Vec<Url>,
+        token: Option<&str>,
+        children: Option<Children>,
+    ) -> Result<Self> {
+        let channels = Channels::connect(&tasks, token).await?;
+        match &tasks[..] {
+            [] => return Err(Error::Settings("a cluster needs at least one worker".into())),
+            // The planner would run a stage of one task on the client.
+            [only] => tasks.push(only.clone()),
+            _ => {}
+        }
+        let config = planning::client_config(tasks.clone()).map_err(Error::from_engine)?;
+        let session = SessionStateBuilder::new()
+            .with_config(config.with_distributed_channel_resolver(channels))
+            .build();
+        Ok(Self(Arc::new(Inner { tasks, session, _children: children })))
+    }
+
+    pub(crate) fn task_workers(&self) -> Vec<String> {
+        self.0.tasks.iter().map(channels::address).collect()
+    }
+}
+
+impl fmt::Debug for Cluster {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Cluster").field(&self.task_workers()).finish()
+    }
+}

@@ -1,0 +1,34 @@
+use datafusion::error::DataFusionError;
+
+/// Why a pipeline stopped. A bad file never stops one: see [`Row::error`](crate::Row::error).
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A setting is out of range.
+    #[error("{0}")]
+    Settings(String),
+    /// The eager cache, or one batch, would not fit in memory.
+    #[error("{0}")]
+    OutOfMemory(String),
+    /// A worker could not be started, reached or used.
+    #[error("{0}")]
+    Cluster(String),
+    /// Anything else that failed while a plan ran.
+    #[error("{0}")]
+    Execution(String),
+}
+
+pub(crate) type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    /// Not a `From`, which would tie our interface to a version of DataFusion.
+    pub(crate) fn from_engine(error: DataFusionError) -> Self {
+        match (error.find_root(), &error) {
+            (DataFusionError::ResourcesExhausted(message), _) => Self::OutOfMemory(message.clone()),
+            (cause, DataFusionError::Context(place, _)) => {
+                Self::Cluster(format!("{place}: {}", cause.message()))
+            }
+            (cause, _) => Self::Execution(cause.message().into()),
+        }
+    }
+}

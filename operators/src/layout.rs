@@ -1,0 +1,182 @@
+//! How features lie in a batch: one buffer, with a stretch for each row.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, AsArray, FixedSizeListArray, Float32Array, LargeListArray, RecordBatch,
+};
+use arrow::buffer::OffsetBuffer;
+use arrow::datatypes::{DataType, Field, FieldRef, Float32Type, UInt64Type};
+use datafusion::common::resources_err;
+use datafusion::error::Result;
+use pipeline_audio::Features;
+use serde::{Deserialize, Serialize};
+
+use crate::runtime::buffers::{BufferPool, FloatBuffer};
+
+/// A row's frames, and after them any padding: `LargeList<FixedSizeList<Float32, dim>>`.
+pub(crate) const FEATURES: &str = "features";
+/// The number of frames before the padding (`UInt64`).
+pub(crate) const LENGTH: &str = "length";
+pub(crate) const SAMPLE_RATE: &str = "sample_rate";
+pub(crate) const NUM_SAMPLES: &str = "num_samples";
+
+/// One very long clip pads all its neighbours. Past this, that is an error, not a swap storm.
+const MAX_BATCH_BYTES: usize = 8 << 30;
+
+/// Where a batch is going, which decides its layout.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Destination {
+    /// Padded.
+    Consumer,
+    /// Unpadded, since padding is often half of a batch.
+    Network,
+    /// Unpadded, in a buffer of exactly its size.
+    Cache,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Layout {
+    pub(crate) features: Features,
+    pub(crate) destination: Destination,
+}
+
+fn value_field() -> FieldRef {
+    Arc::new(Field::new_list_field(DataType::Float32, false))
+}
+
+fn frame_field(dim: usize) -> FieldRef {
+    Arc::new(Field::new_list_field(DataType::FixedSizeList(value_field(), dim as i32), false))
+}
+
+pub(crate) fn features_field(dim: usize) -> Field {
+    Field::new(FEATURES, DataType::LargeList(frame_field(dim)), false)
+}
+
+/// A `features` column being written.
+pub(crate) struct FeatureColumn {
+    values: FloatBuffer,
+    offsets: OffsetBuffer<i64>,
+    lengths: Vec<usize>,
+    dim: usize,
+    padding_value: f32,
+}
+
+/// One row's stretch of a [`FeatureColumn`].
+pub(crate) struct Slot<'a> {
+    values: &'a mut [f32],
+    used: usize,
+    padding_value: f32,
+}
+
+impl FeatureColumn {
+    /// Makes room for rows of `lengths` frames.
+    pub(crate) fn new(
+        layout: &Layout,
+        lengths: Vec<usize>,
+        pool: &Arc<BufferPool>,
+    ) -> Result<Self> {
+        let (dim, longest) = (layout.features.dim(), lengths.iter().copied().max().unwrap_or(0));
+        let padded = match layout.destination {
+            Destination::Consumer => layout.features.fixed_length().unwrap_or(longest),
+            Destination::Network | Destination::Cache => 0,
+        };
+        let strides = lengths.iter().map(|&length| length.max(padded));
+        let values = strides.clone().sum::<usize>().saturating_mul(dim);
+        if values > MAX_BATCH_BYTES / size_of::<f32>() {
+            return resources_err!(
+                "a batch of {} rows of up to {} frames is over the limit of {} GiB; lower the batch size or the maximum length",
+                lengths.len(),
+                longest.max(padded),
+                MAX_BATCH_BYTES >> 30
+            );
+        }
+        let values = match layout.destination {
+            Destination::Cache => FloatBuffer::exact(values),
+            Destination::Consumer | Destination::Network => pool.take(values),
+        };
+        let (offsets, padding_value) =
+            (OffsetBuffer::from_lengths(strides), layout.features.padding_value());
+        Ok(Self { values, offsets, lengths, dim, padding_value })
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        size_of_val(&*self.values)
+    }
+
+    /// The buffer holds an earlier batch's values, so every slot must be filled.
+    pub(crate) fn slots(&mut self) -> impl Iterator<Item = Slot<'_>> {
+        let (mut rest, dim, padding_value) = (&mut *self.values, self.dim, self.padding_value);
+        self.offsets.lengths().zip(&self.lengths).map(move |(stride, length)| {
+            let values;
+            (values, rest) = std::mem::take(&mut rest).split_at_mut(stride * dim);
+            Slot { values, used: length * dim, padding_value }
+        })
+    }
+
+    pub(crate) fn finish(self) -> Result<ArrayRef> {
+        let values = Arc::new(Float32Array::new(self.values.into_arrow(), None));
+        let frames =
+            Arc::new(FixedSizeListArray::try_new(value_field(), self.dim as i32, values, None)?);
+        Ok(Arc::new(LargeListArray::try_new(frame_field(self.dim), self.offsets, frames, None)?))
+    }
+}
+
+impl Slot<'_> {
+    pub(crate) fn frames(&mut self) -> &mut [f32] {
+        &mut self.values[..self.used]
+    }
+
+    /// Fills what lies after the frames.
+    pub(crate) fn pad(&mut self) {
+        let padding = &mut self.values[self.used..];
+        match self.padding_value.to_bits() {
+            // A constant zero becomes a memset.
+            0 => padding.fill(0.0),
+            _ => padding.fill(self.padding_value),
+        }
+    }
+
+    /// Makes the whole row padding.
+    pub(crate) fn clear(&mut self) {
+        self.values.fill(self.padding_value);
+    }
+}
+
+/// The features of a batch that Decode made, with the downcasts done once.
+#[derive(Debug, Clone)]
+pub(crate) struct FeatureView {
+    pub(crate) batch: RecordBatch,
+    values: Float32Array,
+    offsets: OffsetBuffer<i64>,
+    lengths: arrow::array::UInt64Array,
+    pub(crate) dim: usize,
+}
+
+impl FeatureView {
+    pub(crate) fn new(batch: RecordBatch) -> Self {
+        let rows = batch[FEATURES].as_list::<i64>();
+        let frames = rows.values().as_fixed_size_list();
+        Self {
+            values: frames.values().as_primitive::<Float32Type>().clone(),
+            offsets: rows.offsets().clone(),
+            lengths: batch[LENGTH].as_primitive::<UInt64Type>().clone(),
+            dim: frames.value_length() as usize,
+            batch,
+        }
+    }
+
+    pub(crate) fn values(&self) -> &[f32] {
+        self.values.values()
+    }
+
+    pub(crate) fn lengths(&self) -> &[u64] {
+        self.lengths.values()
+    }
+
+    /// A row's values, without padding.
+    pub(crate) fn row(&self, row: usize) -> &[f32] {
+        &self.values()[self.offsets[row] as usize * self.dim..]
+            [..self.lengths()[row] as usize * self.dim]
+    }
+}

@@ -1,0 +1,46 @@
+//! The engine: batches of audio paths flow through DataFusion plan nodes and come out as features.
+//!
+//! ```
+//! use futures::TryStreamExt;
+//! use pipeline_operators::{Features, Manifest, Pipeline};
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/inputs/manifests/folder");
+//! let pipeline = Pipeline::builder(Manifest::open(folder)?)
+//!     .features(Features::lhotse())
+//!     .batch_size(32)
+//!     .shuffle(42)
+//!     .build()
+//!     .await?;
+//!
+//! let mut batches = pipeline.epochs(0..3).await?;
+//! while let Some(batch) = batches.try_next().await? {
+//!     let [rows, frames, dim] = batch.shape();
+//!     assert_eq!(batch.padded().len(), rows * frames * dim);
+//! }
+//! # Ok(()) }
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod batch;
+mod cluster;
+mod error;
+mod layout;
+mod nodes;
+mod pipeline;
+mod placement;
+mod report;
+mod runtime;
+mod schedule;
+mod stream;
+
+pub use batch::{Batch, Row};
+pub use cluster::{Cluster, Worker, WorkerOptions};
+pub use error::Error;
+pub use pipeline::{Pipeline, PipelineBuilder};
+pub use pipeline_audio::{Channel, FeatureKind, Features};
+pub use pipeline_datasets::{Columns, Manifest};
+pub use report::{Report, Stage, StageTimes};
+pub use runtime::process::ProcessStatus;
+pub use stream::Batches;

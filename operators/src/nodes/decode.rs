@@ -1,0 +1,65 @@
+//! Adds features to batches of paths: one row out for each row in, in the same order.
+//!
+//! A row that fails gets its cause in `error`, and no frames. [`super::decode_job`] does the work.
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::error::Result;
+use serde::{Deserialize, Serialize};
+
+use super::decode_job::{self, DecodeContext};
+use super::{BatchStream, Operator, Run, required_input};
+use crate::layout::{LENGTH, Layout, NUM_SAMPLES, SAMPLE_RATE, features_field};
+use crate::report::metric;
+use crate::runtime::window::prefetch;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Decode {
+    pub(crate) layout: Layout,
+    pub(crate) prefetch_bytes: Option<usize>,
+}
+
+impl Operator for Decode {
+    const NAME: &'static str = "DecodeExec";
+
+    fn schema(&self, input: Option<SchemaRef>) -> Result<SchemaRef> {
+        let added = [
+            Field::new(SAMPLE_RATE, DataType::UInt32, true),
+            Field::new(NUM_SAMPLES, DataType::UInt64, true),
+            Field::new(LENGTH, DataType::UInt64, false),
+            features_field(self.layout.features.dim()),
+        ];
+        let mut fields = required_input(input)?.fields().to_vec();
+        fields.extend(added.map(Arc::new));
+        Ok(Arc::new(Schema::new(fields)))
+    }
+
+    fn execute(self: Arc<Self>, mut run: Run) -> Result<BatchStream> {
+        let (input, limits) = (run.only_input()?, run.prefetch_limits(self.prefetch_bytes));
+        let context = Arc::new(DecodeContext {
+            layout: self.layout.clone(),
+            files_read: run.metric().counter("files_read", 0),
+            bytes_read: run.metric().counter("bytes_read", 0),
+            failed_rows: run.metric().counter("failed_rows", 0),
+            read_time: run.time(metric::READ),
+            read_wall_time: run.time(metric::READ_WALL),
+            decode_time: run.time(metric::DECODE),
+            resample_time: run.time(metric::RESAMPLE),
+            features_time: run.time(metric::FEATURES),
+            batch_time: run.time(metric::BATCH),
+            schema: run.schema,
+            resources: run.resources,
+        });
+        Ok(prefetch(input, limits, move |rows, ticket| {
+            decode_job::start(Arc::clone(&context), rows, ticket)
+        }))
+    }
+}
+
+impl fmt::Display for Decode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "features=[{}], for={:?}", self.layout.features, self.layout.destination)
+    }
+}

@@ -1,0 +1,61 @@
+//! What plan nodes use of the process that they run in.
+
+pub(crate) mod buffers;
+pub(crate) mod files;
+pub(crate) mod process;
+pub(crate) mod timing;
+pub(crate) mod window;
+
+use std::collections::HashMap;
+use std::num::NonZero;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use rayon::{ThreadPool, ThreadPoolBuilder};
+
+use self::buffers::BufferPool;
+use self::files::Files;
+use crate::error::{Error, Result};
+use crate::nodes::cache::{Cache, CacheKey};
+
+const MAX_THREADS: usize = 1024;
+/// Enough for about one and a half batches of 32 ten-second clips for each thread.
+const PREFETCH_BYTES_PER_THREAD: usize = 32 << 20;
+
+/// Shared by all the plans of one pipeline, or of one worker, as a session extension.
+pub(crate) struct Resources {
+    pub(crate) pool: ThreadPool,
+    pub(crate) buffers: Arc<BufferPool>,
+    pub(crate) files: Files,
+    pub(crate) caches: Mutex<HashMap<CacheKey, Arc<OnceLock<Cache>>>>,
+}
+
+impl Resources {
+    /// With no `threads`, there is one for each core.
+    pub(crate) fn new(threads: Option<usize>, files: Files) -> Result<Arc<Self>> {
+        let threads =
+            threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
+        if !(1..=MAX_THREADS).contains(&threads) {
+            return Err(Error::Settings(format!(
+                "threads must be from 1 to {MAX_THREADS}, not {threads}"
+            )));
+        }
+        let pool = ThreadPoolBuilder::new()
+            .num_threads(threads)
+            .thread_name(|index| format!("decode-{index}"))
+            // By default a panic aborts the process. This way it drops its ticket, which fails the plan.
+            .panic_handler(drop)
+            .build()
+            .map_err(|error| Error::Execution(format!("can't start {threads} threads: {error}")))?;
+        let buffers = Arc::new(BufferPool::new(2 * threads * PREFETCH_BYTES_PER_THREAD));
+        Ok(Arc::new(Self { pool, buffers, files, caches: Mutex::default() }))
+    }
+
+    pub(crate) fn threads(&self) -> usize {
+        self.pool.current_num_threads()
+    }
+
+    pub(crate) fn default_prefetch_bytes(&self) -> usize {
+        self.threads() * PREFETCH_BYTES_PER_THREAD
+    }
+}

@@ -1,0 +1,61 @@
+//! What a process can say about its own cost.
+
+use std::fs;
+use std::sync::LazyLock;
+use std::time::Duration;
+
+use rustix::time::{ClockId, clock_gettime};
+use serde::{Deserialize, Serialize};
+use sysinfo::System;
+
+/// A reading of one process.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ProcessStatus {
+    /// `host/pid`, as [`Stage::process`](crate::Stage::process) has it.
+    pub name: String,
+    /// Its decode threads.
+    pub threads: usize,
+    /// CPU time since it started, over all its threads.
+    pub cpu_time: Duration,
+    /// Its highest resident memory, since it started or its peak was reset. Known on Linux only.
+    pub peak_memory_bytes: Option<u64>,
+}
+
+impl ProcessStatus {
+    pub(crate) fn read(threads: usize) -> Self {
+        let cpu_time = clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default();
+        Self { name: name(), threads, cpu_time, peak_memory_bytes: peak_memory() }
+    }
+}
+
+pub(crate) fn host() -> &'static str {
+    static HOST: LazyLock<String> =
+        LazyLock::new(|| System::host_name().unwrap_or("unknown".into()));
+    &HOST
+}
+
+pub(crate) fn name() -> String {
+    format!("{}/{}", host(), std::process::id())
+}
+
+fn peak_memory() -> Option<u64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
+    Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
+}
+
+/// Makes the present resident memory the peak. Where that can't be done, the old peak stands.
+pub(crate) fn reset_peak_memory() {
+    _ = fs::write("/proc/self/clear_refs", "5");
+}
+
+/// Memory that this process could still take, within its container's limit if it has one.
+pub(crate) fn available_memory() -> u64 {
+    let mut system = System::new();
+    system.refresh_memory();
+    // A cgroup's own "free" counts the page cache as used, though it gives way.
+    let in_container =
+        system.cgroup_limits().map(|limits| limits.total_memory.saturating_sub(limits.rss));
+    system.available_memory().min(in_container.unwrap_or(u64::MAX))
+}

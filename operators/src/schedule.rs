@@ -1,0 +1,62 @@
+//! Which rows make each batch, and which task handles each row.
+//!
+//! Both are pure functions, so a client and its workers agree on them without talking.
+
+use std::fmt;
+use std::ops::Range;
+
+use pipeline_datasets::epoch_order;
+use serde::{Deserialize, Serialize};
+
+/// One task's rows: row `r` belongs to task `r % tasks`, in every epoch.
+///
+/// So a worker needs only its part of the manifest, and its page cache or eager cache serves it
+/// however the rows are shuffled.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Share {
+    pub(crate) task: u32,
+    pub(crate) tasks: u32,
+}
+
+impl Share {
+    pub(crate) const ALL: Self = Self { task: 0, tasks: 1 };
+
+    pub(crate) fn owner(row: u32, tasks: u32) -> u32 {
+        row % tasks
+    }
+
+    pub(crate) fn rows(self, total: u32) -> impl ExactSizeIterator<Item = u32> {
+        (self.task..total).step_by(self.tasks as usize)
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Schedule {
+    pub(crate) rows: u32,
+    pub(crate) batch_size: usize,
+    pub(crate) shuffle_seed: Option<u64>,
+    pub(crate) epochs: Range<u64>,
+}
+
+impl Schedule {
+    /// The batches of a share, as positions among its own rows. None spans two epochs.
+    pub(crate) fn batches(&self, share: Share) -> impl Iterator<Item = Vec<u32>> + Send + use<> {
+        let Self { rows, batch_size, shuffle_seed, .. } = *self;
+        // With no rows, endless epochs would be searched for a batch forever.
+        let epochs = if share.task < rows { self.epochs.clone() } else { 0..0 };
+        epochs.flat_map(move |epoch| {
+            let mut own = (epoch_order(rows, shuffle_seed, epoch).into_iter())
+                .filter(move |&row| Share::owner(row, share.tasks) == share.task)
+                .map(move |row| row / share.tasks);
+            std::iter::repeat_with(move || own.by_ref().take(batch_size).collect::<Vec<_>>())
+                .take_while(|batch| !batch.is_empty())
+        })
+    }
+}
+
+impl fmt::Display for Schedule {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "batch_size={}, epochs={:?}", self.batch_size, self.epochs)?;
+        self.shuffle_seed.map_or(Ok(()), |seed| write!(f, ", shuffle_seed={seed}"))
+    }
+}

@@ -1,0 +1,205 @@
+//! `pipeline bench`.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{ArgGroup, Args};
+use pipeline_bench::lazy::{self, Mode, Options};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::count_up_to;
+use crate::features::FeatureFlags;
+
+/// Measure lazy decode beside eager decode, locally and on workers
+#[derive(Args)]
+#[command(group = ArgGroup::new("which").args(["lazy", "eager", "modes"]).required(true).multiple(true))]
+#[command(
+    override_usage = "pipeline bench --lazy [OPTIONS] [INPUT]",
+    allow_negative_numbers = true
+)]
+#[command(after_help = "\
+Examples:
+  pipeline bench --lazy
+  pipeline bench --lazy clips/ --features lhotse --shuffle
+  pipeline bench --lazy train.csv --n-samples 2000 --threads 1,2,4 --modes lazy_local --json")]
+pub(crate) struct Arguments {
+    /// A folder of audio, or a CSV, TSV or JSONL manifest [default: generated clips]
+    input: Option<PathBuf>,
+    /// Run the lazy modes beside their eager baselines
+    #[arg(long)]
+    lazy: bool,
+    /// Run the eager modes alone
+    #[arg(long)]
+    eager: bool,
+    /// Run only these: eager_local, lazy_local, eager_cluster, lazy_cluster, bare_loop
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    modes: Vec<Mode>,
+    /// Print one JSON record instead of the tables
+    #[arg(long)]
+    json: bool,
+    /// Also print each mode's plan, with its metrics
+    #[arg(long)]
+    explain: bool,
+
+    /// Use only INPUT's first N rows, or generate N clips [default: all rows; 200 clips]
+    #[arg(long, value_name = "N", value_parser = count_up_to(u32::MAX as usize), help_heading = "Workload")]
+    n_samples: Option<usize>,
+    /// Rows in a batch; a list sweeps
+    #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "32")]
+    #[arg(value_parser = count_up_to(1 << 20), help_heading = "Workload")]
+    batch_size: Vec<usize>,
+    /// Epochs in each timed trial; eager pays for one fill over these
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = count_up_to(1_000_000), help_heading = "Workload")]
+    epochs: usize,
+    /// Timed trials [default: at least 3, and more until the median is steady]
+    #[arg(long, value_name = "N", value_parser = count_up_to(100_000), help_heading = "Workload")]
+    trials: Option<usize>,
+    /// Give each epoch a new order
+    #[arg(long, help_heading = "Workload")]
+    shuffle: bool,
+    /// Seeds the shuffle and the generated clips
+    #[arg(long, value_name = "N", default_value_t = 42, help_heading = "Workload")]
+    seed: u64,
+    /// Drop the files from the page cache before each epoch (Linux)
+    #[arg(long, help_heading = "Workload")]
+    cold: bool,
+    /// The manifest's column of audio paths [default: detected]
+    #[arg(long, value_name = "NAME", requires = "input", help_heading = "Workload")]
+    audio_column: Option<String>,
+    /// The manifest's column of transcripts [default: detected]
+    #[arg(long, value_name = "NAME", requires = "input", help_heading = "Workload")]
+    text_column: Option<String>,
+    /// The manifest's column of ids [default: detected]
+    #[arg(long, value_name = "NAME", requires = "input", help_heading = "Workload")]
+    id_column: Option<String>,
+
+    /// Decode threads, which local workers divide among them; a list sweeps [default: one for each core]
+    #[arg(long, value_name = "N,…", value_delimiter = ',', value_parser = count_up_to(1024), help_heading = "Placement")]
+    threads: Vec<usize>,
+    /// Worker processes to start on loopback; 0 skips the cluster modes
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u16).range(..=256), help_heading = "Placement")]
+    workers: u16,
+    /// Use these running workers instead; their secret, if any, goes in PIPELINE_TOKEN
+    #[arg(
+        long,
+        value_name = "URL,…",
+        value_delimiter = ',',
+        conflicts_with = "workers",
+        help_heading = "Placement"
+    )]
+    cluster: Vec<String>,
+    /// The most memory for an eager cache, such as 500MB or 8GiB [default: 80% of what is free]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Placement")]
+    max_cache: Option<u64>,
+
+    #[command(flatten)]
+    features: FeatureFlags,
+}
+
+impl Arguments {
+    fn options(self) -> Result<Options> {
+        let mut options = Options::new(self.features.features(self.input.is_some())?);
+        if !self.modes.is_empty() {
+            options.modes = self.modes;
+        }
+        if self.eager && !self.lazy {
+            options.modes.retain(|mode| mode.is_eager());
+            anyhow::ensure!(
+                !options.modes.is_empty(),
+                "--eager runs only eager modes, and --modes names none"
+            );
+        }
+        options.input = self.input;
+        options.audio_column = self.audio_column;
+        options.text_column = self.text_column;
+        options.id_column = self.id_column;
+        options.n_samples = self.n_samples;
+        options.threads = self.threads;
+        options.batch_sizes = self.batch_size;
+        options.epochs = self.epochs as u64;
+        options.trials = self.trials;
+        options.shuffle = self.shuffle;
+        options.seed = self.seed;
+        options.cold = self.cold;
+        options.max_cache = self.max_cache;
+        options.workers = self.workers.into();
+        options.cluster = self.cluster;
+        options.token = crate::token();
+        options.explain = self.explain;
+        Ok(options)
+    }
+}
+
+pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
+    let (json, options, program) = (arguments.json, arguments.options()?, std::env::current_exe()?);
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let finished = runtime.block_on(async {
+        // Leaving the `select` drops the benchmark, which stops its children and removes its files.
+        let stopped = stop_signal()?;
+        tokio::select! {
+            biased;
+            code = stopped => Ok(Err(code)),
+            record = lazy::run(&program, options) => record.map(Ok),
+        }
+    });
+    runtime.shutdown_background();
+    let record = match finished? {
+        Ok(record) => record,
+        Err(code) => return Ok(code),
+    };
+    if json {
+        let problems = lazy::problems(&record);
+        if !problems.is_empty() {
+            _ = writeln!(std::io::stderr(), "{problems}");
+        }
+        crate::print(&serde_json::to_string(&record)?)?;
+    } else {
+        _ = writeln!(std::io::stderr());
+        crate::print(&lazy::render(&record))?;
+    }
+    Ok(if record.succeeded() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Resolves on Ctrl-C or `kill`, to the exit status that a shell would report.
+fn stop_signal() -> Result<impl Future<Output = ExitCode>> {
+    // Not SIGHUP: a handler for it would undo `nohup`.
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    Ok(async move {
+        ExitCode::from(tokio::select! {
+            _ = interrupt.recv() => 130,
+            _ = terminate.recv() => 143,
+        })
+    })
+}
+
+fn parse_size(text: &str) -> Result<u64, &'static str> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.to_ascii_lowercase();
+    let unit = unit.strip_suffix('b').unwrap_or(&unit);
+    let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000.0), |prefix| (prefix, 1024f64));
+    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix);
+    match (number.trim().parse::<f64>(), power) {
+        (Ok(number), Some(power)) if number > 0.0 => Ok((number * base.powi(power as i32)) as u64),
+        _ => Err("expected a size such as 500MB or 8GiB"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_size;
+
+    #[test]
+    fn sizes_take_decimal_and_binary_units() {
+        let sizes = ["500MB", "1.5 g", "2KiB", "77"].map(|text| parse_size(text).unwrap());
+        assert_eq!(sizes, [500_000_000, 1_500_000_000, 2048, 77]);
+        assert!(
+            ["", "0", "-1GB", "1XB", "GB", "1e3", "NaN"]
+                .iter()
+                .all(|text| parse_size(text).is_err())
+        );
+    }
+}

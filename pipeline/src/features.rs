@@ -1,0 +1,90 @@
+//! The flags that say what to compute from each clip.
+
+use anyhow::Result;
+use clap::{Args, ValueEnum};
+use pipeline_operators::{Channel, Features};
+
+/// What Ludwig's lazy-decode benchmark uses.
+const LUDWIG_BENCHMARK_DIM: usize = 8;
+const LUDWIG_BENCHMARK_LENGTH: usize = 23;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Preset {
+    Waveform,
+    Ludwig,
+    Kaldi,
+    Lhotse,
+}
+
+#[derive(Clone, Copy)]
+enum SampleRate {
+    Native,
+    Hertz(u32),
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Features")]
+#[group(skip)]
+pub(crate) struct FeatureFlags {
+    /// What to compute [default: kaldi; ludwig with no INPUT]
+    #[arg(long, value_name = "NAME")]
+    features: Option<Preset>,
+    /// Mel bands [default: 80; 8 with no INPUT]
+    #[arg(long, value_name = "N")]
+    feature_dim: Option<usize>,
+    /// Keep at most this many frames of each clip [default: all; 23 with no INPUT]
+    #[arg(long, value_name = "N")]
+    max_length: Option<usize>,
+    /// Resample to this rate [default: 16000; native for ludwig]
+    #[arg(long, value_name = "HZ|native", value_parser = parse_sample_rate)]
+    sample_rate: Option<SampleRate>,
+    /// Average the channels, or take one, counted from 0 [default: mean; 0 for ludwig]
+    #[arg(long, value_name = "mean|N", value_parser = parse_channel)]
+    channel: Option<Channel>,
+}
+
+impl FeatureFlags {
+    /// With no input, the defaults are those of Ludwig's benchmark.
+    pub(crate) fn features(&self, has_input: bool) -> Result<Features> {
+        let preset =
+            self.features.unwrap_or(if has_input { Preset::Kaldi } else { Preset::Ludwig });
+        let mut features = match preset {
+            Preset::Waveform => Features::waveform(),
+            Preset::Ludwig => Features::ludwig(),
+            Preset::Kaldi => Features::kaldi(),
+            Preset::Lhotse => Features::lhotse(),
+        };
+        let like_ludwig = !has_input && preset != Preset::Waveform;
+        if let Some(dim) = self.feature_dim.or(like_ludwig.then_some(LUDWIG_BENCHMARK_DIM)) {
+            features = features.with_dim(dim)?;
+        }
+        features.max_length = self.max_length.or(like_ludwig.then_some(LUDWIG_BENCHMARK_LENGTH));
+        features.channel = self.channel.unwrap_or(features.channel);
+        features.sample_rate = match self.sample_rate {
+            Some(SampleRate::Hertz(rate)) => Some(rate),
+            Some(SampleRate::Native) => None,
+            None => features.sample_rate,
+        };
+        Ok(features)
+    }
+}
+
+fn parse_sample_rate(text: &str) -> Result<SampleRate, &'static str> {
+    match text {
+        "native" => Ok(SampleRate::Native),
+        _ => text
+            .parse()
+            .map(SampleRate::Hertz)
+            .map_err(|_| "expected a rate in Hz, such as 16000, or `native`"),
+    }
+}
+
+fn parse_channel(text: &str) -> Result<Channel, &'static str> {
+    match text {
+        "mean" => Ok(Channel::Mean),
+        _ => text
+            .parse()
+            .map(Channel::Index)
+            .map_err(|_| "expected `mean`, or a channel's number from 0"),
+    }
+}

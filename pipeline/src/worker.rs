@@ -1,0 +1,57 @@
+//! `pipeline worker`.
+
+use std::net::{SocketAddr, ToSocketAddrs};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use pipeline_operators::{Worker, WorkerOptions};
+
+/// Decode for clients that name this process in --cluster
+#[derive(Args)]
+#[command(after_help = "\
+Off loopback, a worker needs --allow-path, and a secret in PIPELINE_TOKEN that its clients share.
+
+Examples:
+  pipeline worker --listen 127.0.0.1:50051
+  PIPELINE_TOKEN=… pipeline worker --listen 0.0.0.0:50051 --allow-path /data")]
+pub(crate) struct Arguments {
+    /// Where to listen; port 0 picks a free one
+    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:50051", value_parser = parse_address)]
+    listen: SocketAddr,
+    /// Decode threads [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = crate::count_up_to(1024))]
+    threads: Option<usize>,
+    /// Read files under this folder only; may be repeated
+    #[arg(long, value_name = "DIR")]
+    allow_path: Vec<PathBuf>,
+    /// Exit when standard input closes, as it does when the parent process dies
+    #[arg(long)]
+    exit_with_stdin: bool,
+}
+
+pub(crate) fn run(arguments: Arguments) -> Result<()> {
+    if arguments.exit_with_stdin {
+        pipeline_bench::exit_when_stdin_closes();
+    }
+    let mut options = WorkerOptions::default();
+    (options.threads, options.token, options.allowed_paths) =
+        (arguments.threads, crate::token(), arguments.allow_path);
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    if let Some(threads) = arguments.threads {
+        runtime.worker_threads(threads.div_ceil(2));
+    }
+    runtime.enable_all().build()?.block_on(async {
+        let worker = Worker::bind(arguments.listen, options).await?;
+        crate::print(&format!("listening on {}", worker.url()))?;
+        Ok(worker.serve().await?)
+    })
+}
+
+fn parse_address(text: &str) -> Result<SocketAddr, String> {
+    let mut addresses = text
+        .trim_start_matches("http://")
+        .to_socket_addrs()
+        .map_err(|error| format!("expected HOST:PORT ({error})"))?;
+    addresses.next().ok_or_else(|| "the host has no address".into())
+}
