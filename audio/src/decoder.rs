@@ -39,11 +39,11 @@ impl<'a> Request<'a> {
         Self { features, span: Span::default(), cancelled: None }
     }
 
-    /// The number of frames that `bytes` will give, where that is certain without decoding.
+    /// The number of frames that a file will give, where its `head` and length make that certain.
     ///
     /// It lets a caller lay out a batch first and have the features written in place.
-    pub fn known_frames(&self, bytes: &[u8]) -> Option<usize> {
-        let (samples, native_rate) = formats::certain_length(bytes, self)?;
+    pub fn known_frames(&self, head: &[u8], file_len: usize) -> Option<usize> {
+        let (samples, native_rate) = formats::certain_length(head, file_len, self)?;
         let rate = self.features.sample_rate.unwrap_or(native_rate);
         self.features.validate().ok()?;
         let samples = resampled_len(samples, native_rate, rate).ok()?;
@@ -85,6 +85,7 @@ impl Decoder {
     pub fn load(&mut self, bytes: &[u8], request: &Request<'_>) -> Result<Clip<'_>> {
         let features = request.features;
         features.validate()?;
+        request.check_cancelled()?;
         for buffer in [&mut self.samples, &mut self.resampled] {
             buffer.clear();
             buffer.shrink_to(KEPT_SAMPLES);

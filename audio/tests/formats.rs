@@ -37,7 +37,10 @@ fn samples(bytes: &[u8], channel: Channel, span: Span) -> Result<(Vec<f32>, u32)
     request.span = span;
     let result =
         Decoder::new().load(bytes, &request).map(|mut clip| (clip.to_vec(), clip.sample_rate()));
-    if let Some(frames) = request.known_frames(bytes) {
+    for frames in [40, 44, 48, 512, bytes.len()]
+        .into_iter()
+        .filter_map(|head| request.known_frames(bytes.get(..head)?, bytes.len()))
+    {
         assert_eq!(result.as_ref().map(|(samples, _)| samples.len()), Ok(frames));
     }
     result

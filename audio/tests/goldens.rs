@@ -65,12 +65,16 @@ fn every_case_matches_its_library() {
                 matches!(&result, Err(Error::OutOfRange(cause)) if cause.contains("too short")),
                 "{name}"
             );
-            assert_eq!(request.known_frames(&bytes), None, "{name}");
+            assert_eq!(request.known_frames(&bytes[..64], bytes.len()), None, "{name}");
             continue;
         }
 
         let mut actual = result.unwrap();
-        assert_eq!(request.known_frames(&bytes), Some(actual.len() / features.dim()), "{name}");
+        assert_eq!(
+            request.known_frames(&bytes[..64], bytes.len()),
+            Some(actual.len() / features.dim()),
+            "{name}"
+        );
         if let Some(length) = features.fixed_length() {
             actual.resize(length * features.dim(), features.padding_value());
         }

@@ -2,19 +2,20 @@
 
 use std::sync::Arc;
 
-use arrow::array::{
-    ArrayRef, AsArray, FixedSizeListArray, Float32Array, LargeListArray, RecordBatch,
-};
+use arrow::array::{ArrayRef, AsArray, FixedSizeListArray, Float32Array, ListArray, RecordBatch};
 use arrow::buffer::OffsetBuffer;
 use arrow::datatypes::{DataType, Field, FieldRef, Float32Type, UInt64Type};
-use datafusion::common::resources_err;
+use datafusion::common::{resources_datafusion_err, resources_err};
 use datafusion::error::Result;
+use futures::{StreamExt, TryStreamExt, stream};
 use pipeline_audio::Features;
 use serde::{Deserialize, Serialize};
 
-use crate::runtime::buffers::{BufferPool, FloatBuffer};
+use crate::nodes::BatchStream;
+use crate::runtime::buffers::{Pool, Pooled};
 
-/// A row's frames, and after them any padding: `LargeList<FixedSizeList<Float32, dim>>`.
+/// A row's frames, and after them any padding: `List<FixedSizeList<Float32, dim>>`.
+/// Not `LargeList`, which arrow-flight 59 sends under `List`'s schema, garbling its offsets.
 pub(crate) const FEATURES: &str = "features";
 /// The number of frames before the padding (`UInt64`).
 pub(crate) const LENGTH: &str = "length";
@@ -22,7 +23,11 @@ pub(crate) const SAMPLE_RATE: &str = "sample_rate";
 pub(crate) const NUM_SAMPLES: &str = "num_samples";
 
 /// One very long clip pads all its neighbours. Past this, that is an error, not a swap storm.
-const MAX_BATCH_BYTES: usize = 8 << 30;
+/// It also keeps 32-bit offsets from overflowing.
+const MAX_BATCH_BYTES: usize = 4 << 30;
+
+/// gRPC copies a message several times at each end. At this size the copies stay in cache.
+const MESSAGE_BYTES: usize = 512 << 10;
 
 /// Where a batch is going, which decides its layout.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -41,6 +46,26 @@ pub(crate) struct Layout {
     pub(crate) destination: Destination,
 }
 
+impl Layout {
+    /// Slices batches that are bound for the network into messages. Others stay whole.
+    pub(crate) fn cut_for_destination(&self, batches: BatchStream) -> BatchStream {
+        if self.destination != Destination::Network {
+            return batches;
+        }
+        let cut = |batch: RecordBatch| {
+            let (rows, bytes) =
+                (batch.num_rows(), size_of_val(FeatureView::new(batch.clone()).values()));
+            let step = rows.div_ceil(bytes.div_ceil(MESSAGE_BYTES).max(1));
+            stream::iter(
+                (0..rows)
+                    .step_by(step)
+                    .map(move |start| Ok(batch.slice(start, step.min(rows - start)))),
+            )
+        };
+        batches.map_ok(cut).try_flatten().boxed()
+    }
+}
+
 fn value_field() -> FieldRef {
     Arc::new(Field::new_list_field(DataType::Float32, false))
 }
@@ -50,13 +75,13 @@ fn frame_field(dim: usize) -> FieldRef {
 }
 
 pub(crate) fn features_field(dim: usize) -> Field {
-    Field::new(FEATURES, DataType::LargeList(frame_field(dim)), false)
+    Field::new(FEATURES, DataType::List(frame_field(dim)), false)
 }
 
 /// A `features` column being written.
 pub(crate) struct FeatureColumn {
-    values: FloatBuffer,
-    offsets: OffsetBuffer<i64>,
+    values: Pooled<f32>,
+    offsets: OffsetBuffer<i32>,
     lengths: Vec<usize>,
     dim: usize,
     padding_value: f32,
@@ -71,11 +96,7 @@ pub(crate) struct Slot<'a> {
 
 impl FeatureColumn {
     /// Makes room for rows of `lengths` frames.
-    pub(crate) fn new(
-        layout: &Layout,
-        lengths: Vec<usize>,
-        pool: &Arc<BufferPool>,
-    ) -> Result<Self> {
+    pub(crate) fn new(layout: &Layout, lengths: Vec<usize>, pool: &Arc<Pool<f32>>) -> Result<Self> {
         let (dim, longest) = (layout.features.dim(), lengths.iter().copied().max().unwrap_or(0));
         let padded = match layout.destination {
             Destination::Consumer => layout.features.fixed_length().unwrap_or(longest),
@@ -92,9 +113,11 @@ impl FeatureColumn {
             );
         }
         let values = match layout.destination {
-            Destination::Cache => FloatBuffer::exact(values),
+            Destination::Cache => Pooled::exact(values),
             Destination::Consumer | Destination::Network => pool.take(values),
         };
+        let values =
+            values.map_err(|_| resources_datafusion_err!("there is no memory for a batch"))?;
         let (offsets, padding_value) =
             (OffsetBuffer::from_lengths(strides), layout.features.padding_value());
         Ok(Self { values, offsets, lengths, dim, padding_value })
@@ -118,7 +141,7 @@ impl FeatureColumn {
         let values = Arc::new(Float32Array::new(self.values.into_arrow(), None));
         let frames =
             Arc::new(FixedSizeListArray::try_new(value_field(), self.dim as i32, values, None)?);
-        Ok(Arc::new(LargeListArray::try_new(frame_field(self.dim), self.offsets, frames, None)?))
+        Ok(Arc::new(ListArray::try_new(frame_field(self.dim), self.offsets, frames, None)?))
     }
 }
 
@@ -148,14 +171,14 @@ impl Slot<'_> {
 pub(crate) struct FeatureView {
     pub(crate) batch: RecordBatch,
     values: Float32Array,
-    offsets: OffsetBuffer<i64>,
+    offsets: OffsetBuffer<i32>,
     lengths: arrow::array::UInt64Array,
     pub(crate) dim: usize,
 }
 
 impl FeatureView {
     pub(crate) fn new(batch: RecordBatch) -> Self {
-        let rows = batch[FEATURES].as_list::<i64>();
+        let rows = batch[FEATURES].as_list::<i32>();
         let frames = rows.values().as_fixed_size_list();
         Self {
             values: frames.values().as_primitive::<Float32Type>().clone(),

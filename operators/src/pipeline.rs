@@ -75,7 +75,7 @@ impl PipelineBuilder {
         Self { threads: Some(threads), ..self }
     }
 
-    /// The memory that a stage may spend ahead of the consumer; 32 MiB for each thread by default.
+    /// The memory that a stage may spend ahead of the consumer; 24 MiB for each thread by default.
     /// A batch that is larger than this is still made, but alone.
     pub fn prefetch_bytes(self, bytes: usize) -> Self {
         Self { prefetch_bytes: Some(bytes), ..self }

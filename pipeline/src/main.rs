@@ -14,10 +14,6 @@ use clap::{Parser, Subcommand};
 use pipeline_bench::lazy::{MEASURE_SUBCOMMAND, serve_measurement};
 use pipeline_operators::WorkerOptions;
 
-/// Buffers are made on one thread and freed on another, which the system allocator does slowly.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
-
 /// A dataflow engine and benchmark for audio workloads.
 #[derive(Parser)]
 #[command(version)]

@@ -19,8 +19,8 @@ const MAX_AMPLITUDE: f32 = 1e10;
 /// Fills the empty `out` with the requested span and channel, and returns the sample rate.
 pub(crate) fn decode(bytes: &[u8], request: &Request<'_>, out: &mut Vec<f32>) -> Result<u32> {
     let body = sniff::without_tags(bytes);
-    match wav::Pcm::parse(body)? {
-        Some(pcm) => pcm.decode(request, out),
+    match wav::Pcm::parse(body, body.len())? {
+        Some(pcm) => pcm.decode(body, request, out),
         None => {
             sniff::refuse_known_impostors(bytes)?;
             compressed::decode(body, request, out)
@@ -28,9 +28,13 @@ pub(crate) fn decode(bytes: &[u8], request: &Request<'_>, out: &mut Vec<f32>) ->
     }
 }
 
-/// The sample count and rate that [`decode`] is sure to give, if the bytes alone prove them.
-pub(crate) fn certain_length(bytes: &[u8], request: &Request<'_>) -> Option<(usize, u32)> {
-    wav::Pcm::parse(sniff::without_tags(bytes)).ok()??.certain_length(request)
+/// The sample count and rate that [`decode`] is sure to give, if the header proves them.
+pub(crate) fn certain_length(
+    head: &[u8],
+    file_len: usize,
+    request: &Request<'_>,
+) -> Option<(usize, u32)> {
+    wav::Pcm::parse(head, file_len).ok()??.certain_length(request)
 }
 
 pub(crate) fn check_length(samples: u64) -> Result<usize> {

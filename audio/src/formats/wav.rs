@@ -35,15 +35,16 @@ struct Format {
     frame_bytes: usize,
 }
 
-/// The interleaved samples of a WAV file.
-pub(super) struct Pcm<'a> {
+/// Where a WAV file's interleaved samples lie, and in what form.
+pub(super) struct Pcm {
     format: Format,
-    data: &'a [u8],
+    data: Range<usize>,
 }
 
-impl<'a> Pcm<'a> {
-    /// Returns `None` for other formats, and for WAV files that need a codec.
-    pub(super) fn parse(bytes: &'a [u8]) -> Result<Option<Self>> {
+impl Pcm {
+    /// `bytes` is the file, or its start. Returns `None` for other formats, and for WAV files that
+    /// need a codec.
+    pub(super) fn parse(bytes: &[u8], file_len: usize) -> Result<Option<Self>> {
         let is_riff = bytes.starts_with(b"RIFF") || bytes.starts_with(b"RF64");
         if !is_riff || bytes.get(8..12) != Some(b"WAVE") {
             return Ok(None);
@@ -56,12 +57,19 @@ impl<'a> Pcm<'a> {
                     None => return Ok(None),
                 },
                 b"ds64" => size_64 = field(body, 8).map(u64::from_le_bytes),
+                // An empty data chunk is told from an unfinished one by what follows it.
+                b"data" if body.len() < 8 && bytes.len() < file_len => break,
                 b"data" => {
                     let missing = || Error::Corrupt("the WAV file has no format chunk".into());
                     let format = format.ok_or_else(missing)?;
                     let declared =
                         size_64.filter(|_| size == u32::MAX as usize).unwrap_or(size as u64);
-                    let data = sample_bytes(body, declared, bytes.len(), format.frame_bytes)?;
+                    let data = sample_bytes(
+                        body,
+                        bytes.len() - body.len()..file_len,
+                        declared,
+                        format.frame_bytes,
+                    )?;
                     return Ok(Some(Self { format, data }));
                 }
                 _ => {}
@@ -77,10 +85,15 @@ impl<'a> Pcm<'a> {
         Some((data.len() / self.format.frame_bytes, self.format.rate))
     }
 
-    pub(super) fn decode(&self, request: &Request<'_>, out: &mut Vec<f32>) -> Result<u32> {
+    pub(super) fn decode(
+        &self,
+        bytes: &[u8],
+        request: &Request<'_>,
+        out: &mut Vec<f32>,
+    ) -> Result<u32> {
         const FULL_SCALE: f32 = 1.0 / (1u32 << 31) as f32;
         let (data, chosen) = self.select(request)?;
-        let layout = (self.format.channels, chosen);
+        let (data, layout) = (&bytes[data], (self.format.channels, chosen));
         dispatch!(Level::new(), _ => match self.format.encoding {
             Encoding::U8 => mix(data, layout, out, |[byte]| (f32::from(byte) - 128.0) / 128.0),
             Encoding::I16 => mix(data, layout, out, |b| f32::from(i16::from_le_bytes(b)) / 32768.0),
@@ -96,12 +109,13 @@ impl<'a> Pcm<'a> {
     }
 
     /// The requested span's bytes, and the channels to average.
-    fn select(&self, request: &Request<'_>) -> Result<(&'a [u8], Range<usize>)> {
+    fn select(&self, request: &Request<'_>) -> Result<(Range<usize>, Range<usize>)> {
         let Format { channels, rate, frame_bytes, .. } = self.format;
         let total = (self.data.len() / frame_bytes) as u64;
         let span = clamp_span(span_samples(request.span, rate)?, total, rate)?;
         check_length(span.end - span.start)?;
-        let data = &self.data[span.start as usize * frame_bytes..span.end as usize * frame_bytes];
+        let offset = |sample: u64| self.data.start + sample as usize * frame_bytes;
+        let data = offset(span.start)..offset(span.end);
         Ok((data, chosen_channels(request.features.channel, channels)?))
     }
 }
@@ -156,23 +170,28 @@ fn chunk(bytes: &[u8]) -> Option<(&[u8; 4], usize, &[u8])> {
     Some((bytes.first_chunk()?, size as usize, &bytes[8..]))
 }
 
-/// The samples within `body`, allowing for the sizes that unfinished and piped files declare.
-fn sample_bytes(body: &[u8], declared: u64, file_len: usize, frame_bytes: usize) -> Result<&[u8]> {
+/// The samples within `rest` of the file, which starts with `body`. It allows for the sizes that
+/// unfinished and piped files declare.
+fn sample_bytes(
+    body: &[u8],
+    rest: Range<usize>,
+    declared: u64,
+    frame_bytes: usize,
+) -> Result<Range<usize>> {
     if declared == 0 {
-        let is_chunk = |(id, size, rest): (&[u8; 4], usize, &[u8])| {
-            id.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b' ')
-                && size <= rest.len()
+        let is_chunk = |(id, size, _): (&[u8; 4], usize, _)| {
+            id.iter().all(|byte| byte.is_ascii_alphanumeric() || *byte == b' ') && size < rest.len()
         };
-        return Ok(if chunk(body).is_some_and(is_chunk) { &[] } else { body });
+        return Ok(if chunk(body).is_some_and(is_chunk) { 0..0 } else { rest });
     }
     let is_placeholder = PLACEHOLDER_SIZES.iter().any(|sizes| sizes.contains(&declared));
-    let counts_header = declared == file_len as u64 || declared == file_len as u64 - 8;
-    if declared <= body.len() as u64 {
-        Ok(&body[..declared as usize])
+    let counts_header = [0, 8].contains(&(rest.end as u64).wrapping_sub(declared));
+    if declared <= rest.len() as u64 {
+        Ok(rest.start..rest.start + declared as usize)
     } else if is_placeholder || counts_header {
-        Ok(body)
+        Ok(rest)
     } else {
-        Err(cut_short((body.len() / frame_bytes) as u64, declared / frame_bytes as u64))
+        Err(cut_short((rest.len() / frame_bytes) as u64, declared / frame_bytes as u64))
     }
 }
 

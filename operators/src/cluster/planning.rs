@@ -12,9 +12,9 @@ use datafusion::execution::context::QueryPlanner;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::prelude::SessionConfig;
 use datafusion_distributed::{
-    DistributedExt, DistributedLeafExec, DistributedMetricsFormat, NetworkCoalesceExec,
-    RouteTasksEvent, RouteTasksEventResponse, SessionStateBuilderExt, display_plan_ascii,
-    rewrite_distributed_plan_with_metrics,
+    DistributedConfig, DistributedExt, DistributedLeafExec, DistributedMetricsFormat,
+    NetworkCoalesceExec, RouteTasksEvent, RouteTasksEventResponse, SessionStateBuilderExt,
+    display_plan_ascii, rewrite_distributed_plan_with_metrics,
 };
 use url::Url;
 
@@ -28,6 +28,7 @@ const METRICS_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) fn client_config(tasks: Vec<Url>) -> Result<SessionConfig> {
     SessionConfig::new()
+        .with_distributed_option_extension(DistributedConfig::default())
         .with_distributed_user_codec(Codec)
         // A task always goes to the same worker, which is where its eager cache is.
         .with_distributed_route_tasks_handler(move |_: RouteTasksEvent<'_>| {

@@ -8,21 +8,15 @@ use arrow::datatypes::SchemaRef;
 use datafusion::error::Result;
 use datafusion::physical_plan::metrics::Time;
 use futures::Stream;
-use rayon::prelude::*;
 
 use super::{BatchStream, Run};
-use crate::layout::{FEATURES, FeatureColumn, FeatureView, Layout, Slot};
+use crate::layout::{FEATURES, FeatureColumn, FeatureView, Layout};
 use crate::report::metric;
 use crate::runtime::timing::Stopwatch;
 use crate::runtime::window::prefetch;
 
 /// Work on less memory than this is done sooner than it is handed to another thread.
 const TASK_BYTES: usize = 256 << 10;
-
-/// How many rows to give a thread at once, of `rows` that touch `bytes` in all.
-pub(super) fn rows_per_task(rows: usize, bytes: usize) -> usize {
-    rows.div_ceil(bytes.div_ceil(TASK_BYTES).max(1)).max(1)
-}
 
 /// The rows of one batch, wherever they lie.
 #[derive(Default)]
@@ -49,22 +43,11 @@ impl Picks {
         schema: SchemaRef,
         time: &Time,
     ) -> Result<RecordBatch> {
-        let copy = |work: &mut [(Slot<'_>, &(usize, usize))]| {
-            let stopwatch = Stopwatch::start();
-            for (slot, (source, row)) in work {
-                slot.frames().copy_from_slice(self.sources[*source].row(*row));
-                slot.pad();
-            }
-            stopwatch.stop(&[], time);
-        };
-        let chunk = rows_per_task(self.rows.len(), features.bytes());
-        let mut work: Vec<_> = features.slots().zip(&self.rows).collect();
-        if chunk >= work.len() {
-            copy(&mut work);
-        } else {
-            work.par_chunks_mut(chunk).for_each(copy);
+        let stopwatch = Stopwatch::start();
+        for (mut slot, &(source, row)) in features.slots().zip(&self.rows) {
+            slot.frames().copy_from_slice(self.sources[source].row(row));
+            slot.pad();
         }
-
         let features = features.finish()?;
         let columns = schema.fields().iter().enumerate().map(|(index, field)| {
             if field.name() == FEATURES {
@@ -75,6 +58,7 @@ impl Picks {
             interleave(&parts, &self.rows)
         });
         let columns = columns.collect::<Result<_, _>>()?;
+        stopwatch.stop(&[], time);
         Ok(RecordBatch::try_new(schema, columns)?)
     }
 }
@@ -88,16 +72,19 @@ pub(super) fn assemble(
 ) -> BatchStream {
     let (limits, time) = (run.prefetch_limits(prefetch_bytes), run.time(metric::BATCH));
     let Run { schema, resources, .. } = run;
-    prefetch(picks, limits, move |picks, mut ticket| {
+    let wanted = layout.clone();
+    let batches = prefetch(picks, limits, move |picks, mut ticket| {
         let lengths =
             picks.rows.iter().map(|&(source, row)| picks.sources[source].lengths()[row] as usize);
-        let features = match FeatureColumn::new(&layout, lengths.collect(), &resources.buffers) {
-            Ok(features) => features,
-            Err(error) => return ticket.finish(Err(error)),
-        };
+        let features =
+            match FeatureColumn::new(&wanted, lengths.collect(), &resources.batch_buffers) {
+                Ok(features) => features,
+                Err(error) => return ticket.finish(Err(error)),
+            };
         let (bytes, schema, time) = (features.bytes(), Arc::clone(&schema), time.clone());
         ticket.measure(bytes);
         let work = move || ticket.finish(picks.assemble(features, schema, &time));
         if bytes <= TASK_BYTES { work() } else { resources.pool.spawn(work) }
-    })
+    });
+    layout.cut_for_destination(batches)
 }

@@ -108,11 +108,9 @@ impl Operator for Command {
 
 async fn evict(resources: Arc<Resources>, rows: RecordBatch) -> Result<()> {
     let task = SpawnedTask::spawn_blocking(move || {
-        rows[column::PATH]
-            .as_string::<i64>()
-            .iter()
-            .flatten()
-            .try_for_each(|path| resources.files.evict(path))
+        let paths = rows[column::PATH].as_string::<i64>().iter().flatten();
+        // A file that can't be opened will fail its row when it is read.
+        paths.filter_map(|path| resources.files.open(path).ok()).try_for_each(|file| file.evict())
     });
     Ok(task.join().await.map_err(|error| exec_datafusion_err!("{error}"))??)
 }

@@ -9,7 +9,8 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::error::Result;
 use serde::{Deserialize, Serialize};
 
-use super::decode_job::{self, DecodeContext};
+use super::decode_job;
+use super::decode_row::DecodeContext;
 use super::{BatchStream, Operator, Run, required_input};
 use crate::layout::{LENGTH, Layout, NUM_SAMPLES, SAMPLE_RATE, features_field};
 use crate::report::metric;
@@ -52,9 +53,11 @@ impl Operator for Decode {
             schema: run.schema,
             resources: run.resources,
         });
-        Ok(prefetch(input, limits, move |rows, ticket| {
-            decode_job::start(Arc::clone(&context), rows, ticket)
-        }))
+        let batches = prefetch(input, limits, move |rows, ticket| {
+            let context = Arc::clone(&context);
+            tokio::task::spawn_blocking(move || decode_job::run(&context, &rows, ticket));
+        });
+        Ok(self.layout.cut_for_destination(batches))
     }
 }
 

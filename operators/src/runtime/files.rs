@@ -2,10 +2,13 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use rustix::buffer::spare_capacity;
 use rustix::fs::{Mode, OFlags};
+
+use super::buffers::{Pool, Pooled};
 
 /// A file is read whole. This is also the most that a WAV header can describe.
 const MAX_FILE_BYTES: u64 = 4 << 30;
@@ -25,39 +28,7 @@ impl Files {
         Ok(Self { roots: roots.iter().map(canonical).collect::<Result<_, _>>()? })
     }
 
-    pub(crate) fn read(&self, path: &str) -> io::Result<Vec<u8>> {
-        let (file, size) = self.open(path)?;
-        let mut bytes = Vec::new();
-        bytes.try_reserve_exact(size)?;
-        // `read_to_end` would add three system calls, which is a tenth of a short clip's cost.
-        while bytes.len() < size {
-            if rustix::io::retry_on_intr(|| rustix::io::read(&file, spare_capacity(&mut bytes)))?
-                == 0
-            {
-                break;
-            }
-        }
-        Ok(bytes)
-    }
-
-    /// Drops a file from the page cache. Files that can't be opened will fail when they are read.
-    #[cfg(target_os = "linux")]
-    pub(crate) fn evict(&self, path: &str) -> io::Result<()> {
-        let Ok((file, _)) = self.open(path) else { return Ok(()) };
-        // Pages that were never written out can't be dropped. Read-only file systems may refuse this.
-        _ = file.sync_data();
-        Ok(rustix::fs::fadvise(&file, 0, None, rustix::fs::Advice::DontNeed)?)
-    }
-
-    #[cfg(not(target_os = "linux"))]
-    pub(crate) fn evict(&self, _path: &str) -> io::Result<()> {
-        Err(io::Error::new(
-            ErrorKind::Unsupported,
-            "dropping files from the page cache needs Linux",
-        ))
-    }
-
-    fn open(&self, path: &str) -> io::Result<(File, usize)> {
+    pub(crate) fn open(&self, path: &str) -> io::Result<OpenFile> {
         let confined = if self.roots.is_empty() { None } else { Some(self.confine(path)?) };
         // Without NONBLOCK, opening a named pipe would wait for a writer.
         let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
@@ -76,7 +47,7 @@ impl Files {
                 MAX_FILE_BYTES >> 30
             )));
         }
-        Ok((file, metadata.len() as usize))
+        Ok(OpenFile { file, len: metadata.len() as usize })
     }
 
     /// One message for both faults, so that a client can't learn what exists elsewhere.
@@ -88,5 +59,60 @@ impl Files {
                 "no such file under the worker's --allow-path folders",
             )
         })
+    }
+}
+
+pub(crate) struct OpenFile {
+    file: File,
+    len: usize,
+}
+
+impl OpenFile {
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn read(&self, buffers: &Arc<Pool<u8>>) -> io::Result<Pooled<u8>> {
+        let mut bytes = buffers.take(self.len)?;
+        self.file.read_exact_at(&mut bytes, 0)?;
+        Ok(bytes)
+    }
+}
+
+#[cfg(target_os = "linux")]
+impl OpenFile {
+    /// Fills `head` if both ends of the file are in the page cache, and so most likely all of it.
+    pub(crate) fn read_head_if_cached(&self, head: &mut [u8]) -> bool {
+        let read_now = |buffer: &mut [u8], offset: usize| {
+            let (wanted, flags) = (buffer.len(), rustix::io::ReadWriteFlags::NOWAIT);
+            rustix::io::preadv2(
+                &self.file,
+                &mut [io::IoSliceMut::new(buffer)],
+                offset as u64,
+                flags,
+            ) == Ok(wanted)
+        };
+        read_now(head, 0) && read_now(&mut [0], self.len - 1)
+    }
+
+    /// Drops the file from the page cache.
+    pub(crate) fn evict(&self) -> io::Result<()> {
+        // Pages that were never written out can't be dropped. Read-only file systems may refuse.
+        _ = self.file.sync_data();
+        Ok(rustix::fs::fadvise(&self.file, 0, None, rustix::fs::Advice::DontNeed)?)
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+impl OpenFile {
+    pub(crate) fn read_head_if_cached(&self, _head: &mut [u8]) -> bool {
+        false
+    }
+
+    pub(crate) fn evict(&self) -> io::Result<()> {
+        Err(io::Error::new(
+            ErrorKind::Unsupported,
+            "dropping files from the page cache needs Linux",
+        ))
     }
 }

@@ -13,19 +13,21 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use self::buffers::BufferPool;
+use self::buffers::Pool;
 use self::files::Files;
 use crate::error::{Error, Result};
 use crate::nodes::cache::{Cache, CacheKey};
 
 const MAX_THREADS: usize = 1024;
-/// Enough for about one and a half batches of 32 ten-second clips for each thread.
-const PREFETCH_BYTES_PER_THREAD: usize = 32 << 20;
+/// About one batch of 32 ten-second clips for each thread, with what it is made from.
+const PREFETCH_BYTES_PER_THREAD: usize = 24 << 20;
 
 /// Shared by all the plans of one pipeline, or of one worker, as a session extension.
 pub(crate) struct Resources {
     pub(crate) pool: ThreadPool,
-    pub(crate) buffers: Arc<BufferPool>,
+    pub(crate) file_buffers: Arc<Pool<u8>>,
+    pub(crate) row_buffers: Arc<Pool<f32>>,
+    pub(crate) batch_buffers: Arc<Pool<f32>>,
     pub(crate) files: Files,
     pub(crate) caches: Mutex<HashMap<CacheKey, Arc<OnceLock<Cache>>>>,
 }
@@ -47,8 +49,15 @@ impl Resources {
             .panic_handler(drop)
             .build()
             .map_err(|error| Error::Execution(format!("can't start {threads} threads: {error}")))?;
-        let buffers = Arc::new(BufferPool::new(2 * threads * PREFETCH_BYTES_PER_THREAD));
-        Ok(Arc::new(Self { pool, buffers, files, caches: Mutex::default() }))
+        let kept = threads * PREFETCH_BYTES_PER_THREAD;
+        Ok(Arc::new(Self {
+            pool,
+            file_buffers: Pool::new(kept),
+            row_buffers: Pool::new(kept),
+            batch_buffers: Pool::new(2 * kept),
+            files,
+            caches: Mutex::default(),
+        }))
     }
 
     pub(crate) fn threads(&self) -> usize {

@@ -43,7 +43,7 @@ struct Window {
     limits: Limits,
     usage: Mutex<Usage>,
     changed: Notify,
-    cancelled: AtomicBool,
+    cancelled: Arc<AtomicBool>,
 }
 
 impl Window {
@@ -105,8 +105,8 @@ pub(crate) struct Ticket {
 
 impl Ticket {
     /// Set once nobody is waiting for the result.
-    pub(crate) fn cancelled(&self) -> &AtomicBool {
-        &self.lease.window.cancelled
+    pub(crate) fn cancelled(&self) -> Arc<AtomicBool> {
+        Arc::clone(&self.lease.window.cancelled)
     }
 
     /// Offers an early guess at a batch's size, which is used only if there is nothing better.
@@ -157,7 +157,7 @@ pub(crate) fn prefetch<T: Send + 'static>(
         limits,
         usage: Mutex::default(),
         changed: Notify::new(),
-        cancelled: false.into(),
+        cancelled: Arc::default(),
     });
     let guard = CancelOnDrop(Arc::clone(&window));
     let (queue, replies) = mpsc::unbounded_channel();

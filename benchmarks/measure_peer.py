@@ -1,0 +1,127 @@
+"""Time one peer in this process: measure_peer.py PEER MANIFEST FEATURES.npz
+
+A warm-up epoch over the first rows gives the time to first batch, and its features are saved for
+checking. Timed epochs follow. Prints one line of JSON. Everything stays on this host.
+"""
+
+import os
+
+# Libraries read these as they are imported.
+os.environ.update(
+    DO_NOT_TRACK="1",
+    DAFT_ANALYTICS_ENABLED="0",
+    DAFT_PROGRESS_BAR="0",
+    AWS_EC2_METADATA_DISABLED="true",
+    HF_HUB_OFFLINE="1",
+    HF_DATASETS_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    RAY_USAGE_STATS_ENABLED="0",
+    RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # On Linux too, this keeps Ray on 127.0.0.1.
+    OMP_NUM_THREADS="1",
+    MKL_NUM_THREADS="1",
+    OPENBLAS_NUM_THREADS="1",
+)
+# These force an old kernel on numpy, which would slow the peers.
+os.environ.pop("OPENBLAS_CORETYPE", None)
+os.environ.pop("OPENBLAS_L2_SIZE", None)
+
+import contextlib
+import csv
+import json
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import psutil
+
+from loaders import LOADERS, Epochs, Row, start_ray
+
+CHECKED_ROWS = 128
+TIMED_EPOCHS = 3
+
+
+class MemoryWatch(threading.Thread):
+    """Samples resident memory, summed over this process and all below it."""
+
+    def __init__(self) -> None:
+        super().__init__(daemon=True)
+        self.peak_bytes = 0
+
+    def run(self) -> None:
+        me = psutil.Process()
+        while True:
+            total = 0
+            for process in [me, *me.children(recursive=True)]:
+                with contextlib.suppress(psutil.Error):
+                    total += process.memory_info().rss
+            self.peak_bytes = max(self.peak_bytes, total)
+            time.sleep(0.2)
+
+
+def process_age() -> float:
+    ticks = int(Path("/proc/self/stat").read_text().rsplit(")", 1)[1].split()[19])
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+
+
+def read_manifest(manifest: Path) -> list[Row]:
+    with manifest.open(newline="") as file:
+        return [(str(manifest.parent / row["path"]), row["text"]) for row in csv.DictReader(file)]
+
+
+def warm_up(peer: str, rows: list[Row], features: Path) -> float:
+    """Save each row's features under its number, and return the time to the first batch."""
+    numbered = [(path, str(number)) for number, (path, _) in enumerate(rows[:CHECKED_ROWS])]
+    arrivals = []
+    clips: dict[str, Any] = {}
+    for padded, lengths, numbers in LOADERS[peer](numbered)():
+        arrivals.append(process_age())
+        for row, length, number in zip(padded, lengths, numbers, strict=True):
+            clips[number] = np.asarray(row[:length]).copy()
+    np.savez(features, **clips)
+    return arrivals[0]
+
+
+def time_epoch(epochs: Epochs, rows: int) -> float:
+    start = time.perf_counter()
+    delivered = sum(len(lengths) for _, lengths, _ in epochs())
+    if delivered != rows:
+        raise RuntimeError(f"the peer delivered {delivered} of {rows} rows")
+    return rows / (time.perf_counter() - start)
+
+
+def measure(peer: str, rows: list[Row], features: Path) -> dict[str, float]:
+    first_batch_s = warm_up(peer, rows, features)
+    memory = MemoryWatch()
+    memory.start()
+    epochs = LOADERS[peer](rows)
+    rates = [time_epoch(epochs, len(rows)) for _ in range(TIMED_EPOCHS)]
+    return {
+        "samples_per_s": statistics.median(rates),
+        "first_batch_s": first_batch_s,
+        "peak_memory_bytes": memory.peak_bytes,
+    }
+
+
+def main() -> None:
+    peer, manifest, features = sys.argv[1:]
+    with (
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        contextlib.redirect_stdout(sys.stderr),
+    ):
+        try:
+            if peer == "ray":
+                start_ray(Path(scratch))
+            result = measure(peer, read_manifest(Path(manifest)), Path(features))
+        finally:
+            if peer == "ray" and "ray" in sys.modules:
+                sys.modules["ray"].shutdown()
+    print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

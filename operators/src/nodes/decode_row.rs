@@ -1,0 +1,286 @@
+//! The steps that take one row from its path to its place in a batch.
+
+use std::cell::RefCell;
+use std::fmt::Display;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use arrow::array::{Array, AsArray, Float64Array, LargeStringArray, RecordBatch, UInt64Array};
+use arrow::datatypes::SchemaRef;
+use datafusion::physical_plan::metrics::{Count, Time};
+use pipeline_audio::{Clip, Decoder, Request, Span};
+use pipeline_datasets::column;
+
+use crate::layout::{Layout, Slot};
+use crate::runtime::Resources;
+use crate::runtime::buffers::Pooled;
+use crate::runtime::timing::Stopwatch;
+
+/// Copying this much costs about as much as opening a file again.
+const WORTH_REOPENING: usize = 64 << 10;
+/// Enough for a WAV header, unless it is long with tags.
+const HEAD_BYTES: usize = 512;
+
+thread_local! {
+    static DECODER: RefCell<Decoder> = RefCell::default();
+}
+
+/// What all the batches of one run share.
+pub(super) struct DecodeContext {
+    pub(super) layout: Layout,
+    pub(super) schema: SchemaRef,
+    pub(super) resources: Arc<Resources>,
+    pub(super) files_read: Count,
+    pub(super) bytes_read: Count,
+    pub(super) failed_rows: Count,
+    pub(super) read_time: Time,
+    pub(super) read_wall_time: Time,
+    pub(super) decode_time: Time,
+    pub(super) resample_time: Time,
+    pub(super) features_time: Time,
+    pub(super) batch_time: Time,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Measures {
+    frames: usize,
+    pub(super) sample_rate: u32,
+    pub(super) num_samples: usize,
+}
+
+pub(super) enum RowState {
+    Unread,
+    /// Only decoding will tell its length.
+    Undecoded(Pooled<u8>),
+    /// With no `bytes`, they wait in the page cache.
+    Sized {
+        frames: usize,
+        bytes: Option<Pooled<u8>>,
+    },
+    Decoded(Pooled<f32>, Measures),
+    Written(Measures),
+    Failed(String),
+}
+
+impl RowState {
+    pub(super) fn frames(&self) -> usize {
+        match self {
+            Self::Sized { frames, .. } => *frames,
+            Self::Decoded(_, measures) | Self::Written(measures) => measures.frames,
+            Self::Unread | Self::Undecoded(_) | Self::Failed(_) => 0,
+        }
+    }
+
+    pub(super) fn held_bytes(&self) -> usize {
+        match self {
+            Self::Undecoded(bytes) | Self::Sized { bytes: Some(bytes), .. } => bytes.len(),
+            Self::Decoded(values, _) => size_of_val(&values[..]),
+            _ => 0,
+        }
+    }
+}
+
+/// Wall time in each stage, over some rows on one thread.
+#[derive(Default)]
+pub(super) struct StageClock {
+    read: Duration,
+    decode: Duration,
+    resample: Duration,
+    features: Duration,
+}
+
+/// One batch of a manifest's rows.
+pub(super) struct Rows<'a> {
+    pub(super) context: &'a DecodeContext,
+    cancelled: &'a AtomicBool,
+    paths: &'a LargeStringArray,
+    errors: &'a LargeStringArray,
+    lines: &'a UInt64Array,
+    offsets: &'a Float64Array,
+    durations: &'a Float64Array,
+}
+
+impl<'a> Rows<'a> {
+    pub(super) fn new(
+        context: &'a DecodeContext,
+        input: &'a RecordBatch,
+        cancelled: &'a AtomicBool,
+    ) -> Self {
+        Self {
+            context,
+            cancelled,
+            paths: input[column::PATH].as_string(),
+            errors: input[column::ERROR].as_string(),
+            lines: input[column::LINE].as_primitive(),
+            offsets: input[column::OFFSET].as_primitive(),
+            durations: input[column::DURATION].as_primitive(),
+        }
+    }
+
+    pub(super) fn is_cancelled(&self) -> bool {
+        self.cancelled.load(Ordering::Relaxed)
+    }
+
+    /// Does the row's waiting for storage, and returns its file's size.
+    pub(super) fn fetch(&self, row: usize, state: &mut RowState) -> usize {
+        let size;
+        (*state, size) = match self.errors.is_valid(row) {
+            true => (self.failure(row, self.errors.value(row)), 0),
+            false => self.try_fetch(row).unwrap_or_else(|error| (self.failure(row, error), 0)),
+        };
+        size
+    }
+
+    fn try_fetch(&self, row: usize) -> io::Result<(RowState, usize)> {
+        let (resources, request) = (&self.context.resources, self.request(row));
+        let file = resources.files.open(self.paths.value(row))?;
+        self.context.files_read.add(1);
+        self.context.bytes_read.add(file.len());
+        // Copying from the page cache is CPU work, and is cheapest on the thread that then decodes.
+        let mut head = [0; HEAD_BYTES];
+        if file.len() > WORTH_REOPENING
+            && file.read_head_if_cached(&mut head)
+            && let Some(frames) = request.known_frames(&head, file.len())
+        {
+            return Ok((RowState::Sized { frames, bytes: None }, file.len()));
+        }
+        let bytes = file.read(&resources.file_buffers)?;
+        let state = match request.known_frames(&bytes, bytes.len()) {
+            Some(frames) => RowState::Sized { frames, bytes: Some(bytes) },
+            None => RowState::Undecoded(bytes),
+        };
+        Ok((state, file.len()))
+    }
+
+    /// Decodes a row whose place in the batch is not yet known.
+    pub(super) fn decode(&self, row: usize, state: &mut RowState, clock: &mut StageClock) {
+        let RowState::Undecoded(bytes) = state else { return };
+        let decoded = self.extract(row, bytes, clock, |clip| {
+            let len = clip.frames() * self.context.layout.features.dim();
+            let mut values =
+                self.context.resources.row_buffers.take(len).map_err(|error| error.to_string())?;
+            clip.write(&mut values);
+            Ok(values)
+        });
+        *state = decoded.map_or_else(
+            |cause| self.failure(row, cause),
+            |(values, measures)| RowState::Decoded(values, measures),
+        );
+    }
+
+    /// Fills the row's slot, and leaves it written or failed.
+    pub(super) fn write(
+        &self,
+        row: usize,
+        state: &mut RowState,
+        slot: &mut Slot<'_>,
+        clock: &mut StageClock,
+    ) {
+        let written = match state {
+            RowState::Sized { frames, bytes } => {
+                self.decode_into(row, bytes.take(), *frames, slot, clock)
+            }
+            RowState::Decoded(values, measures) => {
+                slot.frames().copy_from_slice(values);
+                Ok(*measures)
+            }
+            _ => return slot.clear(),
+        };
+        match written {
+            Ok(_) => slot.pad(),
+            Err(_) => slot.clear(),
+        }
+        *state = written.map_or_else(|cause| self.failure(row, cause), RowState::Written);
+    }
+
+    fn decode_into(
+        &self,
+        row: usize,
+        bytes: Option<Pooled<u8>>,
+        frames: usize,
+        slot: &mut Slot<'_>,
+        clock: &mut StageClock,
+    ) -> Result<Measures, String> {
+        let bytes = match bytes {
+            Some(bytes) => bytes,
+            None if self.is_cancelled() => return Err("cancelled".into()),
+            None => {
+                let (resources, start) = (&self.context.resources, Instant::now());
+                let read = resources
+                    .files
+                    .open(self.paths.value(row))
+                    .and_then(|file| file.read(&resources.file_buffers));
+                clock.read += start.elapsed();
+                read.map_err(|error| error.to_string())?
+            }
+        };
+        let write = |clip: &mut Clip<'_>| {
+            if clip.frames() != frames {
+                return Err("the file changed while it was being read".into());
+            }
+            clip.write(slot.frames());
+            Ok(())
+        };
+        Ok(self.extract(row, &bytes, clock, write)?.1)
+    }
+
+    fn extract<T>(
+        &self,
+        row: usize,
+        bytes: &[u8],
+        clock: &mut StageClock,
+        write: impl FnOnce(&mut Clip<'_>) -> Result<T, String>,
+    ) -> Result<(T, Measures), String> {
+        DECODER.with_borrow_mut(|decoder| {
+            let mut clip =
+                decoder.load(bytes, &self.request(row)).map_err(|error| error.to_string())?;
+            let start = Instant::now();
+            let written = write(&mut clip)?;
+            clock.features += start.elapsed();
+            clock.decode += clip.decode_time();
+            clock.resample += clip.resample_time();
+            Ok((
+                written,
+                Measures {
+                    frames: clip.frames(),
+                    sample_rate: clip.sample_rate(),
+                    num_samples: clip.num_samples(),
+                },
+            ))
+        })
+    }
+
+    /// Runs `work`, and adds its CPU time to the stages' metrics.
+    pub(super) fn timed(&self, work: impl FnOnce(&mut StageClock)) {
+        let (context, stopwatch, mut clock) =
+            (self.context, Stopwatch::start(), StageClock::default());
+        work(&mut clock);
+        let parts = [
+            (&context.read_time, clock.read),
+            (&context.decode_time, clock.decode),
+            (&context.resample_time, clock.resample),
+            (&context.features_time, clock.features),
+        ];
+        stopwatch.stop(&parts, &context.batch_time);
+    }
+
+    fn request(&self, row: usize) -> Request<'a> {
+        let seconds = |column: &Float64Array| column.is_valid(row).then(|| column.value(row));
+        let mut request = Request::new(&self.context.layout.features);
+        request.span = Span {
+            offset: seconds(self.offsets).unwrap_or(0.0),
+            duration: seconds(self.durations),
+        };
+        request.cancelled = Some(self.cancelled);
+        request
+    }
+
+    fn failure(&self, row: usize, cause: impl Display) -> RowState {
+        let line = self.lines.is_valid(row).then(|| format!("line {}: ", self.lines.value(row)));
+        let path = self.paths.is_valid(row).then(|| format!("{}: ", self.paths.value(row)));
+        self.context.failed_rows.add(1);
+        RowState::Failed(format!("{}{}{cause}", line.unwrap_or_default(), path.unwrap_or_default()))
+    }
+}
