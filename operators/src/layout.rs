@@ -154,8 +154,8 @@ impl Slot<'_> {
     pub(crate) fn pad(&mut self) {
         let padding = &mut self.values[self.used..];
         match self.padding_value.to_bits() {
-            // A constant zero becomes a memset.
-            0 => padding.fill(0.0),
+            // A memset, unlike a loop of stores, does not first read what it overwrites.
+0 => bytemuck::fill_zeroes(padding),
             _ => padding.fill(self.padding_value),
         }
     }

@@ -10,7 +10,7 @@ use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
 use super::fft::{Fft, Taper};
-use super::lanes::{ln, load, transpose};
+use super::lanes::{ln, load, prefetch, transpose};
 use super::recipe::Recipe;
 
 const MAX_LANES: usize = 16;
@@ -103,7 +103,7 @@ impl VectorKernel {
             let filler = frames[0];
             frames[count..].fill(filler);
 
-            let mean = transpose_in(simd, &frames, recipe, work);
+            let mean = transpose_in(simd, &frames, recipe, work, out);
             let taper = Taper {
                 offset: mean * (1.0 - recipe.frame_emphasis),
                 window: self.window.as_chunks().0,
@@ -116,13 +116,15 @@ impl VectorKernel {
 }
 
 /// Fills `work` with the pre-emphasised frames, and returns the means that they had before.
+///
+/// Meanwhile it prefetches `out`. A batch is too large for the cache, and waiting for it when the
+/// results are stored would add a sixth to the kernel's time.
 #[inline(always)]
 fn transpose_in<S: Simd, const L: usize>(
     simd: S,
     frames: &[&[f32]; L],
     recipe: &Recipe,
-    work: &mut [[f32; L]],
-) -> S::f32s {
+    work: &mut [[f32; L]], out: &[f32]) -> S::f32s {
     let length = recipe.framing.length;
     let zero = S::f32s::splat(simd, 0.0);
     let tiles = length.div_ceil(L);
@@ -130,10 +132,12 @@ fn transpose_in<S: Simd, const L: usize>(
     for (source, frame) in sources.iter_mut().zip(frames) {
         *source = &frame.as_chunks().0[..tiles];
     }
-    let mut previous = load(simd, &frames.map(|frame| frame[0]));
+    let mut previous = S::f32s::from_fn(simd, #[inline(always)] |lane| frames[lane][0]);
+let mut uncached = out.chunks(out.len().div_ceil(tiles).next_multiple_of(MAX_LANES));
     let mut total = zero;
     for (tile, columns) in work.as_chunks_mut::<L>().0[..tiles].iter_mut().enumerate() {
-        let mut rows = [zero; L];
+        prefetch(simd, uncached.next().unwrap_or_default());
+let mut rows = [zero; L];
         for (row, source) in rows.iter_mut().zip(&sources) {
             *row = load(simd, &source[tile]);
         }

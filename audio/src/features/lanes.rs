@@ -13,6 +13,25 @@ pub(super) fn load<S: Simd, const L: usize>(simd: S, lanes: &[f32; L]) -> S::f32
     S::f32s::from_slice(simd, lanes)
 }
 
+/// Starts loading `values` into the cache, where the instruction set has a way to.
+#[inline(always)]
+pub(super) fn prefetch<S: Simd>(simd: S, values: &[f32]) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(sse2) = simd.level().as_sse2() {
+        fearless_simd::kernel!(
+            #[inline(always)]
+            fn prefetch_lines(_sse2: Sse2, values: &[f32]) {
+                use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+                for line in values.chunks(16) {
+                    _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast());
+                }
+            }
+        );
+        prefetch_lines(sse2, values);
+    }
+    _ = (simd, values);
+}
+
 /// A complex number in each lane, in registers.
 #[derive(Clone, Copy)]
 pub(super) struct Complex<S: Simd> {
