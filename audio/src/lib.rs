@@ -17,8 +17,10 @@ mod decoder;
 mod error;
 mod features;
 mod formats;
+mod framing;
 mod resample;
 mod spec;
+mod vector;
 
 pub use decoder::{Clip, Decoder, Request, Span};
 pub use error::Error;

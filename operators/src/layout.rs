@@ -155,7 +155,7 @@ impl Slot<'_> {
         let padding = &mut self.values[self.used..];
         match self.padding_value.to_bits() {
             // A memset, unlike a loop of stores, does not first read what it overwrites.
-0 => bytemuck::fill_zeroes(padding),
+            0 => bytemuck::fill_zeroes(padding),
             _ => padding.fill(self.padding_value),
         }
     }

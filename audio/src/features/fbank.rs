@@ -77,35 +77,19 @@ mod tests {
 
     use super::*;
     use crate::spec::Features;
-
-    /// Every instruction set that this processor has.
-    fn levels() -> Vec<Level> {
-        let best = Level::new();
-        let mut levels = vec![Level::fallback(), best];
-        #[cfg(target_arch = "x86_64")]
-        levels.extend(
-            [
-                best.as_avx2().map(Level::Avx2),
-                best.as_sse4_2().map(Level::Sse4_2),
-                best.as_sse2().map(Level::Sse2),
-            ]
-            .into_iter()
-            .flatten(),
-        );
-        levels.dedup_by_key(|level| format!("{level:?}"));
-        levels
-    }
+    use crate::vector::levels;
 
     #[test]
     fn every_instruction_set_agrees_with_the_scalar_kernel() {
-        println!("comparing {:?}", levels());
+        let levels = levels();
         let mut random = ChaCha8Rng::seed_from_u64(1);
         let mut vector_cases = 0;
         for case in 0..150 {
             let mut below = |limit: usize| random.next_u32() as usize % limit;
             let preset = [Features::ludwig, Features::kaldi, Features::lhotse][case % 3]();
             let features = preset.with_dim(1 + below(100)).unwrap();
-            let rate = [1000, 8000, 10000, 11025, 16000, 22050, 24000, 44100, 48000][below(9)];
+            let rate = [1000, 2000, 8000, 10000, 11025, 11200, 16000, 22050, 24000, 44100, 48000]
+                [below(11)];
             let longest = [100, 1000, 20_000][below(3)];
             let length = 1 + below(longest);
             let samples: Vec<f32> =
@@ -118,7 +102,7 @@ mod tests {
             }
             let mut expected = vec![f32::NAN; values];
             Fbank::new(recipe.clone(), None).extract(&samples, &mut expected);
-            for level in levels() {
+            for &level in &levels {
                 let mut fbank = Fbank::new(recipe.clone(), Some(level));
                 vector_cases += usize::from(matches!(fbank.kernel, Kernel::Vector(_)));
                 let mut actual = vec![f32::NAN; values];

@@ -4,9 +4,9 @@
 //! FFT size, and otherwise a frame at a time by [`scalar`], which is also the tests' oracle.
 
 mod fbank;
-mod fft;
+
 mod kernel;
-mod lanes;
+
 mod mel;
 mod recipe;
 mod scalar;
@@ -14,7 +14,7 @@ mod scalar;
 use fearless_simd::Level;
 
 use self::fbank::Fbank;
-use self::recipe::{Framing, Recipe};
+use self::recipe::{Recipe, framing};
 use crate::error::{Error, Result};
 use crate::spec::FeatureKind;
 
@@ -29,7 +29,7 @@ pub fn simd_level() -> String {
 
 /// The number of frames in a clip, which is an error if there are none.
 pub(crate) fn frame_count(kind: &FeatureKind, rate: u32, samples: usize) -> Result<usize> {
-    match Framing::of(kind, rate).map_or(samples, |framing| framing.count(samples)) {
+    match framing(kind, rate).map_or(samples, |framing| framing.count(samples)) {
         0 => Err(Error::OutOfRange(format!(
             "too short for one frame: {samples} samples at {rate} Hz"
         ))),

@@ -5,83 +5,25 @@ use std::f64::consts::TAU;
 
 use super::mel::{self, MelBank};
 use crate::error::{Error, Result};
+use crate::framing::{Edges, Framing};
 use crate::spec::{FeatureKind, Window};
 
 const PRE_EMPHASIS: f32 = 0.97;
 
-/// What happens to frames that reach past the clip.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum Edges {
-    /// They are left out.
-    Snip,
-    /// Frames are centred on their hops, and the clip is mirrored at both ends.
-    Mirror,
-    /// The last frame may be short, and is silent after the clip ends.
-    ShortLast,
-}
-
-/// How a clip is cut into frames. Lengths are in samples.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Framing {
-    pub(super) length: usize,
-    pub(super) hop: usize,
-    pub(super) edges: Edges,
-}
-
-impl Framing {
-    pub(super) fn of(kind: &FeatureKind, rate: u32) -> Option<Self> {
-        match kind {
-            FeatureKind::Waveform => None,
-            FeatureKind::LudwigFbank(fbank) => Some(Self {
-                length: (f64::from(rate) * fbank.window_s) as usize,
-                hop: (f64::from(rate) * fbank.shift_s) as usize,
-                edges: Edges::ShortLast,
-            }),
-            FeatureKind::KaldiFbank(fbank) => Some(Self {
-                length: rate as usize / 40,
-                hop: rate as usize / 100,
-                edges: if fbank.snip_edges { Edges::Snip } else { Edges::Mirror },
-            }),
-        }
-    }
-
-    pub(super) fn count(&self, samples: usize) -> usize {
-        let overlap = self.length - self.hop;
-        match self.edges {
-            Edges::Snip => samples.saturating_sub(overlap) / self.hop,
-            Edges::Mirror => (samples + self.hop / 2) / self.hop,
-            Edges::ShortLast => samples.saturating_sub(overlap).div_ceil(self.hop),
-        }
-    }
-
-    /// Where frame `index` starts, which can be before the clip does.
-    #[inline(always)]
-    pub(super) fn start(&self, index: usize) -> isize {
-        let lead = if self.edges == Edges::Mirror { self.length / 2 - self.hop / 2 } else { 0 };
-        (index * self.hop) as isize - lead as isize
-    }
-
-    /// Copies frame `index` into `frame`, making up whatever lies outside the clip.
-    pub(super) fn copy(&self, samples: &[f32], index: usize, frame: &mut [f32]) {
-        let (start, total) = (self.start(index), samples.len() as isize);
-        let frame = &mut frame[..self.length];
-        let inside =
-            &samples[start.max(0) as usize..(start + self.length as isize).min(total) as usize];
-        let before = (-start).max(0) as usize;
-        let after = before + inside.len();
-        frame[before..after].copy_from_slice(inside);
-        if self.edges == Edges::Mirror {
-            for n in (0..before).chain(after..self.length) {
-                let mut at = start + n as isize;
-                while !(0..total).contains(&at) {
-                    at = if at < 0 { -1 - at } else { 2 * total - 1 - at };
-                }
-                frame[n] = samples[at as usize];
-            }
-        } else if after < self.length {
-            // Filled with its own mean, the rest is zero once the mean is removed.
-            frame[after..].fill(inside.iter().sum::<f32>() / inside.len() as f32);
-        }
+/// How a transform cuts its clips; a waveform is not cut.
+pub(super) fn framing(kind: &FeatureKind, rate: u32) -> Option<Framing> {
+    match kind {
+        FeatureKind::Waveform => None,
+        FeatureKind::LudwigFbank(fbank) => Some(Framing {
+            length: (f64::from(rate) * fbank.window_s) as usize,
+            hop: (f64::from(rate) * fbank.shift_s) as usize,
+            edges: Edges::ShortLast,
+        }),
+        FeatureKind::KaldiFbank(fbank) => Some(Framing {
+            length: rate as usize / 40,
+            hop: rate as usize / 100,
+            edges: if fbank.snip_edges { Edges::Snip } else { Edges::Mirror },
+        }),
     }
 }
 
@@ -103,7 +45,7 @@ pub(super) struct Recipe {
 
 impl Recipe {
     pub(super) fn of(kind: &FeatureKind, rate: u32) -> Result<Option<Self>> {
-        let Some(framing) = Framing::of(kind, rate) else { return Ok(None) };
+        let Some(framing) = framing(kind, rate) else { return Ok(None) };
         let (length, rate) = (framing.length, f64::from(rate));
         match kind {
             FeatureKind::Waveform => Ok(None),

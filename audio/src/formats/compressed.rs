@@ -50,7 +50,6 @@ fn decode_streams(bytes: &[u8], request: &Request<'_>, out: &mut Vec<f32>) -> Re
     }
     let span = clamp_span(sink.wanted, sink.position, rate)?;
     out.truncate((span.end - span.start) as usize);
-    check_finite(out)?;
     Ok(rate)
 }
 
@@ -225,7 +224,8 @@ impl Sink<'_> {
         let index = |sample: u64| dropped + (sample.clamp(start, end) - start) as usize;
         let frames = index(self.wanted.start)..index(self.wanted.end);
         check_length((self.out.len() + frames.len()) as u64)?;
-        let channels = chosen_channels(self.channel, buffer.num_planes())?;
+        let (channels, filled) =
+            (chosen_channels(self.channel, buffer.num_planes())?, self.out.len());
         match buffer {
             GenericAudioBufferRef::U8(buffer) => self.mix(buffer, channels, frames),
             GenericAudioBufferRef::U16(buffer) => self.mix(buffer, channels, frames),
@@ -238,7 +238,7 @@ impl Sink<'_> {
             GenericAudioBufferRef::F32(buffer) => self.mix(buffer, channels, frames),
             GenericAudioBufferRef::F64(buffer) => self.mix(buffer, channels, frames),
         }
-        Ok(())
+        check_finite(&self.out[filled..])
     }
 
     fn mix<S: Sample + IntoSample<f32>>(

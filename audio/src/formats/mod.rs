@@ -7,6 +7,8 @@ mod wav;
 
 use std::ops::Range;
 
+use fearless_simd::{Level, dispatch};
+
 use crate::decoder::{Request, Span};
 use crate::error::{Error, Result};
 use crate::spec::{Channel, SAMPLE_RATES};
@@ -54,7 +56,8 @@ fn check_rate(rate: u32) -> Result<()> {
 
 fn check_finite(samples: &[f32]) -> Result<()> {
     // No early exit, so that the loop vectorises.
-    if samples.iter().fold(true, |sane, sample| sane & (sample.abs() <= MAX_AMPLITUDE)) {
+    if dispatch!(Level::new(), _ => samples.iter().fold(true, |sane, sample| sane & (sample.abs() <= MAX_AMPLITUDE)))
+    {
         return Ok(());
     }
     Err(Error::Corrupt("some samples are NaN, infinite or absurdly large".into()))

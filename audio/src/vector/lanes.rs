@@ -1,21 +1,18 @@
-//! Vectors in which each lane belongs to a different frame, and the arithmetic on them.
-//!
-//! `L` is always the instruction set's own lane count. Everything here is `inline(always)`,
-//! because code gets an instruction set only by being inlined into the function that dispatched.
+//! Arithmetic on vectors in which each lane belongs to a different frame.
 
 use fearless_simd::prelude::*;
 
 /// A complex number in each lane: the real parts, then the imaginary parts.
-pub(super) type Point<const L: usize> = [[f32; L]; 2];
+pub(crate) type Point<const L: usize> = [[f32; L]; 2];
 
 #[inline(always)]
-pub(super) fn load<S: Simd, const L: usize>(simd: S, lanes: &[f32; L]) -> S::f32s {
+pub(crate) fn load<S: Simd, const L: usize>(simd: S, lanes: &[f32; L]) -> S::f32s {
     S::f32s::from_slice(simd, lanes)
 }
 
 /// Starts loading `values` into the cache, where the instruction set has a way to.
 #[inline(always)]
-pub(super) fn prefetch<S: Simd>(simd: S, values: &[f32]) {
+pub(crate) fn prefetch<S: Simd>(simd: S, values: &[f32]) {
     #[cfg(target_arch = "x86_64")]
     if let Some(sse2) = simd.level().as_sse2() {
         fearless_simd::kernel!(
@@ -34,36 +31,36 @@ pub(super) fn prefetch<S: Simd>(simd: S, values: &[f32]) {
 
 /// A complex number in each lane, in registers.
 #[derive(Clone, Copy)]
-pub(super) struct Complex<S: Simd> {
-    pub(super) re: S::f32s,
-    pub(super) im: S::f32s,
+pub(crate) struct Complex<S: Simd> {
+    pub(crate) re: S::f32s,
+    pub(crate) im: S::f32s,
 }
 
 impl<S: Simd> Complex<S> {
     #[inline(always)]
-    pub(super) fn load<const L: usize>(simd: S, [re, im]: &Point<L>) -> Self {
+    pub(crate) fn load<const L: usize>(simd: S, [re, im]: &Point<L>) -> Self {
         Self { re: load(simd, re), im: load(simd, im) }
     }
 
     #[inline(always)]
-    pub(super) fn store<const L: usize>(self, [re, im]: &mut Point<L>) {
+    pub(crate) fn store<const L: usize>(self, [re, im]: &mut Point<L>) {
         self.re.store_slice(re);
         self.im.store_slice(im);
     }
 
     #[inline(always)]
-    pub(super) fn plus(self, other: Self) -> Self {
+    pub(crate) fn plus(self, other: Self) -> Self {
         Self { re: self.re + other.re, im: self.im + other.im }
     }
 
     #[inline(always)]
-    pub(super) fn minus(self, other: Self) -> Self {
+    pub(crate) fn minus(self, other: Self) -> Self {
         Self { re: self.re - other.re, im: self.im - other.im }
     }
 
     /// `self - i·other` and `self + i·other`.
     #[inline(always)]
-    pub(super) fn minus_plus_i(self, other: Self) -> (Self, Self) {
+    pub(crate) fn minus_plus_i(self, other: Self) -> (Self, Self) {
         (
             Self { re: self.re + other.im, im: self.im - other.re },
             Self { re: self.re - other.im, im: self.im + other.re },
@@ -71,31 +68,62 @@ impl<S: Simd> Complex<S> {
     }
 
     #[inline(always)]
-    pub(super) fn scaled(self, factor: f32) -> Self {
+    pub(crate) fn scaled(self, factor: f32) -> Self {
         Self { re: self.re * factor, im: self.im * factor }
     }
 
     /// `self + factor·other`.
     #[inline(always)]
-    pub(super) fn plus_scaled(self, other: Self, factor: f32) -> Self {
+    pub(crate) fn plus_scaled(self, other: Self, factor: f32) -> Self {
         Self { re: other.re.mul_add(factor, self.re), im: other.im.mul_add(factor, self.im) }
     }
 
     /// The product with one complex number in all lanes.
     #[inline(always)]
-    pub(super) fn rotated(self, [re, im]: [f32; 2]) -> Self {
+    pub(crate) fn rotated(self, [re, im]: [f32; 2]) -> Self {
         Self { re: self.re.mul_sub(re, self.im * im), im: self.re.mul_add(im, self.im * re) }
     }
 
     #[inline(always)]
-    pub(super) fn power(self) -> S::f32s {
+    pub(crate) fn power(self) -> S::f32s {
         self.re.mul_add(self.re, self.im * self.im)
+    }
+}
+
+/// Samples `tile × L` onwards of each lane's frame, as one vector for each sample.
+#[inline(always)]
+pub(crate) fn load_transposed<S: Simd, const L: usize>(
+    simd: S,
+    frames: &[&[[f32; L]]; L],
+    tile: usize,
+) -> [S::f32s; L] {
+    let mut rows = [S::f32s::splat(simd, 0.0); L];
+    for (row, frame) in rows.iter_mut().zip(frames) {
+        *row = load(simd, &frame[tile]);
+    }
+    transpose::<S, L>(rows)
+}
+
+/// Writes each lane's values at `tile × L` in its own row of `out`, as far as rows of `width` go.
+#[inline(always)]
+pub(crate) fn store_transposed<S: Simd, const L: usize>(
+    values: [S::f32s; L],
+    out: &mut [f32],
+    width: usize,
+    tile: usize,
+) {
+    for (row, values) in out.chunks_exact_mut(width).zip(&transpose::<S, L>(values)) {
+        let rest = &mut row[tile * L..];
+        match rest.first_chunk_mut::<L>() {
+            Some(whole) => values.store_slice(whole),
+            None => rest.copy_from_slice(&values.as_slice()[..width - tile * L]),
+        }
     }
 }
 
 /// Transposes a square of values, by `log2(L)` perfect shuffles.
 #[inline(always)]
-pub(super) fn transpose<S: Simd, const L: usize>(rows: [S::f32s; L]) -> [S::f32s; L] {
+fn transpose<S: Simd, const L: usize>(rows: [S::f32s; L]) -> [S::f32s; L] {
     // Spelt out, because the compiler would keep a loop, and with it the rows in memory.
     let rows = shuffle::<S, L>(shuffle::<S, L>(rows));
     let rows = if L >= 8 { shuffle::<S, L>(rows) } else { rows };
@@ -113,7 +141,7 @@ fn shuffle<S: Simd, const L: usize>(rows: [S::f32s; L]) -> [S::f32s; L] {
 
 /// The natural log of positive, normal numbers, to within two units in the last place.
 #[inline(always)]
-pub(super) fn ln<S: Simd>(x: S::f32s) -> S::f32s {
+pub(crate) fn ln<S: Simd>(x: S::f32s) -> S::f32s {
     // x = m·2^e with m in [√½, √2), so that s stays below 0.172 and the series is short.
     let bits: S::i32s = x.bitcast();
     let exponent = (bits - std::f32::consts::FRAC_1_SQRT_2.to_bits() as i32) >> 23;

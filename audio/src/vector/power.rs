@@ -1,0 +1,107 @@
+//! The power spectrum of a real frame in each lane.
+//!
+//! A frame of `2n` samples is transformed as `n` complex points. Tapering is part of the FFT's
+//! first pass, and untangling the result is part of its last, which saves two trips through memory.
+
+use fearless_simd::prelude::*;
+
+use super::fft::{Fft, unit, with_radix};
+use super::lanes::{Complex, Point, load};
+
+const FIRST_RADIX: usize = 8;
+
+pub(crate) struct PowerSpectrum {
+    fft: Fft,
+    /// As long as the FFT, with zeros after the frame.
+    window: Vec<f32>,
+    /// The last pass's blocks, in the pairs that hold bins `k` and `n - k`.
+    pairs: Vec<(u32, u32)>,
+    /// `exp(-iπk/n)` for each bin `k` in each pair's first block.
+    twiddles: Vec<[f32; 2]>,
+}
+
+impl PowerSpectrum {
+    /// Returns `None` unless `size` is a multiple of 16, above 16, with no prime factor above 7.
+    pub(crate) fn new(size: usize, window: &[f32]) -> Option<Self> {
+        let fits = size > 2 * FIRST_RADIX && size.is_multiple_of(2 * FIRST_RADIX);
+        let fft = Fft::new(size / 2).filter(|_| fits)?;
+        let radix = fft.passes.last()?.radix;
+        let blocks = fft.points() / radix;
+        let block_of = |frequency: usize| (fft.position(frequency) / radix) as u32;
+        let pairs = (0..=blocks / 2).map(|k| (block_of(k), block_of(blocks - k))).collect();
+        let bins = (0..=blocks / 2).flat_map(|k| (0..radix).map(move |row| k + row * blocks));
+        let twiddles = bins.map(|bin| unit(bin as f64 / size as f64)).collect();
+        // Untangling doubles the spectrum.
+        let mut window: Vec<f32> = window.iter().map(|weight| weight / 2.0).collect();
+        window.resize(size, 0.0);
+        Some(Self { fft, window, pairs, twiddles })
+    }
+
+    /// Which vector of the buffer holds a bin's power afterwards.
+    pub(crate) fn slot(&self, bin: usize) -> usize {
+        // The Nyquist bin shares the first point with bin 0.
+        2 * self.fft.position(bin) + usize::from(bin == self.fft.points())
+    }
+
+    /// Replaces `samples` by the power spectrum of `(samples - offset) × window`.
+    #[inline(always)]
+    pub(crate) fn compute<S: Simd, const L: usize>(
+        &self,
+        simd: S,
+        samples: &mut [[f32; L]],
+        offset: S::f32s,
+    ) {
+        let points = samples[..self.window.len()].as_chunks_mut().0;
+        let (first, last) = (&self.fft.passes[0], self.fft.passes.len() - 1);
+        let mut weights: [&[[f32; 2]]; FIRST_RADIX] = [&[]; FIRST_RADIX];
+        for (row, weights) in weights.iter_mut().enumerate() {
+            *weights = &self.window.as_chunks().0[row * first.stride..][..first.stride];
+        }
+        first.run_block::<S, L, FIRST_RADIX>(
+            points,
+            #[inline(always)]
+            |[even, odd], row, step| Complex {
+                re: (load(simd, even) - offset) * weights[row][step][0],
+                im: (load(simd, odd) - offset) * weights[row][step][1],
+            },
+        );
+        self.fft.run_passes(simd, points, 1..last);
+        with_radix!(self.fft.passes[last].radix, self, finish(simd, points));
+    }
+
+    #[inline(always)]
+    fn finish<S: Simd, const L: usize, const RADIX: usize>(
+        &self,
+        simd: S,
+        points: &mut [Point<L>],
+    ) {
+        let pass = &self.fft.passes[self.fft.passes.len() - 1];
+        let (blocks, twiddles) =
+            (points.as_chunks_mut::<RADIX>().0, self.twiddles.as_chunks::<RADIX>().0);
+
+        // The first block mirrors onto itself, one row along.
+        let y = pass.finish_block(simd, &blocks[0]);
+        for row in 0..RADIX {
+            let (power, mirrored) = untangle(y[row], y[(RADIX - row) % RADIX], twiddles[0][row]);
+            Complex::<S> { re: power, im: mirrored }.store(&mut blocks[0][row]);
+        }
+        for (&(low, high), twiddles) in self.pairs.iter().zip(twiddles).skip(1) {
+            let (low, high) = (low as usize, high as usize);
+            let (lows, highs) =
+                (pass.finish_block(simd, &blocks[low]), pass.finish_block(simd, &blocks[high]));
+            for row in 0..RADIX {
+                let (power, mirrored) = untangle(lows[row], highs[RADIX - 1 - row], twiddles[row]);
+                power.store_slice(&mut blocks[low][row][0]);
+                mirrored.store_slice(&mut blocks[high][RADIX - 1 - row][0]);
+            }
+        }
+    }
+}
+
+/// The powers of bins `k` and `n - k`, from those points of the complex transform.
+#[inline(always)]
+fn untangle<S: Simd>(low: Complex<S>, high: Complex<S>, twiddle: [f32; 2]) -> (S::f32s, S::f32s) {
+    let even = Complex::<S> { re: low.re + high.re, im: low.im - high.im };
+    let odd = Complex { re: low.im + high.im, im: high.re - low.re }.rotated(twiddle);
+    (even.plus(odd).power(), even.minus(odd).power())
+}
