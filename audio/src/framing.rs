@@ -1,5 +1,9 @@
 //! Cutting a clip into overlapping frames.
 
+use std::ops::Range;
+
+use crate::vector::Scratch;
+
 /// What happens to frames that reach past the clip.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Edges {
@@ -43,61 +47,72 @@ impl Framing {
         (index * self.hop) as isize - lead as isize
     }
 
-    /// Copies frame `index` into `frame`, making up whatever lies outside the clip.
-    pub(crate) fn copy(&self, samples: &[f32], index: usize, frame: &mut [f32]) {
-        let (start, total) = (self.start(index), samples.len() as isize);
-        let frame = &mut frame[..self.length];
-        let inside =
-            &samples[start.max(0) as usize..(start + self.length as isize).min(total) as usize];
+    /// The samples in a stretch of `frames` consecutive frames.
+    fn stretch(&self, frames: usize) -> usize {
+        (frames - 1) * self.hop + self.length
+    }
+
+    /// Copies a stretch of frames into `out`, making up whatever lies outside the clip.
+    pub(crate) fn copy(&self, samples: &[f32], frames: Range<usize>, out: &mut [f32]) {
+        let (start, total) = (self.start(frames.start), samples.len() as isize);
+        let length = self.stretch(frames.len());
+        let inside = &samples[start.max(0) as usize..(start + length as isize).min(total) as usize];
         let before = (-start).max(0) as usize;
         let after = before + inside.len();
-        frame[before..after].copy_from_slice(inside);
+        out[before..after].copy_from_slice(inside);
         match self.edges {
             Edges::Mirror => {
-                for n in (0..before).chain(after..self.length) {
+                for n in (0..before).chain(after..length) {
                     let mut at = start + n as isize;
                     while !(0..total).contains(&at) {
                         at = if at < 0 { -1 - at } else { 2 * total - 1 - at };
                     }
-                    frame[n] = samples[at as usize];
+                    out[n] = samples[at as usize];
                 }
             }
             Edges::Silence => {
-                frame[..before].fill(0.0);
-                frame[after..].fill(0.0);
+                out[..before].fill(0.0);
+                out[after..length].fill(0.0);
             }
-            Edges::ShortLast if after < self.length => {
-                frame[after..].fill(inside.iter().sum::<f32>() / inside.len() as f32)
+            Edges::ShortLast if after < length => {
+                let last = &inside[length - self.length..];
+                out[after..length].fill(last.iter().sum::<f32>() / last.len() as f32);
             }
             Edges::ShortLast | Edges::Snip => {}
         }
     }
 
-    /// Up to `L` frames, one for each lane, each rounded up to whole vectors. Those at the clip's
-    /// edges are copied into `spare`, and lanes that are left over repeat the first.
+    /// Deals `frames` out to lanes in stretches of `each`, with a vector to spare after each.
+    /// Those at the clip's edges are copied into `spare`. Lanes that are left over repeat the first.
     #[inline(always)]
     pub(crate) fn lanes<'a, const L: usize>(
         &self,
         samples: &'a [f32],
-        indices: std::ops::Range<usize>,
-        spare: &'a mut [[f32; L]],
-    ) -> [&'a [[f32; L]]; L] {
-        let (vectors, count) = (self.length.div_ceil(L), indices.len());
-        let mut frames: [&[[f32; L]]; L] = [&[]; L];
-        for ((frame, index), copy) in
-            frames.iter_mut().zip(indices).zip(spare.chunks_exact_mut(vectors))
-        {
-            let start = usize::try_from(self.start(index)).ok();
-            *frame = match start.and_then(|start| samples.get(start..start + vectors * L)) {
-                Some(inside) => inside.as_chunks().0,
-                None => {
-                    self.copy(samples, index, copy.as_flattened_mut());
-                    copy
-                }
+        frames: Range<usize>,
+        each: usize,
+        spare: &'a mut Scratch,
+    ) -> [&'a [f32]; L] {
+        let length = self.stretch(each) + L;
+        let mut copies = spare.vectors::<L>().as_flattened_mut().chunks_exact_mut(length);
+        let mut lanes = [&samples[..0]; L];
+        for lane in 0..L {
+            let first = frames.start + lane * each;
+            let start = usize::try_from(self.start(first)).ok();
+            lanes[lane] = if first >= frames.end {
+                lanes[0]
+            } else if let Some(inside) = start.and_then(|start| samples.get(start..start + length))
+            {
+                inside
+            } else {
+                let copy = copies.next().expect("there is a spare stretch for each lane");
+                self.copy(samples, first..frames.end.min(first + each), copy);
+                copy
             };
         }
-        let first = frames[0];
-        frames[count..].fill(first);
-        frames
+        // With equal lengths in plain sight, the compiler checks bounds once for all lanes.
+        for lane in &mut lanes {
+            *lane = &lane[..length];
+        }
+        lanes
     }
 }

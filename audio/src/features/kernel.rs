@@ -1,45 +1,79 @@
 //! The vector kernel: a recipe for one frame in each SIMD lane.
 //!
 //! ```text
-//! frames ─ transpose in ─ power spectrum ─ mel filters ─ log ─ transpose out ─ features
+//! samples ─ transpose in ─ power spectrum ─ mel filters ─ log ─ transpose out ─ features
 //! ```
+//!
+//! Each lane walks along its own stretch of consecutive frames. Frames overlap, so at each step
+//! only one hop of new samples has to be transposed, pre-emphasised and summed.
+
+use std::ops::Range;
 
 use fearless_simd::Level;
 use fearless_simd::prelude::*;
 
+use super::mel::MelBank;
 use super::recipe::Recipe;
 use crate::vector::lanes::{ln, load, load_transposed, prefetch, store_transposed};
 use crate::vector::power::PowerSpectrum;
 use crate::vector::{self, Kernel, Scratch};
 
-/// One weight of a mel filter, and the vector that it multiplies.
+/// Frames in a lane's stretch. Longer ones share more, but their samples fall out of cache.
+const STRETCH: usize = 16;
+
+/// One bin of the spectrum. It lies under two triangles at most: a band's and the next band's.
 struct Tap {
     slot: u32,
-    weight: f32,
+    weights: [f32; 2],
 }
 
 pub(super) struct VectorKernel {
     level: Level,
     spectrum: PowerSpectrum,
+    /// For each band, the bins that no earlier band covers.
     filters: Vec<Vec<Tap>>,
-    work: Scratch,
-    edge_frames: Scratch,
+    signal: Scratch,
+    sums: Scratch,
+    power: Scratch,
+    edge_stretches: Scratch,
 }
 
 impl VectorKernel {
     /// Returns `None` for FFT sizes that [`PowerSpectrum`] lacks.
     pub(super) fn new(recipe: &Recipe, level: Level) -> Option<Self> {
+        // A frame's first sample is emphasised against its true predecessor, so it must not count.
+        debug_assert!(recipe.frame_emphasis == 0.0 || recipe.window[0] == 0.0);
         let spectrum = PowerSpectrum::new(recipe.fft_size, &recipe.window)?;
-        let tap = |&(bin, weight): &(usize, f32)| Tap { slot: spectrum.slot(bin) as u32, weight };
-        let filters = recipe.mel.iter().map(|taps| taps.iter().map(tap).collect()).collect();
-        let (work, edge_frames) =
-            (Scratch::new(recipe.fft_size), Scratch::new(recipe.framing.length));
-        Some(Self { level, spectrum, filters, work, edge_frames })
+        let stretch = STRETCH * recipe.framing.hop + recipe.fft_size;
+        Some(Self {
+            level,
+            filters: taps(&recipe.mel, &spectrum)?,
+            spectrum,
+            signal: Scratch::new(stretch),
+            sums: Scratch::new(2 * stretch.div_ceil(recipe.framing.hop)),
+            power: Scratch::new(recipe.fft_size),
+            edge_stretches: Scratch::new(stretch),
+        })
     }
 
     pub(super) fn run(&mut self, recipe: &Recipe, samples: &[f32], out: &mut [f32]) {
         vector::run(self.level, Clip { kernel: self, recipe, samples, out });
     }
+}
+
+fn taps(mel: &MelBank, spectrum: &PowerSpectrum) -> Option<Vec<Vec<Tap>>> {
+    let mut filters: Vec<Vec<Tap>> = mel.iter().map(|_| Vec::new()).collect();
+    let mut first_cover = std::collections::HashMap::new();
+    for (band, weights) in mel.iter().enumerate() {
+        for &(bin, weight) in weights {
+            let (owner, index) = *first_cover.entry(bin).or_insert_with(|| {
+                filters[band].push(Tap { slot: spectrum.slot(bin) as u32, weights: [0.0; 2] });
+                (band, filters[band].len() - 1)
+            });
+            *filters[owner][index].weights.get_mut(band - owner)? = weight;
+        }
+    }
+    Some(filters)
 }
 
 struct Clip<'a> {
@@ -53,61 +87,78 @@ impl Kernel for Clip<'_> {
     #[inline(always)]
     fn run<S: Simd, const L: usize>(self, simd: S) {
         let Self { kernel, recipe, samples, out } = self;
-        let (bands, work) = (kernel.filters.len(), kernel.work.vectors::<L>());
-        for (group, out) in out.chunks_mut(L * bands).enumerate() {
-            let indices = group * L..group * L + out.len() / bands;
-            let frames = recipe.framing.lanes(samples, indices, kernel.edge_frames.vectors());
-            let mean = transpose_in(simd, &frames, recipe, work, out);
-            work[recipe.framing.length..recipe.fft_size].fill([0.0; L]);
-            kernel.spectrum.compute(simd, work, mean * (1.0 - recipe.frame_emphasis));
-            log_mel_out(simd, work, &kernel.filters, recipe, out);
+        let (framing, bands) = (recipe.framing, kernel.filters.len());
+        let (signal, sums) = (kernel.signal.vectors::<L>(), kernel.sums.vectors::<L>());
+        let (power, zero) = (kernel.power.vectors::<L>(), S::f32s::splat(simd, 0.0));
+        // Cut at every frame's start and end, the signal is two pieces to a hop.
+        let cut =
+            |piece: usize| piece / 2 * framing.hop + piece % 2 * (framing.length % framing.hop);
+        let frame_pieces = 2 * (framing.length / framing.hop) + 1;
+
+        for (group, out) in out.chunks_mut(L * STRETCH * bands).enumerate() {
+            let (first, frames) = (group * L * STRETCH, out.len() / bands);
+            let steps = frames.div_ceil(L);
+            let lanes = framing.lanes::<L>(
+                samples,
+                first..first + frames,
+                steps,
+                &mut kernel.edge_stretches,
+            );
+            let (mut previous, mut pieces) = (zero, 0);
+            for step in 0..steps {
+                let out = &mut out[step * bands..];
+                // A batch is too large for the cache, and waiting for it would add a sixth.
+                for row in out.chunks(steps * bands) {
+                    prefetch(simd, &row[..bands]);
+                }
+                while pieces < 2 * step + frame_pieces {
+                    let piece = cut(pieces)..cut(pieces + 1);
+                    transpose_in(simd, &lanes, piece, recipe.frame_emphasis, &mut previous, signal)
+                        .store_slice(&mut sums[pieces]);
+                    pieces += 1;
+                }
+                let mut sum = zero;
+                for piece in &sums[2 * step..pieces] {
+                    sum += load(simd, piece);
+                }
+                let offset = sum / framing.length as f32 * (1.0 - recipe.frame_emphasis);
+                kernel.spectrum.compute(simd, &signal[step * framing.hop..], offset, power);
+                log_mel_out(simd, power, &kernel.filters, recipe, out, steps * bands);
+            }
         }
     }
 }
 
-/// Fills `work` with the pre-emphasised frames, and returns the means that they had before.
-///
-/// Meanwhile it prefetches `out`. A batch is too large for the cache, and waiting for it when the
-/// results are stored would add a sixth to the kernel's time.
+/// Pre-emphasises a piece of each lane into `signal`, and returns its sum before that.
 #[inline(always)]
 fn transpose_in<S: Simd, const L: usize>(
     simd: S,
-    frames: &[&[[f32; L]]; L],
-    recipe: &Recipe,
-    work: &mut [[f32; L]],
-    out: &[f32],
+    lanes: &[&[f32]; L],
+    piece: Range<usize>,
+    emphasis: f32,
+    previous: &mut S::f32s,
+    signal: &mut [[f32; L]],
 ) -> S::f32s {
-    let (length, tiles) = (recipe.framing.length, frames[0].len());
-    let zero = S::f32s::splat(simd, 0.0);
-    let mut uncached = out.chunks(out.len().div_ceil(tiles).next_multiple_of(L));
-    let (mut previous, mut total) = (zero, zero);
-    for (tile, columns) in work.as_chunks_mut::<L>().0[..tiles].iter_mut().enumerate() {
-        prefetch(simd, uncached.next().unwrap_or_default());
-        let mut samples = load_transposed(simd, frames, tile);
-        if tile == 0 {
-            previous = samples[0];
-        }
+    let mut sum = S::f32s::splat(simd, 0.0);
+    let (tiles, rest) = signal[piece.clone()].as_chunks_mut::<L>();
+    for (tile, columns) in tiles.iter_mut().enumerate() {
+        let samples = load_transposed(simd, lanes, piece.start + tile * L);
         for n in 0..L {
-            previous.mul_add(-recipe.frame_emphasis, samples[n]).store_slice(&mut columns[n]);
-            previous = samples[n];
+            previous.mul_add(-emphasis, samples[n]).store_slice(&mut columns[n]);
+            (*previous, sum) = (samples[n], sum + samples[n]);
         }
-        // The last tile can run past the frame.
-        let inside = length - tile * L;
-        if inside < L {
-            for (n, sample) in samples.iter_mut().enumerate() {
-                *sample *= f32::from(n < inside);
-            }
-        }
-        let mut sum = samples[0];
-        for &sample in &samples[1..] {
-            sum += sample;
-        }
-        total += sum;
     }
-    total / length as f32
+    if !rest.is_empty() {
+        let samples = load_transposed(simd, lanes, piece.end - rest.len());
+        for (sample, column) in samples.into_iter().zip(rest) {
+            previous.mul_add(-emphasis, sample).store_slice(column);
+            (*previous, sum) = (sample, sum + sample);
+        }
+    }
+    sum
 }
 
-/// Filters the power spectra, takes logs, and writes the frames that `out` has room for.
+/// Filters the power spectra, takes logs, and writes each lane's frame `stride` further into `out`.
 #[inline(always)]
 fn log_mel_out<S: Simd, const L: usize>(
     simd: S,
@@ -115,20 +166,24 @@ fn log_mel_out<S: Simd, const L: usize>(
     filters: &[Vec<Tap>],
     recipe: &Recipe,
     out: &mut [f32],
+    stride: usize,
 ) {
     let offset = S::f32s::splat(simd, recipe.log_offset);
+    let mut next = offset;
     for (tile, tile_filters) in filters.chunks(L).enumerate() {
         let mut bands = [offset; L];
         for (band, taps) in bands.iter_mut().zip(tile_filters) {
-            let mut energy = offset;
+            let mut energy = std::mem::replace(&mut next, offset);
             for tap in taps {
-                energy = load(simd, &power[tap.slot as usize]).mul_add(tap.weight, energy);
+                let bin = load(simd, &power[tap.slot as usize]);
+                (energy, next) =
+                    (bin.mul_add(tap.weights[0], energy), bin.mul_add(tap.weights[1], next));
             }
             *band = energy;
         }
         for band in &mut bands {
             *band = ln::<S>(band.max(recipe.log_floor));
         }
-        store_transposed::<S, L>(bands, out, filters.len(), tile);
+        store_transposed::<S, L>(bands, tile_filters.len(), &mut out[tile * L..], stride);
     }
 }

@@ -18,7 +18,7 @@ pub(super) fn kaldi(
     let triangle = |band: usize| {
         let centre = mel(low_hz) + (band + 1) as f64 * step;
         let weights = bin_mels.iter().map(|at| (1.0 - (at - centre).abs() / step) as f32);
-        weights.enumerate().filter(|&(_, weight)| weight > 0.0).collect()
+        weights.enumerate().filter(|&(_, weight)| weight > 1e-9).collect()
     };
     (0..bands).map(triangle).collect()
 }

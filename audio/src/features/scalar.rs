@@ -28,7 +28,7 @@ impl ScalarKernel {
     pub(super) fn run(&mut self, recipe: &Recipe, samples: &[f32], out: &mut [f32]) {
         for (index, bands) in out.chunks_exact_mut(recipe.mel.len()).enumerate() {
             let (frame, padding) = self.frame.split_at_mut(recipe.framing.length);
-            recipe.framing.copy(samples, index, frame);
+            recipe.framing.copy(samples, index..index + 1, frame);
             padding.fill(0.0);
             let mean = frame.iter().sum::<f32>() / frame.len() as f32;
             let mut previous = frame[0] - mean;

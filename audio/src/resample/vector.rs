@@ -136,11 +136,11 @@ impl Kernel for Clip<'_> {
         let (input, output) = (input.vectors::<L>(), output.vectors::<L>());
         for (group, out) in self.out.chunks_mut(L * kept.len()).enumerate() {
             let indices = group * L..group * L + out.len() / kept.len();
-            let blocks = framing.lanes(self.samples, indices, edge_blocks.vectors::<L>());
+            let blocks = framing.lanes::<L>(self.samples, indices, 1, edge_blocks);
             for (tile, columns) in
-                input.as_chunks_mut::<L>().0[..blocks[0].len()].iter_mut().enumerate()
+                input.as_chunks_mut::<L>().0[..framing.length.div_ceil(L)].iter_mut().enumerate()
             {
-                let samples = load_transposed(simd, &blocks, tile);
+                let samples = load_transposed(simd, &blocks, tile * L);
                 for n in 0..L {
                     samples[n].store_slice(&mut columns[n]);
                 }
@@ -154,7 +154,7 @@ impl Kernel for Clip<'_> {
                 for (sample, &slot) in samples.iter_mut().zip(slots) {
                     *sample = load(simd, &output[slot as usize]);
                 }
-                store_transposed::<S, L>(samples, out, kept.len(), tile);
+                store_transposed::<S, L>(samples, slots.len(), &mut out[tile * L..], kept.len());
             }
         }
     }

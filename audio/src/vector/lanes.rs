@@ -90,33 +90,33 @@ impl<S: Simd> Complex<S> {
     }
 }
 
-/// Samples `tile × L` onwards of each lane's frame, as one vector for each sample.
+/// `L` samples of each lane from `start`, as one vector for each sample.
 #[inline(always)]
 pub(crate) fn load_transposed<S: Simd, const L: usize>(
     simd: S,
-    frames: &[&[[f32; L]]; L],
-    tile: usize,
+    lanes: &[&[f32]; L],
+    start: usize,
 ) -> [S::f32s; L] {
     let mut rows = [S::f32s::splat(simd, 0.0); L];
-    for (row, frame) in rows.iter_mut().zip(frames) {
-        *row = load(simd, &frame[tile]);
+    for (row, lane) in rows.iter_mut().zip(lanes) {
+        *row = S::f32s::from_slice(simd, &lane[start..start + L]);
     }
     transpose::<S, L>(rows)
 }
 
-/// Writes each lane's values at `tile × L` in its own row of `out`, as far as rows of `width` go.
+/// Writes each lane's first `count` values `stride` further into `out`, for as far as it goes.
 #[inline(always)]
 pub(crate) fn store_transposed<S: Simd, const L: usize>(
     values: [S::f32s; L],
+    count: usize,
     out: &mut [f32],
-    width: usize,
-    tile: usize,
+    stride: usize,
 ) {
-    for (row, values) in out.chunks_exact_mut(width).zip(&transpose::<S, L>(values)) {
-        let rest = &mut row[tile * L..];
-        match rest.first_chunk_mut::<L>() {
-            Some(whole) => values.store_slice(whole),
-            None => rest.copy_from_slice(&values.as_slice()[..width - tile * L]),
+    for (row, values) in out.chunks_mut(stride).zip(&transpose::<S, L>(values)) {
+        if count == L {
+            values.store_slice(&mut row[..L]);
+        } else {
+            row[..count].copy_from_slice(&values.as_slice()[..count]);
         }
     }
 }

@@ -40,7 +40,7 @@ pub(crate) fn run(level: Level, kernel: impl Kernel) {
 pub(crate) struct Scratch(Vec<f32>);
 
 impl Scratch {
-    /// It holds `len` vectors, rounded up to whole squares.
+    /// It holds `len` vectors, and a square of them more.
     pub(crate) fn new(len: usize) -> Self {
         Self(vec![0.0; (len + 2 * MAX_LANES) * MAX_LANES])
     }

@@ -6,14 +6,14 @@
 use fearless_simd::prelude::*;
 
 use super::fft::{Fft, unit, with_radix};
-use super::lanes::{Complex, Point, load};
+use super::lanes::{Complex, Point};
 
 const FIRST_RADIX: usize = 8;
 
 pub(crate) struct PowerSpectrum {
     fft: Fft,
-    /// As long as the FFT, with zeros after the frame.
-    window: Vec<f32>,
+    /// The window, padded with zeros, in the order that the first pass reads samples.
+    weights: Vec<[[f32; 2]; FIRST_RADIX]>,
     /// The last pass's blocks, in the pairs that hold bins `k` and `n - k`.
     pairs: Vec<(u32, u32)>,
     /// `exp(-iπk/n)` for each bin `k` in each pair's first block.
@@ -32,9 +32,12 @@ impl PowerSpectrum {
         let bins = (0..=blocks / 2).flat_map(|k| (0..radix).map(move |row| k + row * blocks));
         let twiddles = bins.map(|bin| unit(bin as f64 / size as f64)).collect();
         // Untangling doubles the spectrum.
-        let mut window: Vec<f32> = window.iter().map(|weight| weight / 2.0).collect();
-        window.resize(size, 0.0);
-        Some(Self { fft, window, pairs, twiddles })
+        let weight = |sample: usize| window.get(sample).map_or(0.0, |weight| weight / 2.0);
+        let stride = fft.passes[0].stride;
+        let step = |step| {
+            std::array::from_fn(|row| [0, 1].map(|part| weight(2 * (row * stride + step) + part)))
+        };
+        Some(Self { weights: (0..stride).map(step).collect(), fft, pairs, twiddles })
     }
 
     /// Which vector of the buffer holds a bin's power afterwards.
@@ -43,26 +46,30 @@ impl PowerSpectrum {
         2 * self.fft.position(bin) + usize::from(bin == self.fft.points())
     }
 
-    /// Replaces `samples` by the power spectrum of `(samples - offset) × window`.
+    /// Leaves the power spectrum of `(samples - offset) × window` in `out`.
+    /// Samples between the window's end and the FFT's can be anything finite.
     #[inline(always)]
     pub(crate) fn compute<S: Simd, const L: usize>(
         &self,
         simd: S,
-        samples: &mut [[f32; L]],
+        samples: &[[f32; L]],
         offset: S::f32s,
+        out: &mut [[f32; L]],
     ) {
-        let points = samples[..self.window.len()].as_chunks_mut().0;
+        let points = out[..2 * self.fft.points()].as_chunks_mut().0;
         let (first, last) = (&self.fft.passes[0], self.fft.passes.len() - 1);
-        let mut weights: [&[[f32; 2]]; FIRST_RADIX] = [&[]; FIRST_RADIX];
-        for (row, weights) in weights.iter_mut().enumerate() {
-            *weights = &self.window.as_chunks().0[row * first.stride..][..first.stride];
+        let mut rows: [&[Point<L>]; FIRST_RADIX] = [&[]; FIRST_RADIX];
+        for (row, samples_in_row) in rows.iter_mut().enumerate() {
+            *samples_in_row = &samples.as_chunks().0[row * first.stride..][..first.stride];
         }
+        let weights = &self.weights[..first.stride];
         first.run_block::<S, L, FIRST_RADIX>(
             points,
             #[inline(always)]
-            |[even, odd], row, step| Complex {
-                re: (load(simd, even) - offset) * weights[row][step][0],
-                im: (load(simd, odd) - offset) * weights[row][step][1],
+            |_, row, step| {
+                let (Complex { re, im }, [even, odd]) =
+                    (Complex::load(simd, &rows[row][step]), weights[step][row]);
+                Complex { re: (re - offset) * even, im: (im - offset) * odd }
             },
         );
         self.fft.run_passes(simd, points, 1..last);
@@ -102,6 +109,12 @@ impl PowerSpectrum {
 #[inline(always)]
 fn untangle<S: Simd>(low: Complex<S>, high: Complex<S>, twiddle: [f32; 2]) -> (S::f32s, S::f32s) {
     let even = Complex::<S> { re: low.re + high.re, im: low.im - high.im };
-    let odd = Complex { re: low.im + high.im, im: high.re - low.re }.rotated(twiddle);
-    (even.plus(odd).power(), even.minus(odd).power())
+    let (odd, [cos, sin]) = (Complex::<S> { re: low.im + high.im, im: high.re - low.re }, twiddle);
+    // even ± twiddle·odd, as fused multiply-adds, since the butterflies keep the adders busy.
+    let sum = Complex::<S> {
+        re: odd.re.mul_add(cos, odd.im.mul_add(-sin, even.re)),
+        im: odd.re.mul_add(sin, odd.im.mul_add(cos, even.im)),
+    };
+    let gap = Complex::<S> { re: even.re.mul_sub(2.0, sum.re), im: even.im.mul_sub(2.0, sum.im) };
+    (sum.power(), gap.power())
 }
