@@ -48,10 +48,11 @@ impl VectorKernel {
         Some(Self {
             level,
             filters: taps(&recipe.mel, &spectrum)?,
+            power: Scratch::new(spectrum.vectors()),
             spectrum,
             signal: Scratch::new(stretch),
             sums: Scratch::new(2 * stretch.div_ceil(recipe.framing.hop)),
-            power: Scratch::new(recipe.fft_size),
+
             edge_stretches: Scratch::new(stretch),
         })
     }
@@ -107,10 +108,6 @@ impl Kernel for Clip<'_> {
             let (mut previous, mut pieces) = (zero, 0);
             for step in 0..steps {
                 let out = &mut out[step * bands..];
-                // A batch is too large for the cache, and waiting for it would add a sixth.
-                for row in out.chunks(steps * bands) {
-                    prefetch(simd, &row[..bands]);
-                }
                 while pieces < 2 * step + frame_pieces {
                     let piece = cut(pieces)..cut(pieces + 1);
                     transpose_in(simd, &lanes, piece, recipe.frame_emphasis, &mut previous, signal)
@@ -122,7 +119,20 @@ impl Kernel for Clip<'_> {
                     sum += load(simd, piece);
                 }
                 let offset = sum / framing.length as f32 * (1.0 - recipe.frame_emphasis);
-                kernel.spectrum.compute(simd, &signal[step * framing.hop..], offset, power);
+                // A batch is too large for the cache, and waiting for it would add a sixth.
+                let mut rows = out.chunks(steps * bands);
+                kernel.spectrum.compute(
+                    simd,
+                    &signal[step * framing.hop..],
+                    offset,
+                    power,
+                    #[inline(always)]
+                    || {
+                        for row in rows.by_ref().take(L.div_ceil(PowerSpectrum::PAUSES)) {
+                            prefetch(simd, &row[..bands]);
+                        }
+                    },
+                );
                 log_mel_out(simd, power, &kernel.filters, recipe, out, steps * bands);
             }
         }

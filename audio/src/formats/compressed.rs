@@ -1,12 +1,9 @@
 //! Everything that needs a codec, through symphonia, with the trimming and checks that it leaves out.
 
 use std::io::{Cursor, ErrorKind};
-use std::ops::Range;
+
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use symphonia::core::audio::conv::IntoSample;
-use symphonia::core::audio::sample::Sample;
-use symphonia::core::audio::{Audio, AudioBuffer, GenericAudioBufferRef};
 use symphonia::core::codecs::audio::well_known as codec;
 use symphonia::core::codecs::audio::{AudioCodecId, AudioDecoder, AudioDecoderOptions};
 use symphonia::core::errors::Error as CodecError;
@@ -15,13 +12,11 @@ use symphonia::core::formats::well_known::{FORMAT_ID_FLAC, FORMAT_ID_MP3, FORMAT
 use symphonia::core::formats::{FormatReader, TrackType};
 use symphonia::core::io::{MediaSource, MediaSourceStream, ReadOnlySource};
 
-use super::{
-    check_finite, check_length, check_rate, chosen_channels, clamp_span, cut_short, mp4, sniff,
-    span_samples,
-};
+use super::mp3::Mp3Decoder;
+use super::sink::{Block, Sink};
+use super::{check_length, check_rate, clamp_span, cut_short, mp4, sniff, span_samples};
 use crate::decoder::Request;
 use crate::error::{Error, Result};
-use crate::spec::Channel;
 
 /// Encoders disagree on whether an MP3 header counts the frame that holds it.
 const MP3_FRAME: u64 = 1152;
@@ -53,7 +48,7 @@ fn decode_streams(bytes: &[u8], request: &Request<'_>, out: &mut Vec<f32>) -> Re
     Ok(rate)
 }
 
-fn open(bytes: &[u8]) -> Result<Box<dyn FormatReader + '_>> {
+pub(super) fn open(bytes: &[u8]) -> Result<Box<dyn FormatReader + '_>> {
     if mp4::is_mp4(bytes) && !mp4::has_index(bytes) {
         return Err(Error::Truncated("the MP4 file has no complete moov box".into()));
     }
@@ -81,9 +76,14 @@ enum Next {
     Nothing,
 }
 
+enum PacketDecoder {
+    Mp3(Box<Mp3Decoder>),
+    General(Box<dyn AudioDecoder>),
+}
+
 /// One audio track, and what its container says about its ends.
 struct Stream {
-    decoder: Box<dyn AudioDecoder>,
+    decoder: PacketDecoder,
     track_id: u32,
     codec: AudioCodecId,
     rate: u32,
@@ -120,11 +120,13 @@ impl Stream {
 
         let format = reader.format_info().format;
         let is_mp3 = format == FORMAT_ID_MP3;
-        // symphonia's own trimming stops an MP3 at its first header's length, even if more follows.
-        let options = AudioDecoderOptions::default().gapless(!is_mp3);
-        let decoder = symphonia::default::get_codecs()
-            .make_audio_decoder(params, &options)
-            .map_err(explain)?;
+        let decoder = if is_mp3 {
+            PacketDecoder::Mp3(Box::new(Mp3Decoder::new()))
+        } else {
+            let made = symphonia::default::get_codecs()
+                .make_audio_decoder(params, &AudioDecoderOptions::default());
+            PacketDecoder::General(made.map_err(explain)?)
+        };
         let (delay, padding) = match track.time_base {
             _ if is_mp3 => (track.delay.unwrap_or(0).into(), track.padding.unwrap_or(0).into()),
             Some(unit) if mp4::is_mp4(bytes) => {
@@ -176,8 +178,17 @@ impl Stream {
             let length = packet.trim_start.get() + packet.dur.get() + packet.trim_end.get();
             next_timestamp = Some(timestamp.saturating_add_unsigned(length));
 
-            let buffer = self.decoder.decode(&packet).map_err(explain)?;
-            match buffer.spec().rate() {
+            let (block, rate) = match &mut self.decoder {
+                PacketDecoder::Mp3(decoder) => decoder
+                    .decode(&packet)
+                    .map(|(block, rate)| (Block::Interleaved(block), rate))?,
+                PacketDecoder::General(decoder) => {
+                    let buffer = decoder.decode(&packet).map_err(explain)?;
+                    let rate = buffer.spec().rate();
+                    (Block::Planar(buffer), rate)
+                }
+            };
+            match rate {
                 rate if rate == self.rate => {}
                 // Only the half-rate core was decoded.
                 _ if self.codec == codec::CODEC_ID_AAC => {
@@ -185,9 +196,7 @@ impl Stream {
                 }
                 rate => return Err(rate_changed(self.rate, rate)),
             }
-            let dropped = to_drop.min(buffer.frames() as u64);
-            to_drop -= dropped;
-            sink.push(&buffer, dropped as usize)?;
+            sink.push(&block, &mut to_drop)?;
         };
         self.settle_length(&mut sink.position)?;
         Ok(next)
@@ -205,61 +214,6 @@ impl Stream {
             *decoded = declared.min(*decoded);
         }
         Ok(())
-    }
-}
-
-/// Keeps the wanted span of the wanted channels.
-struct Sink<'a> {
-    out: &'a mut Vec<f32>,
-    channel: Channel,
-    wanted: Range<u64>,
-    /// Samples of the recording seen so far.
-    position: u64,
-}
-
-impl Sink<'_> {
-    fn push(&mut self, buffer: &GenericAudioBufferRef<'_>, dropped: usize) -> Result<()> {
-        let (start, end) = (self.position, self.position + (buffer.frames() - dropped) as u64);
-        self.position = end;
-        let index = |sample: u64| dropped + (sample.clamp(start, end) - start) as usize;
-        let frames = index(self.wanted.start)..index(self.wanted.end);
-        check_length((self.out.len() + frames.len()) as u64)?;
-        let (channels, filled) =
-            (chosen_channels(self.channel, buffer.num_planes())?, self.out.len());
-        match buffer {
-            GenericAudioBufferRef::U8(buffer) => self.mix(buffer, channels, frames),
-            GenericAudioBufferRef::U16(buffer) => self.mix(buffer, channels, frames),
-            GenericAudioBufferRef::U24(buffer) => self.mix(buffer, channels, frames),
-            GenericAudioBufferRef::U32(buffer) => self.mix(buffer, channels, frames),
-            GenericAudioBufferRef::S8(buffer) => self.mix(buffer, channels, frames),
-            GenericAudioBufferRef::S16(buffer) => self.mix(buffer, channels, frames),
-            GenericAudioBufferRef::S24(buffer) => self.mix(buffer, channels, frames),
-            GenericAudioBufferRef::S32(buffer) => self.mix(buffer, channels, frames),
-            GenericAudioBufferRef::F32(buffer) => self.mix(buffer, channels, frames),
-            GenericAudioBufferRef::F64(buffer) => self.mix(buffer, channels, frames),
-        }
-        check_finite(&self.out[filled..])
-    }
-
-    fn mix<S: Sample + IntoSample<f32>>(
-        &mut self,
-        buffer: &AudioBuffer<S>,
-        channels: Range<usize>,
-        frames: Range<usize>,
-    ) {
-        let (start, count) = (self.out.len(), channels.len());
-        let mut planes = channels
-            .filter_map(|channel| buffer.plane(channel))
-            .map(|plane| &plane[frames.clone()]);
-        self.out
-            .extend(planes.next().unwrap_or_default().iter().map(|&sample| sample.into_sample()));
-        let sums = &mut self.out[start..];
-        for plane in planes {
-            sums.iter_mut().zip(plane).for_each(|(sum, &sample)| *sum += sample.into_sample());
-        }
-        if count > 1 {
-            sums.iter_mut().for_each(|sum| *sum /= count as f32);
-        }
     }
 }
 

@@ -1,7 +1,9 @@
 //! A file's bytes to mono samples at the file's own rate.
 
 mod compressed;
+mod mp3;
 mod mp4;
+mod sink;
 mod sniff;
 mod wav;
 

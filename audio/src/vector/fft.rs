@@ -128,6 +128,7 @@ impl Pass {
             for block in points.chunks_exact_mut(RADIX * self.stride) {
                 self.run_block::<S, L, RADIX>(
                     block,
+                    self.stride,
                     #[inline(always)]
                     |point, _, _| Complex::load(simd, point),
                 );
@@ -142,17 +143,22 @@ impl Pass {
         }
     }
 
-    /// Transforms one block. `read` is given each point, with its row and its step along the stride.
+    /// Transforms one block, whose rows are `pitch` apart.
+    /// `read` is given each point, with its row and its step along the stride.
     #[inline(always)]
     pub(super) fn run_block<S: Simd, const L: usize, const RADIX: usize>(
         &self,
-        mut block: &mut [Point<L>],
+        block: &mut [Point<L>],
+        pitch: usize,
         read: impl Fn(&Point<L>, usize, usize) -> Complex<S>,
     ) {
         // Slices of one known length let the compiler drop the loop's bounds checks.
         let mut rows = [(); RADIX].map(|()| <&mut [Point<L>]>::default());
+        let mut rest = block;
         for row in &mut rows {
-            (*row, block) = block.split_at_mut(self.stride);
+            let whole;
+            (whole, rest) = rest.split_at_mut(pitch);
+            *row = &mut whole[..self.stride];
         }
         let (roots, twiddles) =
             (self.roots(), &self.twiddles.as_chunks::<RADIX>().0[..self.stride]);

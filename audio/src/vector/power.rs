@@ -12,6 +12,8 @@ const FIRST_RADIX: usize = 8;
 
 pub(crate) struct PowerSpectrum {
     fft: Fft,
+    /// The distance between the first pass's rows. Its stride would put them all in one cache set.
+    pitch: usize,
     /// The window, padded with zeros, in the order that the first pass reads samples.
     weights: Vec<[[f32; 2]; FIRST_RADIX]>,
     /// The last pass's blocks, in the pairs that hold bins `k` and `n - k`.
@@ -21,13 +23,16 @@ pub(crate) struct PowerSpectrum {
 }
 
 impl PowerSpectrum {
+    pub(crate) const PAUSES: usize = FIRST_RADIX;
+
     /// Returns `None` unless `size` is a multiple of 16, above 16, with no prime factor above 7.
     pub(crate) fn new(size: usize, window: &[f32]) -> Option<Self> {
         let fits = size > 2 * FIRST_RADIX && size.is_multiple_of(2 * FIRST_RADIX);
         let fft = Fft::new(size / 2).filter(|_| fits)?;
         let radix = fft.passes.last()?.radix;
         let blocks = fft.points() / radix;
-        let block_of = |frequency: usize| (fft.position(frequency) / radix) as u32;
+        let pitch = fft.passes[0].stride + radix;
+        let block_of = |frequency: usize| (position(&fft, pitch, frequency) / radix) as u32;
         let pairs = (0..=blocks / 2).map(|k| (block_of(k), block_of(blocks - k))).collect();
         let bins = (0..=blocks / 2).flat_map(|k| (0..radix).map(move |row| k + row * blocks));
         let twiddles = bins.map(|bin| unit(bin as f64 / size as f64)).collect();
@@ -37,17 +42,24 @@ impl PowerSpectrum {
         let step = |step| {
             std::array::from_fn(|row| [0, 1].map(|part| weight(2 * (row * stride + step) + part)))
         };
-        Some(Self { weights: (0..stride).map(step).collect(), fft, pairs, twiddles })
+        Some(Self { weights: (0..stride).map(step).collect(), fft, pitch, pairs, twiddles })
+    }
+
+    /// The length of the buffer that it computes in.
+    #[inline(always)]
+    pub(crate) fn vectors(&self) -> usize {
+        2 * FIRST_RADIX * self.pitch
     }
 
     /// Which vector of the buffer holds a bin's power afterwards.
     pub(crate) fn slot(&self, bin: usize) -> usize {
         // The Nyquist bin shares the first point with bin 0.
-        2 * self.fft.position(bin) + usize::from(bin == self.fft.points())
+        2 * position(&self.fft, self.pitch, bin) + usize::from(bin == self.fft.points())
     }
 
     /// Leaves the power spectrum of `(samples - offset) × window` in `out`.
     /// Samples between the window's end and the FFT's can be anything finite.
+    /// `meanwhile` is called [`Self::PAUSES`] times along the way, for work that should be spread out.
     #[inline(always)]
     pub(crate) fn compute<S: Simd, const L: usize>(
         &self,
@@ -55,8 +67,9 @@ impl PowerSpectrum {
         samples: &[[f32; L]],
         offset: S::f32s,
         out: &mut [[f32; L]],
+        mut meanwhile: impl FnMut(),
     ) {
-        let points = out[..2 * self.fft.points()].as_chunks_mut().0;
+        let points = out[..self.vectors()].as_chunks_mut().0;
         let (first, last) = (&self.fft.passes[0], self.fft.passes.len() - 1);
         let mut rows: [&[Point<L>]; FIRST_RADIX] = [&[]; FIRST_RADIX];
         for (row, samples_in_row) in rows.iter_mut().enumerate() {
@@ -65,6 +78,7 @@ impl PowerSpectrum {
         let weights = &self.weights[..first.stride];
         first.run_block::<S, L, FIRST_RADIX>(
             points,
+            self.pitch,
             #[inline(always)]
             |_, row, step| {
                 let (Complex { re, im }, [even, odd]) =
@@ -72,7 +86,10 @@ impl PowerSpectrum {
                 Complex { re: (re - offset) * even, im: (im - offset) * odd }
             },
         );
-        self.fft.run_passes(simd, points, 1..last);
+        for row in points.chunks_exact_mut(self.pitch) {
+            meanwhile();
+            self.fft.run_passes(simd, &mut row[..first.stride], 1..last);
+        }
         with_radix!(self.fft.passes[last].radix, self, finish(simd, points));
     }
 
@@ -103,6 +120,11 @@ impl PowerSpectrum {
             }
         }
     }
+}
+
+fn position(fft: &Fft, pitch: usize, frequency: usize) -> usize {
+    let (packed, stride) = (fft.position(frequency), fft.passes[0].stride);
+    packed / stride * pitch + packed % stride
 }
 
 /// The powers of bins `k` and `n - k`, from those points of the complex transform.
