@@ -17,9 +17,10 @@ use tokio::io::AsyncWriteExt;
 use tokio::process::Command;
 
 /// Ends this process when standard input closes, as it does when the parent dies in any way.
-pub fn exit_when_stdin_closes() {
+pub fn exit_when_stdin_closes(clean_up: impl FnOnce() + Send + 'static) {
     std::thread::spawn(|| {
         _ = io::copy(&mut io::stdin(), &mut io::sink());
+        clean_up();
         std::process::exit(0);
     });
 }
@@ -49,13 +50,12 @@ pub(crate) async fn ask<T: DeserializeOwned>(
 }
 
 /// The child's side of [`ask`].
-pub(crate) fn answer<R: DeserializeOwned, T: Serialize>(
-    work: impl FnOnce(R) -> Result<T>,
-) -> Result<()> {
+pub(crate) fn receive<R: DeserializeOwned>() -> Result<R> {
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
-    let request =
-        serde_json::from_str(&line).context("this command is only for `pipeline bench` to call")?;
-    exit_when_stdin_closes();
-    Ok(io::stdout().write_all(&serde_json::to_vec(&work(request)?)?)?)
+    serde_json::from_str(&line).context("this command is only for `pipeline bench` to call")
+}
+
+pub(crate) fn reply(answer: &impl Serialize) -> Result<()> {
+    Ok(io::stdout().write_all(&serde_json::to_vec(answer)?)?)
 }

@@ -112,7 +112,8 @@ impl PipelineBuilder {
             split(self.manifest.rows(), placement.tasks() as u32).map_err(Error::from_engine)?;
         let mut pipeline = Pipeline { settings: self, resources, placement, shares, cache: None };
         if pipeline.settings.eager {
-            pipeline.cache = Some(pipeline.fill_cache().await.map_err(Error::from_engine)?);
+            pipeline.cache =
+                Some(Arc::new(pipeline.fill_cache().await.map_err(Error::from_engine)?));
         }
         Ok(pipeline)
     }
@@ -145,7 +146,7 @@ pub struct Pipeline {
     placement: Placement,
     /// Each task's rows.
     shares: Vec<RecordBatch>,
-    cache: Option<EagerCache>,
+    cache: Option<Arc<EagerCache>>,
 }
 
 impl Pipeline {
@@ -172,7 +173,11 @@ impl Pipeline {
     pub async fn epochs(&self, epochs: Range<u64>) -> Result<Batches> {
         let plan = self.plan(epochs).await.map_err(Error::from_engine)?;
         let stream = self.placement.execute(&plan).map_err(Error::from_engine)?;
-        Ok(Batches::new(plan, stream))
+        Ok(Batches::new(
+            plan,
+            stream,
+            Box::new((self.settings.cluster.clone(), self.cache.clone())),
+        ))
     }
 
     /// The eager cache's size over all workers; `None` if the pipeline is lazy.

@@ -14,11 +14,17 @@ pub struct Batches {
     plan: Plan,
     /// `None` once it has ended.
     stream: Option<SendableRecordBatchStream>,
+    /// The workers and the cache that it reads from, which must outlive a dropped pipeline.
+    _sources: Box<dyn Send>,
 }
 
 impl Batches {
-    pub(crate) fn new(plan: Plan, stream: SendableRecordBatchStream) -> Self {
-        Self { plan, stream: Some(stream) }
+    pub(crate) fn new(
+        plan: Plan,
+        stream: SendableRecordBatchStream,
+        sources: Box<dyn Send>,
+    ) -> Self {
+        Self { plan, stream: Some(stream), _sources: sources }
     }
 
     /// Reads any batches that are left, and says what each stage did and where.

@@ -32,7 +32,7 @@ pub(crate) struct Arguments {
 
 pub(crate) fn run(arguments: Arguments) -> Result<()> {
     if arguments.exit_with_stdin {
-        pipeline_bench::exit_when_stdin_closes();
+        pipeline_bench::exit_when_stdin_closes(|| ());
     }
     let mut options = WorkerOptions::default();
     (options.threads, options.token, options.allowed_paths) =

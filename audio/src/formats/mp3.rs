@@ -1,4 +1,4 @@
-//! MP3 frames to samples. nanomp3 does this a fifth faster than symphonia, which still finds the
+//! MP3 frames to samples. nanomp3 does this a tenth faster than symphonia, which still finds the
 //! frames, and which the tests hold it to.
 
 use nanomp3_core::{DecodeError, Decoder, MAX_SAMPLES_PER_FRAME};

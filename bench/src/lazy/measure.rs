@@ -3,6 +3,7 @@
 //! The first epoch gives the time to first batch, warms up, and is inspected. Timed trials follow.
 
 use std::ops::Range;
+use std::path::PathBuf;
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
@@ -33,6 +34,8 @@ pub(super) struct Request {
     pub(super) threads: usize,
     pub(super) batch_size: usize,
     pub(super) label: String,
+    /// The temporary folder of generated clips, if there is one.
+    pub(super) generated: Option<PathBuf>,
     /// Just before this process was started.
     pub(super) asked_at: SystemTime,
 }
@@ -56,30 +59,31 @@ impl Measured {
 /// # Errors
 /// If the request is unreadable.
 pub fn serve_measurement() -> Result<()> {
-    isolation::answer(|request: Request| {
-        let network_threads =
-            if request.mode.is_cluster() { request.threads.div_ceil(2) } else { 1 };
-        let runtime = tokio::runtime::Builder::new_multi_thread()
-            .worker_threads(network_threads)
-            .enable_all()
-            .build()?;
-        let mut facts = Facts::default();
-        let (status, message, fingerprints) = match runtime.block_on(measure(&request, &mut facts))
-        {
-            Ok(fingerprints) => (Status::Ok, None, fingerprints),
-            Err(error) => {
-                let is_oom = matches!(error.downcast_ref(), Some(EngineError::OutOfMemory(_)));
-                facts.trials.clear();
-                (
-                    if is_oom { Status::Oom } else { Status::Error },
-                    Some(format!("{error:#}")),
-                    Vec::new(),
-                )
-            }
-        };
-        runtime.shutdown_background();
-        Ok(Measured { status, message, facts, fingerprints })
-    })
+    let request: Request = isolation::receive()?;
+    // A parent that was killed outright could not remove its clips.
+    let generated = request.generated.clone();
+    isolation::exit_when_stdin_closes(|| _ = generated.map(std::fs::remove_dir_all));
+
+    let network_threads = if request.mode.is_cluster() { request.threads.div_ceil(2) } else { 1 };
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(network_threads)
+        .enable_all()
+        .build()?;
+    let mut facts = Facts::default();
+    let (status, message, fingerprints) = match runtime.block_on(measure(&request, &mut facts)) {
+        Ok(fingerprints) => (Status::Ok, None, fingerprints),
+        Err(error) => {
+            let is_oom = matches!(error.downcast_ref(), Some(EngineError::OutOfMemory(_)));
+            facts.trials.clear();
+            (
+                if is_oom { Status::Oom } else { Status::Error },
+                Some(format!("{error:#}")),
+                Vec::new(),
+            )
+        }
+    };
+    runtime.shutdown_background();
+    isolation::reply(&Measured { status, message, facts, fingerprints })
 }
 
 async fn measure(request: &Request, facts: &mut Facts) -> Result<Vec<Fingerprint>> {

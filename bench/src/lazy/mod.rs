@@ -39,7 +39,7 @@ pub async fn run(program: &Path, mut options: Options) -> Result<Record> {
         Cluster::connect(&options.cluster, options.token.as_deref()).await?;
     }
     let named_input = options.input.as_ref().map(|input| input.display().to_string());
-    let _generated = match options.input {
+    let generated = match options.input {
         Some(_) => None,
         None => Some(generate_clips(&mut options).await?),
     };
@@ -72,6 +72,7 @@ pub async fn run(program: &Path, mut options: Options) -> Result<Record> {
             threads,
             batch_size,
             label,
+            generated: generated.as_ref().map(|folder| folder.path().into()),
             asked_at: SystemTime::now(),
         };
         let Measured { status, message, facts, fingerprints } =

@@ -63,10 +63,12 @@ struct Layout {
 }
 
 impl Layout {
-    fn plausibility(&self) -> (Evidence, usize, usize) {
-        let rows_with_paths =
-            self.sample.iter().filter(|cells| cells.iter().any(is_audio_path)).count();
-        (self.evidence, rows_with_paths, self.names.len())
+    fn plausibility(&self) -> (Evidence, bool, usize, usize) {
+        let (width, rows) = (self.names.len(), self.sample.iter());
+        let is_table =
+            width > 1 && 2 * rows.clone().filter(|cells| cells.len() == width).count() > rows.len();
+        let rows_with_paths = rows.filter(|cells| cells.iter().any(is_audio_path)).count();
+        (self.evidence, is_table, rows_with_paths, width)
     }
 
     fn under(text: &str, delimiter: char, columns: &Columns) -> Option<Self> {

@@ -166,7 +166,10 @@ pub(crate) fn prefetch<T: Send + 'static>(
         while let Some(input) = inputs.next().await {
             let (input, lease) = (input?, window.admit().await);
             let (reply, receiver) = oneshot::channel();
-            _ = queue.send(receiver);
+            // With nobody to wait for, this loop would never yield, and so never be aborted.
+            if queue.send(receiver).is_err() {
+                break;
+            }
             start(input, Ticket { lease, reply });
         }
         Ok(())
