@@ -127,14 +127,20 @@ fn stray_quotes_stay_text_and_swallow_no_rows() {
 }
 
 #[test]
-fn a_duration_is_a_span_only_beside_an_offset() {
+fn a_duration_is_a_span_only_in_a_manifest_with_offsets() {
     let durations = |text: &str| -> Vec<Option<f64>> {
         open(text).unwrap().rows()[column::DURATION].as_primitive::<Float64Type>().iter().collect()
     };
-    assert_eq!(durations("path;offset;duration\na.wav;0;1,5\na.wav;;2\n"), [Some(1.5), None]);
+    assert_eq!(durations("path;offset;duration\na.wav;0;1,5\na.wav;;2\n"), [Some(1.5), Some(2.0)]);
     assert_eq!(durations("path,duration\na.wav,1.5\n"), [None]);
     let errors = strings(&open("path,offset\na.wav,soon\n").unwrap(), column::ERROR);
     assert_eq!(errors, ["the offset \"soon\" is not a number of seconds"]);
+}
+
+#[test]
+fn a_comment_above_json_lines_is_one_bad_row() {
+    let manifest = open("// exported\n{\"path\":\"/a.wav\"}\n{\"path\":\"/b.wav\"},\n").unwrap();
+    assert_eq!(strings(&manifest, column::PATH), ["", "/a.wav", "/b.wav"]);
 }
 
 #[test]

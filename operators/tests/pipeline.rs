@@ -162,7 +162,8 @@ async fn epochs_follow_the_seeded_order_and_never_share_a_batch() {
 async fn ludwig_batches_are_padded_to_the_maximum_length() {
     let mut features = Features::ludwig().with_dim(8).unwrap();
     features.max_length = Some(30);
-    let [batch] = &batches(builder(&tones(2)).features(features), 0..1).await[..] else {
+    let folder = tones(2);
+    let [batch] = &batches(builder(&folder).features(features), 0..1).await[..] else {
         panic!("one batch")
     };
     assert_eq!((batch.shape(), batch.lengths()), ([2, 30, 8], &[24, 24][..]));

@@ -93,7 +93,8 @@ impl Header {
                 .or_else(|| TEXT_NAMES.iter().find_map(|name| position(name))),
             id: named(&columns.id)?.or_else(|| ID_NAMES.iter().find_map(|name| position(name))),
             offset: position("offset"),
-            duration: position("duration"),
+            // With no offsets, a duration only describes the file, and is often rounded.
+            duration: position("offset").and(position("duration")),
         })
     }
 
@@ -116,9 +117,9 @@ impl Header {
                 .map(Some)
                 .map_err(|_| format!("the {name} {written:?} is not a number of seconds"))
         };
-        // With no offset, a duration only describes the file, and is often rounded.
+
         let span = seconds("offset", self.offset)
-            .and_then(|offset| Ok((offset, seconds("duration", offset.and(self.duration))?)));
+            .and_then(|offset| Ok((offset, seconds("duration", self.duration)?)));
         let (offset, duration) = span.as_ref().copied().unwrap_or_default();
         Row {
             line: Some(line),

@@ -15,7 +15,10 @@ type Object = BTreeMap<String, String>;
 
 pub(super) fn looks_like_json(text: &str) -> bool {
     let text = text.trim_start();
+    // A comment may come first. It becomes a bad row.
     text.starts_with('{')
+        || text.lines().take(3).any(|line| line.starts_with("{\"") && line.ends_with('}'))
+            && text.starts_with(['#', '/', '`'])
         || text.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with(['{', ']']))
 }
 
@@ -63,7 +66,10 @@ fn records(text: &str) -> Result<Vec<(u64, &str)>, String> {
         // This also takes objects that are indented over several lines.
         values
     } else {
-        let lines = (1..).zip(text.lines().map(|line| line.trim_start_matches('\u{feff}')));
+        let lines = (1..).zip(
+            text.lines()
+                .map(|line| line.trim_start_matches('\u{feff}').trim_end().trim_end_matches(',')),
+        );
         return Ok(lines.filter(|(_, line)| !line.trim().is_empty()).collect());
     };
     let mut lines = LineCounter::new(text);

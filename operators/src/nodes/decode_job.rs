@@ -28,8 +28,6 @@ use crate::runtime::window::Ticket;
 /// scheduling, and bring in more readers to hide the storage's latency.
 const SLOW_READ: Duration = Duration::from_micros(200);
 const EXTRA_READERS: usize = 7;
-/// Until a batch has been decoded, it is taken to need this many times its files' size.
-const GUESSED_GROWTH: usize = 4;
 /// Less audio than this is decoded sooner than it is handed to another thread.
 const TASK_FRAMES: usize = 200;
 
@@ -37,7 +35,7 @@ pub(super) fn run(context: &DecodeContext, input: &RecordBatch, mut ticket: Tick
     let cancelled = ticket.cancelled();
     let rows = Rows::new(context, input, &cancelled);
     let mut states: Vec<RowState> = (0..input.num_rows()).map(|_| RowState::Unread).collect();
-    read(&rows, &mut states, &ticket);
+    read(&rows, &mut states);
     if !cancelled.load(Ordering::Relaxed) {
         let batch = write(&rows, &mut states, &mut ticket)
             .and_then(|features| columns(context, input, &states, features));
@@ -46,18 +44,18 @@ pub(super) fn run(context: &DecodeContext, input: &RecordBatch, mut ticket: Tick
 }
 
 /// Leaves every row with a known length, or failed.
-fn read(rows: &Rows<'_>, states: &mut [RowState], ticket: &Ticket) {
+fn read(rows: &Rows<'_>, states: &mut [RowState]) {
     let context = rows.context;
     let unread = Mutex::new(states.iter_mut().enumerate());
-    let file_bytes = Mutex::new(0);
+
     context.resources.pool.in_place_scope(|pool| {
         // Reads until `should_stop`, which is told how long each read took.
         let read_rows = |should_stop: &mut dyn FnMut(Duration) -> bool| {
-            let (stopwatch, mut bytes) = (Stopwatch::start(), 0);
+            let stopwatch = Stopwatch::start();
             while let Some((row, state)) = { unread.lock().next() }.filter(|_| !rows.is_cancelled())
             {
                 let start = Instant::now();
-                bytes += rows.fetch(row, state);
+                *state = rows.fetch(row);
                 let is_last = should_stop(start.elapsed());
                 if matches!(state, RowState::Undecoded(_)) {
                     pool.spawn(move |_| rows.timed(|clock| rows.decode(row, state, clock)));
@@ -66,7 +64,7 @@ fn read(rows: &Rows<'_>, states: &mut [RowState], ticket: &Ticket) {
                     break;
                 }
             }
-            *file_bytes.lock() += bytes;
+
             context.read_wall_time.add_duration(stopwatch.stop(&[], &context.read_time));
         };
         let mut was_slow = false;
@@ -82,7 +80,6 @@ fn read(rows: &Rows<'_>, states: &mut [RowState], ticket: &Ticket) {
                 read_rows(&mut |_| false);
             });
         }
-        ticket.guess(GUESSED_GROWTH * *file_bytes.lock());
     });
 }
 

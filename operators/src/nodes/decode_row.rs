@@ -123,17 +123,15 @@ impl<'a> Rows<'a> {
         self.cancelled.load(Ordering::Relaxed)
     }
 
-    /// Does the row's waiting for storage, and returns its file's size.
-    pub(super) fn fetch(&self, row: usize, state: &mut RowState) -> usize {
-        let size;
-        (*state, size) = match self.errors.is_valid(row) {
-            true => (self.failure(row, self.errors.value(row)), 0),
-            false => self.try_fetch(row).unwrap_or_else(|error| (self.failure(row, error), 0)),
-        };
-        size
+    /// Does the row's waiting for storage.
+    pub(super) fn fetch(&self, row: usize) -> RowState {
+        if self.errors.is_valid(row) {
+            return self.failure(row, self.errors.value(row));
+        }
+        self.try_fetch(row).unwrap_or_else(|error| self.failure(row, error))
     }
 
-    fn try_fetch(&self, row: usize) -> io::Result<(RowState, usize)> {
+    fn try_fetch(&self, row: usize) -> io::Result<RowState> {
         let (resources, request) = (&self.context.resources, self.request(row));
         let file = resources.files.open(self.paths.value(row))?;
         self.context.files_read.add(1);
@@ -144,14 +142,13 @@ impl<'a> Rows<'a> {
             && file.read_head_if_cached(&mut head)
             && let Some(frames) = request.known_frames(&head, file.len())
         {
-            return Ok((RowState::Sized { frames, bytes: None }, file.len()));
+            return Ok(RowState::Sized { frames, bytes: None });
         }
         let bytes = file.read(&resources.file_buffers)?;
-        let state = match request.known_frames(&bytes, bytes.len()) {
+        Ok(match request.known_frames(&bytes, bytes.len()) {
             Some(frames) => RowState::Sized { frames, bytes: Some(bytes) },
             None => RowState::Undecoded(bytes),
-        };
-        Ok((state, file.len()))
+        })
     }
 
     /// Decodes a row whose place in the batch is not yet known.

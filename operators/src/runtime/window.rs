@@ -109,14 +109,6 @@ impl Ticket {
         Arc::clone(&self.lease.window.cancelled)
     }
 
-    /// Offers an early guess at a batch's size, which is used only if there is nothing better.
-    pub(crate) fn guess(&self, bytes: usize) {
-        let window = &self.lease.window;
-        if window.usage.lock().next_batch_bytes.is_none() {
-            window.update(|usage| _ = usage.next_batch_bytes.get_or_insert(bytes));
-        }
-    }
-
     /// Says how much memory the job takes at its largest.
     pub(crate) fn measure(&mut self, bytes: usize) {
         let before = std::mem::replace(&mut self.lease.bytes, bytes);
