@@ -157,6 +157,17 @@ fn damage_inside_a_checksummed_file_is_an_error() {
 }
 
 #[test]
+fn a_hole_in_an_mp3_or_a_cut_in_an_mp4_is_an_error() {
+    let mut mp3 = fixture("audio/mp3_vbr_no_xing.mp3");
+    mp3[6000..9000].fill(0);
+    assert!(matches!(whole(&mp3), Err(Error::Corrupt(_))));
+    for name in ["audio/aac_fragmented.m4a", "audio/aac_16k_faststart.m4a"] {
+        let mp4 = fixture(name);
+        assert!(matches!(whole(&mp4[..mp4.len() * 3 / 4]), Err(Error::Truncated(_))), "{name}");
+    }
+}
+
+#[test]
 fn mutated_files_never_panic_or_give_non_finite_samples() {
     let mut random = ChaCha8Rng::seed_from_u64(3);
     for entry in entries() {

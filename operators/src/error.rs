@@ -26,9 +26,22 @@ impl Error {
         match (error.find_root(), &error) {
             (DataFusionError::ResourcesExhausted(message), _) => Self::OutOfMemory(message.clone()),
             (cause, DataFusionError::Context(place, _)) => {
-                Self::Cluster(format!("{place}: {}", cause.message()))
+                Self::Cluster(format!("{place}: {}", plain(cause)))
             }
             (cause, _) => Self::Execution(cause.message().into()),
         }
     }
+}
+
+/// A worker's error, without the dump of gRPC's internals that the cluster library wraps it in.
+pub(crate) fn plain(error: &DataFusionError) -> String {
+    let text = error.find_root().message();
+    if ["h2 protocol error", "transport error", "tcp connect error", "http2 error"]
+        .iter()
+        .any(|sign| text.contains(sign))
+    {
+        return "it died, hung or was cut off".into();
+    }
+    let quoted = text.split_once("message: \"").and_then(|(_, rest)| rest.split_once('"'));
+    quoted.map_or(&*text, |(message, _)| message).into()
 }

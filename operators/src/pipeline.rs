@@ -293,25 +293,31 @@ impl Pipeline {
             .placement
             .ask(Node::<Command>::plan(Command::Hold { id: id.clone() }, None)?)
             .await?;
-        let limit_bytes =
-            self.settings.cache_limit.unwrap_or_else(|| default_cache_limit(&hold.values));
+        let room = room_for_each(&hold.values);
         let schedule = self.one_pass();
         let decode = self.decode(&schedule, Destination::Cache)?;
         let schema = decode.schema();
-        let fill = Node::<CacheFill>::plan(
-            CacheFill { id: id.clone(), rows: schedule.rows, limit_bytes },
-            Some(decode),
-        )?;
+        let limits = Arc::new(CacheFill {
+            id: id.clone(),
+            rows: schedule.rows,
+            limit_bytes: self.settings.cache_limit.unwrap_or(room * self.shares.len() as u64),
+            task_limit_bytes: self.settings.cache_limit.unwrap_or(room),
+        });
+        let fill = Node::<CacheFill>::plan(Arc::clone(&limits), Some(decode))?;
         let (sizes, fill) = self.placement.ask::<u64>(fill).await?.finish().await?;
-        Ok(EagerCache { id, schema, bytes: sizes.iter().sum(), fill, _hold: Mutex::new(hold.rest) })
+        let bytes = sizes.iter().sum();
+        if bytes > limits.limit_bytes {
+            return Err(limits.too_large(bytes, schedule.rows as usize));
+        }
+        Ok(EagerCache { id, schema, bytes, fill, _hold: Mutex::new(hold.rest) })
     }
 }
 
-/// Tasks hold equal parts, so the one with the least room decides. Those on one host share it.
-fn default_cache_limit(tasks: &[FreeMemory]) -> u64 {
+/// Tasks hold about equal parts, so the one with the least room decides. Those on one host share it.
+fn room_for_each(tasks: &[FreeMemory]) -> u64 {
     let room = |task: &FreeMemory| {
         task.bytes / tasks.iter().filter(|other| other.host == task.host).count() as u64
     };
     let least = tasks.iter().map(room).min().unwrap_or(0);
-    (least as f64 * tasks.len() as f64 * CACHE_SHARE_OF_FREE_MEMORY) as u64
+    (least as f64 * CACHE_SHARE_OF_FREE_MEMORY) as u64
 }

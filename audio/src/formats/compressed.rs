@@ -49,8 +49,10 @@ fn decode_streams(bytes: &[u8], request: &Request<'_>, out: &mut Vec<f32>) -> Re
 }
 
 pub(super) fn open(bytes: &[u8]) -> Result<Box<dyn FormatReader + '_>> {
-    if mp4::is_mp4(bytes) && !mp4::has_index(bytes) {
-        return Err(Error::Truncated("the MP4 file has no complete moov box".into()));
+    if mp4::is_mp4(bytes) && !mp4::is_whole(bytes) {
+        return Err(Error::Truncated(
+            "the MP4 file lacks its moov box, or some of its samples".into(),
+        ));
     }
     // Given a seekable MP3 with no header, symphonia guesses a length and reports it as a fact.
     let source: Box<dyn MediaSource> = if sniff::is_mpeg_audio(bytes) {
@@ -76,14 +78,15 @@ enum Next {
     Nothing,
 }
 
-enum PacketDecoder {
-    Mp3(Box<Mp3Decoder>),
+enum PacketDecoder<'a> {
+    Mp3(Box<Mp3Decoder<'a>>),
     General(Box<dyn AudioDecoder>),
 }
 
 /// One audio track, and what its container says about its ends.
-struct Stream {
-    decoder: PacketDecoder,
+struct Stream<'a> {
+    bytes: &'a [u8],
+    decoder: PacketDecoder<'a>,
     track_id: u32,
     codec: AudioCodecId,
     rate: u32,
@@ -97,8 +100,8 @@ struct Stream {
     counts_samples: bool,
 }
 
-impl Stream {
-    fn open(reader: &dyn FormatReader, bytes: &[u8]) -> Result<Self> {
+impl<'a> Stream<'a> {
+    fn open(reader: &dyn FormatReader, bytes: &'a [u8]) -> Result<Self> {
         let no_audio = || Error::NotAudio("the file has no audio track that can be decoded".into());
         let track = reader.default_track(TrackType::Audio).ok_or_else(no_audio)?;
         let params =
@@ -113,20 +116,24 @@ impl Stream {
         if let Some(name) = refused {
             return Err(Error::Unsupported(name));
         }
-        let rate = params
-            .sample_rate
-            .ok_or_else(|| Error::Corrupt("the track has no sample rate".into()))?;
-        check_rate(rate)?;
-
         let format = reader.format_info().format;
         let is_mp3 = format == FORMAT_ID_MP3;
         let decoder = if is_mp3 {
-            PacketDecoder::Mp3(Box::new(Mp3Decoder::new()))
+            PacketDecoder::Mp3(Box::new(Mp3Decoder::new(bytes)))
         } else {
             let made = symphonia::default::get_codecs()
                 .make_audio_decoder(params, &AudioDecoderOptions::default());
             PacketDecoder::General(made.map_err(explain)?)
         };
+        let stated = match &decoder {
+            // MP4 has no room for a rate above 65,535 Hz, but the codec's own set-up does.
+            PacketDecoder::General(decoder) if params.sample_rate == Some(0) => {
+                decoder.codec_params().sample_rate
+            }
+            _ => params.sample_rate,
+        };
+        let rate = stated.ok_or_else(|| Error::Corrupt("the track has no sample rate".into()))?;
+        check_rate(rate)?;
         let (delay, padding) = match track.time_base {
             _ if is_mp3 => (track.delay.unwrap_or(0).into(), track.padding.unwrap_or(0).into()),
             Some(unit) if mp4::is_mp4(bytes) => {
@@ -138,6 +145,7 @@ impl Stream {
         let has_true_length = format == FORMAT_ID_FLAC
             || is_mp3 && (track.delay.is_some() || sniff::is_mpeg_audio(bytes));
         Ok(Self {
+            bytes,
             decoder,
             track_id: track.id,
             codec: params.codec,
@@ -166,6 +174,9 @@ impl Stream {
                 Ok(Some(_)) => continue,
                 Ok(None) => break Next::Nothing,
                 Err(CodecError::ResetRequired) => break Next::AnotherStream,
+                Err(CodecError::IoError(_)) if sniff::is_open_ended_ogg(self.bytes) => {
+                    break Next::Nothing;
+                }
                 Err(error) => return Err(explain(error)),
             };
             let timestamp = packet.pts.get();

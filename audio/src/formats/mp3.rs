@@ -7,18 +7,42 @@ use symphonia::core::packet::Packet;
 use super::sink::Interleaved;
 use crate::error::{Error, Result};
 
-pub(super) struct Mp3Decoder {
+pub(super) struct Mp3Decoder<'a> {
+    /// The file after the last frame, or all of it at first.
+    rest: &'a [u8],
+    has_started: bool,
     decoder: Decoder,
     samples: [f32; MAX_SAMPLES_PER_FRAME],
 }
 
-impl Mp3Decoder {
-    pub(super) fn new() -> Self {
-        Self { decoder: Decoder::new(), samples: [0.0; MAX_SAMPLES_PER_FRAME] }
+impl<'a> Mp3Decoder<'a> {
+    pub(super) fn new(file: &'a [u8]) -> Self {
+        Self {
+            rest: file,
+            has_started: false,
+            decoder: Decoder::new(),
+            samples: [0.0; MAX_SAMPLES_PER_FRAME],
+        }
+    }
+
+    /// symphonia passes over anything between frames, which would splice the audio around a hole.
+    /// Only tags and header frames, where files were joined, belong there.
+    fn check_gap(&mut self, frame: &[u8]) -> Result<()> {
+        let gap = self.rest.windows(frame.len()).position(|bytes| bytes == frame).unwrap_or(0);
+        let is_join = [&b"ID3"[..], b"TAG", b"APETAGEX", b"LYRICS", b"\xff"]
+            .iter()
+            .any(|start| self.rest.starts_with(start));
+        if self.has_started && gap > 0 && !is_join {
+            return Err(Error::Corrupt(format!("{gap} bytes between MP3 frames are not audio")));
+        }
+        (self.rest, self.has_started) =
+            (self.rest.get(gap + frame.len()..).unwrap_or_default(), true);
+        Ok(())
     }
 
     /// All of a frame's samples, untrimmed, and their rate.
     pub(super) fn decode(&mut self, packet: &Packet) -> Result<(Interleaved<'_>, u32)> {
+        self.check_gap(&packet.data)?;
         let (info, frames) = match self.decoder.decode(&packet.data, &mut self.samples).1 {
             Ok(info) => (info, info.samples_produced),
             // A file that was cut from a longer one starts with frames that refer to lost data.
@@ -60,7 +84,7 @@ mod tests {
                 let mut oracle =
                     symphonia::default::get_codecs().make_audio_decoder(params, &options).unwrap();
                 let (mut decoder, mut expected, mut frames) =
-                    (Mp3Decoder::new(), Vec::<f32>::new(), 0);
+                    (Mp3Decoder::new(bytes), Vec::<f32>::new(), 0);
                 while let Some(packet) = reader.next_packet().unwrap() {
                     oracle.decode(&packet).unwrap().copy_to_vec_interleaved(&mut expected);
                     let actual = decoder.decode(&packet).unwrap().0.samples;

@@ -25,8 +25,13 @@ pub(super) fn edit_start(bytes: &[u8], track_id: u32) -> Result<u64> {
     }
 }
 
-pub(super) fn has_index(bytes: &[u8]) -> bool {
-    children(bytes, b"moov").next().is_some()
+/// Whether the file has its index, and does not end inside its samples.
+pub(super) fn is_whole(bytes: &[u8]) -> bool {
+    let mut rest = bytes;
+    while let Some((_, _, after)) = split_box(rest) {
+        rest = after;
+    }
+    children(bytes, b"moov").next().is_some() && !matches!(rest.get(4..8), Some(b"mdat" | b"moof"))
 }
 
 fn id_of(track: &[u8]) -> Option<u64> {
@@ -39,19 +44,24 @@ fn id_of(track: &[u8]) -> Option<u64> {
 fn children<'a>(mut bytes: &'a [u8], kind: &'a [u8; 4]) -> impl Iterator<Item = &'a [u8]> {
     std::iter::from_fn(move || {
         loop {
-            let (header_len, size) = match big_endian(bytes.get(..4)?) {
-                0 => (8, bytes.len() as u64),
-                1 => (16, big_endian(bytes.get(8..16)?)),
-                size => (8, size),
-            };
-            let (whole, rest) = bytes.split_at_checked(usize::try_from(size).ok()?)?;
-            let body = whole.get(header_len..)?;
+            let (found, body, rest) = split_box(bytes)?;
             bytes = rest;
-            if &whole[4..8] == kind {
+            if found == kind {
                 return Some(body);
             }
         }
     })
+}
+
+/// The first box's kind and body, and what follows it.
+fn split_box(bytes: &[u8]) -> Option<(&[u8], &[u8], &[u8])> {
+    let (header_len, size) = match big_endian(bytes.get(..4)?) {
+        0 => (8, bytes.len() as u64),
+        1 => (16, big_endian(bytes.get(8..16)?)),
+        size => (8, size),
+    };
+    let (whole, rest) = bytes.split_at_checked(usize::try_from(size).ok()?)?;
+    Some((whole.get(4..8)?, whole.get(header_len..)?, rest))
 }
 
 fn big_endian(bytes: &[u8]) -> u64 {

@@ -27,6 +27,19 @@ pub(super) fn is_mpeg_audio(bytes: &[u8]) -> bool {
     matches!(bytes[start..], [0xff, second, ..] if second & 0xe0 == 0xe0 && second & 0x06 != 0)
 }
 
+/// Whether an Ogg file ends with a whole page that lacks the end-of-stream flag, as the pieces of
+/// a split recording do. A cut download ends inside a page.
+pub(super) fn is_open_ended_ogg(bytes: &[u8]) -> bool {
+    let is_last_page = |page: &[u8]| {
+        let (flags, lengths) = (page.get(5)?, page.get(27..27 + usize::from(*page.get(26)?))?);
+        let body: usize = lengths.iter().map(|&length| usize::from(length)).sum();
+        Some(flags & 4 == 0 && 27 + lengths.len() + body == page.len())
+    };
+    let last = || bytes.windows(4).rposition(|magic| magic == b"OggS");
+    bytes.starts_with(b"OggS")
+        && last().and_then(|start| is_last_page(&bytes[start..])) == Some(true)
+}
+
 /// Names the things most often found under an audio file's name.
 pub(super) fn refuse_known_impostors(bytes: &[u8]) -> Result<()> {
     let head = bytes[..bytes.len().min(64)].trim_ascii_start().to_ascii_lowercase();

@@ -12,6 +12,8 @@ use crate::error::{Error, Result};
 
 const TAG_PCM: u16 = 0x0001;
 const TAG_FLOAT: u16 = 0x0003;
+const TAG_A_LAW: u16 = 0x0006;
+const TAG_MU_LAW: u16 = 0x0007;
 const TAG_GSM: u16 = 0x0031;
 const TAG_EXTENSIBLE: u16 = 0xfffe;
 /// Writers that can't seek back leave a size just under 2 or 4 GiB.
@@ -25,6 +27,8 @@ enum Encoding {
     I32,
     F32,
     F64,
+    ALaw,
+    MuLaw,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -99,6 +103,8 @@ impl Pcm {
             Encoding::I16 => mix(data, layout, out, |b| f32::from(i16::from_le_bytes(b)) / 32768.0),
             Encoding::I24 => mix(data, layout, out, |[a, b, c]| i32::from_le_bytes([0, a, b, c]) as f32 * FULL_SCALE),
             Encoding::I32 => mix(data, layout, out, |b| i32::from_le_bytes(b) as f32 * FULL_SCALE),
+            Encoding::ALaw => mix(data, layout, out, a_law),
+            Encoding::MuLaw => mix(data, layout, out, mu_law),
             Encoding::F32 => mix(data, layout, out, f32::from_le_bytes),
             Encoding::F64 => mix(data, layout, out, |b| f64::from_le_bytes(b) as f32),
         });
@@ -136,12 +142,18 @@ impl Format {
         check_rate(rate)?;
         // The block size is often wrong, so it is believed only for 24 bits stored in 32.
         let in_32_bits = bits == 24 && usize::from(word(12)?) == 4 * channels;
-        let width = if in_32_bits { 4 } else { usize::from(bits.div_ceil(8)) };
+        let width = match tag {
+            TAG_A_LAW | TAG_MU_LAW => 1,
+            _ if in_32_bits => 4,
+            _ => usize::from(bits.div_ceil(8)),
+        };
         let encoding = match (tag, width) {
             (TAG_PCM, 1) => Encoding::U8,
             (TAG_PCM, 2) => Encoding::I16,
             (TAG_PCM, 3) => Encoding::I24,
             (TAG_PCM, 4) if !in_32_bits => Encoding::I32,
+            (TAG_A_LAW, _) => Encoding::ALaw,
+            (TAG_MU_LAW, _) => Encoding::MuLaw,
             (TAG_FLOAT, 4) => Encoding::F32,
             (TAG_FLOAT, 8) => Encoding::F64,
             (TAG_PCM | TAG_FLOAT, _) => {
@@ -195,6 +207,21 @@ fn sample_bytes(
     }
 }
 
+/// G.711 codes are a sign, a 3-bit exponent and a 4-bit mantissa. A-law flips every other bit.
+fn a_law([byte]: [u8; 1]) -> f32 {
+    let code = i32::from(byte ^ 0x55);
+    let (exponent, step) = (code >> 4 & 7, (code & 15) * 16 + 8);
+    let level = if exponent == 0 { step } else { (step + 256) << (exponent - 1) };
+    (if code & 0x80 == 0 { -level } else { level }) as f32 / 32768.0
+}
+
+/// µ-law flips every bit, and offsets its levels by 132.
+fn mu_law([byte]: [u8; 1]) -> f32 {
+    let code = i32::from(!byte);
+    let level = (((code & 15) * 8 + 132) << (code >> 4 & 7)) - 132;
+    (if code & 0x80 == 0 { level } else { -level }) as f32 / 32768.0
+}
+
 /// Appends the mean of the `chosen` channels of each frame.
 #[inline(always)]
 fn mix<const WIDTH: usize>(
@@ -214,5 +241,27 @@ fn mix<const WIDTH: usize>(
         (_, count) => out.extend(samples.chunks_exact(channels).map(|frame| {
             frame[chosen.clone()].iter().map(|&sample| convert(sample)).sum::<f32>() / count as f32
         })),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::formats::{compressed, decode};
+    use crate::spec::Features;
+
+    #[test]
+    fn every_g711_code_matches_symphonia_even_in_a_piped_file() {
+        let features = Features::waveform();
+        for tag in [TAG_A_LAW, TAG_MU_LAW] {
+            let mut file = b"RIFF\x26\x01\0\0WAVEfmt \x12\0\0\0".to_vec();
+            file.extend([tag, 1, 8000, 0, 8000, 0, 1, 8, 0].map(u16::to_le_bytes).as_flattened());
+            file.extend(b"data\0\x01\0\0".iter().copied().chain(0..=255));
+            let (mut expected, mut actual) = (Vec::new(), Vec::new());
+            compressed::decode(&file, &Request::new(&features), &mut expected).unwrap();
+            file[42..46].fill(0xff);
+            decode(&file, &Request::new(&features), &mut actual).unwrap();
+            assert_eq!((actual.len(), actual), (256, expected));
+        }
     }
 }

@@ -51,12 +51,26 @@ pub(super) fn is_sweep(record: &Record) -> bool {
         .any(|pair| (pair[0].threads, pair[0].batch_size) != (pair[1].threads, pair[1].batch_size))
 }
 
-/// The settings that tell a row from others of its mode: empty unless there is a sweep.
+/// The settings that the heading does not give: a sweep's, and workers' threads if they differ.
 pub(super) fn settings(record: &Record, outcome: &Outcome) -> String {
-    if !is_sweep(record) {
-        return String::new();
+    let mut parts = Vec::new();
+    if is_sweep(record) {
+        parts.push(format!(
+            "{}, batch {}",
+            counted(outcome.threads as u64, "thread"),
+            outcome.batch_size
+        ));
     }
-    format!(" ({}, batch {})", counted(outcome.threads as u64, "thread"), outcome.batch_size)
+    let on_workers: usize =
+        outcome.facts.processes.iter().skip(1).map(|worker| worker.threads).sum();
+    if on_workers > 0 && on_workers != outcome.threads {
+        parts.push(format!("but {} on workers", counted(on_workers as u64, "thread")));
+    }
+    if parts.is_empty() {
+        String::new()
+    } else {
+        format!(" ({})", parts.join(", ").trim_start_matches("but "))
+    }
 }
 
 /// One sentence on which to choose, if the rows that ran allow a choice.

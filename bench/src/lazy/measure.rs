@@ -93,6 +93,7 @@ async fn measure(request: &Request, facts: &mut Facts) -> Result<Vec<Fingerprint
         session.fill(options.max_cache, facts).await?;
     }
     let first = session.inspect(facts).await?;
+    facts.processes = session.processes().await?;
     ensure!(first.errors < first.tally.rows, "none of the rows could be decoded");
 
     let mut walls = Vec::new();
@@ -103,14 +104,7 @@ async fn measure(request: &Request, facts: &mut Facts) -> Result<Vec<Fingerprint
         walls.push(trial.wall_s);
         facts.trials.push(trial);
     }
-    let processes = session.pipeline.processes().await?.into_iter();
-    facts.processes = processes
-        .map(|process| Process {
-            name: process.name,
-            threads: process.threads,
-            peak_memory_bytes: process.peak_memory_bytes,
-        })
-        .collect();
+    facts.processes = session.processes().await?;
 
     // The first fill also paid for a cold process and page cache, which lazy's trials do not.
     let wants_more = |fills: &[f64]| {
@@ -282,6 +276,17 @@ impl<'a> Session<'a> {
             }
         }
         Ok(trial)
+    }
+
+    async fn processes(&self) -> Result<Vec<Process>> {
+        let statuses = self.pipeline.processes().await?.into_iter();
+        Ok(statuses
+            .map(|status| Process {
+                name: status.name,
+                threads: status.threads,
+                peak_memory_bytes: status.peak_memory_bytes,
+            })
+            .collect())
     }
 
     async fn worker_cpu_time(&self) -> Result<Duration> {

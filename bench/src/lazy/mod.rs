@@ -65,7 +65,10 @@ pub async fn run(program: &Path, mut options: Options) -> Result<Record> {
     }
     let mut reference = None;
     for (position, (threads, batch_size, mode)) in (1..).zip(options.placements()) {
-        let label = format!("[{position}/{}] {mode}", options.placements().count());
+        let mut label = format!("[{position}/{}] {mode}", options.placements().count());
+        if options.threads.len() * options.batch_sizes.len() > 1 {
+            label += &format!(" (threads {threads}, batch {batch_size})");
+        }
         let request = Request {
             options: options.clone(),
             mode,

@@ -36,7 +36,11 @@ pub fn problems(record: &Record) -> String {
         if listed.replace(facts.errors) == Some(facts.errors) {
             continue;
         }
-        let scope = if lines.is_empty() { String::new() } else { format!(" in {mode}") };
+        let is_common = record
+            .results
+            .iter()
+            .all(|other| other.facts.rows == 0 || other.facts.errors == facts.errors);
+        let scope = if is_common { String::new() } else { format!(" in {mode}") };
         lines.push(format!(
             "{} of {} failed{scope}, and count in no rate:",
             count(facts.errors),

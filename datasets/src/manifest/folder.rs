@@ -8,9 +8,9 @@ use walkdir::{DirEntry, WalkDir};
 use super::rows::{Row, RowsBuilder};
 
 /// Some of these can't be decoded. They are listed so that they fail aloud instead of going unseen.
-const AUDIO_EXTENSIONS: [&str; 22] = [
+const AUDIO_EXTENSIONS: [&str; 26] = [
     "wav", "flac", "mp3", "ogg", "oga", "m4a", "m4b", "mp4", "aac", "wave", "rf64", "mka", "webm",
-    "opus", "aif", "aiff", "aifc", "caf", "au", "sph", "w64", "wma",
+    "opus", "aif", "aiff", "aifc", "caf", "au", "sph", "w64", "wma", "amr", "mp2", "mov", "mkv",
 ];
 
 pub(super) fn has_audio_extension(path: &Path) -> bool {

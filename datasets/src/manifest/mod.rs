@@ -93,7 +93,11 @@ fn read(path: &Path, columns: &Columns) -> Result<RecordBatch, String> {
         return Err("URLs are not supported; give a local folder or manifest".into());
     }
     let path = &std::path::absolute(path).map_err(|error| error.to_string())?;
-    let metadata = fs::metadata(path).map_err(|error| error.to_string())?;
+    let metadata =
+        fs::metadata(path).map_err(|error| match path.to_string_lossy().contains('*') {
+            true => "patterns are not expanded; give the folder".into(),
+            false => error.to_string(),
+        })?;
     let parent = path.parent().unwrap_or(path);
     if metadata.is_dir() || folder::has_audio_extension(path) {
         if let Some(name) = columns.audio.as_ref().or(columns.text.as_ref()).or(columns.id.as_ref())

@@ -16,7 +16,7 @@ use tower::ServiceExt;
 use url::Url;
 
 use super::{PING_INTERVAL, PING_TIMEOUT, VERSION};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, plain};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
@@ -87,7 +87,7 @@ async fn connect(
             request
         }));
     let info = create_worker_client(channel.clone()).get_worker_info(GetWorkerInfoRequest {}).await;
-    match info.map_err(|error| error.find_root().message().into_owned())?.version {
+    match info.map_err(|error| plain(&error))?.version {
         version if version == VERSION => Ok(channel),
         version => Err(format!("it runs {version:?}, and this is {VERSION:?}")),
     }

@@ -10,8 +10,8 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use datafusion::common::{exec_datafusion_err, resources_err};
-use datafusion::error::Result;
+use datafusion::common::{exec_datafusion_err, resources_datafusion_err};
+use datafusion::error::{DataFusionError, Result};
 use datafusion::physical_plan::execution_plan::EvaluationType;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
@@ -21,7 +21,7 @@ use super::control::{reply, reply_schema};
 use super::{BatchStream, Operator, Run};
 use crate::layout::{FeatureView, Layout};
 use crate::runtime::Resources;
-use crate::schedule::{Schedule, Share};
+use crate::schedule::Schedule;
 
 /// After this many rows, a fill that is heading far past its limit is stopped.
 const ROWS_TO_PROJECT_FROM: usize = 256;
@@ -51,7 +51,7 @@ fn held(resources: &Resources, key: &CacheKey) -> Result<Arc<OnceLock<Cache>>> {
     resources.caches.lock().get(key).cloned().ok_or_else(lost)
 }
 
-fn lost() -> datafusion::error::DataFusionError {
+fn lost() -> DataFusionError {
     exec_datafusion_err!("the eager cache is gone; was the worker restarted?")
 }
 
@@ -60,26 +60,31 @@ fn lost() -> datafusion::error::DataFusionError {
 pub(crate) struct CacheFill {
     pub(crate) id: String,
     pub(crate) rows: u32,
-    /// For all the tasks together; each gets an equal part.
+    /// For all the tasks together.
     pub(crate) limit_bytes: u64,
+    /// For any one task.
+    pub(crate) task_limit_bytes: u64,
 }
 
 impl CacheFill {
-    fn check(&self, share: Share, rows: usize, bytes: u64) -> Result<()> {
+    fn check(&self, rows: usize, bytes: u64) -> Result<()> {
         let projected = (bytes as f64 / rows as f64 * f64::from(self.rows)) as u64;
         let is_hopeless =
             rows >= ROWS_TO_PROJECT_FROM && projected / PROJECTION_MARGIN > self.limit_bytes;
-        let own_part = share.rows(self.rows).len() as f64 / f64::from(self.rows);
-        if bytes as f64 > self.limit_bytes as f64 * own_part || is_hopeless {
-            let megabytes = |bytes: u64| bytes as f64 / 1e6;
-            return resources_err!(
-                "the eager cache would take about {:.1} MB, judging by {rows} of {} rows, and its limit is {:.1} MB",
-                megabytes(projected),
-                self.rows,
-                megabytes(self.limit_bytes)
-            );
+        if bytes > self.task_limit_bytes || is_hopeless {
+            return Err(self.too_large(projected, rows));
         }
         Ok(())
+    }
+
+    pub(crate) fn too_large(&self, bytes: u64, rows_seen: usize) -> DataFusionError {
+        let megabytes = |bytes: u64| bytes as f64 / 1e6;
+        resources_datafusion_err!(
+            "the eager cache would take about {:.2} MB, judging by {rows_seen} of {} rows, and its limit is {:.2} MB",
+            megabytes(bytes),
+            self.rows,
+            megabytes(self.limit_bytes)
+        )
     }
 }
 
@@ -105,7 +110,7 @@ impl Operator for CacheFill {
             while let Some(batch) = input.try_next().await? {
                 rows += batch.num_rows();
                 bytes += slice_bytes(&batch)?;
-                self.check(share, rows, bytes)?;
+                self.check(rows, bytes)?;
                 chunks.push(Arc::new(FeatureView::new(batch)));
             }
             slot.get_or_init(|| Cache { chunks });

@@ -14,6 +14,7 @@ use super::decode_row::DecodeContext;
 use super::{BatchStream, Operator, Run, required_input};
 use crate::layout::{LENGTH, Layout, NUM_SAMPLES, SAMPLE_RATE, features_field};
 use crate::report::metric;
+use crate::runtime::backlog::Backlog;
 use crate::runtime::window::prefetch;
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -41,6 +42,7 @@ impl Operator for Decode {
         let (input, limits) = (run.only_input()?, run.prefetch_limits(self.prefetch_bytes));
         let context = Arc::new(DecodeContext {
             layout: self.layout.clone(),
+            backlog: Backlog::new(limits.bytes / 2, run.resources.threads()),
             files_read: run.metric().counter("files_read", 0),
             bytes_read: run.metric().counter("bytes_read", 0),
             failed_rows: run.metric().counter("failed_rows", 0),

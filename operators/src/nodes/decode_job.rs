@@ -57,7 +57,7 @@ fn read(rows: &Rows<'_>, states: &mut [RowState]) {
                 let start = Instant::now();
                 *state = rows.fetch(row);
                 let is_last = should_stop(start.elapsed());
-                if matches!(state, RowState::Undecoded(_)) {
+                if matches!(state, RowState::Undecoded { .. }) {
                     pool.spawn(move |_| rows.timed(|clock| rows.decode(row, state, clock)));
                 }
                 if is_last {

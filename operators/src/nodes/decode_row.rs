@@ -15,11 +15,14 @@ use pipeline_datasets::column;
 
 use crate::layout::{Layout, Slot};
 use crate::runtime::Resources;
+use crate::runtime::backlog::{Backlog, Place};
 use crate::runtime::buffers::Pooled;
 use crate::runtime::timing::Stopwatch;
 
 /// Copying this much costs about as much as opening a file again.
 const WORTH_REOPENING: usize = 64 << 10;
+/// A larger file is decoded at once, instead of being held until its batch is laid out.
+const WORTH_HOLDING: usize = 1 << 20;
 /// Enough for a WAV header, unless it is long with tags.
 const HEAD_BYTES: usize = 512;
 
@@ -32,6 +35,7 @@ pub(super) struct DecodeContext {
     pub(super) layout: Layout,
     pub(super) schema: SchemaRef,
     pub(super) resources: Arc<Resources>,
+    pub(super) backlog: Arc<Backlog>,
     pub(super) files_read: Count,
     pub(super) bytes_read: Count,
     pub(super) failed_rows: Count,
@@ -53,7 +57,10 @@ pub(super) struct Measures {
 pub(super) enum RowState {
     Unread,
     /// Only decoding will tell its length.
-    Undecoded(Pooled<u8>),
+    Undecoded {
+        bytes: Pooled<u8>,
+        _place: Place,
+    },
     /// With no `bytes`, they wait in the page cache.
     Sized {
         frames: usize,
@@ -69,13 +76,13 @@ impl RowState {
         match self {
             Self::Sized { frames, .. } => *frames,
             Self::Decoded(_, measures) | Self::Written(measures) => measures.frames,
-            Self::Unread | Self::Undecoded(_) | Self::Failed(_) => 0,
+            Self::Unread | Self::Undecoded { .. } | Self::Failed(_) => 0,
         }
     }
 
     pub(super) fn held_bytes(&self) -> usize {
         match self {
-            Self::Undecoded(bytes) | Self::Sized { bytes: Some(bytes), .. } => bytes.len(),
+            Self::Sized { bytes: Some(bytes), .. } => bytes.len(),
             Self::Decoded(values, _) => size_of_val(&values[..]),
             _ => 0,
         }
@@ -144,16 +151,19 @@ impl<'a> Rows<'a> {
         {
             return Ok(RowState::Sized { frames, bytes: None });
         }
+        let place = self.context.backlog.enter(file.len());
         let bytes = file.read(&resources.file_buffers)?;
         Ok(match request.known_frames(&bytes, bytes.len()) {
-            Some(frames) => RowState::Sized { frames, bytes: Some(bytes) },
-            None => RowState::Undecoded(bytes),
+            Some(frames) if bytes.len() <= WORTH_HOLDING => {
+                RowState::Sized { frames, bytes: Some(bytes) }
+            }
+            _ => RowState::Undecoded { bytes, _place: place },
         })
     }
 
     /// Decodes a row whose place in the batch is not yet known.
     pub(super) fn decode(&self, row: usize, state: &mut RowState, clock: &mut StageClock) {
-        let RowState::Undecoded(bytes) = state else { return };
+        let RowState::Undecoded { bytes, .. } = state else { return };
         let decoded = self.extract(row, bytes, clock, |clip| {
             let len = clip.frames() * self.context.layout.features.dim();
             let mut values =

@@ -1,5 +1,6 @@
 //! What plan nodes use of the process that they run in.
 
+pub(crate) mod backlog;
 pub(crate) mod buffers;
 pub(crate) mod files;
 pub(crate) mod process;

@@ -143,7 +143,10 @@ fn a_worker_that_dies_or_hangs_fails_its_row_by_name() {
         victim.signal(signal);
         let (status, output) = bench.finish();
         assert_eq!(status, Some(1));
-        assert!(output.contains(&format!("lazy_cluster: error: worker {url}")), "{output}");
+        assert!(
+            output.contains(&format!("lazy_cluster: error: worker {url}: it died, hung")),
+            "{output}"
+        );
     }
 }
 
