@@ -23,7 +23,7 @@ from measure_peer import CHECKED_ROWS, read_manifest
 OUR_MODES = ("lazy_local", "lazy_cluster", "bare_loop")
 PEER_MULTIPLE = {"wav": 15.0, "flac": 3.0, "mp3": 2.3}
 # The mean absolute difference in log energy. Lossless files differ only by rounding. MP3 files
-# are resampled, and resamplers differ near 8 kHz; a shift of one frame would give about 0.7.
+# are resampled, and resamplers differ near 8 kHz.
 TOLERANCE = {"wav": 1e-4, "flac": 1e-4, "mp3": 0.03}
 
 Figures = dict[str, Any]
@@ -134,7 +134,7 @@ def ratios(name: str, results: dict[str, Result]) -> list[tuple[str, float, floa
 
 def measure_default_workload(build: Path) -> dict[str, Result]:
     modes = ("lazy_local", "bare_loop")
-    rounds = [run_ours(build, modes) for _ in range(7)]
+    rounds = [run_ours(build, modes) for _ in range(15)]
     return {mode: Result([runs[index] for runs in rounds]) for index, mode in enumerate(modes)}
 
 
@@ -142,7 +142,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--build", type=Path, required=True, help="cargo's release folder")
     parser.add_argument("--cache", type=Path, required=True, help="where the corpus is kept")
-    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--formats", nargs="*", choices=FORMATS, default=FORMATS)
     parser.add_argument("--peers", nargs="+", choices=LOADERS, default=list(LOADERS))
     parser.add_argument("--clips", type=int, default=400, help="distinct clips in the corpus")
     parser.add_argument("--rows", type=int, default=800, help="rows in an epoch")
@@ -164,7 +164,7 @@ def main() -> None:
 
     print("\n| ratio | measured | target | |\n|---|--:|--:|---|")
     for label, value, target in all_ratios:
-        print(f"| {label} | {value:.2f} | {target:g} | {'met' if value >= target else 'missed'} |")
+        print(f"| {label} | {value:.3f} | {target:g} | {'met' if value >= target else 'missed'} |")
     if disagreeing:
         sys.exit(f"features disagree with ours: {', '.join(disagreeing)}")
 

@@ -201,7 +201,7 @@ fn time_table(record: &Record) -> String {
                 facts.stage_cpu_s?,
                 facts.samples() * (record.workload.epochs * facts.trials.len() as u64) as f64,
             );
-            if record.workload.cold && time.read_wall > 0.0 {
+            if record.workload.cold && outcome.rates.fill_s.is_none() {
                 notes += &format!(
                     "\n{name}: reading a file took {} by the clock",
                     seconds(time.read_wall / samples)
@@ -216,7 +216,7 @@ fn time_table(record: &Record) -> String {
                 time.consume,
                 time.transfer,
             ]
-            .map(|total| or_dash((total > 0.0).then_some(total * 1e6 / samples), number));
+            .map(|total| or_dash(Some(total * 1e6 / samples).filter(|&each| each >= 0.05), number));
             Some([name, read, decode, resample, features, batch, consume, transfer])
         },
     );

@@ -29,7 +29,7 @@ use crate::runtime::window::Ticket;
 const SLOW_READ: Duration = Duration::from_micros(200);
 const EXTRA_READERS: usize = 7;
 /// Less audio than this is decoded sooner than it is handed to another thread.
-const TASK_FRAMES: usize = 200;
+const TASK_FRAMES: usize = 400;
 
 pub(super) fn run(context: &DecodeContext, input: &RecordBatch, mut ticket: Ticket) {
     let cancelled = ticket.cancelled();
