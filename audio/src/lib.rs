@@ -14,15 +14,19 @@
 #![forbid(unsafe_code)]
 
 mod decoder;
+mod encode;
 mod error;
 mod features;
 mod formats;
 mod framing;
+mod info;
 mod resample;
 mod spec;
 mod vector;
 
 pub use decoder::{Clip, Decoder, Request, Span};
+pub use encode::{AudioFormat, Encoded};
 pub use error::Error;
 pub use features::simd_level;
+pub use info::Info;
 pub use spec::{Channel, FeatureKind, Features, KaldiFbank, LudwigFbank, Window};

@@ -10,7 +10,10 @@ pub mod lazy;
 mod progress;
 mod record;
 mod statistics;
-mod units;
+#[doc(hidden)]
+pub mod units;
 
 pub use isolation::exit_when_stdin_closes;
+#[doc(hidden)]
+pub use progress::say;
 pub use record::Record;

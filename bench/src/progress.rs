@@ -12,7 +12,7 @@ const QUIET_TIME: Duration = Duration::from_secs(1);
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Writes a line to standard error. A closed one is no reason to stop.
-pub(crate) fn say(line: &str) {
+pub fn say(line: &str) {
     _ = writeln!(std::io::stderr(), "{line}");
 }
 

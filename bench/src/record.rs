@@ -130,6 +130,8 @@ pub(crate) struct Facts {
     pub(crate) feature_mean: Option<f64>,
     pub(crate) first_batch_s: Option<f64>,
     pub(crate) cache_bytes: Option<u64>,
+    /// The size of the features, where they were replayed from disk.
+    pub(crate) disk_bytes: Option<u64>,
     /// The first failed rows' messages.
     pub(crate) failures: Vec<String>,
     pub(crate) processes: Vec<Process>,

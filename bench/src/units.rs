@@ -1,7 +1,7 @@
 //! Numbers as people read them.
 
 /// With thousands separators, and a decimal where a small number needs one.
-pub(crate) fn number(value: f64) -> String {
+pub fn number(value: f64) -> String {
     if value.abs() < 99.95 {
         return format!("{value:.1}");
     }
@@ -9,7 +9,7 @@ pub(crate) fn number(value: f64) -> String {
     format!("{sign}{}", count(value.abs().round() as u64))
 }
 
-pub(crate) fn count(value: u64) -> String {
+pub fn count(value: u64) -> String {
     match value {
         0..1000 => value.to_string(),
         _ => format!("{},{:03}", count(value / 1000), value % 1000),
@@ -17,11 +17,11 @@ pub(crate) fn count(value: u64) -> String {
 }
 
 /// `1 row`, `2 rows`.
-pub(crate) fn counted(value: u64, noun: &str) -> String {
+pub fn counted(value: u64, noun: &str) -> String {
     format!("{} {noun}{}", count(value), if value == 1 { "" } else { "s" })
 }
 
-pub(crate) fn seconds(value: f64) -> String {
+pub fn seconds(value: f64) -> String {
     match value {
         ..1e-3 => format!("{} µs", number(value * 1e6)),
         ..1.0 => format!("{} ms", number(value * 1e3)),
@@ -29,7 +29,7 @@ pub(crate) fn seconds(value: f64) -> String {
     }
 }
 
-pub(crate) fn bytes(value: u64) -> String {
+pub fn bytes(value: u64) -> String {
     match value {
         0..1_000_000 => format!("{:.0} kB", value as f64 / 1e3),
         1_000_000..1_000_000_000 => format!("{:.0} MB", value as f64 / 1e6),
@@ -38,7 +38,7 @@ pub(crate) fn bytes(value: u64) -> String {
 }
 
 /// Escapes control characters, so that a file's name can't drive the terminal.
-pub(crate) fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     text.chars()
         .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() })
         .collect()

@@ -1,4 +1,4 @@
-//! Which rows there are, and in what order: manifests, epochs and built-in corpora.
+//! Which rows there are and in what order, and where they are stored.
 
 #![forbid(unsafe_code)]
 
@@ -6,6 +6,14 @@ mod epoch;
 mod error;
 mod manifest;
 mod tones;
+
+// These serve the engine, and are no part of the stable interface.
+#[doc(hidden)]
+pub mod input;
+#[doc(hidden)]
+pub mod output;
+#[doc(hidden)]
+pub mod storage;
 
 pub use epoch::epoch_order;
 pub use error::Error;

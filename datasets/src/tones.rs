@@ -37,7 +37,7 @@ pub fn write_tone_clips(
             bytes.extend(((sample * 32767.0) as i16).to_le_bytes());
         }
         let path = folder.join(format!("clip_{index:07}.wav"));
-        fs::write(&path, bytes).map_err(|error| Error::new(&path, error))?;
+        fs::write(&path, bytes).map_err(|error| Error::new(path.display(), error))?;
     }
     Ok(())
 }

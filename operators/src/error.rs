@@ -1,3 +1,5 @@
+use std::io::{self, ErrorKind};
+
 use datafusion::error::DataFusionError;
 
 /// Why a pipeline stopped. A bad file never stops one: see [`Row::error`](crate::Row::error).
@@ -13,6 +15,12 @@ pub enum Error {
     /// A worker could not be started, reached or used.
     #[error("{0}")]
     Cluster(String),
+    /// An input can't be read, or an output folder can't be written or holds another job.
+    #[error("{0}")]
+    Storage(String),
+    /// More of a job's rows failed than it allows.
+    #[error("{0}")]
+    TooManyErrors(String),
     /// Anything else that failed while a plan ran.
     #[error("{0}")]
     Execution(String),
@@ -25,13 +33,27 @@ impl Error {
     pub(crate) fn from_engine(error: DataFusionError) -> Self {
         match (error.find_root(), &error) {
             (DataFusionError::ResourcesExhausted(message), _) => Self::OutOfMemory(message.clone()),
-            (cause, DataFusionError::Context(place, _)) => {
+            (cause, DataFusionError::Context(place, _)) if place.starts_with("worker ") => {
                 Self::Cluster(format!("{place}: {}", plain(cause)))
             }
             (cause, _) => Self::Execution(cause.message().into()),
         }
     }
 }
+
+impl From<pipeline_datasets::Error> for Error {
+    fn from(error: pipeline_datasets::Error) -> Self {
+        Self::Storage(error.to_string())
+    }
+}
+
+/// A storage error as a plan's.
+pub(crate) fn engine(error: pipeline_datasets::Error) -> DataFusionError {
+    let kind = if error.is_outage() { ErrorKind::NetworkDown } else { ErrorKind::Other };
+    io::Error::new(kind, error.to_string()).into()
+}
+
+pub(crate) const LOST_WORKER: &str = "it died, hung or was cut off";
 
 /// A worker's error, without the dump of gRPC's internals that the cluster library wraps it in.
 pub(crate) fn plain(error: &DataFusionError) -> String {
@@ -40,7 +62,7 @@ pub(crate) fn plain(error: &DataFusionError) -> String {
         .iter()
         .any(|sign| text.contains(sign))
     {
-        return "it died, hung or was cut off".into();
+        return LOST_WORKER.into();
     }
     let quoted = text.split_once("message: \"").and_then(|(_, rest)| rest.split_once('"'));
     quoted.map_or(&*text, |(message, _)| message).into()

@@ -38,6 +38,8 @@ pub(crate) enum Destination {
     Network,
     /// Unpadded, in a buffer of exactly its size.
     Cache,
+    /// Unpadded, and in several parts if its clips are long.
+    Table,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -100,7 +102,7 @@ impl FeatureColumn {
         let (dim, longest) = (layout.features.dim(), lengths.iter().copied().max().unwrap_or(0));
         let padded = match layout.destination {
             Destination::Consumer => layout.features.fixed_length().unwrap_or(longest),
-            Destination::Network | Destination::Cache => 0,
+            Destination::Network | Destination::Cache | Destination::Table => 0,
         };
         let strides = lengths.iter().map(|&length| length.max(padded));
         let values = strides.clone().sum::<usize>().saturating_mul(dim);
@@ -114,7 +116,7 @@ impl FeatureColumn {
         }
         let values = match layout.destination {
             Destination::Cache => Pooled::exact(values),
-            Destination::Consumer | Destination::Network => pool.take(values),
+            _ => pool.take(values),
         };
         let values =
             values.map_err(|_| resources_datafusion_err!("there is no memory for a batch"))?;

@@ -17,11 +17,13 @@ use datafusion::execution::SendableRecordBatchStream;
 use parking_lot::Mutex;
 use pipeline_audio::Features;
 use pipeline_datasets::Manifest;
+use pipeline_datasets::storage::Storage;
 use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
 use crate::cluster::Cluster;
 use crate::error::{Error, Result};
+use crate::job::stored_features;
 use crate::layout::{Destination, Layout};
 use crate::nodes::cache::{CacheFill, CacheScan, Replay};
 use crate::nodes::control::{Command, FreeMemory};
@@ -31,7 +33,6 @@ use crate::nodes::{Node, Plan};
 use crate::placement::Placement;
 use crate::report::Report;
 use crate::runtime::Resources;
-use crate::runtime::files::Files;
 use crate::runtime::process::ProcessStatus;
 use crate::schedule::{Schedule, Share};
 use crate::stream::Batches;
@@ -44,7 +45,7 @@ const CACHE_SHARE_OF_FREE_MEMORY: f64 = 0.8;
 #[must_use]
 pub struct PipelineBuilder {
     manifest: Manifest,
-    features: Features,
+    features: Option<Features>,
     batch_size: usize,
     shuffle_seed: Option<u64>,
     threads: Option<usize>,
@@ -55,9 +56,10 @@ pub struct PipelineBuilder {
 }
 
 impl PipelineBuilder {
-    /// What to compute from each clip. The default is [`Features::kaldi`].
+    /// What to compute from each clip. The default is [`Features::kaldi`], or if the manifest is
+    /// a job's output, what that job computed.
     pub fn features(self, features: Features) -> Self {
-        Self { features, ..self }
+        Self { features: Some(features), ..self }
     }
 
     /// Rows in a batch; 32 by default. An epoch's last batch may have fewer.
@@ -102,15 +104,18 @@ impl PipelineBuilder {
     /// # Errors
     /// If a setting is out of range, the cache would not fit, or a worker fails.
     pub async fn build(self) -> Result<Pipeline> {
-        self.features.validate().map_err(|error| Error::Settings(error.to_string()))?;
+        let features = stored_features(self.manifest.stored_features(), self.features.clone())?
+            .unwrap_or_else(Features::kaldi);
+        features.validate().map_err(|error| Error::Settings(error.to_string()))?;
         if self.batch_size == 0 {
             return Err(Error::Settings("the batch size must be at least 1".into()));
         }
-        let resources = Resources::new(self.threads, Files::default())?;
+        let resources = Resources::new(self.threads, Storage::default())?;
         let placement = Placement::new(self.cluster.clone(), Arc::clone(&resources));
         let shares =
             split(self.manifest.rows(), placement.tasks() as u32).map_err(Error::from_engine)?;
-        let mut pipeline = Pipeline { settings: self, resources, placement, shares, cache: None };
+        let mut pipeline =
+            Pipeline { settings: self, features, resources, placement, shares, cache: None };
         if pipeline.settings.eager {
             pipeline.cache =
                 Some(Arc::new(pipeline.fill_cache().await.map_err(Error::from_engine)?));
@@ -142,6 +147,7 @@ struct EagerCache {
 /// The batches are the same whether it is lazy or eager, and wherever it runs.
 pub struct Pipeline {
     settings: PipelineBuilder,
+    features: Features,
     resources: Arc<Resources>,
     placement: Placement,
     /// Each task's rows.
@@ -154,7 +160,7 @@ impl Pipeline {
     pub fn builder(manifest: Manifest) -> PipelineBuilder {
         PipelineBuilder {
             manifest,
-            features: Features::kaldi(),
+            features: None,
             batch_size: 32,
             shuffle_seed: None,
             threads: None,
@@ -244,7 +250,7 @@ impl Pipeline {
     }
 
     fn layout(&self, destination: Destination) -> Layout {
-        Layout { features: self.settings.features.clone(), destination }
+        Layout { features: self.features.clone(), destination }
     }
 
     fn scan(&self, schedule: &Schedule) -> PlanResult<Plan> {

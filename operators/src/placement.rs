@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use arrow::array::RecordBatch;
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::prelude::SessionConfig;
@@ -12,6 +13,7 @@ use crate::cluster::Cluster;
 use crate::layout::{Destination, Layout};
 use crate::nodes::control::{Collect, parse_reply};
 use crate::nodes::gather::Gather;
+use crate::nodes::piece::PieceScan;
 use crate::nodes::{Node, Plan};
 use crate::runtime::Resources;
 use crate::schedule::Schedule;
@@ -75,17 +77,29 @@ impl Placement {
         plan.execute(0, Arc::clone(&self.context))
     }
 
+    /// Runs `stages` over `rows` as one task: here, or on the cluster's one worker.
+    pub(crate) async fn run_piece(
+        &self,
+        rows: &RecordBatch,
+        batch_size: usize,
+        stages: impl FnOnce(Plan) -> Result<Plan>,
+    ) -> Result<SendableRecordBatchStream> {
+        let scan = |rows| Node::<PieceScan>::plan(PieceScan { rows, batch_size }, None);
+        // A cluster always has two tasks or more. The others get no rows.
+        let idle = (1..self.tasks()).map(|_| scan(RecordBatch::new_empty(rows.schema())));
+        let variants = [scan(rows.clone())].into_iter().chain(idle).collect::<Result<_>>()?;
+        self.execute(&self.collect(stages(self.leaf(variants)?)?).await?)
+    }
+
+    async fn collect(&self, tasks: Plan) -> Result<Plan> {
+        let Some(cluster) = &self.cluster else { return Ok(tasks) };
+        let collect = Collect { workers: cluster.task_workers() };
+        cluster.distribute(tasks, |remote| Node::<Collect>::plan(collect, Some(remote))).await
+    }
+
     /// Runs a plan whose tasks each reply once, and returns as soon as all have.
     pub(crate) async fn ask<T: DeserializeOwned>(&self, tasks: Plan) -> Result<Replies<T>> {
-        let plan = match &self.cluster {
-            Some(cluster) => {
-                let collect = Collect { workers: cluster.task_workers() };
-                cluster
-                    .distribute(tasks, |remote| Node::<Collect>::plan(collect, Some(remote)))
-                    .await?
-            }
-            None => tasks,
-        };
+        let plan = self.collect(tasks).await?;
         let mut rest = self.execute(&plan)?;
         let batches: Vec<_> = rest.by_ref().take(self.tasks()).try_collect().await?;
         let values = batches.iter().map(parse_reply).collect::<Result<_>>()?;

@@ -1,16 +1,16 @@
 //! `pipeline bench`.
 
-use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{ArgGroup, Args};
 use pipeline_bench::lazy::{self, Mode, Options};
-use tokio::signal::unix::{SignalKind, signal};
 
-use crate::count_up_to;
 use crate::features::FeatureFlags;
+use crate::flags::{ClusterFlags, ColumnFlags, count_up_to, token};
+use crate::interrupt::until_stopped;
+use crate::say;
 
 /// Measure lazy decode beside eager decode, locally and on workers
 #[derive(Args)]
@@ -25,7 +25,7 @@ Examples:
   pipeline bench --lazy clips/ --features lhotse --shuffle
   pipeline bench --lazy train.csv --n-samples 2000 --threads 1,2,4 --modes lazy_local --json")]
 pub(crate) struct Arguments {
-    /// A folder of audio, or a CSV, TSV or JSONL manifest [default: generated clips]
+    /// A folder of audio, a CSV, TSV or JSONL manifest, or a job's output [default: generated clips]
     input: Option<PathBuf>,
     /// Run the lazy modes beside their eager baselines
     #[arg(long)]
@@ -33,7 +33,13 @@ pub(crate) struct Arguments {
     /// Run the eager modes alone
     #[arg(long)]
     eager: bool,
-    /// Run only these: eager_local, lazy_local, eager_cluster, lazy_cluster, bare_loop
+    /// Add eager_disk, which writes the features as `pipeline run` does and replays them from there
+    #[arg(long)]
+    disk: bool,
+    /// Where eager_disk makes its temporary folder [default: the system's temporary folder]
+    #[arg(long, value_name = "DIR")]
+    disk_dir: Option<PathBuf>,
+    /// Run only these: eager_local, lazy_local, eager_cluster, lazy_cluster, eager_disk, bare_loop
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
     modes: Vec<Mode>,
     /// Print one JSON record instead of the tables
@@ -65,15 +71,6 @@ pub(crate) struct Arguments {
     /// Drop the files from the page cache before each epoch (Linux)
     #[arg(long, help_heading = "Workload")]
     cold: bool,
-    /// The manifest's column of audio paths [default: detected]
-    #[arg(long, value_name = "NAME", requires = "input", help_heading = "Workload")]
-    audio_column: Option<String>,
-    /// The manifest's column of transcripts [default: detected]
-    #[arg(long, value_name = "NAME", requires = "input", help_heading = "Workload")]
-    text_column: Option<String>,
-    /// The manifest's column of ids [default: detected]
-    #[arg(long, value_name = "NAME", requires = "input", help_heading = "Workload")]
-    id_column: Option<String>,
 
     /// Decode threads, which local workers divide among them; a list sweeps [default: one for each core]
     #[arg(long, value_name = "N,…", value_delimiter = ',', value_parser = count_up_to(1024), help_heading = "Placement")]
@@ -81,28 +78,27 @@ pub(crate) struct Arguments {
     /// Worker processes to start on loopback; 0 skips the cluster modes
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = clap::value_parser!(u16).range(..=256), help_heading = "Placement")]
     workers: u16,
-    /// Use these running workers instead; their secret, if any, goes in PIPELINE_TOKEN
-    #[arg(
-        long,
-        value_name = "URL,…",
-        value_delimiter = ',',
-        conflicts_with = "workers",
-        help_heading = "Placement"
-    )]
-    cluster: Vec<String>,
+    #[command(flatten)]
+    running: ClusterFlags,
     /// The most memory for an eager cache, such as 500MB or 8GiB [default: 80% of what is free]
     #[arg(long, value_name = "SIZE", value_parser = parse_size, help_heading = "Placement")]
     max_cache: Option<u64>,
 
+    #[command(flatten)]
+    columns: ColumnFlags,
     #[command(flatten)]
     features: FeatureFlags,
 }
 
 impl Arguments {
     fn options(self) -> Result<Options> {
-        let mut options = Options::new(self.features.features(self.input.is_some())?);
+        let mut options = Options::new(self.features.for_benchmark(self.input.is_some())?);
+        options.features_are_given = self.features.are_given();
         if !self.modes.is_empty() {
             options.modes = self.modes;
+        }
+        if (self.disk || self.disk_dir.is_some()) && !options.modes.contains(&Mode::EagerDisk) {
+            options.modes.push(Mode::EagerDisk);
         }
         if self.eager && !self.lazy {
             options.modes.retain(|mode| mode.is_eager());
@@ -112,9 +108,10 @@ impl Arguments {
             );
         }
         options.input = self.input;
-        options.audio_column = self.audio_column;
-        options.text_column = self.text_column;
-        options.id_column = self.id_column;
+        let columns = self.columns.columns();
+        (options.audio_column, options.text_column, options.id_column) =
+            (columns.audio, columns.text, columns.id);
+        options.disk_dir = self.disk_dir;
         options.n_samples = self.n_samples;
         options.threads = self.threads;
         options.batch_sizes = self.batch_size;
@@ -125,8 +122,9 @@ impl Arguments {
         options.cold = self.cold;
         options.max_cache = self.max_cache;
         options.workers = self.workers.into();
-        options.cluster = self.cluster;
-        options.token = crate::token();
+        options.cluster = self.running.cluster;
+        options.tls_ca = self.running.tls_ca;
+        options.token = token();
         options.explain = self.explain;
         Ok(options)
     }
@@ -134,46 +132,21 @@ impl Arguments {
 
 pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
     let (json, options, program) = (arguments.json, arguments.options()?, std::env::current_exe()?);
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-    let finished = runtime.block_on(async {
-        // Leaving the `select` drops the benchmark, which stops its children and removes its files.
-        let stopped = stop_signal()?;
-        tokio::select! {
-            biased;
-            code = stopped => Ok(Err(code)),
-            record = lazy::run(&program, options) => record.map(Ok),
-        }
-    });
-    runtime.shutdown_background();
-    let record = match finished? {
+    let record = match until_stopped(1, lazy::run(&program, options))? {
         Ok(record) => record,
         Err(code) => return Ok(code),
     };
     if json {
         let problems = lazy::problems(&record);
         if !problems.is_empty() {
-            _ = writeln!(std::io::stderr(), "{problems}");
+            say(&problems);
         }
         crate::print(&serde_json::to_string(&record)?)?;
     } else {
-        _ = writeln!(std::io::stderr());
+        say("");
         crate::print(&lazy::render(&record))?;
     }
     Ok(if record.succeeded() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-/// Resolves on Ctrl-C or `kill`, to the exit status that a shell would report.
-fn stop_signal() -> Result<impl Future<Output = ExitCode>> {
-    // Not SIGHUP: a handler for it would undo `nohup`.
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    Ok(async move {
-        ExitCode::from(tokio::select! {
-            _ = interrupt.recv() => 130,
-            _ = terminate.recv() => 143,
-        })
-    })
 }
 
 fn parse_size(text: &str) -> Result<u64, &'static str> {

@@ -16,23 +16,23 @@ enum Preset {
     Lhotse,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum SampleRate {
     Native,
     Hertz(u32),
 }
 
-#[derive(Args)]
+#[derive(Args, Default, PartialEq)]
 #[command(next_help_heading = "Features")]
 #[group(skip)]
 pub(crate) struct FeatureFlags {
-    /// What to compute [default: kaldi; ludwig with no INPUT]
+    /// What to compute [default: kaldi; ludwig in a benchmark with no INPUT]
     #[arg(long, value_name = "NAME")]
     features: Option<Preset>,
-    /// Mel bands [default: 80; 8 with no INPUT]
+    /// Mel bands [default: 80; 8 in a benchmark with no INPUT]
     #[arg(long, value_name = "N")]
     feature_dim: Option<usize>,
-    /// Keep at most this many frames of each clip [default: all; 23 with no INPUT]
+    /// Keep at most this many frames of each clip [default: all; 23 in a benchmark with no INPUT]
     #[arg(long, value_name = "N")]
     max_length: Option<usize>,
     /// Resample to this rate [default: 16000; native for ludwig]
@@ -44,10 +44,23 @@ pub(crate) struct FeatureFlags {
 }
 
 impl FeatureFlags {
+    pub(crate) fn are_given(&self) -> bool {
+        *self != Self::default()
+    }
+
+    /// `None` leaves the choice to the job.
+    pub(crate) fn for_job(&self, writes_audio: bool) -> Result<Option<Features>> {
+        let default = if writes_audio { Preset::Waveform } else { Preset::Kaldi };
+        self.are_given().then(|| self.features(default, true)).transpose()
+    }
+
     /// With no input, the defaults are those of Ludwig's benchmark.
-    pub(crate) fn features(&self, has_input: bool) -> Result<Features> {
-        let preset =
-            self.features.unwrap_or(if has_input { Preset::Kaldi } else { Preset::Ludwig });
+    pub(crate) fn for_benchmark(&self, has_input: bool) -> Result<Features> {
+        self.features(if has_input { Preset::Kaldi } else { Preset::Ludwig }, has_input)
+    }
+
+    fn features(&self, default: Preset, has_input: bool) -> Result<Features> {
+        let preset = self.features.unwrap_or(default);
         let mut features = match preset {
             Preset::Waveform => Features::waveform(),
             Preset::Ludwig => Features::ludwig(),

@@ -4,6 +4,10 @@
 
 mod bench;
 mod features;
+mod flags;
+mod interrupt;
+mod run;
+mod sql;
 mod worker;
 
 use std::io::{ErrorKind, Write};
@@ -12,7 +16,8 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::{Parser, Subcommand};
 use pipeline_bench::lazy::{MEASURE_SUBCOMMAND, serve_measurement};
-use pipeline_operators::WorkerOptions;
+use pipeline_bench::say;
+use pipeline_bench::units::printable;
 
 /// A dataflow engine and benchmark for audio workloads.
 #[derive(Parser)]
@@ -25,6 +30,8 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Bench(Box<bench::Arguments>),
+    Run(Box<run::Arguments>),
+    Sql(sql::Arguments),
     Worker(worker::Arguments),
     #[command(name = MEASURE_SUBCOMMAND, hide = true)]
     Measure,
@@ -34,11 +41,14 @@ fn main() -> ExitCode {
     hide_codec_panics();
     let result = match Cli::parse().command {
         Command::Bench(arguments) => bench::run(*arguments),
+        Command::Run(arguments) => run::run(*arguments),
+        Command::Sql(arguments) => sql::run(arguments),
         Command::Worker(arguments) => worker::run(arguments).map(|()| ExitCode::SUCCESS),
         Command::Measure => serve_measurement().map(|()| ExitCode::SUCCESS),
     };
     result.unwrap_or_else(|error| {
-        _ = writeln!(std::io::stderr(), "error: {error:#}");
+        let lines: Vec<String> = format!("error: {error:#}").lines().map(printable).collect();
+        say(&lines.join("\n"));
         ExitCode::FAILURE
     })
 }
@@ -58,18 +68,5 @@ fn print(line: &str) -> Result<()> {
     match writeln!(std::io::stdout(), "{line}") {
         Err(error) if error.kind() != ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),
-    }
-}
-
-/// It comes from the environment because other users can read a command line.
-fn token() -> Option<String> {
-    std::env::var(WorkerOptions::TOKEN_VARIABLE).ok().filter(|token| !token.is_empty())
-}
-
-/// Parses a count from 1 to `limit`.
-fn count_up_to(limit: usize) -> impl Fn(&str) -> Result<usize, String> + Clone {
-    move |text| {
-        let count = text.trim().parse().ok().filter(|count| (1..=limit).contains(count));
-        count.ok_or_else(|| format!("expected a whole number from 1 to {limit}"))
     }
 }

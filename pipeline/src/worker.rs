@@ -7,24 +7,33 @@ use anyhow::Result;
 use clap::Args;
 use pipeline_operators::{Worker, WorkerOptions};
 
-/// Decode for clients that name this process in --cluster
+use crate::flags::{count_up_to, token};
+
+/// Decode and write shards for clients that name this process in --cluster
 #[derive(Args)]
 #[command(after_help = "\
 Off loopback, a worker needs --allow-path, and a secret in PIPELINE_TOKEN that its clients share.
 
 Examples:
   pipeline worker --listen 127.0.0.1:50051
-  PIPELINE_TOKEN=… pipeline worker --listen 0.0.0.0:50051 --allow-path /data")]
+  PIPELINE_TOKEN=… pipeline worker --listen 0.0.0.0:50051 --allow-path /data --allow-path s3://speech \\
+    --tls-cert worker.pem --tls-key worker.key")]
 pub(crate) struct Arguments {
     /// Where to listen; port 0 picks a free one
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:50051", value_parser = parse_address)]
     listen: SocketAddr,
     /// Decode threads [default: one for each core]
-    #[arg(long, value_name = "N", value_parser = crate::count_up_to(1024))]
+    #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
     threads: Option<usize>,
-    /// Read files under this folder only; may be repeated
+    /// Read and write only under this folder or s3:// prefix; may be repeated
     #[arg(long, value_name = "DIR")]
     allow_path: Vec<PathBuf>,
+    /// Serve TLS with this certificate chain, as PEM
+    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// The certificate's private key, as PEM
+    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
     /// Exit when standard input closes, as it does when the parent process dies
     #[arg(long)]
     exit_with_stdin: bool,
@@ -36,7 +45,8 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     }
     let mut options = WorkerOptions::default();
     (options.threads, options.token, options.allowed_paths) =
-        (arguments.threads, crate::token(), arguments.allow_path);
+        (arguments.threads, token(), arguments.allow_path);
+    options.tls = arguments.tls_cert.zip(arguments.tls_key);
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     if let Some(threads) = arguments.threads {
         runtime.worker_threads(threads.div_ceil(2));
@@ -51,6 +61,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
 fn parse_address(text: &str) -> Result<SocketAddr, String> {
     let mut addresses = text
         .trim_start_matches("http://")
+        .trim_start_matches("https://")
         .to_socket_addrs()
         .map_err(|error| format!("expected HOST:PORT ({error})"))?;
     addresses.next().ok_or_else(|| "the host has no address".into())

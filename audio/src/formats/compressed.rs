@@ -1,7 +1,7 @@
 //! Everything that needs a codec, through symphonia, with the trimming and checks that it leaves out.
 
 use std::io::{Cursor, ErrorKind};
-
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use symphonia::core::codecs::audio::well_known as codec;
@@ -17,35 +17,60 @@ use super::sink::{Block, Sink};
 use super::{check_length, check_rate, clamp_span, cut_short, mp4, sniff, span_samples};
 use crate::decoder::Request;
 use crate::error::{Error, Result};
+use crate::info::Info;
+use crate::spec::Features;
 
 /// Encoders disagree on whether an MP3 header counts the frame that holds it.
 const MP3_FRAME: u64 = 1152;
+/// A span that is never reached, so that every sample is counted and none is kept.
+const COUNT_ONLY: Range<u64> = u64::MAX..u64::MAX;
 
 pub(super) fn decode(bytes: &[u8], request: &Request<'_>, out: &mut Vec<f32>) -> Result<u32> {
-    // Damaged files can trip assertions in the codecs.
-    catch_unwind(AssertUnwindSafe(|| decode_streams(bytes, request, out)))
-        .unwrap_or_else(|_| Err(Error::Corrupt("the decoder gave up on it".into())))
+    let (info, wanted) = decode_streams(bytes, request, out, |stream| {
+        let wanted = span_samples(request.span, stream.rate)?;
+        check_length(stream.declared.unwrap_or(0).min(wanted.end).saturating_sub(wanted.start))?;
+        Ok(wanted)
+    })?;
+    let span = clamp_span(wanted, info.num_samples, info.sample_rate)?;
+    out.truncate((span.end - span.start) as usize);
+    Ok(info.sample_rate)
 }
 
-fn decode_streams(bytes: &[u8], request: &Request<'_>, out: &mut Vec<f32>) -> Result<u32> {
-    let mut reader = open(bytes)?;
-    let mut stream = Stream::open(reader.as_ref(), bytes)?;
-    let rate = stream.rate;
-    let wanted = span_samples(request.span, rate)?;
-    if let Some(declared) = stream.declared {
-        check_length(declared.min(wanted.end).saturating_sub(wanted.start))?;
-    }
-    let mut sink = Sink { out, channel: request.features.channel, wanted, position: 0 };
-    // Ogg files joined end to end hold one stream after another.
-    while stream.decode(reader.as_mut(), request, &mut sink)? == Next::AnotherStream {
-        stream = Stream::open(reader.as_ref(), bytes)?;
-        if stream.rate != rate {
-            return Err(rate_changed(rate, stream.rate));
+pub(super) fn info(bytes: &[u8]) -> Result<Info> {
+    let (features, nothing) = (Features::waveform(), |_: &Stream<'_>| Ok(COUNT_ONLY));
+    Ok(decode_streams(bytes, &Request::new(&features), &mut Vec::new(), nothing)?.0)
+}
+
+/// Keeps the samples that `choose` wants. The length that it gives is of what was read to get them.
+fn decode_streams(
+    bytes: &[u8],
+    request: &Request<'_>,
+    out: &mut Vec<f32>,
+    choose: impl FnOnce(&Stream<'_>) -> Result<Range<u64>>,
+) -> Result<(Info, Range<u64>)> {
+    let decode = || {
+        let mut reader = open(bytes)?;
+        let mut stream = Stream::open(reader.as_ref(), bytes)?;
+        let (rate, wanted) = (stream.rate, choose(&stream)?);
+        let mut sink =
+            Sink { out, channel: request.features.channel, wanted, position: 0, channels: 0 };
+        // Ogg files joined end to end hold one stream after another.
+        while stream.decode(reader.as_mut(), request, &mut sink)? == Next::AnotherStream {
+            stream = Stream::open(reader.as_ref(), bytes)?;
+            if stream.rate != rate {
+                return Err(rate_changed(rate, stream.rate));
+            }
         }
-    }
-    let span = clamp_span(sink.wanted, sink.position, rate)?;
-    out.truncate((span.end - span.start) as usize);
-    Ok(rate)
+        let codec = match &stream.decoder {
+            PacketDecoder::Mp3(_) => "mp3",
+            PacketDecoder::General(decoder) => decoder.codec_info().short_name,
+        };
+        let Sink { channels, position, wanted, .. } = sink;
+        Ok((Info { codec, sample_rate: rate, channels, num_samples: position }, wanted))
+    };
+    // Damaged files can trip assertions in the codecs.
+    catch_unwind(AssertUnwindSafe(decode))
+        .unwrap_or_else(|_| Err(Error::Corrupt("the decoder gave up on it".into())))
 }
 
 pub(super) fn open(bytes: &[u8]) -> Result<Box<dyn FormatReader + '_>> {
@@ -190,6 +215,9 @@ impl<'a> Stream<'a> {
             next_timestamp = Some(timestamp.saturating_add_unsigned(length));
 
             let (block, rate) = match &mut self.decoder {
+                PacketDecoder::Mp3(decoder) if sink.wanted == COUNT_ONLY && sink.channels > 0 => {
+                    (Block::Interleaved(decoder.skip(&packet, sink.channels)?), self.rate)
+                }
                 PacketDecoder::Mp3(decoder) => decoder
                     .decode(&packet)
                     .map(|(block, rate)| (Block::Interleaved(block), rate))?,

@@ -13,6 +13,7 @@ use fearless_simd::{Level, dispatch};
 
 use crate::decoder::{Request, Span};
 use crate::error::{Error, Result};
+use crate::info::Info;
 use crate::spec::{Channel, SAMPLE_RATES};
 
 /// 18 hours at 16 kHz, and 4 GiB of floats.
@@ -39,6 +40,36 @@ pub(crate) fn certain_length(
     request: &Request<'_>,
 ) -> Option<(usize, u32)> {
     wav::Pcm::parse(head, file_len).ok()??.certain_length(request)
+}
+
+pub(crate) fn info_from_head(head: &[u8], file_len: usize) -> Option<Info> {
+    let pcm = || wav::Pcm::parse(head, file_len).ok()?.map(|pcm| pcm.info());
+    flac_info(head).or_else(pcm)
+}
+
+/// FLAC's first block holds the rate, the channels less one, the depth and the length, in 20, 3,
+/// 5 and 36 bits. A piped file's length is 0.
+fn flac_info(head: &[u8]) -> Option<Info> {
+    let block = head
+        .strip_prefix(b"fLaC")
+        .filter(|block| block.first().is_some_and(|kind| kind & 0x7f == 0))?;
+    let bits = u64::from_be_bytes(*block.get(14..)?.first_chunk()?);
+    let (sample_rate, num_samples) = ((bits >> 44) as u32, bits & ((1 << 36) - 1));
+    let info =
+        Info { codec: "flac", sample_rate, channels: (bits >> 41 & 7) as usize + 1, num_samples };
+    (num_samples > 0 && check_rate(sample_rate).is_ok()).then_some(info)
+}
+
+pub(crate) fn info(bytes: &[u8]) -> Result<Info> {
+    let body = sniff::without_tags(bytes);
+    match wav::Pcm::parse(body, body.len())? {
+        Some(pcm) => Ok(pcm.info()),
+        None => sniff::refuse_known_impostors(bytes).and_then(|()| compressed::info(body)),
+    }
+}
+
+pub(crate) fn span_length(span: Span, total: u64, rate: u32) -> Result<u64> {
+    clamp_span(span_samples(span, rate)?, total, rate).map(|range| range.end - range.start)
 }
 
 pub(crate) fn check_length(samples: u64) -> Result<usize> {

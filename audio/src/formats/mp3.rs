@@ -40,6 +40,16 @@ impl<'a> Mp3Decoder<'a> {
         Ok(())
     }
 
+    /// As many samples as the frame has, without decoding it.
+    pub(super) fn skip(&mut self, packet: &Packet, channels: usize) -> Result<Interleaved<'_>> {
+        self.check_gap(&packet.data)?;
+        let is_mpeg_1 = packet.data.get(1).is_some_and(|byte| byte & 0x18 == 0x18);
+        Ok(Interleaved {
+            samples: &self.samples[..channels * if is_mpeg_1 { 1152 } else { 576 }],
+            channels,
+        })
+    }
+
     /// All of a frame's samples, untrimmed, and their rate.
     pub(super) fn decode(&mut self, packet: &Packet) -> Result<(Interleaved<'_>, u32)> {
         self.check_gap(&packet.data)?;

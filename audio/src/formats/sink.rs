@@ -27,6 +27,8 @@ pub(super) struct Sink<'a> {
     pub(super) wanted: Range<u64>,
     /// Samples of the recording seen so far.
     pub(super) position: u64,
+    /// In the last packet.
+    pub(super) channels: usize,
 }
 
 impl Sink<'_> {
@@ -39,7 +41,7 @@ impl Sink<'_> {
         let dropped = (*to_drop).min(length as u64);
         *to_drop -= dropped;
         let (start, end) = (self.position, self.position + length as u64 - dropped);
-        self.position = end;
+        (self.position, self.channels) = (end, channel_count);
         let index = |sample: u64| (dropped + sample.clamp(start, end) - start) as usize;
         let (frames, filled) = (index(self.wanted.start)..index(self.wanted.end), self.out.len());
         check_length((filled + frames.len()) as u64)?;

@@ -9,6 +9,7 @@ use super::{
 };
 use crate::decoder::Request;
 use crate::error::{Error, Result};
+use crate::info::Info;
 
 const TAG_PCM: u16 = 0x0001;
 const TAG_FLOAT: u16 = 0x0003;
@@ -81,6 +82,21 @@ impl Pcm {
             rest = body.get(size.saturating_add(size % 2)..).unwrap_or_default();
         }
         Err(Error::Truncated("the WAV file ends before its samples start".into()))
+    }
+
+    pub(super) fn info(&self) -> Info {
+        let Format { encoding, channels, rate, frame_bytes } = self.format;
+        let codec = match encoding {
+            Encoding::ALaw => "alaw",
+            Encoding::MuLaw => "mulaw",
+            _ => "pcm",
+        };
+        Info {
+            codec,
+            sample_rate: rate,
+            channels,
+            num_samples: (self.data.len() / frame_bytes) as u64,
+        }
     }
 
     /// Float files are left out, because a NaN can still fail them.

@@ -22,9 +22,10 @@ fn ran<'a>(record: &'a Record, modes: &'a [Mode]) -> impl Iterator<Item = &'a Ou
 }
 
 pub(super) fn overheads(record: &Record) -> Vec<Overhead<'_>> {
-    const PAIRS: [(&str, [Mode; 1], [Mode; 1]); 2] = [
+    const PAIRS: [(&str, [Mode; 1], [Mode; 1]); 3] = [
         ("local", [Mode::LazyLocal], [Mode::EagerLocal]),
         ("cluster", [Mode::LazyCluster], [Mode::EagerCluster]),
+        ("disk", [Mode::LazyLocal], [Mode::EagerDisk]),
     ];
     let pairs = PAIRS.iter().flat_map(|(place, lazy_mode, eager_mode)| {
         ran(record, lazy_mode).filter_map(move |lazy| {

@@ -8,7 +8,9 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
 use futures::TryStreamExt;
-use pipeline_operators::{Batch, Cluster, Error as EngineError, Pipeline, PipelineBuilder, Report};
+use pipeline_operators::{
+    Batch, Cluster, Error as EngineError, Job, Manifest, Pipeline, PipelineBuilder, Report, Workers,
+};
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
 
@@ -36,6 +38,8 @@ pub(super) struct Request {
     pub(super) label: String,
     /// The temporary folder of generated clips, if there is one.
     pub(super) generated: Option<PathBuf>,
+    /// The temporary folder for `eager_disk`.
+    pub(super) disk: Option<PathBuf>,
     /// Just before this process was started.
     pub(super) asked_at: SystemTime,
 }
@@ -60,9 +64,11 @@ impl Measured {
 /// If the request is unreadable.
 pub fn serve_measurement() -> Result<()> {
     let request: Request = isolation::receive()?;
-    // A parent that was killed outright could not remove its clips.
-    let generated = request.generated.clone();
-    isolation::exit_when_stdin_closes(|| _ = generated.map(std::fs::remove_dir_all));
+    // A parent that was killed outright could not remove its folders.
+    let folders = [request.generated.clone(), request.disk.clone()].into_iter().flatten();
+    isolation::exit_when_stdin_closes(|| {
+        folders.for_each(|folder| _ = std::fs::remove_dir_all(folder))
+    });
 
     let network_threads = if request.mode.is_cluster() { request.threads.div_ceil(2) } else { 1 };
     let runtime = tokio::runtime::Builder::new_multi_thread()
@@ -118,6 +124,7 @@ async fn measure(request: &Request, facts: &mut Facts) -> Result<Vec<Fingerprint
 
 struct Session<'a> {
     request: &'a Request,
+    manifest: Manifest,
     builder: PipelineBuilder,
     /// With a bare loop, it only evicts files and reads the process's status.
     pipeline: Pipeline,
@@ -135,13 +142,7 @@ impl<'a> Session<'a> {
         let bare_loop = (*mode == Mode::BareLoop)
             .then(|| BareLoop::new(&manifest, options.features.clone(), seed, *threads));
         let rows = manifest.len() as u64;
-        let mut builder = Pipeline::builder(manifest)
-            .features(options.features.clone())
-            .batch_size(request.batch_size)
-            .threads(*threads);
-        if let Some(seed) = seed {
-            builder = builder.shuffle(seed);
-        }
+        let mut builder = builder(request, manifest.clone());
         if mode.is_cluster() {
             builder = builder.cluster(cluster(request).await?);
         }
@@ -149,6 +150,7 @@ impl<'a> Session<'a> {
             (builder.clone().build().await?, Progress::new(request.label.clone()));
         Ok(Self {
             request,
+            manifest,
             builder,
             pipeline,
             bare_loop: bare_loop.transpose()?,
@@ -160,7 +162,8 @@ impl<'a> Session<'a> {
 
     /// Whether each epoch reads files that must be dropped from the page cache first.
     fn epochs_are_cold(&self) -> bool {
-        self.request.options.cold && !self.request.mode.is_eager()
+        let mode = self.request.mode;
+        self.request.options.cold && (!mode.is_eager() || mode == Mode::EagerDisk)
     }
 
     async fn evict(&mut self) -> Result<()> {
@@ -172,11 +175,16 @@ impl<'a> Session<'a> {
 
     /// Replaces the pipeline by a freshly filled eager one.
     async fn fill(&mut self, limit: Option<u64>, facts: &mut Facts) -> Result<()> {
-        if self.pipeline.cache_bytes().is_some() {
+        if !facts.fills_s.is_empty() {
             self.pipeline = self.builder.clone().build().await?;
         }
         if self.request.options.cold {
             self.evict().await?;
+        }
+        if let Some(folder) =
+            self.request.disk.as_ref().filter(|_| self.request.mode == Mode::EagerDisk)
+        {
+            return self.fill_disk(folder.join("features"), facts).await;
         }
         let mut builder = self.builder.clone().eager();
         if let Some(limit) = limit {
@@ -187,6 +195,20 @@ impl<'a> Session<'a> {
         facts.fills_s.push(start.elapsed().as_secs_f64());
         facts.cache_bytes = eager.cache_bytes();
         self.pipeline = eager;
+        Ok(())
+    }
+
+    /// The fill is a whole job, synced to disk, and then opening what it wrote.
+    async fn fill_disk(&mut self, folder: PathBuf, facts: &mut Facts) -> Result<()> {
+        _ = std::fs::remove_dir_all(&folder);
+        let mut job = Job::over_rows(self.manifest.clone(), folder.clone());
+        job.features = Some(self.request.options.features.clone());
+        job.workers = Workers::Threads(Some(self.request.threads));
+        let start = Instant::now();
+        let summary = self.progress.during("writing the features", job.run(|_| ())).await?;
+        self.pipeline = builder(self.request, Manifest::open(folder)?).build().await?;
+        facts.fills_s.push(start.elapsed().as_secs_f64());
+        facts.disk_bytes = Some(summary.bytes);
         Ok(())
     }
 
@@ -294,13 +316,22 @@ impl<'a> Session<'a> {
     }
 }
 
+fn builder(request: &Request, manifest: Manifest) -> PipelineBuilder {
+    let Request { options, batch_size, threads, .. } = request;
+    let builder = Pipeline::builder(manifest)
+        .features(options.features.clone())
+        .batch_size(*batch_size)
+        .threads(*threads);
+    if options.shuffle { builder.shuffle(options.seed) } else { builder }
+}
+
 async fn cluster(request: &Request) -> Result<Cluster> {
     let options = &request.options;
     if options.cluster.is_empty() {
         let threads_each = request.threads.div_ceil(options.workers);
         return Ok(Cluster::spawn(&std::env::current_exe()?, options.workers, threads_each).await?);
     }
-    let cluster = Cluster::connect(&options.cluster, options.token.as_deref()).await?;
+    let cluster = options.connect().await?;
     cluster.reset_peak_memory().await?;
     Ok(cluster)
 }

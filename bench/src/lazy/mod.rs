@@ -11,7 +11,6 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use pipeline_operators::Cluster;
 use rayon::prelude::*;
 use tempfile::TempDir;
 
@@ -36,7 +35,7 @@ const CLIPS_PER_STEP: u64 = 256;
 pub async fn run(program: &Path, mut options: Options) -> Result<Record> {
     options.validate()?;
     if options.modes.iter().any(|mode| mode.is_cluster()) && !options.cluster.is_empty() {
-        Cluster::connect(&options.cluster, options.token.as_deref()).await?;
+        options.connect().await?;
     }
     let named_input = options.input.as_ref().map(|input| input.display().to_string());
     let generated = match options.input {
@@ -45,9 +44,22 @@ pub async fn run(program: &Path, mut options: Options) -> Result<Record> {
     };
     let reading = tokio::task::spawn_blocking({
         let options = options.clone();
-        move || options.manifest().map(|manifest| manifest.len() as u64)
+        move || {
+            options
+                .manifest()
+                .map(|manifest| (manifest.len() as u64, manifest.stored_features().cloned()))
+        }
     });
-    let rows = Progress::new("input".into()).during("reading", reading).await??;
+    let (rows, stored) = Progress::new("input".into()).during("reading", reading).await??;
+    if let Some(stored) = stored.filter(|_| !options.features_are_given) {
+        options.features = serde_json::from_value(stored)?;
+    }
+    let disk = options.modes.contains(&Mode::EagerDisk).then(|| {
+        let parent = options.disk_dir.clone().unwrap_or_else(std::env::temp_dir);
+        TempDir::with_prefix_in("pipeline-bench-", &parent)
+            .with_context(|| format!("can't make a folder in {}", parent.display()))
+    });
+    let disk = disk.transpose()?;
 
     let Options { epochs, shuffle, seed, cold, .. } = options;
     let workload = Workload {
@@ -76,6 +88,7 @@ pub async fn run(program: &Path, mut options: Options) -> Result<Record> {
             batch_size,
             label,
             generated: generated.as_ref().map(|folder| folder.path().into()),
+            disk: disk.as_ref().map(|folder| folder.path().into()),
             asked_at: SystemTime::now(),
         };
         let Measured { status, message, facts, fingerprints } =

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
-use pipeline_operators::{Columns, Features, Manifest};
+use pipeline_operators::{Cluster, Columns, Credentials, Features, Manifest};
 use serde::{Deserialize, Serialize};
 
 /// 16 GB of clips.
@@ -23,6 +23,8 @@ pub enum Mode {
     LazyCluster,
     /// The same decode function in a plain rayon loop, with no engine and no batches.
     BareLoop,
+    /// Decode once into a job's Parquet shards, then replay those.
+    EagerDisk,
 }
 
 impl Mode {
@@ -30,17 +32,18 @@ impl Mode {
     pub const PLACEMENTS: [Self; 4] =
         [Self::EagerLocal, Self::LazyLocal, Self::EagerCluster, Self::LazyCluster];
 
-    const NAMES: [(Self, &str); 5] = [
+    const NAMES: [(Self, &str); 6] = [
         (Self::EagerLocal, "eager_local"),
         (Self::LazyLocal, "lazy_local"),
         (Self::EagerCluster, "eager_cluster"),
         (Self::LazyCluster, "lazy_cluster"),
+        (Self::EagerDisk, "eager_disk"),
         (Self::BareLoop, "bare_loop"),
     ];
 
     /// Whether it replays a cache.
     pub fn is_eager(self) -> bool {
-        matches!(self, Self::EagerLocal | Self::EagerCluster)
+        matches!(self, Self::EagerLocal | Self::EagerCluster | Self::EagerDisk)
     }
 
     pub(super) fn is_cluster(self) -> bool {
@@ -79,6 +82,8 @@ pub struct Options {
     pub id_column: Option<String>,
     pub n_samples: Option<usize>,
     pub features: Features,
+    /// If not, an input that a job wrote brings its own.
+    pub features_are_given: bool,
     pub modes: Vec<Mode>,
     /// Empty means one for each core.
     pub threads: Vec<usize>,
@@ -92,6 +97,8 @@ pub struct Options {
     pub workers: usize,
     pub cluster: Vec<String>,
     pub token: Option<String>,
+    pub tls_ca: Option<PathBuf>,
+    pub disk_dir: Option<PathBuf>,
     pub explain: bool,
 }
 
@@ -107,6 +114,7 @@ impl Options {
             id_column: None,
             n_samples: None,
             features,
+            features_are_given: true,
             modes: Mode::PLACEMENTS.into(),
             threads: Vec::new(),
             batch_sizes: vec![32],
@@ -119,6 +127,8 @@ impl Options {
             workers: 2,
             cluster: Vec::new(),
             token: None,
+            tls_ca: None,
+            disk_dir: None,
             explain: false,
         }
     }
@@ -137,9 +147,14 @@ impl Options {
         columns.audio.clone_from(&self.audio_column);
         columns.text.clone_from(&self.text_column);
         columns.id.clone_from(&self.id_column);
-        let manifest =
-            Manifest::open_with(self.input.as_ref().context("there is no input")?, &columns)?;
-        Ok(manifest.head(self.n_samples.unwrap_or(usize::MAX)))
+        let input = self.input.as_ref().context("there is no input")?;
+        Ok(Manifest::open_head(input, &columns, self.n_samples.unwrap_or(usize::MAX))?)
+    }
+
+    pub(super) async fn connect(&self) -> Result<Cluster> {
+        let mut credentials = Credentials::default();
+        (credentials.token, credentials.authority) = (self.token.clone(), self.tls_ca.clone());
+        Ok(Cluster::connect_with(&self.cluster, &credentials).await?)
     }
 
     /// Threads, batch size and mode, in the table's order.

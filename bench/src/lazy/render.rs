@@ -14,6 +14,7 @@ pub fn render(record: &Record) -> String {
     let sections = [
         heading(record),
         rates_table(record),
+        disk_line(record),
         overhead_lines(record),
         time_table(record),
         placement_lines(record),
@@ -169,6 +170,13 @@ fn rates_table(record: &Record) -> String {
         ]
     };
     table(header, record.results.iter().map(row))
+}
+
+fn disk_line(record: &Record) -> String {
+    let size = record.results.iter().find_map(|outcome| outcome.facts.disk_bytes);
+    size.map_or(String::new(), |size| {
+        format!("eager_disk's features take {} on disk.", bytes(size))
+    })
 }
 
 fn overhead_lines(record: &Record) -> String {

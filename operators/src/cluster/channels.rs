@@ -1,6 +1,7 @@
 //! The client's connections to its workers.
 
 use std::collections::HashMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -11,12 +12,12 @@ use datafusion_distributed::{ChannelResolver, GetWorkerInfoRequest, WorkerChanne
 use tonic::body::Body;
 use tonic::codegen::http::header::AUTHORIZATION;
 use tonic::codegen::http::{HeaderValue, Request};
-use tonic::transport::Endpoint;
+use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 use tower::ServiceExt;
 use url::Url;
 
 use super::{PING_INTERVAL, PING_TIMEOUT, VERSION};
-use crate::error::{Error, Result, plain};
+use crate::error::{Error, LOST_WORKER, Result, plain};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
@@ -25,17 +26,52 @@ const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
 /// The default, 16 KB, costs a system call for each.
 const FRAME_BYTES: u32 = 1 << 20;
 
+/// What a client needs to reach its workers.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Credentials {
+    /// The secret that the workers were started with.
+    pub token: Option<String>,
+    /// A PEM file with the authority that signed `https://` workers' certificates.
+    /// With none, the system's authorities are trusted.
+    pub authority: Option<PathBuf>,
+}
+
+/// Why there is no connection.
+pub(crate) enum Unusable {
+    /// It may be there later.
+    Unreachable(Error),
+    /// Something is wrongly set up.
+    Refused(Error),
+}
+
+impl From<Error> for Unusable {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+impl From<Unusable> for Error {
+    fn from(unusable: Unusable) -> Self {
+        let (Unusable::Unreachable(error) | Unusable::Refused(error)) = unusable;
+        error
+    }
+}
+
 pub(super) fn parse_url(text: &str) -> Result<Url> {
     let full =
         if text.contains("://") { text.trim().into() } else { format!("http://{}", text.trim()) };
-    let is_plain =
-        |url: &Url| url.scheme() == "http" && url.path() == "/" && url.username().is_empty();
+    let is_plain = |url: &Url| {
+        ["http", "https"].contains(&url.scheme()) && url.path() == "/" && url.username().is_empty()
+    };
     let has_port = full
         .trim_end_matches('/')
         .rsplit_once(':')
         .is_some_and(|(_, port)| port.parse::<u16>().is_ok());
     Url::parse(&full).ok().filter(|url| is_plain(url) && has_port).ok_or_else(|| {
-        Error::Settings(format!("{text:?} is not a worker's address; write it as http://HOST:PORT"))
+        Error::Settings(format!(
+            "{text:?} is not a worker's address; write it as http://HOST:PORT or https://HOST:PORT"
+        ))
     })
 }
 
@@ -53,25 +89,56 @@ pub(super) fn bearer(token: &str) -> Result<HeaderValue> {
 pub(super) struct Channels(HashMap<Url, BoxCloneSyncChannel>);
 
 impl Channels {
-    pub(super) async fn connect(urls: &[Url], token: Option<&str>) -> Result<Self> {
-        let token = token.map(bearer).transpose()?;
+    pub(super) async fn connect(
+        urls: &[Url],
+        credentials: &Credentials,
+    ) -> std::result::Result<Self, Unusable> {
         let attempts = urls.iter().map(|url| async {
-            let attempt = tokio::time::timeout(CONNECT_TIMEOUT, connect(url, token.clone())).await;
-            let channel =
-                attempt.unwrap_or_else(|_| Err(format!("no answer in {CONNECT_TIMEOUT:?}")));
-            let failed = |cause| Error::Cluster(format!("worker {}: {cause}", address(url)));
-            channel.map(|channel| (url.clone(), channel)).map_err(failed)
+            let attempt = tokio::time::timeout(CONNECT_TIMEOUT, connect(url, credentials)).await;
+            let silent =
+                |_| Unusable::Unreachable(fault(url, format!("no answer in {CONNECT_TIMEOUT:?}")));
+            Ok::<_, Unusable>((url.clone(), attempt.map_err(silent)??))
         });
         Ok(Self(futures::future::try_join_all(attempts).await?.into_iter().collect()))
     }
 }
 
+fn fault(url: &Url, cause: impl std::fmt::Display) -> Error {
+    Error::Cluster(format!("worker {}: {cause}", address(url)))
+}
+
+pub(super) fn read_pem(path: &std::path::Path) -> Result<Vec<u8>> {
+    let fault =
+        |cause: &dyn std::fmt::Display| Error::Settings(format!("{}: {cause}", path.display()));
+    let pem = std::fs::read(path).map_err(|error| fault(&error))?;
+    let is_pem = String::from_utf8_lossy(&pem).contains("-----BEGIN ");
+    is_pem.then_some(pem).ok_or_else(|| fault(&"this is not a PEM file"))
+}
+
+fn endpoint(url: &Url, credentials: &Credentials) -> Result<Endpoint> {
+    let endpoint = Endpoint::from_shared(url.to_string());
+    let tls = match (url.scheme(), &credentials.authority) {
+        ("https", Some(path)) => {
+            ClientTlsConfig::new().ca_certificate(Certificate::from_pem(read_pem(path)?))
+        }
+        ("https", None) => ClientTlsConfig::new().with_native_roots(),
+        // Whoever names an authority doesn't want the token sent in the clear.
+        (_, Some(_)) => {
+            return Err(fault(url, "with a TLS authority, its address must start with https://"));
+        }
+        (_, None) => return endpoint.map_err(|error| fault(url, root_cause(&error))),
+    };
+    endpoint
+        .and_then(|endpoint| endpoint.tls_config(tls))
+        .map_err(|error| fault(url, root_cause(&error)))
+}
+
 async fn connect(
     url: &Url,
-    token: Option<HeaderValue>,
-) -> std::result::Result<BoxCloneSyncChannel, String> {
-    let channel = Endpoint::from_shared(url.to_string())
-        .map_err(|error| root_cause(&error))?
+    credentials: &Credentials,
+) -> std::result::Result<BoxCloneSyncChannel, Unusable> {
+    let token = credentials.token.as_deref().map(bearer).transpose()?;
+    let channel = endpoint(url, credentials)?
         .connect_timeout(CONNECT_TIMEOUT)
         .http2_keep_alive_interval(PING_INTERVAL)
         .keep_alive_timeout(PING_TIMEOUT)
@@ -80,20 +147,35 @@ async fn connect(
         .max_frame_size(FRAME_BYTES)
         .connect()
         .await
-        .map_err(|error| format!("can't connect: {}", root_cause(&error)))?;
+        .map_err(|error| match root_cause(&error) {
+            cause if cause.contains("certificate") => Unusable::Refused(fault(url, cause)),
+            cause if cause.contains("corrupt message") => {
+                Unusable::Refused(fault(url, "it doesn't speak TLS; use http://"))
+            }
+            cause => Unusable::Unreachable(fault(url, format!("can't connect: {cause}"))),
+        })?;
     let channel =
         BoxCloneSyncChannel::new(channel.map_request(move |mut request: Request<Body>| {
             request.headers_mut().extend(token.clone().map(|token| (AUTHORIZATION, token)));
             request
         }));
     let info = create_worker_client(channel.clone()).get_worker_info(GetWorkerInfoRequest {}).await;
-    match info.map_err(|error| plain(&error))?.version {
-        version if version == VERSION => Ok(channel),
-        version => Err(format!("it runs {version:?}, and this is {VERSION:?}")),
+    match info.map(|info| info.version).map_err(|error| plain(&error)) {
+        Ok(version) if version == VERSION => Ok(channel),
+        Ok(version) => Err(fault(
+            url,
+            format!("it runs {version:?}, and this is {VERSION:?}; they must be the same"),
+        )
+        .into()),
+        Err(cause) if cause == LOST_WORKER => Err(Unusable::Unreachable(fault(
+            url,
+            "it hung up; if it is a worker with TLS, use https://",
+        ))),
+        Err(cause) => Err(fault(url, cause).into()),
     }
 }
 
-fn root_cause(mut error: &dyn std::error::Error) -> String {
+pub(super) fn root_cause(mut error: &dyn std::error::Error) -> String {
     while let Some(source) = error.source() {
         error = source;
     }

@@ -8,23 +8,24 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use url::Url;
+use uuid::Uuid;
 
-use super::channels::parse_url;
+use super::channels::Credentials;
 use super::worker::WorkerOptions;
 use crate::error::{Error, Result};
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) struct Children(Vec<Child>);
+pub(crate) struct Children(Vec<Child>);
 
 impl Children {
-    pub(super) async fn start(
+    pub(crate) async fn start(
         program: &Path,
         workers: usize,
         threads: usize,
-        token: &str,
-    ) -> Result<(Self, Vec<Url>)> {
+    ) -> Result<(Self, Vec<String>, Credentials)> {
+        // Other users of this host can reach loopback too.
+        let token = Uuid::new_v4().to_string();
         let failed = |cause: &dyn std::fmt::Display| {
             Error::Cluster(format!("can't start `{} worker`: {cause}", program.display()))
         };
@@ -39,7 +40,7 @@ impl Children {
                     "--threads",
                     &threads.to_string(),
                 ])
-                .env(WorkerOptions::TOKEN_VARIABLE, token)
+                .env(WorkerOptions::TOKEN_VARIABLE, &token)
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
                 .spawn();
@@ -50,12 +51,14 @@ impl Children {
         // A worker's first line ends with its URL.
         let read_urls = tokio::task::spawn_blocking(|| {
             let url = |output| {
-                parse_url(BufReader::new(output).lines().next()?.ok()?.rsplit(' ').next()?).ok()
+                BufReader::new(output).lines().next()?.ok()?.rsplit(' ').next().map(String::from)
             };
             outputs.into_iter().map(url).collect::<Option<Vec<_>>>()
         });
         match tokio::time::timeout(START_TIMEOUT, read_urls).await {
-            Ok(Ok(Some(urls))) => Ok((children, urls)),
+            Ok(Ok(Some(urls))) => {
+                Ok((children, urls, Credentials { token: Some(token), authority: None }))
+            }
             _ => Err(failed(&"it gave no address")),
         }
     }

@@ -16,12 +16,23 @@ use serde_json::value::RawValue;
 use crate::nodes::cache::{CacheFill, CacheScan};
 use crate::nodes::control::Command;
 use crate::nodes::decode::Decode;
+use crate::nodes::info::AudioInfo;
+use crate::nodes::piece::PieceScan;
 use crate::nodes::scan::Scan;
+use crate::nodes::write::Write;
 use crate::nodes::{Node, Operator, Plan};
 
 /// The only nodes that a worker runs.
-pub(super) const WORKER_NODES: [&str; 5] =
-    [Scan::NAME, Decode::NAME, CacheFill::NAME, CacheScan::NAME, Command::NAME];
+pub(super) const WORKER_NODES: [&str; 8] = [
+    Scan::NAME,
+    Decode::NAME,
+    CacheFill::NAME,
+    CacheScan::NAME,
+    Command::NAME,
+    PieceScan::NAME,
+    AudioInfo::NAME,
+    Write::NAME,
+];
 
 #[derive(Debug)]
 pub(super) struct Codec;
@@ -37,6 +48,12 @@ impl PhysicalExtensionCodec for Codec {
             write(out, &node, &scan.schedule, Some(&scan.rows))
         } else if let Some(scan) = operator::<CacheScan>(&node) {
             write(out, &node, &scan.replay, Some(&RecordBatch::new_empty(node.schema())))
+        } else if let Some(scan) = operator::<PieceScan>(&node) {
+            write(out, &node, &scan.batch_size, Some(&scan.rows))
+        } else if let Some(info) = operator::<AudioInfo>(&node) {
+            write(out, &node, info, None)
+        } else if let Some(shard) = operator::<Write>(&node) {
+            write(out, &node, shard, None)
         } else if let Some(decode) = operator::<Decode>(&node) {
             write(out, &node, decode, None)
         } else if let Some(fill) = operator::<CacheFill>(&node) {
@@ -71,6 +88,12 @@ impl PhysicalExtensionCodec for Codec {
                 CacheScan { schema: rows()?.schema(), replay: parse(settings)? },
                 input,
             ),
+            PieceScan::NAME => Node::<PieceScan>::plan(
+                PieceScan { rows: rows()?, batch_size: parse(settings)? },
+                input,
+            ),
+            AudioInfo::NAME => Node::<AudioInfo>::plan(AudioInfo, input),
+            Write::NAME => Node::<Write>::plan(parse::<Write>(settings)?, input),
             Decode::NAME => Node::<Decode>::plan(parse::<Decode>(settings)?, input),
             CacheFill::NAME => Node::<CacheFill>::plan(parse::<CacheFill>(settings)?, input),
             Command::NAME => Node::<Command>::plan(parse::<Command>(settings)?, input),

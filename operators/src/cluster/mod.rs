@@ -13,21 +13,23 @@ use std::time::Duration;
 
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion_distributed::DistributedExt;
+use pipeline_datasets::storage::Storage;
 use url::Url;
-use uuid::Uuid;
 
 use self::channels::Channels;
-use self::children::Children;
+pub use self::channels::Credentials;
+pub(crate) use self::channels::Unusable;
+pub(crate) use self::children::Children;
 pub use self::worker::{Worker, WorkerOptions};
 use crate::error::{Error, Result};
 use crate::nodes::Node;
 use crate::nodes::control::Command;
 use crate::placement::Placement;
 use crate::runtime::Resources;
-use crate::runtime::files::Files;
 
 /// Plans are not a stable format, so a client and its workers must be the same release.
-const VERSION: &str = concat!("pipeline ", env!("CARGO_PKG_VERSION"));
+/// The last number goes up whenever a node's settings or replies change.
+const VERSION: &str = concat!("pipeline ", env!("CARGO_PKG_VERSION"), ", protocol 2");
 /// Each end pings the other, so that a hung or vanished host fails a query instead of hanging it.
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -50,9 +52,16 @@ impl Cluster {
     /// # Errors
     /// Names a worker that can't be reached, refuses the token or is another version.
     pub async fn connect(urls: &[impl AsRef<str>], token: Option<&str>) -> Result<Self> {
-        let urls =
-            urls.iter().map(|url| channels::parse_url(url.as_ref())).collect::<Result<_>>()?;
-        Self::open(urls, token, None).await
+        Self::connect_with(urls, &Credentials { token: token.map(String::from), authority: None })
+            .await
+    }
+
+    /// [`Cluster::connect`], for workers whose `https://` certificates need an authority of your own.
+    ///
+    /// # Errors
+    /// Also if a certificate is not valid.
+    pub async fn connect_with(urls: &[impl AsRef<str>], credentials: &Credentials) -> Result<Self> {
+        Ok(Self::open(urls, credentials, None).await?)
     }
 
     /// Starts `workers` copies of `program`, the `pipeline` command, on loopback.
@@ -61,10 +70,8 @@ impl Cluster {
     /// # Errors
     /// If a worker fails to start.
     pub async fn spawn(program: &Path, workers: usize, threads_each: usize) -> Result<Self> {
-        // Other users of this host can reach loopback too.
-        let token = Uuid::new_v4().to_string();
-        let (children, urls) = Children::start(program, workers, threads_each, &token).await?;
-        Self::open(urls, Some(&token), Some(children)).await
+        let (children, urls, credentials) = Children::start(program, workers, threads_each).await?;
+        Ok(Self::open(&urls, &credentials, Some(children)).await?)
     }
 
     /// Makes each worker's present memory its peak, so that earlier jobs don't count toward it.
@@ -73,7 +80,7 @@ impl Cluster {
     /// If a worker fails.
     pub async fn reset_peak_memory(&self) -> Result<()> {
         let placement =
-            Placement::new(Some(self.clone()), Resources::new(Some(1), Files::default())?);
+            Placement::new(Some(self.clone()), Resources::new(Some(1), Storage::default())?);
         let reset = async {
             placement
                 .ask::<()>(Node::<Command>::plan(Command::ResetPeakMemory, None)?)
@@ -84,14 +91,16 @@ impl Cluster {
         reset.await.map(drop).map_err(Error::from_engine)
     }
 
-    async fn open(
-        mut tasks: Vec<Url>,
-        token: Option<&str>,
+    pub(crate) async fn open(
+        urls: &[impl AsRef<str>],
+        credentials: &Credentials,
         children: Option<Children>,
-    ) -> Result<Self> {
-        let channels = Channels::connect(&tasks, token).await?;
+    ) -> std::result::Result<Self, Unusable> {
+        let tasks = urls.iter().map(|url| channels::parse_url(url.as_ref()));
+        let mut tasks = tasks.collect::<Result<Vec<_>>>()?;
+        let channels = Channels::connect(&tasks, credentials).await?;
         match &tasks[..] {
-            [] => return Err(Error::Settings("a cluster needs at least one worker".into())),
+            [] => return Err(Error::Settings("a cluster needs at least one worker".into()).into()),
             // The planner would run a stage of one task on the client.
             [only] => tasks.push(only.clone()),
             _ => {}

@@ -12,19 +12,19 @@ use datafusion_distributed::{
     DistributedExt, DistributedTaskContext, WorkerPlanRewriteEvent, WorkerPlanRewriteEventResponse,
     WorkerQueryContext,
 };
+use pipeline_datasets::storage::Storage;
 use tokio::net::TcpListener;
 use tonic::codegen::InterceptedService;
 use tonic::codegen::http::HeaderValue;
-use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
+use tonic::transport::{Identity, Server, ServerTlsConfig};
 use tonic::{Request, Status};
 
-use super::channels::bearer;
+use super::channels::{bearer, read_pem, root_cause};
 use super::codec::{Codec, WORKER_NODES};
 use super::{PING_INTERVAL, PING_TIMEOUT, VERSION};
 use crate::error::{Error, Result};
 use crate::runtime::Resources;
-use crate::runtime::files::Files;
 use crate::schedule::Share;
 
 /// How a [`Worker`] runs, and for whom.
@@ -35,8 +35,11 @@ pub struct WorkerOptions {
     pub threads: Option<usize>,
     /// A secret that clients must present. Required off loopback.
     pub token: Option<String>,
-    /// The only folders that it reads, if any are given. Required off loopback.
+    /// The only folders and `s3://` prefixes that it reads and writes, if any are given.
+    /// Required off loopback.
     pub allowed_paths: Vec<PathBuf>,
+    /// PEM files with its certificate chain and its private key, to serve TLS.
+    pub tls: Option<(PathBuf, PathBuf)>,
 }
 
 impl WorkerOptions {
@@ -44,12 +47,14 @@ impl WorkerOptions {
     pub const TOKEN_VARIABLE: &str = "PIPELINE_TOKEN";
 }
 
-/// A bound worker, which reads and decodes files for the clients that reach it.
+/// A bound worker, which reads, decodes and writes files for the clients that reach it.
 pub struct Worker {
     listener: TcpListener,
     address: SocketAddr,
     token: Option<HeaderValue>,
     resources: Arc<Resources>,
+    server: Server,
+    has_tls: bool,
 }
 
 impl Worker {
@@ -62,21 +67,36 @@ impl Worker {
             && (options.token.is_none() || options.allowed_paths.is_empty())
         {
             return Err(Error::Settings(format!(
-                "a worker reads files for whoever reaches it, so on {address} it needs a secret in {} and at least one --allow-path",
+                "a worker reads and writes files for whoever reaches it, so on {address} it needs a secret in {} and at least one --allow-path",
                 WorkerOptions::TOKEN_VARIABLE
             )));
         }
-        let files = Files::under(&options.allowed_paths).map_err(Error::Settings)?;
-        let resources = Resources::new(options.threads, files)?;
+        let storage = Storage::under(&options.allowed_paths).map_err(Error::Settings)?;
+        let resources = Resources::new(options.threads, storage)?;
+        let mut server = Server::builder()
+            .http2_keepalive_interval(Some(PING_INTERVAL))
+            .http2_keepalive_timeout(Some(PING_TIMEOUT));
+        if let Some((certificate, key)) = &options.tls {
+            let identity = Identity::from_pem(read_pem(certificate)?, read_pem(key)?);
+            server =
+                server.tls_config(ServerTlsConfig::new().identity(identity)).map_err(|error| {
+                    let (certificate, key) = (certificate.display(), key.display());
+                    Error::Settings(format!(
+                        "{certificate} and {key} are not a certificate and its key: {}",
+                        root_cause(&error)
+                    ))
+                })?;
+        }
         let token = options.token.as_deref().map(bearer).transpose()?;
         let failed = |error| Error::Cluster(format!("can't listen on {address}: {error}"));
         let listener = TcpListener::bind(address).await.map_err(failed)?;
-        Ok(Self { address: listener.local_addr().map_err(failed)?, listener, token, resources })
+        let (address, has_tls) = (listener.local_addr().map_err(failed)?, options.tls.is_some());
+        Ok(Self { address, listener, token, resources, server, has_tls })
     }
 
     /// Where clients reach it.
     pub fn url(&self) -> String {
-        format!("http://{}", self.address)
+        format!("http{}://{}", if self.has_tls { "s" } else { "" }, self.address)
     }
 
     /// Serves until the future is dropped.
@@ -84,16 +104,14 @@ impl Worker {
     /// # Errors
     /// If the listener fails.
     pub async fn serve(self) -> Result<()> {
-        let Self { listener, token, resources, .. } = self;
+        let Self { listener, token, resources, server, .. } = self;
         let sessions = move |query| std::future::ready(Ok(session(query, Arc::clone(&resources))));
         let service =
             datafusion_distributed::Worker::from_session_builder(sessions).with_version(VERSION);
         let service = InterceptedService::new(service.into_worker_server(), move |request| {
             authorize(request, token.as_ref())
         });
-        Server::builder()
-            .http2_keepalive_interval(Some(PING_INTERVAL))
-            .http2_keepalive_timeout(Some(PING_TIMEOUT))
+        server
             .serve_with_incoming(service, TcpIncoming::from(listener).with_nodelay(Some(true)))
             .await
             .map_err(|error| Error::Cluster(error.to_string()))

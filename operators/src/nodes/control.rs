@@ -13,6 +13,7 @@ use datafusion::error::Result;
 use datafusion::physical_plan::execution_plan::EvaluationType;
 use futures::{StreamExt, TryStreamExt, stream};
 use pipeline_datasets::column;
+use pipeline_datasets::storage::is_s3;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -108,9 +109,10 @@ impl Operator for Command {
 
 async fn evict(resources: Arc<Resources>, rows: RecordBatch) -> Result<()> {
     let task = SpawnedTask::spawn_blocking(move || {
-        let paths = rows[column::PATH].as_string::<i64>().iter().flatten();
+        let paths =
+            rows[column::PATH].as_string::<i64>().iter().flatten().filter(|path| !is_s3(path));
         // A file that can't be opened will fail its row when it is read.
-        paths.filter_map(|path| resources.files.open(path).ok()).try_for_each(|file| file.evict())
+        paths.filter_map(|path| resources.storage.open(path).ok()).try_for_each(|file| file.evict())
     });
     Ok(task.join().await.map_err(|error| exec_datafusion_err!("{error}"))??)
 }

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::decode_job;
 use super::decode_row::DecodeContext;
+use super::row_source::FileCounts;
 use super::{BatchStream, Operator, Run, required_input};
 use crate::layout::{LENGTH, Layout, NUM_SAMPLES, SAMPLE_RATE, features_field};
 use crate::report::metric;
@@ -43,9 +44,7 @@ impl Operator for Decode {
         let context = Arc::new(DecodeContext {
             layout: self.layout.clone(),
             backlog: Backlog::new(limits.bytes / 2, run.resources.threads()),
-            files_read: run.metric().counter("files_read", 0),
-            bytes_read: run.metric().counter("bytes_read", 0),
-            failed_rows: run.metric().counter("failed_rows", 0),
+            counts: FileCounts::new(&run),
             read_time: run.time(metric::READ),
             read_wall_time: run.time(metric::READ_WALL),
             decode_time: run.time(metric::DECODE),

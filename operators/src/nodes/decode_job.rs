@@ -18,9 +18,10 @@ use arrow::array::{ArrayRef, LargeStringArray, RecordBatch, UInt32Array, UInt64A
 use datafusion::error::Result;
 use parking_lot::Mutex;
 use pipeline_datasets::column;
+use pipeline_datasets::output::table::MAX_ROW_BYTES;
 
 use super::decode_row::{DecodeContext, RowState, Rows};
-use crate::layout::{FeatureColumn, Slot};
+use crate::layout::{Destination, FeatureColumn, Slot};
 use crate::runtime::timing::Stopwatch;
 use crate::runtime::window::Ticket;
 
@@ -30,33 +31,79 @@ const SLOW_READ: Duration = Duration::from_micros(200);
 const EXTRA_READERS: usize = 7;
 /// Less audio than this is decoded sooner than it is handed to another thread.
 const TASK_FRAMES: usize = 400;
+/// A batch for a table is made in parts, each from about this much of files, and of features.
+const PART_FILE_BYTES: usize = 32 << 20;
+const PART_FEATURE_BYTES: usize = 128 << 20;
 
 pub(super) fn run(context: &DecodeContext, input: &RecordBatch, mut ticket: Ticket) {
     let cancelled = ticket.cancelled();
     let rows = Rows::new(context, input, &cancelled);
     let mut states: Vec<RowState> = (0..input.num_rows()).map(|_| RowState::Unread).collect();
-    read(&rows, &mut states);
-    if !cancelled.load(Ordering::Relaxed) {
-        let batch = write(&rows, &mut states, &mut ticket)
-            .and_then(|features| columns(context, input, &states, features));
-        ticket.finish(batch);
+    let (mut start, mut read_until) = (0, 0);
+    loop {
+        if start == read_until {
+            read_until += read(&rows, &mut states[start..], start);
+        }
+        if cancelled.load(Ordering::Relaxed) {
+            return;
+        }
+        let len = part_len(&rows, &mut states[start..read_until], start);
+        let part = &mut states[start..start + len];
+        let features = rows.source.check().and_then(|()| write(&rows, part, start, &mut ticket));
+        let batch = rows.source.check().and(features);
+        let batch =
+            batch.and_then(|features| columns(context, &input.slice(start, len), part, features));
+        start += len;
+        match batch {
+            Ok(batch) if start < states.len() => ticket.hand_over(batch),
+            last => return ticket.finish(last),
+        }
     }
 }
 
-/// Leaves every row with a known length, or failed.
-fn read(rows: &Rows<'_>, states: &mut [RowState]) {
-    let context = rows.context;
-    let unread = Mutex::new(states.iter_mut().enumerate());
+/// How many of the rows that have been read go into the next part.
+fn part_len(rows: &Rows<'_>, states: &mut [RowState], first_row: usize) -> usize {
+    let layout = &rows.context.layout;
+    if layout.destination != Destination::Table {
+        return states.len();
+    }
+    let (mut len, mut total) = (0, 0);
+    while len < states.len() && total < PART_FEATURE_BYTES {
+        match states[len].frames() * layout.features.dim() * size_of::<f32>() {
+            bytes @ ..=MAX_ROW_BYTES => total += bytes,
+            _ => {
+                let cause =
+                    format!("its features are over the limit of {} MiB", MAX_ROW_BYTES >> 20);
+                states[len] = rows.failure(first_row + len, cause);
+            }
+        }
+        len += 1;
+    }
+    len
+}
+
+/// Leaves the first so many rows with a known length, or failed. Only a table's stops early.
+fn read(rows: &Rows<'_>, states: &mut [RowState], first_row: usize) -> usize {
+    let (context, count) = (rows.context, states.len());
+    let unread = Mutex::new((first_row..first_row + count).zip(states));
+    rows.fetched_bytes.store(0, Ordering::Relaxed);
+    let next = || {
+        let mut unread = unread.lock();
+        let is_enough = context.layout.destination == Destination::Table
+            && count - unread.len() >= context.resources.threads()
+            && rows.fetched_bytes.load(Ordering::Relaxed) >= PART_FILE_BYTES;
+        if is_enough || rows.is_cancelled() { None } else { unread.next() }
+    };
 
     context.resources.pool.in_place_scope(|pool| {
         // Reads until `should_stop`, which is told how long each read took.
         let read_rows = |should_stop: &mut dyn FnMut(Duration) -> bool| {
             let stopwatch = Stopwatch::start();
-            while let Some((row, state)) = { unread.lock().next() }.filter(|_| !rows.is_cancelled())
-            {
+            while let Some((row, state)) = next() {
                 let start = Instant::now();
                 *state = rows.fetch(row);
-                let is_last = should_stop(start.elapsed());
+                // Objects are requested ahead, so more readers would only wait too.
+                let is_last = !rows.source.is_requested_ahead(row) && should_stop(start.elapsed());
                 if matches!(state, RowState::Undecoded { .. }) {
                     pool.spawn(move |_| rows.timed(|clock| rows.decode(row, state, clock)));
                 }
@@ -70,7 +117,7 @@ fn read(rows: &Rows<'_>, states: &mut [RowState]) {
         let mut was_slow = false;
         read_rows(&mut |took| std::mem::replace(&mut was_slow, took > SLOW_READ) && was_slow);
         let left = unread.lock().len();
-        if left > 0 {
+        if left > 0 && was_slow {
             std::thread::scope(|readers| {
                 for _ in 0..EXTRA_READERS.min(left - 1) {
                     // If no thread can be had, the others do its part.
@@ -81,9 +128,15 @@ fn read(rows: &Rows<'_>, states: &mut [RowState]) {
             });
         }
     });
+    count - unread.into_inner().len()
 }
 
-fn write(rows: &Rows<'_>, states: &mut [RowState], ticket: &mut Ticket) -> Result<ArrayRef> {
+fn write(
+    rows: &Rows<'_>,
+    states: &mut [RowState],
+    first_row: usize,
+    ticket: &mut Ticket,
+) -> Result<ArrayRef> {
     let DecodeContext { layout, resources, .. } = rows.context;
     let lengths: Vec<usize> = states.iter().map(RowState::frames).collect();
     let frames: usize = lengths.iter().sum();
@@ -92,9 +145,9 @@ fn write(rows: &Rows<'_>, states: &mut [RowState], ticket: &mut Ticket) -> Resul
     ticket.measure(held_bytes + features.bytes());
 
     let rows_per_task = (states.len() * TASK_FRAMES).div_ceil(frames.max(1));
-    let work = states.iter_mut().zip(features.slots()).enumerate();
-    let (mut to_decode, mut to_copy): (Vec<_>, Vec<_>) =
-        work.partition(|(_, (state, _))| matches!(state, RowState::Sized { .. }));
+    let work = (first_row..).zip(states.iter_mut().zip(features.slots()));
+    let (mut to_decode, mut to_copy): (Vec<_>, Vec<_>) = work
+        .partition(|(_, (state, _))| matches!(state, RowState::Sized { .. } | RowState::Stored(_)));
     let write_rows = |work: &mut [(usize, (&mut RowState, Slot<'_>))]| {
         rows.timed(|clock| {
             work.iter_mut().for_each(|(row, (state, slot))| rows.write(*row, state, slot, clock))

@@ -4,15 +4,16 @@ use std::cell::RefCell;
 use std::fmt::Display;
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use arrow::array::{Array, AsArray, Float64Array, LargeStringArray, RecordBatch, UInt64Array};
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use datafusion::physical_plan::metrics::{Count, Time};
-use pipeline_audio::{Clip, Decoder, Request, Span};
-use pipeline_datasets::column;
+use datafusion::physical_plan::metrics::Time;
+use pipeline_audio::{Clip, Decoder, Request};
+use pipeline_datasets::storage::Reader;
 
+use super::row_source::{FileCounts, RowSource, Stored};
 use crate::layout::{Layout, Slot};
 use crate::runtime::Resources;
 use crate::runtime::backlog::{Backlog, Place};
@@ -25,6 +26,8 @@ const WORTH_REOPENING: usize = 64 << 10;
 const WORTH_HOLDING: usize = 1 << 20;
 /// Enough for a WAV header, unless it is long with tags.
 const HEAD_BYTES: usize = 512;
+/// Most clips come whole in the first request for an object.
+const FIRST_REQUEST_BYTES: u64 = 1 << 20;
 
 thread_local! {
     static DECODER: RefCell<Decoder> = RefCell::default();
@@ -36,9 +39,7 @@ pub(super) struct DecodeContext {
     pub(super) schema: SchemaRef,
     pub(super) resources: Arc<Resources>,
     pub(super) backlog: Arc<Backlog>,
-    pub(super) files_read: Count,
-    pub(super) bytes_read: Count,
-    pub(super) failed_rows: Count,
+    pub(super) counts: FileCounts,
     pub(super) read_time: Time,
     pub(super) read_wall_time: Time,
     pub(super) decode_time: Time,
@@ -54,6 +55,12 @@ pub(super) struct Measures {
     pub(super) num_samples: usize,
 }
 
+impl From<Stored> for Measures {
+    fn from(Stored { frames, sample_rate, num_samples, .. }: Stored) -> Self {
+        Self { frames, sample_rate, num_samples }
+    }
+}
+
 pub(super) enum RowState {
     Unread,
     /// Only decoding will tell its length.
@@ -66,6 +73,8 @@ pub(super) enum RowState {
         frames: usize,
         bytes: Option<Pooled<u8>>,
     },
+    /// Its features wait in a local shard.
+    Stored(Stored),
     Decoded(Pooled<f32>, Measures),
     Written(Measures),
     Failed(String),
@@ -74,7 +83,7 @@ pub(super) enum RowState {
 impl RowState {
     pub(super) fn frames(&self) -> usize {
         match self {
-            Self::Sized { frames, .. } => *frames,
+            Self::Sized { frames, .. } | Self::Stored(Stored { frames, .. }) => *frames,
             Self::Decoded(_, measures) | Self::Written(measures) => measures.frames,
             Self::Unread | Self::Undecoded { .. } | Self::Failed(_) => 0,
         }
@@ -102,11 +111,9 @@ pub(super) struct StageClock {
 pub(super) struct Rows<'a> {
     pub(super) context: &'a DecodeContext,
     cancelled: &'a AtomicBool,
-    paths: &'a LargeStringArray,
-    errors: &'a LargeStringArray,
-    lines: &'a UInt64Array,
-    offsets: &'a Float64Array,
-    durations: &'a Float64Array,
+    pub(super) source: RowSource<'a>,
+    /// The size of the files fetched so far.
+    pub(super) fetched_bytes: AtomicUsize,
 }
 
 impl<'a> Rows<'a> {
@@ -115,50 +122,66 @@ impl<'a> Rows<'a> {
         input: &'a RecordBatch,
         cancelled: &'a AtomicBool,
     ) -> Self {
-        Self {
-            context,
-            cancelled,
-            paths: input[column::PATH].as_string(),
-            errors: input[column::ERROR].as_string(),
-            lines: input[column::LINE].as_primitive(),
-            offsets: input[column::OFFSET].as_primitive(),
-            durations: input[column::DURATION].as_primitive(),
-        }
+        let source =
+            RowSource::new(input, &context.resources.storage, &context.counts, FIRST_REQUEST_BYTES);
+        Self { context, cancelled, source, fetched_bytes: AtomicUsize::new(0) }
     }
 
     pub(super) fn is_cancelled(&self) -> bool {
-        self.cancelled.load(Ordering::Relaxed)
+        self.cancelled.load(Ordering::Relaxed) || self.source.has_outage()
     }
 
     /// Does the row's waiting for storage.
     pub(super) fn fetch(&self, row: usize) -> RowState {
-        if self.errors.is_valid(row) {
-            return self.failure(row, self.errors.value(row));
-        }
-        self.try_fetch(row).unwrap_or_else(|error| self.failure(row, error))
+        let fetched = match (self.source.error(row), self.source.stored(row)) {
+            (Some(error), _) => return self.failure(row, error),
+            (None, Some(stored)) => self.fetch_stored(row, stored),
+            (None, None) => self.fetch_audio(row),
+        };
+        fetched.unwrap_or_else(|error| self.failure(row, self.source.explain(row, error)))
     }
 
-    fn try_fetch(&self, row: usize) -> io::Result<RowState> {
-        let (resources, request) = (&self.context.resources, self.request(row));
-        let file = resources.files.open(self.paths.value(row))?;
-        self.context.files_read.add(1);
-        self.context.bytes_read.add(file.len());
+    fn fetch_stored(&self, row: usize, stored: Stored) -> io::Result<RowState> {
+        if !self.source.is_remote(row) {
+            return Ok(RowState::Stored(stored));
+        }
+        let mut values = self
+            .context
+            .resources
+            .row_buffers
+            .take(stored.frames * self.context.layout.features.dim())?;
+        self.fetched_bytes.fetch_add(size_of_val(&values[..]), Ordering::Relaxed);
+        self.source.read_stored(row, stored, &mut values)?;
+        Ok(RowState::Decoded(values, stored.into()))
+    }
+
+    fn fetch_audio(&self, row: usize) -> io::Result<RowState> {
+        let (file, request) = (self.source.open(row)?, self.request(row));
+        let len = file.size() as usize;
+        self.context.counts.files_read.add(1);
+        self.context.counts.bytes_read.add(len);
+        self.fetched_bytes.fetch_add(len, Ordering::Relaxed);
         // Copying from the page cache is CPU work, and is cheapest on the thread that then decodes.
         let mut head = [0; HEAD_BYTES];
-        if file.len() > WORTH_REOPENING
+        if len > WORTH_REOPENING
             && file.read_head_if_cached(&mut head)
-            && let Some(frames) = request.known_frames(&head, file.len())
+            && let Some(frames) = request.known_frames(&head, len)
         {
             return Ok(RowState::Sized { frames, bytes: None });
         }
-        let place = self.context.backlog.enter(file.len());
-        let bytes = file.read(&resources.file_buffers)?;
+        let place = self.context.backlog.enter(len);
+        let bytes = self.read(&file)?;
         Ok(match request.known_frames(&bytes, bytes.len()) {
             Some(frames) if bytes.len() <= WORTH_HOLDING => {
                 RowState::Sized { frames, bytes: Some(bytes) }
             }
             _ => RowState::Undecoded { bytes, _place: place },
         })
+    }
+
+    fn read(&self, file: &Reader) -> io::Result<Pooled<u8>> {
+        let mut bytes = self.context.resources.file_buffers.take(file.size() as usize)?;
+        file.read_at(&mut bytes, 0).map(|()| bytes)
     }
 
     /// Decodes a row whose place in the batch is not yet known.
@@ -189,6 +212,12 @@ impl<'a> Rows<'a> {
             RowState::Sized { frames, bytes } => {
                 self.decode_into(row, bytes.take(), *frames, slot, clock)
             }
+            RowState::Stored(stored) => {
+                let start = Instant::now();
+                let read = self.source.read_stored(row, *stored, slot.frames());
+                clock.read += start.elapsed();
+                read.map(|()| (*stored).into()).map_err(|error| self.source.explain(row, error))
+            }
             RowState::Decoded(values, measures) => {
                 slot.frames().copy_from_slice(values);
                 Ok(*measures)
@@ -214,13 +243,10 @@ impl<'a> Rows<'a> {
             Some(bytes) => bytes,
             None if self.is_cancelled() => return Err("cancelled".into()),
             None => {
-                let (resources, start) = (&self.context.resources, Instant::now());
-                let read = resources
-                    .files
-                    .open(self.paths.value(row))
-                    .and_then(|file| file.read(&resources.file_buffers));
+                let start = Instant::now();
+                let read = self.source.open(row).and_then(|file| self.read(&file));
                 clock.read += start.elapsed();
-                read.map_err(|error| error.to_string())?
+                read.map_err(|error| self.source.explain(row, error))?
             }
         };
         let write = |clip: &mut Clip<'_>| {
@@ -274,20 +300,13 @@ impl<'a> Rows<'a> {
     }
 
     fn request(&self, row: usize) -> Request<'a> {
-        let seconds = |column: &Float64Array| column.is_valid(row).then(|| column.value(row));
         let mut request = Request::new(&self.context.layout.features);
-        request.span = Span {
-            offset: seconds(self.offsets).unwrap_or(0.0),
-            duration: seconds(self.durations),
-        };
+        request.span = self.source.span(row);
         request.cancelled = Some(self.cancelled);
         request
     }
 
-    fn failure(&self, row: usize, cause: impl Display) -> RowState {
-        let line = self.lines.is_valid(row).then(|| format!("line {}: ", self.lines.value(row)));
-        let path = self.paths.is_valid(row).then(|| format!("{}: ", self.paths.value(row)));
-        self.context.failed_rows.add(1);
-        RowState::Failed(format!("{}{}{cause}", line.unwrap_or_default(), path.unwrap_or_default()))
+    pub(super) fn failure(&self, row: usize, cause: impl Display) -> RowState {
+        RowState::Failed(self.source.failure(row, cause))
     }
 }

@@ -7,7 +7,11 @@ pub(crate) mod decode;
 mod decode_job;
 mod decode_row;
 pub(crate) mod gather;
+pub(crate) mod info;
+pub(crate) mod piece;
+mod row_source;
 pub(crate) mod scan;
+pub(crate) mod write;
 
 use std::fmt;
 use std::sync::Arc;
@@ -27,7 +31,8 @@ use datafusion::physical_plan::stream::{
     RecordBatchReceiverStreamBuilder, RecordBatchStreamAdapter,
 };
 use datafusion::physical_plan::{
-    DisplayAs, DisplayFormatType, ExecutionPlan, Partitioning, PlanProperties,
+    DisplayAs, DisplayFormatType, Distribution, ExecutionPlan, InputDistributionRequirements,
+    Partitioning, PlanProperties,
 };
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
@@ -51,6 +56,12 @@ pub(crate) trait Operator: fmt::Debug + fmt::Display + Send + Sync + 'static {
     const NAME: &'static str;
     /// `Eager` if it works ahead of its consumer.
     const EVALUATION: EvaluationType = EvaluationType::Eager;
+    /// Whether it only adds columns, and so keeps any order. Its input is then made one partition.
+    const ADDS_COLUMNS: bool = false;
+
+    fn name(&self) -> &'static str {
+        Self::NAME
+    }
 
     fn schema(&self, input: Option<SchemaRef>) -> Result<SchemaRef>;
 
@@ -98,6 +109,16 @@ impl Run {
         self.inputs.drain(..).zip(workers).map(start).collect()
     }
 
+    /// Runs `operator` over `input` as a part of this node, whose metrics it adds to.
+    pub(crate) fn nest<O: Operator>(
+        self,
+        operator: O,
+        input: SendableRecordBatchStream,
+    ) -> Result<BatchStream> {
+        let schema = operator.schema(Some(input.schema()))?;
+        Arc::new(operator).execute(Self { schema, inputs: vec![input], ..self })
+    }
+
     pub(crate) fn metric(&self) -> MetricBuilder<'_> {
         MetricBuilder::new(&self.metrics)
     }
@@ -115,7 +136,7 @@ impl Run {
     }
 }
 
-fn required_input(schema: Option<SchemaRef>) -> Result<SchemaRef> {
+pub(crate) fn required_input(schema: Option<SchemaRef>) -> Result<SchemaRef> {
     schema.ok_or_else(|| internal_datafusion_err!("this node needs an input"))
 }
 
@@ -131,8 +152,13 @@ impl<O: Operator> Node<O> {
     pub(crate) fn plan(operator: impl Into<Arc<O>>, input: Option<Plan>) -> Result<Plan> {
         let operator = operator.into();
         let schema = operator.schema(input.as_ref().map(|input| input.schema()))?;
+        let mut equivalences = EquivalenceProperties::new(schema);
+        if let Some(input) = input.as_ref().filter(|_| O::ADDS_COLUMNS) {
+            equivalences =
+                equivalences.extend(input.properties().equivalence_properties().clone())?;
+        }
         let properties = PlanProperties::new(
-            EquivalenceProperties::new(schema),
+            equivalences,
             Partitioning::UnknownPartitioning(1),
             EmissionType::Incremental,
             Boundedness::Bounded,
@@ -144,13 +170,13 @@ impl<O: Operator> Node<O> {
 
 impl<O: Operator> DisplayAs for Node<O> {
     fn fmt_as(&self, _: DisplayFormatType, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", O::NAME, self.operator)
+        write!(f, "{}: {}", self.name(), self.operator)
     }
 }
 
 impl<O: Operator> ExecutionPlan for Node<O> {
     fn name(&self) -> &str {
-        O::NAME
+        self.operator.name()
     }
 
     fn properties(&self) -> &Arc<PlanProperties> {
@@ -164,8 +190,16 @@ impl<O: Operator> ExecutionPlan for Node<O> {
     fn maintains_input_order(&self) -> Vec<bool> {
         self.input
             .iter()
-            .map(|input| input.properties().partitioning.partition_count() == 1)
+            .map(|input| O::ADDS_COLUMNS || input.properties().partitioning.partition_count() == 1)
             .collect()
+    }
+
+    fn input_distribution_requirements(&self) -> InputDistributionRequirements {
+        let needed = match O::ADDS_COLUMNS {
+            true => Distribution::SinglePartition,
+            false => Distribution::UnspecifiedDistribution,
+        };
+        InputDistributionRequirements::new(self.input.iter().map(|_| needed.clone()).collect())
     }
 
     /// A round robin below the node would scramble the order.
@@ -203,7 +237,7 @@ impl<O: Operator> ExecutionPlan for Node<O> {
             Run { schema: self.schema(), resources, share, inputs, metrics: self.metrics.clone() };
         let labelled = run
             .metric()
-            .with_new_label(NODE_LABEL, O::NAME)
+            .with_new_label(NODE_LABEL, self.operator.name())
             .with_new_label(PROCESS_LABEL, process::name());
         let rows = labelled.output_rows(0);
         let batches = Arc::clone(&self.operator)

@@ -2,8 +2,8 @@
 
 pub(crate) mod backlog;
 pub(crate) mod buffers;
-pub(crate) mod files;
 pub(crate) mod process;
+pub(crate) mod threads;
 pub(crate) mod timing;
 pub(crate) mod window;
 
@@ -12,16 +12,16 @@ use std::num::NonZero;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
+use pipeline_datasets::storage::Storage;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use self::buffers::Pool;
-use self::files::Files;
 use crate::error::{Error, Result};
 use crate::nodes::cache::{Cache, CacheKey};
 
 const MAX_THREADS: usize = 1024;
 /// About one batch of 32 ten-second clips for each thread, with what it is made from.
-const PREFETCH_BYTES_PER_THREAD: usize = 24 << 20;
+pub(crate) const PREFETCH_BYTES_PER_THREAD: usize = 24 << 20;
 
 /// Shared by all the plans of one pipeline, or of one worker, as a session extension.
 pub(crate) struct Resources {
@@ -29,13 +29,13 @@ pub(crate) struct Resources {
     pub(crate) file_buffers: Arc<Pool<u8>>,
     pub(crate) row_buffers: Arc<Pool<f32>>,
     pub(crate) batch_buffers: Arc<Pool<f32>>,
-    pub(crate) files: Files,
+    pub(crate) storage: Storage,
     pub(crate) caches: Mutex<HashMap<CacheKey, Arc<OnceLock<Cache>>>>,
 }
 
 impl Resources {
     /// With no `threads`, there is one for each core.
-    pub(crate) fn new(threads: Option<usize>, files: Files) -> Result<Arc<Self>> {
+    pub(crate) fn new(threads: Option<usize>, storage: Storage) -> Result<Arc<Self>> {
         let threads =
             threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
         if !(1..=MAX_THREADS).contains(&threads) {
@@ -56,7 +56,7 @@ impl Resources {
             file_buffers: Pool::new(kept),
             row_buffers: Pool::new(kept),
             batch_buffers: Pool::new(2 * kept),
-            files,
+            storage,
             caches: Mutex::default(),
         }))
     }

@@ -100,7 +100,17 @@ impl Drop for Lease {
 /// A job's place in the order. Dropping it unfinished fails the stream.
 pub(crate) struct Ticket {
     lease: Lease,
-    reply: oneshot::Sender<(Result<RecordBatch>, Lease)>,
+    reply: oneshot::Sender<Reply>,
+}
+
+enum Reply {
+    Last(Result<RecordBatch>, Lease),
+    /// More will come through `rest`, once `_taken` is dropped.
+    Part {
+        batch: RecordBatch,
+        rest: oneshot::Receiver<Reply>,
+        _taken: oneshot::Sender<()>,
+    },
 }
 
 impl Ticket {
@@ -126,8 +136,15 @@ impl Ticket {
         self.lease.window.update(|usage| usage.bytes -= bytes);
     }
 
+    /// Delivers part of the result, and blocks until the consumer has taken it.
+    pub(crate) fn hand_over(&mut self, batch: RecordBatch) {
+        let ((reply, rest), (_taken, wait)) = (oneshot::channel(), oneshot::channel());
+        _ = std::mem::replace(&mut self.reply, reply).send(Reply::Part { batch, rest, _taken });
+        _ = wait.blocking_recv();
+    }
+
     pub(crate) fn finish(self, result: Result<RecordBatch>) {
-        _ = self.reply.send((result, self.lease));
+        _ = self.reply.send(Reply::Last(result, self.lease));
     }
 }
 
@@ -166,16 +183,23 @@ pub(crate) fn prefetch<T: Send + 'static>(
         }
         Ok(())
     });
-    stream::try_unfold((replies, driver, guard), |(mut replies, driver, guard)| async move {
-        let Some(reply) = replies.recv().await else {
-            let ended: Result<()> =
-                driver.join().await.map_err(|error| exec_datafusion_err!("{error}"))?;
-            return ended.map(|()| None);
-        };
-        let (batch, _lease) =
-            reply.await.map_err(|_| exec_datafusion_err!("a decode thread panicked"))?;
-        Ok(Some((batch?, (replies, driver, guard))))
-    })
+    stream::try_unfold(
+        (None, replies, driver, guard),
+        |(rest, mut replies, driver, guard)| async move {
+            let next = if rest.is_some() { rest } else { replies.recv().await };
+            let Some(reply) = next else {
+                let ended: Result<()> =
+                    driver.join().await.map_err(|error| exec_datafusion_err!("{error}"))?;
+                return ended.map(|()| None);
+            };
+            let (batch, rest) =
+                match reply.await.map_err(|_| exec_datafusion_err!("a decode thread panicked"))? {
+                    Reply::Last(batch, _lease) => (batch?, None),
+                    Reply::Part { batch, rest, .. } => (batch, Some(rest)),
+                };
+            Ok(Some((batch, (rest, replies, driver, guard))))
+        },
+    )
     .boxed()
 }
 

@@ -1,25 +1,22 @@
 //! An input, read into Arrow columns that describe the audio without loading it.
 
-mod delimited;
-mod folder;
-mod header;
-mod json;
-mod rows;
-mod text;
-
-use std::fs;
 use std::path::Path;
 
 use arrow::array::RecordBatch;
+use arrow::compute::concat_batches;
 
-use self::rows::RowsBuilder;
 use crate::error::Error;
+use crate::input::Input;
+use crate::input::column::{WARNING, WRITTEN};
+use crate::storage::Storage;
+
+const PIECE_ROWS: usize = 1 << 16;
 
 /// The columns of [`Manifest::rows`]. Strings are `LargeUtf8`.
 pub mod column {
     /// The row's id as written, or else its path as written.
     pub const ID: &str = "id";
-    /// The audio file's absolute path. Null if the row names none.
+    /// The audio file's absolute path or `s3://` URL. Null if the row names none.
     pub const PATH: &str = "path";
     /// The transcript, if any.
     pub const TEXT: &str = "text";
@@ -49,10 +46,12 @@ pub struct Columns {
 #[derive(Debug, Clone)]
 pub struct Manifest {
     rows: RecordBatch,
+    stored_features: Option<serde_json::Value>,
 }
 
 impl Manifest {
-    /// Reads a folder, one audio file, or a CSV, TSV, JSONL or JSON manifest.
+    /// Reads a folder, one audio file, a CSV, TSV, JSONL or JSON manifest, or the features that a
+    /// job wrote. Any of them may be at an `s3://` URL.
     ///
     /// # Errors
     /// If the input can't be read, has no audio column or has no rows.
@@ -66,8 +65,38 @@ impl Manifest {
     /// # Errors
     /// Also if a named column is missing.
     pub fn open_with(path: impl AsRef<Path>, columns: &Columns) -> Result<Self, Error> {
+        Self::open_head(path, columns, usize::MAX)
+    }
+
+    /// The same as [`Manifest::open_with`] and then [`Manifest::head`], without reading the rest.
+    ///
+    /// # Errors
+    /// As for [`Manifest::open_with`].
+    pub fn open_head(
+        path: impl AsRef<Path>,
+        columns: &Columns,
+        rows: usize,
+    ) -> Result<Self, Error> {
         let path = path.as_ref();
-        read(path, columns).map(|rows| Self { rows }).map_err(|cause| Error::new(path, cause))
+        let input = Input::open(&Storage::default(), path, columns, None)?;
+        let fault = |cause: &dyn std::fmt::Display| Error::new(path.display(), cause);
+        let schema = input.schema();
+        let is_kept = |&index: &usize| ![WARNING, WRITTEN].contains(&&**schema.field(index).name());
+        let kept: Vec<usize> = (0..schema.fields().len()).filter(is_kept).collect();
+        let (mut pieces, mut count) = (Vec::new(), 0);
+        for piece in input.pieces(PIECE_ROWS) {
+            let piece = piece?.rows().project(&kept).map_err(|error| fault(&error))?;
+            count += piece.num_rows();
+            pieces.push(piece);
+            if count >= rows.max(1) {
+                break;
+            }
+        }
+        if !(1..=u32::MAX as usize).contains(&count) {
+            return Err(fault(&format_args!("there must be from 1 to {} rows", u32::MAX)));
+        }
+        let all = concat_batches(pieces[0].schema_ref(), &pieces).map_err(|error| fault(&error))?;
+        Ok(Self { rows: all, stored_features: input.stored_features().cloned() }.head(rows))
     }
 
     /// The number of rows, which is never 0.
@@ -79,39 +108,16 @@ impl Manifest {
     /// The first `rows` rows: at least one, and all if there are fewer.
     #[must_use]
     pub fn head(&self, rows: usize) -> Self {
-        Self { rows: self.rows.slice(0, rows.clamp(1, self.len())) }
+        Self { rows: self.rows.slice(0, rows.clamp(1, self.len())), ..self.clone() }
     }
 
     /// The rows, with the columns in [`column`](mod@column).
     pub fn rows(&self) -> &RecordBatch {
         &self.rows
     }
-}
 
-fn read(path: &Path, columns: &Columns) -> Result<RecordBatch, String> {
-    if path.to_str().is_some_and(rows::is_url) {
-        return Err("URLs are not supported; give a local folder or manifest".into());
+    #[doc(hidden)]
+    pub fn stored_features(&self) -> Option<&serde_json::Value> {
+        self.stored_features.as_ref()
     }
-    let path = &std::path::absolute(path).map_err(|error| error.to_string())?;
-    let metadata =
-        fs::metadata(path).map_err(|error| match path.to_string_lossy().contains('*') {
-            true => "patterns are not expanded; give the folder".into(),
-            false => error.to_string(),
-        })?;
-    let parent = path.parent().unwrap_or(path);
-    if metadata.is_dir() || folder::has_audio_extension(path) {
-        if let Some(name) = columns.audio.as_ref().or(columns.text.as_ref()).or(columns.id.as_ref())
-        {
-            return Err(format!("only a manifest has columns, so there is no column {name:?}"));
-        }
-        return folder::read(path, if metadata.is_dir() { path } else { parent });
-    }
-    let text = text::read(path, &metadata)?;
-    let mut rows = RowsBuilder::new(parent);
-    if json::looks_like_json(&text) {
-        json::read(&text, columns, &mut rows)?;
-    } else {
-        delimited::read(&text, columns, &mut rows)?;
-    }
-    rows.finish("the manifest has no rows")
 }

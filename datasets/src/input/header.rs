@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use super::Columns;
 use super::folder::has_audio_extension;
 use super::rows::Row;
+use crate::manifest::Columns;
 
 /// Usual names, best first, as [`simplified`] spells them.
 const AUDIO_NAMES: [&str; 13] = [
@@ -34,6 +34,11 @@ pub(super) fn is_audio_path(value: &str) -> bool {
     has_audio_extension(Path::new(value.trim()))
 }
 
+/// Numbers in such a column are labels.
+pub(super) fn names_an_id(name: &str) -> bool {
+    name.split(|c: char| !c.is_alphanumeric()).any(|word| word.eq_ignore_ascii_case("id"))
+}
+
 /// Whether a row of cells would do as a header.
 pub(super) fn names_audio_column<'a>(
     mut cells: impl Iterator<Item = &'a str>,
@@ -46,8 +51,9 @@ pub(super) fn names_audio_column<'a>(
 }
 
 /// The position of each column that we use.
+#[derive(Clone, Copy)]
 pub(super) struct Header {
-    audio: usize,
+    pub(super) audio: usize,
     text: Option<usize>,
     id: Option<usize>,
     offset: Option<usize>,
@@ -93,9 +99,39 @@ impl Header {
                 .or_else(|| TEXT_NAMES.iter().find_map(|name| position(name))),
             id: named(&columns.id)?.or_else(|| ID_NAMES.iter().find_map(|name| position(name))),
             offset: position("offset"),
-            // With no offsets, a duration only describes the file, and is often rounded.
-            duration: position("offset").and(position("duration")),
+            duration: position("duration"),
         })
+    }
+
+    /// Uses a key that the manifest's head lacked, if it has a usual name. Says whether all of
+    /// its value reaches the output.
+    pub(super) fn adopt(&mut self, name: &str, position: usize) -> bool {
+        let (role, is_carried) = match simplified(name).as_str() {
+            name if TEXT_NAMES.contains(&name) => (&mut self.text, true),
+            name if ID_NAMES.contains(&name) => (&mut self.id, true),
+            "offset" => (&mut self.offset, false),
+            "duration" => (&mut self.duration, false),
+            _ => return false,
+        };
+        *role.get_or_insert(position) == position && is_carried
+    }
+
+    pub(super) fn has_spans(&self) -> bool {
+        self.offset.is_some()
+    }
+
+    pub(super) fn is_text(&self, position: usize) -> bool {
+        [Some(self.audio), self.text, self.id].contains(&Some(position))
+    }
+
+    /// Whether the column is the row's `id` or `text`, and is called so.
+    pub(super) fn is_kept_under_own_name(&self, position: usize, name: &str) -> bool {
+        let role = match simplified(name).as_str() {
+            "id" => self.id,
+            "text" => self.text,
+            _ => None,
+        };
+        role == Some(position) && position != self.audio
     }
 
     /// Picks a row out of its cells.
@@ -118,8 +154,10 @@ impl Header {
                 .map_err(|_| format!("the {name} {written:?} is not a number of seconds"))
         };
 
+        // With no offsets, a duration only describes the file, and is often rounded.
+        let duration = self.offset.and(self.duration);
         let span = seconds("offset", self.offset)
-            .and_then(|offset| Ok((offset, seconds("duration", self.duration)?)));
+            .and_then(|offset| Ok((offset, seconds("duration", duration)?)));
         let (offset, duration) = span.as_ref().copied().unwrap_or_default();
         Row {
             line: Some(line),
@@ -129,6 +167,7 @@ impl Header {
             offset,
             duration,
             error: span.err(),
+            warnings: Vec::new(),
         }
     }
 }

@@ -1,0 +1,262 @@
+//! CSV and its relatives, with the delimiter and the header row worked out from the text.
+
+use csv::{Reader, ReaderBuilder, StringRecord};
+
+use super::header::{Header, is_audio_path, names_an_id, names_audio_column};
+use super::listing::{Head, end_of_lines};
+use super::rows::RowsBuilder;
+use super::text::{DAMAGE, DAMAGED_ROW, LineCounter};
+use super::written::{Kind, Table};
+use crate::manifest::Columns;
+
+const DELIMITERS: [char; 4] = [',', '\t', ';', '|'];
+/// How far down the header may be, under titles and notes.
+const HEAD_ROWS: usize = 40;
+/// A quote that is still open after this much is a stray one.
+const MAX_QUOTED_BYTES: usize = 4 << 20;
+
+pub(super) struct Delimited {
+    delimiter: char,
+    /// Blank if the file has no header.
+    names: StringRecord,
+}
+
+impl Delimited {
+    pub(super) fn of(start: &str, columns: &Columns) -> Result<(Self, Head), String> {
+        let layouts =
+            DELIMITERS.into_iter().rev().map(|delimiter| Layout::under(start, delimiter, columns));
+        let Some(layout) = layouts.flatten().max_by_key(Layout::plausibility) else {
+            return Err("the manifest is empty".into());
+        };
+        let Layout { delimiter, ref sample, .. } = layout;
+        let names: Vec<&str> = layout.names.iter().collect();
+        let holds_paths =
+            |column| sample.iter().any(|cells| cells.get(column).is_some_and(is_audio_path));
+        let header = Header::find(&names, holds_paths, columns)?;
+
+        let (mut records, mut cells) = (Records::new(start, delimiter, 1), StringRecord::new());
+        for _ in 0..layout.rows_above_data {
+            records.next(&mut cells);
+        }
+        let (data_start, decimal_comma) = (records.end_of_line(), delimiter == ';');
+        let first_kind = |name| if names_an_id(name) { Kind::Text } else { Kind::Empty };
+        let (mut kinds, mut rows) = (layout.names.iter().map(first_kind).collect::<Vec<_>>(), 0);
+        while records.next(&mut cells).is_some() {
+            if cells == layout.names {
+                continue;
+            }
+            rows += 1;
+            // A row with too many cells has them in the wrong columns.
+            let open = kinds.iter_mut().zip(&cells).filter(|_| fits(&cells, names.len()));
+            for (kind, cell) in open.filter(|(kind, _)| **kind != Kind::Text) {
+                kind.widen(Kind::of(cell.trim(), decimal_comma));
+            }
+        }
+        let table = Table::new(&names, &kinds, &header, decimal_comma)?;
+        Ok((Self { delimiter, names: layout.names }, Head { header, table, data_start, rows }))
+    }
+
+    /// The length of the rows that start in the first `lines` lines, if `text` shows where they end.
+    pub(super) fn cut(&self, text: &str, lines: usize, is_all: bool) -> Option<usize> {
+        let end = end_of_lines(text, lines, is_all)?;
+        if !text[..end].contains('"') {
+            return Some(end);
+        }
+        if !is_all && text.len() < end + MAX_QUOTED_BYTES {
+            return None;
+        }
+        let in_view = &text[..text.floor_char_boundary(end + MAX_QUOTED_BYTES)];
+        let (mut records, mut cells) =
+            (Records::new(in_view, self.delimiter, 1), StringRecord::new());
+        while records.end_of_line() < end && records.next_or_blank(&mut cells).is_some() {}
+        let end = records.end_of_line().max(end);
+        // The last row may run on past what was in view.
+        let line_end = memchr::memchr(b'\n', &text.as_bytes()[end - 1..]).map(|at| end + at);
+        line_end.or(is_all.then_some(text.len()))
+    }
+
+    pub(super) fn read(
+        &self,
+        text: &str,
+        first_line: u64,
+        header: &Header,
+        rows: &mut RowsBuilder,
+    ) {
+        let (delimiter, expected) = (self.delimiter, self.names.len());
+        let mut records = Records::new(text, delimiter, first_line);
+        let (mut cells, is_damaged) = (StringRecord::new(), text.contains(DAMAGE));
+        while let Some(line) = records.next(&mut cells) {
+            // Files joined with `cat` repeat their header.
+            if cells == self.names {
+                continue;
+            }
+            let mut row = header.row(line, |column| cells.get(column), delimiter != ',');
+            if is_damaged && cells.as_slice().contains(DAMAGE) {
+                row.error = Some(DAMAGED_ROW.into());
+            } else if !fits(&cells, expected) {
+                let found = cells.len();
+                row.error = Some(format!(
+                    "{found} fields, not {expected}; a field that holds {delimiter:?} needs quotes"
+                ));
+            }
+            rows.push(row, |column| cells.get(column));
+        }
+    }
+}
+
+fn fits(cells: &StringRecord, columns: usize) -> bool {
+    cells.iter().skip(columns).all(|extra| extra.trim().is_empty())
+}
+
+/// How sure a layout is to be the right one, weakest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Evidence {
+    None,
+    AudioPaths,
+    AudioColumnName,
+}
+
+/// The top of the file, as one delimiter would have it.
+struct Layout {
+    delimiter: char,
+    evidence: Evidence,
+    /// Blank if the file has no header.
+    names: StringRecord,
+    rows_above_data: usize,
+    sample: Vec<StringRecord>,
+}
+
+impl Layout {
+    fn plausibility(&self) -> (Evidence, bool, usize, usize) {
+        let (width, rows) = (self.names.len(), self.sample.iter());
+        let is_table =
+            width > 1 && 2 * rows.clone().filter(|cells| cells.len() == width).count() > rows.len();
+        let rows_with_paths = rows.filter(|cells| cells.iter().any(is_audio_path)).count();
+        (self.evidence, is_table, rows_with_paths, width)
+    }
+
+    fn under(text: &str, delimiter: char, columns: &Columns) -> Option<Self> {
+        let (mut records, mut cells, mut head) =
+            (Records::new(text, delimiter, 1), StringRecord::new(), Vec::new());
+        while head.len() < HEAD_ROWS && records.next(&mut cells).is_some() {
+            head.push(cells.clone());
+        }
+        let first_path = head.iter().position(|cells| cells.iter().any(is_audio_path));
+        // Of the rows above the data, the lowest that names the column: a title might name it too.
+        let is_header = |cells: &StringRecord| names_audio_column(cells.iter(), columns);
+        let named = first_path
+            .and_then(|data| head[..data].iter().rposition(is_header))
+            .or_else(|| head.iter().position(is_header));
+        let (evidence, rows_above_data) = match (named, first_path) {
+            (Some(header), _) => (Evidence::AudioColumnName, header + 1),
+            (None, Some(data)) => {
+                let header = head[..data].iter().position(|cells| cells.len() == head[data].len());
+                (Evidence::AudioPaths, header.map_or(0, |header| header + 1))
+            }
+            (None, None) => (Evidence::None, 1),
+        };
+        let names = match rows_above_data {
+            0 => vec![""; head[first_path?].len()].into(),
+            rows => head.get(rows - 1)?.clone(),
+        };
+        Some(Self {
+            delimiter,
+            evidence,
+            names,
+            rows_above_data,
+            sample: head.split_off(rows_above_data),
+        })
+    }
+}
+
+/// The non-blank records of a text.
+///
+/// Transcripts often hold bare quotes. A CSV reader would drop those, or swallow the rows that
+/// follow an unclosed one, so a line that is not well-formed CSV is split with quotes as text.
+struct Records<'a> {
+    text: &'a str,
+    delimiter: char,
+    reader: Reader<&'a [u8]>,
+    /// Where in the text the reader started.
+    reader_start: usize,
+    lines: LineCounter<'a>,
+}
+
+impl<'a> Records<'a> {
+    fn new(text: &'a str, delimiter: char, first_line: u64) -> Self {
+        let reader = Self::reader(text, delimiter);
+        Self { text, delimiter, reader, reader_start: 0, lines: LineCounter::new(text, first_line) }
+    }
+
+    fn reader(text: &'a str, delimiter: char) -> Reader<&'a [u8]> {
+        ReaderBuilder::new()
+            .delimiter(delimiter as u8)
+            .has_headers(false)
+            .flexible(true)
+            .from_reader(text.as_bytes())
+    }
+
+    fn offset(&self) -> usize {
+        self.reader_start + self.reader.position().byte() as usize
+    }
+
+    /// The same, but past the `\n` of a `\r\n`.
+    fn end_of_line(&self) -> usize {
+        let (read, rest) = self.text.split_at(self.offset());
+        let line_end = ["\r\n", "\n"]
+            .into_iter()
+            .find(|end| !read.is_empty() && !read.ends_with('\n') && rest.starts_with(end));
+        read.len() + line_end.map_or(0, str::len)
+    }
+
+    /// Reads the next record into `cells`, and returns its line.
+    fn next(&mut self, cells: &mut StringRecord) -> Option<u64> {
+        loop {
+            let start = self.next_or_blank(cells)?;
+            if !fits(cells, 0) {
+                return Some(self.lines.line_at(start));
+            }
+        }
+    }
+
+    /// Returns the record's offset.
+    fn next_or_blank(&mut self, cells: &mut StringRecord) -> Option<usize> {
+        let rest = self.text[self.offset()..].trim_start_matches(['\r', '\n']);
+        let start = self.text.len() - rest.len();
+        // It reads valid UTF-8 from memory and takes any field count, so it can't fail.
+        if !self.reader.read_record(cells).ok()? {
+            return None;
+        }
+        let written = &self.text[start..self.offset()];
+        if written.contains('"') && !self.is_well_formed(written, cells) {
+            let line = &rest[..rest.find(['\r', '\n']).unwrap_or(rest.len())];
+            *cells = line.split(self.delimiter).map(unquoted).collect();
+            self.reader_start = start + line.len();
+            self.reader = Self::reader(&self.text[self.reader_start..], self.delimiter);
+        }
+        Some(start)
+    }
+
+    /// Whether writing `cells` out again would give `written`.
+    fn is_well_formed(&self, mut written: &str, cells: &StringRecord) -> bool {
+        cells.iter().all(|cell| {
+            // Two stray quotes on different lines make one cell of the rows between them.
+            let holds_rows =
+                || cell.lines().skip(1).any(|line| line.split(self.delimiter).any(is_audio_path));
+            let rest = match written.strip_prefix('"') {
+                Some(_) if holds_rows() => None,
+                Some(inner) => inner
+                    .strip_prefix(&cell.replace('"', "\"\""))
+                    .and_then(|end| end.strip_prefix('"')),
+                None => written.strip_prefix(cell),
+            };
+            rest.map(|rest| written = rest.strip_prefix(self.delimiter).unwrap_or(rest)).is_some()
+        })
+    }
+}
+
+/// Strips the quotes from a cell that has them at its ends and nowhere else.
+fn unquoted(cell: &str) -> &str {
+    let inner = cell.strip_prefix('"').and_then(|rest| rest.strip_suffix('"'));
+    inner.filter(|inner| !inner.contains('"')).unwrap_or(cell)
+}

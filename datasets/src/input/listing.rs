@@ -1,0 +1,198 @@
+//! A text manifest: how it is laid out, judging by its head, and where it may be cut.
+
+use std::io;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+
+use super::delimited::Delimited;
+use super::header::Header;
+use super::json::{self, Json};
+use super::rows::RowsBuilder;
+use super::text::{Text, count_lines};
+use super::written::Table;
+use crate::manifest::Columns;
+use crate::storage::Reader;
+
+/// Columns and their types are told from this much: some 50,000 rows.
+const HEAD_BYTES: usize = 8 << 20;
+/// A stretch ends with the row that passes this size.
+pub(super) const STRETCH_BYTES: usize = 32 << 20;
+const MAX_ROW_BYTES: usize = 64 << 20;
+/// A longer manifest's digest is of samples, and a job checks the rest shard by shard.
+const WHOLLY_DIGESTED_BYTES: u64 = 256 << 20;
+const DIGEST_SAMPLES: u64 = 16;
+
+/// What a syntax makes of a manifest's head.
+pub(super) struct Head {
+    pub(super) header: Header,
+    pub(super) table: Table,
+    /// Where the first row starts.
+    pub(super) data_start: usize,
+    pub(super) rows: usize,
+}
+
+enum Syntax {
+    Delimited(Delimited),
+    Json(Json),
+}
+
+pub(super) struct Listing {
+    /// At its start.
+    text: Text,
+    base: String,
+    syntax: Syntax,
+    head: Head,
+    pub(super) estimated_rows: u64,
+}
+
+impl Listing {
+    pub(super) fn open(reader: Reader, base: &str, columns: &Columns) -> Result<Self, String> {
+        let text = Text::open(reader)?;
+        let (mut reading, mut start) = (text.clone(), String::new());
+        while !reading.is_at_end() && (start.len() < HEAD_BYTES || !start.contains(['\n', '}'])) {
+            reading.read_more(&mut start)?;
+            if start.len() > MAX_ROW_BYTES {
+                return Err(overlong(1));
+            }
+        }
+        if let Some(end) =
+            start.rfind('\n').filter(|&end| !reading.is_at_end() && end > start.len() / 2)
+        {
+            start.truncate(end + 1);
+        }
+        let (syntax, head) = if json::looks_like_json(&start) {
+            Json::of(&start, columns).map(|(json, head)| (Syntax::Json(json), head))?
+        } else {
+            Delimited::of(&start, columns).map(|(it, head)| (Syntax::Delimited(it), head))?
+        };
+        if head.rows == 0 && reading.is_at_end() {
+            return Err("the manifest has no rows".into());
+        }
+        let estimated_rows = (head.rows as f64 / reading.fraction_read()).round() as u64;
+        Ok(Self { text, base: base.into(), syntax, head, estimated_rows })
+    }
+
+    pub(super) fn schema(&self) -> SchemaRef {
+        RowsBuilder::new(&self.base, &self.head.table).finish().schema()
+    }
+
+    pub(super) fn audio_column(&self) -> Option<&str> {
+        self.head.table.name(self.head.header.audio)
+    }
+
+    pub(super) fn has_spans(&self) -> bool {
+        self.head.header.has_spans()
+    }
+
+    pub(super) fn size(&self) -> u64 {
+        self.text.reader().size()
+    }
+
+    pub(super) fn digest(&self) -> io::Result<String> {
+        let (size, reader) = (self.size(), self.text.reader());
+        let block = 1 << 20;
+        let (step, len) = match size {
+            ..=WHOLLY_DIGESTED_BYTES => (16 * block, 16 * block),
+            _ => ((size - block) / (DIGEST_SAMPLES - 1), block),
+        };
+        let digest_at = |start| Ok(super::digest([reader.read_range(start..start + len)?]));
+        let digests: io::Result<Vec<_>> = (0..size).step_by(step as usize).map(digest_at).collect();
+        Ok(super::digest(digests?))
+    }
+
+    pub(super) fn stretches(self: Arc<Self>, rows: usize) -> Stretches {
+        let (text, to_skip) = (self.text.clone(), self.head.data_start);
+        Stretches { listing: self, text, rows, buffer: String::new(), used: 0, to_skip, line: 1 }
+    }
+}
+
+fn overlong(line: u64) -> String {
+    format!("a row at or after line {line} is over the limit of {} MiB", MAX_ROW_BYTES >> 20)
+}
+
+/// Whole rows of a manifest, as text.
+pub struct Stretch {
+    listing: Arc<Listing>,
+    pub(super) text: String,
+    first_line: u64,
+}
+
+impl Stretch {
+    pub(super) fn rows(&self) -> RecordBatch {
+        let Listing { base, syntax, head, .. } = &*self.listing;
+        let mut rows = RowsBuilder::new(base, &head.table);
+        match syntax {
+            Syntax::Delimited(it) => it.read(&self.text, self.first_line, &head.header, &mut rows),
+            Syntax::Json(it) => it.read(&self.text, self.first_line, &head.header, &mut rows),
+        }
+        rows.finish()
+    }
+}
+
+pub(super) struct Stretches {
+    listing: Arc<Listing>,
+    text: Text,
+    rows: usize,
+    buffer: String,
+    used: usize,
+    /// The header's length, until it is passed.
+    to_skip: usize,
+    line: u64,
+}
+
+impl Stretches {
+    fn advance(&mut self, len: usize) -> String {
+        let passed = self.buffer[self.used..][..len].to_string();
+        self.line += count_lines(&passed);
+        self.used += len;
+        passed
+    }
+
+    fn try_next(&mut self) -> Result<Option<Stretch>, String> {
+        loop {
+            let (rest, is_all) = (&self.buffer[self.used..], self.text.is_at_end());
+            if is_all && rest.is_empty() {
+                return Ok(None);
+            }
+            let cut = match &self.listing.syntax {
+                _ if self.to_skip > 0 => Some(self.to_skip).filter(|&len| len <= rest.len()),
+                Syntax::Delimited(it) => it.cut(rest, self.rows, is_all),
+                Syntax::Json(it) => it.cut(rest, self.rows, is_all)?,
+            };
+            match cut {
+                Some(len) => {
+                    let (first_line, text) = (self.line, self.advance(len));
+                    if std::mem::take(&mut self.to_skip) == 0 {
+                        let listing = Arc::clone(&self.listing);
+                        return Ok(Some(Stretch { listing, text, first_line }));
+                    }
+                }
+                None if is_all => return Err("the file changed while it was being read".into()),
+                None if rest.len() > STRETCH_BYTES + MAX_ROW_BYTES => {
+                    return Err(overlong(self.line));
+                }
+                None => {
+                    self.buffer.drain(..std::mem::take(&mut self.used));
+                    self.text.read_more(&mut self.buffer)?;
+                }
+            }
+        }
+    }
+}
+
+impl Iterator for Stretches {
+    type Item = Result<Stretch, String>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        self.try_next().transpose()
+    }
+}
+
+/// The length of the first `lines` lines, if `text` has them or is all there is.
+pub(super) fn end_of_lines(text: &str, lines: usize, is_all: bool) -> Option<usize> {
+    let mut ends = (1..).zip(memchr::memchr_iter(b'\n', text.as_bytes()));
+    let last = ends.find(|&(count, end)| count == lines || end >= STRETCH_BYTES);
+    last.map(|(_, end)| end + 1).or(is_all.then_some(text.len()))
+}

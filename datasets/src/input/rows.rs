@@ -1,0 +1,135 @@
+//! Collects rows from any kind of input into a piece's columns.
+
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, AsArray, Float64Builder, LargeStringBuilder, RecordBatch, StructArray, UInt64Builder,
+    new_null_array,
+};
+use arrow::datatypes::{DataType, Field};
+use arrow::error::ArrowError;
+
+use super::column::{WARNING, WRITTEN};
+use super::written::{Table, TableBuilder};
+use crate::column;
+use crate::storage::{is_s3, is_url};
+
+/// One row, as its input wrote it.
+#[derive(Default)]
+pub(super) struct Row<'a> {
+    pub(super) line: Option<u64>,
+    pub(super) id: Option<&'a str>,
+    pub(super) audio: Option<&'a str>,
+    pub(super) text: Option<&'a str>,
+    pub(super) offset: Option<f64>,
+    pub(super) duration: Option<f64>,
+    pub(super) error: Option<String>,
+    pub(super) warnings: Vec<String>,
+}
+
+pub(super) struct RowsBuilder<'a> {
+    /// What relative paths are relative to.
+    base: &'a str,
+    ids: LargeStringBuilder,
+    paths: LargeStringBuilder,
+    texts: LargeStringBuilder,
+    lines: UInt64Builder,
+    offsets: Float64Builder,
+    durations: Float64Builder,
+    errors: LargeStringBuilder,
+    warnings: LargeStringBuilder,
+    written: TableBuilder<'a>,
+}
+
+impl<'a> RowsBuilder<'a> {
+    pub(super) fn new(base: &'a str, table: &'a Table) -> Self {
+        let (ids, paths, texts, lines, offsets, durations, errors, warnings) = Default::default();
+        let written = TableBuilder::new(table);
+        Self { base, ids, paths, texts, lines, offsets, durations, errors, warnings, written }
+    }
+
+    /// `cell` gives the row's value in each of the input's columns.
+    pub(super) fn push<'c>(&mut self, mut row: Row<'_>, cell: impl Fn(usize) -> Option<&'c str>) {
+        let path = match row.audio.filter(|audio| !audio.trim().is_empty()) {
+            None => Err("the audio path is empty or missing".to_string()),
+            Some(url) if is_s3(url.trim()) => Ok(url.trim().into()),
+            Some(url) if is_url(url) => Err(format!("{url}: of URLs, only s3:// is supported")),
+            Some(key) if is_s3(self.base) && !key.starts_with('/') => Ok(join_key(self.base, key)),
+            Some(written) => Ok(join_path(self.base, written)),
+        };
+        self.written.push(cell, &mut row.warnings);
+        self.ids.append_value(row.id.or(row.audio).unwrap_or_default());
+        self.paths.append_option(path.as_ref().ok());
+        self.texts.append_option(row.text);
+        self.lines.append_option(row.line);
+        self.offsets.append_option(row.offset);
+        self.durations.append_option(row.duration);
+        self.errors.append_option(row.error.or(path.err()));
+        self.warnings.append_option((!row.warnings.is_empty()).then(|| row.warnings.join("; ")));
+    }
+
+    pub(super) fn finish(mut self) -> RecordBatch {
+        batch([
+            (column::ID, Arc::new(self.ids.finish()) as ArrayRef),
+            (column::PATH, Arc::new(self.paths.finish())),
+            (column::TEXT, Arc::new(self.texts.finish())),
+            (column::LINE, Arc::new(self.lines.finish())),
+            (column::OFFSET, Arc::new(self.offsets.finish())),
+            (column::DURATION, Arc::new(self.durations.finish())),
+            (column::ERROR, Arc::new(self.errors.finish())),
+            (WARNING, Arc::new(self.warnings.finish())),
+            (WRITTEN, Arc::new(self.written.finish())),
+        ])
+    }
+}
+
+/// Columns of one length, of which only `id` is never null.
+pub(super) fn batch<'a>(columns: impl IntoIterator<Item = (&'a str, ArrayRef)>) -> RecordBatch {
+    let with_field = |(name, array): (&str, ArrayRef)| {
+        (Arc::new(Field::new(name, array.data_type().clone(), name != column::ID)), array)
+    };
+    StructArray::from(columns.into_iter().map(with_field).collect::<Vec<_>>()).into()
+}
+
+pub(super) fn ids(rows: &RecordBatch) -> impl Iterator<Item = &str> {
+    rows[column::ID].as_string::<i64>().iter().flatten()
+}
+
+/// A manifest's rows as a piece, whose one column of its own is `path`.
+pub(super) fn with_path_as_written(rows: &RecordBatch) -> Result<RecordBatch, ArrowError> {
+    let written = StructArray::from(rows.project(&[rows.schema_ref().index_of(column::PATH)?])?);
+    let names = rows.schema_ref().fields().iter().map(|field| field.name().as_str());
+    Ok(batch(names.zip(rows.columns().iter().cloned()).chain([
+        (WARNING, new_null_array(&DataType::LargeUtf8, rows.num_rows())),
+        (WRITTEN, Arc::new(written)),
+    ])))
+}
+
+/// Backslashes and outer spaces are legal in a name, so they are mended only if it isn't one.
+fn join_path(base: &str, written: &str) -> String {
+    let join = |relative: &str| -> PathBuf {
+        let joined = Path::new(base).join(relative);
+        joined.components().filter(|part| *part != Component::CurDir).collect()
+    };
+    let mut path = join(written);
+    if (written.contains('\\') || written.trim() != written) && !path.exists() {
+        path = join(&written.trim().replace('\\', "/"));
+    }
+    path.to_string_lossy().into()
+}
+
+/// A bucket has no folders to follow, so `.` and `..` are worked out here.
+fn join_key(base: &str, written: &str) -> String {
+    /// `s3:`, nothing, and the bucket.
+    const FIXED_PARTS: usize = 3;
+    let mut parts: Vec<&str> = base.split('/').collect();
+    for part in written.trim().split(['/', '\\']) {
+        match part {
+            "" | "." => {}
+            ".." if parts.len() > FIXED_PARTS && parts.last() != Some(&"..") => _ = parts.pop(),
+            part => parts.push(part),
+        }
+    }
+    parts.join("/")
+}

@@ -1,0 +1,101 @@
+//! A finished job's features as an input. A row's path is its shard, where its floats lie as they are.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, LargeStringArray, RecordBatch, StructArray, UInt64Array,
+    new_null_array,
+};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, SchemaRef};
+use arrow::error::ArrowError;
+
+use super::column::{STORED, STORED_FIELDS, WARNING, WRITTEN};
+use super::rows::batch;
+use crate::column;
+use crate::error::{Error, Result};
+use crate::output::{Folder, Shard, Tally, table};
+use crate::storage::Storage;
+
+pub(super) struct Stored {
+    folder: Folder,
+    shard_count: u64,
+    schema: SchemaRef,
+    pub(super) features: serde_json::Value,
+    pub(super) rows: u64,
+    pub(super) digest: String,
+}
+
+impl Stored {
+    /// `None` if `location` is not a job's folder, or that job wrote audio files.
+    pub(super) fn open(storage: &Storage, location: &str) -> Result<Option<Self>> {
+        let Some((folder, mut job)) = Folder::existing(storage, location)? else { return Ok(None) };
+        let fault = |cause| Error::new(location, cause);
+        let Some(totals) = folder.summary::<Tally>()? else {
+            return Err(fault("the job that writes this folder has not finished"));
+        };
+        if job.has_tars {
+            return Err(fault("WebDataset shards can't be an input"));
+        }
+        let first = folder.required_shard(0)?;
+        if !first.has_features() {
+            return Ok(None);
+        }
+        Ok(Some(Self {
+            schema: rows(&first)?.schema(),
+            shard_count: totals.shards,
+            features: job.settings["features"].take(),
+            rows: totals.rows,
+            digest: super::digest([job.id, totals.errors.to_string()]),
+            folder,
+        }))
+    }
+
+    pub(super) fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    pub(super) fn shards(self: Arc<Self>) -> impl Iterator<Item = Result<RecordBatch>> {
+        (0..self.shard_count).map(move |index| rows(&self.folder.required_shard(index)?))
+    }
+}
+
+fn rows(shard: &Shard) -> Result<RecordBatch> {
+    let table = shard.rows()?;
+    let starts = shard.feature_ranges(&table)?.into_iter().map(|range| range.start);
+    convert(shard, &table, starts.collect()).map_err(|error| Error::new(shard.location(), error))
+}
+
+fn convert(
+    shard: &Shard,
+    table: &RecordBatch,
+    starts: UInt64Array,
+) -> std::result::Result<RecordBatch, ArrowError> {
+    let len = table.num_rows();
+    let text = |name| cast(&table[name], &DataType::LargeUtf8);
+    let count = |name| cast(&table[name], &DataType::UInt64);
+    let errors = table[table::ERROR].as_string::<i32>();
+    let paths = (0..len).map(|row| errors.is_null(row).then_some(shard.location()));
+    let stored: [ArrayRef; 5] = [
+        Arc::new(UInt64Array::from_value(shard.size(), len)),
+        Arc::new(starts),
+        count(table::NUM_FRAMES)?,
+        count(table::SAMPLE_RATE)?,
+        count(table::NUM_SAMPLES)?,
+    ];
+    let fields = table.schema_ref().fields().iter().enumerate();
+    let own = fields.filter(|(_, field)| !table::NAMES.contains(&field.name().as_str()));
+    let own: Vec<usize> = own.map(|(index, _)| index).collect();
+    Ok(batch([
+        (column::ID, text(table::ID)?),
+        (column::PATH, Arc::new(LargeStringArray::from_iter(paths))),
+        (column::TEXT, text(table::TEXT)?),
+        (column::LINE, new_null_array(&DataType::UInt64, len)),
+        (column::OFFSET, new_null_array(&DataType::Float64, len)),
+        (column::DURATION, new_null_array(&DataType::Float64, len)),
+        (column::ERROR, text(table::ERROR)?),
+        (STORED, Arc::new(StructArray::from(batch(STORED_FIELDS.into_iter().zip(stored))))),
+        (WARNING, text(table::WARNING)?),
+        (WRITTEN, Arc::new(StructArray::from(table.project(&own)?))),
+    ]))
+}

@@ -1,0 +1,227 @@
+//! An input's own columns, which are carried to the output.
+//!
+//! A column is numeric only if every value in the manifest's head reads back the same as a number,
+//! so `007` and `NA` keep their column text. A later value that doesn't fit goes to `warning`.
+
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use arrow::array::{
+    ArrayRef, BooleanBuilder, Float64Builder, Int64Builder, LargeStringBuilder, StructArray,
+};
+use arrow::datatypes::Field;
+
+use super::header::Header;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub(super) enum Kind {
+    /// No value was seen.
+    #[default]
+    Empty,
+    Integer,
+    Float,
+    Boolean,
+    Text,
+}
+
+impl Kind {
+    /// Of a value that is not in quotes.
+    pub(super) fn of(value: &str, decimal_comma: bool) -> Self {
+        match value {
+            "" => Self::Empty,
+            _ if integer(value).is_some() => Self::Integer,
+            _ if float(value, decimal_comma).is_some() => Self::Float,
+            _ if boolean(value).is_some() => Self::Boolean,
+            _ => Self::Text,
+        }
+    }
+
+    /// Becomes a kind that holds `other` too.
+    pub(super) fn widen(&mut self, other: Self) {
+        *self = match (*self, other) {
+            (kind, Self::Empty) | (Self::Empty, kind) => kind,
+            (Self::Integer, Self::Float) | (Self::Float, Self::Integer) => Self::Float,
+            (kind, other) if kind == other => kind,
+            _ => Self::Text,
+        };
+    }
+}
+
+fn is_plain_whole(digits: &str) -> bool {
+    digits.bytes().all(|byte| byte.is_ascii_digit()) && (digits == "0" || digits >= "1")
+}
+
+fn integer(value: &str) -> Option<i64> {
+    value.parse().ok().filter(|_| is_plain_whole(value.strip_prefix('-').unwrap_or(value)))
+}
+
+fn float(value: &str, decimal_comma: bool) -> Option<f64> {
+    /// A longer whole number would lose digits.
+    const EXACT_DIGITS: usize = 15;
+    let value: Cow<'_, str> =
+        if decimal_comma { value.replace(',', ".").into() } else { value.into() };
+    let unsigned = value.strip_prefix('-').unwrap_or(&value);
+    // `1e5` is likelier an id than a number: programs write `1e+05`.
+    let (mantissa, exponent) = unsigned.split_once(['e', 'E']).unwrap_or((unsigned, "+"));
+    let (whole, fraction) = mantissa.split_once('.').unwrap_or((mantissa, "0"));
+    let is_plain = is_plain_whole(whole)
+        && whole.len() <= EXACT_DIGITS
+        && !fraction.is_empty()
+        && (exponent.starts_with(['+', '-']) || mantissa.contains('.'));
+    value.parse().ok().filter(|number: &f64| is_plain && number.is_finite())
+}
+
+fn boolean(value: &str) -> Option<bool> {
+    [false, true]
+        .into_iter()
+        .zip(["false", "true"])
+        .find_map(|(boolean, name)| value.eq_ignore_ascii_case(name).then_some(boolean))
+}
+
+/// `name`, changed by `rename` until none of `taken` has it. Some readers ignore case.
+pub fn unique_name(name: &str, taken: &[&str], rename: impl Fn(&str) -> String) -> String {
+    let mut name = name.to_string();
+    while taken.iter().any(|other| other.eq_ignore_ascii_case(&name)) {
+        name = rename(&name);
+    }
+    name
+}
+
+struct Column {
+    /// Among the input's columns.
+    position: usize,
+    name: String,
+    kind: Kind,
+}
+
+pub(super) struct Table {
+    columns: Vec<Column>,
+    decimal_comma: bool,
+}
+
+impl Table {
+    pub(super) const MAX_COLUMNS: usize = 1000;
+
+    /// One column of paths.
+    pub(super) fn of_paths() -> Self {
+        let path = Column { position: 0, name: crate::column::PATH.into(), kind: Kind::Text };
+        Self { columns: vec![path], decimal_comma: false }
+    }
+
+    pub(super) fn new(
+        names: &[&str],
+        kinds: &[Kind],
+        header: &Header,
+        decimal_comma: bool,
+    ) -> Result<Self, String> {
+        let mut columns: Vec<Column> = Vec::new();
+        for (position, (name, &kind)) in names.iter().zip(kinds).enumerate() {
+            let name = match name.trim() {
+                "" if position == header.audio => crate::column::PATH.into(),
+                // Spreadsheets leave such columns at the right.
+                "" if kind == Kind::Empty => continue,
+                "" => format!("column_{}", position + 1),
+                name if header.is_kept_under_own_name(position, name) => continue,
+                name => name.into(),
+            };
+            if columns.len() == Self::MAX_COLUMNS {
+                return Err(format!("there are over {} columns", Self::MAX_COLUMNS));
+            }
+            let taken: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();
+            let name = unique_name(&name, &taken, |name| format!("{name}_{}", position + 1));
+            let kind = if header.is_text(position) { Kind::Text } else { kind };
+            columns.push(Column { position, name, kind });
+        }
+        Ok(Self { columns, decimal_comma })
+    }
+
+    pub(super) fn name(&self, position: usize) -> Option<&str> {
+        Some(&self.columns.iter().find(|column| column.position == position)?.name)
+    }
+}
+
+enum Values {
+    Integer(Int64Builder),
+    Float(Float64Builder),
+    Boolean(BooleanBuilder),
+    Text(LargeStringBuilder),
+}
+
+pub(super) struct TableBuilder<'a> {
+    table: &'a Table,
+    columns: Vec<Values>,
+}
+
+impl<'a> TableBuilder<'a> {
+    pub(super) fn new(table: &'a Table) -> Self {
+        let values = |column: &Column| match column.kind {
+            Kind::Integer => Values::Integer(Default::default()),
+            Kind::Float => Values::Float(Default::default()),
+            Kind::Boolean => Values::Boolean(Default::default()),
+            Kind::Empty | Kind::Text => Values::Text(Default::default()),
+        };
+        Self { table, columns: table.columns.iter().map(values).collect() }
+    }
+
+    pub(super) fn push<'c>(
+        &mut self,
+        cell: impl Fn(usize) -> Option<&'c str>,
+        warnings: &mut Vec<String>,
+    ) {
+        for (column, values) in self.table.columns.iter().zip(&mut self.columns) {
+            let written = cell(column.position);
+            let value = written.unwrap_or_default().trim();
+            let misfit = match values {
+                Values::Text(texts) => {
+                    texts.append_option(written);
+                    None
+                }
+                Values::Integer(numbers) => {
+                    numbers.append_option(integer(value));
+                    integer(value).is_none().then_some("a whole number")
+                }
+                Values::Float(numbers) => {
+                    let number = float(value, self.table.decimal_comma);
+                    numbers.append_option(number);
+                    number.is_none().then_some("a number")
+                }
+                Values::Boolean(flags) => {
+                    flags.append_option(boolean(value));
+                    boolean(value).is_none().then_some("true or false")
+                }
+            };
+            if let Some(expected) = misfit.filter(|_| !value.is_empty()) {
+                let name = &column.name;
+                warnings.push(format!("{name} is {value:?}, and in earlier rows {expected}"));
+            }
+        }
+    }
+
+    pub(super) fn finish(mut self) -> StructArray {
+        let finish = |(column, values): (&Column, &mut Values)| {
+            let array: ArrayRef = match values {
+                Values::Integer(values) => Arc::new(values.finish()),
+                Values::Float(values) => Arc::new(values.finish()),
+                Values::Boolean(values) => Arc::new(values.finish()),
+                Values::Text(values) => Arc::new(values.finish()),
+            };
+            (Arc::new(Field::new(&column.name, array.data_type().clone(), true)), array)
+        };
+        self.table.columns.iter().zip(&mut self.columns).map(finish).collect::<Vec<_>>().into()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_reads_back_the_same_is_a_number() {
+        let are = |kind, values: &[&str]| values.iter().all(|value| Kind::of(value, false) == kind);
+        assert!(are(Kind::Integer, &["0", "-12", "9007199254740993"]));
+        assert!(are(Kind::Float, &["0.5", "-3.25", "1e-05", "1.5e3"]));
+        let texts = ["007", "+1", "1e5", "1.", ".5", "-", "NaN", "inf", "1,5", "01.5", "1e+999"];
+        assert!(are(Kind::Text, &texts) && are(Kind::Text, &["12345678901234567890123"]));
+        assert_eq!(Kind::of("1,5", true), Kind::Float);
+    }
+}

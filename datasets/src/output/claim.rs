@@ -1,0 +1,117 @@
+//! The right to write in a job's folder, which lasts as long as one run holds its lock.
+
+use std::io::{self, Write};
+
+use serde::{Deserialize, Serialize};
+
+use super::export::Export;
+use super::folder::{Folder, INDEX, JOB_FILE, JobFile, MEDIA, SUMMARY, media_folder};
+use super::lock::{is_held, staging};
+use crate::error::{Error, Result};
+use crate::storage::{Draft, Storage};
+
+/// A [`Claim`] on its way to a worker.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Pass {
+    pub root: String,
+    has_tars: bool,
+    token: String,
+}
+
+#[derive(Debug, Clone)]
+pub struct Claim {
+    pub folder: Folder,
+    pub(super) token: String,
+}
+
+impl Claim {
+    pub(super) fn new(folder: Folder, token: String) -> Self {
+        Self { folder, token }
+    }
+
+    pub fn pass(&self) -> Pass {
+        let Folder { root, has_tars, .. } = self.folder.clone();
+        Pass { root, has_tars, token: self.token.clone() }
+    }
+
+    /// Fails unless this process sees the very folder that the pass was made for.
+    pub fn from_pass(storage: &Storage, pass: &Pass) -> Result<Self> {
+        let claim = Self::new(Folder::new(storage, &pass.root, pass.has_tars), pass.token.clone());
+        match is_held(&claim).map_err(Error::at(&pass.root))? {
+            true => Ok(claim),
+            false => Err(Error::new(
+                &pass.root,
+                "the job's folder is not there, or another job has taken it; \
+                 a worker must see it at the same path, and under its --allow-path",
+            )),
+        }
+    }
+
+    fn check(&self) -> io::Result<()> {
+        is_held(self)?.then_some(()).ok_or(io::Error::other("another job has taken the folder"))
+    }
+
+    pub(super) fn create(&self, location: &str) -> Result<Draft> {
+        let draft = self.folder.storage.create(location, &staging(self));
+        draft.or_else(|error| self.check().and(Err(error))).map_err(Error::at(location))
+    }
+
+    pub(super) fn publish(&self, draft: Draft, location: &str) -> Result<()> {
+        draft.publish(|| self.check()).map_err(Error::at(location))
+    }
+
+    /// Freezes the job, before any shard is written.
+    pub fn begin(&self, job: &JobFile) -> Result<()> {
+        self.write_json(JOB_FILE, job)
+    }
+
+    /// Marks the job finished.
+    pub fn conclude(&self, summary: &impl Serialize) -> Result<()> {
+        self.write_json(SUMMARY, summary)
+    }
+
+    /// Marks the job unfinished, before any shard is changed.
+    pub fn reopen(&self) -> Result<()> {
+        let names = [SUMMARY].into_iter().chain(Export::ALL.map(Export::file_name));
+        self.delete(&names.map(|name| self.folder.location(name)).collect::<Vec<_>>())?;
+        self.folder.has_tars.then(|| self.make_folder(INDEX)).transpose().map(drop)
+    }
+
+    /// Deletes what any job wrote here but the job file, which says that the rest is ours.
+    pub fn clear(&self) -> Result<()> {
+        let files = self.folder.own_files()?;
+        let (summary, rest) = files.split_at(files.len().min(1));
+        self.delete(summary)?;
+        self.delete(rest)?;
+        self.folder.remove_empty_folders()
+    }
+
+    pub fn delete(&self, locations: &[String]) -> Result<()> {
+        self.folder.storage.delete(locations).map_err(Error::at(&self.folder.root))
+    }
+
+    pub fn make_media_folder(&self, shard: u64) -> Result<()> {
+        self.make_folder(MEDIA)?;
+        self.make_folder(&media_folder(shard))
+    }
+
+    /// Writes a file that lasts once its shard is published. `name` is relative to the folder.
+    pub fn write_media(&self, name: &str, bytes: &[u8]) -> Result<()> {
+        let location = self.folder.location(name);
+        let mut draft = self.create(&location)?;
+        draft.write_all(bytes).and_then(|()| draft.publish_unsynced()).map_err(Error::at(&location))
+    }
+
+    fn make_folder(&self, name: &str) -> Result<()> {
+        let location = self.folder.location(name);
+        self.folder.storage.make_folder(&location).map_err(Error::at(&location))
+    }
+
+    fn write_json(&self, name: &str, value: &impl Serialize) -> Result<()> {
+        let location = self.folder.location(name);
+        let mut draft = self.create(&location)?;
+        let written = serde_json::to_writer_pretty(&mut draft, value).map_err(io::Error::from);
+        written.and_then(|()| writeln!(draft)).map_err(Error::at(&location))?;
+        self.publish(draft, &location)
+    }
+}

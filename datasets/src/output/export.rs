@@ -1,0 +1,136 @@
+//! Manifests for other tools, made from a job's shards once all are written. They list the rows
+//! that have audio.
+
+use std::collections::HashSet;
+use std::io::{self, BufWriter, Write};
+
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use serde_json::{Map, Value, json};
+use twox_hash::XxHash3_128;
+
+use super::claim::Claim;
+use super::table::{self, ID, NUM_FRAMES, OUTPUT_PATH, SAMPLE_RATE, TEXT};
+use super::tars::json_rows;
+use crate::error::{Error, Result};
+use crate::storage::is_s3;
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Export {
+    Nemo,
+    Lhotse,
+}
+
+impl Export {
+    pub(super) const ALL: [Self; 2] = [Self::Nemo, Self::Lhotse];
+
+    pub fn file_name(self) -> &'static str {
+        match self {
+            Self::Nemo => "_manifest.jsonl",
+            Self::Lhotse => "_cuts.jsonl.gz",
+        }
+    }
+
+    pub fn write(self, claim: &Claim, shards: u64) -> Result<()> {
+        let location = claim.folder.location(self.file_name());
+        let (mut draft, fault) = (claim.create(&location)?, Error::at(&location));
+        match self {
+            Self::Nemo => self.write_lines(claim, shards, &mut draft)?,
+            Self::Lhotse => {
+                let mut compressor = GzEncoder::new(&mut draft, Compression::fast());
+                self.write_lines(claim, shards, &mut compressor)?;
+                compressor.finish().map_err(fault)?;
+            }
+        }
+        claim.publish(draft, &location)
+    }
+
+    fn write_lines(self, claim: &Claim, shards: u64, out: &mut dyn Write) -> Result<()> {
+        let location = claim.folder.location(self.file_name());
+        let (mut out, mut ids, fault) = (BufWriter::new(out), HashSet::new(), Error::at(&location));
+        for index in 0..shards {
+            let rows = json_rows(&claim.folder.required_shard(index)?.rows()?);
+            for row in rows.map_err(io::Error::other).map_err(fault)? {
+                let row = serde_json::from_str(&row).map_err(io::Error::from).map_err(fault)?;
+                let Some(clip) = Clip::of(row) else { continue };
+                let line = match self {
+                    Self::Nemo => clip.nemo(),
+                    Self::Lhotse => clip.lhotse(&claim.folder.root, &mut ids),
+                };
+                writeln!(out, "{line}").map_err(fault)?;
+            }
+        }
+        out.flush().map_err(fault)
+    }
+}
+
+struct Clip {
+    id: String,
+    text: Value,
+    path: String,
+    sample_rate: u64,
+    samples: u64,
+    /// The input's columns that have a value.
+    others: Map<String, Value>,
+}
+
+impl Clip {
+    fn of(mut row: Map<String, Value>) -> Option<Self> {
+        let (id, path) = (row[ID].as_str()?.into(), row[OUTPUT_PATH].as_str()?.into());
+        let (sample_rate, samples) = (row[SAMPLE_RATE].as_u64()?, row[NUM_FRAMES].as_u64()?);
+        let text = row[TEXT].take();
+        row.retain(|name, value| !table::NAMES.contains(&name.as_str()) && !value.is_null());
+        // These describe the file that the clip came from.
+        for name in ["audio_filepath", "offset", "duration"] {
+            if let Some(value) = row.remove(name) {
+                row.entry(format!("input_{name}")).or_insert(value);
+            }
+        }
+        Some(Self { id, text, path, sample_rate, samples, others: row })
+    }
+
+    fn duration(&self) -> f64 {
+        self.samples as f64 / self.sample_rate as f64
+    }
+
+    /// NeMo looks for a relative path beside the manifest.
+    fn nemo(self) -> Value {
+        let text = self.text.as_str().unwrap_or_default();
+        let mut line = json!({"audio_filepath": self.path, "duration": self.duration(), "text": text, "id": self.id});
+        self.others.into_iter().for_each(|(name, value)| line[name] = value);
+        line
+    }
+
+    /// lhotse needs whole paths, and ids that differ: a repeated one gives way to the file's name.
+    fn lhotse(mut self, root: &str, ids: &mut HashSet<u64>) -> Value {
+        let mut is_new = |id: &str| ids.insert(XxHash3_128::oneshot(id.as_bytes()) as u64);
+        let (mut id, duration) = (self.id.clone(), self.duration());
+        if id.is_empty() || !is_new(&id) {
+            id = self.path.rsplit(['/', '.']).nth(1).unwrap_or_default().into();
+            while !is_new(&id) {
+                id.push('_');
+            }
+            self.others.insert("input_id".into(), self.id.into());
+        }
+        let mut supervision = json!({
+            "id": id, "recording_id": id, "start": 0.0, "duration": duration, "channel": 0, "text": self.text,
+        });
+        for name in ["speaker", "language", "gender"] {
+            if let Some(value) = self.others.remove(name) {
+                supervision[name] = value.as_str().map_or(value.to_string(), String::from).into();
+            }
+        }
+        supervision["custom"] = self.others.into();
+        let kind = if is_s3(root) { "url" } else { "file" };
+        let source =
+            json!({"type": kind, "channels": [0], "source": format!("{root}/{}", self.path)});
+        json!({
+            "id": id, "type": "MonoCut", "start": 0.0, "duration": duration, "channel": 0,
+            "supervisions": [supervision],
+            "recording": {
+                "id": id, "sources": [source], "sampling_rate": self.sample_rate,
+                "num_samples": self.samples, "duration": duration, "channel_ids": [0],
+            },
+        })
+    }
+}

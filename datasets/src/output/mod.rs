@@ -1,0 +1,23 @@
+//! A job's folder, and the protocol that puts every row in it exactly once.
+//!
+//! One shard is one Parquet file with a fixed name and a [`Receipt`] in its footer. Publishing that
+//! file is the commit, so a shard may be attempted any number of times, and nothing else records
+//! progress. Tars and audio files are published before the shard that lists them.
+
+mod claim;
+mod export;
+mod folder;
+mod lock;
+mod pages;
+mod receipt;
+mod shard;
+pub mod table;
+mod tars;
+
+pub use claim::{Claim, Pass};
+pub use export::Export;
+pub use folder::{Folder, JobFile, media_path, sample_key, tar_name};
+pub use lock::Lock;
+pub use receipt::{Receipt, Tally};
+pub use shard::Shard;
+pub use tars::{TarReader, TarWriter, json_rows, npy_header};

@@ -1,0 +1,160 @@
+//! The `features` column as Parquet pages, one for each row, with the floats as they lie in memory.
+//!
+//! The library works out two levels for every float, which costs more than computing the features
+//! (`benches/pages.rs`). Here the levels are a few runs, and a row can be read back with one read.
+
+use std::collections::VecDeque;
+use std::io::{self, Read};
+
+use bytes::{Buf, Bytes};
+use parquet::basic::Encoding;
+use parquet::column::writer::ColumnCloseResult;
+use parquet::errors::{ParquetError, Result};
+use parquet::file::metadata::{ColumnChunkMetaData, OffsetIndexBuilder};
+use parquet::file::reader::{ChunkReader, Length};
+use parquet::schema::types::ColumnDescPtr;
+
+/// Repetition levels: what a value is the first of.
+const NEW_ROW: u8 = 0;
+const NEW_FRAME: u8 = 1;
+const SAME_FRAME: u8 = 2;
+/// Definition levels.
+const NULL_ROW: u8 = 0;
+const PRESENT: u8 = 3;
+
+/// One row group's pages.
+#[derive(Default)]
+pub(super) struct Pages {
+    parts: VecDeque<Bytes>,
+    page_sizes: Vec<usize>,
+    levels: usize,
+    bytes: usize,
+}
+
+impl Pages {
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// `floats` is one frame of `dim` values or more, or `None` for a null.
+    pub(super) fn push(&mut self, floats: Option<Bytes>, dim: usize) {
+        let floats = floats.unwrap_or_default();
+        let (values, levels) = (floats.len() / size_of::<f32>(), (floats.len() / 4).max(1));
+        let (mut repetition, mut definition) = (Vec::new(), Vec::new());
+        run(&mut repetition, NEW_ROW, 1);
+        if dim == 1 {
+            run(&mut repetition, NEW_FRAME, levels - 1);
+        } else if values > 0 {
+            let mut frame = Vec::new();
+            run(&mut frame, NEW_FRAME, 1);
+            run(&mut frame, SAME_FRAME, dim - 1);
+            run(&mut repetition, SAME_FRAME, dim - 1);
+            repetition.extend(frame.repeat(values / dim - 1));
+        }
+        run(&mut definition, if values > 0 { PRESENT } else { NULL_ROW }, levels);
+
+        let body = 2 * size_of::<u32>() + repetition.len() + definition.len() + floats.len();
+        let mut head = page_header(body, levels);
+        for runs in [repetition, definition] {
+            head.extend((runs.len() as u32).to_le_bytes());
+            head.extend(runs);
+        }
+        self.page_sizes.push(head.len() + floats.len());
+        self.bytes += head.len() + floats.len();
+        self.levels += levels;
+        self.parts.extend([head.into(), floats]);
+    }
+
+    pub(super) fn describe(&self, column: ColumnDescPtr) -> Result<ColumnCloseResult> {
+        let (mut index, mut offset) = (OffsetIndexBuilder::new(), 0);
+        for &size in &self.page_sizes {
+            index.append_offset_and_size(offset, i32::try_from(size)?);
+            index.append_row_count(1);
+            offset += size as i64;
+        }
+        let metadata = ColumnChunkMetaData::builder(column)
+            .set_encodings(vec![Encoding::PLAIN, Encoding::RLE])
+            .set_num_values(self.levels as i64)
+            .set_total_compressed_size(offset)
+            .set_total_uncompressed_size(offset)
+            .set_data_page_offset(0)
+            .build()?;
+        Ok(ColumnCloseResult {
+            bytes_written: self.bytes as u64,
+            rows_written: self.page_sizes.len() as u64,
+            metadata,
+            bloom_filter: None,
+            column_index: None,
+            offset_index: Some(index.build()),
+        })
+    }
+}
+
+fn varint(out: &mut Vec<u8>, mut number: usize) {
+    while number >= 0x80 {
+        out.push(number as u8 | 0x80);
+        number >>= 7;
+    }
+    out.push(number as u8);
+}
+
+/// One run of Parquet's RLE encoding.
+fn run(out: &mut Vec<u8>, level: u8, count: usize) {
+    if count > 0 {
+        varint(out, count << 1);
+        out.push(level);
+    }
+}
+
+/// A `PageHeader` in Thrift's compact form.
+fn page_header(body_bytes: usize, levels: usize) -> Vec<u8> {
+    const NEXT_FIELD_I32: u8 = 0x15;
+    const FIELD_5_STRUCT: u8 = 0x2c;
+    const END_OF_STRUCT: u8 = 0;
+    const DATA_PAGE: usize = 0;
+    const PLAIN: usize = 0;
+    const RLE: usize = 3;
+    let integers = |out: &mut Vec<u8>, values: &[usize]| {
+        for value in values {
+            out.push(NEXT_FIELD_I32);
+            varint(out, value << 1);
+        }
+    };
+    let mut header = Vec::new();
+    integers(&mut header, &[DATA_PAGE, body_bytes, body_bytes]);
+    header.push(FIELD_5_STRUCT);
+    integers(&mut header, &[levels, PLAIN, RLE, RLE]);
+    header.extend([END_OF_STRUCT; 2]);
+    header
+}
+
+pub(super) struct Parts(VecDeque<Bytes>);
+
+impl Read for Parts {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.0.pop_front_if(|part| part.is_empty()).is_some() {}
+        let Some(part) = self.0.front_mut() else { return Ok(0) };
+        let len = part.len().min(buffer.len());
+        part.copy_to_slice(&mut buffer[..len]);
+        Ok(len)
+    }
+}
+
+impl Length for Pages {
+    fn len(&self) -> u64 {
+        self.bytes as u64
+    }
+}
+
+/// The library copies a finished column out of one of these, from its start.
+impl ChunkReader for Pages {
+    type T = Parts;
+
+    fn get_read(&self, _start: u64) -> Result<Parts> {
+        Ok(Parts(self.parts.clone()))
+    }
+
+    fn get_bytes(&self, _start: u64, _length: usize) -> Result<Bytes> {
+        Err(ParquetError::General("pages are only read in order".into()))
+    }
+}

@@ -1,0 +1,50 @@
+//! What a shard says about itself.
+
+use std::ops::AddAssign;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub struct Tally {
+    pub shards: u64,
+    /// In the output, failed ones included.
+    pub rows: u64,
+    pub errors: u64,
+    /// Input rows that the job's filter dropped.
+    pub filtered: u64,
+    pub warnings: u64,
+    pub audio_s: f64,
+    pub bytes: u64,
+}
+
+impl Tally {
+    pub fn input_rows(&self) -> u64 {
+        self.rows + self.filtered
+    }
+}
+
+impl AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.shards += other.shards;
+        self.rows += other.rows;
+        self.errors += other.errors;
+        self.filtered += other.filtered;
+        self.warnings += other.warnings;
+        self.audio_s += other.audio_s;
+        self.bytes += other.bytes;
+    }
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Receipt {
+    pub job: String,
+    pub shard: u64,
+    /// The digest of the piece of input that it was made from.
+    pub piece: String,
+    /// In a footer, `bytes` leaves out the Parquet file itself.
+    pub tally: Tally,
+    /// Where the failed rows are in that piece.
+    pub failed: Vec<u32>,
+    /// The first few of their errors.
+    pub failures: Vec<String>,
+}

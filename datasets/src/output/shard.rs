@@ -1,0 +1,172 @@
+//! Reads a committed shard: its receipt, its rows, and any one row's features.
+
+use std::io::{self, ErrorKind, Read};
+use std::ops::Range;
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch, RecordBatchReader};
+use arrow::compute::concat_batches;
+use arrow::datatypes::{Int64Type, SchemaRef};
+use bytes::Bytes;
+use parking_lot::Mutex;
+use parquet::arrow::ProjectionMask;
+use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReaderBuilder};
+use parquet::errors::{ParquetError, Result as ParquetResult};
+use parquet::file::metadata::{PageIndexPolicy, ParquetMetaDataReader};
+use parquet::file::reader::{ChunkReader, Length};
+
+use super::receipt::Receipt;
+use super::table::{NUM_FRAMES, RECEIPT_KEY, WRITER_NAME, features_column, io_error};
+use crate::error::{Error, Result};
+use crate::storage::{Reader, Storage, if_present};
+
+/// A row group's small columns lie together, and one request fetches them all.
+const READ_AHEAD_BYTES: u64 = 64 << 10;
+
+pub struct Shard {
+    location: String,
+    file: Cursor,
+    metadata: ArrowReaderMetadata,
+    pub receipt: Receipt,
+}
+
+impl Shard {
+    pub(super) fn open(storage: &Storage, location: String) -> Result<Option<Self>> {
+        let opened = if_present(storage.open(&location)).map_err(Error::at(&location))?;
+        let Some(reader) = opened else { return Ok(None) };
+        let file = Cursor::new(reader);
+        let metadata = match ArrowReaderMetadata::load(&file, Default::default()).map_err(io_error)
+        {
+            Ok(metadata) => metadata,
+            Err(error)
+                if [ErrorKind::InvalidData, ErrorKind::UnexpectedEof].contains(&error.kind()) =>
+            {
+                return Ok(None);
+            }
+            Err(error) => return Err(Error::at(&location)(error)),
+        };
+        let receipt = || -> Option<Receipt> {
+            let footer = metadata.metadata().file_metadata();
+            footer.created_by().filter(|writer| writer.starts_with(WRITER_NAME))?;
+            let entry =
+                footer.key_value_metadata()?.iter().find(|entry| entry.key == RECEIPT_KEY)?;
+            let receipt: Receipt = serde_json::from_str(entry.value.as_ref()?).ok()?;
+            (receipt.tally.rows == footer.num_rows() as u64).then_some(receipt)
+        };
+        Ok(receipt().map(|receipt| Self { location, file, metadata, receipt }))
+    }
+
+    pub fn location(&self) -> &str {
+        &self.location
+    }
+
+    pub fn size(&self) -> u64 {
+        self.file.len()
+    }
+
+    pub fn schema(&self) -> &SchemaRef {
+        self.metadata.schema()
+    }
+
+    pub fn has_features(&self) -> bool {
+        features_column(self.schema()).is_some()
+    }
+
+    /// Every column but `features`.
+    pub fn rows(&self) -> Result<RecordBatch> {
+        let read = || -> ParquetResult<RecordBatch> {
+            let features = features_column(self.schema()).map(|(index, _)| index);
+            let others = (0..self.schema().fields().len()).filter(|&index| Some(index) != features);
+            let mask = ProjectionMask::roots(self.metadata.parquet_schema(), others);
+            let (file, metadata) = (self.file.clone(), self.metadata.clone());
+            let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata);
+            let reader = builder.with_projection(mask).build()?;
+            let schema = reader.schema();
+            Ok(concat_batches(&schema, &reader.collect::<std::result::Result<Vec<_>, _>>()?)?)
+        };
+        read().map_err(io_error).map_err(Error::at(&self.location))
+    }
+
+    /// Where the floats of each of [`Shard::rows`] lie: at the end of its page.
+    pub fn feature_ranges(&self, rows: &RecordBatch) -> Result<Vec<Range<u64>>> {
+        let Some((column, dim)) = features_column(self.schema()) else { return Ok(Vec::new()) };
+        let read = || -> ParquetResult<Vec<Range<u64>>> {
+            let reader =
+                ParquetMetaDataReader::new().with_offset_index_policy(PageIndexPolicy::Required);
+            let metadata = reader.parse_and_finish(&self.file)?;
+            let groups = metadata.offset_index().into_iter().flatten();
+            let pages = groups.flat_map(|group| group[column].page_locations());
+            let ranges =
+                pages.zip(rows[NUM_FRAMES].as_primitive::<Int64Type>()).map(|(page, frames)| {
+                    let end = page.offset as u64 + page.compressed_page_size as u64;
+                    end.saturating_sub(frames.unwrap_or(0) as u64 * (dim * size_of::<f32>()) as u64)
+                        ..end
+                });
+            let ranges: Vec<_> = ranges.collect();
+            let is_whole = ranges.len() == rows.num_rows();
+            is_whole.then_some(ranges).ok_or(ParquetError::General("a row has no page".into()))
+        };
+        read().map_err(io_error).map_err(Error::at(&self.location))
+    }
+
+    pub fn read(&self, range: Range<u64>) -> Result<Bytes> {
+        Ok(self.file.reader.read_range(range).map_err(Error::at(&self.location))?.into())
+    }
+}
+
+/// A place in a file, with a shared buffer.
+#[derive(Clone)]
+pub(super) struct Cursor {
+    reader: Arc<Reader>,
+    /// The last bytes read, and their offset.
+    buffer: Arc<Mutex<(Bytes, u64)>>,
+    position: u64,
+}
+
+impl Cursor {
+    pub(super) fn new(reader: Reader) -> Self {
+        Self { reader: Arc::new(reader), buffer: Arc::default(), position: 0 }
+    }
+
+    fn slice(&self, range: Range<u64>) -> io::Result<Bytes> {
+        if range.end > self.len() {
+            return Err(ErrorKind::UnexpectedEof.into());
+        }
+        let (held, start) = &mut *self.buffer.lock();
+        if range.start < *start || range.end > *start + held.len() as u64 {
+            // Near the end, it reaches back to take in the footer.
+            let from = range.start.min(self.len().saturating_sub(READ_AHEAD_BYTES));
+            *held = self.reader.read_range(from..range.end.max(from + READ_AHEAD_BYTES))?.into();
+            *start = from;
+        }
+        Ok(held.slice((range.start - *start) as usize..(range.end - *start) as usize))
+    }
+}
+
+impl Read for Cursor {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let end = self.len().min(self.position + buffer.len() as u64);
+        let bytes = self.slice(self.position.min(end)..end)?;
+        buffer[..bytes.len()].copy_from_slice(&bytes);
+        self.position += bytes.len() as u64;
+        Ok(bytes.len())
+    }
+}
+
+impl Length for Cursor {
+    fn len(&self) -> u64 {
+        self.reader.size()
+    }
+}
+
+impl ChunkReader for Cursor {
+    type T = Self;
+
+    fn get_read(&self, position: u64) -> ParquetResult<Self> {
+        Ok(Self { position, ..self.clone() })
+    }
+
+    fn get_bytes(&self, start: u64, length: usize) -> ParquetResult<Bytes> {
+        Ok(self.slice(start..start.saturating_add(length as u64))?)
+    }
+}

@@ -1,0 +1,220 @@
+//! Writes one shard's Parquet file.
+
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, Field, SchemaRef};
+use bytes::Bytes;
+use parquet::arrow::ArrowWriter;
+use parquet::arrow::arrow_writer::{ArrowColumnWriter, ArrowRowGroupWriterFactory, compute_leaves};
+use parquet::basic::Compression;
+use parquet::errors::{ParquetError, Result as ParquetResult};
+use parquet::file::metadata::KeyValue;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
+use parquet::file::writer::SerializedFileWriter;
+
+use super::claim::Claim;
+use super::pages::Pages;
+use super::receipt::Receipt;
+use crate::error::{Error, Result};
+use crate::storage::Draft;
+
+pub const ID: &str = "id";
+pub const TEXT: &str = "text";
+pub const SAMPLE_RATE: &str = "sample_rate";
+pub const NUM_SAMPLES: &str = "num_samples";
+pub const NUM_FRAMES: &str = "num_frames";
+pub const FEATURES: &str = "features";
+pub const OUTPUT_PATH: &str = "output_path";
+pub const OUTPUT_KEY: &str = "output_key";
+pub const ERROR: &str = "error";
+pub const WARNING: &str = "warning";
+/// The columns that are a job's own. The others are its input's.
+pub const NAMES: [&str; 10] = [
+    ID,
+    TEXT,
+    SAMPLE_RATE,
+    NUM_SAMPLES,
+    NUM_FRAMES,
+    FEATURES,
+    OUTPUT_PATH,
+    OUTPUT_KEY,
+    ERROR,
+    WARNING,
+];
+
+/// A page's size is a 32-bit number, and its levels can add half as much again.
+pub const MAX_ROW_BYTES: usize = 1280 << 20;
+pub(super) const RECEIPT_KEY: &str = "pipeline.receipt";
+/// A file that another tool rewrote may keep the receipt, but not this, nor our pages.
+pub(super) const WRITER_NAME: &str = "pipeline";
+/// What a writer holds in memory, and the least that other tools must read at once.
+const ROW_GROUP_BYTES: usize = 16 << 20;
+
+/// Frames of `dim` floats. Null in a row that failed.
+pub fn features_field(dim: usize) -> Field {
+    let value = Field::new_list_field(DataType::Float32, false);
+    let frame = Field::new_list_field(DataType::FixedSizeList(value.into(), dim as i32), false);
+    Field::new(FEATURES, DataType::List(frame.into()), true)
+}
+
+/// The place of the `features` column in a schema, and its dim.
+pub(super) fn features_column(schema: &SchemaRef) -> Option<(usize, usize)> {
+    let (index, field) = schema.column_with_name(FEATURES)?;
+    let DataType::List(frame) = field.data_type() else { return None };
+    let DataType::FixedSizeList(_, dim) = frame.data_type() else { return None };
+    Some((index, *dim as usize))
+}
+
+pub(super) fn io_error(error: ParquetError) -> io::Error {
+    match error {
+        ParquetError::External(cause) => cause.downcast().map_or_else(io::Error::other, |io| *io),
+        other => io::Error::new(io::ErrorKind::InvalidData, other),
+    }
+}
+
+/// Rows to Parquet bytes.
+pub struct Encoder<W: Write + Send> {
+    file: SerializedFileWriter<W>,
+    factory: ArrowRowGroupWriterFactory,
+    features: Option<(usize, usize)>,
+    /// Those of the open row group, less the one for features.
+    columns: Vec<ArrowColumnWriter>,
+    pages: Pages,
+}
+
+impl<W: Write + Send> Encoder<W> {
+    /// Every column but `features` must be flat.
+    pub fn new(out: W, schema: &SchemaRef) -> ParquetResult<Self> {
+        let properties = WriterProperties::builder()
+            .set_created_by(format!("{WRITER_NAME} version {}", env!("CARGO_PKG_VERSION")))
+            .set_compression(Compression::SNAPPY)
+            .set_dictionary_enabled(false)
+            .set_statistics_enabled(EnabledStatistics::Chunk);
+        let writer = ArrowWriter::try_new(out, Arc::clone(schema), Some(properties.build()))?;
+        let (file, factory) = writer.into_serialized_writer()?;
+        let features = features_column(schema);
+        Ok(Self { file, factory, features, columns: Vec::new(), pages: Pages::default() })
+    }
+
+    /// `rows` has every column but `features`, whose little-endian floats come apart.
+    pub fn write(&mut self, rows: &RecordBatch, features: Vec<Option<Bytes>>) -> ParquetResult<()> {
+        if rows.num_rows() == 0 {
+            return Ok(());
+        }
+        if self.columns.is_empty() {
+            self.columns =
+                self.factory.create_column_writers(self.file.flushed_row_groups().len())?;
+            self.features.map(|(index, _)| self.columns.remove(index));
+        }
+        let columns = rows.schema_ref().fields().iter().zip(rows.columns());
+        for ((field, array), writer) in columns.zip(&mut self.columns) {
+            compute_leaves(field, array)?.iter().try_for_each(|leaf| writer.write(leaf))?;
+        }
+        if let Some((_, dim)) = self.features {
+            features.into_iter().for_each(|floats| self.pages.push(floats, dim));
+        }
+        let held: usize =
+            self.columns.iter().map(ArrowColumnWriter::get_estimated_total_bytes).sum();
+        if held + self.pages.bytes() >= ROW_GROUP_BYTES { self.end_row_group() } else { Ok(()) }
+    }
+
+    fn end_row_group(&mut self) -> ParquetResult<()> {
+        if self.columns.is_empty() {
+            return Ok(());
+        }
+        let pages = std::mem::take(&mut self.pages);
+        let features =
+            self.features.map(|(index, _)| (index, self.file.schema_descr().column(index)));
+        let mut group = self.file.next_row_group()?;
+        for (index, column) in self.columns.drain(..).enumerate() {
+            if let Some((_, descriptor)) = features.clone().filter(|(place, _)| *place == index) {
+                group.append_column(&pages, pages.describe(descriptor)?)?;
+            }
+            column.close()?.append_to_row_group(&mut group)?;
+        }
+        group.close().map(drop)
+    }
+
+    pub fn finish(mut self, receipt: &Receipt) -> ParquetResult<W> {
+        self.end_row_group()?;
+        let receipt = serde_json::to_string(receipt).map_err(io::Error::from)?;
+        self.file.append_key_value_metadata(KeyValue::new(RECEIPT_KEY.into(), receipt));
+        self.file.into_inner()
+    }
+}
+
+/// A shard's file on its way to being committed.
+pub struct TableWriter {
+    claim: Claim,
+    location: String,
+    encoder: Encoder<Draft>,
+}
+
+impl TableWriter {
+    pub fn new(claim: &Claim, shard: u64, schema: &SchemaRef) -> Result<Self> {
+        let location = claim.folder.shard_location(shard);
+        let encoder = Encoder::new(claim.create(&location)?, schema).map_err(io_error);
+        Ok(Self { claim: claim.clone(), encoder: encoder.map_err(Error::at(&location))?, location })
+    }
+
+    /// See [`Encoder::write`].
+    pub fn write(&mut self, rows: &RecordBatch, features: Vec<Option<Bytes>>) -> Result<()> {
+        self.encoder.write(rows, features).map_err(io_error).map_err(Error::at(&self.location))
+    }
+
+    pub fn commit(self, receipt: &Receipt, has_media: bool) -> Result<()> {
+        let fault = Error::at(&self.location);
+        let draft = self.encoder.finish(receipt).map_err(io_error).map_err(fault)?;
+        if has_media {
+            draft.sync_file_system().map_err(fault)?;
+        }
+        self.claim.publish(draft, &self.location)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use arrow::array::{Array, ArrayRef, AsArray, Int64Array};
+    use arrow::datatypes::{Float32Type, Schema};
+    use parquet::arrow::arrow_reader::ParquetRecordBatchReaderBuilder;
+    use rand_chacha::ChaCha8Rng;
+    use rand_chacha::rand_core::{RngCore, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn the_library_reads_back_any_rows() {
+        let mut random = ChaCha8Rng::seed_from_u64(9);
+        for dim in [1, 2, 13, 64, 65, 80, 1024] {
+            let mut row = |_| {
+                let frames = [0, 1, 2, 70, 300][random.next_u32() as usize % 5];
+                (0..frames * dim).map(|_| random.next_u32() as f32).collect::<Vec<_>>()
+            };
+            let rows: Vec<_> = (0..100).map(&mut row).collect();
+            let number = Field::new("number", DataType::Int64, false);
+            let schema = Arc::new(Schema::new(vec![features_field(dim), number]));
+            let mut encoder = Encoder::new(Vec::new(), &schema).unwrap();
+            for some in rows.chunks(7) {
+                let numbers: ArrayRef = Arc::new(Int64Array::from_value(1, some.len()));
+                let bytes = |row: &Vec<f32>| row.iter().flat_map(|it| it.to_le_bytes()).collect();
+                let features = some.iter().map(|row| (!row.is_empty()).then(|| bytes(row)));
+                let numbers = RecordBatch::try_from_iter([("number", numbers)]).unwrap();
+                encoder.write(&numbers, features.collect()).unwrap();
+            }
+            let file = Bytes::from(encoder.finish(&Receipt::default()).unwrap());
+            let reader = ParquetRecordBatchReaderBuilder::try_new(file).unwrap();
+            let table = reader.build().unwrap().next().unwrap().unwrap();
+            let read = table[FEATURES].as_list::<i32>();
+            assert_eq!(read.len(), rows.len());
+            for (read, written) in read.iter().zip(&rows) {
+                assert_eq!(read.is_none(), written.is_empty());
+                if let Some(frames) = read {
+                    let floats = frames.as_fixed_size_list().values();
+                    assert_eq!(floats.as_primitive::<Float32Type>().values(), &written[..]);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! WebDataset shards: a tar in which a sample's files share a key.
+
+use std::io::{self, BufReader, Read};
+
+use arrow::array::RecordBatch;
+use arrow::error::ArrowError;
+use arrow::json::WriterBuilder;
+use arrow::json::writer::LineDelimited;
+
+use super::claim::Claim;
+use super::folder::{Folder, tar_name};
+use super::shard::Cursor;
+use crate::error::{Error, Result};
+use crate::storage::Draft;
+
+const BLOCK_BYTES: u64 = 512;
+
+pub struct TarWriter {
+    claim: Claim,
+    location: String,
+    tar: tar::Builder<Draft>,
+    /// The archive ends with two empty blocks.
+    bytes: u64,
+}
+
+impl TarWriter {
+    pub fn new(claim: &Claim, shard: u64) -> Result<Self> {
+        let location = claim.folder.location(&tar_name(shard));
+        let tar = tar::Builder::new(claim.create(&location)?);
+        Ok(Self { claim: claim.clone(), location, tar, bytes: 2 * BLOCK_BYTES })
+    }
+
+    /// Adds a file made of `head` and then `body`. It has no date, so that every run gives the same tar.
+    pub fn append(&mut self, name: &str, head: &[u8], body: &[u8]) -> Result<()> {
+        let (mut header, size) = (tar::Header::new_ustar(), (head.len() + body.len()) as u64);
+        header.set_size(size);
+        header.set_mode(0o644);
+        header.set_uid(0);
+        header.set_gid(0);
+        self.bytes += BLOCK_BYTES + size.next_multiple_of(BLOCK_BYTES);
+        self.tar.append_data(&mut header, name, head.chain(body)).map_err(Error::at(&self.location))
+    }
+
+    /// Returns the tar's size.
+    pub fn publish(self) -> Result<u64> {
+        let draft = self.tar.into_inner().map_err(Error::at(&self.location))?;
+        self.claim.publish(draft, &self.location).map(|()| self.bytes)
+    }
+}
+
+/// Reads one of our own tars, forwards.
+pub struct TarReader {
+    location: String,
+    file: BufReader<Cursor>,
+}
+
+impl TarReader {
+    pub fn open(folder: &Folder, shard: u64) -> Result<Self> {
+        let location = folder.location(&tar_name(shard));
+        let reader = folder.storage.open(&location).map_err(Error::at(&location))?;
+        Ok(Self { file: BufReader::with_capacity(8 << 20, Cursor::new(reader)), location })
+    }
+
+    /// Passes over files until that one.
+    pub fn find(&mut self, name: &str) -> Result<Vec<u8>> {
+        let mut find = || loop {
+            let (mut header, mut bytes) = (tar::Header::new_old(), Vec::new());
+            self.file.read_exact(header.as_mut_bytes())?;
+            let size = header.size().map_err(|_| io::Error::other(format!("it lacks {name}")))?;
+            let blocks = size.next_multiple_of(BLOCK_BYTES);
+            if (&mut self.file).take(blocks).read_to_end(&mut bytes)? as u64 != blocks {
+                return Err(io::ErrorKind::UnexpectedEof.into());
+            }
+            if *header.path_bytes() == *name.as_bytes() {
+                bytes.truncate(size as usize);
+                return Ok(bytes);
+            }
+        };
+        find().map_err(Error::at(&self.location))
+    }
+}
+
+/// What makes little-endian floats a NumPy file.
+pub fn npy_header(frames: usize, dim: usize) -> Vec<u8> {
+    const START: &[u8] = b"\x93NUMPY\x01\x00";
+    const TEXT_BYTES: usize = 128 - START.len() - size_of::<u16>();
+    let text = format!("{{'descr': '<f4', 'fortran_order': False, 'shape': ({frames}, {dim}), }}");
+    let text = format!("{text:width$}\n", width = TEXT_BYTES - 1);
+    [START, &(TEXT_BYTES as u16).to_le_bytes(), text.as_bytes()].concat()
+}
+
+/// Each row as a JSON object on one line.
+pub fn json_rows(rows: &RecordBatch) -> std::result::Result<Vec<String>, ArrowError> {
+    let mut writer =
+        WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(Vec::new());
+    writer.write(rows)?;
+    writer.finish()?;
+    Ok(String::from_utf8_lossy(&writer.into_inner()).lines().map(String::from).collect())
+}

@@ -1,0 +1,177 @@
+//! A file being written, which nobody sees until it is whole. Dropping it leaves nothing behind.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use object_store::multipart::PartId;
+use uuid::Uuid;
+
+use super::s3::{Object, Pending};
+
+/// Fits in the processor's cache, where the kernel then finds it.
+const BUFFER_BYTES: usize = 256 << 10;
+/// The disk is set to work after this much, so that the last sync has little to wait for.
+const WRITEBACK_BYTES: u64 = 8 << 20;
+const PART_BYTES: usize = 8 << 20;
+const PARTS_AT_ONCE: usize = 4;
+
+pub struct Draft(Target);
+
+enum Target {
+    File(Staged),
+    Object(Upload),
+}
+
+impl Draft {
+    pub(super) fn local(path: PathBuf, staging: &Path) -> io::Result<Self> {
+        let temporary = staging.join(Uuid::new_v4().to_string());
+        let file = BufWriter::with_capacity(BUFFER_BYTES, File::create_new(&temporary)?);
+        Ok(Self(Target::File(Staged { file, temporary, path, written: 0, sent_to_disk: 0 })))
+    }
+
+    pub(super) fn upload(object: Object) -> Self {
+        let (buffer, sending, sent) = Default::default();
+        Self(Target::Object(Upload { object, id: None, buffer, sending, sent }))
+    }
+
+    /// Makes the file appear, and last through a power cut. `check` has the last word before that.
+    pub(crate) fn publish(self, check: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        match self.0 {
+            Target::File(mut staged) => {
+                staged.file.flush()?;
+                staged.file.get_ref().sync_all()?;
+                check()?;
+                fs::rename(&staged.temporary, &staged.path)?;
+                File::open(staged.path.parent().unwrap_or(&staged.path))?.sync_all()
+            }
+            Target::Object(upload) => upload.finish(check),
+        }
+    }
+
+    /// Makes the file appear, leaving it to [`Draft::sync_file_system`] to make it last.
+    pub(crate) fn publish_unsynced(self) -> io::Result<()> {
+        match self.0 {
+            Target::File(mut staged) => {
+                staged.file.flush()?;
+                fs::rename(&staged.temporary, &staged.path)
+            }
+            Target::Object(upload) => upload.finish(|| Ok(())),
+        }
+    }
+
+    /// Syncs everything on this file's file system: for many small files, far cheaper than each.
+    pub(crate) fn sync_file_system(&self) -> io::Result<()> {
+        match &self.0 {
+            #[cfg(target_os = "linux")]
+            Target::File(staged) => rustix::fs::syncfs(staged.file.get_ref())?,
+            #[cfg(not(target_os = "linux"))]
+            Target::File(_) => rustix::fs::sync(),
+            Target::Object(_) => {}
+        }
+        Ok(())
+    }
+}
+
+impl Write for Draft {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match &mut self.0 {
+            Target::File(staged) => staged.write(bytes),
+            Target::Object(upload) => upload.write(bytes),
+        }
+    }
+
+    /// Publishing flushes.
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+struct Staged {
+    file: BufWriter<File>,
+    temporary: PathBuf,
+    path: PathBuf,
+    written: u64,
+    sent_to_disk: u64,
+}
+
+impl Staged {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let taken = self.file.write(bytes)?;
+        self.written += taken as u64;
+        if self.written >= self.sent_to_disk + WRITEBACK_BYTES {
+            self.sent_to_disk = self.written;
+            // This starts writing dirty pages out, and frees those written since the last call.
+            #[cfg(target_os = "linux")]
+            let _ = rustix::fs::fadvise(self.file.get_ref(), 0, None, rustix::fs::Advice::DontNeed);
+        }
+        Ok(taken)
+    }
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        _ = fs::remove_file(&self.temporary);
+    }
+}
+
+struct Upload {
+    object: Object,
+    /// Set once the object has outgrown one request.
+    id: Option<String>,
+    buffer: Vec<u8>,
+    sending: Vec<Pending<PartId>>,
+    sent: Vec<PartId>,
+}
+
+impl Upload {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        // S3 allows 10,000 parts, so they grow as the object does.
+        let part_bytes = PART_BYTES << (self.sent.len() / 2000);
+        if self.buffer.len() >= part_bytes {
+            self.send_part()?;
+            self.buffer.reserve_exact(part_bytes);
+        }
+        let taken = bytes.len().min(part_bytes - self.buffer.len());
+        self.buffer.extend_from_slice(&bytes[..taken]);
+        Ok(taken)
+    }
+
+    fn send_part(&mut self) -> io::Result<()> {
+        let id = match &self.id {
+            Some(id) => id,
+            None => self.id.insert(self.object.begin_parts()?),
+        };
+        if self.sending.len() == PARTS_AT_ONCE {
+            self.sent.push(self.sending.remove(0).wait()?);
+        }
+        let (index, bytes) =
+            (self.sent.len() + self.sending.len(), std::mem::take(&mut self.buffer));
+        self.sending.push(self.object.put_part(id, index, bytes.into()));
+        Ok(())
+    }
+
+    fn finish(mut self, check: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
+        let Some(id) = self.id.clone() else {
+            check()?;
+            return self.object.put(std::mem::take(&mut self.buffer).into()).wait();
+        };
+        self.send_part()?;
+        for part in self.sending.drain(..) {
+            self.sent.push(part.wait()?);
+        }
+        check()?;
+        self.object.complete_parts(id, std::mem::take(&mut self.sent))?;
+        self.id = None;
+        Ok(())
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        self.sending.clear();
+        if let Some(id) = self.id.take() {
+            self.object.abandon_parts(id);
+        }
+    }
+}

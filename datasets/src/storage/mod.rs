@@ -1,0 +1,175 @@
+//! Local files and S3 objects behind one blocking interface, confined to some roots if need be.
+//!
+//! A location is a string: an absolute path, or `s3://bucket/key`.
+
+mod draft;
+mod reader;
+mod roots;
+mod s3;
+
+use std::fs;
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use object_store::ObjectStore;
+use rustix::io::Errno;
+
+pub use self::draft::Draft;
+pub use self::reader::{Opening, Reader};
+use self::roots::Roots;
+use self::s3::Buckets;
+pub(crate) use self::s3::Object;
+
+const S3_SCHEME: &str = "s3://";
+
+pub fn is_s3(location: &str) -> bool {
+    location.starts_with(S3_SCHEME)
+}
+
+pub(crate) fn is_url(text: &str) -> bool {
+    text.split_once("://")
+        .is_some_and(|(scheme, _)| scheme.bytes().all(|byte| byte.is_ascii_alphanumeric()))
+}
+
+/// The location that a user's path or URL stands for.
+pub fn locate(written: &Path) -> Result<String, String> {
+    let not_text = || "the path is not valid UTF-8".to_string();
+    match written.to_str().ok_or_else(not_text)? {
+        url if is_s3(url) => Ok(url.trim_end_matches('/').into()),
+        url if is_url(url) => Err("of URLs, only s3:// is supported".into()),
+        _ => {
+            let absolute = std::path::absolute(written).map_err(|error| error.to_string())?;
+            let tidy: PathBuf = absolute.components().collect();
+            tidy.into_os_string().into_string().map_err(|_| not_text())
+        }
+    }
+}
+
+pub(crate) fn parent(location: &str) -> &str {
+    match location.rsplit_once('/') {
+        Some(("", _)) | None => "/",
+        Some((parent, _)) => parent,
+    }
+}
+
+/// Whether the fault is the store's or the machine's, and so says nothing about one file.
+pub fn is_outage(error: &io::Error) -> bool {
+    let is_exhausted = |errno| [Errno::MFILE, Errno::NFILE, Errno::NOTCONN].contains(&errno);
+    error.kind() == ErrorKind::NetworkDown || Errno::from_io_error(error).is_some_and(is_exhausted)
+}
+
+/// Turns "no such file" into `None`.
+pub(crate) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// What this process may read and write. Clones share their connections.
+#[derive(Clone, Default)]
+pub struct Storage {
+    /// With none, everything is allowed.
+    roots: Option<Arc<Roots>>,
+    buckets: Arc<Buckets>,
+}
+
+impl std::fmt::Debug for Storage {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Storage")
+    }
+}
+
+impl Storage {
+    /// Confined to these folders and `s3://` prefixes, if there are any.
+    pub fn under(roots: &[PathBuf]) -> Result<Self, String> {
+        let roots = (!roots.is_empty()).then(|| Roots::new(roots)).transpose()?;
+        Ok(Self { roots: roots.map(Arc::new), buckets: Arc::default() })
+    }
+
+    pub fn open(&self, location: &str) -> io::Result<Reader> {
+        self.start_opening(location, 1).wait()
+    }
+
+    /// Opens a file. An object's first `head_bytes` are fetched with its size, in the background.
+    pub fn start_opening(&self, location: &str, head_bytes: u64) -> Opening {
+        if !is_s3(location) {
+            return Opening::Done(self.path(location).and_then(|path| Reader::local(&path)));
+        }
+        match self.object(location) {
+            Ok(object) => Opening::start(object, head_bytes),
+            Err(error) => Opening::Done(Err(error)),
+        }
+    }
+
+    /// A bucket's client, for libraries that read it themselves.
+    pub fn bucket(&self, name: &str) -> io::Result<Arc<dyn ObjectStore>> {
+        Ok(self.object(&format!("{S3_SCHEME}{name}"))?.store())
+    }
+
+    /// A small file's bytes, or `None` if there is no such file.
+    pub(crate) fn read(&self, location: &str) -> io::Result<Option<Vec<u8>>> {
+        let reader = if_present(self.start_opening(location, 1 << 20).wait())?;
+        reader.map(|reader| reader.read_range(0..reader.size())).transpose()
+    }
+
+    /// For local paths only.
+    pub(crate) fn exists(&self, location: &str) -> bool {
+        self.path(location).is_ok_and(|path| path.exists())
+    }
+
+    /// The names of what is directly in a folder, which need not exist.
+    pub(crate) fn names_in(&self, folder: &str) -> io::Result<Vec<String>> {
+        if is_s3(folder) {
+            return self.object(folder)?.children();
+        }
+        let entries = if_present(self.path(folder).and_then(fs::read_dir))?.into_iter().flatten();
+        entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+    }
+
+    /// Makes a folder in one that exists.
+    pub(crate) fn make_folder(&self, folder: &str) -> io::Result<()> {
+        if is_s3(folder) {
+            return Ok(());
+        }
+        match fs::create_dir(self.new_path(folder)?) {
+            Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+            made => made,
+        }
+    }
+
+    /// Starts a file that will appear whole or not at all. A local one grows in `staging`.
+    pub(crate) fn create(&self, location: &str, staging: &str) -> io::Result<Draft> {
+        match is_s3(location) {
+            true => Ok(Draft::upload(self.object(location)?)),
+            false => Draft::local(self.new_path(location)?, &self.path(staging)?),
+        }
+    }
+
+    /// Deletes files, some of which may be gone already.
+    pub(crate) fn delete(&self, locations: &[String]) -> io::Result<()> {
+        if locations.first().is_some_and(|first| is_s3(first)) {
+            let objects = locations.iter().map(|location| self.object(location));
+            return s3::delete_all(objects.collect::<io::Result<_>>()?);
+        }
+        locations.iter().try_for_each(|location| {
+            if_present(self.new_path(location).and_then(fs::remove_file)).map(drop)
+        })
+    }
+
+    pub(crate) fn object(&self, url: &str) -> io::Result<Object> {
+        self.roots.as_ref().map_or(Ok(()), |roots| roots.check_url(url))?;
+        self.buckets.object(url)
+    }
+
+    fn path(&self, location: &str) -> io::Result<PathBuf> {
+        self.roots.as_ref().map_or(Ok(location.into()), |roots| roots.resolve(location))
+    }
+
+    /// For something to be made or removed. Neither follows a link in the last place.
+    fn new_path(&self, location: &str) -> io::Result<PathBuf> {
+        let name = Path::new(location).file_name().ok_or(ErrorKind::InvalidInput)?;
+        Ok(self.path(parent(location))?.join(name))
+    }
+}

@@ -1,0 +1,63 @@
+//! The folders and buckets that a worker is confined to.
+
+use std::io::{self, ErrorKind};
+use std::path::{Path, PathBuf};
+
+use super::is_s3;
+
+pub(super) struct Roots {
+    /// Canonical.
+    folders: Vec<PathBuf>,
+    /// Without a closing slash.
+    prefixes: Vec<String>,
+}
+
+impl Roots {
+    pub(super) fn new(roots: &[PathBuf]) -> Result<Self, String> {
+        let (mut folders, mut prefixes) = (Vec::new(), Vec::new());
+        for root in roots {
+            match root.to_str().filter(|text| is_s3(text)) {
+                Some(url) => prefixes.push(url.trim_end_matches('/').into()),
+                None => folders.push(
+                    root.canonicalize().map_err(|error| format!("{}: {error}", root.display()))?,
+                ),
+            }
+        }
+        Ok(Self { folders, prefixes })
+    }
+
+    /// The real path, with links and `..` followed, if that is under a root.
+    pub(super) fn resolve(&self, path: &str) -> io::Result<PathBuf> {
+        let real = Path::new(path).canonicalize().ok();
+        real.filter(|real| self.folders.iter().any(|root| real.starts_with(root)))
+            .ok_or_else(not_allowed)
+    }
+
+    pub(super) fn check_url(&self, url: &str) -> io::Result<()> {
+        let is_under = |prefix: &String| {
+            url.strip_prefix(prefix).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+        };
+        let climbs = url.split(['/', '\\']).any(|part| part == "..");
+        (self.prefixes.iter().any(is_under) && !climbs).then_some(()).ok_or_else(not_allowed)
+    }
+}
+
+/// One message for what is missing and what is forbidden, so that a client can't learn what exists.
+fn not_allowed() -> io::Error {
+    io::Error::new(ErrorKind::NotFound, "no such file under the worker's --allow-path folders")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_prefix_admits_only_what_is_below_it() {
+        let roots = Roots::new(&["s3://speech/train/".into(), "s3://out".into()]).unwrap();
+        let allowed = |url| roots.check_url(url).is_ok();
+        assert!(["s3://speech/train/a.wav", "s3://out", "s3://out/a/b"].into_iter().all(allowed));
+        let outside = ["s3://speech/train2/a", "s3://speech/train/../a", "s3://outer/a"];
+        assert!(!outside.into_iter().any(allowed));
+        assert!(roots.resolve("/").is_err());
+    }
+}

@@ -1,0 +1,308 @@
+//! A fleet's workers: which are up, which are free, and how fast each has been.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use datafusion::error::DataFusionError;
+use futures::future::join_all;
+use parking_lot::Mutex;
+use pipeline_datasets::storage::Storage;
+use tokio::sync::Notify;
+
+use super::{Notices, Workers};
+use crate::cluster::{Children, Cluster, Credentials, Unusable};
+use crate::error::{Error, LOST_WORKER, Result, plain};
+use crate::nodes::Node;
+use crate::nodes::control::Command;
+use crate::placement::Placement;
+use crate::runtime::process::ProcessStatus;
+use crate::runtime::{PREFETCH_BYTES_PER_THREAD, Resources};
+
+const RECONNECT_INTERVAL: Duration = Duration::from_secs(2);
+/// A worker that fails this many pieces in a row gets no more.
+const MAX_STRIKES: usize = 4;
+/// With two pieces, one is decoded while the other is finished. One writer keeps up with 4 threads.
+const MIN_LANES: usize = 2;
+const THREADS_PER_LANE: usize = 4;
+/// A copy of a piece is started only if it should finish this much sooner.
+const HEAD_START: f64 = 1.5;
+const MIN_LATENESS_S: f64 = 0.25;
+/// What a worker that has finished nothing is assumed to need for a piece.
+const UNKNOWN_PIECE_S: f64 = 2.0;
+
+struct Link {
+    placement: Placement,
+    threads: usize,
+}
+
+impl Link {
+    fn lanes(&self) -> usize {
+        (self.threads / THREADS_PER_LANE).max(MIN_LANES)
+    }
+}
+
+struct Member {
+    /// Empty for this process.
+    url: String,
+    /// Or why it is down.
+    link: std::result::Result<Arc<Link>, String>,
+    busy: usize,
+    strikes: usize,
+    seconds_per_row: Option<f64>,
+}
+
+impl Member {
+    fn free_link(&self) -> Option<&Arc<Link>> {
+        self.link.as_ref().ok().filter(|link| self.busy < link.lanes())
+    }
+}
+
+pub(super) struct Members {
+    all: Mutex<Vec<Member>>,
+    /// Pieces that have no lane yet.
+    waiting: AtomicUsize,
+    changed: Notify,
+    notices: Notices,
+    _children: Option<Children>,
+}
+
+impl Members {
+    pub(super) async fn start(workers: &Workers, notices: Notices) -> Result<Arc<Self>> {
+        let new = |links: Vec<(String, _)>, children| {
+            let member =
+                |(url, link)| Member { url, link, busy: 0, strikes: 0, seconds_per_row: None };
+            let (all, notices) =
+                (Mutex::new(links.into_iter().map(member).collect()), notices.clone());
+            Arc::new(Self {
+                all,
+                waiting: 0.into(),
+                changed: Notify::new(),
+                notices,
+                _children: children,
+            })
+        };
+        let (mut urls, credentials, children) = match workers {
+            Workers::Threads(threads) => {
+                let resources = Resources::new(*threads, Storage::default())?;
+                let link = Link {
+                    threads: resources.threads(),
+                    placement: Placement::new(None, resources),
+                };
+                return Ok(new(vec![(String::new(), Ok(Arc::new(link)))], None));
+            }
+            Workers::Processes { program, count, threads_each } => {
+                let (children, urls, credentials) =
+                    Children::start(program, *count, *threads_each).await?;
+                (urls, credentials, Some(children))
+            }
+            Workers::Running { urls, credentials } => (urls.clone(), credentials.clone(), None),
+        };
+        let mut seen = std::collections::HashSet::new();
+        urls.retain(|url| seen.insert(url.clone()));
+        let resources = Resources::new(Some(1), Storage::default())?;
+        let attempts =
+            join_all(urls.iter().map(|url| connect(url, &credentials, &resources))).await;
+        let links = attempts.into_iter().map(|attempt| match attempt {
+            Err(Unusable::Refused(error)) => Err(error),
+            Err(Unusable::Unreachable(error)) => Ok(Err(error.to_string())),
+            Ok(link) => Ok(Ok(link)),
+        });
+        let links = links.collect::<Result<Vec<_>>>()?;
+        let members = new(urls.into_iter().zip(links).collect(), children);
+        members.check_any_is_up()?;
+        for cause in members.all.lock().iter().filter_map(|member| member.link.as_ref().err()) {
+            notices(format!("{cause}; going on without it"));
+        }
+        for member in 0..members.len() {
+            let members = Arc::downgrade(&members);
+            tokio::spawn(reconnect(members, member, credentials.clone(), Arc::clone(&resources)));
+        }
+        Ok(members)
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.all.lock().len()
+    }
+
+    pub(super) fn capacity(&self) -> usize {
+        let lanes = |member: &Member| member.link.as_ref().map_or(MIN_LANES, |link| link.lanes());
+        self.all.lock().iter().map(lanes).sum()
+    }
+
+    fn check_any_is_up(&self) -> Result<()> {
+        let causes: Option<Vec<_>> =
+            self.all.lock().iter().map(|it| it.link.clone().err()).collect();
+        causes.map_or(Ok(()), |causes| {
+            Err(Error::Cluster(format!("no worker is usable: {}", causes.join("; "))))
+        })
+    }
+
+    /// Waits for a lane: on none of `shunned`, unless only those are up.
+    pub(super) async fn acquire(self: &Arc<Self>, shunned: &[usize]) -> Result<Lane> {
+        let _waiting = Waiting::new(&self.waiting);
+        loop {
+            let changed = self.changed.notified();
+            self.check_any_is_up()?;
+            let is_other = |(index, member): (usize, &Member)| {
+                member.link.is_ok() && !shunned.contains(&index)
+            };
+            let shunned =
+                if self.all.lock().iter().enumerate().any(is_other) { shunned } else { &[] };
+            match self.take_lane(shunned, |_| true) {
+                Some(lane) => return Ok(lane),
+                None => changed.await,
+            }
+        }
+    }
+
+    /// A lane that nothing is waiting for, and that should do `rows` well within `seconds`.
+    pub(super) fn idle_and_sooner(
+        self: &Arc<Self>,
+        rows: usize,
+        seconds: f64,
+        shunned: &[usize],
+    ) -> Option<Lane> {
+        let is_sooner = |member: &Member| {
+            let needs = member.seconds_per_row.map_or(UNKNOWN_PIECE_S, |each| each * rows as f64);
+            seconds > MIN_LATENESS_S.max(HEAD_START * needs)
+        };
+        (self.waiting.load(Ordering::Relaxed) == 0).then(|| self.take_lane(shunned, is_sooner))?
+    }
+
+    fn take_lane(
+        self: &Arc<Self>,
+        shunned: &[usize],
+        is_fit: impl Fn(&Member) -> bool,
+    ) -> Option<Lane> {
+        let mut all = self.all.lock();
+        // Untried workers come first, so that each gets a pace.
+        let cost =
+            |member: &Member| (member.busy + 1) as f64 * member.seconds_per_row.unwrap_or(1e-9);
+        let (index, member) = (all.iter_mut().enumerate())
+            .filter(|(index, member)| {
+                member.free_link().is_some() && !shunned.contains(index) && is_fit(member)
+            })
+            .min_by(|(_, a), (_, b)| cost(a).total_cmp(&cost(b)))?;
+        let link = Arc::clone(member.free_link()?);
+        member.busy += 1;
+        Some(Lane { members: Arc::clone(self), member: index, link, url: member.url.clone() })
+    }
+}
+
+struct Waiting<'a>(&'a AtomicUsize);
+
+impl<'a> Waiting<'a> {
+    fn new(count: &'a AtomicUsize) -> Self {
+        count.fetch_add(1, Ordering::Relaxed);
+        Self(count)
+    }
+}
+
+impl Drop for Waiting<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+async fn connect(
+    url: &str,
+    credentials: &Credentials,
+    resources: &Arc<Resources>,
+) -> std::result::Result<Arc<Link>, Unusable> {
+    let cluster = Cluster::open(&[url], credentials, None).await?;
+    let placement = Placement::new(Some(cluster), Arc::clone(resources));
+    let ask = async {
+        placement.ask::<ProcessStatus>(Node::<Command>::plan(Command::Status, None)?).await
+    };
+    let status = ask.await.map_err(|error| Unusable::Unreachable(Error::from_engine(error)))?;
+    let threads = status.values.first().map_or(1, |status| status.threads);
+    Ok(Arc::new(Link { placement, threads }))
+}
+
+/// Brings one worker back whenever it is down, for as long as the fleet lives.
+async fn reconnect(
+    members: Weak<Members>,
+    index: usize,
+    credentials: Credentials,
+    resources: Arc<Resources>,
+) {
+    loop {
+        tokio::time::sleep(RECONNECT_INTERVAL).await;
+        let down = members.upgrade().map(|members| {
+            let member = &members.all.lock()[index];
+            (member.link.is_err() && member.strikes < MAX_STRIKES).then(|| member.url.clone())
+        });
+        let Some(down) = down else { return };
+        if let Some(url) = down
+            && let Ok(link) = connect(&url, &credentials, &resources).await
+            && let Some(members) = members.upgrade()
+        {
+            members.all.lock()[index].link = Ok(link);
+            members.changed.notify_waiters();
+            (members.notices)(format!("worker {url} has joined"));
+        }
+    }
+}
+
+/// Room for one piece on one worker, until it is dropped.
+pub(crate) struct Lane {
+    members: Arc<Members>,
+    pub(super) member: usize,
+    link: Arc<Link>,
+    /// Empty for this process.
+    pub(crate) url: String,
+}
+
+impl Lane {
+    pub(crate) fn placement(&self) -> &Placement {
+        &self.link.placement
+    }
+
+    pub(crate) fn is_local(&self) -> bool {
+        self.placement().is_local()
+    }
+
+    /// A lane's part of its worker's budget. Lanes are seldom all full at once.
+    pub(crate) fn prefetch_bytes(&self) -> usize {
+        MIN_LANES * self.link.threads * PREFETCH_BYTES_PER_THREAD / self.link.lanes()
+    }
+
+    pub(super) fn succeeded(&self, seconds_per_row: f64) {
+        let member = &mut self.members.all.lock()[self.member];
+        (member.strikes, member.seconds_per_row) = (0, Some(seconds_per_row));
+    }
+
+    pub(super) fn was_overtaken(&self, seconds_per_row: f64) {
+        self.members.all.lock()[self.member].seconds_per_row = Some(seconds_per_row);
+    }
+
+    /// Holds the failure against the worker, and returns it as a user should read it.
+    pub(super) fn failed(&self, error: DataFusionError) -> Error {
+        if self.is_local() {
+            return Error::from_engine(error);
+        }
+        let cause = plain(&error);
+        let message = format!("worker {}: {cause}", self.url);
+        let mut all = self.members.all.lock();
+        let member = &mut all[self.member];
+        // Its other lanes fail with it, perhaps after it is back.
+        if member.link.as_ref().is_ok_and(|link| Arc::ptr_eq(link, &self.link)) {
+            member.strikes += 1;
+            if cause == LOST_WORKER || member.strikes >= MAX_STRIKES {
+                member.link = Err(message.clone());
+                if all.iter().any(|member| member.link.is_ok()) {
+                    (self.members.notices)(format!("{message}; going on without it"));
+                }
+            }
+        }
+        Error::Cluster(message)
+    }
+}
+
+impl Drop for Lane {
+    fn drop(&mut self) {
+        self.members.all.lock()[self.member].busy -= 1;
+        self.members.changed.notify_waiters();
+    }
+}

@@ -1,0 +1,97 @@
+//! `--retry-errors`: reads a shard's rows back, so that they can be written again around new ones.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use arrow::array::{Array, AsArray, RecordBatch};
+use bytes::Bytes;
+use datafusion::common::exec_err;
+use datafusion::error::Result;
+use pipeline_datasets::output::table::{ERROR, OUTPUT_KEY};
+use pipeline_datasets::output::{Folder, Shard, TarReader, npy_header};
+
+use super::payload::Rows;
+use super::settings::Settings;
+use crate::error::engine;
+use crate::nodes::write::Write;
+
+pub(super) struct Earlier {
+    pub(super) shard: Shard,
+    table: RecordBatch,
+    feature_ranges: Vec<Range<u64>>,
+    tar: Option<TarReader>,
+    next_row: usize,
+    /// The positions of the failed rows from `next_row` on.
+    failed: VecDeque<u32>,
+}
+
+impl Earlier {
+    pub(super) fn open(folder: &Folder, order: &Write) -> Result<Self> {
+        let shard = folder.required_shard(order.blank.shard).map_err(engine)?;
+        if shard.receipt.job != order.blank.job {
+            return exec_err!("{} belongs to another job", shard.location());
+        }
+        let table = shard.rows().map_err(engine)?;
+        let tar = order.settings.has_tars().then(|| TarReader::open(folder, order.blank.shard));
+        Ok(Self {
+            feature_ranges: shard.feature_ranges(&table).map_err(engine)?,
+            tar: tar.transpose().map_err(engine)?,
+            next_row: 0,
+            failed: shard.receipt.failed.iter().copied().collect(),
+            shard,
+            table,
+        })
+    }
+
+    /// It may have been mended meanwhile, by another attempt at this shard.
+    pub(super) fn has_failed(&self, position: u32) -> bool {
+        self.failed.binary_search(&position).is_ok()
+    }
+
+    /// The next row to keep before the failed one at `until`, which is then passed over. So is any
+    /// other that was retried: having not come back, it was filtered out.
+    pub(super) fn next_before(
+        &mut self,
+        until: Option<u32>,
+        order: &Write,
+    ) -> Result<Option<Rows>> {
+        while self.next_row < self.table.num_rows() {
+            let row = self.next_row;
+            self.next_row += 1;
+            let table = self.table.slice(row, 1);
+            if table[ERROR].is_null(0) {
+                let payloads = vec![self.payload(row, &order.settings)?];
+                return Ok(Some(Rows { table, positions: vec![0], payloads }));
+            }
+            let Some(position) = self.failed.pop_front() else {
+                return exec_err!("{} has more failed rows than it says", self.shard.location());
+            };
+            if Some(position) == until {
+                break;
+            }
+            if order
+                .retried
+                .as_ref()
+                .is_none_or(|retried| retried.binary_search(&position).is_err())
+            {
+                return Ok(Some(Rows { table, positions: vec![position], payloads: vec![None] }));
+            }
+        }
+        Ok(None)
+    }
+
+    /// `None` for a loose audio file, which stays where it is.
+    fn payload(&mut self, row: usize, settings: &Settings) -> Result<Option<Bytes>> {
+        let Some(tar) = &mut self.tar else {
+            let range = self.feature_ranges.get(row).cloned();
+            return range.map(|range| self.shard.read(range).map_err(engine)).transpose();
+        };
+        let key = self.table[OUTPUT_KEY].as_string::<i32>().value(row);
+        let (extension, header_bytes) = match settings.audio_format {
+            Some(format) => (format.extension(), 0),
+            None => ("npy", npy_header(0, 0).len()),
+        };
+        let file = Bytes::from(tar.find(&format!("{key}.{extension}")).map_err(engine)?);
+        Ok(Some(file.slice(header_bytes.min(file.len())..)))
+    }
+}

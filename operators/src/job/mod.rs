@@ -1,0 +1,143 @@
+//! A dataset job: every row of an input, decoded and written exactly once, however often it is stopped.
+//!
+//! ```text
+//! input ─ piece ─ early filter ─┬─ PieceScan ─ Decode ─ Write ─ receipt     one plan for each shard,
+//!                               └─ …                                        on any worker
+//! ```
+
+mod drive;
+mod filter;
+mod merge;
+mod payload;
+mod prepare;
+mod progress;
+mod settings;
+mod summary;
+mod table;
+mod writer;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Instant;
+
+use pipeline_audio::{AudioFormat, Features};
+use pipeline_datasets::{Columns, Manifest};
+
+use self::prepare::Prepared;
+pub use self::progress::{ErrorLimit, Progress};
+pub use self::settings::Format;
+pub(crate) use self::settings::{Settings, stored_features};
+pub use self::summary::{RunSummary, Summary};
+pub(crate) use self::table::own_columns;
+pub(crate) use self::writer::ShardWriter;
+use crate::error::Result;
+use crate::fleet::{Fleet, Workers};
+use crate::runtime::threads::blocking;
+
+#[derive(Clone)]
+enum Source {
+    Path(PathBuf),
+    Rows(Manifest),
+}
+
+/// What `pipeline run` does. The fields are its flags, which `docs/jobs.md` describes.
+///
+/// ```
+/// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// # let clips = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/inputs/manifests/folder");
+/// # let output = tempfile::tempdir()?;
+/// let mut job = pipeline_operators::Job::new(clips, output.path());
+/// job.filter = Some("id LIKE 'b/%'".into());
+/// let summary = job.run(|_event| ()).await?;
+/// assert_eq!((summary.rows, summary.filtered), (2, 3));
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Job {
+    input: Source,
+    output: PathBuf,
+    /// The manifest's columns, where they should not be detected.
+    pub columns: Columns,
+    /// `None` is the input's own if a job wrote it, a waveform for audio files, and otherwise Kaldi's.
+    pub features: Option<Features>,
+    /// A SQL condition on the output's columns.
+    pub filter: Option<String>,
+    /// What is written.
+    pub format: Format,
+    /// Writes audio files instead of features. The formats that always do default to WAV.
+    pub audio_format: Option<AudioFormat>,
+    /// Input rows in a shard. `None` chooses by the input's size.
+    pub shard_rows: Option<usize>,
+    /// Rows decoded together. It has no effect on the result.
+    pub batch_size: usize,
+    /// Stops the job once more rows than this have failed.
+    pub max_errors: Option<ErrorLimit>,
+    /// Decodes again the rows that failed in earlier runs.
+    pub retry_errors: bool,
+    /// Deletes what earlier jobs wrote in the folder, and starts afresh.
+    pub overwrite: bool,
+    /// Where it runs.
+    pub workers: Workers,
+}
+
+/// What a running job has to say.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub enum Event {
+    /// Comes several times a second.
+    Progress(Progress),
+    /// Something that the job survived, such as a lost worker.
+    Notice(String),
+}
+
+impl Job {
+    /// `input` is anything that [`Manifest::open`] takes. Either may be an `s3://` URL.
+    pub fn new(input: impl Into<PathBuf>, output: impl Into<PathBuf>) -> Self {
+        Self::of(Source::Path(input.into()), output.into())
+    }
+
+    #[doc(hidden)]
+    pub fn over_rows(rows: Manifest, output: PathBuf) -> Self {
+        Self::of(Source::Rows(rows), output)
+    }
+
+    fn of(input: Source, output: PathBuf) -> Self {
+        Self {
+            input,
+            output,
+            columns: Columns::default(),
+            features: None,
+            filter: None,
+            format: Format::Parquet,
+            audio_format: None,
+            shard_rows: None,
+            batch_size: 32,
+            max_errors: None,
+            retry_errors: false,
+            overwrite: false,
+            workers: Workers::default(),
+        }
+    }
+
+    /// Runs whatever is left of the job. Dropping the future stops it, and it can be run again.
+    ///
+    /// # Errors
+    /// If the folder holds another job, or this one can't be finished. A bad row is no error.
+    pub async fn run(self, on_event: impl Fn(Event) + Send + Sync + 'static) -> Result<Summary> {
+        let (start, on_event) = (Instant::now(), Arc::new(on_event));
+        let prepared = Arc::new(blocking(move || Prepared::open(self)).await?);
+        let checked = Arc::clone(&prepared);
+        if let Some(summary) = blocking(move || checked.finished()).await? {
+            return Ok(summary);
+        }
+        // Before anything is deleted, in case no worker can be had.
+        let notices = Arc::clone(&on_event);
+        let notices = Arc::new(move |notice| notices(Event::Notice(notice)));
+        let fleet = Fleet::start(&prepared.job.workers, notices).await?;
+        let started = blocking(move || prepared.start()).await?;
+        let (shards, run) = drive::write_shards(&started, &fleet, start, &*on_event).await?;
+        drop(fleet);
+        blocking(move || started.conclude(shards, run, start)).await
+    }
+}

@@ -1,0 +1,131 @@
+//! Turns decoded rows into what a shard holds: small columns, and each row's floats or audio file.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray};
+use arrow::buffer::ScalarBuffer;
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::{Float32Type, Int64Type, UInt32Type};
+use bytes::Bytes;
+use datafusion::common::exec_datafusion_err;
+use datafusion::error::Result;
+use pipeline_audio::AudioFormat;
+use pipeline_datasets::output::table::{
+    ERROR, FEATURES, ID, OUTPUT_KEY, OUTPUT_PATH, SAMPLE_RATE, WARNING,
+};
+use pipeline_datasets::output::{media_path, sample_key, tar_name};
+use rayon::ThreadPool;
+use rayon::prelude::*;
+
+use super::settings::Settings;
+use super::table::{POSITION, after_decoding, batch, named};
+
+/// Lets a writer hold a row's floats without a copy.
+struct Floats(ScalarBuffer<f32>);
+
+impl AsRef<[u8]> for Floats {
+    fn as_ref(&self) -> &[u8] {
+        self.0.inner()
+    }
+}
+
+/// Rows on their way into a shard.
+pub(super) struct Rows {
+    /// Every column but `features`.
+    pub(super) table: RecordBatch,
+    pub(super) positions: Vec<u32>,
+    /// Little-endian floats, or an audio file. `None` in a row that failed.
+    pub(super) payloads: Vec<Option<Bytes>>,
+}
+
+impl Rows {
+    /// The rows of Decode's output that `keeps` chooses, with their floats.
+    pub(super) fn of(decoded: &RecordBatch, keeps: Option<BooleanArray>) -> Result<Self> {
+        let mut table = batch(after_decoding(decoded)?)?;
+        let features = table.remove_column(table.schema_ref().index_of(FEATURES)?);
+        let floats = |frames: ArrayRef| {
+            let floats = frames.as_fixed_size_list().values().as_primitive::<Float32Type>();
+            Bytes::from_owner(Floats(floats.values().clone()))
+        };
+        let positions = decoded[POSITION].as_primitive::<UInt32Type>().values().iter();
+        let rows = positions.zip(features.as_list::<i32>().iter()).enumerate();
+        let (positions, payloads) = rows
+            .filter(|(row, _)| keeps.as_ref().is_none_or(|keeps| keeps.value(*row)))
+            .map(|(_, (position, frames))| (*position, frames.map(floats)))
+            .unzip();
+        let table = match keeps {
+            Some(keeps) => filter_record_batch(&table, &keeps)?,
+            None => table,
+        };
+        Ok(Self { table, positions, payloads })
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.positions.len()
+    }
+
+    pub(super) fn only(&self, row: usize) -> Self {
+        let (positions, payloads) = (vec![self.positions[row]], vec![self.payloads[row].clone()]);
+        Self { table: self.table.slice(row, 1), positions, payloads }
+    }
+
+    pub(super) fn texts(&self, name: &str) -> &StringArray {
+        self.table[name].as_string()
+    }
+
+    /// Makes the floats audio files.
+    pub(super) fn encode(&mut self, format: AudioFormat, pool: &ThreadPool) -> Result<()> {
+        let rates = self.table[SAMPLE_RATE].as_primitive::<Int64Type>();
+        let (ids, warnings) = (self.texts(ID), self.texts(WARNING));
+        let encode = |(row, floats): (usize, &Option<Bytes>)| -> Result<_> {
+            let mut notes: Vec<String> =
+                warnings.is_valid(row).then(|| warnings.value(row).into()).into_iter().collect();
+            let file = floats
+                .as_ref()
+                .map(|floats| format.encode(bytemuck::cast_slice(floats), rates.value(row) as u32));
+            let file = file
+                .transpose()
+                .map_err(|error| exec_datafusion_err!("{}: {error}", ids.value(row)))?;
+            let clipped = file.as_ref().map_or(0, |file| file.clipped);
+            notes.extend(
+                (clipped > 0).then(|| format!("{clipped} samples beyond full scale were clipped")),
+            );
+            Ok((
+                file.map(|file| Bytes::from(file.bytes)),
+                (!notes.is_empty()).then(|| notes.join("; ")),
+            ))
+        };
+        let encoded: Result<Vec<_>> =
+            pool.install(|| self.payloads.par_iter().enumerate().map(encode).collect());
+        let warnings: Vec<_>;
+        (self.payloads, warnings) = encoded?.into_iter().unzip();
+        let mut columns = named(&self.table);
+        columns[self.table.schema_ref().index_of(WARNING)?].1 =
+            Arc::new(StringArray::from(warnings));
+        self.table = batch(columns)?;
+        Ok(())
+    }
+
+    /// Adds the columns that say where each payload goes, if that is outside the table.
+    pub(super) fn address(&mut self, settings: &Settings, shard: u64) -> Result<()> {
+        let column = |name: &str, value: &dyn Fn(String) -> String| -> (String, ArrayRef) {
+            let key = |row| sample_key(shard, self.positions[row], self.texts(ID).value(row));
+            let values =
+                (0..self.len()).map(|row| self.payloads[row].is_some().then(|| value(key(row))));
+            (name.into(), Arc::new(StringArray::from_iter(values)))
+        };
+        let added = match settings.audio_format {
+            _ if settings.has_tars() => {
+                vec![column(OUTPUT_PATH, &|_| tar_name(shard)), column(OUTPUT_KEY, &|key| key)]
+            }
+            Some(format) => {
+                vec![column(OUTPUT_PATH, &|key| media_path(shard, &key, format.extension()))]
+            }
+            None => return Ok(()),
+        };
+        let (mut columns, place) = (named(&self.table), self.table.schema_ref().index_of(ERROR)?);
+        columns.splice(place..place, added);
+        self.table = batch(columns)?;
+        Ok(())
+    }
+}

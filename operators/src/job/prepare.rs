@@ -1,0 +1,260 @@
+//! Before and after the shards: is this the folder's job, what is done, and does it all add up?
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+use std::time::Instant;
+
+use datafusion::error::Result as PlanResult;
+use pipeline_datasets::input::{Identity, Input};
+use pipeline_datasets::output::{Folder, JobFile, Lock, Receipt};
+use pipeline_datasets::storage::{Storage, locate};
+use serde::Deserialize;
+use uuid::Uuid;
+
+use super::filter::Filter;
+use super::progress::Progress;
+use super::settings::Settings;
+use super::summary::{RunSummary, Summary};
+use super::{Job, Source};
+use crate::error::{Error, Result};
+use crate::layout::{Destination, Layout};
+use crate::nodes::Operator;
+use crate::nodes::decode::Decode;
+use crate::runtime::threads::map_on_threads;
+
+const FOOTERS_AT_ONCE: usize = 16;
+
+/// Enough shards to share among workers, each a few seconds' work, and not too many files.
+fn default_shard_rows(rows: u64) -> usize {
+    (rows / 32).clamp(64, 1024).max(rows / 10_000) as usize
+}
+
+/// A job whose input and settings are sound. Nothing has been written.
+pub(super) struct Prepared {
+    pub(super) job: Job,
+    pub(super) input: Input,
+    pub(super) settings: Arc<Settings>,
+    pub(super) filter: Filter,
+    identity: Identity,
+    folder: Folder,
+}
+
+/// A job that has its folder.
+pub(super) struct Started {
+    pub(super) prepared: Arc<Prepared>,
+    pub(super) lock: Lock,
+    pub(super) file: JobFile,
+    /// The shards of earlier runs.
+    pub(super) done: Arc<BTreeMap<u64, Receipt>>,
+}
+
+impl Prepared {
+    pub(super) fn open(job: Job) -> Result<Self> {
+        if job.batch_size == 0 || job.shard_rows == Some(0) {
+            return Err(Error::Settings("a batch and a shard must have at least 1 row".into()));
+        }
+        let storage = Storage::default();
+        let output = locate(&job.output)
+            .map_err(|cause| Error::Settings(format!("{}: {cause}", job.output.display())))?;
+        let input = match &job.input {
+            Source::Path(path) => {
+                let real =
+                    |path: &Path| path.canonicalize().ok().or(locate(path).ok().map(Into::into));
+                if real(path) == real(&job.output) {
+                    return Err(Error::Settings(
+                        "the output must be another folder than the input".into(),
+                    ));
+                }
+                Input::open(&storage, path, &job.columns, Some(&output))?
+            }
+            Source::Rows(rows) => Input::from_manifest(rows)?,
+        };
+        let settings = Arc::new(Settings::of(&job, input.stored_features())?);
+        let plan_filter = || -> PlanResult<Filter> {
+            let decoded = decode(&settings, None).schema(Some(input.schema()))?;
+            Filter::plan(settings.filter.as_deref(), decoded)
+        };
+        let filter = plan_filter()
+            .map_err(|error| Error::Settings(format!("--where: {}", Error::from_engine(error))))?;
+        let folder = Folder::new(&storage, &output, settings.has_tars());
+        Ok(Self { identity: input.identity()?, job, input, settings, filter, folder })
+    }
+
+    /// The job's summary if there is nothing left to do. It writes nothing, not even a lock.
+    pub(super) fn finished(&self) -> Result<Option<Summary>> {
+        let Some(file) = self.resumable()? else { return Ok(None) };
+        // A summary that is damaged is made again, like one that is missing.
+        let Ok(Some(summary)) = self.folder.summary::<Summary>() else { return Ok(None) };
+        let (done, strays) = self.survey(&file)?;
+        let export = self.settings.format.export();
+        let is_whole = done.keys().copied().eq(0..summary.shards)
+            && strays.is_empty()
+            && export.map_or(Ok(true), |export| self.folder.has(export.file_name()))?;
+        if !is_whole || self.job.retry_errors && summary.errors > 0 {
+            return Ok(None);
+        }
+        self.check_pieces(&file, &done)?;
+        if let Some(limit) = self.job.max_errors {
+            let (rows, errors) = (summary.input_rows, summary.errors);
+            limit.check(
+                &Progress { rows, total_rows: rows, errors, ..Progress::default() },
+                &summary.failures,
+            )?;
+        }
+        let mut summary = summary;
+        (summary.run, summary.tables) = (None, self.folder.tables());
+        Ok(Some(summary))
+    }
+
+    pub(super) fn start(self: Arc<Self>) -> Result<Started> {
+        let lock = Lock::acquire(&self.folder)?;
+        let claim = lock.claim();
+        // Asked again, since another job may have come and gone.
+        let file = match self.resumable()? {
+            Some(file) => file,
+            None => {
+                let file = JobFile {
+                    version: JobFile::VERSION,
+                    id: Uuid::new_v4().to_string(),
+                    input: self.identity.clone(),
+                    settings: serde_json::json!(*self.settings),
+                    shard_rows: (self.job.shard_rows)
+                        .unwrap_or(default_shard_rows(self.input.estimated_rows())),
+                    has_tars: self.settings.has_tars(),
+                };
+                claim.clear()?;
+                claim.begin(&file)?;
+                file
+            }
+        };
+        let (done, strays) = self.survey(&file)?;
+        self.check_pieces(&file, &done)?;
+        claim.reopen()?;
+        claim.delete(&strays)?;
+        Ok(Started { prepared: self, lock, file, done: Arc::new(done) })
+    }
+
+    /// The folder's job if it is this one, or `None` if this one may start afresh.
+    fn resumable(&self) -> Result<Option<JobFile>> {
+        let root = self.folder.root();
+        if !self.folder.has_job()? {
+            let Some(file) = self.folder.own_files()?.into_iter().next() else { return Ok(None) };
+            // A job that has just begun may have written that.
+            if !self.folder.has_job()? {
+                return Err(Error::Storage(format!(
+                    "{file} is in the way, and no job of ours wrote it; move it, or choose another folder"
+                )));
+            }
+        }
+        if self.job.overwrite {
+            return Ok(None);
+        }
+        let Some(file) = self.folder.job()? else { return Ok(None) };
+        let earlier = Settings::deserialize(&file.settings).map_err(|error| {
+            Error::Storage(format!("{root}: its job's settings are unknown: {error}"))
+        })?;
+        let mut changes = self.settings.changes_from(&earlier);
+        if let Some(rows) = self.job.shard_rows.filter(|&rows| rows != file.shard_rows) {
+            changes.push(format!("--shard-rows was {}, and is now {rows}", file.shard_rows));
+        }
+        let (was, is) = (&file.input, &self.identity);
+        if was.location != is.location {
+            changes.push(format!("the input was {}, and is now {}", was.location, is.location));
+        } else if was.size != is.size {
+            let Identity { location, size, unit, .. } = is;
+            changes.push(format!(
+                "the input {location} has changed: it had {} {unit}, and now has {size}",
+                was.size
+            ));
+        } else if was.digest != is.digest {
+            changes.push(format!("the input {} has changed", is.location));
+        }
+        if changes.is_empty() { Ok(Some(file)) } else { Err(self.refusal(&changes.join("; "))) }
+    }
+
+    fn refusal(&self, changes: &str) -> Error {
+        Error::Storage(format!(
+            "{} holds another job: {changes}. Add --overwrite to delete its files and start again, or choose another folder",
+            self.folder.root()
+        ))
+    }
+
+    /// The receipts of the job's shards, and the files that have a shard's name but are not one.
+    fn survey(&self, file: &JobFile) -> Result<(BTreeMap<u64, Receipt>, Vec<String>)> {
+        let read = |&index: &u64| -> Result<_> {
+            let shard = self.folder.shard(index)?;
+            let shard = shard.filter(|it| it.receipt.job == file.id && it.receipt.shard == index);
+            Ok((
+                index,
+                shard.map(|mut shard| {
+                    shard.receipt.tally.bytes += shard.size();
+                    shard.receipt
+                }),
+            ))
+        };
+        let (mut done, mut strays) = (BTreeMap::new(), Vec::new());
+        for (index, receipt) in
+            map_on_threads(&self.folder.shard_indices()?, FOOTERS_AT_ONCE, read)?
+        {
+            match receipt {
+                Some(receipt) => _ = done.insert(index, receipt),
+                None => strays.push(self.folder.shard_location(index)),
+            }
+        }
+        Ok((done, strays))
+    }
+
+    /// Finds what the input's identity misses: an edit deep in a long manifest, or a replaced file.
+    fn check_pieces(&self, file: &JobFile, done: &BTreeMap<u64, Receipt>) -> Result<()> {
+        let mut pieces = self.input.pieces(file.shard_rows);
+        for index in 0..done.last_key_value().map_or(0, |(last, _)| last + 1) {
+            let piece = pieces.next().transpose()?;
+            let Some(receipt) = done.get(&index) else { continue };
+            let is_same = piece.is_some_and(|piece| {
+                piece.digest() == receipt.piece
+                    || piece.digest_covers_audio() && receipt.tally.errors > 0
+            });
+            if !is_same {
+                let (input, shard) = (self.input.location(), self.folder.shard_location(index));
+                return Err(
+                    self.refusal(&format!("the input {input} has changed, in the rows of {shard}"))
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn decode(settings: &Settings, prefetch_bytes: Option<usize>) -> Decode {
+    let layout = Layout { features: settings.features.clone(), destination: Destination::Table };
+    Decode { layout, prefetch_bytes }
+}
+
+impl Started {
+    /// Counts what is really in the folder, and marks the job finished if all `shards` are there.
+    pub(super) fn conclude(
+        mut self,
+        shards: u64,
+        mut run: RunSummary,
+        start: Instant,
+    ) -> Result<Summary> {
+        self.lock.fence()?;
+        let (claim, folder) = (self.lock.claim(), &self.prepared.folder);
+        let (done, _) = self.prepared.survey(&self.file)?;
+        if !done.keys().copied().eq(0..shards) {
+            return Err(Error::Storage(format!(
+                "{} has {} of the job's {shards} shards, though all were written; run the job again",
+                folder.root(),
+                done.len()
+            )));
+        }
+        if let Some(export) = self.prepared.settings.format.export() {
+            export.write(claim, shards)?;
+        }
+        run.wall_s = start.elapsed().as_secs_f64();
+        let summary = Summary::new(&self.file, folder.tables(), done.values(), run);
+        claim.conclude(&summary)?;
+        Ok(summary)
+    }
+}

@@ -1,0 +1,93 @@
+//! What a finished job did. `docs/jobs.md` describes the JSON.
+
+use std::collections::BTreeMap;
+
+use pipeline_datasets::output::{JobFile, Receipt, Tally};
+use serde::{Deserialize, Serialize};
+
+/// Fields may be added within a version, but none is removed or changes its meaning.
+const SCHEMA: u32 = 1;
+const LISTED_FAILURES: usize = 100;
+
+/// The whole job, over all the runs that it took. It is kept as `_summary.json`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Summary {
+    schema: u32,
+    version: String,
+    /// Where the rows came from.
+    pub input: String,
+    /// The folder of the Parquet files.
+    pub tables: String,
+    /// `rows` and `filtered` together.
+    pub input_rows: u64,
+    /// In the output, failed ones included.
+    pub rows: u64,
+    /// Rows that failed.
+    pub errors: u64,
+    /// Input rows that the filter dropped.
+    pub filtered: u64,
+    /// Rows that have a warning.
+    pub warnings: u64,
+    /// Seconds of audio in the output's rows.
+    pub audio_s: f64,
+    /// How many shards there are.
+    pub shards: u64,
+    /// The size of the shards, with their tars or audio files.
+    pub bytes: u64,
+    /// The errors of some of the first rows that failed.
+    pub failures: Vec<String>,
+    settings: serde_json::Value,
+    /// The run that finished the job. `None` if it was finished already.
+    pub run: Option<RunSummary>,
+}
+
+/// One run of a job.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct RunSummary {
+    /// From its start to its end.
+    pub wall_s: f64,
+    /// From its start until the first rows had been decoded and written.
+    pub first_batch_s: Option<f64>,
+    /// The input rows that it dealt with.
+    pub rows: u64,
+    /// The shards that it wrote.
+    pub shards: u64,
+    /// How many of them each worker wrote. Empty if there were no workers.
+    pub workers: BTreeMap<String, u64>,
+}
+
+impl Summary {
+    pub(super) fn new<'a>(
+        job: &JobFile,
+        tables: String,
+        receipts: impl Iterator<Item = &'a Receipt>,
+        run: RunSummary,
+    ) -> Self {
+        let (mut total, mut failures) = (Tally::default(), Vec::new());
+        for receipt in receipts {
+            total += receipt.tally;
+            failures
+                .extend(receipt.failures.iter().take(LISTED_FAILURES - failures.len()).cloned());
+        }
+        let Tally { shards, rows, errors, filtered, warnings, audio_s, bytes } = total;
+        Self {
+            schema: SCHEMA,
+            version: env!("CARGO_PKG_VERSION").into(),
+            input: job.input.location.clone(),
+            tables,
+            input_rows: total.input_rows(),
+            rows,
+            errors,
+            filtered,
+            warnings,
+            audio_s,
+            shards,
+            bytes,
+            failures,
+            settings: job.settings.clone(),
+            run: Some(run),
+        }
+    }
+}

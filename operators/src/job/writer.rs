@@ -1,0 +1,212 @@
+//! Writes one shard in a job's format, and counts what went into it.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::datatypes::{Int64Type, Schema, SchemaRef};
+use datafusion::common::exec_err;
+use datafusion::error::Result;
+use pipeline_datasets::output::table::{
+    ERROR, NUM_SAMPLES, OUTPUT_KEY, OUTPUT_PATH, SAMPLE_RATE, TEXT, TableWriter, WARNING,
+    features_field,
+};
+use pipeline_datasets::output::{Claim, Receipt, TarWriter, json_rows, npy_header};
+use pipeline_datasets::storage::is_s3;
+
+use super::filter::Filter;
+use super::merge::Earlier;
+use super::payload::Rows;
+use super::table::{batch, named};
+use crate::error::engine;
+use crate::nodes::write::{Step, Write};
+use crate::runtime::Resources;
+use crate::runtime::threads::map_on_threads;
+
+/// How many errors a receipt quotes.
+const QUOTED_FAILURES: usize = 10;
+const UPLOADS_AT_ONCE: usize = 32;
+/// Fewer missing files than this may be the manifest's fault.
+const MIN_ROWS_TO_BLAME_WORKER: u64 = 8;
+
+pub(crate) struct ShardWriter<'a> {
+    order: &'a Write,
+    resources: &'a Resources,
+    claim: Claim,
+    filter: Filter,
+    table: TableWriter,
+    tar: Option<TarWriter>,
+    earlier: Option<Earlier>,
+    receipt: Receipt,
+    step: Step,
+    missing_files: u64,
+}
+
+impl<'a> ShardWriter<'a> {
+    /// `decoded` is the schema of Decode's output.
+    pub(crate) fn new(
+        order: &'a Write,
+        resources: &'a Resources,
+        decoded: SchemaRef,
+    ) -> Result<Self> {
+        let (settings, shard) = (&*order.settings, order.blank.shard);
+        let claim = Claim::from_pass(&resources.storage, &order.pass).map_err(engine)?;
+        let mut no_rows = Rows::of(&RecordBatch::new_empty(Arc::clone(&decoded)), None)?;
+        no_rows.address(settings, shard)?;
+        let mut fields = no_rows.table.schema_ref().fields().to_vec();
+        if settings.has_media() {
+            claim.make_media_folder(shard).map_err(engine)?;
+        } else if !settings.has_tars() {
+            let place = no_rows.table.schema_ref().index_of(ERROR)?;
+            fields.insert(place, Arc::new(features_field(settings.features.dim())));
+        }
+        let earlier =
+            order.retried.as_ref().map(|_| Earlier::open(&claim.folder, order)).transpose()?;
+        let mut receipt = order.blank.clone();
+        receipt.tally.bytes = earlier.as_ref().map_or(0, |it| it.shard.receipt.tally.bytes);
+        Ok(Self {
+            filter: Filter::plan(settings.filter.as_deref(), decoded)?,
+            table: TableWriter::new(&claim, shard, &Arc::new(Schema::new(fields)))
+                .map_err(engine)?,
+            tar: settings
+                .has_tars()
+                .then(|| TarWriter::new(&claim, shard))
+                .transpose()
+                .map_err(engine)?,
+            step: Step::default(),
+            missing_files: 0,
+            order,
+            resources,
+            claim,
+            earlier,
+            receipt,
+        })
+    }
+
+    pub(crate) fn step(&self) -> &Step {
+        &self.step
+    }
+
+    pub(crate) fn push(&mut self, decoded: &RecordBatch) -> Result<()> {
+        let settings = &*self.order.settings;
+        let mut rows = Rows::of(decoded, self.filter.keeps_after_decoding(decoded)?)?;
+        if let Some(format) = settings.audio_format {
+            rows.encode(format, &self.resources.pool)?;
+        }
+        rows.address(settings, self.receipt.shard)?;
+        if settings.has_media() {
+            self.write_media(&rows)?;
+        }
+        self.step.rows += decoded.num_rows() as u64;
+        self.step.audio_s += seconds(&rows).sum::<f64>();
+        for error in rows.texts(ERROR).iter().flatten() {
+            self.step.errors += 1;
+            self.missing_files += u64::from(error.to_ascii_lowercase().contains("no such file"));
+            quote(&mut self.step.failures, error);
+        }
+        if self.earlier.is_none() {
+            return self.append(rows);
+        }
+        for (row, &position) in rows.positions.iter().enumerate() {
+            if self.earlier.as_ref().is_some_and(|earlier| earlier.has_failed(position)) {
+                self.keep_earlier_rows(Some(position))?;
+                self.append(rows.only(row))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Returns the shard's receipt.
+    pub(crate) fn commit(mut self) -> Result<Receipt> {
+        if self.order.expects_files
+            && self.missing_files >= self.step.rows.max(MIN_ROWS_TO_BLAME_WORKER)
+        {
+            return exec_err!(
+                "it sees none of a shard's files, though the client does ({})",
+                self.step.failures[0]
+            );
+        }
+        self.keep_earlier_rows(None)?;
+        let Self { mut receipt, table, tar, order, .. } = self;
+        if let Some(tar) = tar {
+            receipt.tally.bytes = tar.publish().map_err(engine)?;
+        }
+        table.commit(&receipt, order.settings.has_media()).map_err(engine)?;
+        Ok(receipt)
+    }
+
+    fn keep_earlier_rows(&mut self, until: Option<u32>) -> Result<()> {
+        while let Some(earlier) = &mut self.earlier
+            && let Some(row) = earlier.next_before(until, self.order)?
+        {
+            self.append(row)?;
+        }
+        Ok(())
+    }
+
+    fn write_media(&mut self, rows: &Rows) -> Result<()> {
+        let files = rows.texts(OUTPUT_PATH).iter().zip(&rows.payloads);
+        let files: Vec<_> = files.filter_map(|(name, bytes)| name.zip(bytes.as_ref())).collect();
+        let (claim, threads) =
+            (&self.claim, if is_s3(&self.order.pass.root) { UPLOADS_AT_ONCE } else { 1 });
+        map_on_threads(&files, threads, |(name, bytes)| claim.write_media(name, bytes))
+            .map_err(engine)?;
+        self.receipt.tally.bytes += files.iter().map(|(_, bytes)| bytes.len() as u64).sum::<u64>();
+        Ok(())
+    }
+
+    fn append(&mut self, rows: Rows) -> Result<()> {
+        let Receipt { tally, failed, failures, .. } = &mut self.receipt;
+        tally.rows += rows.len() as u64;
+        tally.filtered = tally.filtered.saturating_sub(rows.len() as u64);
+        tally.warnings += (rows.len() - rows.texts(WARNING).null_count()) as u64;
+        // One at a time, so that the sum doesn't depend on how rows were batched.
+        seconds(&rows).for_each(|seconds| tally.audio_s += seconds);
+        for (error, &position) in rows.texts(ERROR).iter().zip(&rows.positions) {
+            if let Some(error) = error {
+                tally.errors += 1;
+                failed.push(position);
+                quote(failures, error);
+            }
+        }
+        if let Some(tar) = &mut self.tar {
+            append_samples(tar, &rows, self.order)?;
+        }
+        self.table.write(&rows.table, rows.payloads).map_err(engine)
+    }
+}
+
+fn quote(failures: &mut Vec<String>, error: &str) {
+    if failures.len() < QUOTED_FAILURES {
+        failures.push(format!("{error:.1000}"));
+    }
+}
+
+fn seconds(rows: &Rows) -> impl Iterator<Item = f64> {
+    let counts = |name| rows.table[name].as_primitive::<Int64Type>().iter();
+    let pairs = counts(NUM_SAMPLES).zip(counts(SAMPLE_RATE));
+    pairs.filter_map(|(samples, rate)| Some(samples? as f64 / rate? as f64))
+}
+
+/// Readers expect every sample to have the same files, so a failed row is in the index alone.
+fn append_samples(tar: &mut TarWriter, rows: &Rows, order: &Write) -> Result<()> {
+    let mut columns = named(&rows.table);
+    columns.retain(|(name, _)| ![OUTPUT_PATH, OUTPUT_KEY, ERROR].contains(&name.as_str()));
+    let (descriptions, dim) = (json_rows(&batch(columns)?)?, order.settings.features.dim());
+    let samples = rows.texts(OUTPUT_KEY).iter().zip(&rows.payloads).zip(rows.texts(TEXT));
+    for (((key, payload), text), description) in samples.zip(descriptions) {
+        let Some((key, payload)) = key.zip(payload.as_ref()) else { continue };
+        let (extension, header) = match order.settings.audio_format {
+            Some(format) => (format.extension(), Vec::new()),
+            None => ("npy", npy_header(payload.len() / (dim * size_of::<f32>()), dim)),
+        };
+        let files = [
+            ("json", &[][..], description.as_bytes()),
+            ("txt", &[], text.unwrap_or_default().as_bytes()),
+            (extension, &header, payload),
+        ];
+        for (extension, head, body) in files {
+            tar.append(&format!("{key}.{extension}"), head, body).map_err(engine)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,174 @@
+//! The one place where a row's path becomes an open file, and its faults become its error.
+
+use std::fmt::Display;
+use std::io;
+use std::sync::OnceLock;
+
+use arrow::array::{Array, AsArray, Float64Array, LargeStringArray, RecordBatch, UInt64Array};
+use datafusion::error::Result;
+use datafusion::physical_plan::metrics::Count;
+use parking_lot::Mutex;
+use pipeline_audio::Span;
+use pipeline_datasets::column;
+use pipeline_datasets::input::column::STORED;
+use pipeline_datasets::storage::{Opening, Reader, Storage, is_outage, is_s3};
+
+use super::Run;
+
+/// A file is read whole. This is also the most that a WAV header can describe.
+const MAX_FILE_BYTES: u64 = 4 << 30;
+/// How many objects of a batch are requested before they are needed.
+const OBJECTS_AHEAD: usize = 32;
+
+#[derive(Clone)]
+pub(super) struct FileCounts {
+    pub(super) files_read: Count,
+    pub(super) bytes_read: Count,
+    failed_rows: Count,
+}
+
+impl FileCounts {
+    pub(super) fn new(run: &Run) -> Self {
+        let counter = |name| run.metric().counter(name, 0);
+        Self {
+            files_read: counter("files_read"),
+            bytes_read: counter("bytes_read"),
+            failed_rows: counter("failed_rows"),
+        }
+    }
+}
+
+/// Where an earlier job left a row's features.
+#[derive(Clone, Copy)]
+pub(super) struct Stored {
+    pub(super) shard_bytes: u64,
+    pub(super) start: u64,
+    pub(super) frames: usize,
+    pub(super) sample_rate: u32,
+    pub(super) num_samples: usize,
+}
+
+/// One batch of rows, as files.
+pub(super) struct RowSource<'a> {
+    storage: &'a Storage,
+    counts: &'a FileCounts,
+    paths: &'a LargeStringArray,
+    errors: &'a LargeStringArray,
+    lines: &'a UInt64Array,
+    offsets: &'a Float64Array,
+    durations: &'a Float64Array,
+    stored: Option<[&'a UInt64Array; 5]>,
+    /// What the first request for an object asks for.
+    head_bytes: u64,
+    /// For the first so many rows, the requests that were started and not yet taken.
+    ahead: Mutex<Vec<Option<Opening>>>,
+    outage: OnceLock<String>,
+}
+
+impl<'a> RowSource<'a> {
+    pub(super) fn new(
+        rows: &'a RecordBatch,
+        storage: &'a Storage,
+        counts: &'a FileCounts,
+        head_bytes: u64,
+    ) -> Self {
+        let fields = |stored: &'a arrow::array::ArrayRef| {
+            std::array::from_fn(|field| stored.as_struct().column(field).as_primitive())
+        };
+        Self {
+            storage,
+            counts,
+            paths: rows[column::PATH].as_string(),
+            errors: rows[column::ERROR].as_string(),
+            lines: rows[column::LINE].as_primitive(),
+            offsets: rows[column::OFFSET].as_primitive(),
+            durations: rows[column::DURATION].as_primitive(),
+            stored: rows.column_by_name(STORED).map(fields),
+            head_bytes,
+            ahead: Mutex::default(),
+            outage: OnceLock::new(),
+        }
+    }
+
+    /// What was wrong with the row before any file was opened.
+    pub(super) fn error(&self, row: usize) -> Option<&'a str> {
+        self.errors.is_valid(row).then(|| self.errors.value(row))
+    }
+
+    pub(super) fn is_remote(&self, row: usize) -> bool {
+        self.errors.is_null(row) && is_s3(self.paths.value(row))
+    }
+
+    pub(super) fn is_requested_ahead(&self, row: usize) -> bool {
+        self.stored.is_none() && self.is_remote(row)
+    }
+
+    pub(super) fn span(&self, row: usize) -> Span {
+        let seconds = |column: &Float64Array| column.is_valid(row).then(|| column.value(row));
+        Span { offset: seconds(self.offsets).unwrap_or(0.0), duration: seconds(self.durations) }
+    }
+
+    pub(super) fn stored(&self, row: usize) -> Option<Stored> {
+        let [shard_bytes, start, frames, rate, samples] =
+            self.stored?.map(|field| field.value(row));
+        let (frames, sample_rate, num_samples) = (frames as usize, rate as u32, samples as usize);
+        Some(Stored { shard_bytes, start, frames, sample_rate, num_samples })
+    }
+
+    /// Opens an audio file. Opening an object also starts the requests for those that follow.
+    pub(super) fn open(&self, row: usize) -> io::Result<Reader> {
+        let start = |row| self.storage.start_opening(self.paths.value(row), self.head_bytes);
+        let started = self.is_remote(row).then(|| {
+            let mut ahead = self.ahead.lock();
+            let more = ahead.len()..self.paths.len().min(row + OBJECTS_AHEAD);
+            ahead.extend(more.map(|row| self.is_remote(row).then(|| start(row))));
+            ahead[row].take()
+        });
+        let file = started.flatten().unwrap_or_else(|| start(row)).wait()?;
+        if file.size() > MAX_FILE_BYTES {
+            let limit = MAX_FILE_BYTES >> 30;
+            return Err(io::Error::other(format!("the file is over the limit of {limit} GiB")));
+        }
+        Ok(file)
+    }
+
+    pub(super) fn read_stored(
+        &self,
+        row: usize,
+        stored: Stored,
+        out: &mut [f32],
+    ) -> io::Result<()> {
+        let shard = self.storage.open(self.paths.value(row))?;
+        if shard.size() != stored.shard_bytes {
+            return Err(io::Error::other("the shard was rewritten while it was being read"));
+        }
+        self.counts.files_read.add(1);
+        self.counts.bytes_read.add(size_of_val(out));
+        shard.read_at(bytemuck::cast_slice_mut(out), stored.start)
+    }
+
+    /// The error's text. If it would befall any row, it also fails the batch: see [`Self::check`].
+    pub(super) fn explain(&self, row: usize, error: io::Error) -> String {
+        if is_outage(&error) {
+            self.outage.get_or_init(|| format!("{}: {error}", self.paths.value(row)));
+        }
+        error.to_string()
+    }
+
+    pub(super) fn has_outage(&self) -> bool {
+        self.outage.get().is_some()
+    }
+
+    pub(super) fn check(&self) -> Result<()> {
+        let outage = |cause: &String| io::Error::new(io::ErrorKind::NetworkDown, cause.clone());
+        self.outage.get().map_or(Ok(()), |cause| Err(outage(cause).into()))
+    }
+
+    /// Counts the row as failed, and says which it is and why.
+    pub(super) fn failure(&self, row: usize, cause: impl Display) -> String {
+        let line = self.lines.is_valid(row).then(|| format!("line {}: ", self.lines.value(row)));
+        let path = self.paths.is_valid(row).then(|| format!("{}: ", self.paths.value(row)));
+        self.counts.failed_rows.add(1);
+        format!("{}{}{cause}", line.unwrap_or_default(), path.unwrap_or_default())
+    }
+}

@@ -1,0 +1,119 @@
+//! A row's audio as a SQL value: a struct of its path, its span, its manifest line and its error.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, AsArray, LargeStringArray, RecordBatch, StructArray, new_null_array};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
+use datafusion::common::plan_err;
+use datafusion::error::Result;
+use datafusion::logical_expr::{
+    ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, TypeSignature,
+    Volatility,
+};
+use pipeline_datasets::column;
+use pipeline_datasets::storage::locate;
+
+/// Marks a column of paths whose rows are only parts of those files.
+pub(super) const HAS_SPANS: &str = "pipeline.has_spans";
+
+/// The columns that plan nodes find a row's audio by.
+fn fields() -> Fields {
+    let columns = [
+        (column::PATH, DataType::LargeUtf8),
+        (column::OFFSET, DataType::Float64),
+        (column::DURATION, DataType::Float64),
+        (column::LINE, DataType::UInt64),
+        (column::ERROR, DataType::LargeUtf8),
+    ];
+    columns.into_iter().map(|(name, kind)| Field::new(name, kind, true)).collect()
+}
+
+pub(super) fn schema() -> SchemaRef {
+    Arc::new(Schema::new(fields()))
+}
+
+pub(super) fn of_manifest(rows: &RecordBatch) -> ArrayRef {
+    let columns = fields().iter().map(|field| Arc::clone(&rows[field.name().as_str()])).collect();
+    Arc::new(StructArray::new(fields(), columns, None))
+}
+
+/// Fails unless `field` holds clips, or paths that stand for whole rows.
+pub(super) fn check_source(function: &str, field: &Field) -> Result<()> {
+    match field.data_type() {
+        _ if field.metadata().contains_key(HAS_SPANS) => plan_err!(
+            "this manifest's rows are spans of their files: write {function}(audio) for the spans, or {function}(clip(path)) for whole files"
+        ),
+        DataType::Struct(found) if *found == fields() => Ok(()),
+        kind if kind.is_string() || kind.is_null() => Ok(()),
+        other => {
+            plan_err!("{function} takes a path, a manifest's `audio` or a clip(), not {other}")
+        }
+    }
+}
+
+/// Paths or clips, as rows of [`schema`].
+pub(super) fn rows(source: &ArrayRef) -> Result<RecordBatch> {
+    let mut columns = match source.as_struct_opt() {
+        Some(clips) => clips.flatten().1,
+        None => of_paths(source)?,
+    };
+    let (paths, errors) = (columns[0].as_string::<i64>(), columns[4].as_string::<i64>());
+    let missing =
+        |path: Option<&str>| path.is_none().then_some("the audio path is empty or missing");
+    let errors = paths.iter().zip(errors).map(|(path, error)| error.or(missing(path)));
+    columns[4] = Arc::new(LargeStringArray::from_iter(errors));
+    Ok(RecordBatch::try_new(schema(), columns)?)
+}
+
+/// A relative path is relative to where the client runs, whoever opens it.
+fn of_paths(written: &ArrayRef) -> Result<Vec<ArrayRef>> {
+    let written = cast(written, &DataType::LargeUtf8)?;
+    let locate = |path: &str| locate(Path::new(path)).map_err(|cause| format!("{path}: {cause}"));
+    let located: Vec<_> = written.as_string::<i64>().iter().map(|path| path.map(locate)).collect();
+    let nulls = |kind| new_null_array(&kind, located.len());
+    Ok(vec![
+        Arc::new(LargeStringArray::from_iter(
+            located.iter().map(|path| path.as_ref()?.as_ref().ok()),
+        )),
+        nulls(DataType::Float64),
+        nulls(DataType::Float64),
+        nulls(DataType::UInt64),
+        Arc::new(LargeStringArray::from_iter(
+            located.iter().map(|path| path.as_ref()?.as_ref().err()),
+        )),
+    ])
+}
+
+/// `clip(path [, offset [, duration]])`.
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Clip(Signature);
+
+pub(super) fn udf() -> ScalarUDF {
+    let kinds = [DataType::LargeUtf8, DataType::Float64, DataType::Float64];
+    let forms = (1..=kinds.len()).map(|count| TypeSignature::Exact(kinds[..count].into()));
+    Clip(Signature::one_of(forms.collect(), Volatility::Stable)).into()
+}
+
+impl ScalarUDFImpl for Clip {
+    fn name(&self) -> &str {
+        "clip"
+    }
+
+    fn signature(&self) -> &Signature {
+        &self.0
+    }
+
+    fn return_type(&self, _: &[DataType]) -> Result<DataType> {
+        Ok(DataType::Struct(fields()))
+    }
+
+    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        let arguments = call.args.iter().map(|argument| argument.to_array(call.number_rows));
+        let arguments = arguments.collect::<Result<Vec<_>>>()?;
+        let mut columns = of_paths(&arguments[0])?;
+        columns[1..arguments.len()].clone_from_slice(&arguments[1..]);
+        Ok(ColumnarValue::Array(Arc::new(StructArray::try_new(fields(), columns, None)?)))
+    }
+}

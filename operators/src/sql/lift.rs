@@ -1,0 +1,91 @@
+//! Replaces each call of our functions by a column that a [`Load`] node below it adds.
+
+use datafusion::common::Column;
+use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
+use datafusion::error::Result;
+use datafusion::logical_expr::expr_rewriter::NamePreserver;
+use datafusion::logical_expr::utils::{conjunction, split_conjunction};
+use datafusion::logical_expr::{Expr, Filter, LogicalPlan, Projection};
+
+use super::call::Call;
+use super::functions::{Function, calls, opens_files};
+use super::load::Load;
+
+pub(super) fn lift(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+    use LogicalPlan::{Aggregate, Limit, Sort, Window};
+    let can_lift = matches!(
+        plan,
+        LogicalPlan::Projection(_)
+            | LogicalPlan::Filter(_)
+            | Sort(_)
+            | Limit(_)
+            | Aggregate(_)
+            | Window(_)
+    );
+    let exprs = plan.expressions();
+    let [input] = plan.inputs()[..] else { return Ok(Transformed::no(plan)) };
+    let loaded = with_loaded_columns(input);
+    if !can_lift || loaded.is_none() && !exprs.iter().any(opens_files) {
+        return Ok(Transformed::no(plan));
+    }
+    let mut input = loaded.unwrap_or(input).clone();
+    let lifted = match &plan {
+        LogicalPlan::Filter(filter) => filter_in_stages(&filter.predicate, input)?,
+        _ => {
+            let names = NamePreserver::new(&plan);
+            let lift = |expr: Expr| Ok(names.save(&expr).restore(load_calls(expr, &mut input)?));
+            let exprs = exprs.into_iter().map(lift).collect::<Result<_>>()?;
+            plan.with_new_exprs(exprs, vec![input])?
+        }
+    };
+    let columns = plan.schema().columns();
+    if lifted.schema().columns() == columns {
+        return Ok(Transformed::yes(lifted));
+    }
+    let restored =
+        Projection::try_new(columns.into_iter().map(Expr::Column).collect(), lifted.into())?;
+    Ok(Transformed::yes(LogicalPlan::Projection(restored)))
+}
+
+/// If all that `plan` does is to drop loaded columns, its input. So `WHERE` and `SELECT` share a call.
+fn with_loaded_columns(plan: &LogicalPlan) -> Option<&LogicalPlan> {
+    let LogicalPlan::Projection(Projection { expr, input, .. }) = plan else { return None };
+    let (loaded, others): (Vec<_>, Vec<_>) =
+        input.schema().columns().into_iter().partition(Load::added);
+    let keeps_the_others = others.into_iter().map(Expr::Column).eq(expr.iter().cloned());
+    (!loaded.is_empty() && keeps_the_others).then_some(&**input)
+}
+
+/// Tests first what needs no file, then what needs headers, and last what needs decoding.
+fn filter_in_stages(predicate: &Expr, mut input: LogicalPlan) -> Result<LogicalPlan> {
+    let decodes =
+        |part: &Expr| calls(part, &[Function::Decode, Function::Fbank, Function::DecodeError]);
+    let cost = |part: &Expr| usize::from(opens_files(part)) + usize::from(decodes(part));
+    for stage in 0..3 {
+        let parts = split_conjunction(predicate).into_iter().filter(|part| cost(part) == stage);
+        if let Some(condition) = conjunction(parts.cloned()) {
+            let condition = load_calls(condition, &mut input)?;
+            input = LogicalPlan::Filter(Filter::try_new(condition, input.into())?);
+        }
+    }
+    Ok(input)
+}
+
+/// Adds to `input` the columns that `expr` calls for, and returns it reading those.
+fn load_calls(expr: Expr, input: &mut LogicalPlan) -> Result<Expr> {
+    let replace = |expr: Expr| {
+        let call =
+            if matches!(expr, Expr::Alias(_)) { None } else { Call::of(&expr, input.schema())? };
+        let Some(Call { work, source, reads_error }) = call else {
+            return Ok(Transformed::no(expr));
+        };
+        let source = load_calls(source, input)?;
+        let [value, error] = Load::column_names(&work, &source);
+        if !input.schema().has_column_with_unqualified_name(&value) {
+            *input = Load::plan(work, source, std::mem::take(input))?;
+        }
+        let column = Column::new_unqualified(if reads_error { error } else { value });
+        Ok(Transformed::new(Expr::Column(column), true, TreeNodeRecursion::Jump))
+    };
+    Ok(expr.transform_down(replace)?.data)
+}

@@ -1,0 +1,148 @@
+//! `read_manifest(input [, audio_column [, text_column [, id_column]]])`, a table read as it is used.
+
+use std::collections::HashMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use datafusion::catalog::streaming::StreamingTable;
+use datafusion::catalog::{TableFunctionArgs, TableFunctionImpl, TableProvider};
+use datafusion::common::{plan_datafusion_err, plan_err};
+use datafusion::datasource::file_format::parquet::ParquetFormat;
+use datafusion::datasource::listing::{
+    ListingOptions, ListingTable, ListingTableConfig, ListingTableUrl,
+};
+use datafusion::error::Result;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::Expr;
+use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
+use datafusion::physical_plan::streaming::PartitionStream;
+use pipeline_datasets::input::Input;
+use pipeline_datasets::input::column::{WARNING, WRITTEN};
+use pipeline_datasets::output::{Folder, Tally};
+use pipeline_datasets::storage::{Storage, is_s3, locate};
+use pipeline_datasets::{Columns, column};
+use url::Url;
+
+use super::clip::{self, HAS_SPANS};
+use crate::error::engine;
+use crate::job::own_columns;
+
+const AUDIO: &str = "audio";
+const RESERVED: [&str; 6] = [column::ID, column::PATH, column::TEXT, AUDIO, column::ERROR, WARNING];
+const PIECE_ROWS: usize = 8192;
+
+#[derive(Debug)]
+pub(super) struct ReadManifest(pub(super) Storage);
+
+impl TableFunctionImpl for ReadManifest {
+    fn call_with_args(&self, call: TableFunctionArgs) -> Result<Arc<dyn TableProvider>> {
+        let text = |argument: &Expr| match argument.as_literal()? {
+            null if null.is_null() => Some(None),
+            value => Some(value.try_as_str()?.map(String::from)),
+        };
+        let arguments: Option<Vec<_>> = call.exprs().iter().map(text).collect();
+        let Some([Some(path), names @ ..]) = arguments.as_deref().filter(|all| all.len() <= 4)
+        else {
+            return plan_err!(
+                "write it as read_manifest('input' [, 'audio column' [, 'text column' [, 'id column']]])"
+            );
+        };
+        let (mut columns, name) =
+            (Columns::default(), |index: usize| names.get(index).cloned().flatten());
+        (columns.audio, columns.text, columns.id) = (name(0), name(1), name(2));
+        let job =
+            locate(Path::new(path)).ok().and_then(|root| Folder::existing(&self.0, &root).ok()?);
+        if let Some((folder, _)) = job {
+            return job_table(&folder);
+        }
+        let input = Input::open(&self.0, Path::new(path), &columns, None).map_err(engine)?;
+        let schema = shown(&input, &RecordBatch::new_empty(input.schema()))?.schema();
+        Ok(Arc::new(StreamingTable::try_new(
+            Arc::clone(&schema),
+            vec![Arc::new(Rows { input, schema })],
+        )?))
+    }
+}
+
+/// A job's output is its Parquet files as they are.
+fn job_table(folder: &Folder) -> Result<Arc<dyn TableProvider>> {
+    if folder.summary::<Tally>().map_err(engine)?.is_none() {
+        let tables = folder.tables();
+        return plan_err!(
+            "the job in {} has not finished; for what it has, read FROM '{tables}/*.parquet'",
+            folder.root()
+        );
+    }
+    let tables = folder.tables();
+    let url = match is_s3(&tables) {
+        true => Url::parse(&format!("{tables}/")).ok(),
+        false => Url::from_directory_path(Path::new(&tables).canonicalize()?).ok(),
+    };
+    let url = url.ok_or_else(|| plan_datafusion_err!("{tables} can't be made a URL"))?;
+    let schema = Schema::new(folder.required_shard(0).map_err(engine)?.schema().fields().clone());
+    let config = ListingTableConfig::new(ListingTableUrl::parse(url)?.with_glob("part-*.parquet")?)
+        .with_listing_options(ListingOptions::new(Arc::new(ParquetFormat::new())))
+        .with_schema(Arc::new(schema));
+    Ok(Arc::new(ListingTable::try_new(config)?))
+}
+
+/// The table's columns. Paths are made whole, so that functions can open them.
+fn shown(input: &Input, rows: &RecordBatch) -> Result<RecordBatch> {
+    let text = |name: &str| {
+        Ok::<_, arrow::error::ArrowError>((name.to_string(), cast(&rows[name], &DataType::Utf8)?))
+    };
+    let mut columns: Vec<(String, ArrayRef)> =
+        vec![text(column::ID)?, text(column::PATH)?, text(column::TEXT)?];
+    let (paths, DataType::Struct(written)) = (Arc::clone(&columns[1].1), rows[WRITTEN].data_type())
+    else {
+        return plan_err!("the input has no columns");
+    };
+    for (field, (name, array)) in written.iter().zip(own_columns(rows, &RESERVED)?) {
+        match input.audio_column().filter(|audio| audio == field.name()) {
+            Some(audio) if audio != name => {}
+            Some(_) => columns.push((name, Arc::clone(&paths))),
+            None => columns.push((name, array)),
+        }
+    }
+    columns.extend([(AUDIO.into(), clip::of_manifest(rows)), text(column::ERROR)?, text(WARNING)?]);
+    let field = |(name, array): &(String, ArrayRef)| {
+        let is_path =
+            name == column::PATH || Some(name.as_str()) == input.audio_column() && name != AUDIO;
+        let marks = (is_path && input.has_spans()).then(|| (HAS_SPANS.into(), "true".into()));
+        Field::new(name, array.data_type().clone(), true).with_metadata(HashMap::from_iter(marks))
+    };
+    let schema = Schema::new(columns.iter().map(field).collect::<Vec<_>>());
+    Ok(RecordBatch::try_new(
+        Arc::new(schema),
+        columns.into_iter().map(|(_, array)| array).collect(),
+    )?)
+}
+
+#[derive(Debug)]
+struct Rows {
+    input: Input,
+    schema: SchemaRef,
+}
+
+impl PartitionStream for Rows {
+    fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let mut builder = RecordBatchReceiverStreamBuilder::new(Arc::clone(&self.schema), 1);
+        let (input, batches) = (self.input.clone(), builder.tx());
+        builder.spawn_blocking(move || {
+            for piece in input.pieces(PIECE_ROWS) {
+                if batches.blocking_send(shown(&input, &piece.map_err(engine)?.rows())).is_err() {
+                    break;
+                }
+            }
+            Ok(())
+        });
+        builder.build()
+    }
+}

@@ -1,0 +1,94 @@
+//! DataFusion SQL, with manifests as tables and audio as columns.
+//!
+//! To the optimizer our functions are opaque expressions, so it drops those that nobody reads and
+//! moves filters and limits below the rest. Only then are they lifted into plan nodes.
+
+mod call;
+mod clip;
+mod functions;
+mod hoist;
+mod lift;
+mod load;
+mod load_exec;
+mod manifest;
+mod session;
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::prelude::SessionContext;
+use datafusion::sql::parser::DFParser;
+use futures::{Stream, StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+
+use crate::error::{Error, Result};
+use crate::fleet::Workers;
+
+/// The rows that a query could not decode. Their values are null.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Failures {
+    /// How many there were.
+    pub count: u64,
+    /// The errors of the first few.
+    pub first: Vec<String>,
+}
+
+/// A running query's rows. Dropping it cancels the work.
+pub struct Results {
+    stream: SendableRecordBatchStream,
+    failures: Arc<Mutex<Failures>>,
+    _session: SessionContext,
+}
+
+impl Results {
+    /// The columns, even if there are no rows.
+    pub fn schema(&self) -> SchemaRef {
+        self.stream.schema()
+    }
+
+    /// The failures so far.
+    pub fn failures(&self) -> Failures {
+        self.failures.lock().clone()
+    }
+}
+
+impl Stream for Results {
+    type Item = Result<RecordBatch>;
+
+    fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        self.stream.poll_next_unpin(context).map_err(Error::from_engine)
+    }
+}
+
+/// Runs what `pipeline sql` does: one statement or several, of which the last gives the results.
+/// `on_notice` hears of lost workers.
+///
+/// # Errors
+/// If the SQL is wrong, an input can't be read or no worker is usable.
+pub async fn query(
+    sql: &str,
+    workers: &Workers,
+    on_notice: impl Fn(String) + Send + Sync + 'static,
+) -> Result<Results> {
+    let mut statements = DFParser::parse_sql(sql).map_err(Error::from_engine)?;
+    let last = statements.pop_back().ok_or_else(|| Error::Settings("the query is empty".into()))?;
+    let failures = Arc::default();
+    let session = session::new(sql, workers, Arc::new(on_notice), Arc::clone(&failures)).await?;
+    let start = async |statement| {
+        let plan = session.state().statement_to_plan(statement).await?;
+        session.execute_logical_plan(plan).await?.execute_stream().await
+    };
+    let run = async {
+        for statement in statements {
+            start(statement).await?.try_for_each(async |_| Ok(())).await?;
+        }
+        start(last).await
+    };
+    let stream = run.await.map_err(Error::from_engine)?;
+    Ok(Results { stream, failures, _session: session })
+}

@@ -1,0 +1,105 @@
+//! A DataFusion session with our functions, our planner and our object stores.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use datafusion::catalog::Session;
+use datafusion::error::Result as PlanResult;
+use datafusion::execution::SessionStateBuilder;
+use datafusion::execution::context::QueryPlanner;
+use datafusion::execution::object_store::{DefaultObjectStoreRegistry, ObjectStoreRegistry};
+use datafusion::execution::runtime_env::RuntimeEnvBuilder;
+use datafusion::logical_expr::LogicalPlan;
+use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
+use datafusion::prelude::{SessionConfig, SessionContext};
+use object_store::ObjectStore;
+use parking_lot::Mutex;
+use pipeline_datasets::storage::Storage;
+use url::Url;
+
+use super::functions::Function;
+use super::load::LoadPlanner;
+use super::load_exec::BATCH_ROWS;
+use super::manifest::ReadManifest;
+use super::{Failures, clip, hoist, lift};
+use crate::error::{Error, Result};
+use crate::fleet::{Fleet, Notices, Workers};
+use crate::nodes::Plan;
+use crate::runtime::Resources;
+
+pub(super) async fn new(
+    sql: &str,
+    workers: &Workers,
+    notices: Notices,
+    failures: Arc<Mutex<Failures>>,
+) -> Result<SessionContext> {
+    let (threads, fleet) = match workers {
+        Workers::Threads(threads) => (*threads, None),
+        _ => (Some(1), Some(Fleet::start(workers, notices).await?)),
+    };
+    let storage = Storage::default();
+    let mut config = SessionConfig::new()
+        .with_extension(Resources::new(threads, storage.clone())?)
+        .with_information_schema(true)
+        .with_round_robin_repartition(false);
+    // DataFusion's nodes gather 8,192 rows, which with audio in them would be gigabytes.
+    if Function::ALL.iter().any(|function| sql.to_ascii_lowercase().contains(function.name())) {
+        config = config.with_batch_size(BATCH_ROWS).with_target_partitions(1);
+    }
+    let stores =
+        Arc::new(Stores { storage: storage.clone(), others: DefaultObjectStoreRegistry::new() });
+    let runtime = RuntimeEnvBuilder::new().with_object_store_registry(stores).build_arc();
+    let state = SessionStateBuilder::new()
+        .with_config(config)
+        .with_runtime_env(runtime.map_err(Error::from_engine)?)
+        .with_default_features()
+        .with_query_planner(Arc::new(Planner(Arc::new(LoadPlanner { fleet, failures }))))
+        .build();
+    let session = SessionContext::new_with_state(state).enable_url_table();
+    Function::ALL.into_iter().for_each(|function| session.register_udf(function.udf()));
+    session.register_udf(clip::udf());
+    session.register_udtf("read_manifest", Arc::new(ReadManifest(storage)));
+    Ok(session)
+}
+
+#[derive(Debug)]
+struct Planner(Arc<LoadPlanner>);
+
+#[async_trait]
+impl QueryPlanner for Planner {
+    async fn create_physical_plan(
+        &self,
+        plan: &LogicalPlan,
+        session: &dyn Session,
+    ) -> PlanResult<Plan> {
+        let plan = plan.clone().transform_up_with_subqueries(hoist::hoist)?.data;
+        let plan = plan.transform_up_with_subqueries(lift::lift)?.data;
+        let planner = DefaultPhysicalPlanner::with_extension_planners(vec![self.0.clone()]);
+        planner.create_physical_plan(&plan, session).await
+    }
+}
+
+/// Gives DataFusion's own readers and writers our buckets, with our rules for credentials.
+#[derive(Debug)]
+struct Stores {
+    storage: Storage,
+    others: DefaultObjectStoreRegistry,
+}
+
+impl ObjectStoreRegistry for Stores {
+    fn register_store(
+        &self,
+        url: &Url,
+        store: Arc<dyn ObjectStore>,
+    ) -> Option<Arc<dyn ObjectStore>> {
+        self.others.register_store(url, store)
+    }
+
+    fn get_store(&self, url: &Url) -> PlanResult<Arc<dyn ObjectStore>> {
+        match url.scheme() {
+            "s3" => Ok(self.storage.bucket(url.host_str().unwrap_or_default())?),
+            "file" => self.others.get_store(url),
+            _ => datafusion::common::plan_err!("{url}: of URLs, only s3:// is supported"),
+        }
+    }
+}

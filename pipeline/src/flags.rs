@@ -1,0 +1,96 @@
+//! Flags that several commands share.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::Args;
+use pipeline_operators::{Columns, Credentials, WorkerOptions, Workers};
+
+/// Parses a count from 1 to `limit`.
+pub(crate) fn count_up_to(limit: usize) -> impl Fn(&str) -> Result<usize, String> + Clone {
+    move |text| {
+        let count = text.trim().parse().ok().filter(|count| (1..=limit).contains(count));
+        count.ok_or_else(|| format!("expected a whole number from 1 to {limit}"))
+    }
+}
+
+/// It comes from the environment because other users can read a command line.
+pub(crate) fn token() -> Option<String> {
+    std::env::var(WorkerOptions::TOKEN_VARIABLE).ok().filter(|token| !token.is_empty())
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Input")]
+#[group(skip)]
+pub(crate) struct ColumnFlags {
+    /// The manifest's column of audio paths [default: detected]
+    #[arg(long, value_name = "NAME", requires = "input")]
+    audio_column: Option<String>,
+    /// The manifest's column of transcripts [default: detected]
+    #[arg(long, value_name = "NAME", requires = "input")]
+    text_column: Option<String>,
+    /// The manifest's column of ids [default: detected]
+    #[arg(long, value_name = "NAME", requires = "input")]
+    id_column: Option<String>,
+}
+
+impl ColumnFlags {
+    pub(crate) fn columns(self) -> Columns {
+        let mut columns = Columns::default();
+        (columns.audio, columns.text, columns.id) =
+            (self.audio_column, self.text_column, self.id_column);
+        columns
+    }
+}
+
+#[derive(Args)]
+#[group(skip)]
+pub(crate) struct ClusterFlags {
+    /// Use these running workers; their secret, if any, goes in PIPELINE_TOKEN
+    #[arg(
+        long,
+        value_name = "URL,…",
+        value_delimiter = ',',
+        conflicts_with = "workers",
+        help_heading = "Placement"
+    )]
+    pub(crate) cluster: Vec<String>,
+    /// The authority that signed https:// workers' certificates, as PEM [default: the system's]
+    #[arg(long, value_name = "FILE", requires = "cluster", help_heading = "Placement")]
+    pub(crate) tls_ca: Option<PathBuf>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Placement")]
+#[group(skip)]
+pub(crate) struct PlacementFlags {
+    /// Decode threads, which local workers divide among them [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
+    threads: Option<usize>,
+    /// Decode in this many new worker processes [default: 0, in this process]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(..=256))]
+    workers: Option<u16>,
+    #[command(flatten)]
+    running: ClusterFlags,
+}
+
+impl PlacementFlags {
+    pub(crate) fn workers(self) -> Result<Workers> {
+        let ClusterFlags { cluster: urls, tls_ca } = self.running;
+        if !urls.is_empty() {
+            let mut credentials = Credentials::default();
+            (credentials.token, credentials.authority) = (token(), tls_ca);
+            return Ok(Workers::Running { urls, credentials });
+        }
+        let Some(count @ 1..) = self.workers.map(usize::from) else {
+            return Ok(Workers::Threads(self.threads));
+        };
+        let threads =
+            self.threads.unwrap_or(std::thread::available_parallelism().map_or(1, usize::from));
+        Ok(Workers::Processes {
+            program: std::env::current_exe()?,
+            count,
+            threads_each: threads.div_ceil(count),
+        })
+    }
+}

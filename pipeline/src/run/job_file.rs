@@ -1,0 +1,98 @@
+//! A job as a TOML file. Its keys are `pipeline run`'s flags, and are checked as those are.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use clap::parser::ValueSource;
+use clap::{Arg, Args, Command, FromArgMatches};
+use toml::{Table, Value};
+
+use super::Arguments;
+
+/// These are relative to the file, so that a job runs the same from anywhere.
+const PATHS: [&str; 3] = ["input", "output", "tls-ca"];
+/// A flag for one of these sets aside the file's keys for all.
+const RIVALS: [&[&str]; 2] = [&["workers", "cluster"], &["overwrite", "retry-errors"]];
+
+fn key_of(argument: &Arg) -> &str {
+    argument.get_long().unwrap_or(argument.get_id().as_str())
+}
+
+/// The file's job, with any flags on this process's command line in place of its keys.
+pub(super) fn arguments(path: &Path) -> Result<Arguments> {
+    let read = || {
+        let text = std::fs::read(path)?;
+        let text =
+            String::from_utf8(text).map_err(|_| anyhow!("a TOML file must be saved as UTF-8"))?;
+        let command = Arguments::augment_args(Command::new("run")).no_binary_name(true);
+        let typed = command.clone().try_get_matches_from(std::env::args_os().skip(2))?;
+        let (mut keys, mut words, mut input) = (Vec::new(), Vec::new(), None);
+        for argument in command.get_arguments().filter(|argument| !argument.is_positional()) {
+            let id = argument.get_id().as_str();
+            if typed.value_source(id) == Some(ValueSource::CommandLine) {
+                let values: Vec<_> = typed.get_raw(id).into_iter().flatten().collect();
+                keys.push(key_of(argument));
+                words.push(flag(argument, values.join(",".as_ref())));
+            }
+        }
+        for (key, value) in text.trim_start_matches('\u{feff}').parse::<Table>()? {
+            let name = key.replace('_', "-");
+            let Some(argument) = command.get_arguments().find(|argument| key_of(argument) == name)
+            else {
+                let known: Vec<_> = command.get_arguments().map(key_of).collect();
+                bail!("{key:?} is no setting of a job; the settings are {}", known.join(", "));
+            };
+            let rivals =
+                RIVALS.into_iter().find(|rivals| rivals.contains(&&*name)).unwrap_or_default();
+            let text = match (argument.get_action().takes_values(), &value) {
+                _ if keys.iter().any(|typed| *typed == name || rivals.contains(typed)) => continue,
+                (false, Value::Boolean(false)) => continue,
+                (false, Value::Boolean(true)) => String::new(),
+                (false, _) => bail!("{key} must be true or false"),
+                (true, _) => text_of(&value)
+                    .with_context(|| format!("{key} must be text, a number or a list"))?,
+            };
+            let text = match PATHS.contains(&&*name) && !text.contains("://") {
+                true => path.with_file_name("").join(text).into(),
+                false => OsString::from(text),
+            };
+            if argument.is_positional() {
+                input = Some(text)
+            } else {
+                words.push(flag(argument, text))
+            }
+        }
+        words.extend(["--".into(), input.context("it has no `input`")?]);
+        let matches = command.try_get_matches_from(words).map_err(|error| {
+            let message = error.to_string();
+            anyhow!(
+                "{}",
+                message.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default()
+            )
+        })?;
+        Ok(Arguments::from_arg_matches(&matches)?)
+    };
+    read().with_context(|| path.display().to_string())
+}
+
+/// One word, so that a value which looks like a flag stays a value.
+fn flag(argument: &Arg, value: OsString) -> OsString {
+    let mut word = OsString::from(format!("--{}", key_of(argument)));
+    if argument.get_action().takes_values() {
+        word.extend(["=".into(), value]);
+    }
+    word
+}
+
+fn text_of(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.clone()),
+        Value::Integer(number) => Some(number.to_string()),
+        Value::Float(number) => Some(number.to_string()),
+        Value::Array(items) => {
+            Some(items.iter().map(text_of).collect::<Option<Vec<_>>>()?.join(","))
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,144 @@
+//! `pipeline run`.
+
+mod display;
+mod job_file;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use clap::{Args, ValueEnum};
+use pipeline_operators::{AudioFormat, ErrorLimit, Format, Job};
+
+use self::display::Display;
+use crate::features::FeatureFlags;
+use crate::flags::{ColumnFlags, PlacementFlags, count_up_to};
+use crate::interrupt::until_stopped;
+use crate::{print, say};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum FormatName {
+    Parquet,
+    Webdataset,
+    Nemo,
+    Lhotse,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum AudioFormatName {
+    Wav,
+    Flac,
+    Wav24,
+    Flac24,
+}
+
+/// Decode a dataset and write it as shards; run it again to resume
+#[derive(Args)]
+#[command(
+    override_usage = "pipeline run [OPTIONS] <INPUT> --output <DIR>\n       pipeline run [OPTIONS] <JOB.toml>"
+)]
+#[command(allow_negative_numbers = true, args_override_self = true)]
+#[command(after_help = "\
+Examples:
+  pipeline run train.csv --output features
+  pipeline run clips/ --output tars --format webdataset --where 'duration BETWEEN 1 AND 30'
+  pipeline run s3://speech/train.jsonl --output s3://speech/fbank --cluster a:50051,b:50051
+  pipeline run job.toml --retry-errors")]
+pub(crate) struct Arguments {
+    /// A folder of audio, a CSV, TSV or JSONL manifest, an earlier job's output, or a .toml job
+    input: PathBuf,
+    /// The folder, or s3:// prefix, to write
+    #[arg(long, short, value_name = "DIR")]
+    output: Option<PathBuf>,
+    /// What to write: Parquet or tar shards, or audio files with a NeMo or lhotse manifest
+    #[arg(long, value_name = "NAME", default_value = "parquet")]
+    format: FormatName,
+    /// Write audio files instead of features [default: wav for nemo and lhotse]
+    #[arg(long, value_name = "NAME")]
+    audio_format: Option<AudioFormatName>,
+    /// Keep only the rows that meet this condition, and those that fail
+    #[arg(long = "where", value_name = "SQL")]
+    filter: Option<String>,
+    /// Stop once more than this many rows, or this share of them, have failed
+    #[arg(long, value_name = "N|P%")]
+    max_errors: Option<ErrorLimit>,
+    /// Decode again the rows that failed in earlier runs
+    #[arg(long)]
+    retry_errors: bool,
+    /// Delete what earlier jobs wrote in DIR, and nothing else, and start again
+    #[arg(long, conflicts_with = "retry_errors")]
+    overwrite: bool,
+    /// Input rows in each shard [default: from 64 to 1024, by the input's size]
+    #[arg(long, value_name = "N", value_parser = count_up_to(1 << 20))]
+    shard_rows: Option<usize>,
+    /// Rows decoded together; it doesn't change the result
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = count_up_to(1 << 20))]
+    batch_size: usize,
+    /// Print the summary as one JSON record
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    columns: ColumnFlags,
+    #[command(flatten)]
+    features: FeatureFlags,
+    #[command(flatten)]
+    placement: PlacementFlags,
+}
+
+impl Arguments {
+    fn job(self) -> Result<Job> {
+        let output = self.output.context("name a folder to write with --output DIR")?;
+        let mut job = Job::new(self.input, output);
+        job.format = match self.format {
+            FormatName::Parquet => Format::Parquet,
+            FormatName::Webdataset => Format::WebDataset,
+            FormatName::Nemo => Format::Nemo,
+            FormatName::Lhotse => Format::Lhotse,
+        };
+        job.audio_format = self.audio_format.map(|name| match name {
+            AudioFormatName::Wav => AudioFormat::Wav,
+            AudioFormatName::Flac => AudioFormat::Flac,
+            AudioFormatName::Wav24 => AudioFormat::Wav24,
+            AudioFormatName::Flac24 => AudioFormat::Flac24,
+        });
+        let writes_audio =
+            job.audio_format.is_some() || matches!(job.format, Format::Nemo | Format::Lhotse);
+        job.features = self.features.for_job(writes_audio)?;
+        job.columns = self.columns.columns();
+        job.filter = self.filter;
+        job.shard_rows = self.shard_rows;
+        job.batch_size = self.batch_size;
+        job.max_errors = self.max_errors;
+        job.retry_errors = self.retry_errors;
+        job.overwrite = self.overwrite;
+        job.workers = self.placement.workers()?;
+        Ok(job)
+    }
+}
+
+pub(crate) fn run(mut arguments: Arguments) -> Result<ExitCode> {
+    if arguments.input.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
+        arguments = job_file::arguments(&arguments.input)?;
+    }
+    let (json, output) = (arguments.json, arguments.output.clone().unwrap_or_default());
+    let (job, display) = (arguments.job()?, Arc::new(Display::new()));
+    let shown = Arc::clone(&display);
+    let finished = until_stopped(1, async { Ok(job.run(move |event| shown.show(event)).await?) });
+    display.clear();
+    let summary = match finished? {
+        Ok(summary) => summary,
+        Err(code) => {
+            say("Stopped. Run the job again, without --overwrite, to resume it.");
+            return Ok(code);
+        }
+    };
+    if json {
+        display::problems(&summary, &output).iter().for_each(|line| say(line));
+        print(&serde_json::to_string(&summary)?)?;
+    } else {
+        print(&display::outcome(&summary, &output))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,83 @@
+//! `pipeline sql`.
+
+mod output;
+
+use std::io::{self, BufWriter, ErrorKind};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Args;
+use futures::TryStreamExt;
+use pipeline_bench::units::{count, counted, printable};
+use pipeline_operators::{Failures, Workers};
+
+use self::output::{Format, Printer};
+use crate::flags::PlacementFlags;
+use crate::interrupt::until_stopped;
+use crate::say;
+
+/// Query manifests and audio in SQL
+#[derive(Args)]
+#[command(after_help = "\
+Tables:    read_manifest('INPUT'), and Parquet, CSV or JSON files by name: FROM 'out/*.parquet'
+Functions: audio_info(audio), decode(audio [, rate [, channel]]), fbank(audio [, preset [, bands]]),
+           decode_error(audio), clip(path [, offset [, duration]])
+
+Examples:
+  pipeline sql \"SELECT sum(audio_info(audio).duration) / 3600 AS hours FROM read_manifest('clips/')\"
+  pipeline sql \"SELECT id, fbank(audio) FROM read_manifest('train.csv') WHERE speaker = 'a' LIMIT 5\"")]
+pub(crate) struct Arguments {
+    /// One or more statements in DataFusion's SQL, of which the last is printed; - reads standard input
+    #[arg(allow_hyphen_values = true)]
+    query: String,
+    /// How to print the rows
+    #[arg(long, value_name = "NAME", default_value = "table")]
+    format: Format,
+    /// The same as --format json: one record, with the rows in `results`
+    #[arg(long, conflicts_with = "format")]
+    json: bool,
+    #[command(flatten)]
+    placement: PlacementFlags,
+}
+
+pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
+    let format = if arguments.json { Format::Json } else { arguments.format };
+    let query =
+        if arguments.query == "-" { io::read_to_string(io::stdin())? } else { arguments.query };
+    let (workers, cores) = (arguments.placement.workers()?, std::thread::available_parallelism()?);
+    let failures = match until_stopped(
+        cores.get(),
+        print_rows(query.trim_start_matches('\u{feff}'), &workers, format),
+    ) {
+        Ok(Ok(failures)) => failures,
+        Ok(Err(code)) => return Ok(code),
+        // A reader that has left, as `head` does, is no error.
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|io: &io::Error| io.kind() == ErrorKind::BrokenPipe) =>
+        {
+            return Ok(ExitCode::SUCCESS);
+        }
+        Err(error) => return Err(error),
+    };
+    if failures.count > 0 {
+        say(&format!("warning: {} failed, and gave null:", counted(failures.count, "read")));
+        failures.first.iter().for_each(|failure| say(&format!("  {}", printable(failure))));
+        if let more @ 1.. = failures.count - failures.first.len() as u64 {
+            say(&format!("  and {} more; decode_error(audio) gives each row's", count(more)));
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+async fn print_rows(query: &str, workers: &Workers, format: Format) -> Result<Failures> {
+    let warn = |notice: String| say(&format!("warning: {}", printable(&notice)));
+    let mut results = pipeline_operators::query(query, workers, warn).await?;
+    let mut printer = Printer::new(format, results.schema(), BufWriter::new(io::stdout()));
+    while let Some(rows) = results.try_next().await? {
+        printer.print(&rows)?;
+    }
+    printer.finish()?;
+    Ok(results.failures())
+}
