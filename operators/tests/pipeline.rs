@@ -296,7 +296,7 @@ async fn bad_settings_are_refused() {
     for bad in [valid.clone().batch_size(0), valid.clone().threads(0), valid.features(no_bands)] {
         assert!(matches!(bad.build().await, Err(Error::Settings(_))));
     }
-    for url in ["", "127.0.0.1", "https://127.0.0.1:1", "http://127.0.0.1:1/path"] {
+    for url in ["", "127.0.0.1", "ftp://127.0.0.1:1", "http://127.0.0.1:1/path"] {
         assert!(matches!(Cluster::connect(&[url], None).await, Err(Error::Settings(_))), "{url}");
     }
 }

@@ -28,6 +28,8 @@ pub(crate) fn until_stopped<T>(
             result = work => result.map(Ok),
         }
     });
+    // The cluster library panics in tasks that see their siblings cancelled by the shutdown.
+    std::panic::set_hook(Box::new(|_| ()));
     runtime.shutdown_timeout(TIDYING_TIME);
     finished
 }

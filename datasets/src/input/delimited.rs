@@ -1,5 +1,7 @@
 //! CSV and its relatives, with the delimiter and the header row worked out from the text.
 
+use std::io::{Chain, Read};
+
 use csv::{Reader, ReaderBuilder, StringRecord};
 
 use super::header::{Header, is_audio_path, names_an_id, names_audio_column};
@@ -42,7 +44,7 @@ impl Delimited {
         let first_kind = |name| if names_an_id(name) { Kind::Text } else { Kind::Empty };
         let (mut kinds, mut rows) = (layout.names.iter().map(first_kind).collect::<Vec<_>>(), 0);
         while records.next(&mut cells).is_some() {
-            if cells == layout.names {
+            if is_header(&cells, &layout.names) {
                 continue;
             }
             rows += 1;
@@ -86,8 +88,7 @@ impl Delimited {
         let mut records = Records::new(text, delimiter, first_line);
         let (mut cells, is_damaged) = (StringRecord::new(), text.contains(DAMAGE));
         while let Some(line) = records.next(&mut cells) {
-            // Files joined with `cat` repeat their header.
-            if cells == self.names {
+            if is_header(&cells, &self.names) {
                 continue;
             }
             let mut row = header.row(line, |column| cells.get(column), delimiter != ',');
@@ -102,6 +103,11 @@ impl Delimited {
             rows.push(row, |column| cells.get(column));
         }
     }
+}
+
+/// Files joined with `cat` repeat their header, and any byte order mark.
+fn is_header(cells: &StringRecord, names: &StringRecord) -> bool {
+    cells.iter().map(|cell| cell.trim_start_matches('\u{feff}')).eq(names)
 }
 
 fn fits(cells: &StringRecord, columns: usize) -> bool {
@@ -176,7 +182,7 @@ impl Layout {
 struct Records<'a> {
     text: &'a str,
     delimiter: char,
-    reader: Reader<&'a [u8]>,
+    reader: Reader<Chain<&'a [u8], &'a [u8]>>,
     /// Where in the text the reader started.
     reader_start: usize,
     lines: LineCounter<'a>,
@@ -188,12 +194,14 @@ impl<'a> Records<'a> {
         Self { text, delimiter, reader, reader_start: 0, lines: LineCounter::new(text, first_line) }
     }
 
-    fn reader(text: &'a str, delimiter: char) -> Reader<&'a [u8]> {
+    fn reader(text: &'a str, delimiter: char) -> Reader<Chain<&'a [u8], &'a [u8]>> {
+        // Given three bytes at once, it would drop a byte order mark that begins a cell.
+        let (first, rest) = text.as_bytes().split_at(text.len().min(1));
         ReaderBuilder::new()
             .delimiter(delimiter as u8)
             .has_headers(false)
             .flexible(true)
-            .from_reader(text.as_bytes())
+            .from_reader(first.chain(rest))
     }
 
     fn offset(&self) -> usize {

@@ -28,9 +28,17 @@ impl Roots {
 
     /// The real path, with links and `..` followed, if that is under a root.
     pub(super) fn resolve(&self, path: &str) -> io::Result<PathBuf> {
-        let real = Path::new(path).canonicalize().ok();
-        real.filter(|real| self.folders.iter().any(|root| real.starts_with(root)))
-            .ok_or_else(not_allowed)
+        let is_allowed = |real: &PathBuf| self.folders.iter().any(|root| real.starts_with(root));
+        match Path::new(path).canonicalize() {
+            Ok(real) => Some(real).filter(is_allowed).ok_or_else(not_allowed),
+            // What is missing under a root is reported as any process would report it.
+            Err(error) => {
+                let nearest = Path::new(path).ancestors().find(|it| it.symlink_metadata().is_ok());
+                let is_under_root =
+                    nearest.and_then(|it| it.canonicalize().ok()).is_some_and(|it| is_allowed(&it));
+                Err(if is_under_root { error } else { not_allowed() })
+            }
+        }
     }
 
     pub(super) fn check_url(&self, url: &str) -> io::Result<()> {
@@ -42,7 +50,7 @@ impl Roots {
     }
 }
 
-/// One message for what is missing and what is forbidden, so that a client can't learn what exists.
+/// The same whether or not the file exists, so that a client can't learn that.
 fn not_allowed() -> io::Error {
     io::Error::new(ErrorKind::NotFound, "no such file under the worker's --allow-path folders")
 }

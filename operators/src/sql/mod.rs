@@ -5,6 +5,7 @@
 
 mod call;
 mod clip;
+mod dots;
 mod functions;
 mod hoist;
 mod lift;
@@ -76,6 +77,7 @@ pub async fn query(
     on_notice: impl Fn(String) + Send + Sync + 'static,
 ) -> Result<Results> {
     let mut statements = DFParser::parse_sql(sql).map_err(Error::from_engine)?;
+    statements.iter_mut().for_each(dots::allow_fields_of_calls);
     let last = statements.pop_back().ok_or_else(|| Error::Settings("the query is empty".into()))?;
     let failures = Arc::default();
     let session = session::new(sql, workers, Arc::new(on_notice), Arc::clone(&failures)).await?;
