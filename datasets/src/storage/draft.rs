@@ -1,18 +1,13 @@
 //! A file being written, which nobody sees until it is whole. Dropping it leaves nothing behind.
 
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use object_store::multipart::PartId;
-use uuid::Uuid;
 
 use super::s3::{Object, Pending};
+use super::staged::Staged;
 
-/// Fits in the processor's cache, where the kernel then finds it.
-const BUFFER_BYTES: usize = 256 << 10;
-/// The disk is set to work after this much, so that the last sync has little to wait for.
-const WRITEBACK_BYTES: u64 = 8 << 20;
 const PART_BYTES: usize = 8 << 20;
 const PARTS_AT_ONCE: usize = 4;
 
@@ -25,9 +20,7 @@ enum Target {
 
 impl Draft {
     pub(super) fn local(path: PathBuf, staging: &Path) -> io::Result<Self> {
-        let temporary = staging.join(Uuid::new_v4().to_string());
-        let file = BufWriter::with_capacity(BUFFER_BYTES, File::create_new(&temporary)?);
-        Ok(Self(Target::File(Staged { file, temporary, path, written: 0, sent_to_disk: 0 })))
+        Staged::new(path, staging).map(|staged| Self(Target::File(staged)))
     }
 
     pub(super) fn upload(object: Object) -> Self {
@@ -38,13 +31,7 @@ impl Draft {
     /// Makes the file appear, and last through a power cut. `check` has the last word before that.
     pub(crate) fn publish(self, check: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
         match self.0 {
-            Target::File(mut staged) => {
-                staged.file.flush()?;
-                staged.file.get_ref().sync_all()?;
-                check()?;
-                fs::rename(&staged.temporary, &staged.path)?;
-                File::open(staged.path.parent().unwrap_or(&staged.path))?.sync_all()
-            }
+            Target::File(staged) => staged.publish(check),
             Target::Object(upload) => upload.finish(check),
         }
     }
@@ -52,10 +39,7 @@ impl Draft {
     /// Makes the file appear, leaving it to [`Draft::sync_file_system`] to make it last.
     pub(crate) fn publish_unsynced(self) -> io::Result<()> {
         match self.0 {
-            Target::File(mut staged) => {
-                staged.file.flush()?;
-                fs::rename(&staged.temporary, &staged.path)
-            }
+            Target::File(staged) => staged.publish_unsynced(),
             Target::Object(upload) => upload.finish(|| Ok(())),
         }
     }
@@ -63,13 +47,9 @@ impl Draft {
     /// Syncs everything on this file's file system: for many small files, far cheaper than each.
     pub(crate) fn sync_file_system(&self) -> io::Result<()> {
         match &self.0 {
-            #[cfg(target_os = "linux")]
-            Target::File(staged) => rustix::fs::syncfs(staged.file.get_ref())?,
-            #[cfg(not(target_os = "linux"))]
-            Target::File(_) => rustix::fs::sync(),
-            Target::Object(_) => {}
+            Target::File(staged) => staged.sync_file_system(),
+            Target::Object(_) => Ok(()),
         }
-        Ok(())
     }
 }
 
@@ -84,34 +64,6 @@ impl Write for Draft {
     /// Publishing flushes.
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
-    }
-}
-
-struct Staged {
-    file: BufWriter<File>,
-    temporary: PathBuf,
-    path: PathBuf,
-    written: u64,
-    sent_to_disk: u64,
-}
-
-impl Staged {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let taken = self.file.write(bytes)?;
-        self.written += taken as u64;
-        if self.written >= self.sent_to_disk + WRITEBACK_BYTES {
-            self.sent_to_disk = self.written;
-            // This starts writing dirty pages out, and frees those written since the last call.
-            #[cfg(target_os = "linux")]
-            let _ = rustix::fs::fadvise(self.file.get_ref(), 0, None, rustix::fs::Advice::DontNeed);
-        }
-        Ok(taken)
-    }
-}
-
-impl Drop for Staged {
-    fn drop(&mut self) {
-        _ = fs::remove_file(&self.temporary);
     }
 }
 

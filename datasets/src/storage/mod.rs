@@ -6,6 +6,7 @@ mod draft;
 mod reader;
 mod roots;
 mod s3;
+mod staged;
 
 use std::fs;
 use std::io::{self, ErrorKind};

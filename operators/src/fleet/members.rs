@@ -24,6 +24,8 @@ const RECONNECT_INTERVAL: Duration = Duration::from_secs(2);
 const MAX_STRIKES: usize = 4;
 /// With two pieces, one is decoded while the other is finished. One writer keeps up with 4 threads.
 const MIN_LANES: usize = 2;
+/// Starting and committing a shard in a bucket is a dozen requests in a row.
+const BUCKET_LANES_FACTOR: usize = 3;
 const THREADS_PER_LANE: usize = 4;
 /// A copy of a piece is started only if it should finish this much sooner.
 const HEAD_START: f64 = 1.5;
@@ -34,12 +36,22 @@ const UNKNOWN_PIECE_S: f64 = 2.0;
 struct Link {
     placement: Placement,
     threads: usize,
+    lanes: usize,
 }
 
 impl Link {
-    fn lanes(&self) -> usize {
-        (self.threads / THREADS_PER_LANE).max(MIN_LANES)
+    fn new(placement: Placement, threads: usize, writes_to_bucket: bool) -> Arc<Self> {
+        let factor = if writes_to_bucket { BUCKET_LANES_FACTOR } else { 1 };
+        let lanes = (threads / THREADS_PER_LANE).max(MIN_LANES * factor);
+        Arc::new(Self { placement, threads, lanes })
     }
+}
+
+/// What it takes to reach a worker, now or later.
+struct Dialer {
+    credentials: Credentials,
+    resources: Arc<Resources>,
+    writes_to_bucket: bool,
 }
 
 struct Member {
@@ -54,7 +66,7 @@ struct Member {
 
 impl Member {
     fn free_link(&self) -> Option<&Arc<Link>> {
-        self.link.as_ref().ok().filter(|link| self.busy < link.lanes())
+        self.link.as_ref().ok().filter(|link| self.busy < link.lanes)
     }
 }
 
@@ -68,7 +80,11 @@ pub(super) struct Members {
 }
 
 impl Members {
-    pub(super) async fn start(workers: &Workers, notices: Notices) -> Result<Arc<Self>> {
+    pub(super) async fn start(
+        workers: &Workers,
+        writes_to_bucket: bool,
+        notices: Notices,
+    ) -> Result<Arc<Self>> {
         let new = |links: Vec<(String, _)>, children| {
             let member =
                 |(url, link)| Member { url, link, busy: 0, strikes: 0, seconds_per_row: None };
@@ -85,11 +101,9 @@ impl Members {
         let (mut urls, credentials, children) = match workers {
             Workers::Threads(threads) => {
                 let resources = Resources::new(*threads, Storage::default())?;
-                let link = Link {
-                    threads: resources.threads(),
-                    placement: Placement::new(None, resources),
-                };
-                return Ok(new(vec![(String::new(), Ok(Arc::new(link)))], None));
+                let threads = resources.threads();
+                let link = Link::new(Placement::new(None, resources), threads, writes_to_bucket);
+                return Ok(new(vec![(String::new(), Ok(link))], None));
             }
             Workers::Processes { program, count, threads_each } => {
                 let (children, urls, credentials) =
@@ -101,8 +115,8 @@ impl Members {
         let mut seen = std::collections::HashSet::new();
         urls.retain(|url| seen.insert(url.clone()));
         let resources = Resources::new(Some(1), Storage::default())?;
-        let attempts =
-            join_all(urls.iter().map(|url| connect(url, &credentials, &resources))).await;
+        let dialer = Arc::new(Dialer { credentials, resources, writes_to_bucket });
+        let attempts = join_all(urls.iter().map(|url| connect(url, &dialer))).await;
         let links = attempts.into_iter().map(|attempt| match attempt {
             Err(Unusable::Refused(error)) => Err(error),
             Err(Unusable::Unreachable(error)) => Ok(Err(error.to_string())),
@@ -116,7 +130,7 @@ impl Members {
         }
         for member in 0..members.len() {
             let members = Arc::downgrade(&members);
-            tokio::spawn(reconnect(members, member, credentials.clone(), Arc::clone(&resources)));
+            tokio::spawn(reconnect(members, member, Arc::clone(&dialer)));
         }
         Ok(members)
     }
@@ -126,7 +140,7 @@ impl Members {
     }
 
     pub(super) fn capacity(&self) -> usize {
-        let lanes = |member: &Member| member.link.as_ref().map_or(MIN_LANES, |link| link.lanes());
+        let lanes = |member: &Member| member.link.as_ref().map_or(MIN_LANES, |link| link.lanes);
         self.all.lock().iter().map(lanes).sum()
     }
 
@@ -205,28 +219,19 @@ impl Drop for Waiting<'_> {
     }
 }
 
-async fn connect(
-    url: &str,
-    credentials: &Credentials,
-    resources: &Arc<Resources>,
-) -> std::result::Result<Arc<Link>, Unusable> {
-    let cluster = Cluster::open(&[url], credentials, None).await?;
-    let placement = Placement::new(Some(cluster), Arc::clone(resources));
+async fn connect(url: &str, dialer: &Dialer) -> std::result::Result<Arc<Link>, Unusable> {
+    let cluster = Cluster::open(&[url], &dialer.credentials, None).await?;
+    let placement = Placement::new(Some(cluster), Arc::clone(&dialer.resources));
     let ask = async {
         placement.ask::<ProcessStatus>(Node::<Command>::plan(Command::Status, None)?).await
     };
     let status = ask.await.map_err(|error| Unusable::Unreachable(Error::from_engine(error)))?;
     let threads = status.values.first().map_or(1, |status| status.threads);
-    Ok(Arc::new(Link { placement, threads }))
+    Ok(Link::new(placement, threads, dialer.writes_to_bucket))
 }
 
 /// Brings one worker back whenever it is down, for as long as the fleet lives.
-async fn reconnect(
-    members: Weak<Members>,
-    index: usize,
-    credentials: Credentials,
-    resources: Arc<Resources>,
-) {
+async fn reconnect(members: Weak<Members>, index: usize, dialer: Arc<Dialer>) {
     loop {
         tokio::time::sleep(RECONNECT_INTERVAL).await;
         let down = members.upgrade().map(|members| {
@@ -235,7 +240,7 @@ async fn reconnect(
         });
         let Some(down) = down else { return };
         if let Some(url) = down
-            && let Ok(link) = connect(&url, &credentials, &resources).await
+            && let Ok(link) = connect(&url, &dialer).await
             && let Some(members) = members.upgrade()
         {
             members.all.lock()[index].link = Ok(link);
@@ -265,7 +270,7 @@ impl Lane {
 
     /// A lane's part of its worker's budget. Lanes are seldom all full at once.
     pub(crate) fn prefetch_bytes(&self) -> usize {
-        MIN_LANES * self.link.threads * PREFETCH_BYTES_PER_THREAD / self.link.lanes()
+        MIN_LANES * self.link.threads * PREFETCH_BYTES_PER_THREAD / self.link.lanes
     }
 
     pub(super) fn succeeded(&self, seconds_per_row: f64) {

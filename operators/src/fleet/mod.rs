@@ -94,8 +94,12 @@ impl std::fmt::Debug for Fleet {
 }
 
 impl Fleet {
-    pub(crate) async fn start(workers: &Workers, notices: Notices) -> Result<Self> {
-        Members::start(workers, notices).await.map(Self)
+    pub(crate) async fn start(
+        workers: &Workers,
+        writes_to_bucket: bool,
+        notices: Notices,
+    ) -> Result<Self> {
+        Members::start(workers, writes_to_bucket, notices).await.map(Self)
     }
 
     /// How many pieces it takes to keep every worker busy.

@@ -21,6 +21,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use pipeline_audio::{AudioFormat, Features};
+use pipeline_datasets::storage::is_s3;
 use pipeline_datasets::{Columns, Manifest};
 
 use self::prepare::Prepared;
@@ -134,7 +135,8 @@ impl Job {
         // Before anything is deleted, in case no worker can be had.
         let notices = Arc::clone(&on_event);
         let notices = Arc::new(move |notice| notices(Event::Notice(notice)));
-        let fleet = Fleet::start(&prepared.job.workers, notices).await?;
+        let writes_to_bucket = prepared.job.output.to_str().is_some_and(is_s3);
+        let fleet = Fleet::start(&prepared.job.workers, writes_to_bucket, notices).await?;
         let started = blocking(move || prepared.start()).await?;
         let (shards, run) = drive::write_shards(&started, &fleet, start, &*on_event).await?;
         drop(fleet);

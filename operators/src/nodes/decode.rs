@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::error::Result;
+use futures::TryStreamExt;
 use serde::{Deserialize, Serialize};
 
 use super::decode_job;
 use super::decode_row::DecodeContext;
-use super::row_source::FileCounts;
+use super::row_source::{FileCounts, Requests};
 use super::{BatchStream, Operator, Run, required_input};
 use crate::layout::{LENGTH, Layout, NUM_SAMPLES, SAMPLE_RATE, features_field};
 use crate::report::metric;
@@ -54,9 +55,15 @@ impl Operator for Decode {
             schema: run.schema,
             resources: run.resources,
         });
-        let batches = prefetch(input, limits, move |rows, ticket| {
+        // The next batch waits for room with its objects already on their way.
+        let requesting = Arc::clone(&context);
+        let input = input.map_ok(move |rows| {
+            let requests = requesting.source(&rows, Requests::default()).into_requests();
+            (rows, requests)
+        });
+        let batches = prefetch(input, limits, move |(rows, requests), ticket| {
             let context = Arc::clone(&context);
-            tokio::task::spawn_blocking(move || decode_job::run(&context, &rows, ticket));
+            tokio::task::spawn_blocking(move || decode_job::run(&context, &rows, requests, ticket));
         });
         Ok(self.layout.cut_for_destination(batches))
     }

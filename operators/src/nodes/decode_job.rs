@@ -21,6 +21,7 @@ use pipeline_datasets::column;
 use pipeline_datasets::output::table::MAX_ROW_BYTES;
 
 use super::decode_row::{DecodeContext, RowState, Rows};
+use super::row_source::Requests;
 use crate::layout::{Destination, FeatureColumn, Slot};
 use crate::runtime::timing::Stopwatch;
 use crate::runtime::window::Ticket;
@@ -35,9 +36,14 @@ const TASK_FRAMES: usize = 400;
 const PART_FILE_BYTES: usize = 32 << 20;
 const PART_FEATURE_BYTES: usize = 128 << 20;
 
-pub(super) fn run(context: &DecodeContext, input: &RecordBatch, mut ticket: Ticket) {
+pub(super) fn run(
+    context: &DecodeContext,
+    input: &RecordBatch,
+    requests: Requests,
+    mut ticket: Ticket,
+) {
     let cancelled = ticket.cancelled();
-    let rows = Rows::new(context, input, &cancelled);
+    let rows = Rows::new(context, input, requests, &cancelled);
     let mut states: Vec<RowState> = (0..input.num_rows()).map(|_| RowState::Unread).collect();
     let (mut start, mut read_until) = (0, 0);
     loop {

@@ -13,7 +13,7 @@ use datafusion::physical_plan::metrics::Time;
 use pipeline_audio::{Clip, Decoder, Request};
 use pipeline_datasets::storage::Reader;
 
-use super::row_source::{FileCounts, RowSource, Stored};
+use super::row_source::{FileCounts, Requests, RowSource, Stored};
 use crate::layout::{Layout, Slot};
 use crate::runtime::Resources;
 use crate::runtime::backlog::{Backlog, Place};
@@ -46,6 +46,12 @@ pub(super) struct DecodeContext {
     pub(super) resample_time: Time,
     pub(super) features_time: Time,
     pub(super) batch_time: Time,
+}
+
+impl DecodeContext {
+    pub(super) fn source<'a>(&'a self, rows: &'a RecordBatch, requests: Requests) -> RowSource<'a> {
+        RowSource::new(rows, &self.resources.storage, &self.counts, FIRST_REQUEST_BYTES, requests)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -120,10 +126,10 @@ impl<'a> Rows<'a> {
     pub(super) fn new(
         context: &'a DecodeContext,
         input: &'a RecordBatch,
+        requests: Requests,
         cancelled: &'a AtomicBool,
     ) -> Self {
-        let source =
-            RowSource::new(input, &context.resources.storage, &context.counts, FIRST_REQUEST_BYTES);
+        let source = context.source(input, requests);
         Self { context, cancelled, source, fetched_bytes: AtomicUsize::new(0) }
     }
 

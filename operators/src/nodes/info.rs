@@ -52,7 +52,13 @@ impl Operator for AudioInfo {
             ticket.measure(0);
             tokio::task::spawn_blocking(move || {
                 let ((resources, schema, counts), cancelled) = (&*shared, ticket.cancelled());
-                let source = RowSource::new(&rows, &resources.storage, counts, HEAD_BYTES);
+                let source = RowSource::new(
+                    &rows,
+                    &resources.storage,
+                    counts,
+                    HEAD_BYTES,
+                    Default::default(),
+                );
                 let wanted = |_: &usize| !cancelled.load(Ordering::Relaxed) && !source.has_outage();
                 let infos = (0..rows.num_rows()).take_while(wanted).map(|row| {
                     read(&source, row, resources, counts)

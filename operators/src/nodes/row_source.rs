@@ -48,6 +48,17 @@ pub(super) struct Stored {
     pub(super) num_samples: usize,
 }
 
+/// For a batch's first so many rows, the requests for objects that were started and not yet taken.
+#[derive(Default)]
+pub(super) struct Requests(Vec<Option<Opening>>);
+
+impl Requests {
+    fn start_from(&mut self, row: usize, source: &RowSource<'_>) {
+        let more = self.0.len()..source.paths.len().min(row + OBJECTS_AHEAD);
+        self.0.extend(more.map(|row| source.is_requested_ahead(row).then(|| source.start(row))));
+    }
+}
+
 /// One batch of rows, as files.
 pub(super) struct RowSource<'a> {
     storage: &'a Storage,
@@ -60,8 +71,7 @@ pub(super) struct RowSource<'a> {
     stored: Option<[&'a UInt64Array; 5]>,
     /// What the first request for an object asks for.
     head_bytes: u64,
-    /// For the first so many rows, the requests that were started and not yet taken.
-    ahead: Mutex<Vec<Option<Opening>>>,
+    ahead: Mutex<Requests>,
     outage: OnceLock<String>,
 }
 
@@ -71,6 +81,7 @@ impl<'a> RowSource<'a> {
         storage: &'a Storage,
         counts: &'a FileCounts,
         head_bytes: u64,
+        ahead: Requests,
     ) -> Self {
         let fields = |stored: &'a arrow::array::ArrayRef| {
             std::array::from_fn(|field| stored.as_struct().column(field).as_primitive())
@@ -85,7 +96,7 @@ impl<'a> RowSource<'a> {
             durations: rows[column::DURATION].as_primitive(),
             stored: rows.column_by_name(STORED).map(fields),
             head_bytes,
-            ahead: Mutex::default(),
+            ahead: Mutex::new(ahead),
             outage: OnceLock::new(),
         }
     }
@@ -115,16 +126,25 @@ impl<'a> RowSource<'a> {
         Some(Stored { shard_bytes, start, frames, sample_rate, num_samples })
     }
 
+    /// Starts the first requests, for a later `RowSource` over the same rows. It doesn't block.
+    pub(super) fn into_requests(self) -> Requests {
+        let mut requests = Requests::default();
+        requests.start_from(0, &self);
+        requests
+    }
+
+    fn start(&self, row: usize) -> Opening {
+        self.storage.start_opening(self.paths.value(row), self.head_bytes)
+    }
+
     /// Opens an audio file. Opening an object also starts the requests for those that follow.
     pub(super) fn open(&self, row: usize) -> io::Result<Reader> {
-        let start = |row| self.storage.start_opening(self.paths.value(row), self.head_bytes);
         let started = self.is_remote(row).then(|| {
             let mut ahead = self.ahead.lock();
-            let more = ahead.len()..self.paths.len().min(row + OBJECTS_AHEAD);
-            ahead.extend(more.map(|row| self.is_remote(row).then(|| start(row))));
-            ahead[row].take()
+            ahead.start_from(row, self);
+            ahead.0[row].take()
         });
-        let file = started.flatten().unwrap_or_else(|| start(row)).wait()?;
+        let file = started.flatten().unwrap_or_else(|| self.start(row)).wait()?;
         if file.size() > MAX_FILE_BYTES {
             let limit = MAX_FILE_BYTES >> 30;
             return Err(io::Error::other(format!("the file is over the limit of {limit} GiB")));

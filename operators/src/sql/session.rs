@@ -35,7 +35,7 @@ pub(super) async fn new(
 ) -> Result<SessionContext> {
     let (threads, fleet) = match workers {
         Workers::Threads(threads) => (*threads, None),
-        _ => (Some(1), Some(Fleet::start(workers, notices).await?)),
+        _ => (Some(1), Some(Fleet::start(workers, false, notices).await?)),
     };
     let storage = Storage::default();
     let mut config = SessionConfig::new()
