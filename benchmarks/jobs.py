@@ -27,6 +27,7 @@ from make_corpus import make_corpus
 ROUNDS = 5
 JOB_ROWS = 4000
 FEATURES = ("--features", "lhotse")
+LONG_ROW = '{"id": "u%d", "audio_filepath": "tiny%d.wav", "duration": 0.05, "text": "row %d"}\n'
 
 
 @dataclass
@@ -147,7 +148,7 @@ def from_s3(bench: Bench) -> None:
 
 
 def scaling(bench: Bench) -> None:
-    """Each worker has a core to itself, as it would a host."""
+    """Unpinned, a lone worker reads and writes on a second core, which two workers don't have."""
     manifest, urls = bench.manifest("flac", JOB_ROWS), []
     with contextlib.ExitStack() as stack:
         for core in sorted(os.sched_getaffinity(0))[:2]:
@@ -168,7 +169,7 @@ def scaling(bench: Bench) -> None:
             return float(bench.job(manifest, *FEATURES, f"--cluster={','.join(urls)}")["rate"])
 
         compare(
-            ("one worker", "two workers"),
+            ("one pinned worker", "two pinned workers"),
             [(rate(urls[0]), rate(*urls)) for _ in range(ROUNDS)],
             "1.70",
         )
@@ -179,7 +180,7 @@ def scaling(bench: Bench) -> None:
         )
         for _ in range(ROUNDS)
     ]
-    compare(("one unpinned", "two unpinned"), pairs, "1.70")
+    compare(("--workers 1", "--workers 2"), pairs, "1.70")
 
 
 def long_manifests(bench: Bench) -> None:
@@ -190,8 +191,7 @@ def long_manifests(bench: Bench) -> None:
     manifest, seconds = bench.scratch / "long.jsonl", {}
     for rows, rounds in ((100_000, 3), (1_000_000, 3), (10_000_000, 1)):
         with manifest.open("w") as file:
-            line = '{"id": "u%d", "audio_filepath": "tiny%d.wav", "duration": 0.05, "text": "row %d of many"}\n'
-            file.writelines(line % (row, row % 1000, row) for row in range(rows))
+            file.writelines(LONG_ROW % (row, row % 1000, row) for row in range(rows))
         jobs = [bench.job(manifest, "--feature-dim=8") for _ in range(rounds)]
         assert all(job["rows"] == rows for job in jobs)
         seconds[rows] = statistics.median(job["seconds"] for job in jobs)

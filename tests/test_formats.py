@@ -114,3 +114,9 @@ def test_clipping_is_a_warning(tmp_path, out):
         32767,
         -32768,
     ]
+
+
+def test_a_shard_with_no_samples_has_no_tar(corpus, out):
+    run(corpus.manifest, out, "--format=webdataset", "--shard-rows=16", "--where=id >= '032'")
+    assert [path.name for path in out.glob("*.tar")] == ["part-000002.tar"]
+    assert run(corpus.manifest, out, "--format=webdataset", "--where=id >= '032'")["run"] is None

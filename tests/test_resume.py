@@ -1,4 +1,4 @@
-"""A job that is stopped in any way loses and doubles nothing, and harms nothing of anyone else's."""
+"""However it is stopped, a job loses and doubles nothing, and harms nobody else's files."""
 
 import json
 import os
@@ -13,7 +13,9 @@ import soundfile
 
 from kills import contents, survive_kills
 from support import (
+    FIXTURES,
     PIPELINE,
+    features,
     finish,
     pipeline,
     refusal,
@@ -212,3 +214,40 @@ def test_a_later_releases_job_is_refused(corpus, out):
     job = out / "__job/job.json"
     job.write_text(json.dumps(json.loads(job.read_text()) | {"version": 99}))
     assert "version 99" in refusal("run", corpus.manifest, "--output", out)
+
+
+def test_a_cut_tar_or_a_lost_audio_file_is_written_again(corpus, tmp_path):
+    for kind, pattern in [("webdataset", "part-000001.tar"), ("nemo", "_media/000001/*")]:
+        out, flags = tmp_path / kind, ["--format", kind, "--shard-rows=16"]
+        run(corpus.manifest, out, *flags)
+        expected, victim = contents(out), next(out.glob(pattern))
+        os.truncate(victim, 20_000) if kind == "webdataset" else victim.unlink()
+        assert run(corpus.manifest, out, *flags)["run"]["shards"] == 1
+        assert contents(out) == expected
+
+
+def test_overwrite_never_deletes_the_input(corpus, out):
+    run(corpus.manifest, out, "--format=nemo")
+    before = times(out)
+    listed = write_csv(corpus.folder / "own.csv", [{"path": next(out.rglob("*.wav"))}])
+    for source in (out, out / "_manifest.jsonl", out / "_media", listed):
+        assert "its own input" in refusal("run", source, "--output", out, "--overwrite")
+    refusal("run", corpus.manifest, "--output", out, "--overwrite", "--where=speaker > 1")
+    assert times(out) == before
+
+
+def test_a_folder_in_format_1_opens_and_resumes(tmp_path, out):
+    shutil.copytree(FIXTURES / "jobs/format-1", tmp_path / "job")
+    stored, job_file = tmp_path / "job/out", tmp_path / "job/out/__job/job.json"
+    expected = rows(stored)
+    run(stored, out)
+    assert rows(out) == expected and len(expected) == 3
+
+    job, manifest = json.loads(job_file.read_text()), tmp_path / "job/train.csv"
+    job["input"]["location"] = str(manifest)
+    job_file.write_text(json.dumps(job))
+    shutil.copy(FIXTURES / "features/inputs/speech_16k.wav", tmp_path / "job")
+    (stored / "part-000001.parquet").unlink()
+    assert run(manifest, stored, "--feature-dim=4", "--max-length=2")["run"]["shards"] == 1
+    assert rows(stored)[:2] == expected[:2]
+    assert features(rows(stored)[2]) == pytest.approx(features(expected[2]), abs=1e-3)

@@ -3,7 +3,10 @@
 import json
 import os
 import pty
+import re
 import subprocess
+import time
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -101,8 +104,8 @@ def test_a_bad_condition_is_refused_before_anything_is_written(corpus, out, cond
 def test_the_inputs_columns_keep_their_values(corpus, out):
     common = {"wav": "clips/00.wav", "Sentence": "NA", "speaker_id": "12", "error": "mine"}
     records = [
-        common | {"code": "007", "snr": "1.5", "age": "31", "ok": "True"},
-        common | {"code": "8", "snr": "2", "age": "", "ok": "False"},
+        common | {"code": "007", "SNR": "1.5", "age": "31", "ok": "True"},
+        common | {"code": "8", "SNR": "2", "age": "NA", "ok": "False"},
     ]
     run(write_csv(corpus.folder / "own.csv", records), out, "--where", "snr < 10")
     table = pq.read_table(out).drop_columns("features").to_pydict()
@@ -110,7 +113,7 @@ def test_the_inputs_columns_keep_their_values(corpus, out):
     assert table["text"] == table["Sentence"] == ["NA"] * 2
     assert (table["input_error"], table["error"]) == (["mine"] * 2, [None] * 2)
     assert (table["code"], table["speaker_id"]) == (["007", "8"], ["12", "12"])
-    assert (table["snr"], table["age"], table["ok"]) == ([1.5, 2.0], [31, None], [True, False])
+    assert (table["SNR"], table["age"], table["ok"]) == ([1.5, 2.0], [31, None], [True, False])
 
 
 def test_a_late_value_of_another_kind_is_kept_in_a_warning(corpus, out):
@@ -118,7 +121,7 @@ def test_a_late_value_of_another_kind_is_kept_in_a_warning(corpus, out):
     late = json.dumps({"path": "clips/00.wav", "snr": "loud", "offset": 0.25, "room": "b"})
     manifest = corpus.folder / "late.jsonl"
     manifest.write_text(f"{early}\n" * 13_000 + late)
-    assert run(manifest, out, "--where", "snr IS NULL")["warnings"] == 1
+    assert run(manifest, out, "--where", "snr > 5")["warnings"] == 1
     [row] = rows(out)
     assert row["num_samples"] == 4000
     assert '"loud"' in row["warning"] and 'room is "b"' in row["warning"]
@@ -172,7 +175,7 @@ def test_retry_errors_redoes_only_the_failed_rows(corpus, tmp_path, out, flags):
     for row, record in enumerate(corpus.records):
         if row not in corpus.bad:
             (corpus.folder / record["path"]).unlink()
-    before = {path: time for path, time in times(out).items() if "000002" in str(path)}
+    before = {path: stamp for path, stamp in times(out).items() if "000002" in str(path)}
     retried = run(corpus.manifest, out, *flags, "--retry-errors")
     assert (retried["errors"], retried["run"]["rows"]) == (0, 2)
     assert all(retried[name] == clean[name] for name in ("rows", "filtered", "audio_s"))
@@ -238,3 +241,25 @@ def test_eager_disk_agrees_with_lazy_and_gives_its_size(corpus, tmp_path):
     )
     assert 1.0 < disk["disk_bytes"] / (lazy["frames"] * 80 * 4) < 1.05
     assert not list((tmp_path / "disk").iterdir())
+
+
+@pytest.mark.skipif(not Path("/proc/self").exists(), reason="it needs /proc")
+def test_memory_follows_the_clip_however_well_it_is_compressed(tmp_path, out):
+    soundfile.write(tmp_path / "quiet.flac", np.zeros(16_000_000, np.int16), 16000)
+    manifest = write_csv(tmp_path / "quiet.csv", [{"path": "quiet.flac"}] * 32)
+    flags = ["--features=waveform", "--threads=2", "--where=duration <> 1000"]
+    job, peak_kb = start("run", manifest, "--output", out, *flags), 0
+    while job.poll() is None:
+        found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{job.pid}/status").read_text())
+        peak_kb = int(found[1]) if found else peak_kb
+        time.sleep(0.01)
+    assert "dropped 32 of 32" in finish(job)[0]
+    assert 64_000 < peak_kb < 1_000_000, "the whole batch is 2 GB"
+
+
+def test_written_audio_is_an_input_but_not_part_of_the_folder_around_it(corpus, tmp_path, out):
+    run(corpus.manifest, corpus.folder / "clips/copy", "--format=nemo")
+    run(corpus.folder / "clips/copy", out)
+    run(corpus.manifest, tmp_path / "direct")
+    assert contents(out) == contents(tmp_path / "direct")
+    assert run(corpus.folder / "clips", tmp_path / "folder")["rows"] == 39

@@ -195,6 +195,10 @@ def test_a_worker_is_confined_to_its_buckets(bucket, start_worker):
     assert run(bucket / "data/train.csv", bucket / "out/a", *flags, env=bucket.env)["errors"] == 0
     arguments = ["run", bucket / "data/train.csv", "--output", bucket / "outer", *flags]
     assert "--allow-path" in refusal(*arguments, env=bucket.env)
+    bucket.client.put_object(Bucket=bucket.name, Key="other/a.wav", Body=b"x")
+    assert "sees none" in refusal(
+        "run", bucket / "other", "-o", bucket / "out/b", *flags, env=bucket.env
+    )
     for key in ("data/clips2/00.wav", "data/clips/../train.csv"):
         [row] = sql(f"SELECT decode_error('{bucket / key}') AS error", *flags)
         assert "--allow-path" in row["error"]

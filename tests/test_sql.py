@@ -19,7 +19,8 @@ def over(corpus, query):
 
 def test_functions_give_what_a_job_writes(corpus, out):
     run(corpus.manifest, out, "--features=lhotse", "--feature-dim=20", "--sample-rate=8000")
-    query = """SELECT id, decode(path) AS wave, fbank(decode(audio, 8000), 'lhotse', 20) AS features,
+    query = """SELECT id, decode(path) AS wave,
+        fbank(decode(audio, 8000), 'lhotse', 20) AS features,
         audio_info(path) AS info, decode_error(audio) AS error FROM m"""
     for flags in ([], ["--workers=2"]):
         results = sql(over(corpus, query), *flags)
@@ -86,6 +87,18 @@ ECONOMIES = [
         [3, 9],
         2,
     ),
+    (
+        "SELECT id FROM m WHERE decode_error(audio) IS NULL "
+        "AND id NOT IN (SELECT id FROM m WHERE id > '002')",
+        [0, 1, 2],
+        3,
+    ),
+    (
+        "SELECT id FROM m a JOIN (VALUES ('s0', 1), ('s1', 2)) b(speaker, age) USING (speaker) "
+        "WHERE age = 1 AND audio_info(audio).duration > age + 0.3",
+        [36],
+        10,
+    ),
 ]
 
 
@@ -118,7 +131,8 @@ def test_aggregates_windows_and_unions(corpus):
     assert sql(over(corpus, query)) == [{"id": "039", "r": 1}]
     query = "SELECT count(decode(path)) AS n FROM (SELECT path FROM m UNION ALL SELECT path FROM m)"
     assert sql(over(corpus, query)) == [{"n": 76}]
-    query = "SELECT id FROM m WHERE audio_info(path).duration = (SELECT max(audio_info(path).duration) FROM m)"
+    query = """SELECT id FROM m
+        WHERE audio_info(path).duration = (SELECT max(audio_info(path).duration) FROM m)"""
     assert sql(over(corpus, query)) == [{"id": "039"}]
 
 
@@ -181,3 +195,20 @@ def test_a_reader_may_leave_early():
     os.close(reader)
     finish(start("sql", "SELECT * FROM range(100000)", "--format=csv", stdout=writer))
     os.close(writer)
+
+
+def test_a_copy_that_fails_leaves_its_target_alone(corpus):
+    before = corpus.manifest.read_bytes()
+    query = over(corpus, f"COPY (SELECT * FROM m) TO '{corpus.manifest}'")
+    assert "EXCLUDE (audio)" in refusal("sql", query)
+    assert corpus.manifest.read_bytes() == before and not list(corpus.folder.glob(".*"))
+    assert sql(query.replace("*", "id, path")) == [{"count": 40}]
+    assert corpus.manifest.read_text().startswith("id,path\n000,")
+
+
+def test_a_jobs_table_keeps_its_order_and_twin_columns_their_values(corpus, out):
+    run(corpus.manifest, out, "--shard-rows=3")
+    ids = [row["id"] for row in sql(f"SELECT id FROM read_manifest('{out}')")]
+    assert ids == [record["id"] for record in corpus.records]
+    query = "SELECT a.id, b.id FROM m a, (VALUES (7)) b(id) WHERE a.id = '000'"
+    assert sql(over(corpus, query)) == [{"id": "000", "id_2": 7}]

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
-use pipeline_audio::{Channel, Decoder, Error, Features, Request, Span};
+use pipeline_audio::{AudioFormat, Channel, Decoder, Error, Features, Info, Request, Span};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};
 use serde_json::Value;
@@ -197,4 +197,49 @@ fn a_cancelled_request_stops() {
     let result =
         Decoder::new().load(&fixture("audio/plain_22k.flac"), &request).map(|clip| clip.frames());
     assert_eq!(result, Err(Error::Cancelled));
+}
+
+#[test]
+fn info_gives_the_length_that_decoding_does() {
+    let (mut decoded, mut from_head) = (0, 0);
+    for entry in entries() {
+        let name = entry["file"].as_str().unwrap();
+        let bytes = fixture(name);
+        let Ok((samples, rate)) = whole(&bytes) else { continue };
+        let info = Info::from_file(&bytes).unwrap();
+        assert_eq!((info.num_samples, info.sample_rate), (samples.len() as u64, rate), "{name}");
+        let channel = |index| self::samples(&bytes, Channel::Index(index), Span::default());
+        assert!(channel(info.channels - 1).is_ok() && channel(info.channels).is_err(), "{name}");
+        if let Some(quick) = Info::from_head(&bytes[..bytes.len().min(4096)], bytes.len()) {
+            assert_eq!(quick, info, "{name}");
+            from_head += 1;
+        }
+        decoded += 1;
+    }
+    assert!(decoded > 40 && from_head > 15, "{decoded}, {from_head}");
+}
+
+#[test]
+fn what_is_encoded_decodes_to_the_nearest_level() {
+    use AudioFormat::{Flac, Flac24, Wav, Wav24};
+    let mut random = ChaCha8Rng::seed_from_u64(8);
+    for (format, scale) in
+        [(Wav, 32768.0), (Flac, 32768.0), (Wav24, 8388608.0), (Flac24, 8388608.0)]
+    {
+        for (len, rate) in
+            [(1, 8000), (15, 22_050), (4096, 16_000), (4097, 11_111), (70_001, 96_000)]
+        {
+            let written: Vec<f32> =
+                (0..len).map(|_| random.next_u32() as i32 as f32 / 2e9).collect();
+            let file = format.encode(&written, rate).unwrap();
+            let nearest = |sample: &f32| {
+                (sample * scale).round_ties_even().clamp(-scale, scale - 1.0) / scale
+            };
+            assert!(
+                whole(&file.bytes) == Ok((written.iter().map(nearest).collect(), rate)),
+                "{format:?}, {len}"
+            );
+            assert_eq!(file.clipped, written.iter().filter(|sample| sample.abs() > 1.0).count());
+        }
+    }
 }

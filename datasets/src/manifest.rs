@@ -78,7 +78,7 @@ impl Manifest {
         rows: usize,
     ) -> Result<Self, Error> {
         let path = path.as_ref();
-        let input = Input::open(&Storage::default(), path, columns, None)?;
+        let input = Input::open(&Storage::default(), path, columns)?;
         let fault = |cause: &dyn std::fmt::Display| Error::new(path.display(), cause);
         let schema = input.schema();
         let is_kept = |&index: &usize| ![WARNING, WRITTEN].contains(&&**schema.field(index).name());

@@ -239,3 +239,15 @@ fn noise_gives_rows_or_an_error_but_no_panic() {
     });
     assert!((1000..3000).contains(&opened.count()));
 }
+
+#[test]
+fn look_alikes_are_not_mistaken() {
+    let texts = |bytes: &[u8]| strings(&open(bytes).unwrap(), column::TEXT);
+    assert_eq!(texts(b"path,text\na.wav,sch\xf6n\nb.wav,\x84gro\xdf\x93\n"), ["schön", "„groß“"]);
+    assert_eq!(texts(b"path,text\na.wav,\"see\nintro.mp3\"\n"), ["see\nintro.mp3"]);
+    let bare_returns = open("path,text\ra.wav,\"x\ny\"\rb.wav,z\r").unwrap();
+    assert_eq!(
+        (strings(&bare_returns, column::TEXT), lines(&bare_returns)),
+        (vec!["x\ny".into(), "z".into()], vec![2, 4])
+    );
+}

@@ -53,15 +53,22 @@ pub(crate) fn engine(error: pipeline_datasets::Error) -> DataFusionError {
     io::Error::new(kind, error.to_string()).into()
 }
 
+const TRANSPORT_FAULTS: [&str; 7] = [
+    "h2 protocol error",
+    "transport error",
+    "tcp connect error",
+    "http2 error",
+    "operation was canceled",
+    "connection closed",
+    "connection error",
+];
 pub(crate) const LOST_WORKER: &str = "it died, hung or was cut off";
 
 /// A worker's error, without the dump of gRPC's internals that the cluster library wraps it in.
 pub(crate) fn plain(error: &DataFusionError) -> String {
     let text = error.find_root().message();
-    if ["h2 protocol error", "transport error", "tcp connect error", "http2 error"]
-        .iter()
-        .any(|sign| text.contains(sign))
-    {
+    // A worker's own trouble with S3 may quote the same words.
+    if TRANSPORT_FAULTS.iter().any(|sign| text.contains(sign)) && !text.contains("S3 ") {
         return LOST_WORKER.into();
     }
     let quoted = text.split_once("message: \"").and_then(|(_, rest)| rest.split_once('"'));

@@ -249,8 +249,11 @@ impl<'a> Records<'a> {
     fn is_well_formed(&self, mut written: &str, cells: &StringRecord) -> bool {
         cells.iter().all(|cell| {
             // Two stray quotes on different lines make one cell of the rows between them.
-            let holds_rows =
-                || cell.lines().skip(1).any(|line| line.split(self.delimiter).any(is_audio_path));
+            let holds_rows = || {
+                cell.lines().skip(1).any(|line| {
+                    line.contains(self.delimiter) && line.split(self.delimiter).any(is_audio_path)
+                })
+            };
             let rest = match written.strip_prefix('"') {
                 Some(_) if holds_rows() => None,
                 Some(inner) => inner

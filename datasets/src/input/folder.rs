@@ -1,7 +1,7 @@
 //! A folder or an S3 prefix as a manifest: every audio file below it, sorted by name.
+//! Jobs' folders are left out, or their copies would double the rows.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use arrow::array::RecordBatch;
@@ -10,6 +10,7 @@ use walkdir::{DirEntry, WalkDir};
 use super::rows::{Row, RowsBuilder};
 use super::text::BLOCK_BYTES;
 use super::written::Table;
+use crate::output::JOB_FILE;
 use crate::storage::{Reader, Storage, if_present, is_s3, parent};
 
 /// Some of these can't be decoded. They are listed so that they fail aloud instead of going unseen.
@@ -57,7 +58,6 @@ pub(super) fn read(
     storage: &Storage,
     root: &str,
     file_size: Option<u64>,
-    excluded: Option<&str>,
 ) -> Result<(RecordBatch, Vec<u64>), String> {
     let (table, mut sizes) = (Table::of_paths(), Vec::new());
     let base = if file_size.is_some() { parent(root) } else { root };
@@ -73,8 +73,8 @@ pub(super) fn read(
             let name = root.rsplit('/').next().unwrap_or(root).into();
             push(Found { name, size, error: None });
         }
-        None if is_s3(root) => objects(storage, root, excluded)?.into_iter().for_each(push),
-        None => files(Path::new(root), excluded, push)?,
+        None if is_s3(root) => objects(storage, root)?.into_iter().for_each(push),
+        None => files(Path::new(root), push)?,
     }
     if sizes.is_empty() {
         let what =
@@ -86,29 +86,27 @@ pub(super) fn read(
     Ok((rows.finish(), sizes))
 }
 
-fn objects(storage: &Storage, root: &str, excluded: Option<&str>) -> Result<Vec<Found>, String> {
+fn objects(storage: &Storage, root: &str) -> Result<Vec<Found>, String> {
     let listing = storage.object(root).and_then(|prefix| prefix.descendants());
     let mut objects = listing.map_err(|error| error.to_string())?;
-    let excluded = excluded.and_then(|url| url.strip_prefix(root)?.strip_prefix('/'));
+    let jobs = objects.iter().filter_map(|(name, _)| name.strip_suffix(JOB_FILE));
+    let jobs: Vec<String> = jobs.map(String::from).collect();
     objects.retain(|(name, _)| {
         has_audio_extension(Path::new(name))
             && !name.split('/').any(|part| part.starts_with('.'))
-            && !excluded.is_some_and(|prefix| Path::new(name).starts_with(prefix))
+            && !jobs.iter().any(|job| name.starts_with(job))
     });
     // As a folder is walked, so that a copy in a bucket has the same order.
     objects.sort_unstable_by(|(a, _), (b, _)| a.split('/').cmp(b.split('/')));
     Ok(objects.into_iter().map(|(name, size)| Found { name, size, error: None }).collect())
 }
 
-fn files(root: &Path, excluded: Option<&str>, mut push: impl FnMut(Found)) -> Result<(), String> {
-    let inode = |path: &Path| fs::metadata(path).ok().map(|folder| (folder.dev(), folder.ino()));
-    let excluded = excluded.and_then(|path| inode(Path::new(path)));
+fn files(root: &Path, mut push: impl FnMut(Found)) -> Result<(), String> {
     let is_listed = |entry: &DirEntry| {
         // This also leaves out the `._` twins that macOS adds to archives.
         let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
-        let is_excluded =
-            excluded.is_some() && entry.file_type().is_dir() && inode(entry.path()) == excluded;
-        entry.depth() == 0 || !(is_hidden || is_excluded)
+        let is_job = entry.file_type().is_dir() && entry.path().join(JOB_FILE).exists();
+        entry.depth() == 0 || !(is_hidden || is_job)
     };
     let mut push = |path: &Path, size, error: Option<String>| {
         let name = path.strip_prefix(root).unwrap_or(path);

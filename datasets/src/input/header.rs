@@ -120,6 +120,10 @@ impl Header {
         self.offset.is_some()
     }
 
+    pub(super) fn is_seconds(&self, position: usize) -> bool {
+        [self.offset, self.duration].contains(&Some(position))
+    }
+
     pub(super) fn is_text(&self, position: usize) -> bool {
         [Some(self.audio), self.text, self.id].contains(&Some(position))
     }

@@ -23,7 +23,7 @@ use twox_hash::XxHash3_128;
 
 use self::listing::{Listing, Stretch};
 use self::stored::Stored;
-pub use self::written::unique_name;
+pub use self::written::{misfit_opening, unique_name};
 use crate::error::{Error, Result};
 use crate::manifest::{Columns, Manifest};
 use crate::storage::{self, Storage};
@@ -81,13 +81,7 @@ impl std::fmt::Debug for Input {
 }
 
 impl Input {
-    /// A folder is listed without `excluded`, where a job may be writing.
-    pub fn open(
-        storage: &Storage,
-        path: &Path,
-        columns: &Columns,
-        excluded: Option<&str>,
-    ) -> Result<Self> {
+    pub fn open(storage: &Storage, path: &Path, columns: &Columns) -> Result<Self> {
         let location = storage::locate(path).map_err(|cause| Error::new(path.display(), cause))?;
         let fault = |cause: String| Error::new(path.display(), cause);
         let is_audio = folder::has_audio_extension(Path::new(&location));
@@ -109,7 +103,7 @@ impl Input {
                     None => {
                         let size = file.map(|file| file.size());
                         let (rows, sizes) =
-                            folder::read(storage, &location, size, excluded).map_err(fault)?;
+                            folder::read(storage, &location, size).map_err(fault)?;
                         Source::Rows(rows, sizes.into())
                     }
                 }
@@ -152,10 +146,10 @@ impl Input {
         matches!(&self.source, Source::Manifest(listing) if listing.has_spans())
     }
 
-    /// If the input is a job's output, that job's `features` setting.
+    /// If the input is a job's features, that job's `features` setting.
     pub fn stored_features(&self) -> Option<&serde_json::Value> {
         let Source::Stored(stored) = &self.source else { return None };
-        Some(&stored.features)
+        stored.features.as_ref()
     }
 
     /// Exact, except for a long manifest.

@@ -1,4 +1,4 @@
-//! A finished job's features as an input. A row's path is its shard, where its floats lie as they are.
+//! A finished job as an input. A row's path is its audio file, or the shard where its floats lie.
 
 use std::sync::Arc;
 
@@ -21,13 +21,14 @@ pub(super) struct Stored {
     folder: Folder,
     shard_count: u64,
     schema: SchemaRef,
-    pub(super) features: serde_json::Value,
+    /// `None` if the job wrote audio files.
+    pub(super) features: Option<serde_json::Value>,
     pub(super) rows: u64,
     pub(super) digest: String,
 }
 
 impl Stored {
-    /// `None` if `location` is not a job's folder, or that job wrote audio files.
+    /// `None` if `location` is not a job's folder.
     pub(super) fn open(storage: &Storage, location: &str) -> Result<Option<Self>> {
         let Some((folder, mut job)) = Folder::existing(storage, location)? else { return Ok(None) };
         let fault = |cause| Error::new(location, cause);
@@ -38,13 +39,10 @@ impl Stored {
             return Err(fault("WebDataset shards can't be an input"));
         }
         let first = folder.required_shard(0)?;
-        if !first.has_features() {
-            return Ok(None);
-        }
         Ok(Some(Self {
-            schema: rows(&first)?.schema(),
+            schema: rows(&folder, &first)?.schema(),
             shard_count: totals.shards,
-            features: job.settings["features"].take(),
+            features: first.has_features().then(|| job.settings["features"].take()),
             rows: totals.rows,
             digest: super::digest([job.id, totals.errors.to_string()]),
             folder,
@@ -56,17 +54,20 @@ impl Stored {
     }
 
     pub(super) fn shards(self: Arc<Self>) -> impl Iterator<Item = Result<RecordBatch>> {
-        (0..self.shard_count).map(move |index| rows(&self.folder.required_shard(index)?))
+        (0..self.shard_count)
+            .map(move |index| rows(&self.folder, &self.folder.required_shard(index)?))
     }
 }
 
-fn rows(shard: &Shard) -> Result<RecordBatch> {
+fn rows(folder: &Folder, shard: &Shard) -> Result<RecordBatch> {
     let table = shard.rows()?;
     let starts = shard.feature_ranges(&table)?.into_iter().map(|range| range.start);
-    convert(shard, &table, starts.collect()).map_err(|error| Error::new(shard.location(), error))
+    convert(folder, shard, &table, starts.collect())
+        .map_err(|error| Error::new(shard.location(), error))
 }
 
 fn convert(
+    folder: &Folder,
     shard: &Shard,
     table: &RecordBatch,
     starts: UInt64Array,
@@ -75,7 +76,10 @@ fn convert(
     let text = |name| cast(&table[name], &DataType::LargeUtf8);
     let count = |name| cast(&table[name], &DataType::UInt64);
     let errors = table[table::ERROR].as_string::<i32>();
-    let paths = (0..len).map(|row| errors.is_null(row).then_some(shard.location()));
+    let files = table.column_by_name(table::OUTPUT_PATH).map(|files| files.as_string::<i32>());
+    let path =
+        |row| files.map_or(shard.location().into(), |files| folder.location(files.value(row)));
+    let paths = (0..len).map(|row| errors.is_null(row).then(|| path(row)));
     let stored: [ArrayRef; 5] = [
         Arc::new(UInt64Array::from_value(shard.size(), len)),
         Arc::new(starts),
@@ -86,16 +90,22 @@ fn convert(
     let fields = table.schema_ref().fields().iter().enumerate();
     let own = fields.filter(|(_, field)| !table::NAMES.contains(&field.name().as_str()));
     let own: Vec<usize> = own.map(|(index, _)| index).collect();
-    Ok(batch([
-        (column::ID, text(table::ID)?),
-        (column::PATH, Arc::new(LargeStringArray::from_iter(paths))),
-        (column::TEXT, text(table::TEXT)?),
-        (column::LINE, new_null_array(&DataType::UInt64, len)),
-        (column::OFFSET, new_null_array(&DataType::Float64, len)),
-        (column::DURATION, new_null_array(&DataType::Float64, len)),
-        (column::ERROR, text(table::ERROR)?),
-        (STORED, Arc::new(StructArray::from(batch(STORED_FIELDS.into_iter().zip(stored))))),
-        (WARNING, text(table::WARNING)?),
-        (WRITTEN, Arc::new(StructArray::from(table.project(&own)?))),
-    ]))
+    let stored = files.is_none().then(|| -> (_, ArrayRef) {
+        (STORED, Arc::new(StructArray::from(batch(STORED_FIELDS.into_iter().zip(stored)))))
+    });
+    Ok(batch(
+        [
+            (column::ID, text(table::ID)?),
+            (column::PATH, Arc::new(LargeStringArray::from_iter(paths))),
+            (column::TEXT, text(table::TEXT)?),
+            (column::LINE, new_null_array(&DataType::UInt64, len)),
+            (column::OFFSET, new_null_array(&DataType::Float64, len)),
+            (column::DURATION, new_null_array(&DataType::Float64, len)),
+            (column::ERROR, text(table::ERROR)?),
+            (WARNING, text(table::WARNING)?),
+            (WRITTEN, Arc::new(StructArray::from(table.project(&own)?))),
+        ]
+        .into_iter()
+        .chain(stored),
+    ))
 }

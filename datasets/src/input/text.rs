@@ -44,7 +44,9 @@ impl Text {
             }
             refuse_mixed_encodings(head)?;
         }
-        let has_bare_returns = !encoding.decode_without_bom_handling(&head).0.contains('\n');
+        let head = encoding.decode_without_bom_handling(&head).0;
+        let bare_returns = head.matches('\r').count() - head.matches("\r\n").count();
+        let has_bare_returns = bare_returns as u64 > count_lines(&*head);
         let (reader, position) = (Arc::new(reader), mark_len as u64);
         Ok(Self { reader, position, encoding, has_bare_returns, is_surely_utf8: false })
     }
@@ -114,8 +116,13 @@ fn without_padding(bytes: &[u8]) -> &[u8] {
     &bytes[..bytes.iter().rposition(|byte| !matches!(byte, 0 | 0x1a)).map_or(0, |last| last + 1)]
 }
 
+/// Two letters of Windows-1252 can pass for one of UTF-8, but seldom most of a line's.
 fn has_wide_utf8(bytes: &[u8]) -> bool {
-    bytes.utf8_chunks().any(|chunk| !chunk.valid().is_ascii())
+    bytes.split(|byte| b"\r\n".contains(byte)).any(|line| {
+        let wide =
+            line.utf8_chunks().flat_map(|chunk| chunk.valid().chars()).filter(|c| !c.is_ascii());
+        wide.count() > line.utf8_chunks().filter(|chunk| !chunk.invalid().is_empty()).count()
+    })
 }
 
 fn refuse_mixed_encodings(head: &[u8]) -> Result<(), String> {

@@ -1,7 +1,7 @@
 //! An input's own columns, which are carried to the output.
 //!
-//! A column is numeric only if every value in the manifest's head reads back the same as a number,
-//! so `007` and `NA` keep their column text. A later value that doesn't fit goes to `warning`.
+//! A column is numeric only if every value in the manifest's head is plainly a number or
+//! missing, so `007` keeps its column text. A later value that doesn't fit goes to `warning`.
 
 use std::borrow::Cow;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use super::header::Header;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(super) enum Kind {
-    /// No value was seen.
+    /// No value was seen, or only such as `NA`.
     #[default]
     Empty,
     Integer,
@@ -28,7 +28,7 @@ impl Kind {
     /// Of a value that is not in quotes.
     pub(super) fn of(value: &str, decimal_comma: bool) -> Self {
         match value {
-            "" => Self::Empty,
+            _ if is_missing(value) => Self::Empty,
             _ if integer(value).is_some() => Self::Integer,
             _ if float(value, decimal_comma).is_some() => Self::Float,
             _ if boolean(value).is_some() => Self::Boolean,
@@ -47,6 +47,13 @@ impl Kind {
     }
 }
 
+/// In a column of numbers. In one of text, these stay as they are.
+fn is_missing(value: &str) -> bool {
+    ["", "NA", "N/A", "#N/A", "NaN", "null", "None"]
+        .iter()
+        .any(|word| value.eq_ignore_ascii_case(word))
+}
+
 fn is_plain_whole(digits: &str) -> bool {
     digits.bytes().all(|byte| byte.is_ascii_digit()) && (digits == "0" || digits >= "1")
 }
@@ -58,6 +65,12 @@ fn integer(value: &str) -> Option<i64> {
 fn float(value: &str, decimal_comma: bool) -> Option<f64> {
     /// A longer whole number would lose digits.
     const EXACT_DIGITS: usize = 15;
+    // Where commas are decimal, `1.200` may be twelve hundred.
+    if decimal_comma
+        && value.split_once('.').is_some_and(|(whole, rest)| rest.len() == 3 && whole != "0")
+    {
+        return None;
+    }
     let value: Cow<'_, str> =
         if decimal_comma { value.replace(',', ".").into() } else { value.into() };
     let unsigned = value.strip_prefix('-').unwrap_or(&value);
@@ -76,6 +89,11 @@ fn boolean(value: &str) -> Option<bool> {
         .into_iter()
         .zip(["false", "true"])
         .find_map(|(boolean, name)| value.eq_ignore_ascii_case(name).then_some(boolean))
+}
+
+/// How the warning starts if a row's value in that column is null because it doesn't fit.
+pub fn misfit_opening(column: &str) -> String {
+    format!("{column} is ")
 }
 
 /// `name`, changed by `rename` until none of `taken` has it. Some readers ignore case.
@@ -129,7 +147,11 @@ impl Table {
             }
             let taken: Vec<&str> = columns.iter().map(|column| column.name.as_str()).collect();
             let name = unique_name(&name, &taken, |name| format!("{name}_{}", position + 1));
-            let kind = if header.is_text(position) { Kind::Text } else { kind };
+            let kind = match kind {
+                _ if header.is_text(position) => Kind::Text,
+                Kind::Integer if header.is_seconds(position) => Kind::Float,
+                kind => kind,
+            };
             columns.push(Column { position, name, kind });
         }
         Ok(Self { columns, decimal_comma })
@@ -190,9 +212,11 @@ impl<'a> TableBuilder<'a> {
                     boolean(value).is_none().then_some("true or false")
                 }
             };
-            if let Some(expected) = misfit.filter(|_| !value.is_empty()) {
-                let name = &column.name;
-                warnings.push(format!("{name} is {value:?}, and in earlier rows {expected}"));
+            if let Some(expected) = misfit.filter(|_| !is_missing(value)) {
+                warnings.push(format!(
+                    "{}{value:?}, and in earlier rows {expected}",
+                    misfit_opening(&column.name)
+                ));
             }
         }
     }
@@ -220,8 +244,9 @@ mod tests {
         let are = |kind, values: &[&str]| values.iter().all(|value| Kind::of(value, false) == kind);
         assert!(are(Kind::Integer, &["0", "-12", "9007199254740993"]));
         assert!(are(Kind::Float, &["0.5", "-3.25", "1e-05", "1.5e3"]));
-        let texts = ["007", "+1", "1e5", "1.", ".5", "-", "NaN", "inf", "1,5", "01.5", "1e+999"];
+        let texts = ["007", "+1", "1e5", "1.", ".5", "-", "inf", "1,5", "01.5", "1e+999"];
         assert!(are(Kind::Text, &texts) && are(Kind::Text, &["12345678901234567890123"]));
-        assert_eq!(Kind::of("1,5", true), Kind::Float);
+        assert!(are(Kind::Empty, &["", "NA", "nan"]));
+        assert_eq!(["1,5", "1.200"].map(|value| Kind::of(value, true)), [Kind::Float, Kind::Text]);
     }
 }

@@ -6,6 +6,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::export::Export;
+use super::receipt::Receipt;
 use super::shard::Shard;
 use crate::error::{Error, Result};
 use crate::input::Identity;
@@ -13,7 +14,7 @@ use crate::storage::{Storage, if_present, is_s3};
 
 /// PyArrow passes over names that start with one underscore, and Hugging Face folders with two.
 pub(super) const STATE: &str = "__job";
-pub(super) const JOB_FILE: &str = "__job/job.json";
+pub(crate) const JOB_FILE: &str = "__job/job.json";
 pub(super) const SUMMARY: &str = "_summary.json";
 pub(super) const MEDIA: &str = "_media";
 /// Beside tars, the Parquet files go in here.
@@ -103,21 +104,37 @@ impl Folder {
         format!("{}/part-{index:06}.parquet", self.tables())
     }
 
-    /// The shards that have all their files, in order.
     pub fn shard_indices(&self) -> Result<Vec<u64>> {
-        let indices = |folder: &str, extension| -> Result<Vec<u64>> {
-            let names = self.names_in(folder)?;
-            let mut found: Vec<_> =
-                names.iter().filter_map(|name| part_index(name, extension)).collect();
-            found.sort_unstable();
-            Ok(found)
-        };
-        let mut shards = indices(&self.tables(), ".parquet")?;
-        if self.has_tars {
-            let tars = indices(&self.root, ".tar")?;
-            shards.retain(|index| tars.binary_search(index).is_ok());
+        let names = self.names_in(&self.tables())?;
+        Ok(names.iter().filter_map(|name| part_index(name, ".parquet")).collect())
+    }
+
+    /// Whether a shard's tar is of the right size, or its audio files are all there.
+    pub fn has_payload(&self, receipt: &Receipt) -> Result<bool> {
+        let Receipt { shard, tally, .. } = receipt;
+        if tally.bytes == 0 {
+            return Ok(true);
         }
-        Ok(shards)
+        if self.has_tars {
+            let location = self.location(&tar_name(*shard));
+            let tar = if_present(self.storage.open(&location)).map_err(Error::at(&location))?;
+            // A retry that was killed may have added samples.
+            return Ok(tar.is_some_and(|tar| tar.size() >= tally.bytes));
+        }
+        let names = self.names_in(&self.location(&media_folder(*shard)))?;
+        Ok(names.iter().filter(|name| is_media_name(name)).count() as u64
+            >= tally.rows - tally.errors)
+    }
+
+    /// Whether clearing the folder could delete that file, or what is in that folder.
+    pub fn owns(&self, location: &str) -> bool {
+        let real = |location: &str| fs::canonicalize(location).unwrap_or(location.into());
+        let location = real(location);
+        let Ok(inside) = location.strip_prefix(real(&self.root)) else { return false };
+        let name = inside.to_string_lossy();
+        name.is_empty()
+            || inside.starts_with(MEDIA)
+            || Export::ALL.iter().any(|it| it.file_name() == name)
     }
 
     /// `None` if it is missing, or is not a whole shard.

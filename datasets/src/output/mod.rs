@@ -16,6 +16,7 @@ mod tars;
 
 pub use claim::{Claim, Pass};
 pub use export::Export;
+pub(crate) use folder::JOB_FILE;
 pub use folder::{Folder, JobFile, media_path, sample_key, tar_name};
 pub use lock::Lock;
 pub use receipt::{Receipt, Tally};

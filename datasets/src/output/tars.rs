@@ -19,7 +19,6 @@ pub struct TarWriter {
     claim: Claim,
     location: String,
     tar: tar::Builder<Draft>,
-    /// The archive ends with two empty blocks.
     bytes: u64,
 }
 
@@ -27,7 +26,7 @@ impl TarWriter {
     pub fn new(claim: &Claim, shard: u64) -> Result<Self> {
         let location = claim.folder.location(&tar_name(shard));
         let tar = tar::Builder::new(claim.create(&location)?);
-        Ok(Self { claim: claim.clone(), location, tar, bytes: 2 * BLOCK_BYTES })
+        Ok(Self { claim: claim.clone(), location, tar, bytes: 0 })
     }
 
     /// Adds a file made of `head` and then `body`. It has no date, so that every run gives the same tar.
@@ -41,10 +40,14 @@ impl TarWriter {
         self.tar.append_data(&mut header, name, head.chain(body)).map_err(Error::at(&self.location))
     }
 
-    /// Returns the tar's size.
+    /// Returns the tar's size. An empty one is not written, since it trips some readers.
     pub fn publish(self) -> Result<u64> {
+        if self.bytes == 0 {
+            return Ok(0);
+        }
         let draft = self.tar.into_inner().map_err(Error::at(&self.location))?;
-        self.claim.publish(draft, &self.location).map(|()| self.bytes)
+        // The archive ends with two empty blocks.
+        self.claim.publish(draft, &self.location).map(|()| self.bytes + 2 * BLOCK_BYTES)
     }
 }
 

@@ -52,7 +52,10 @@ impl Roots {
 
 /// The same whether or not the file exists, so that a client can't learn that.
 fn not_allowed() -> io::Error {
-    io::Error::new(ErrorKind::NotFound, "no such file under the worker's --allow-path folders")
+    io::Error::new(
+        ErrorKind::PermissionDenied,
+        "no such file under the worker's --allow-path folders",
+    )
 }
 
 #[cfg(test)]

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::sync::{Arc, LazyLock, mpsc};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
@@ -28,6 +28,8 @@ const MAX_REQUESTS: usize = 256;
 /// The library retries refusals, and we add rounds for what it gives up on, such as a cut reply.
 const LIBRARY_RETRIES: usize = 3;
 const ROUND_PAUSES_MS: [u64; 5] = [20, 200, 1000, 2000, 4000];
+/// Allows one more try after a request has timed out.
+const LAST_ROUND_BY: Duration = Duration::from_secs(90);
 /// Refusals that every other object would get too.
 const CREDENTIAL_FAULTS: [&str; 5] = [
     "InvalidAccessKeyId",
@@ -183,11 +185,11 @@ impl Object {
         request: impl Fn(Self) -> F,
     ) -> io::Result<T> {
         let _turn = REQUESTS.acquire().await;
-        let mut pauses = ROUND_PAUSES_MS.into_iter();
+        let (mut pauses, start) = (ROUND_PAUSES_MS.into_iter(), Instant::now());
         loop {
             match (request(self.clone()).await, pauses.next()) {
                 (Err(error @ StoreError::Generic { .. }), Some(pause))
-                    if client_fault(&error).is_none() =>
+                    if client_fault(&error).is_none() && start.elapsed() < LAST_ROUND_BY =>
                 {
                     tokio::time::sleep(Duration::from_millis(pause)).await;
                 }

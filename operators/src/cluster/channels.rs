@@ -193,3 +193,23 @@ impl ChannelResolver for Channels {
         Ok(create_worker_client(channel.clone()))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use tonic::transport::Server;
+    use tonic::transport::server::TcpIncoming;
+
+    use super::*;
+    use crate::fleet::Workers;
+
+    #[tokio::test]
+    async fn a_worker_of_another_release_is_refused() {
+        let incoming = TcpIncoming::bind("127.0.0.1:0".parse().unwrap()).unwrap();
+        let urls = vec![incoming.local_addr().unwrap().to_string()];
+        let worker = datafusion_distributed::Worker::default().with_version("pipeline 0.0.1");
+        tokio::spawn(Server::builder().serve_with_incoming(worker.into_worker_server(), incoming));
+        let workers = Workers::Running { urls, credentials: Credentials::default() };
+        let error = crate::query("SELECT 1", &workers, drop).await.err().unwrap().to_string();
+        assert!(error.contains("\"pipeline 0.0.1\"") && error.contains(VERSION), "{error}");
+    }
+}

@@ -1,6 +1,7 @@
 //! Feeds a fleet the shards that are missing, reading the input only as fast as they are written.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -15,6 +16,7 @@ use parking_lot::Mutex;
 use pipeline_datasets::column;
 use pipeline_datasets::input::Piece;
 use pipeline_datasets::output::{Pass, Receipt, Tally};
+use pipeline_datasets::storage::is_s3;
 use tokio::sync::mpsc;
 
 use super::Event;
@@ -23,7 +25,7 @@ use super::progress::Ledger;
 use super::summary::RunSummary;
 use super::table::POSITION;
 use crate::error::{Error, Result};
-use crate::fleet::{Fleet, Lane, Pace};
+use crate::fleet::{Fleet, Lane, Pace, Workers};
 use crate::nodes::Node;
 use crate::nodes::control::parse_reply;
 use crate::nodes::decode::Decode;
@@ -82,6 +84,8 @@ impl Planner {
         };
         let all = with_positions(piece.rows())?;
         let tally = Tally { shards: 1, filtered: all.num_rows() as u64, ..Tally::default() };
+        let probes =
+            if matches!(job.workers, Workers::Threads(_)) { Vec::new() } else { probes(&all) };
         let rows = match (&retried, filter.keeps_before_decoding(&all)?) {
             (Some(failed), _) if failed.iter().any(|&row| row as usize >= all.num_rows()) => {
                 return exec_err!("shard {shard} has rows that the input lacks");
@@ -90,7 +94,6 @@ impl Planner {
             (None, Some(keeps)) => filter_record_batch(&all, &keeps)?,
             (None, None) => all,
         };
-        let mut first_paths = rows[column::PATH].as_string::<i64>().iter().flatten().take(2);
         let order = Write {
             pass: self.pass.clone(),
             settings: Arc::clone(settings),
@@ -101,11 +104,23 @@ impl Planner {
                 tally,
                 ..Receipt::default()
             },
-            expects_files: retried.is_none() && first_paths.any(|path| Path::new(path).is_file()),
+            probes,
             retried,
         };
         Ok(Some(Task { order: Arc::new(order), rows }))
     }
+}
+
+/// A few files from all over the piece: objects, and local files that this process can open.
+fn probes(rows: &RecordBatch) -> Vec<String> {
+    const PROBES: usize = 8;
+    let paths = rows[column::PATH]
+        .as_string::<i64>()
+        .iter()
+        .step_by(rows.num_rows().div_ceil(PROBES).max(1));
+    let is_there =
+        |path: &&str| is_s3(path) || Path::new(path).is_file() && File::open(path).is_ok();
+    paths.flatten().filter(is_there).map(String::from).collect()
 }
 
 fn with_positions(rows: RecordBatch) -> PlanResult<RecordBatch> {

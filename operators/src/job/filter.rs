@@ -4,7 +4,7 @@ use std::sync::{Arc, LazyLock};
 
 use arrow::array::{AsArray, BooleanArray, RecordBatch};
 use arrow::compute::kernels::numeric::div;
-use arrow::compute::{cast, is_not_null, or_kleene};
+use arrow::compute::{cast, or_kleene};
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DFSchema, plan_err};
@@ -14,9 +14,11 @@ use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
 use datafusion::logical_expr::{Expr, Volatility};
 use datafusion::physical_expr::PhysicalExpr;
 use pipeline_datasets::column;
+use pipeline_datasets::input::column::WARNING;
+use pipeline_datasets::input::misfit_opening;
 use pipeline_datasets::output::table::{NUM_SAMPLES, SAMPLE_RATE};
 
-use super::table::{Named, after_decoding, batch, before_decoding};
+use super::table::{Named, after_decoding, batch, before_decoding, named};
 
 /// The decoded audio's length in seconds, unless the input has a column of this name.
 const DURATION: &str = "duration";
@@ -29,6 +31,8 @@ static SESSION: LazyLock<SessionState> =
 pub(super) struct Filter {
     early: Option<Arc<dyn PhysicalExpr>>,
     late: Option<Arc<dyn PhysicalExpr>>,
+    /// How a warning starts if a column that the condition reads has lost its value.
+    misfits: Vec<String>,
 }
 
 impl Filter {
@@ -36,7 +40,7 @@ impl Filter {
     pub(super) fn plan(sql: Option<&str>, decoded: SchemaRef) -> Result<Self> {
         let Some(sql) = sql else { return Ok(Self::default()) };
         let no_rows = RecordBatch::new_empty(decoded);
-        let before = DFSchema::try_from(batch(before_decoding(&no_rows)?)?.schema())?;
+        let before = DFSchema::try_from(with_lower_case(before_decoding(&no_rows)?)?.schema())?;
         let after = DFSchema::try_from(with_duration(after_decoding(&no_rows)?)?.schema())?;
         let condition = SESSION.create_logical_expr(sql, &after)?;
         if let Expr::Alias(alias) = &condition {
@@ -52,6 +56,11 @@ impl Filter {
                 "a function such as random() or now() would differ when the job resumes"
             );
         }
+        let misfits = condition
+            .column_refs()
+            .iter()
+            .map(|it| misfit_opening(&it.name).to_lowercase())
+            .collect();
         let needs_no_audio =
             |part: &Expr| part.column_refs().iter().all(|it| before.has_column(it));
         let (early, late) =
@@ -64,47 +73,71 @@ impl Filter {
                 other => plan_err!("it gives {other}, not true or false"),
             }
         };
-        Ok(Self { early: plan(early, &before)?, late: plan(late, &after)? })
+        Ok(Self { early: plan(early, &before)?, late: plan(late, &after)?, misfits })
     }
 
     /// Which rows are worth decoding. `None` is all.
     pub(super) fn keeps_before_decoding(&self, rows: &RecordBatch) -> Result<Option<BooleanArray>> {
-        let test = |condition| keeps(condition, &batch(before_decoding(rows)?)?, rows);
+        let test =
+            |condition| self.keeps(condition, &with_lower_case(before_decoding(rows)?)?, rows);
         self.early.as_ref().map(test).transpose()
     }
 
     /// Which decoded rows are written. `None` is all.
     pub(super) fn keeps_after_decoding(&self, rows: &RecordBatch) -> Result<Option<BooleanArray>> {
-        let test = |condition| keeps(condition, &with_duration(after_decoding(rows)?)?, rows);
+        let test = |condition| self.keeps(condition, &with_duration(after_decoding(rows)?)?, rows);
         self.late.as_ref().map(test).transpose()
+    }
+
+    /// A row that failed, or whose value the condition can't see, is kept without being tested.
+    fn keeps(
+        &self,
+        condition: &Arc<dyn PhysicalExpr>,
+        shown: &RecordBatch,
+        rows: &RecordBatch,
+    ) -> Result<BooleanArray> {
+        let is_misfit = |warning: &str| {
+            warning
+                .to_lowercase()
+                .split("; ")
+                .any(|part| self.misfits.iter().any(|it| part.starts_with(it)))
+        };
+        let (errors, warnings) =
+            (rows[column::ERROR].as_string::<i64>(), rows[WARNING].as_string::<i64>());
+        let exempt: BooleanArray = errors
+            .iter()
+            .zip(warnings)
+            .map(|(error, warning)| Some(error.is_some() || warning.is_some_and(is_misfit)))
+            .collect();
+        let sound = BooleanArray::from(!exempt.values());
+        let passes =
+            condition.evaluate_selection(shown, &sound).and_then(|it| it.into_array(sound.len()));
+        let passes = passes.map_err(|error| {
+            datafusion::common::exec_datafusion_err!("--where: {}", error.find_root().message())
+        })?;
+        Ok(or_kleene(passes.as_boolean(), &exempt)?
+            .iter()
+            .map(|keeps| Some(keeps == Some(true)))
+            .collect())
     }
 }
 
-/// A failed row is kept, and isn't even tested, since its cells may hold anything.
-fn keeps(
-    condition: &Arc<dyn PhysicalExpr>,
-    shown: &RecordBatch,
-    rows: &RecordBatch,
-) -> Result<BooleanArray> {
-    let failed = is_not_null(&rows[column::ERROR])?;
-    let sound = BooleanArray::from(!failed.values());
-    let passes =
-        condition.evaluate_selection(shown, &sound).and_then(|it| it.into_array(sound.len()));
-    let passes = passes.map_err(|error| {
-        datafusion::common::exec_datafusion_err!("--where: {}", error.find_root().message())
-    })?;
-    Ok(or_kleene(passes.as_boolean(), &failed)?
-        .iter()
-        .map(|keeps| Some(keeps == Some(true)))
-        .collect())
+/// SQL reads a name that is not in quotes as lower case.
+fn with_lower_case(mut columns: Named) -> Result<RecordBatch> {
+    let has_capitals = |name: &str| name.bytes().any(|byte| byte.is_ascii_uppercase());
+    let twins = columns.iter().filter(|(name, _)| has_capitals(name));
+    let twins: Named =
+        twins.map(|(name, array)| (name.to_ascii_lowercase(), Arc::clone(array))).collect();
+    columns.extend(twins);
+    batch(columns)
 }
 
 fn with_duration(columns: Named) -> Result<RecordBatch> {
-    let rows = batch(columns.clone())?;
+    let rows = with_lower_case(columns)?;
     if rows.column_by_name(DURATION).is_some() {
         return Ok(rows);
     }
     let float = |name| cast(&rows[name], &DataType::Float64);
     let duration = div(&float(NUM_SAMPLES)?, &float(SAMPLE_RATE)?)?;
-    batch(columns.into_iter().chain([(DURATION.into(), duration)]).collect())
+    batch(named(&rows).into_iter().chain([(DURATION.into(), duration)]).collect())
 }

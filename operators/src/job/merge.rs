@@ -32,7 +32,8 @@ impl Earlier {
             return exec_err!("{} belongs to another job", shard.location());
         }
         let table = shard.rows().map_err(engine)?;
-        let tar = order.settings.has_tars().then(|| TarReader::open(folder, order.blank.shard));
+        let has_tar = order.settings.has_tars() && shard.receipt.tally.bytes > 0;
+        let tar = has_tar.then(|| TarReader::open(folder, order.blank.shard));
         Ok(Self {
             feature_ranges: shard.feature_ranges(&table).map_err(engine)?,
             tar: tar.transpose().map_err(engine)?,

@@ -1,13 +1,14 @@
 //! Before and after the shards: is this the folder's job, what is done, and does it all add up?
 
 use std::collections::BTreeMap;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
+use arrow::array::AsArray;
 use datafusion::error::Result as PlanResult;
+use pipeline_datasets::column;
 use pipeline_datasets::input::{Identity, Input};
-use pipeline_datasets::output::{Folder, JobFile, Lock, Receipt};
+use pipeline_datasets::output::{Export, Folder, JobFile, Lock, Receipt};
 use pipeline_datasets::storage::{Storage, locate};
 use serde::Deserialize;
 use uuid::Uuid;
@@ -24,6 +25,7 @@ use crate::nodes::decode::Decode;
 use crate::runtime::threads::map_on_threads;
 
 const FOOTERS_AT_ONCE: usize = 16;
+const FIRST_ROWS: usize = 64;
 
 /// Enough shards to share among workers, each a few seconds' work, and not too many files.
 fn default_shard_rows(rows: u64) -> usize {
@@ -58,16 +60,7 @@ impl Prepared {
         let output = locate(&job.output)
             .map_err(|cause| Error::Settings(format!("{}: {cause}", job.output.display())))?;
         let input = match &job.input {
-            Source::Path(path) => {
-                let real =
-                    |path: &Path| path.canonicalize().ok().or(locate(path).ok().map(Into::into));
-                if real(path) == real(&job.output) {
-                    return Err(Error::Settings(
-                        "the output must be another folder than the input".into(),
-                    ));
-                }
-                Input::open(&storage, path, &job.columns, Some(&output))?
-            }
+            Source::Path(path) => Input::open(&storage, path, &job.columns)?,
             Source::Rows(rows) => Input::from_manifest(rows)?,
         };
         let settings = Arc::new(Settings::of(&job, input.stored_features())?);
@@ -78,6 +71,18 @@ impl Prepared {
         let filter = plan_filter()
             .map_err(|error| Error::Settings(format!("--where: {}", Error::from_engine(error))))?;
         let folder = Folder::new(&storage, &output, settings.has_tars());
+        // Trying the first rows finds most mistakes before --overwrite deletes anything.
+        let first = input.pieces(FIRST_ROWS).next().transpose()?.map(|piece| piece.rows());
+        let paths = first.iter().flat_map(|rows| rows[column::PATH].as_string::<i64>()).flatten();
+        if let Some(own) = [input.location()].into_iter().chain(paths).find(|it| folder.owns(it)) {
+            return Err(Error::Settings(format!(
+                "the job would write over its own input, {own}; choose another --output"
+            )));
+        }
+        first
+            .iter()
+            .try_for_each(|rows| filter.keeps_before_decoding(rows).map(drop))
+            .map_err(Error::from_engine)?;
         Ok(Self { identity: input.identity()?, job, input, settings, filter, folder })
     }
 
@@ -90,6 +95,8 @@ impl Prepared {
         let export = self.settings.format.export();
         let is_whole = done.keys().copied().eq(0..summary.shards)
             && strays.is_empty()
+// A cut set has whole paths, so it is made again if the folder has moved.
+&& (export != Some(Export::Lhotse) || summary.tables == self.folder.tables())
             && export.map_or(Ok(true), |export| self.folder.has(export.file_name()))?;
         if !is_whole || self.job.retry_errors && summary.errors > 0 {
             return Ok(None);
@@ -184,7 +191,11 @@ impl Prepared {
     fn survey(&self, file: &JobFile) -> Result<(BTreeMap<u64, Receipt>, Vec<String>)> {
         let read = |&index: &u64| -> Result<_> {
             let shard = self.folder.shard(index)?;
-            let shard = shard.filter(|it| it.receipt.job == file.id && it.receipt.shard == index);
+            let mut shard =
+                shard.filter(|it| it.receipt.job == file.id && it.receipt.shard == index);
+            if !shard.as_ref().map_or(Ok(true), |shard| self.folder.has_payload(&shard.receipt))? {
+                shard = None;
+            }
             Ok((
                 index,
                 shard.map(|mut shard| {

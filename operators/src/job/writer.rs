@@ -1,5 +1,6 @@
 //! Writes one shard in a job's format, and counts what went into it.
 
+use std::io::ErrorKind;
 use std::sync::Arc;
 
 use arrow::array::{Array, AsArray, RecordBatch};
@@ -25,8 +26,6 @@ use crate::runtime::threads::map_on_threads;
 /// How many errors a receipt quotes.
 const QUOTED_FAILURES: usize = 10;
 const UPLOADS_AT_ONCE: usize = 32;
-/// Fewer missing files than this may be the manifest's fault.
-const MIN_ROWS_TO_BLAME_WORKER: u64 = 8;
 
 pub(crate) struct ShardWriter<'a> {
     order: &'a Write,
@@ -38,7 +37,6 @@ pub(crate) struct ShardWriter<'a> {
     earlier: Option<Earlier>,
     receipt: Receipt,
     step: Step,
-    missing_files: u64,
 }
 
 impl<'a> ShardWriter<'a> {
@@ -73,7 +71,6 @@ impl<'a> ShardWriter<'a> {
                 .transpose()
                 .map_err(engine)?,
             step: Step::default(),
-            missing_files: 0,
             order,
             resources,
             claim,
@@ -100,7 +97,6 @@ impl<'a> ShardWriter<'a> {
         self.step.audio_s += seconds(&rows).sum::<f64>();
         for error in rows.texts(ERROR).iter().flatten() {
             self.step.errors += 1;
-            self.missing_files += u64::from(error.to_ascii_lowercase().contains("no such file"));
             quote(&mut self.step.failures, error);
         }
         if self.earlier.is_none() {
@@ -117,13 +113,8 @@ impl<'a> ShardWriter<'a> {
 
     /// Returns the shard's receipt.
     pub(crate) fn commit(mut self) -> Result<Receipt> {
-        if self.order.expects_files
-            && self.missing_files >= self.step.rows.max(MIN_ROWS_TO_BLAME_WORKER)
-        {
-            return exec_err!(
-                "it sees none of a shard's files, though the client does ({})",
-                self.step.failures[0]
-            );
+        if self.step.errors > 0 {
+            self.check_access()?;
         }
         self.keep_earlier_rows(None)?;
         let Self { mut receipt, table, tar, order, .. } = self;
@@ -132,6 +123,22 @@ impl<'a> ShardWriter<'a> {
         }
         table.commit(&receipt, order.settings.has_media()).map_err(engine)?;
         Ok(receipt)
+    }
+
+    /// Keeps a worker that lacks a mount or a permission from passing good rows off as bad.
+    fn check_access(&self) -> Result<()> {
+        let fault = |path: &String| match self.resources.storage.open(path) {
+            // The client has not looked for objects, so a missing one says nothing about us.
+            Err(error) if !is_s3(path) || error.kind() == ErrorKind::PermissionDenied => {
+                Some(format!("{path}: {error}"))
+            }
+            _ => None,
+        };
+        let faults: Vec<_> =
+            self.order.probes.iter().map(fault).collect::<Option<_>>().unwrap_or_default();
+        faults
+            .first()
+            .map_or(Ok(()), |first| exec_err!("it sees none of a shard's files ({first})"))
     }
 
     fn keep_earlier_rows(&mut self, until: Option<u32>) -> Result<()> {

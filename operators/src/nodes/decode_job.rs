@@ -11,7 +11,7 @@
 //! The pool's threads never wait for each other, so they take up batches strictly in order.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use arrow::array::{ArrayRef, LargeStringArray, RecordBatch, UInt32Array, UInt64Array};
@@ -90,15 +90,24 @@ fn part_len(rows: &Rows<'_>, states: &mut [RowState], first_row: usize) -> usize
 
 /// Leaves the first so many rows with a known length, or failed. Only a table's stops early.
 fn read(rows: &Rows<'_>, states: &mut [RowState], first_row: usize) -> usize {
-    let (context, count) = (rows.context, states.len());
-    let unread = Mutex::new((first_row..first_row + count).zip(states));
+    let context = rows.context;
+    let is_unread = |state: &RowState| matches!(state, RowState::Unread);
+    let unread: Vec<_> =
+        (first_row..).zip(states.iter_mut()).filter(|(_, state)| is_unread(state)).collect();
+    let unread = Mutex::new(unread.into_iter());
     rows.fetched_bytes.store(0, Ordering::Relaxed);
+    rows.decoded_bytes.store(0, Ordering::Relaxed);
+    // Each thread gets a row, however long.
+    let is_beyond_part = |row: usize, bytes: &AtomicUsize, limit: usize| {
+        context.layout.destination == Destination::Table
+            && row >= first_row + context.resources.threads()
+            && bytes.load(Ordering::Relaxed) >= limit
+    };
     let next = || {
-        let mut unread = unread.lock();
-        let is_enough = context.layout.destination == Destination::Table
-            && count - unread.len() >= context.resources.threads()
-            && rows.fetched_bytes.load(Ordering::Relaxed) >= PART_FILE_BYTES;
-        if is_enough || rows.is_cancelled() { None } else { unread.next() }
+        let is_wanted = |(row, _): &(usize, _)| {
+            !rows.is_cancelled() && !is_beyond_part(*row, &rows.fetched_bytes, PART_FILE_BYTES)
+        };
+        unread.lock().next().filter(is_wanted)
     };
 
     context.resources.pool.in_place_scope(|pool| {
@@ -111,7 +120,13 @@ fn read(rows: &Rows<'_>, states: &mut [RowState], first_row: usize) -> usize {
                 // Objects are requested ahead, so more readers would only wait too.
                 let is_last = !rows.source.is_requested_ahead(row) && should_stop(start.elapsed());
                 if matches!(state, RowState::Undecoded { .. }) {
-                    pool.spawn(move |_| rows.timed(|clock| rows.decode(row, state, clock)));
+                    // A small file can hold hours. Once a part is full, the rest are put back.
+                    pool.spawn(move |_| {
+                        match is_beyond_part(row, &rows.decoded_bytes, PART_FEATURE_BYTES) {
+                            true => *state = RowState::Unread,
+                            false => rows.timed(|clock| rows.decode(row, state, clock)),
+                        }
+                    });
                 }
                 if is_last {
                     break;
@@ -134,7 +149,8 @@ fn read(rows: &Rows<'_>, states: &mut [RowState], first_row: usize) -> usize {
             });
         }
     });
-    count - unread.into_inner().len()
+    drop(unread);
+    states.iter().position(is_unread).unwrap_or(states.len())
 }
 
 fn write(

@@ -120,6 +120,8 @@ pub(super) struct Rows<'a> {
     pub(super) source: RowSource<'a>,
     /// The size of the files fetched so far.
     pub(super) fetched_bytes: AtomicUsize,
+    /// The size of the features made from them, while those wait for their place.
+    pub(super) decoded_bytes: AtomicUsize,
 }
 
 impl<'a> Rows<'a> {
@@ -130,7 +132,7 @@ impl<'a> Rows<'a> {
         cancelled: &'a AtomicBool,
     ) -> Self {
         let source = context.source(input, requests);
-        Self { context, cancelled, source, fetched_bytes: AtomicUsize::new(0) }
+        Self { context, cancelled, source, fetched_bytes: 0.into(), decoded_bytes: 0.into() }
     }
 
     pub(super) fn is_cancelled(&self) -> bool {
@@ -197,6 +199,7 @@ impl<'a> Rows<'a> {
             let len = clip.frames() * self.context.layout.features.dim();
             let mut values =
                 self.context.resources.row_buffers.take(len).map_err(|error| error.to_string())?;
+            self.decoded_bytes.fetch_add(size_of_val(&values[..]), Ordering::Relaxed);
             clip.write(&mut values);
             Ok(values)
         });

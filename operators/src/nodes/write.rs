@@ -27,8 +27,8 @@ pub(crate) struct Write {
     pub(crate) blank: Receipt,
     /// The positions of the input's rows, if they are to replace failed ones in the existing shard.
     pub(crate) retried: Option<Vec<u32>>,
-    /// The client can see some of these files, so a worker that sees none is wrongly set up.
-    pub(crate) expects_files: bool,
+    /// Some of the piece's files. A worker that can reach none of them is wrongly set up.
+    pub(crate) probes: Vec<String>,
 }
 
 /// What has reached the writer so far.

@@ -25,12 +25,26 @@ pub(super) fn lift(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     let exprs = plan.expressions();
     let [input] = plan.inputs()[..] else { return Ok(Transformed::no(plan)) };
     let loaded = with_loaded_columns(input);
-    if !can_lift || loaded.is_none() && !exprs.iter().any(opens_files) {
+    // A sort would hold every row's loaded columns in memory.
+    let passes_on = loaded.is_some() && !matches!(plan, Sort(_));
+    if !can_lift || !passes_on && !exprs.iter().any(opens_files) {
         return Ok(Transformed::no(plan));
     }
     let mut input = loaded.unwrap_or(input).clone();
     let lifted = match &plan {
         LogicalPlan::Filter(filter) => filter_in_stages(&filter.predicate, input)?,
+        Sort(_) => {
+            let mut kept: Vec<Expr> =
+                plan.schema().columns().into_iter().map(Expr::Column).collect();
+            let mut keys = Vec::new();
+            for key in exprs {
+                let name = format!("@key {}", keys.len());
+                kept.push(load_calls(key, &mut input)?.alias(&name));
+                keys.push(Expr::Column(Column::new_unqualified(name)));
+            }
+            let keyed = Projection::try_new(kept, input.into())?;
+            plan.with_new_exprs(keys, vec![LogicalPlan::Projection(keyed)])?
+        }
         _ => {
             let names = NamePreserver::new(&plan);
             let lift = |expr: Expr| Ok(names.save(&expr).restore(load_calls(expr, &mut input)?));

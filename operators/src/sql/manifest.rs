@@ -1,10 +1,11 @@
 //! `read_manifest(input [, audio_column [, text_column [, id_column]]])`, a table read as it is used.
 
 use std::collections::HashMap;
+use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::catalog::streaming::StreamingTable;
@@ -28,14 +29,24 @@ use url::Url;
 
 use super::clip::{self, HAS_SPANS};
 use crate::error::engine;
+use crate::fleet::Notices;
 use crate::job::own_columns;
 
 const AUDIO: &str = "audio";
 const RESERVED: [&str; 6] = [column::ID, column::PATH, column::TEXT, AUDIO, column::ERROR, WARNING];
 const PIECE_ROWS: usize = 8192;
 
-#[derive(Debug)]
-pub(super) struct ReadManifest(pub(super) Storage);
+#[derive(Clone)]
+pub(super) struct ReadManifest {
+    pub(super) storage: Storage,
+    pub(super) notices: Notices,
+}
+
+impl fmt::Debug for ReadManifest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("read_manifest")
+    }
+}
 
 impl TableFunctionImpl for ReadManifest {
     fn call_with_args(&self, call: TableFunctionArgs) -> Result<Arc<dyn TableProvider>> {
@@ -53,16 +64,17 @@ impl TableFunctionImpl for ReadManifest {
         let (mut columns, name) =
             (Columns::default(), |index: usize| names.get(index).cloned().flatten());
         (columns.audio, columns.text, columns.id) = (name(0), name(1), name(2));
-        let job =
-            locate(Path::new(path)).ok().and_then(|root| Folder::existing(&self.0, &root).ok()?);
+        let job = locate(Path::new(path))
+            .ok()
+            .and_then(|root| Folder::existing(&self.storage, &root).ok()?);
         if let Some((folder, _)) = job {
             return job_table(&folder);
         }
-        let input = Input::open(&self.0, Path::new(path), &columns, None).map_err(engine)?;
+        let input = Input::open(&self.storage, Path::new(path), &columns).map_err(engine)?;
         let schema = shown(&input, &RecordBatch::new_empty(input.schema()))?.schema();
         Ok(Arc::new(StreamingTable::try_new(
             Arc::clone(&schema),
-            vec![Arc::new(Rows { input, schema })],
+            vec![Arc::new(Rows { input, schema, reader: self.clone() })],
         )?))
     }
 }
@@ -125,6 +137,7 @@ fn shown(input: &Input, rows: &RecordBatch) -> Result<RecordBatch> {
 struct Rows {
     input: Input,
     schema: SchemaRef,
+    reader: ReadManifest,
 }
 
 impl PartitionStream for Rows {
@@ -135,9 +148,22 @@ impl PartitionStream for Rows {
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
         let mut builder = RecordBatchReceiverStreamBuilder::new(Arc::clone(&self.schema), 1);
         let (input, batches) = (self.input.clone(), builder.tx());
+        let mut notices = Some(Arc::clone(&self.reader.notices));
         builder.spawn_blocking(move || {
             for piece in input.pieces(PIECE_ROWS) {
-                if batches.blocking_send(shown(&input, &piece.map_err(engine)?.rows())).is_err() {
+                let rows = piece.map_err(engine)?.rows();
+                let warnings = rows[WARNING].as_string::<i64>();
+                if let Some(row) = (0..rows.num_rows()).find(|&row| warnings.is_valid(row))
+                    && let Some(notify) = notices.take()
+                {
+                    let (id, warning) =
+                        (rows[column::ID].as_string::<i64>().value(row), warnings.value(row));
+                    notify(format!(
+                        "{}: row {id:.100}: {warning:.300}; the `warning` column has any others",
+                        input.location()
+                    ));
+                }
+                if batches.blocking_send(shown(&input, &rows)).is_err() {
                     break;
                 }
             }

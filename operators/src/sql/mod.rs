@@ -3,8 +3,10 @@
 //! To the optimizer our functions are opaque expressions, so it drops those that nobody reads and
 //! moves filters and limits below the rest. Only then are they lifted into plan nodes.
 
+mod barrier;
 mod call;
 mod clip;
+mod copy;
 mod dots;
 mod functions;
 mod hoist;
@@ -20,12 +22,15 @@ use std::task::{Context, Poll};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::execution::SendableRecordBatchStream;
+use datafusion::physical_plan::memory::MemoryStream;
 use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::DFParser;
 use futures::{Stream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 
+use self::copy::TemporaryTarget;
 use crate::error::{Error, Result};
 use crate::fleet::Workers;
 
@@ -67,7 +72,7 @@ impl Stream for Results {
 }
 
 /// Runs what `pipeline sql` does: one statement or several, of which the last gives the results.
-/// `on_notice` hears of lost workers.
+/// `on_notice` hears of lost workers, and of a manifest's warnings.
 ///
 /// # Errors
 /// If the SQL is wrong, an input can't be read or no worker is usable.
@@ -83,7 +88,13 @@ pub async fn query(
     let session = session::new(sql, workers, Arc::new(on_notice), Arc::clone(&failures)).await?;
     let start = async |statement| {
         let plan = session.state().statement_to_plan(statement).await?;
-        session.execute_logical_plan(plan).await?.execute_stream().await
+        let mut plan = plan.transform_up(barrier::raise)?.data;
+        let target = TemporaryTarget::redirect(&mut plan);
+        let rows = session.execute_logical_plan(plan).await?.execute_stream().await?;
+        let Some(target) = target else { return Ok(rows) };
+        let (schema, counts) = (rows.schema(), rows.try_collect().await?);
+        target.publish()?;
+        Ok::<SendableRecordBatchStream, _>(Box::pin(MemoryStream::try_new(counts, schema, None)?))
     };
     let run = async {
         for statement in statements {

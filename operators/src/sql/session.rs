@@ -21,7 +21,7 @@ use super::functions::Function;
 use super::load::LoadPlanner;
 use super::load_exec::BATCH_ROWS;
 use super::manifest::ReadManifest;
-use super::{Failures, clip, hoist, lift};
+use super::{Failures, barrier, clip, hoist, lift};
 use crate::error::{Error, Result};
 use crate::fleet::{Fleet, Notices, Workers};
 use crate::nodes::Plan;
@@ -35,16 +35,17 @@ pub(super) async fn new(
 ) -> Result<SessionContext> {
     let (threads, fleet) = match workers {
         Workers::Threads(threads) => (*threads, None),
-        _ => (Some(1), Some(Fleet::start(workers, false, notices).await?)),
+        _ => (Some(1), Some(Fleet::start(workers, false, Arc::clone(&notices)).await?)),
     };
     let storage = Storage::default();
     let mut config = SessionConfig::new()
         .with_extension(Resources::new(threads, storage.clone())?)
         .with_information_schema(true)
-        .with_round_robin_repartition(false);
+        // With more, rows would come in a different order each time.
+        .with_target_partitions(1);
     // DataFusion's nodes gather 8,192 rows, which with audio in them would be gigabytes.
     if Function::ALL.iter().any(|function| sql.to_ascii_lowercase().contains(function.name())) {
-        config = config.with_batch_size(BATCH_ROWS).with_target_partitions(1);
+        config = config.with_batch_size(BATCH_ROWS);
     }
     let stores =
         Arc::new(Stores { storage: storage.clone(), others: DefaultObjectStoreRegistry::new() });
@@ -58,7 +59,7 @@ pub(super) async fn new(
     let session = SessionContext::new_with_state(state).enable_url_table();
     Function::ALL.into_iter().for_each(|function| session.register_udf(function.udf()));
     session.register_udf(clip::udf());
-    session.register_udtf("read_manifest", Arc::new(ReadManifest(storage)));
+    session.register_udtf("read_manifest", Arc::new(ReadManifest { storage, notices }));
     Ok(session)
 }
 
@@ -72,7 +73,8 @@ impl QueryPlanner for Planner {
         plan: &LogicalPlan,
         session: &dyn Session,
     ) -> PlanResult<Plan> {
-        let plan = plan.clone().transform_up_with_subqueries(hoist::hoist)?.data;
+        let plan = plan.clone().transform_up_with_subqueries(barrier::remove)?.data;
+        let plan = plan.transform_up_with_subqueries(hoist::hoist)?.data;
         let plan = plan.transform_up_with_subqueries(lift::lift)?.data;
         let planner = DefaultPhysicalPlanner::with_extension_planners(vec![self.0.clone()]);
         planner.create_physical_plan(&plan, session).await

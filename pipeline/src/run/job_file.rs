@@ -50,6 +50,11 @@ pub(super) fn arguments(path: &Path) -> Result<Arguments> {
                 (false, Value::Boolean(false)) => continue,
                 (false, Value::Boolean(true)) => String::new(),
                 (false, _) => bail!("{key} must be true or false"),
+                (true, Value::Array(_)) if argument.get_value_delimiter().is_none() => {
+                    bail!("{key} takes one value, not a list")
+                }
+                (true, Value::Array(items)) if items.is_empty() => continue,
+                (true, Value::String(text)) if text.is_empty() => bail!("{key} is empty"),
                 (true, _) => text_of(&value)
                     .with_context(|| format!("{key} must be text, a number or a list"))?,
             };

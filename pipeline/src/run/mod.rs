@@ -38,7 +38,7 @@ enum AudioFormatName {
 #[command(
     override_usage = "pipeline run [OPTIONS] <INPUT> --output <DIR>\n       pipeline run [OPTIONS] <JOB.toml>"
 )]
-#[command(allow_negative_numbers = true, args_override_self = true)]
+#[command(allow_negative_numbers = true)]
 #[command(after_help = "\
 Examples:
   pipeline run train.csv --output features

@@ -5,7 +5,7 @@ mod output;
 use std::io::{self, BufWriter, ErrorKind};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::Args;
 use futures::TryStreamExt;
 use pipeline_bench::units::{count, counted, printable};
@@ -15,6 +15,17 @@ use self::output::{Format, Printer};
 use crate::flags::PlacementFlags;
 use crate::interrupt::until_stopped;
 use crate::say;
+
+/// Parts of DataFusion's messages, and what to do about them.
+const HINTS: [(&str, &str); 4] = [
+    ("Nested type", "CSV can't hold `audio` or features; write SELECT * EXCLUDE (audio)"),
+    ("duplicate qualified field", "name each table: FROM read_manifest('a.csv') AS a"),
+    (
+        "no registered file format",
+        "add STORED AS CSV, JSON or PARQUET; JSON is one object on each line",
+    ),
+    ("table 'datafusion.public.", "a manifest or a folder is read with read_manifest('…')"),
+];
 
 /// Query manifests and audio in SQL
 #[derive(Args)]
@@ -59,7 +70,11 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         {
             return Ok(ExitCode::SUCCESS);
         }
-        Err(error) => return Err(error),
+        Err(error) => {
+            let message = format!("{error:#}");
+            let hint = HINTS.iter().find(|(sign, _)| message.contains(sign));
+            return Err(hint.map_or(error, |(_, hint)| anyhow!("{message}\nhint: {hint}")));
+        }
     };
     if failures.count > 0 {
         say(&format!("warning: {} failed, and gave null:", counted(failures.count, "read")));

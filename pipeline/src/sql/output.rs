@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use anyhow::Result;
 use arrow::array::{Array, AsArray, RecordBatch};
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use arrow::json::WriterBuilder;
 use arrow::json::writer::LineDelimited;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
@@ -37,10 +37,29 @@ pub(super) struct Printer<W> {
 
 impl<W: Write> Printer<W> {
     pub(super) fn new(format: Format, schema: SchemaRef, out: W) -> Self {
-        Self { format, schema, out, rows: 0, waiting: Vec::new(), defused_cells: 0 }
+        // A join can give two columns one name, and a JSON reader would keep only one.
+        let mut fields: Vec<Field> = Vec::new();
+        for field in schema.fields() {
+            let mut name = field.name().clone();
+            while fields.iter().any(|earlier| *earlier.name() == name) {
+                name += &format!("_{}", fields.len() + 1);
+            }
+            fields.push(Field::new(name, field.data_type().clone(), true));
+        }
+        Self {
+            format,
+            schema: Schema::new(fields).into(),
+            out,
+            rows: 0,
+            waiting: Vec::new(),
+            defused_cells: 0,
+        }
     }
 
     pub(super) fn print(&mut self, rows: &RecordBatch) -> Result<()> {
+        if rows.num_columns() == 0 {
+            return Ok(());
+        }
         if matches!(self.format, Format::Json | Format::Jsonl) {
             return self.print_json(rows);
         }
@@ -85,7 +104,7 @@ impl<W: Write> Printer<W> {
     fn print_json(&mut self, rows: &RecordBatch) -> Result<()> {
         let mut writer =
             WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(Vec::new());
-        writer.write(rows)?;
+        writer.write(&RecordBatch::try_new(self.schema.clone(), rows.columns().into())?)?;
         for line in writer.into_inner().split_inclusive(|&byte| byte == b'\n') {
             let (before, line) = match (self.format, self.rows) {
                 (Format::Jsonl, _) => ("", line),

@@ -1,0 +1,41 @@
+//! `COPY` to a local file, which is replaced only if the query succeeds. It may be the query's input.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use datafusion::error::Result;
+use datafusion::logical_expr::LogicalPlan;
+use uuid::Uuid;
+
+/// Removed when it is dropped.
+pub(super) struct TemporaryTarget {
+    temporary: PathBuf,
+    target: PathBuf,
+}
+
+impl TemporaryTarget {
+    /// Redirects `plan` if it copies to one local file.
+    pub(super) fn redirect(plan: &mut LogicalPlan) -> Option<Self> {
+        let LogicalPlan::Copy(copy) = plan else { return None };
+        let target = Path::new(&copy.output_url).to_owned();
+        let is_file = copy.partition_by.is_empty()
+            && !copy.output_url.contains("://")
+            && !copy.output_url.ends_with('/')
+            && fs::metadata(&target).map_or(true, |existing| existing.is_file());
+        let extension = target.extension().filter(|_| is_file)?.to_str()?;
+        let target = target.canonicalize().unwrap_or(target.clone());
+        let temporary = target.with_file_name(format!(".{}.{extension}", Uuid::new_v4()));
+        copy.output_url = temporary.to_str()?.into();
+        Some(Self { temporary, target })
+    }
+
+    pub(super) fn publish(self) -> Result<()> {
+        Ok(fs::rename(&self.temporary, &self.target)?)
+    }
+}
+
+impl Drop for TemporaryTarget {
+    fn drop(&mut self) {
+        _ = fs::remove_file(&self.temporary);
+    }
+}
