@@ -93,6 +93,7 @@ def test_where_drops_rows_but_never_one_that_failed(corpus, out, condition, kept
         ("random() < 0.5", "resumes"),
         ("num_samples + 1", "true or false"),
         ("duration > 1 oops", "oops"),
+        ("speaker > 1", 'row "000" on line 2'),
         ("id IN (SELECT * FROM 'other.csv')", "other.csv"),
     ],
 )

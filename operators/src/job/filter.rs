@@ -2,12 +2,12 @@
 
 use std::sync::{Arc, LazyLock};
 
-use arrow::array::{AsArray, BooleanArray, RecordBatch};
+use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
 use arrow::compute::kernels::numeric::div;
 use arrow::compute::{cast, or_kleene};
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::{DataType, SchemaRef, UInt64Type};
 use datafusion::common::tree_node::TreeNode;
-use datafusion::common::{DFSchema, plan_err};
+use datafusion::common::{DFSchema, exec_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
@@ -46,10 +46,11 @@ impl Filter {
         if let Expr::Alias(alias) = &condition {
             return plan_err!("{:?} is left over at the end", alias.name);
         }
-        let varies = |expr: &Expr| {
-            Ok(
-                matches!(expr, Expr::ScalarFunction(call) if call.func.signature().volatility != Volatility::Immutable),
-            )
+        let varies = |expr: &Expr| match expr {
+            Expr::ScalarFunction(call) => {
+                Ok(call.func.signature().volatility != Volatility::Immutable)
+            }
+            _ => Ok(false),
         };
         if condition.exists(varies)? {
             return plan_err!(
@@ -113,13 +114,25 @@ impl Filter {
         let passes =
             condition.evaluate_selection(shown, &sound).and_then(|it| it.into_array(sound.len()));
         let passes = passes.map_err(|error| {
-            datafusion::common::exec_datafusion_err!("--where: {}", error.find_root().message())
+            let fails = |&row: &usize| {
+                sound.value(row) && condition.evaluate(&shown.slice(row, 1)).is_err()
+            };
+            let place =
+                (0..sound.len()).find(fails).map_or(String::new(), |row| name_row(rows, row));
+            exec_datafusion_err!("--where: {place}{}", error.find_root().message())
         })?;
         Ok(or_kleene(passes.as_boolean(), &exempt)?
             .iter()
             .map(|keeps| Some(keeps == Some(true)))
             .collect())
     }
+}
+
+fn name_row(rows: &RecordBatch, row: usize) -> String {
+    let (ids, lines) =
+        (rows[column::ID].as_string::<i64>(), rows[column::LINE].as_primitive::<UInt64Type>());
+    let line = lines.is_valid(row).then(|| format!(" on line {}", lines.value(row)));
+    format!("row {:?}{}: ", ids.value(row), line.unwrap_or_default())
 }
 
 /// SQL reads a name that is not in quotes as lower case.
