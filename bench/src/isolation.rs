@@ -8,6 +8,7 @@ use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
 use std::process::Stdio;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use rustix::process::Signal;
@@ -44,6 +45,10 @@ pub(crate) async fn ask<T: DeserializeOwned>(
         return Ok(None);
     }
     if !output.status.success() {
+        // Ctrl-C reaches the child too, and its death may be seen before our own signal is.
+        if output.status.signal().is_some() {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
         bail!("the measuring process ended with {}", output.status);
     }
     Ok(Some(serde_json::from_slice(&output.stdout)?))

@@ -9,6 +9,8 @@ use tokio::signal::unix::{SignalKind, signal};
 
 /// For writers to remove what they had begun.
 const TIDYING_TIME: Duration = Duration::from_secs(3);
+/// Ctrl-C also kills our workers, and the error that follows may come before our own signal.
+const SIGNAL_DELAY: Duration = Duration::from_millis(50);
 
 /// The work's result, or if it was stopped, the exit status that a shell would report.
 pub(crate) fn until_stopped<T>(
@@ -20,6 +22,13 @@ pub(crate) fn until_stopped<T>(
         // Not SIGHUP: a handler for it would undo `nohup`.
         let mut interrupt = signal(SignalKind::interrupt())?;
         let mut terminate = signal(SignalKind::terminate())?;
+        let work = async {
+            let result = work.await;
+            if result.is_err() {
+                tokio::time::sleep(SIGNAL_DELAY).await;
+            }
+            result
+        };
         // Leaving the `select` drops the work, which stops its children and removes its files.
         tokio::select! {
             biased;
