@@ -9,6 +9,7 @@ use datafusion::common::{resources_datafusion_err, resources_err};
 use datafusion::error::Result;
 use futures::{StreamExt, TryStreamExt, stream};
 use pipeline_audio::Features;
+use pipeline_datasets::output::table;
 use serde::{Deserialize, Serialize};
 
 use crate::nodes::BatchStream;
@@ -77,7 +78,7 @@ fn frame_field(dim: usize) -> FieldRef {
 }
 
 pub(crate) fn features_field(dim: usize) -> Field {
-    Field::new(FEATURES, DataType::List(frame_field(dim)), false)
+    table::features_field(dim).with_nullable(false)
 }
 
 /// A `features` column being written.

@@ -20,7 +20,7 @@ use pipeline_datasets::storage::is_s3;
 use tokio::sync::mpsc;
 
 use super::Event;
-use super::prepare::{Prepared, Started, decode};
+use super::prepare::{Prepared, Started};
 use super::progress::Ledger;
 use super::summary::RunSummary;
 use super::table::POSITION;
@@ -163,8 +163,8 @@ impl Driver<'_> {
     ) -> PlanResult<(Receipt, String)> {
         let Prepared { job, settings, .. } = &*self.started.prepared;
         let stages = |scan| {
-            let decoded =
-                Node::<Decode>::plan(decode(settings, Some(lane.prefetch_bytes())), Some(scan))?;
+            let decode = Decode::for_table(&settings.features, Some(lane.prefetch_bytes()));
+            let decoded = Node::<Decode>::plan(decode, Some(scan))?;
             Node::<Write>::plan(Arc::clone(&task.order), Some(decoded))
         };
         let mut replies = lane.placement().run_piece(&task.rows, job.batch_size, stages).await?;

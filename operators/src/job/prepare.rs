@@ -19,7 +19,6 @@ use super::settings::Settings;
 use super::summary::{RunSummary, Summary};
 use super::{Job, Source};
 use crate::error::{Error, Result};
-use crate::layout::{Destination, Layout};
 use crate::nodes::Operator;
 use crate::nodes::decode::Decode;
 use crate::runtime::threads::map_on_threads;
@@ -65,7 +64,8 @@ impl Prepared {
         };
         let settings = Arc::new(Settings::of(&job, input.stored_features())?);
         let plan_filter = || -> PlanResult<Filter> {
-            let decoded = decode(&settings, None).schema(Some(input.schema()))?;
+            let decoded =
+                Decode::for_table(&settings.features, None).schema(Some(input.schema()))?;
             Filter::plan(settings.filter.as_deref(), decoded)
         };
         let filter = plan_filter()
@@ -90,7 +90,7 @@ impl Prepared {
     pub(super) fn finished(&self) -> Result<Option<Summary>> {
         let Some(file) = self.resumable()? else { return Ok(None) };
         // A summary that is damaged is made again, like one that is missing.
-        let Ok(Some(summary)) = self.folder.summary::<Summary>() else { return Ok(None) };
+        let Ok(Some(mut summary)) = self.folder.summary::<Summary>() else { return Ok(None) };
         let (done, strays) = self.survey(&file)?;
         let export = self.settings.format.export();
         let is_whole = done.keys().copied().eq(0..summary.shards)
@@ -109,7 +109,6 @@ impl Prepared {
                 &summary.failures,
             )?;
         }
-        let mut summary = summary;
         (summary.run, summary.tables) = (None, self.folder.tables());
         Ok(Some(summary))
     }
@@ -189,21 +188,7 @@ impl Prepared {
 
     /// The receipts of the job's shards, and the files that have a shard's name but are not one.
     fn survey(&self, file: &JobFile) -> Result<(BTreeMap<u64, Receipt>, Vec<String>)> {
-        let read = |&index: &u64| -> Result<_> {
-            let shard = self.folder.shard(index)?;
-            let mut shard =
-                shard.filter(|it| it.receipt.job == file.id && it.receipt.shard == index);
-            if !shard.as_ref().map_or(Ok(true), |shard| self.folder.has_payload(&shard.receipt))? {
-                shard = None;
-            }
-            Ok((
-                index,
-                shard.map(|mut shard| {
-                    shard.receipt.tally.bytes += shard.size();
-                    shard.receipt
-                }),
-            ))
-        };
+        let read = |&index: &u64| self.valid_receipt(file, index).map(|receipt| (index, receipt));
         let (mut done, mut strays) = (BTreeMap::new(), Vec::new());
         for (index, receipt) in
             map_on_threads(&self.folder.shard_indices()?, FOOTERS_AT_ONCE, read)?
@@ -214,6 +199,17 @@ impl Prepared {
             }
         }
         Ok((done, strays))
+    }
+
+    /// A shard's receipt, with its own file counted in `bytes`, if it is this job's and is whole.
+    fn valid_receipt(&self, file: &JobFile, index: u64) -> Result<Option<Receipt>> {
+        let Some(shard) = self.folder.shard(index)? else { return Ok(None) };
+        let (size, mut receipt) = (shard.size(), shard.receipt);
+        if receipt.job != file.id || receipt.shard != index || !self.folder.has_payload(&receipt)? {
+            return Ok(None);
+        }
+        receipt.tally.bytes += size;
+        Ok(Some(receipt))
     }
 
     /// Finds what the input's identity misses: an edit deep in a long manifest, or a replaced file.
@@ -235,11 +231,6 @@ impl Prepared {
         }
         Ok(())
     }
-}
-
-pub(super) fn decode(settings: &Settings, prefetch_bytes: Option<usize>) -> Decode {
-    let layout = Layout { features: settings.features.clone(), destination: Destination::Table };
-    Decode { layout, prefetch_bytes }
 }
 
 impl Started {

@@ -8,13 +8,14 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::error::Result;
 use futures::TryStreamExt;
+use pipeline_audio::Features;
 use serde::{Deserialize, Serialize};
 
 use super::decode_job;
 use super::decode_row::DecodeContext;
 use super::row_source::{FileCounts, Requests};
 use super::{BatchStream, Operator, Run, required_input};
-use crate::layout::{LENGTH, Layout, NUM_SAMPLES, SAMPLE_RATE, features_field};
+use crate::layout::{Destination, LENGTH, Layout, NUM_SAMPLES, SAMPLE_RATE, features_field};
 use crate::report::metric;
 use crate::runtime::backlog::Backlog;
 use crate::runtime::window::prefetch;
@@ -23,6 +24,14 @@ use crate::runtime::window::prefetch;
 pub(crate) struct Decode {
     pub(crate) layout: Layout,
     pub(crate) prefetch_bytes: Option<usize>,
+}
+
+impl Decode {
+    /// For jobs and SQL.
+    pub(crate) fn for_table(features: &Features, prefetch_bytes: Option<usize>) -> Self {
+        let layout = Layout { features: features.clone(), destination: Destination::Table };
+        Self { layout, prefetch_bytes }
+    }
 }
 
 impl Operator for Decode {

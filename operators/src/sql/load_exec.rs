@@ -15,14 +15,13 @@ use datafusion::physical_expr::PhysicalExpr;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
-use pipeline_audio::Features;
 use pipeline_datasets::column;
 
 use super::call::Work;
 use super::clip;
 use super::load::LoadPlanner;
 use crate::fleet::{Fleet, Lane};
-use crate::layout::{Destination, FEATURES, Layout};
+use crate::layout::FEATURES;
 use crate::nodes::decode::Decode;
 use crate::nodes::info::AudioInfo;
 use crate::nodes::piece::slices;
@@ -37,13 +36,6 @@ pub(super) struct LoadColumns {
     pub(super) source: Arc<dyn PhysicalExpr>,
     pub(super) added: [Field; 2],
     pub(super) place: LoadPlanner,
-}
-
-fn decode(features: &Features, prefetch_bytes: Option<usize>) -> Decode {
-    Decode {
-        layout: Layout { features: features.clone(), destination: Destination::Table },
-        prefetch_bytes,
-    }
 }
 
 impl Operator for LoadColumns {
@@ -82,7 +74,7 @@ impl Operator for LoadColumns {
         let results = match (&self.place.fleet, &self.work) {
             (Some(fleet), _) => Arc::clone(&self).on_workers(fleet.clone(), clips.boxed(), run),
             (None, Work::Info) => run.nest(AudioInfo, clips)?,
-            (None, Work::Decode(features)) => run.nest(decode(features, None), clips)?,
+            (None, Work::Decode(features)) => run.nest(Decode::for_table(features, None), clips)?,
         };
         let join = move |results: Result<RecordBatch>| {
             let (results, mut waiting) = (results?, waiting.lock());
@@ -127,9 +119,10 @@ impl LoadColumns {
     ) -> Result<(String, Vec<RecordBatch>)> {
         let stages = |scan| match &self.work {
             Work::Info => Node::<AudioInfo>::plan(AudioInfo, Some(scan)),
-            Work::Decode(features) => {
-                Node::<Decode>::plan(decode(features, Some(lane.prefetch_bytes())), Some(scan))
-            }
+            Work::Decode(features) => Node::<Decode>::plan(
+                Decode::for_table(features, Some(lane.prefetch_bytes())),
+                Some(scan),
+            ),
         };
         let results = lane.placement().run_piece(clips, BATCH_ROWS, stages).await?;
         let results: Vec<RecordBatch> = results.try_collect().await?;

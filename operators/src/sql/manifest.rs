@@ -81,14 +81,13 @@ impl TableFunctionImpl for ReadManifest {
 
 /// A job's output is its Parquet files as they are.
 fn job_table(folder: &Folder) -> Result<Arc<dyn TableProvider>> {
+    let tables = folder.tables();
     if folder.summary::<Tally>().map_err(engine)?.is_none() {
-        let tables = folder.tables();
         return plan_err!(
             "the job in {} has not finished; for what it has, read FROM '{tables}/*.parquet'",
             folder.root()
         );
     }
-    let tables = folder.tables();
     let url = match is_s3(&tables) {
         true => Url::parse(&format!("{tables}/")).ok(),
         false => Url::from_directory_path(Path::new(&tables).canonicalize()?).ok(),
