@@ -2,6 +2,7 @@ import csv
 import json
 import os
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -16,7 +17,14 @@ PIPELINE = (ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/pipel
 def environment(extra=None):
     """Never the developer's own credentials or proxies."""
     own = ("AWS_", "PIPELINE_", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY")
-    return {k: v for k, v in os.environ.items() if not k.upper().startswith(own)} | (extra or {})
+    kept = {k: v for k, v in os.environ.items() if not k.upper().startswith(own)}
+    return kept | {"PIPELINE_PYTHON": sys.executable} | (extra or {})
+
+
+def stage(name, **options):
+    """The flags for a class in stages.py."""
+    pairs = (word for key, value in options.items() for word in ("--option", f"{key}={value}"))
+    return ["--model", f"python:{ROOT}/tests/stages.py:{name}", *pairs]
 
 
 def start(*arguments, env=None, prefix=(), **options):

@@ -29,4 +29,4 @@ pub use encode::{AudioFormat, Encoded};
 pub use error::Error;
 pub use features::simd_level;
 pub use info::Info;
-pub use spec::{Channel, FeatureKind, Features, KaldiFbank, LudwigFbank, Window};
+pub use spec::{Channel, FeatureKind, Features, KaldiFbank, LudwigFbank, WhisperMel, Window};

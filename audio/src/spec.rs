@@ -36,6 +36,8 @@ pub enum FeatureKind {
     LudwigFbank(LudwigFbank),
     /// Kaldi's log mel filter bank, which lhotse also computes.
     KaldiFbank(KaldiFbank),
+    /// Whisper's log-mel spectrogram.
+    WhisperMel(WhisperMel),
 }
 
 /// Parameters of Ludwig's `fbank` audio feature.
@@ -72,6 +74,17 @@ pub struct KaldiFbank {
     pub high_hz: f64,
     /// Multiplies samples in [-1, 1]. Models trained on Kaldi's own features need 32768.
     pub input_scale: f32,
+}
+
+/// Parameters of Whisper's log-mel spectrogram, which is defined at 16 kHz only.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct WhisperMel {
+    /// The number of mel bands: 80, or 128 for large-v3.
+    pub bands: usize,
+    /// Pads or crops every clip to 30 s. Otherwise a longer clip is whole, and a shorter one ends
+    /// with a frame of silence that stands for all that would follow.
+    pub is_one_window: bool,
 }
 
 /// A symmetric analysis window.
@@ -132,6 +145,11 @@ impl Features {
         }
     }
 
+    /// 80 bands of 3,000 frames, as transformers' `WhisperFeatureExtractor` computes them.
+    pub fn whisper() -> Self {
+        Self::at_16k(FeatureKind::WhisperMel(WhisperMel { bands: 80, is_one_window: true }))
+    }
+
     fn kaldi_with(snip_edges: bool, high_hz: f64) -> Self {
         let fbank = KaldiFbank { bands: 80, snip_edges, low_hz: 20.0, high_hz, input_scale: 1.0 };
         Self::at_16k(FeatureKind::KaldiFbank(fbank))
@@ -147,6 +165,7 @@ impl Features {
             FeatureKind::Waveform => 1,
             FeatureKind::LudwigFbank(fbank) => fbank.bands,
             FeatureKind::KaldiFbank(fbank) => fbank.bands,
+            FeatureKind::WhisperMel(mel) => mel.bands,
         }
     }
 
@@ -159,6 +178,7 @@ impl Features {
             FeatureKind::Waveform => within("a waveform's feature dim", dim, &(1..=1))?,
             FeatureKind::LudwigFbank(fbank) => fbank.bands = dim,
             FeatureKind::KaldiFbank(fbank) => fbank.bands = dim,
+            FeatureKind::WhisperMel(mel) => mel.bands = dim,
         }
         Ok(self)
     }
@@ -199,6 +219,10 @@ impl Features {
             FeatureKind::KaldiFbank(fbank) => {
                 within("the input scale", fbank.input_scale, &(1e-6..=32768.0))
             }
+            FeatureKind::WhisperMel(_) if self.sample_rate == Some(16_000) => Ok(()),
+            FeatureKind::WhisperMel(_) => {
+                Err(Error::Settings("Whisper's features need a sample rate of 16000".into()))
+            }
         }
     }
 }
@@ -220,6 +244,7 @@ impl fmt::Display for Features {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.kind {
             FeatureKind::Waveform => write!(f, "waveform")?,
+            FeatureKind::WhisperMel(mel) => write!(f, "whisper log-mel, {} bands", mel.bands)?,
             FeatureKind::LudwigFbank(fbank) => write!(f, "ludwig fbank, {} bands", fbank.bands)?,
             FeatureKind::KaldiFbank(fbank) => {
                 let name = if fbank.snip_edges { "kaldi" } else { "lhotse" };

@@ -1,4 +1,4 @@
-//! Features against the outputs of Ludwig, torchaudio, kaldi-native-fbank and lhotse.
+//! Features against the outputs of Ludwig, torchaudio, kaldi-native-fbank, lhotse and transformers.
 
 use std::fs;
 use std::path::Path;
@@ -22,6 +22,9 @@ fn features_of(case: &Value) -> Features {
         ("ludwig", Some("raw")) => Features::waveform(),
         ("ludwig", _) => Features::ludwig(),
         ("lhotse", _) => Features::lhotse(),
+        ("transformers", _) => {
+            return Features::whisper().with_dim(number("n_mels").unwrap() as usize).unwrap();
+        }
         _ => Features::kaldi(),
     };
     features.sample_rate = None;
@@ -51,15 +54,22 @@ fn features_of(case: &Value) -> Features {
 #[test]
 fn every_case_matches_its_library() {
     let cases: Vec<Value> = serde_json::from_slice(&fixture("cases.json")).unwrap();
-    assert_eq!(cases.len(), 23);
+    assert_eq!(cases.len(), 27);
     let mut decoder = Decoder::new();
     for case in &cases {
         let (name, features) = (&case["name"], features_of(case));
         let bytes = fixture(case["input"].as_str().unwrap());
         let request = Request::new(&features);
         let result = decoder.load(&bytes, &request).map(|mut clip| clip.to_vec());
-        let expected =
+        let mut expected =
             case["output"].as_str().map_or_else(Vec::new, |file| read_npy(&fixture(file)));
+        if let Some(rest) = case["rest_value"].as_f64() {
+            // Stored bands first, and only until the silence begins.
+            let (bands, frames) = (features.dim(), expected.len() / features.dim());
+            expected =
+                (0..expected.len()).map(|at| expected[at % bands * frames + at / bands]).collect();
+            expected.resize(3000 * bands, rest as f32);
+        }
         if expected.is_empty() {
             assert!(
                 matches!(&result, Err(Error::OutOfRange(cause)) if cause.contains("too short")),

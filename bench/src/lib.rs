@@ -7,6 +7,8 @@
 mod agreement;
 mod isolation;
 pub mod lazy;
+#[doc(hidden)]
+pub mod placement;
 mod progress;
 mod record;
 mod statistics;

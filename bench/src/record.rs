@@ -17,12 +17,8 @@ const SCHEMA: u32 = 1;
 /// One run of a benchmark. It serialises as the `--json` output.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Record {
-    schema: u32,
-    benchmark: String,
-    version: String,
-    command: Vec<String>,
-    started_unix_s: u64,
-    pub(crate) machine: Machine,
+    #[serde(flatten)]
+    pub(crate) head: Head,
     pub(crate) workload: Workload,
     pub(crate) results: Vec<Outcome>,
     /// Null if fewer than two rows of the table agreed.
@@ -30,8 +26,19 @@ pub struct Record {
     pub(crate) recommendation: Option<String>,
 }
 
-impl Record {
-    pub(crate) fn new(benchmark: &str, workload: Workload) -> Self {
+/// How every benchmark's record starts.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Head {
+    schema: u32,
+    benchmark: String,
+    version: String,
+    command: Vec<String>,
+    started_unix_s: u64,
+    pub(crate) machine: Machine,
+}
+
+impl Head {
+    pub(crate) fn new(benchmark: &str) -> Self {
         Self {
             schema: SCHEMA,
             benchmark: benchmark.into(),
@@ -41,6 +48,14 @@ impl Record {
                 .collect(),
             started_unix_s: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs()),
             machine: Machine::this(),
+        }
+    }
+}
+
+impl Record {
+    pub(crate) fn new(benchmark: &str, workload: Workload) -> Self {
+        Self {
+            head: Head::new(benchmark),
             workload,
             results: Vec::new(),
             agreement: None,

@@ -40,6 +40,9 @@ pub struct Columns {
     pub text: Option<String>,
     /// The column of row ids.
     pub id: Option<String>,
+    /// The rows are prompts, and have no audio.
+    #[doc(hidden)]
+    pub are_prompts: bool,
 }
 
 /// The rows of a dataset. Clones share their memory.
@@ -77,11 +80,20 @@ impl Manifest {
         columns: &Columns,
         rows: usize,
     ) -> Result<Self, Error> {
-        let path = path.as_ref();
+        Self::read(path.as_ref(), columns, rows, &[WARNING, WRITTEN])
+    }
+
+    /// With the input's own columns, which models may read.
+    #[doc(hidden)]
+    pub fn open_for_models(path: &Path, columns: &Columns, rows: usize) -> Result<Self, Error> {
+        Self::read(path, columns, rows, &[])
+    }
+
+    fn read(path: &Path, columns: &Columns, rows: usize, dropped: &[&str]) -> Result<Self, Error> {
         let input = Input::open(&Storage::default(), path, columns)?;
         let fault = |cause: &dyn std::fmt::Display| Error::new(path.display(), cause);
         let schema = input.schema();
-        let is_kept = |&index: &usize| ![WARNING, WRITTEN].contains(&&**schema.field(index).name());
+        let is_kept = |&index: &usize| !dropped.contains(&&**schema.field(index).name());
         let kept: Vec<usize> = (0..schema.fields().len()).filter(is_kept).collect();
         let (mut pieces, mut count) = (Vec::new(), 0);
         for piece in input.pieces(PIECE_ROWS) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, FixedSizeListArray, Float32Array, ListArray, RecordBatch};
-use arrow::buffer::OffsetBuffer;
+use arrow::buffer::{OffsetBuffer, ScalarBuffer};
 use arrow::datatypes::{DataType, Field, FieldRef, Float32Type, UInt64Type};
 use datafusion::common::{resources_datafusion_err, resources_err};
 use datafusion::error::Result;
@@ -198,6 +198,18 @@ impl FeatureView {
 
     pub(crate) fn lengths(&self) -> &[u64] {
         self.lengths.values()
+    }
+
+    /// Of its rows' values, without padding.
+    pub(crate) fn used_bytes(&self) -> usize {
+        self.lengths().iter().sum::<u64>() as usize * self.dim * size_of::<f32>()
+    }
+
+    /// The same as [`Self::row`], but it keeps the batch's buffer alive.
+    pub(crate) fn shared_row(&self, row: usize) -> ScalarBuffer<f32> {
+        self.values
+            .values()
+            .slice(self.offsets[row] as usize * self.dim, self.lengths()[row] as usize * self.dim)
     }
 
     /// A row's values, without padding.

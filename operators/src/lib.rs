@@ -25,10 +25,12 @@
 
 mod batch;
 mod cluster;
+mod columns;
 mod error;
 mod fleet;
 mod job;
 mod layout;
+mod models;
 mod nodes;
 mod pipeline;
 mod placement;
@@ -37,6 +39,11 @@ mod runtime;
 mod schedule;
 mod sql;
 mod stream;
+mod wer;
+
+// This serves the benchmarks and `pipeline doctor`, and is no part of the stable interface.
+#[doc(hidden)]
+pub mod inference;
 
 pub use batch::{Batch, Row};
 pub use cluster::{Cluster, Credentials, Worker, WorkerOptions};
@@ -46,7 +53,8 @@ pub use job::{ErrorLimit, Event, Format, Job, Progress, RunSummary, Summary};
 pub use pipeline::{Pipeline, PipelineBuilder};
 pub use pipeline_audio::{AudioFormat, Channel, FeatureKind, Features};
 pub use pipeline_datasets::{Columns, Manifest};
+pub use pipeline_stage::{Device, ModelSpec, Precision};
 pub use report::{Report, Stage, StageTimes};
 pub use runtime::process::ProcessStatus;
-pub use sql::{Failures, Results, query};
+pub use sql::{Failures, Results, query, query_with_models};
 pub use stream::Batches;

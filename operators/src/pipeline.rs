@@ -25,10 +25,12 @@ use crate::cluster::Cluster;
 use crate::error::{Error, Result};
 use crate::job::stored_features;
 use crate::layout::{Destination, Layout};
+use crate::models::Models;
 use crate::nodes::cache::{CacheFill, CacheScan, Replay};
 use crate::nodes::control::{Command, FreeMemory};
 use crate::nodes::decode::Decode;
 use crate::nodes::scan::Scan;
+use crate::nodes::stamp::Stamp;
 use crate::nodes::{Node, Plan};
 use crate::placement::Placement;
 use crate::report::Report;
@@ -53,6 +55,7 @@ pub struct PipelineBuilder {
     eager: bool,
     cache_limit: Option<u64>,
     cluster: Option<Cluster>,
+    models: Option<Arc<Models>>,
 }
 
 impl PipelineBuilder {
@@ -99,6 +102,11 @@ impl PipelineBuilder {
         Self { cluster: Some(cluster), ..self }
     }
 
+    /// For plans that end in these loaded models. With no `features`, nothing will be decoded.
+    pub(crate) fn feeding(self, features: Option<Features>, models: Arc<Models>) -> Self {
+        Self { features, models: Some(models), ..self }
+    }
+
     /// Starts the threads and, if eager, fills the cache. It needs a tokio runtime.
     ///
     /// # Errors
@@ -110,7 +118,8 @@ impl PipelineBuilder {
         if self.batch_size == 0 {
             return Err(Error::Settings("the batch size must be at least 1".into()));
         }
-        let resources = Resources::new(self.threads, Storage::default())?;
+        let models = self.models.clone().unwrap_or_default();
+        let resources = Resources::with_models(self.threads, Storage::default(), models)?;
         let placement = Placement::new(self.cluster.clone(), Arc::clone(&resources));
         let shares =
             split(self.manifest.rows(), placement.tasks() as u32).map_err(Error::from_engine)?;
@@ -168,6 +177,7 @@ impl Pipeline {
             eager: false,
             cache_limit: None,
             cluster: None,
+            models: None,
         }
     }
 
@@ -261,36 +271,60 @@ impl Pipeline {
         self.placement.leaf(self.shares.iter().map(scan).collect::<PlanResult<_>>()?)
     }
 
-    fn decode(&self, schedule: &Schedule, destination: Destination) -> PlanResult<Plan> {
+    fn decode(&self, rows: Plan, destination: Destination) -> PlanResult<Plan> {
         let decode = Decode {
             layout: self.layout(destination),
             prefetch_bytes: self.settings.prefetch_bytes,
         };
-        Node::<Decode>::plan(decode, Some(self.scan(schedule)?))
+        Node::<Decode>::plan(decode, Some(rows))
+    }
+
+    fn replay(
+        &self,
+        cache: &EagerCache,
+        schedule: &Schedule,
+        destination: Destination,
+    ) -> PlanResult<Plan> {
+        let replay = Replay {
+            id: cache.id.clone(),
+            schedule: self.placement.task_schedule(schedule),
+            layout: self.layout(destination),
+            prefetch_bytes: self.settings.prefetch_bytes,
+        };
+        Node::<CacheScan>::plan(CacheScan { schema: Arc::clone(&cache.schema), replay }, None)
     }
 
     async fn plan(&self, epochs: Range<u64>) -> PlanResult<Plan> {
         let (schedule, prefetch_bytes) = (self.schedule(epochs), self.settings.prefetch_bytes);
         let destination = self.placement.task_destination();
         let tasks = match &self.cache {
-            None => self.decode(&schedule, destination)?,
-            Some(cache) => {
-                let (id, layout) = (cache.id.clone(), self.layout(destination));
-                let replay = Replay {
-                    id,
-                    schedule: self.placement.task_schedule(&schedule),
-                    layout,
-                    prefetch_bytes,
-                };
-                Node::<CacheScan>::plan(
-                    CacheScan { schema: Arc::clone(&cache.schema), replay },
-                    None,
-                )?
-            }
+            None => self.decode(self.scan(&schedule)?, destination)?,
+            Some(cache) => self.replay(cache, &schedule, destination)?,
         };
         self.placement
             .deliver(tasks, schedule, self.layout(Destination::Consumer), prefetch_bytes)
             .await
+    }
+
+    pub(crate) fn placement(&self) -> &Placement {
+        &self.placement
+    }
+
+    /// Each task's rows for a model, unpadded, and with the time that each set out.
+    pub(crate) fn feed(
+        &self,
+        epochs: u64,
+        decodes: bool,
+        is_beside_model: bool,
+    ) -> PlanResult<Plan> {
+        let (schedule, stamp) =
+            (self.schedule(0..epochs), |plan| Node::<Stamp>::plan(Stamp, Some(plan)));
+        let destination = if is_beside_model { Destination::Table } else { Destination::Network };
+        match &self.cache {
+            Some(cache) => stamp(self.replay(cache, &schedule, destination)?),
+            None if decodes => self.decode(stamp(self.scan(&schedule)?)?, destination),
+            None => stamp(self.scan(&schedule)?),
+        }
     }
 
     async fn fill_cache(&self) -> PlanResult<EagerCache> {
@@ -301,7 +335,7 @@ impl Pipeline {
             .await?;
         let room = room_for_each(&hold.values);
         let schedule = self.one_pass();
-        let decode = self.decode(&schedule, Destination::Cache)?;
+        let decode = self.decode(self.scan(&schedule)?, Destination::Cache)?;
         let schema = decode.schema();
         let limits = Arc::new(CacheFill {
             id: id.clone(),

@@ -91,7 +91,8 @@ impl Placement {
         self.execute(&self.collect(stages(self.leaf(variants)?)?).await?)
     }
 
-    async fn collect(&self, tasks: Plan) -> Result<Plan> {
+    /// Brings the rows of all tasks here, as they come.
+    pub(crate) async fn collect(&self, tasks: Plan) -> Result<Plan> {
         let Some(cluster) = &self.cluster else { return Ok(tasks) };
         let collect = Collect { workers: cluster.task_workers() };
         cluster.distribute(tasks, |remote| Node::<Collect>::plan(collect, Some(remote))).await

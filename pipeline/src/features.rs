@@ -14,6 +14,7 @@ enum Preset {
     Ludwig,
     Kaldi,
     Lhotse,
+    Whisper,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -54,6 +55,18 @@ impl FeatureFlags {
         self.are_given().then(|| self.features(default, true)).transpose()
     }
 
+    pub(crate) fn channel(&self) -> Channel {
+        self.channel.unwrap_or(Channel::Mean)
+    }
+
+    /// With a model, `--channel` is what that hears, and asks for no features by itself.
+    pub(crate) fn for_model_job(&self, writes_samples: bool) -> Result<Option<Features>> {
+        let asks = writes_samples && self.are_given()
+            || *self != Self { channel: self.channel, ..Self::default() };
+        let default = if self.feature_dim.is_some() { Preset::Kaldi } else { Preset::Waveform };
+        asks.then(|| self.features(default, true)).transpose()
+    }
+
     /// With no input, the defaults are those of Ludwig's benchmark.
     pub(crate) fn for_benchmark(&self, has_input: bool) -> Result<Features> {
         self.features(if has_input { Preset::Kaldi } else { Preset::Ludwig }, has_input)
@@ -66,6 +79,7 @@ impl FeatureFlags {
             Preset::Ludwig => Features::ludwig(),
             Preset::Kaldi => Features::kaldi(),
             Preset::Lhotse => Features::lhotse(),
+            Preset::Whisper => Features::whisper(),
         };
         let like_ludwig = !has_input && preset != Preset::Waveform;
         if let Some(dim) = self.feature_dim.or(like_ludwig.then_some(LUDWIG_BENCHMARK_DIM)) {
@@ -92,7 +106,7 @@ fn parse_sample_rate(text: &str) -> Result<SampleRate, &'static str> {
     }
 }
 
-fn parse_channel(text: &str) -> Result<Channel, &'static str> {
+pub(crate) fn parse_channel(text: &str) -> Result<Channel, &'static str> {
     match text {
         "mean" => Ok(Channel::Mean),
         _ => text

@@ -60,6 +60,14 @@ pub(crate) struct ClusterFlags {
     pub(crate) tls_ca: Option<PathBuf>,
 }
 
+impl ClusterFlags {
+    pub(crate) fn credentials(&self) -> Credentials {
+        let mut credentials = Credentials::default();
+        (credentials.token, credentials.authority) = (token(), self.tls_ca.clone());
+        credentials
+    }
+}
+
 #[derive(Args)]
 #[command(next_help_heading = "Placement")]
 #[group(skip)]
@@ -76,11 +84,11 @@ pub(crate) struct PlacementFlags {
 
 impl PlacementFlags {
     pub(crate) fn workers(self) -> Result<Workers> {
-        let ClusterFlags { cluster: urls, tls_ca } = self.running;
-        if !urls.is_empty() {
-            let mut credentials = Credentials::default();
-            (credentials.token, credentials.authority) = (token(), tls_ca);
-            return Ok(Workers::Running { urls, credentials });
+        if !self.running.cluster.is_empty() {
+            return Ok(Workers::Running {
+                credentials: self.running.credentials(),
+                urls: self.running.cluster,
+            });
         }
         let Some(count @ 1..) = self.workers.map(usize::from) else {
             return Ok(Workers::Threads(self.threads));

@@ -3,9 +3,11 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod doctor;
 mod features;
 mod flags;
 mod interrupt;
+mod models;
 mod run;
 mod sql;
 mod worker;
@@ -19,7 +21,7 @@ use pipeline_bench::lazy::{MEASURE_SUBCOMMAND, serve_measurement};
 use pipeline_bench::say;
 use pipeline_bench::units::printable;
 
-/// A dataflow engine and benchmark for audio workloads.
+/// A dataflow engine and benchmark for audio and generative workloads.
 #[derive(Parser)]
 #[command(version)]
 struct Cli {
@@ -31,8 +33,9 @@ struct Cli {
 enum Command {
     Bench(Box<bench::Arguments>),
     Run(Box<run::Arguments>),
-    Sql(sql::Arguments),
+    Sql(Box<sql::Arguments>),
     Worker(worker::Arguments),
+    Doctor(doctor::Arguments),
     #[command(name = MEASURE_SUBCOMMAND, hide = true)]
     Measure,
 }
@@ -42,7 +45,8 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Bench(arguments) => bench::run(*arguments),
         Command::Run(arguments) => run::run(*arguments),
-        Command::Sql(arguments) => sql::run(arguments),
+        Command::Sql(arguments) => sql::run(*arguments),
+        Command::Doctor(arguments) => doctor::run(arguments),
         Command::Worker(arguments) => worker::run(arguments).map(|()| ExitCode::SUCCESS),
         Command::Measure => serve_measurement().map(|()| ExitCode::SUCCESS),
     };

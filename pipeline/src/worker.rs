@@ -5,11 +5,11 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use clap::Args;
-use pipeline_operators::{Worker, WorkerOptions};
+use pipeline_operators::{ModelSpec, Worker, WorkerOptions};
 
 use crate::flags::{count_up_to, token};
 
-/// Decode and write shards for clients that name this process in --cluster
+/// Decode, run models and write shards for clients that name this process in --cluster
 #[derive(Args)]
 #[command(after_help = "\
 Off loopback, a worker needs --allow-path, and a secret in PIPELINE_TOKEN that its clients share.
@@ -28,6 +28,9 @@ pub(crate) struct Arguments {
     /// Read and write only under this folder or s3:// prefix; may be repeated
     #[arg(long, value_name = "DIR")]
     allow_path: Vec<PathBuf>,
+    /// Run this model for clients; may be repeated [default: any, or none if there is an --allow-path]
+    #[arg(long, value_name = "MODEL")]
+    allow_model: Vec<String>,
     /// Serve TLS with this certificate chain, as PEM
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -46,6 +49,8 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     let mut options = WorkerOptions::default();
     (options.threads, options.token, options.allowed_paths) =
         (arguments.threads, token(), arguments.allow_path);
+    options.allowed_models =
+        arguments.allow_model.iter().map(|name| ModelSpec::new(name).name).collect();
     options.tls = arguments.tls_cert.zip(arguments.tls_key);
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     if let Some(threads) = arguments.threads {

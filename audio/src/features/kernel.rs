@@ -118,7 +118,8 @@ impl Kernel for Clip<'_> {
                 for piece in &sums[2 * step..pieces] {
                     sum += load(simd, piece);
                 }
-                let offset = sum / framing.length as f32 * (1.0 - recipe.frame_emphasis);
+                let removed = if recipe.removes_mean { 1.0 - recipe.frame_emphasis } else { 0.0 };
+                let offset = sum / framing.length as f32 * removed;
                 // A batch is too large for the cache, and waiting for it would add a sixth.
                 let mut rows = out.chunks(steps * bands);
                 kernel.spectrum.compute(

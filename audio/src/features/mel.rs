@@ -39,3 +39,24 @@ pub(super) fn ludwig(bands: usize, fft_size: usize, rate: f64) -> MelBank {
     };
     (0..bands).map(triangle).collect()
 }
+
+/// Triangles of unit area that are straight in Hz, on Slaney's scale, up to half the rate.
+pub(super) fn slaney(bands: usize, fft_size: usize, rate: f64) -> MelBank {
+    // The scale is linear up to 15 mel, at 1 kHz, and logarithmic from there.
+    let per_mel = 6.4f64.ln() / 27.0;
+    let top = 15.0 + (rate / 2000.0).ln() / per_mel;
+    let corner = |index: usize| match top * index as f64 / (bands + 1) as f64 {
+        mel @ ..15.0 => mel * 200.0 / 3.0,
+        mel => 1000.0 * ((mel - 15.0) * per_mel).exp(),
+    };
+    let triangle = |band: usize| {
+        let (left, centre, right) = (corner(band), corner(band + 1), corner(band + 2));
+        let weights = (0..=fft_size / 2).map(|bin| {
+            let hz = bin as f64 * rate / fft_size as f64;
+            let height = ((hz - left) / (centre - left)).min((right - hz) / (right - centre));
+            (height * 2.0 / (right - left)) as f32
+        });
+        weights.enumerate().filter(|&(_, weight)| weight > 1e-12).collect()
+    };
+    (0..bands).map(triangle).collect()
+}

@@ -10,11 +10,13 @@ mod kernel;
 mod mel;
 mod recipe;
 mod scalar;
+mod whisper;
 
 use fearless_simd::Level;
 
 use self::fbank::Fbank;
 use self::recipe::{Recipe, framing};
+use self::whisper::Whisper;
 use crate::error::{Error, Result};
 use crate::spec::FeatureKind;
 
@@ -29,7 +31,11 @@ pub fn simd_level() -> String {
 
 /// The number of frames in a clip, which is an error if there are none.
 pub(crate) fn frame_count(kind: &FeatureKind, rate: u32, samples: usize) -> Result<usize> {
-    match framing(kind, rate).map_or(samples, |framing| framing.count(samples)) {
+    let frames = match kind {
+        FeatureKind::WhisperMel(mel) => whisper::frame_count(mel, samples),
+        _ => framing(kind, rate).map_or(samples, |framing| framing.count(samples)),
+    };
+    match frames {
         0 => Err(Error::OutOfRange(format!(
             "too short for one frame: {samples} samples at {rate} Hz"
         ))),
@@ -40,6 +46,7 @@ pub(crate) fn frame_count(kind: &FeatureKind, rate: u32, samples: usize) -> Resu
 pub(crate) enum Extractor {
     Waveform,
     Fbank(Box<Fbank>),
+    Whisper(Box<Whisper>),
 }
 
 impl Extractor {
@@ -48,6 +55,7 @@ impl Extractor {
         match self {
             Self::Waveform => out.copy_from_slice(&samples[..out.len()]),
             Self::Fbank(fbank) => fbank.extract(samples, out),
+            Self::Whisper(whisper) => whisper.extract(samples, out),
         }
     }
 }
@@ -62,11 +70,14 @@ impl Extractors {
         let index = match known {
             Some(index) => index,
             None => {
-                let extractor = match Recipe::of(kind, rate)? {
-                    Some(recipe) => {
-                        Extractor::Fbank(Box::new(Fbank::new(recipe, Some(Level::new()))))
+                let fbank =
+                    Recipe::of(kind, rate)?.map(|recipe| Fbank::new(recipe, Some(Level::new())));
+                let extractor = match (fbank, kind) {
+                    (Some(fbank), FeatureKind::WhisperMel(mel)) => {
+                        Extractor::Whisper(Whisper::new(mel.clone(), fbank).into())
                     }
-                    None => Extractor::Waveform,
+                    (Some(fbank), _) => Extractor::Fbank(fbank.into()),
+                    (None, _) => Extractor::Waveform,
                 };
                 self.0.truncate(KEPT_PLANS);
                 self.0.push((kind.clone(), rate, extractor));

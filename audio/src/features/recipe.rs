@@ -4,6 +4,7 @@
 use std::f64::consts::TAU;
 
 use super::mel::{self, MelBank};
+use super::whisper;
 use crate::error::{Error, Result};
 use crate::framing::{Edges, Framing};
 use crate::spec::{FeatureKind, Window};
@@ -14,6 +15,9 @@ const PRE_EMPHASIS: f32 = 0.97;
 pub(super) fn framing(kind: &FeatureKind, rate: u32) -> Option<Framing> {
     match kind {
         FeatureKind::Waveform => None,
+        FeatureKind::WhisperMel(_) => {
+            Some(Framing { length: whisper::FFT, hop: whisper::HOP, edges: Edges::Snip })
+        }
         FeatureKind::LudwigFbank(fbank) => Some(Framing {
             length: (f64::from(rate) * fbank.window_s) as usize,
             hop: (f64::from(rate) * fbank.shift_s) as usize,
@@ -31,6 +35,7 @@ pub(super) fn framing(kind: &FeatureKind, rate: u32) -> Option<Framing> {
 #[derive(Debug, Clone)]
 pub(super) struct Recipe {
     pub(super) framing: Framing,
+    pub(super) removes_mean: bool,
     /// Pre-emphasis of the whole clip, before it is cut.
     pub(super) clip_emphasis: Option<f32>,
     /// Pre-emphasis within each frame, whose first sample stands in for the one before it.
@@ -49,6 +54,19 @@ impl Recipe {
         let (length, rate) = (framing.length, f64::from(rate));
         match kind {
             FeatureKind::Waveform => Ok(None),
+            FeatureKind::WhisperMel(mel) => Ok(Some(Self {
+                framing,
+                removes_mean: false,
+                clip_emphasis: None,
+                frame_emphasis: 0.0,
+                // Periodic: a symmetric one that is a sample longer, without its end.
+                window: window(Window::Hann, length + 1, 1.0)[..length].into(),
+                fft_size: length,
+                mel: mel::slaney(mel.bands, length, rate),
+                log_offset: 0.0,
+                log_floor: 1e-10,
+                normalize: false,
+            })),
             FeatureKind::LudwigFbank(fbank) => {
                 let fft_size = fbank.fft_points.unwrap_or(length);
                 if fft_size < length {
@@ -58,6 +76,7 @@ impl Recipe {
                 }
                 Ok(Some(Self {
                     framing,
+                    removes_mean: true,
                     clip_emphasis: Some(PRE_EMPHASIS),
                     frame_emphasis: 0.0,
                     window: window(fbank.window, length, 1.0),
@@ -78,6 +97,7 @@ impl Recipe {
                 }
                 Ok(Some(Self {
                     framing,
+                    removes_mean: true,
                     clip_emphasis: None,
                     frame_emphasis: PRE_EMPHASIS,
                     window: window(Window::Povey, length, fbank.input_scale),

@@ -30,7 +30,8 @@ impl ScalarKernel {
             let (frame, padding) = self.frame.split_at_mut(recipe.framing.length);
             recipe.framing.copy(samples, index..index + 1, frame);
             padding.fill(0.0);
-            let mean = frame.iter().sum::<f32>() / frame.len() as f32;
+            let sum = if recipe.removes_mean { frame.iter().sum() } else { 0.0 };
+            let mean = sum / frame.len() as f32;
             let mut previous = frame[0] - mean;
             for (sample, weight) in frame.iter_mut().zip(&recipe.window) {
                 let centred = *sample - mean;

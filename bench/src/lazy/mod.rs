@@ -73,7 +73,7 @@ pub async fn run(program: &Path, mut options: Options) -> Result<Record> {
     };
     let mut record = Record::new("lazy", workload);
     if options.threads.is_empty() {
-        options.threads.push(record.machine.cores);
+        options.threads.push(record.head.machine.cores);
     }
     let mut reference = None;
     for (position, (threads, batch_size, mode)) in (1..).zip(options.placements()) {

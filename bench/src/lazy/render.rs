@@ -102,7 +102,7 @@ fn name(record: &Record, outcome: &Outcome) -> String {
 }
 
 fn heading(record: &Record) -> String {
-    let (workload, machine) = (&record.workload, &record.machine);
+    let (workload, machine) = (&record.workload, &record.head.machine);
     let input = match &workload.input {
         Some(input) => format!("{} of {}", counted(workload.rows, "row"), printable(input)),
         None => format!("{} of 0.5 s", counted(workload.rows, "generated clip")),

@@ -4,7 +4,7 @@ use std::io::{Chain, Read};
 
 use csv::{Reader, ReaderBuilder, StringRecord};
 
-use super::header::{Header, is_audio_path, names_an_id, names_audio_column};
+use super::header::{Header, is_audio_path, names_an_id, names_main_column};
 use super::listing::{Head, end_of_lines};
 use super::rows::RowsBuilder;
 use super::text::{DAMAGE, DAMAGED_ROW, LineCounter};
@@ -119,7 +119,7 @@ fn fits(cells: &StringRecord, columns: usize) -> bool {
 enum Evidence {
     None,
     AudioPaths,
-    AudioColumnName,
+    MainColumnName,
 }
 
 /// The top of the file, as one delimiter would have it.
@@ -147,14 +147,17 @@ impl Layout {
         while head.len() < HEAD_ROWS && records.next(&mut cells).is_some() {
             head.push(cells.clone());
         }
-        let first_path = head.iter().position(|cells| cells.iter().any(is_audio_path));
+        let first_path = head
+            .iter()
+            .position(|cells| cells.iter().any(is_audio_path))
+            .filter(|_| !columns.are_prompts);
         // Of the rows above the data, the lowest that names the column: a title might name it too.
-        let is_header = |cells: &StringRecord| names_audio_column(cells.iter(), columns);
+        let is_header = |cells: &StringRecord| names_main_column(cells.iter(), columns);
         let named = first_path
             .and_then(|data| head[..data].iter().rposition(is_header))
             .or_else(|| head.iter().position(is_header));
         let (evidence, rows_above_data) = match (named, first_path) {
-            (Some(header), _) => (Evidence::AudioColumnName, header + 1),
+            (Some(header), _) => (Evidence::MainColumnName, header + 1),
             (None, Some(data)) => {
                 let header = head[..data].iter().position(|cells| cells.len() == head[data].len());
                 (Evidence::AudioPaths, header.map_or(0, |header| header + 1))

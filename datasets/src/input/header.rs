@@ -24,6 +24,7 @@ const AUDIO_NAMES: [&str; 13] = [
 ];
 const TEXT_NAMES: [&str; 6] =
     ["text", "sentence", "transcript", "transcription", "normalizedtext", "caption"];
+const PROMPT_NAMES: [&str; 2] = ["prompt", "prompts"];
 const ID_NAMES: [&str; 4] = ["id", "uttid", "utteranceid", "key"];
 
 fn simplified(name: &str) -> String {
@@ -40,20 +41,25 @@ pub(super) fn names_an_id(name: &str) -> bool {
 }
 
 /// Whether a row of cells would do as a header.
-pub(super) fn names_audio_column<'a>(
+pub(super) fn names_main_column<'a>(
     mut cells: impl Iterator<Item = &'a str>,
     columns: &Columns,
 ) -> bool {
-    match columns.audio.as_deref().map(simplified) {
+    let (named, usual) = match columns.are_prompts {
+        true => (&columns.text, [&PROMPT_NAMES[..], &TEXT_NAMES].concat()),
+        false => (&columns.audio, AUDIO_NAMES.into()),
+    };
+    match named.as_deref().map(simplified) {
         Some(wanted) => cells.any(|cell| simplified(cell) == wanted),
-        None => cells.any(|cell| AUDIO_NAMES.contains(&simplified(cell).as_str())),
+        None => cells.any(|cell| usual.contains(&simplified(cell).as_str())),
     }
 }
 
 /// The position of each column that we use.
 #[derive(Clone, Copy)]
 pub(super) struct Header {
-    pub(super) audio: usize,
+    /// `None` in a list of prompts.
+    pub(super) audio: Option<usize>,
     text: Option<usize>,
     id: Option<usize>,
     offset: Option<usize>,
@@ -81,6 +87,17 @@ impl Header {
                 .map(Some)
                 .ok_or_else(|| format!("there is no column {name:?}; {}", listed())),
         };
+        let usual = |names: &[&str]| names.iter().find_map(|name| position(name));
+        if columns.are_prompts {
+            let text = named(&columns.text)?
+                .or(usual(&PROMPT_NAMES))
+                .or(usual(&TEXT_NAMES))
+                .ok_or_else(|| {
+                    format!("no column of prompts found: {}; name one with --text-column", listed())
+                })?;
+            let id = named(&columns.id)?.or(usual(&ID_NAMES));
+            return Ok(Self { audio: None, text: Some(text), id, offset: None, duration: None });
+        }
         let usual_audio = || AUDIO_NAMES.iter().filter_map(|name| position(name));
         let audio = named(&columns.audio)?
             .or_else(|| usual_audio().chain(0..names.len()).find(|&column| holds_paths(column)))
@@ -94,10 +111,9 @@ impl Header {
             return Err(format!("two columns are named {:?}; rename one", names[audio]));
         }
         Ok(Self {
-            audio,
-            text: named(&columns.text)?
-                .or_else(|| TEXT_NAMES.iter().find_map(|name| position(name))),
-            id: named(&columns.id)?.or_else(|| ID_NAMES.iter().find_map(|name| position(name))),
+            audio: Some(audio),
+            text: named(&columns.text)?.or(usual(&TEXT_NAMES)),
+            id: named(&columns.id)?.or(usual(&ID_NAMES)),
             offset: position("offset"),
             duration: position("duration"),
         })
@@ -125,7 +141,7 @@ impl Header {
     }
 
     pub(super) fn is_text(&self, position: usize) -> bool {
-        [Some(self.audio), self.text, self.id].contains(&Some(position))
+        [self.audio, self.text, self.id].contains(&Some(position))
     }
 
     /// Whether the column is the row's `id` or `text`, and is called so.
@@ -135,7 +151,7 @@ impl Header {
             "text" => self.text,
             _ => None,
         };
-        role == Some(position) && position != self.audio
+        role == Some(position) && role != self.audio
     }
 
     /// Picks a row out of its cells.
@@ -166,7 +182,7 @@ impl Header {
         Row {
             line: Some(line),
             id: self.id.and_then(&cell),
-            audio: cell(self.audio),
+            audio: self.audio.and_then(&cell),
             text: self.text.and_then(&cell),
             offset,
             duration,

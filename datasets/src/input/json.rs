@@ -120,7 +120,9 @@ impl Json {
         for Field { key, text, .. } in fields {
             match (self.columns.get(&*key), text) {
                 (_, None) => {}
-                (Some(&at), Some(text)) if at == header.audio => cells[at] = Some(audio_path(text)),
+                (Some(&at), Some(text)) if Some(at) == header.audio => {
+                    cells[at] = Some(audio_path(text))
+                }
                 (Some(&at), text) => cells[at] = text,
                 (None, Some(text)) => {
                     if !header.adopt(&key, cells.len()) {

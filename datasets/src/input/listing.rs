@@ -1,6 +1,7 @@
 //! A text manifest: how it is laid out, judging by its head, and where it may be cut.
 
 use std::io;
+use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -9,11 +10,12 @@ use arrow::datatypes::SchemaRef;
 use super::delimited::Delimited;
 use super::header::Header;
 use super::json::{self, Json};
+use super::lines;
 use super::rows::RowsBuilder;
 use super::text::{Text, count_lines};
 use super::written::Table;
 use crate::manifest::Columns;
-use crate::storage::Reader;
+use crate::storage::{self, Reader};
 
 /// Columns and their types are told from this much: some 50,000 rows.
 const HEAD_BYTES: usize = 8 << 20;
@@ -36,6 +38,7 @@ pub(super) struct Head {
 enum Syntax {
     Delimited(Delimited),
     Json(Json),
+    Lines,
 }
 
 pub(super) struct Listing {
@@ -48,7 +51,7 @@ pub(super) struct Listing {
 }
 
 impl Listing {
-    pub(super) fn open(reader: Reader, base: &str, columns: &Columns) -> Result<Self, String> {
+    pub(super) fn open(reader: Reader, location: &str, columns: &Columns) -> Result<Self, String> {
         let text = Text::open(reader)?;
         let (mut reading, mut start) = (text.clone(), String::new());
         while !reading.is_at_end() && (start.len() < HEAD_BYTES || !start.contains(['\n', '}'])) {
@@ -62,7 +65,13 @@ impl Listing {
         {
             start.truncate(end + 1);
         }
-        let (syntax, head) = if json::looks_like_json(&start) {
+        let extension = Path::new(location).extension().unwrap_or_default().to_ascii_lowercase();
+        let is_json = json::looks_like_json(&start);
+        let is_table = ["csv", "tsv", "psv"].iter().any(|known| extension == *known);
+        let (syntax, head) = if columns.are_prompts && (extension == "txt" || !is_json && !is_table)
+        {
+            (Syntax::Lines, lines::head(&start, columns)?)
+        } else if is_json {
             Json::of(&start, columns).map(|(json, head)| (Syntax::Json(json), head))?
         } else {
             Delimited::of(&start, columns).map(|(it, head)| (Syntax::Delimited(it), head))?
@@ -71,7 +80,7 @@ impl Listing {
             return Err("the manifest has no rows".into());
         }
         let estimated_rows = (head.rows as f64 / reading.fraction_read()).round() as u64;
-        Ok(Self { text, base: base.into(), syntax, head, estimated_rows })
+        Ok(Self { text, base: storage::parent(location).into(), syntax, head, estimated_rows })
     }
 
     pub(super) fn schema(&self) -> SchemaRef {
@@ -79,7 +88,7 @@ impl Listing {
     }
 
     pub(super) fn audio_column(&self) -> Option<&str> {
-        self.head.table.name(self.head.header.audio)
+        self.head.table.name(self.head.header.audio?)
     }
 
     pub(super) fn has_spans(&self) -> bool {
@@ -126,6 +135,7 @@ impl Stretch {
         match syntax {
             Syntax::Delimited(it) => it.read(&self.text, self.first_line, &head.header, &mut rows),
             Syntax::Json(it) => it.read(&self.text, self.first_line, &head.header, &mut rows),
+            Syntax::Lines => lines::read(&self.text, self.first_line, &head.header, &mut rows),
         }
         rows.finish()
     }
@@ -160,6 +170,7 @@ impl Stretches {
                 _ if self.to_skip > 0 => Some(self.to_skip).filter(|&len| len <= rest.len()),
                 Syntax::Delimited(it) => it.cut(rest, self.rows, is_all),
                 Syntax::Json(it) => it.cut(rest, self.rows, is_all)?,
+                Syntax::Lines => end_of_lines(rest, self.rows, is_all),
             };
             match cut {
                 Some(len) => {

@@ -7,6 +7,7 @@ mod delimited;
 mod folder;
 mod header;
 mod json;
+mod lines;
 mod listing;
 mod rows;
 mod stored;
@@ -86,10 +87,9 @@ impl Input {
         let fault = |cause: String| Error::new(path.display(), cause);
         let is_audio = folder::has_audio_extension(Path::new(&location));
         let source = match folder::open_file(storage, &location).map_err(fault)? {
-            Some(reader) if !is_audio => {
-                let base = storage::parent(&location);
-                Source::Manifest(Arc::new(Listing::open(reader, base, columns).map_err(fault)?))
-            }
+            Some(reader) if !is_audio => Source::Manifest(Arc::new(
+                Listing::open(reader, &location, columns).map_err(fault)?,
+            )),
             file => {
                 let names = [&columns.audio, &columns.text, &columns.id];
                 if let Some(name) = names.into_iter().flatten().next() {
@@ -99,7 +99,18 @@ impl Input {
                 }
                 let stored = if file.is_none() { Stored::open(storage, &location)? } else { None };
                 match stored {
+                    Some(stored) if !stored.has_audio && !columns.are_prompts => {
+                        return Err(fault(
+                            "the job that wrote it kept neither features nor audio".into(),
+                        ));
+                    }
                     Some(stored) => Source::Stored(Arc::new(stored)),
+                    None if columns.are_prompts => {
+                        return Err(fault(
+                            "the model reads text; give a CSV, TSV, JSONL or .txt file of prompts"
+                                .into(),
+                        ));
+                    }
                     None => {
                         let size = file.map(|file| file.size());
                         let (rows, sizes) =

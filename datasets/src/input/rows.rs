@@ -4,8 +4,8 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayRef, AsArray, Float64Builder, LargeStringBuilder, RecordBatch, StructArray, UInt64Builder,
-    new_null_array,
+    ArrayBuilder, ArrayRef, AsArray, Float64Builder, LargeStringBuilder, RecordBatch, StructArray,
+    UInt64Builder, new_null_array,
 };
 use arrow::datatypes::{DataType, Field};
 use arrow::error::ArrowError;
@@ -31,6 +31,7 @@ pub(super) struct Row<'a> {
 pub(super) struct RowsBuilder<'a> {
     /// What relative paths are relative to.
     base: &'a str,
+    has_audio: bool,
     ids: LargeStringBuilder,
     paths: LargeStringBuilder,
     texts: LargeStringBuilder,
@@ -46,7 +47,19 @@ impl<'a> RowsBuilder<'a> {
     pub(super) fn new(base: &'a str, table: &'a Table) -> Self {
         let (ids, paths, texts, lines, offsets, durations, errors, warnings) = Default::default();
         let written = TableBuilder::new(table);
-        Self { base, ids, paths, texts, lines, offsets, durations, errors, warnings, written }
+        Self {
+            base,
+            has_audio: table.has_audio,
+            ids,
+            paths,
+            texts,
+            lines,
+            offsets,
+            durations,
+            errors,
+            warnings,
+            written,
+        }
     }
 
     /// `cell` gives the row's value in each of the input's columns.
@@ -59,17 +72,25 @@ impl<'a> RowsBuilder<'a> {
             Some(written) => Ok(join_path(self.base, written)),
         };
         self.written.push(cell, &mut row.warnings);
-        self.ids.append_value(row.id.or(row.audio).unwrap_or_default());
+        let line = row.line.filter(|_| !self.has_audio).map(|line| line.to_string());
+        self.ids.append_value(row.id.or(row.audio).or(line.as_deref()).unwrap_or_default());
         self.paths.append_option(path.as_ref().ok());
         self.texts.append_option(row.text);
         self.lines.append_option(row.line);
         self.offsets.append_option(row.offset);
         self.durations.append_option(row.duration);
-        self.errors.append_option(row.error.or(path.err()));
+        let is_blank = row.text.is_none_or(|text| text.trim().is_empty());
+        let lack = if self.has_audio {
+            path.err()
+        } else {
+            is_blank.then(|| "the text is empty or missing".into())
+        };
+        self.errors.append_option(row.error.or(lack));
         self.warnings.append_option((!row.warnings.is_empty()).then(|| row.warnings.join("; ")));
     }
 
     pub(super) fn finish(mut self) -> RecordBatch {
+        let rows = self.ids.len();
         batch([
             (column::ID, Arc::new(self.ids.finish()) as ArrayRef),
             (column::PATH, Arc::new(self.paths.finish())),
@@ -79,7 +100,7 @@ impl<'a> RowsBuilder<'a> {
             (column::DURATION, Arc::new(self.durations.finish())),
             (column::ERROR, Arc::new(self.errors.finish())),
             (WARNING, Arc::new(self.warnings.finish())),
-            (WRITTEN, Arc::new(self.written.finish())),
+            (WRITTEN, Arc::new(self.written.finish(rows))),
         ])
     }
 }

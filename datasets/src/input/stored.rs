@@ -23,6 +23,8 @@ pub(super) struct Stored {
     schema: SchemaRef,
     /// `None` if the job wrote audio files.
     pub(super) features: Option<serde_json::Value>,
+    /// Not so if it kept only what models made.
+    pub(super) has_audio: bool,
     pub(super) rows: u64,
     pub(super) digest: String,
 }
@@ -43,6 +45,7 @@ impl Stored {
             schema: rows(&folder, &first)?.schema(),
             shard_count: totals.shards,
             features: first.has_features().then(|| job.settings["features"].take()),
+            has_audio: first.rows()?.column_by_name(table::NUM_FRAMES).is_some(),
             rows: totals.rows,
             digest: super::digest([job.id, totals.errors.to_string()]),
             folder,
@@ -74,7 +77,8 @@ fn convert(
 ) -> std::result::Result<RecordBatch, ArrowError> {
     let len = table.num_rows();
     let text = |name| cast(&table[name], &DataType::LargeUtf8);
-    let count = |name| cast(&table[name], &DataType::UInt64);
+    let none = new_null_array(&DataType::UInt64, len);
+    let count = |name| cast(table.column_by_name(name).unwrap_or(&none), &DataType::UInt64);
     let errors = table[table::ERROR].as_string::<i32>();
     let files = table.column_by_name(table::OUTPUT_PATH).map(|files| files.as_string::<i32>());
     let path =

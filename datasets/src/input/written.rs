@@ -115,6 +115,7 @@ struct Column {
 pub(super) struct Table {
     columns: Vec<Column>,
     decimal_comma: bool,
+    pub(super) has_audio: bool,
 }
 
 impl Table {
@@ -123,7 +124,7 @@ impl Table {
     /// One column of paths.
     pub(super) fn of_paths() -> Self {
         let path = Column { position: 0, name: crate::column::PATH.into(), kind: Kind::Text };
-        Self { columns: vec![path], decimal_comma: false }
+        Self { columns: vec![path], decimal_comma: false, has_audio: true }
     }
 
     pub(super) fn new(
@@ -135,7 +136,7 @@ impl Table {
         let mut columns: Vec<Column> = Vec::new();
         for (position, (name, &kind)) in names.iter().zip(kinds).enumerate() {
             let name = match name.trim() {
-                "" if position == header.audio => crate::column::PATH.into(),
+                "" if Some(position) == header.audio => crate::column::PATH.into(),
                 // Spreadsheets leave such columns at the right.
                 "" if kind == Kind::Empty => continue,
                 "" => format!("column_{}", position + 1),
@@ -154,7 +155,7 @@ impl Table {
             };
             columns.push(Column { position, name, kind });
         }
-        Ok(Self { columns, decimal_comma })
+        Ok(Self { columns, decimal_comma, has_audio: header.audio.is_some() })
     }
 
     pub(super) fn name(&self, position: usize) -> Option<&str> {
@@ -221,7 +222,10 @@ impl<'a> TableBuilder<'a> {
         }
     }
 
-    pub(super) fn finish(mut self) -> StructArray {
+    pub(super) fn finish(mut self, rows: usize) -> StructArray {
+        if self.columns.is_empty() {
+            return StructArray::new_empty_fields(rows, None);
+        }
         let finish = |(column, values): (&Column, &mut Values)| {
             let array: ArrayRef = match values {
                 Values::Integer(values) => Arc::new(values.finish()),

@@ -1,12 +1,13 @@
 //! An open file or object, read by byte range.
 
 use std::fs::File;
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::time::SystemTime;
 
+use bytes::Bytes;
 use rustix::fs::{Mode, OFlags};
 
 use super::s3::{Object, Part, Pending};
@@ -51,6 +52,7 @@ pub struct Reader {
 enum Source {
     File(File, Option<SystemTime>),
     Object(Object, Part),
+    Memory(Bytes),
 }
 
 impl Reader {
@@ -65,6 +67,10 @@ impl Reader {
         Ok(Self { size: metadata.len(), source: Source::File(file, metadata.modified().ok()) })
     }
 
+    pub fn of_bytes(bytes: Bytes) -> Self {
+        Self { size: bytes.len() as u64, source: Source::Memory(bytes) }
+    }
+
     pub fn size(&self) -> u64 {
         self.size
     }
@@ -74,6 +80,9 @@ impl Reader {
         let (object, head) = match &self.source {
             Source::File(file, _) => return file.read_exact_at(buffer, offset),
             Source::Object(object, head) => (object, head),
+            Source::Memory(bytes) => {
+                return bytes.get(offset as usize..).unwrap_or_default().read_exact(buffer);
+            }
         };
         let held = head.bytes.get(offset as usize..).unwrap_or_default();
         let (start, rest) = buffer.split_at_mut(held.len().min(buffer.len()));

@@ -86,6 +86,7 @@ pub(super) fn bearer(token: &str) -> Result<HeaderValue> {
     Ok(value)
 }
 
+#[derive(Clone)]
 pub(super) struct Channels(HashMap<Url, BoxCloneSyncChannel>);
 
 impl Channels {

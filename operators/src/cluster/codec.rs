@@ -16,14 +16,16 @@ use serde_json::value::RawValue;
 use crate::nodes::cache::{CacheFill, CacheScan};
 use crate::nodes::control::Command;
 use crate::nodes::decode::Decode;
+use crate::nodes::infer::Infer;
 use crate::nodes::info::AudioInfo;
 use crate::nodes::piece::PieceScan;
 use crate::nodes::scan::Scan;
+use crate::nodes::stamp::Stamp;
 use crate::nodes::write::Write;
 use crate::nodes::{Node, Operator, Plan};
 
 /// The only nodes that a worker runs.
-pub(super) const WORKER_NODES: [&str; 8] = [
+pub(super) const WORKER_NODES: [&str; 10] = [
     Scan::NAME,
     Decode::NAME,
     CacheFill::NAME,
@@ -32,6 +34,8 @@ pub(super) const WORKER_NODES: [&str; 8] = [
     PieceScan::NAME,
     AudioInfo::NAME,
     Write::NAME,
+    Infer::NAME,
+    Stamp::NAME,
 ];
 
 #[derive(Debug)]
@@ -52,6 +56,10 @@ impl PhysicalExtensionCodec for Codec {
             write(out, &node, &scan.batch_size, Some(&scan.rows))
         } else if let Some(info) = operator::<AudioInfo>(&node) {
             write(out, &node, info, None)
+        } else if let Some(infer) = operator::<Infer>(&node) {
+            write(out, &node, infer, None)
+        } else if operator::<Stamp>(&node).is_some() {
+            write(out, &node, &(), None)
         } else if let Some(shard) = operator::<Write>(&node) {
             write(out, &node, shard, None)
         } else if let Some(decode) = operator::<Decode>(&node) {
@@ -93,6 +101,8 @@ impl PhysicalExtensionCodec for Codec {
                 input,
             ),
             AudioInfo::NAME => Node::<AudioInfo>::plan(AudioInfo, input),
+            Infer::NAME => Node::<Infer>::plan(parse::<Infer>(settings)?, input),
+            Stamp::NAME => Node::<Stamp>::plan(Stamp, input),
             Write::NAME => Node::<Write>::plan(parse::<Write>(settings)?, input),
             Decode::NAME => Node::<Decode>::plan(parse::<Decode>(settings)?, input),
             CacheFill::NAME => Node::<CacheFill>::plan(parse::<CacheFill>(settings)?, input),

@@ -29,7 +29,7 @@ use crate::runtime::Resources;
 
 /// Plans are not a stable format, so a client and its workers must be the same release.
 /// The last number goes up whenever a node's settings or replies change.
-const VERSION: &str = concat!("pipeline ", env!("CARGO_PKG_VERSION"), ", protocol 2");
+const VERSION: &str = concat!("pipeline ", env!("CARGO_PKG_VERSION"), ", protocol 3");
 /// Each end pings the other, so that a hung or vanished host fails a query instead of hanging it.
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
@@ -42,7 +42,8 @@ struct Inner {
     /// Each task's worker.
     tasks: Vec<Url>,
     session: SessionState,
-    _children: Option<Children>,
+    channels: Channels,
+    children: Option<Arc<Children>>,
 }
 
 impl Cluster {
@@ -97,19 +98,40 @@ impl Cluster {
         children: Option<Children>,
     ) -> std::result::Result<Self, Unusable> {
         let tasks = urls.iter().map(|url| channels::parse_url(url.as_ref()));
-        let mut tasks = tasks.collect::<Result<Vec<_>>>()?;
+        let tasks = tasks.collect::<Result<Vec<_>>>()?;
         let channels = Channels::connect(&tasks, credentials).await?;
+        Ok(Self::over(tasks, channels, children.map(Arc::new))?)
+    }
+
+    #[doc(hidden)]
+    pub fn worker_count(&self) -> usize {
+        self.0.tasks.chunk_by(|a, b| a == b).count()
+    }
+
+    /// Some of its workers, by index.
+    #[doc(hidden)]
+    pub fn only(&self, workers: &[usize]) -> Result<Self> {
+        let all: Vec<&Url> = self.0.tasks.chunk_by(|a, b| a == b).map(|same| &same[0]).collect();
+        let tasks = workers.iter().filter_map(|&index| all.get(index).copied().cloned());
+        Self::over(tasks.collect(), self.0.channels.clone(), self.0.children.clone())
+    }
+
+    fn over(
+        mut tasks: Vec<Url>,
+        channels: Channels,
+        children: Option<Arc<Children>>,
+    ) -> Result<Self> {
         match &tasks[..] {
-            [] => return Err(Error::Settings("a cluster needs at least one worker".into()).into()),
+            [] => return Err(Error::Settings("a cluster needs at least one worker".into())),
             // The planner would run a stage of one task on the client.
             [only] => tasks.push(only.clone()),
             _ => {}
         }
         let config = planning::client_config(tasks.clone()).map_err(Error::from_engine)?;
         let session = SessionStateBuilder::new()
-            .with_config(config.with_distributed_channel_resolver(channels))
+            .with_config(config.with_distributed_channel_resolver(channels.clone()))
             .build();
-        Ok(Self(Arc::new(Inner { tasks, session, _children: children })))
+        Ok(Self(Arc::new(Inner { tasks, session, channels, children })))
     }
 
     pub(crate) fn task_workers(&self) -> Vec<String> {

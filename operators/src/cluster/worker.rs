@@ -24,6 +24,7 @@ use super::channels::{bearer, read_pem, root_cause};
 use super::codec::{Codec, WORKER_NODES};
 use super::{PING_INTERVAL, PING_TIMEOUT, VERSION};
 use crate::error::{Error, Result};
+use crate::models::Models;
 use crate::runtime::Resources;
 use crate::schedule::Share;
 
@@ -38,6 +39,8 @@ pub struct WorkerOptions {
     /// The only folders and `s3://` prefixes that it reads and writes, if any are given.
     /// Required off loopback.
     pub allowed_paths: Vec<PathBuf>,
+    /// The only models that it runs, if any are given or if there are `allowed_paths`.
+    pub allowed_models: Vec<String>,
     /// PEM files with its certificate chain and its private key, to serve TLS.
     pub tls: Option<(PathBuf, PathBuf)>,
 }
@@ -72,7 +75,10 @@ impl Worker {
             )));
         }
         let storage = Storage::under(&options.allowed_paths).map_err(Error::Settings)?;
-        let resources = Resources::new(options.threads, storage)?;
+        // A model is code, or a folder or a download, and none of those keeps to the allowed paths.
+        let is_confined = !options.allowed_paths.is_empty() || !options.allowed_models.is_empty();
+        let models = Models::only(is_confined.then_some(options.allowed_models));
+        let resources = Resources::with_models(options.threads, storage, models.into())?;
         let mut server = Server::builder()
             .http2_keepalive_interval(Some(PING_INTERVAL))
             .http2_keepalive_timeout(Some(PING_TIMEOUT));
@@ -105,16 +111,19 @@ impl Worker {
     /// If the listener fails.
     pub async fn serve(self) -> Result<()> {
         let Self { listener, token, resources, server, .. } = self;
+        let models = Arc::clone(&resources.models);
         let sessions = move |query| std::future::ready(Ok(session(query, Arc::clone(&resources))));
         let service =
             datafusion_distributed::Worker::from_session_builder(sessions).with_version(VERSION);
         let service = InterceptedService::new(service.into_worker_server(), move |request| {
             authorize(request, token.as_ref())
         });
-        server
-            .serve_with_incoming(service, TcpIncoming::from(listener).with_nodelay(Some(true)))
-            .await
-            .map_err(|error| Error::Cluster(error.to_string()))
+        let serving = server
+            .serve_with_incoming(service, TcpIncoming::from(listener).with_nodelay(Some(true)));
+        tokio::select! {
+            served = serving => served.map_err(|error| Error::Cluster(error.to_string())),
+            never = models.sweep() => match never {},
+        }
     }
 }
 

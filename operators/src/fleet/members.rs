@@ -8,9 +8,11 @@ use datafusion::error::DataFusionError;
 use futures::future::join_all;
 use parking_lot::Mutex;
 use pipeline_datasets::storage::Storage;
+use pipeline_stage::ModelSpec;
+use pipeline_stage::protocol::Card;
 use tokio::sync::Notify;
 
-use super::{Notices, Workers};
+use super::{Notices, Workers, loading};
 use crate::cluster::{Children, Cluster, Credentials, Unusable};
 use crate::error::{Error, LOST_WORKER, Result, plain};
 use crate::nodes::Node;
@@ -27,6 +29,7 @@ const MIN_LANES: usize = 2;
 /// Starting and committing a shard in a bucket is a dozen requests in a row.
 const BUCKET_LANES_FACTOR: usize = 3;
 const THREADS_PER_LANE: usize = 4;
+const MAX_MODEL_LANES: usize = 64;
 /// A copy of a piece is started only if it should finish this much sooner.
 const HEAD_START: f64 = 1.5;
 const MIN_LATENESS_S: f64 = 0.25;
@@ -62,11 +65,27 @@ struct Member {
     busy: usize,
     strikes: usize,
     seconds_per_row: Option<f64>,
+    /// How many rows its models want at once, and how many come in a piece.
+    rows_wanted: usize,
+    piece_rows: usize,
 }
 
 impl Member {
     fn free_link(&self) -> Option<&Arc<Link>> {
-        self.link.as_ref().ok().filter(|link| self.busy < link.lanes)
+        self.link.as_ref().ok().filter(|link| self.busy < self.lanes(link))
+    }
+
+    /// Takes it out of use, for good unless it was only lost. Returns why.
+    fn refuse(&mut self, error: &DataFusionError) -> String {
+        let cause = plain(error);
+        let message = format!("worker {}: {cause}", self.url);
+        self.link = Err(message.clone());
+        self.strikes = if cause == LOST_WORKER { self.strikes + 1 } else { MAX_STRIKES };
+        message
+    }
+
+    fn lanes(&self, link: &Link) -> usize {
+        link.lanes.max((self.rows_wanted.div_ceil(self.piece_rows) + 1).min(MAX_MODEL_LANES))
     }
 }
 
@@ -77,6 +96,8 @@ pub(super) struct Members {
     changed: Notify,
     notices: Notices,
     _children: Option<Children>,
+    /// What a worker must load before it joins.
+    models: Mutex<Vec<ModelSpec>>,
 }
 
 impl Members {
@@ -86,8 +107,15 @@ impl Members {
         notices: Notices,
     ) -> Result<Arc<Self>> {
         let new = |links: Vec<(String, _)>, children| {
-            let member =
-                |(url, link)| Member { url, link, busy: 0, strikes: 0, seconds_per_row: None };
+            let member = |(url, link)| Member {
+                url,
+                link,
+                busy: 0,
+                strikes: 0,
+                seconds_per_row: None,
+                rows_wanted: 0,
+                piece_rows: usize::MAX,
+            };
             let (all, notices) =
                 (Mutex::new(links.into_iter().map(member).collect()), notices.clone());
             Arc::new(Self {
@@ -96,6 +124,7 @@ impl Members {
                 changed: Notify::new(),
                 notices,
                 _children: children,
+                models: Mutex::default(),
             })
         };
         let (mut urls, credentials, children) = match workers {
@@ -139,9 +168,44 @@ impl Members {
         self.all.lock().len()
     }
 
+    pub(super) fn is_local(&self) -> bool {
+        self.all.lock().iter().all(|member| member.url.is_empty())
+    }
+
     pub(super) fn capacity(&self) -> usize {
-        let lanes = |member: &Member| member.link.as_ref().map_or(MIN_LANES, |link| link.lanes);
+        let lanes =
+            |member: &Member| member.link.as_ref().map_or(MIN_LANES, |link| member.lanes(link));
         self.all.lock().iter().map(lanes).sum()
+    }
+
+    pub(super) async fn load(&self, specs: &mut [ModelSpec]) -> Result<Vec<Card>> {
+        let links: Vec<_> = self.all.lock().iter().map(|member| member.link.clone().ok()).collect();
+        loading::choose_devices(specs, links.iter().flatten().map(|link| &link.placement)).await;
+        self.models.lock().extend_from_slice(specs);
+        let load = async |link: &Option<Arc<Link>>| {
+            Some(loading::load(&link.as_ref()?.placement, specs).await)
+        };
+        let (results, mut cards, mut refusals) =
+            (join_all(links.iter().map(load)).await, None, Vec::new());
+        for (member, result) in self.all.lock().iter_mut().zip(results) {
+            match result {
+                Some(Ok(loaded)) => {
+                    (member.rows_wanted, cards) = (loaded.rows_wanted, Some(loaded.cards))
+                }
+                Some(Err(error)) if member.url.is_empty() => return Err(Error::from_engine(error)),
+                Some(Err(error)) => refusals.push(member.refuse(&error)),
+                None => {}
+            }
+        }
+        self.check_any_is_up()?;
+        refusals
+            .into_iter()
+            .for_each(|cause| (self.notices)(format!("{cause}; going on without it")));
+        cards.ok_or_else(|| Error::Cluster("no worker has loaded the models".into()))
+    }
+
+    pub(super) fn expect_pieces_of(&self, rows: usize) {
+        self.all.lock().iter_mut().for_each(|member| member.piece_rows = rows);
     }
 
     fn check_any_is_up(&self) -> Result<()> {
@@ -243,7 +307,20 @@ async fn reconnect(members: Weak<Members>, index: usize, dialer: Arc<Dialer>) {
             && let Ok(link) = connect(&url, &dialer).await
             && let Some(members) = members.upgrade()
         {
-            members.all.lock()[index].link = Ok(link);
+            let specs = members.models.lock().clone();
+            let loaded = if specs.is_empty() {
+                Ok(0)
+            } else {
+                loading::load(&link.placement, &specs).await.map(|it| it.rows_wanted)
+            };
+            let member = &mut members.all.lock()[index];
+            match loaded {
+                Ok(rows_wanted) => (member.link, member.rows_wanted) = (Ok(link), rows_wanted),
+                Err(error) => {
+                    member.refuse(&error);
+                    continue;
+                }
+            }
             members.changed.notify_waiters();
             (members.notices)(format!("worker {url} has joined"));
         }

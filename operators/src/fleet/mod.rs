@@ -3,6 +3,7 @@
 //! A piece that fails goes to another worker. When nothing else is waiting, a piece that is late is
 //! also started on an idle worker, and the first to finish wins. So work must be safe to repeat.
 
+pub(crate) mod loading;
 mod members;
 
 use std::path::PathBuf;
@@ -14,6 +15,8 @@ use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use pipeline_datasets::storage::is_outage;
+use pipeline_stage::ModelSpec;
+use pipeline_stage::protocol::Card;
 
 pub(crate) use self::members::Lane;
 use self::members::Members;
@@ -100,6 +103,20 @@ impl Fleet {
         notices: Notices,
     ) -> Result<Self> {
         Members::start(workers, writes_to_bucket, notices).await.map(Self)
+    }
+
+    /// Loads models wherever they can run, and settles their devices. Other workers get no more work.
+    pub(crate) async fn load(&self, specs: &mut [ModelSpec]) -> Result<Vec<Card>> {
+        if specs.is_empty() { Ok(Vec::new()) } else { self.0.load(specs).await }
+    }
+
+    /// A worker is given as many pieces of this size as it takes to fill its models' batches.
+    pub(crate) fn expect_pieces_of(&self, rows: usize) {
+        self.0.expect_pieces_of(rows);
+    }
+
+    pub(crate) fn is_local(&self) -> bool {
+        self.0.is_local()
     }
 
     /// How many pieces it takes to keep every worker busy.

@@ -19,16 +19,16 @@ use pipeline_datasets::output::{Pass, Receipt, Tally};
 use pipeline_datasets::storage::is_s3;
 use tokio::sync::mpsc;
 
-use super::Event;
 use super::prepare::{Prepared, Started};
 use super::progress::Ledger;
 use super::summary::RunSummary;
 use super::table::POSITION;
+use super::{Event, stages};
 use crate::error::{Error, Result};
 use crate::fleet::{Fleet, Lane, Pace, Workers};
 use crate::nodes::Node;
 use crate::nodes::control::parse_reply;
-use crate::nodes::decode::Decode;
+
 use crate::nodes::write::{Write, WriteReply};
 use crate::runtime::threads::blocking;
 
@@ -161,10 +161,9 @@ impl Driver<'_> {
         lane: Arc<Lane>,
         pace: Arc<Pace>,
     ) -> PlanResult<(Receipt, String)> {
-        let Prepared { job, settings, .. } = &*self.started.prepared;
+        let Prepared { job, chain, settings, .. } = &*self.started.prepared;
         let stages = |scan| {
-            let decode = Decode::for_table(&settings.features, Some(lane.prefetch_bytes()));
-            let decoded = Node::<Decode>::plan(decode, Some(scan))?;
+            let decoded = stages::plan(scan, chain, settings, Some(lane.prefetch_bytes()))?;
             Node::<Write>::plan(Arc::clone(&task.order), Some(decoded))
         };
         let mut replies = lane.placement().run_piece(&task.rows, job.batch_size, stages).await?;

@@ -18,14 +18,19 @@ use pipeline_datasets::input::column::WARNING;
 use pipeline_datasets::input::misfit_opening;
 use pipeline_datasets::output::table::{NUM_SAMPLES, SAMPLE_RATE};
 
-use super::table::{Named, after_decoding, batch, before_decoding, named};
+use super::table::{after_decoding, before_decoding, output_names};
+use crate::columns::{Named, batch, named};
+use crate::wer;
 
 /// The decoded audio's length in seconds, unless the input has a column of this name.
 const DURATION: &str = "duration";
 
 /// It has functions and no tables, so a condition can reach nothing but its row.
-static SESSION: LazyLock<SessionState> =
-    LazyLock::new(|| SessionStateBuilder::new().with_default_features().build());
+static SESSION: LazyLock<SessionState> = LazyLock::new(|| {
+    let mut builder = SessionStateBuilder::new().with_default_features();
+    builder.scalar_functions().get_or_insert_default().push(wer::udf().into());
+    builder.build()
+});
 
 #[derive(Default)]
 pub(super) struct Filter {
@@ -33,14 +38,18 @@ pub(super) struct Filter {
     late: Option<Arc<dyn PhysicalExpr>>,
     /// How a warning starts if a column that the condition reads has lost its value.
     misfits: Vec<String>,
+    /// The columns that models add.
+    outputs: Vec<String>,
 }
 
 impl Filter {
-    /// `decoded` is the schema of Decode's output.
+    /// `decoded` is the schema of what reaches the writer.
     pub(super) fn plan(sql: Option<&str>, decoded: SchemaRef) -> Result<Self> {
         let Some(sql) = sql else { return Ok(Self::default()) };
         let no_rows = RecordBatch::new_empty(decoded);
-        let before = DFSchema::try_from(with_lower_case(before_decoding(&no_rows)?)?.schema())?;
+        let outputs = output_names(&no_rows);
+        let before =
+            DFSchema::try_from(with_lower_case(before_decoding(&no_rows, &outputs)?)?.schema())?;
         let after = DFSchema::try_from(with_duration(after_decoding(&no_rows)?)?.schema())?;
         let condition = SESSION.create_logical_expr(sql, &after)?;
         if let Expr::Alias(alias) = &condition {
@@ -74,13 +83,14 @@ impl Filter {
                 other => plan_err!("it gives {other}, not true or false"),
             }
         };
-        Ok(Self { early: plan(early, &before)?, late: plan(late, &after)?, misfits })
+        Ok(Self { early: plan(early, &before)?, late: plan(late, &after)?, misfits, outputs })
     }
 
     /// Which rows are worth decoding. `None` is all.
     pub(super) fn keeps_before_decoding(&self, rows: &RecordBatch) -> Result<Option<BooleanArray>> {
-        let test =
-            |condition| self.keeps(condition, &with_lower_case(before_decoding(rows)?)?, rows);
+        let test = |condition| {
+            self.keeps(condition, &with_lower_case(before_decoding(rows, &self.outputs)?)?, rows)
+        };
         self.early.as_ref().map(test).transpose()
     }
 

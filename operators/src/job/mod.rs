@@ -1,8 +1,8 @@
 //! A dataset job: every row of an input, decoded and written exactly once, however often it is stopped.
 //!
 //! ```text
-//! input ─ piece ─ early filter ─┬─ PieceScan ─ Decode ─ Write ─ receipt     one plan for each shard,
-//!                               └─ …                                        on any worker
+//! input ─ piece ─ early filter ─┬─ PieceScan ─ (Decode ─ Infer)… ─ Decode ─ Write ─ receipt
+//!                               └─ …         one plan for each shard, on any worker
 //! ```
 
 mod drive;
@@ -12,6 +12,7 @@ mod payload;
 mod prepare;
 mod progress;
 mod settings;
+mod stages;
 mod summary;
 mod table;
 mod writer;
@@ -20,9 +21,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
-use pipeline_audio::{AudioFormat, Features};
+use pipeline_audio::{AudioFormat, Channel, Features};
 use pipeline_datasets::storage::is_s3;
 use pipeline_datasets::{Columns, Manifest};
+use pipeline_stage::ModelSpec;
 
 use self::prepare::Prepared;
 pub use self::progress::{ErrorLimit, Progress};
@@ -31,8 +33,9 @@ pub(crate) use self::settings::{Settings, stored_features};
 pub use self::summary::{RunSummary, Summary};
 pub(crate) use self::table::own_columns;
 pub(crate) use self::writer::ShardWriter;
-use crate::error::Result;
-use crate::fleet::{Fleet, Workers};
+use crate::error::{Error, Result};
+use crate::fleet::{Fleet, Notices, Workers};
+use crate::nodes::infer::Chain;
 use crate::runtime::threads::blocking;
 
 #[derive(Clone)]
@@ -62,6 +65,12 @@ pub struct Job {
     pub columns: Columns,
     /// `None` is the input's own if a job wrote it, a waveform for audio files, and otherwise Kaldi's.
     pub features: Option<Features>,
+    /// Models that each row passes through in turn. With any, Parquet has features only if asked.
+    pub models: Vec<ModelSpec>,
+    /// What models hear of a file with several channels.
+    pub model_channel: Channel,
+    /// With a row's id, it gives the seed that models use for that row.
+    pub seed: u64,
     /// A SQL condition on the output's columns.
     pub filter: Option<String>,
     /// What is written.
@@ -109,6 +118,9 @@ impl Job {
             output,
             columns: Columns::default(),
             features: None,
+            models: Vec::new(),
+            model_channel: Channel::Mean,
+            seed: 0,
             filter: None,
             format: Format::Parquet,
             audio_format: None,
@@ -121,23 +133,51 @@ impl Job {
         }
     }
 
+    /// A slip in the input's name should not cost a download.
+    fn check_input_exists(&self) -> Result<()> {
+        match &self.input {
+            Source::Path(path) if !path.to_string_lossy().contains("://") => path
+                .metadata()
+                .map(drop)
+                .map_err(|error| Error::Storage(format!("{}: {error}", path.display()))),
+            _ => Ok(()),
+        }
+    }
+
     /// Runs whatever is left of the job. Dropping the future stops it, and it can be run again.
     ///
     /// # Errors
     /// If the folder holds another job, or this one can't be finished. A bad row is no error.
-    pub async fn run(self, on_event: impl Fn(Event) + Send + Sync + 'static) -> Result<Summary> {
+    pub async fn run(
+        mut self,
+        on_event: impl Fn(Event) + Send + Sync + 'static,
+    ) -> Result<Summary> {
         let (start, on_event) = (Instant::now(), Arc::new(on_event));
-        let prepared = Arc::new(blocking(move || Prepared::open(self)).await?);
+        let notices = Arc::clone(&on_event);
+        let notices: Notices = Arc::new(move |notice| notices(Event::Notice(notice)));
+        let (workers, writes_to_bucket) =
+            (self.workers.clone(), self.output.to_str().is_some_and(is_s3));
+        let start_fleet = || Fleet::start(&workers, writes_to_bucket, Arc::clone(&notices));
+        // Only the models can say what the input must hold, and what the output will.
+        let (mut fleet, mut chain) = (None, Chain::default());
+        if !self.models.is_empty() {
+            self.check_input_exists()?;
+            let cards = fleet.insert(start_fleet().await?).load(&mut self.models).await?;
+            chain = Chain::new(self.models.clone(), cards, self.seed, self.model_channel)?;
+            chain.warnings().for_each(&*notices);
+        }
+        let prepared = Arc::new(blocking(move || Prepared::open(self, chain)).await?);
         let checked = Arc::clone(&prepared);
         if let Some(summary) = blocking(move || checked.finished()).await? {
             return Ok(summary);
         }
         // Before anything is deleted, in case no worker can be had.
-        let notices = Arc::clone(&on_event);
-        let notices = Arc::new(move |notice| notices(Event::Notice(notice)));
-        let writes_to_bucket = prepared.job.output.to_str().is_some_and(is_s3);
-        let fleet = Fleet::start(&prepared.job.workers, writes_to_bucket, notices).await?;
+        let fleet = match fleet {
+            Some(fleet) => fleet,
+            None => start_fleet().await?,
+        };
         let started = blocking(move || prepared.start()).await?;
+        fleet.expect_pieces_of(started.file.shard_rows);
         let (shards, run) = drive::write_shards(&started, &fleet, start, &*on_event).await?;
         drop(fleet);
         blocking(move || started.conclude(shards, run, start)).await

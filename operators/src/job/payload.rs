@@ -18,7 +18,8 @@ use rayon::ThreadPool;
 use rayon::prelude::*;
 
 use super::settings::Settings;
-use super::table::{POSITION, after_decoding, batch, named};
+use super::table::{POSITION, after_decoding};
+use crate::columns::{batch, named};
 
 /// Lets a writer hold a row's floats without a copy.
 struct Floats(ScalarBuffer<f32>);
@@ -42,13 +43,15 @@ impl Rows {
     /// The rows of Decode's output that `keeps` chooses, with their floats.
     pub(super) fn of(decoded: &RecordBatch, keeps: Option<BooleanArray>) -> Result<Self> {
         let mut table = batch(after_decoding(decoded)?)?;
-        let features = table.remove_column(table.schema_ref().index_of(FEATURES)?);
+        let features =
+            table.schema().index_of(FEATURES).ok().map(|index| table.remove_column(index));
         let floats = |frames: ArrayRef| {
             let floats = frames.as_fixed_size_list().values().as_primitive::<Float32Type>();
             Bytes::from_owner(Floats(floats.values().clone()))
         };
         let positions = decoded[POSITION].as_primitive::<UInt32Type>().values().iter();
-        let rows = positions.zip(features.as_list::<i32>().iter()).enumerate();
+        let frames = features.iter().flat_map(|it| it.as_list::<i32>().iter());
+        let rows = positions.zip(frames.chain(std::iter::repeat(None))).enumerate();
         let (positions, payloads) = rows
             .filter(|(row, _)| keeps.as_ref().is_none_or(|keeps| keeps.value(*row)))
             .map(|(_, (position, frames))| (*position, frames.map(floats)))

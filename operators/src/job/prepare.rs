@@ -17,10 +17,9 @@ use super::filter::Filter;
 use super::progress::Progress;
 use super::settings::Settings;
 use super::summary::{RunSummary, Summary};
-use super::{Job, Source};
+use super::{Job, Source, stages};
 use crate::error::{Error, Result};
-use crate::nodes::Operator;
-use crate::nodes::decode::Decode;
+use crate::nodes::infer::Chain;
 use crate::runtime::threads::map_on_threads;
 
 const FOOTERS_AT_ONCE: usize = 16;
@@ -34,6 +33,7 @@ fn default_shard_rows(rows: u64) -> usize {
 /// A job whose input and settings are sound. Nothing has been written.
 pub(super) struct Prepared {
     pub(super) job: Job,
+    pub(super) chain: Chain,
     pub(super) input: Input,
     pub(super) settings: Arc<Settings>,
     pub(super) filter: Filter,
@@ -51,21 +51,21 @@ pub(super) struct Started {
 }
 
 impl Prepared {
-    pub(super) fn open(job: Job) -> Result<Self> {
+    pub(super) fn open(mut job: Job, chain: Chain) -> Result<Self> {
         if job.batch_size == 0 || job.shard_rows == Some(0) {
             return Err(Error::Settings("a batch and a shard must have at least 1 row".into()));
         }
         let storage = Storage::default();
         let output = locate(&job.output)
             .map_err(|cause| Error::Settings(format!("{}: {cause}", job.output.display())))?;
+        job.columns.are_prompts = !job.models.is_empty() && chain.file_features().is_none();
         let input = match &job.input {
             Source::Path(path) => Input::open(&storage, path, &job.columns)?,
             Source::Rows(rows) => Input::from_manifest(rows)?,
         };
-        let settings = Arc::new(Settings::of(&job, input.stored_features())?);
+        let settings = Arc::new(Settings::of(&job, &chain, input.stored_features())?);
         let plan_filter = || -> PlanResult<Filter> {
-            let decoded =
-                Decode::for_table(&settings.features, None).schema(Some(input.schema()))?;
+            let decoded = stages::schema(input.schema(), &chain, &settings)?;
             Filter::plan(settings.filter.as_deref(), decoded)
         };
         let filter = plan_filter()
@@ -83,7 +83,7 @@ impl Prepared {
             .iter()
             .try_for_each(|rows| filter.keeps_before_decoding(rows).map(drop))
             .map_err(Error::from_engine)?;
-        Ok(Self { identity: input.identity()?, job, input, settings, filter, folder })
+        Ok(Self { identity: input.identity()?, job, chain, input, settings, filter, folder })
     }
 
     /// The job's summary if there is nothing left to do. It writes nothing, not even a lock.

@@ -1,11 +1,18 @@
 //! The settings that decide a job's result. They are stored, and a resumed job must match them.
 
+use std::collections::BTreeMap;
+
 use pipeline_audio::{AudioFormat, Channel, FeatureKind, Features};
 use pipeline_datasets::output::Export;
+use pipeline_stage::Precision;
 use serde::{Deserialize, Serialize};
 
 use super::Job;
 use crate::error::{Error, Result};
+use crate::nodes::infer::{Chain, Infer};
+
+/// The flags that a refusal may name, as far as `--model`.
+const UP_TO_MODEL: usize = 12;
 
 /// What a job writes. Every format has a Parquet row for each input row, failed ones included.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -43,6 +50,41 @@ pub(crate) struct Settings {
     audio_column: Option<String>,
     text_column: Option<String>,
     id_column: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    models: Vec<ModelSettings>,
+    /// Neither features nor audio are written, so `features` means nothing.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) is_table_only: bool,
+}
+
+/// What decides a model's output, up to rounding. Its placement may change between runs.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+struct ModelSettings {
+    name: String,
+    /// `random`, `real`, or a digest where the model gives one.
+    weights: String,
+    options: BTreeMap<String, String>,
+    dtype: Option<Precision>,
+    channel: Channel,
+    seed: u64,
+    /// With their types, and the rate of any audio.
+    outputs: serde_json::Value,
+}
+
+impl ModelSettings {
+    fn of(Infer { spec, card, seed }: &Infer, channel: Channel) -> Self {
+        let weights =
+            if spec.random_weights { "random" } else { card.revision.as_deref().unwrap_or("real") };
+        Self {
+            name: spec.name.clone(),
+            weights: weights.into(),
+            options: spec.options.clone(),
+            dtype: spec.precision,
+            channel,
+            seed: *seed,
+            outputs: serde_json::json!([card.outputs, card.makes_audio]),
+        }
+    }
 }
 
 /// The features to use: those `stored` in an input if there are any, which `asked` must then equal.
@@ -62,11 +104,29 @@ pub(crate) fn stored_features(
 }
 
 impl Settings {
-    pub(super) fn of(job: &Job, stored: Option<&serde_json::Value>) -> Result<Self> {
-        let audio_format = job.audio_format.or(job.format.export().map(|_| AudioFormat::Wav));
-        let features = stored_features(stored, job.features.clone())?.unwrap_or_else(
-            if audio_format.is_some() { Features::waveform } else { Features::kaldi },
-        );
+    pub(super) fn of(
+        job: &Job,
+        chain: &Chain,
+        mut stored: Option<&serde_json::Value>,
+    ) -> Result<Self> {
+        if let Some(heard) = chain.file_features() {
+            stored_features(stored, Some(heard.clone()))?;
+        }
+        let is_waveform = job.features.as_ref().is_none_or(|it| it.kind == FeatureKind::Waveform);
+        let writes_audio = job.format.export().is_some() || chain.makes_audio() && is_waveform;
+        let audio_format = job.audio_format.or(writes_audio.then_some(AudioFormat::Wav));
+        let is_table_only = !job.models.is_empty()
+            && job.features.is_none()
+            && audio_format.is_none()
+            && job.format == Format::Parquet;
+        let mut default =
+            if audio_format.is_some() { Features::waveform() } else { Features::kaldi() };
+        if chain.makes_audio() {
+            (stored, default.sample_rate) = (None, None);
+        } else if job.columns.are_prompts && !is_table_only {
+            return Err(Error::Settings("the rows are prompts and no model makes audio, so there are no features or audio to write".into()));
+        }
+        let features = stored_features(stored, job.features.clone())?.unwrap_or(default);
         features.validate().map_err(|error| Error::Settings(error.to_string()))?;
         if audio_format.is_some() && features.kind != FeatureKind::Waveform {
             return Err(Error::Settings(format!("audio files hold a waveform, not {features}")));
@@ -79,6 +139,11 @@ impl Settings {
             audio_column: job.columns.audio.clone(),
             text_column: job.columns.text.clone(),
             id_column: job.columns.id.clone(),
+            models: chain
+                .models()
+                .map(|infer| ModelSettings::of(infer, job.model_channel))
+                .collect(),
+            is_table_only,
         })
     }
 
@@ -94,7 +159,11 @@ impl Settings {
     /// Each flag that differs from `earlier`, with both values. Empty only if they are equal.
     pub(super) fn changes_from(&self, earlier: &Self) -> Vec<String> {
         let pairs = earlier.flags().into_iter().zip(self.flags());
+        // With another model, all that is said of models differs.
+        let has_same_models =
+            self.models.iter().map(|it| &it.name).eq(earlier.models.iter().map(|it| &it.name));
         let mut changes: Vec<_> = pairs
+            .take(if has_same_models { usize::MAX } else { UP_TO_MODEL })
             .filter(|(was, is)| was != is)
             .map(|((flag, was), (_, is))| format!("{flag} was {was}, and is now {is}"))
             .collect();
@@ -105,13 +174,22 @@ impl Settings {
         changes
     }
 
-    fn flags(&self) -> [(&'static str, String); 11] {
+    fn flags(&self) -> [(&'static str, String); 18] {
         fn shown(value: impl Serialize) -> String {
             let value = serde_json::json!(value);
             if value.is_null() { "not given".into() } else { value.to_string() }
         }
         let features = &self.features;
-        let preset = features.to_string().split([' ', ',']).next().map(String::from);
+        let preset = features
+            .to_string()
+            .split([' ', ','])
+            .next()
+            .map(String::from)
+            .filter(|_| !self.is_table_only);
+        let models = |part: fn(&ModelSettings) -> String| match &self.models[..] {
+            [] => "not given".into(),
+            all => all.iter().map(part).collect::<Vec<_>>().join(" then "),
+        };
         let channel = match features.channel {
             Channel::Index(index) => index.to_string(),
             _ => "mean".into(),
@@ -128,6 +206,13 @@ impl Settings {
             ("--audio-column", shown(&self.audio_column)),
             ("--text-column", shown(&self.text_column)),
             ("--id-column", shown(&self.id_column)),
+            ("--model", models(|it| it.name.clone())),
+            ("the weights' digest", models(|it| it.weights.clone())),
+            ("the models' set of options", models(|it| shown(&it.options))),
+            ("--dtype", models(|it| shown(it.dtype))),
+            ("the models' --channel", models(|it| shown(it.channel))),
+            ("--seed", models(|it| shown(it.seed))),
+            ("the models' list of outputs", models(|it| shown(&it.outputs))),
         ]
     }
 }

@@ -11,12 +11,12 @@ use pipeline_datasets::input::column::{WARNING, WRITTEN};
 use pipeline_datasets::input::unique_name;
 use pipeline_datasets::output::table;
 
+use crate::columns::{Named, set};
 use crate::layout::{FEATURES, LENGTH, NUM_SAMPLES, SAMPLE_RATE};
+use crate::nodes::infer::outputs_of;
 
 /// A row's place in its piece of the input (`UInt32`).
 pub(super) const POSITION: &str = "position";
-
-pub(super) type Named = Vec<(String, ArrayRef)>;
 
 /// The input's own columns. One with a `reserved` name gets `input_` before it.
 pub(crate) fn own_columns(
@@ -37,39 +37,36 @@ pub(crate) fn own_columns(
     names.iter().zip(written.columns()).map(column).collect()
 }
 
-/// The output's columns that are known before decoding.
-pub(super) fn before_decoding(rows: &RecordBatch) -> Result<Named> {
+/// The output's columns that are known before decoding. `outputs` names those that models will add.
+pub(super) fn before_decoding(rows: &RecordBatch, outputs: &[String]) -> Result<Named> {
+    let reserved: Vec<&str> =
+        table::NAMES.into_iter().chain(outputs.iter().map(String::as_str)).collect();
     let mut columns = vec![(table::ID.into(), cast(&rows[column::ID], &DataType::Utf8)?)];
-    columns.extend(own_columns(rows, &table::NAMES)?);
+    columns.extend(own_columns(rows, &reserved)?);
     columns.push((table::TEXT.into(), cast(&rows[column::TEXT], &DataType::Utf8)?));
+    columns.retain(|(name, _)| !outputs.contains(name));
     Ok(columns)
 }
 
-/// The output's columns, from Decode's. `features` is third from last.
+pub(super) fn output_names(rows: &RecordBatch) -> Vec<String> {
+    outputs_of(rows).into_iter().map(|(name, _)| name).collect()
+}
+
+/// The output's columns, from those that reach the writer.
 pub(super) fn after_decoding(rows: &RecordBatch) -> Result<Named> {
-    let failed = is_not_null(&rows[column::ERROR])?;
-    let (frame, offsets, frames, _) = rows[FEATURES].as_list::<i32>().clone().into_parts();
-    let features = ListArray::try_new(frame, offsets, frames, Some((!failed.values()).into()))?;
     let count = |name| cast(&rows[name], &DataType::Int64);
-    let added = [
-        (table::SAMPLE_RATE, count(SAMPLE_RATE)?),
-        (table::NUM_SAMPLES, count(NUM_SAMPLES)?),
-        (table::NUM_FRAMES, nullif(&count(LENGTH)?, &failed)?),
-        (table::FEATURES, Arc::new(features)),
-        (table::ERROR, cast(&rows[column::ERROR], &DataType::Utf8)?),
-        (table::WARNING, cast(&rows[WARNING], &DataType::Utf8)?),
-    ];
-    let mut columns = before_decoding(rows)?;
-    columns.extend(added.map(|(name, array)| (name.into(), array)));
+    let mut columns = before_decoding(rows, &output_names(rows))?;
+    columns.extend(outputs_of(rows));
+    set(&mut columns, table::SAMPLE_RATE, count(SAMPLE_RATE)?);
+    set(&mut columns, table::NUM_SAMPLES, count(NUM_SAMPLES)?);
+    if let Some(features) = rows.column_by_name(FEATURES) {
+        let failed = is_not_null(&rows[column::ERROR])?;
+        let (frame, offsets, frames, _) = features.as_list::<i32>().clone().into_parts();
+        let features = ListArray::try_new(frame, offsets, frames, Some((!failed.values()).into()))?;
+        set(&mut columns, table::NUM_FRAMES, nullif(&count(LENGTH)?, &failed)?);
+        set(&mut columns, table::FEATURES, Arc::new(features));
+    }
+    set(&mut columns, table::ERROR, cast(&rows[column::ERROR], &DataType::Utf8)?);
+    set(&mut columns, table::WARNING, cast(&rows[WARNING], &DataType::Utf8)?);
     Ok(columns)
-}
-
-pub(super) fn batch(columns: Named) -> Result<RecordBatch> {
-    let nullable = columns.into_iter().map(|(name, array)| (name, array, true));
-    Ok(RecordBatch::try_from_iter_with_nullable(nullable)?)
-}
-
-pub(super) fn named(rows: &RecordBatch) -> Named {
-    let names = rows.schema_ref().fields().iter().map(|field| field.name().clone());
-    names.zip(rows.columns().iter().cloned()).collect()
 }

@@ -17,7 +17,7 @@ use pipeline_datasets::storage::is_s3;
 use super::filter::Filter;
 use super::merge::Earlier;
 use super::payload::Rows;
-use super::table::{batch, named};
+use crate::columns::{batch, named};
 use crate::error::engine;
 use crate::nodes::write::{Step, Write};
 use crate::runtime::Resources;
@@ -40,7 +40,7 @@ pub(crate) struct ShardWriter<'a> {
 }
 
 impl<'a> ShardWriter<'a> {
-    /// `decoded` is the schema of Decode's output.
+    /// `decoded` is the schema of its input.
     pub(crate) fn new(
         order: &'a Write,
         resources: &'a Resources,
@@ -53,7 +53,7 @@ impl<'a> ShardWriter<'a> {
         let mut fields = no_rows.table.schema_ref().fields().to_vec();
         if settings.has_media() {
             claim.make_media_folder(shard).map_err(engine)?;
-        } else if !settings.has_tars() {
+        } else if !settings.has_tars() && !settings.is_table_only {
             let place = no_rows.table.schema_ref().index_of(ERROR)?;
             fields.insert(place, Arc::new(features_field(settings.features.dim())));
         }

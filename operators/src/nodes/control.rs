@@ -14,11 +14,14 @@ use datafusion::physical_plan::execution_plan::EvaluationType;
 use futures::{StreamExt, TryStreamExt, stream};
 use pipeline_datasets::column;
 use pipeline_datasets::storage::is_s3;
+use pipeline_stage::ModelSpec;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::cache::CacheKey;
+use super::infer::load_here;
 use super::{BatchStream, Operator, Run, required_input};
+use crate::models::{ModelUsage, host};
 use crate::runtime::Resources;
 use crate::runtime::process::{self, ProcessStatus};
 
@@ -34,6 +37,17 @@ pub(crate) enum Command {
     },
     /// Drops the files of the input's rows from the page cache.
     Evict,
+    CountGpus,
+    /// Replies with the host's name, and its [`Gpu`](host::Gpu)s as they are now.
+    ListGpus,
+    /// Replies with [`Loaded`](super::infer::Loaded), once they are.
+    Load(Vec<ModelSpec>),
+    Unload(Vec<ModelSpec>),
+    /// Replies with a [`ModelUsage`] for each of their processes.
+    ModelUsage {
+        specs: Vec<ModelSpec>,
+        resets_peaks: bool,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -83,7 +97,7 @@ impl Operator for Command {
                 stream::iter([reply(&ProcessStatus::read(resources.threads()))]).boxed()
             }
             Self::ResetPeakMemory => {
-                process::reset_peak_memory();
+                process::reset_peak_memory(std::process::id());
                 stream::iter([reply(&())]).boxed()
             }
             Self::Hold { id } => {
@@ -98,6 +112,20 @@ impl Operator for Command {
                 };
                 stream::iter([reply(&free)]).chain(stream::once(forever)).boxed()
             }
+            Self::CountGpus => reply_when(host::gpu_count),
+            Self::ListGpus => reply_when(|| (process::host(), host::gpus())),
+            Self::Load(specs) => {
+                let specs = specs.clone();
+                stream::once(async move { reply(&load_here(&resources, &specs).await?) }).boxed()
+            }
+            Self::Unload(specs) => {
+                let specs = specs.clone();
+                reply_when(move || resources.models.unload(&specs))
+            }
+            Self::ModelUsage { specs, resets_peaks } => {
+                let usage = model_usage(resources, specs.clone(), *resets_peaks);
+                stream::once(async { reply(&usage.await?) }).boxed()
+            }
             Self::Evict => {
                 let evicted =
                     run.only_input()?.try_for_each(move |rows| evict(Arc::clone(&resources), rows));
@@ -105,6 +133,26 @@ impl Operator for Command {
             }
         })
     }
+}
+
+/// Replies with the result of work that blocks.
+fn reply_when<T: Serialize>(work: impl FnOnce() -> T + Send + 'static) -> BatchStream {
+    let task = SpawnedTask::spawn_blocking(move || reply(&work()));
+    stream::once(async { task.join().await.map_err(|error| exec_datafusion_err!("{error}"))? })
+        .boxed()
+}
+
+async fn model_usage(
+    resources: Arc<Resources>,
+    specs: Vec<ModelSpec>,
+    resets_peaks: bool,
+) -> Result<Vec<ModelUsage>> {
+    let mut all = Vec::new();
+    for (stage, spec) in specs.iter().enumerate() {
+        let replicas = resources.models.get(spec, resources.threads())?.usage(resets_peaks).await;
+        all.extend(replicas.into_iter().map(|usage| ModelUsage { stage, ..usage }));
+    }
+    Ok(all)
 }
 
 async fn evict(resources: Arc<Resources>, rows: RecordBatch) -> Result<()> {

@@ -20,6 +20,9 @@ use crate::report::metric;
 use crate::runtime::backlog::Backlog;
 use crate::runtime::window::prefetch;
 
+/// Columns that rows have if they come from a model. They are replaced.
+pub(super) const MEASURES: [&str; 2] = [SAMPLE_RATE, NUM_SAMPLES];
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Decode {
     pub(crate) layout: Layout,
@@ -45,6 +48,7 @@ impl Operator for Decode {
             features_field(self.layout.features.dim()),
         ];
         let mut fields = required_input(input)?.fields().to_vec();
+        fields.retain(|field| !MEASURES.contains(&field.name().as_str()));
         fields.extend(added.map(Arc::new));
         Ok(Arc::new(Schema::new(fields)))
     }

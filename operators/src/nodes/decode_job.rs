@@ -20,8 +20,10 @@ use parking_lot::Mutex;
 use pipeline_datasets::column;
 use pipeline_datasets::output::table::MAX_ROW_BYTES;
 
+use super::decode::MEASURES;
 use super::decode_row::{DecodeContext, RowState, Rows};
 use super::row_source::Requests;
+use crate::columns::{named, set};
 use crate::layout::{Destination, FeatureColumn, Slot};
 use crate::runtime::timing::Stopwatch;
 use crate::runtime::window::Ticket;
@@ -200,9 +202,10 @@ fn columns(
         RowState::Failed(message) => Some(message),
         _ => None,
     });
-    let mut columns = input.columns().to_vec();
-    columns[input.schema_ref().index_of(column::ERROR)?] =
-        Arc::new(LargeStringArray::from_iter(errors));
+    let mut columns = named(input);
+    set(&mut columns, column::ERROR, Arc::new(LargeStringArray::from_iter(errors)));
+    columns.retain(|(name, _)| !MEASURES.contains(&name.as_str()));
+    let mut columns: Vec<ArrayRef> = columns.into_iter().map(|(_, array)| array).collect();
     columns.extend([
         Arc::new(UInt32Array::from_iter(measures.clone().map(|row| Some(row?.sample_rate))))
             as ArrayRef,

@@ -142,6 +142,9 @@ impl<'a> Rows<'a> {
     /// Does the row's waiting for storage.
     pub(super) fn fetch(&self, row: usize) -> RowState {
         let fetched = match (self.source.error(row), self.source.stored(row)) {
+            (Some(error), _) if self.source.has_met_a_model() => {
+                return RowState::Failed(error.into());
+            }
             (Some(error), _) => return self.failure(row, error),
             (None, Some(stored)) => self.fetch_stored(row, stored),
             (None, None) => self.fetch_audio(row),

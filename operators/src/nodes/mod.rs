@@ -7,10 +7,12 @@ pub(crate) mod decode;
 mod decode_job;
 mod decode_row;
 pub(crate) mod gather;
+pub(crate) mod infer;
 pub(crate) mod info;
 pub(crate) mod piece;
 mod row_source;
 pub(crate) mod scan;
+pub(crate) mod stamp;
 pub(crate) mod write;
 
 use std::fmt;

@@ -4,7 +4,10 @@ use std::fmt::Display;
 use std::io;
 use std::sync::OnceLock;
 
-use arrow::array::{Array, AsArray, Float64Array, LargeStringArray, RecordBatch, UInt64Array};
+use arrow::array::{
+    Array, AsArray, Float64Array, LargeBinaryArray, LargeStringArray, RecordBatch, UInt64Array,
+};
+use arrow::datatypes::UInt64Type;
 use datafusion::error::Result;
 use datafusion::physical_plan::metrics::Count;
 use parking_lot::Mutex;
@@ -14,6 +17,7 @@ use pipeline_datasets::input::column::STORED;
 use pipeline_datasets::storage::{Opening, Reader, Storage, is_outage, is_s3};
 
 use super::Run;
+use super::infer::{FIRST_CHUNK_AT, GENERATED};
 
 /// A file is read whole. This is also the most that a WAV header can describe.
 const MAX_FILE_BYTES: u64 = 4 << 30;
@@ -65,7 +69,8 @@ pub(super) struct RowSource<'a> {
     counts: &'a FileCounts,
     paths: &'a LargeStringArray,
     errors: &'a LargeStringArray,
-    lines: &'a UInt64Array,
+    rows: &'a RecordBatch,
+    generated: Option<&'a LargeBinaryArray>,
     offsets: &'a Float64Array,
     durations: &'a Float64Array,
     stored: Option<[&'a UInt64Array; 5]>,
@@ -86,15 +91,17 @@ impl<'a> RowSource<'a> {
         let fields = |stored: &'a arrow::array::ArrayRef| {
             std::array::from_fn(|field| stored.as_struct().column(field).as_primitive())
         };
+        let generated = rows.column_by_name(GENERATED).map(|files| files.as_binary());
         Self {
             storage,
             counts,
             paths: rows[column::PATH].as_string(),
             errors: rows[column::ERROR].as_string(),
-            lines: rows[column::LINE].as_primitive(),
+            rows,
+            generated,
             offsets: rows[column::OFFSET].as_primitive(),
             durations: rows[column::DURATION].as_primitive(),
-            stored: rows.column_by_name(STORED).map(fields),
+            stored: rows.column_by_name(STORED).filter(|_| generated.is_none()).map(fields),
             head_bytes,
             ahead: Mutex::new(ahead),
             outage: OnceLock::new(),
@@ -106,8 +113,13 @@ impl<'a> RowSource<'a> {
         self.errors.is_valid(row).then(|| self.errors.value(row))
     }
 
+    /// Then its errors name their rows already.
+    pub(super) fn has_met_a_model(&self) -> bool {
+        self.rows.column_by_name(FIRST_CHUNK_AT).is_some()
+    }
+
     pub(super) fn is_remote(&self, row: usize) -> bool {
-        self.errors.is_null(row) && is_s3(self.paths.value(row))
+        self.errors.is_null(row) && self.generated.is_none() && is_s3(self.paths.value(row))
     }
 
     pub(super) fn is_requested_ahead(&self, row: usize) -> bool {
@@ -115,7 +127,9 @@ impl<'a> RowSource<'a> {
     }
 
     pub(super) fn span(&self, row: usize) -> Span {
-        let seconds = |column: &Float64Array| column.is_valid(row).then(|| column.value(row));
+        let seconds = |column: &Float64Array| {
+            (column.is_valid(row) && self.generated.is_none()).then(|| column.value(row))
+        };
         Span { offset: seconds(self.offsets).unwrap_or(0.0), duration: seconds(self.durations) }
     }
 
@@ -139,6 +153,9 @@ impl<'a> RowSource<'a> {
 
     /// Opens an audio file. Opening an object also starts the requests for those that follow.
     pub(super) fn open(&self, row: usize) -> io::Result<Reader> {
+        if let Some(files) = self.generated {
+            return Ok(Reader::of_bytes(files.value(row).to_vec().into()));
+        }
         let started = self.is_remote(row).then(|| {
             let mut ahead = self.ahead.lock();
             ahead.start_from(row, self);
@@ -186,9 +203,16 @@ impl<'a> RowSource<'a> {
 
     /// Counts the row as failed, and says which it is and why.
     pub(super) fn failure(&self, row: usize, cause: impl Display) -> String {
-        let line = self.lines.is_valid(row).then(|| format!("line {}: ", self.lines.value(row)));
-        let path = self.paths.is_valid(row).then(|| format!("{}: ", self.paths.value(row)));
         self.counts.failed_rows.add(1);
-        format!("{}{}{cause}", line.unwrap_or_default(), path.unwrap_or_default())
+        name_failure(self.rows, row, cause)
     }
+}
+
+/// A row's error: its line and its path, where it has them, and then the cause.
+pub(super) fn name_failure(rows: &RecordBatch, row: usize, cause: impl Display) -> String {
+    let (lines, paths) =
+        (rows[column::LINE].as_primitive::<UInt64Type>(), rows[column::PATH].as_string::<i64>());
+    let line = lines.is_valid(row).then(|| format!("line {}: ", lines.value(row)));
+    let path = paths.is_valid(row).then(|| format!("{}: ", paths.value(row)));
+    format!("{}{}{cause}", line.unwrap_or_default(), path.unwrap_or_default())
 }

@@ -17,6 +17,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use self::buffers::Pool;
 use crate::error::{Error, Result};
+use crate::models::Models;
 use crate::nodes::cache::{Cache, CacheKey};
 
 const MAX_THREADS: usize = 1024;
@@ -30,12 +31,21 @@ pub(crate) struct Resources {
     pub(crate) row_buffers: Arc<Pool<f32>>,
     pub(crate) batch_buffers: Arc<Pool<f32>>,
     pub(crate) storage: Storage,
+    pub(crate) models: Arc<Models>,
     pub(crate) caches: Mutex<HashMap<CacheKey, Arc<OnceLock<Cache>>>>,
 }
 
 impl Resources {
     /// With no `threads`, there is one for each core.
     pub(crate) fn new(threads: Option<usize>, storage: Storage) -> Result<Arc<Self>> {
+        Self::with_models(threads, storage, Arc::default())
+    }
+
+    pub(crate) fn with_models(
+        threads: Option<usize>,
+        storage: Storage,
+        models: Arc<Models>,
+    ) -> Result<Arc<Self>> {
         let threads =
             threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
         if !(1..=MAX_THREADS).contains(&threads) {
@@ -57,6 +67,7 @@ impl Resources {
             row_buffers: Pool::new(kept),
             batch_buffers: Pool::new(2 * kept),
             storage,
+            models,
             caches: Mutex::default(),
         }))
     }

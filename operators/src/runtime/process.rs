@@ -25,7 +25,7 @@ pub struct ProcessStatus {
 impl ProcessStatus {
     pub(crate) fn read(threads: usize) -> Self {
         let cpu_time = clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default();
-        Self { name: name(), threads, cpu_time, peak_memory_bytes: peak_memory() }
+        Self { name: name(), threads, cpu_time, peak_memory_bytes: peak_memory(std::process::id()) }
     }
 }
 
@@ -39,15 +39,15 @@ pub(crate) fn name() -> String {
     format!("{}/{}", host(), std::process::id())
 }
 
-fn peak_memory() -> Option<u64> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
+pub(crate) fn peak_memory(process: u32) -> Option<u64> {
+    let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;
     Some(line.trim().strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
 }
 
 /// Makes the present resident memory the peak. Where that can't be done, the old peak stands.
-pub(crate) fn reset_peak_memory() {
-    _ = fs::write("/proc/self/clear_refs", "5");
+pub(crate) fn reset_peak_memory(process: u32) {
+    _ = fs::write(format!("/proc/{process}/clear_refs"), "5");
 }
 
 /// Memory that this process could still take, within its container's limit if it has one.

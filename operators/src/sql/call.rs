@@ -9,19 +9,25 @@ use datafusion::logical_expr::{Expr, ExprSchemable};
 use pipeline_audio::{Channel, FeatureKind, Features};
 use pipeline_datasets::output::table::features_field;
 
-use super::functions::Function;
+use super::functions::{Function, Marker};
+use super::models;
+use crate::nodes::infer::Chain;
 use crate::nodes::info::AudioInfo;
+
+pub(super) const TRANSCRIPT: &str = "transcript";
 
 /// What is done to each file.
 #[derive(Debug, Clone)]
 pub(super) enum Work {
     Info,
     Decode(Features),
+    Infer(Chain),
 }
 
 impl Work {
     /// `options` are the arguments after the audio; `None` for one that is not a constant.
-    pub(super) fn of(function: Function, options: &[Option<&ScalarValue>]) -> Result<Self> {
+    pub(super) fn of(marker: &Marker, options: &[Option<&ScalarValue>]) -> Result<Self> {
+        let function = marker.function;
         let misused =
             || plan_datafusion_err!("write it as {}, with constant options", function.usage());
         let options = options.iter().map(|option| option.map(ToString::to_string));
@@ -29,6 +35,15 @@ impl Work {
         let option = |index: usize| options.get(index).map(String::as_str);
         let features = match (function, options.len()) {
             (Function::AudioInfo, 0) => return Ok(Self::Info),
+            (Function::Infer | Function::Transcribe, ..=1) => {
+                let chain = marker.catalog.get(&options.first().cloned()).ok_or_else(misused)?;
+                let transcript =
+                    models::fields(chain).find(TRANSCRIPT).map(|(_, it)| it.data_type().clone());
+                if function == Function::Transcribe && transcript != Some(DataType::Utf8) {
+                    return plan_err!("this model gives no {TRANSCRIPT}; use infer");
+                }
+                return Ok(Self::Infer(chain.clone()));
+            }
             (Function::DecodeError, 0) | (Function::Decode, ..=2) => {
                 let mut features = Features::waveform();
                 match option(0) {
@@ -63,6 +78,7 @@ impl Work {
     pub(super) fn data_type(&self) -> DataType {
         match self {
             Self::Info => DataType::Struct(AudioInfo::fields()),
+            Self::Infer(chain) => DataType::Struct(models::fields(chain)),
             Self::Decode(features) if features.kind == FeatureKind::Waveform => {
                 DataType::new_list(DataType::Float32, false)
             }
@@ -75,6 +91,9 @@ impl fmt::Display for Work {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Info => f.write_str("info"),
+            Self::Infer(chain) => f.write_str(
+                &chain.models().map(ToString::to_string).collect::<Vec<_>>().join(" then "),
+            ),
             Self::Decode(features) => features.fmt(f),
         }
     }
@@ -91,10 +110,10 @@ pub(super) struct Call {
 impl Call {
     /// `None` if `expr` is no call of ours. Calls inside one another become one.
     pub(super) fn of(expr: &Expr, schema: &DFSchema) -> Result<Option<Self>> {
-        let Some((function, [source, options @ ..])) = Function::of(expr) else { return Ok(None) };
+        let Some((marker, [source, options @ ..])) = Marker::of(expr) else { return Ok(None) };
+        let function = marker.function;
         let options: Vec<_> = options.iter().map(Expr::as_literal).collect();
-        let (work, reads_error) =
-            (Work::of(function, &options)?, function == Function::DecodeError);
+        let (work, reads_error) = (Work::of(marker, &options)?, function == Function::DecodeError);
         let call = match (Function::of(source), Self::of(source, schema)?, work) {
             (Some((Function::Decode | Function::Fbank, _)), Some(inner), _) if reads_error => {
                 Self { reads_error, ..inner }

@@ -1,5 +1,6 @@
-//! The SQL functions that open files. They are only markers, with a type and no body.
+//! The SQL functions that open files or run models. They are only markers, with a type and no body.
 
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, FieldRef};
@@ -13,6 +14,7 @@ use datafusion::logical_expr::{
 
 use super::call::Work;
 use super::clip::check_source;
+use super::models::Catalog;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Function {
@@ -20,11 +22,20 @@ pub(super) enum Function {
     Decode,
     Fbank,
     DecodeError,
+    Infer,
+    Transcribe,
 }
 
 impl Function {
-    pub(super) const ALL: [Self; 4] =
-        [Self::AudioInfo, Self::Decode, Self::Fbank, Self::DecodeError];
+    pub(super) const ALL: [Self; 6] = [
+        Self::AudioInfo,
+        Self::Decode,
+        Self::Fbank,
+        Self::DecodeError,
+        Self::Infer,
+        Self::Transcribe,
+    ];
+    pub(super) const MODELS: [Self; 2] = [Self::Infer, Self::Transcribe];
 
     pub(super) fn name(self) -> &'static str {
         match self {
@@ -32,6 +43,8 @@ impl Function {
             Self::Decode => "decode",
             Self::Fbank => "fbank",
             Self::DecodeError => "decode_error",
+            Self::Infer => "infer",
+            Self::Transcribe => "transcribe",
         }
     }
 
@@ -41,23 +54,20 @@ impl Function {
             Self::Decode => "decode(audio [, 16000 | 'native' [, 'mean' | 0]])",
             Self::Fbank => "fbank(audio | decode(…) [, 'kaldi' | 'lhotse' | 'ludwig' [, 80]])",
             Self::DecodeError => "decode_error(audio | decode(…) | fbank(…))",
+            Self::Infer => "infer(audio | text [, 'model'])",
+            Self::Transcribe => "transcribe(audio [, 'model'])",
         }
     }
 
     /// Volatile, or a call on a literal would be evaluated while planning.
-    pub(super) fn udf(self) -> ScalarUDF {
-        Marker { function: self, signature: Signature::variadic_any(Volatility::Volatile) }.into()
+    pub(super) fn udf(self, catalog: &Arc<Catalog>) -> ScalarUDF {
+        let signature = Signature::variadic_any(Volatility::Volatile);
+        Marker { function: self, signature, catalog: Arc::clone(catalog) }.into()
     }
 
     /// The function that `expr` calls, and its arguments.
     pub(super) fn of(expr: &Expr) -> Option<(Self, &[Expr])> {
-        match expr {
-            Expr::Alias(alias) => Self::of(&alias.expr),
-            Expr::ScalarFunction(call) => {
-                Some((call.func.inner().downcast_ref::<Marker>()?.function, &call.args))
-            }
-            _ => None,
-        }
+        Marker::of(expr).map(|(marker, arguments)| (marker.function, arguments))
     }
 }
 
@@ -72,10 +82,35 @@ pub(super) fn opens_files(expr: &Expr) -> bool {
     calls(expr, &Function::ALL)
 }
 
-#[derive(Debug, PartialEq, Eq, Hash)]
-struct Marker {
-    function: Function,
+#[derive(Debug)]
+pub(super) struct Marker {
+    pub(super) function: Function,
     signature: Signature,
+    pub(super) catalog: Arc<Catalog>,
+}
+
+impl Marker {
+    pub(super) fn of(expr: &Expr) -> Option<(&Self, &[Expr])> {
+        match expr {
+            Expr::Alias(alias) => Self::of(&alias.expr),
+            Expr::ScalarFunction(call) => Some((call.func.inner().downcast_ref()?, &call.args)),
+            _ => None,
+        }
+    }
+}
+
+impl PartialEq for Marker {
+    fn eq(&self, other: &Self) -> bool {
+        self.function == other.function
+    }
+}
+
+impl Eq for Marker {}
+
+impl Hash for Marker {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        self.function.hash(state);
+    }
 }
 
 impl ScalarUDFImpl for Marker {
@@ -99,9 +134,12 @@ impl ScalarUDFImpl for Marker {
             None => return plan_err!("write it as {}", self.function.usage()),
         }
         let options: Vec<Option<&ScalarValue>> = call.scalar_arguments[1..].into();
-        let work = Work::of(self.function, &options)?;
-        let kind =
-            if self.function == Function::DecodeError { DataType::Utf8 } else { work.data_type() };
+        let work = Work::of(self, &options)?;
+        let kind = if matches!(self.function, Function::DecodeError | Function::Transcribe) {
+            DataType::Utf8
+        } else {
+            work.data_type()
+        };
         Ok(Arc::new(Field::new(self.name(), kind, true)))
     }
 

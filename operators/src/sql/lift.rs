@@ -3,11 +3,12 @@
 use datafusion::common::Column;
 use datafusion::common::tree_node::{Transformed, TreeNode, TreeNodeRecursion};
 use datafusion::error::Result;
+use datafusion::functions::core::expr_ext::FieldAccessor;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{Expr, Filter, LogicalPlan, Projection};
 
-use super::call::Call;
+use super::call::{Call, TRANSCRIPT};
 use super::functions::{Function, calls, opens_files};
 use super::load::Load;
 
@@ -70,12 +71,15 @@ fn with_loaded_columns(plan: &LogicalPlan) -> Option<&LogicalPlan> {
     (!loaded.is_empty() && keeps_the_others).then_some(&**input)
 }
 
-/// Tests first what needs no file, then what needs headers, and last what needs decoding.
+/// Tests first what needs no file, then what needs headers, then decoding, and last a model.
 fn filter_in_stages(predicate: &Expr, mut input: LogicalPlan) -> Result<LogicalPlan> {
     let decodes =
         |part: &Expr| calls(part, &[Function::Decode, Function::Fbank, Function::DecodeError]);
-    let cost = |part: &Expr| usize::from(opens_files(part)) + usize::from(decodes(part));
-    for stage in 0..3 {
+    let cost = |part: &Expr| match calls(part, &Function::MODELS) {
+        true => 3,
+        false => usize::from(opens_files(part)) + usize::from(decodes(part)),
+    };
+    for stage in 0..4 {
         let parts = split_conjunction(predicate).into_iter().filter(|part| cost(part) == stage);
         if let Some(condition) = conjunction(parts.cloned()) {
             let condition = load_calls(condition, &mut input)?;
@@ -98,8 +102,12 @@ fn load_calls(expr: Expr, input: &mut LogicalPlan) -> Result<Expr> {
         if !input.schema().has_column_with_unqualified_name(&value) {
             *input = Load::plan(work, source, std::mem::take(input))?;
         }
-        let column = Column::new_unqualified(if reads_error { error } else { value });
-        Ok(Transformed::new(Expr::Column(column), true, TreeNodeRecursion::Jump))
+        let mut read =
+            Expr::Column(Column::new_unqualified(if reads_error { error } else { value }));
+        if matches!(Function::of(&expr), Some((Function::Transcribe, _))) {
+            read = read.field(TRANSCRIPT);
+        }
+        Ok(Transformed::new(read, true, TreeNodeRecursion::Jump))
     };
     Ok(expr.transform_down(replace)?.data)
 }

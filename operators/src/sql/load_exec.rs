@@ -18,11 +18,12 @@ use parking_lot::Mutex;
 use pipeline_datasets::column;
 
 use super::call::Work;
-use super::clip;
 use super::load::LoadPlanner;
+use super::{clip, models};
 use crate::fleet::{Fleet, Lane};
 use crate::layout::FEATURES;
 use crate::nodes::decode::Decode;
+use crate::nodes::infer::Infer;
 use crate::nodes::info::AudioInfo;
 use crate::nodes::piece::slices;
 use crate::nodes::{BatchStream, Node, Operator, Run, required_input};
@@ -43,7 +44,11 @@ impl Operator for LoadColumns {
     const ADDS_COLUMNS: bool = true;
 
     fn name(&self) -> &'static str {
-        if matches!(self.work, Work::Info) { AudioInfo::NAME } else { Decode::NAME }
+        match self.work {
+            Work::Info => AudioInfo::NAME,
+            Work::Decode(_) => Decode::NAME,
+            Work::Infer(_) => Infer::NAME,
+        }
     }
 
     fn schema(&self, input: Option<SchemaRef>) -> Result<SchemaRef> {
@@ -58,21 +63,26 @@ impl Operator for LoadColumns {
     fn execute(self: Arc<Self>, mut run: Run) -> Result<BatchStream> {
         // The input's batches wait here for their results, which may come in parts.
         let waiting = Arc::new(Mutex::new(VecDeque::new()));
-        let (schema, sent, source) =
-            (Arc::clone(&run.schema), Arc::clone(&waiting), Arc::clone(&self.source));
+        let (schema, sent, node) =
+            (Arc::clone(&run.schema), Arc::clone(&waiting), Arc::clone(&self));
         let batches = run
             .only_input()?
             .map_ok(|rows| stream::iter(slices(rows, BATCH_ROWS).map(Ok)))
             .try_flatten();
         let clips = batches.map(move |rows: Result<RecordBatch>| {
             let rows = rows?;
-            let clips = clip::rows(&source.evaluate(&rows)?.into_array(rows.num_rows())?);
+            let source = node.source.evaluate(&rows)?.into_array(rows.num_rows())?;
+            let clips = match &node.work {
+                Work::Infer(chain) => models::rows(chain, &source),
+                _ => clip::rows(&source),
+            };
             sent.lock().push_back(rows);
             clips
         });
         let clips = Box::pin(RecordBatchStreamAdapter::new(clip::schema(), clips));
         let results = match (&self.place.fleet, &self.work) {
             (Some(fleet), _) => Arc::clone(&self).on_workers(fleet.clone(), clips.boxed(), run),
+            (None, Work::Infer(_)) => return internal_err!("models run only on a fleet"),
             (None, Work::Info) => run.nest(AudioInfo, clips)?,
             (None, Work::Decode(features)) => run.nest(Decode::for_table(features, None), clips)?,
         };
@@ -118,6 +128,7 @@ impl LoadColumns {
         lane: Arc<Lane>,
     ) -> Result<(String, Vec<RecordBatch>)> {
         let stages = |scan| match &self.work {
+            Work::Infer(chain) => chain.plan(scan, false, Some(lane.prefetch_bytes())),
             Work::Info => Node::<AudioInfo>::plan(AudioInfo, Some(scan)),
             Work::Decode(features) => Node::<Decode>::plan(
                 Decode::for_table(features, Some(lane.prefetch_bytes())),
@@ -134,8 +145,11 @@ impl LoadColumns {
 
     /// The results, null where they failed, and the errors.
     fn columns(&self, results: &RecordBatch) -> Result<[ArrayRef; 2]> {
-        let (values, errors): (ArrayRef, ArrayRef) = match self.added[0].data_type() {
-            DataType::List(item) => {
+        let (values, errors): (ArrayRef, ArrayRef) = match (&self.work, self.added[0].data_type()) {
+            (Work::Infer(chain), _) => {
+                (models::results(chain, results)?, cast(&results[column::ERROR], &DataType::Utf8)?)
+            }
+            (_, DataType::List(item)) => {
                 let errors = cast(&results[column::ERROR], &DataType::Utf8)?;
                 let (_, offsets, mut items, _) =
                     results[FEATURES].as_list::<i32>().clone().into_parts();
@@ -164,6 +178,10 @@ impl LoadColumns {
 impl fmt::Display for LoadColumns {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "[{}] of {}", self.work, self.source)?;
-        self.place.fleet.as_ref().map_or(Ok(()), |_| f.write_str(", on workers"))
+        self.place
+            .fleet
+            .as_ref()
+            .filter(|fleet| !fleet.is_local())
+            .map_or(Ok(()), |_| f.write_str(", on workers"))
     }
 }

@@ -14,6 +14,7 @@ mod lift;
 mod load;
 mod load_exec;
 mod manifest;
+mod models;
 mod session;
 
 use std::pin::Pin;
@@ -29,12 +30,14 @@ use datafusion::prelude::SessionContext;
 use datafusion::sql::parser::DFParser;
 use futures::{Stream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
+use pipeline_stage::ModelSpec;
 
 use self::copy::TemporaryTarget;
+use self::load::LoadPlanner;
 use crate::error::{Error, Result};
-use crate::fleet::Workers;
+use crate::fleet::{Fleet, Notices, Workers};
 
-/// The rows that a query could not decode. Their values are null.
+/// The rows that a query could not decode, or that a model failed on. Their values are null.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Failures {
@@ -81,11 +84,36 @@ pub async fn query(
     workers: &Workers,
     on_notice: impl Fn(String) + Send + Sync + 'static,
 ) -> Result<Results> {
+    query_with_models(sql, workers, &[], 0, on_notice).await
+}
+
+/// [`query`], where `infer` and `transcribe` run `models` unless a call names its own. That one
+/// then takes the first one's settings. `seed` is as in a [`Job`](crate::Job).
+///
+/// # Errors
+/// Also if a model can't be loaded.
+pub async fn query_with_models(
+    sql: &str,
+    workers: &Workers,
+    models: &[ModelSpec],
+    seed: u64,
+    on_notice: impl Fn(String) + Send + Sync + 'static,
+) -> Result<Results> {
     let mut statements = DFParser::parse_sql(sql).map_err(Error::from_engine)?;
     statements.iter_mut().for_each(dots::allow_fields_of_calls);
+    let mut names = Vec::new();
+    statements.iter().for_each(|statement| models::find_names(statement, &mut names));
     let last = statements.pop_back().ok_or_else(|| Error::Settings("the query is empty".into()))?;
-    let failures = Arc::default();
-    let session = session::new(sql, workers, Arc::new(on_notice), Arc::clone(&failures)).await?;
+    let (failures, notices): (_, Notices) = (Arc::default(), Arc::new(on_notice));
+    let (mut fleet, mut catalog) = (None, models::Catalog::new());
+    if !names.is_empty() || !matches!(workers, Workers::Threads(_)) {
+        let started = fleet.insert(Fleet::start(workers, false, Arc::clone(&notices)).await?);
+        catalog = models::load(names, models, seed, started, &notices).await?;
+    }
+    let threads =
+        if let (Workers::Threads(threads), None) = (workers, &fleet) { *threads } else { Some(1) };
+    let planner = LoadPlanner { fleet, failures: Arc::clone(&failures) };
+    let session = session::new(sql, threads, planner, catalog, notices)?;
     let start = async |statement| {
         let plan = session.state().statement_to_plan(statement).await?;
         let mut plan = plan.transform_up(barrier::raise)?.data;

@@ -13,7 +13,7 @@ use datafusion::logical_expr::LogicalPlan;
 use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::{SessionConfig, SessionContext};
 use object_store::ObjectStore;
-use parking_lot::Mutex;
+
 use pipeline_datasets::storage::Storage;
 use url::Url;
 
@@ -21,22 +21,21 @@ use super::functions::Function;
 use super::load::LoadPlanner;
 use super::load_exec::BATCH_ROWS;
 use super::manifest::ReadManifest;
-use super::{Failures, barrier, clip, hoist, lift};
+use super::models::Catalog;
+use super::{barrier, clip, hoist, lift};
 use crate::error::{Error, Result};
-use crate::fleet::{Fleet, Notices, Workers};
+use crate::fleet::Notices;
 use crate::nodes::Plan;
 use crate::runtime::Resources;
+use crate::wer;
 
-pub(super) async fn new(
+pub(super) fn new(
     sql: &str,
-    workers: &Workers,
+    threads: Option<usize>,
+    planner: LoadPlanner,
+    catalog: Catalog,
     notices: Notices,
-    failures: Arc<Mutex<Failures>>,
 ) -> Result<SessionContext> {
-    let (threads, fleet) = match workers {
-        Workers::Threads(threads) => (*threads, None),
-        _ => (Some(1), Some(Fleet::start(workers, false, Arc::clone(&notices)).await?)),
-    };
     let storage = Storage::default();
     let mut config = SessionConfig::new()
         .with_extension(Resources::new(threads, storage.clone())?)
@@ -54,10 +53,12 @@ pub(super) async fn new(
         .with_config(config)
         .with_runtime_env(runtime.map_err(Error::from_engine)?)
         .with_default_features()
-        .with_query_planner(Arc::new(Planner(Arc::new(LoadPlanner { fleet, failures }))))
+        .with_query_planner(Arc::new(Planner(Arc::new(planner))))
         .build();
     let session = SessionContext::new_with_state(state).enable_url_table();
-    Function::ALL.into_iter().for_each(|function| session.register_udf(function.udf()));
+    let catalog = Arc::new(catalog);
+    Function::ALL.into_iter().for_each(|function| session.register_udf(function.udf(&catalog)));
+    session.register_udf(wer::udf());
     session.register_udf(clip::udf());
     session.register_udtf("read_manifest", Arc::new(ReadManifest { storage, notices }));
     Ok(session)

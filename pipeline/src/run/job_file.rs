@@ -5,7 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use clap::parser::ValueSource;
-use clap::{Arg, Args, Command, FromArgMatches};
+use clap::{Arg, ArgAction, Args, Command, FromArgMatches};
 use toml::{Table, Value};
 
 use super::Arguments;
@@ -33,7 +33,12 @@ pub(super) fn arguments(path: &Path) -> Result<Arguments> {
             if typed.value_source(id) == Some(ValueSource::CommandLine) {
                 let values: Vec<_> = typed.get_raw(id).into_iter().flatten().collect();
                 keys.push(key_of(argument));
-                words.push(flag(argument, values.join(",".as_ref())));
+                match is_repeated(argument) {
+                    true => {
+                        words.extend(values.into_iter().map(|value| flag(argument, value.into())))
+                    }
+                    false => words.push(flag(argument, values.join(",".as_ref()))),
+                }
             }
         }
         for (key, value) in text.trim_start_matches('\u{feff}').parse::<Table>()? {
@@ -50,6 +55,15 @@ pub(super) fn arguments(path: &Path) -> Result<Arguments> {
                 (false, Value::Boolean(false)) => continue,
                 (false, Value::Boolean(true)) => String::new(),
                 (false, _) => bail!("{key} must be true or false"),
+                (true, _) if is_repeated(argument) => {
+                    for text in repeats(&value)
+                        .with_context(|| format!("{key} must be text, or a list of texts"))?
+                    {
+                        let text = if name == "model" { model_beside(path, text) } else { text };
+                        words.push(flag(argument, text.into()));
+                    }
+                    continue;
+                }
                 (true, Value::Array(_)) if argument.get_value_delimiter().is_none() => {
                     bail!("{key} takes one value, not a list")
                 }
@@ -79,6 +93,34 @@ pub(super) fn arguments(path: &Path) -> Result<Arguments> {
         Ok(Arguments::from_arg_matches(&matches)?)
     };
     read().with_context(|| path.display().to_string())
+}
+
+fn is_repeated(argument: &Arg) -> bool {
+    matches!(argument.get_action(), ArgAction::Append) && argument.get_value_delimiter().is_none()
+}
+
+/// A list gives the flag once for each item, and a table once for each `key=value`.
+fn repeats(value: &Value) -> Option<Vec<String>> {
+    let pair = |(key, value): (&String, &Value)| {
+        Some(format!("{key}={}", text_of(value).or(value.as_bool().map(|it| it.to_string()))?))
+    };
+    match value {
+        Value::Array(items) => items.iter().map(text_of).collect(),
+        Value::Table(table) => table.iter().map(pair).collect(),
+        _ => Some(vec![text_of(value)?]),
+    }
+}
+
+/// A model's folder or Python file is sought beside the job's file first.
+fn model_beside(job: &Path, name: String) -> String {
+    let beside = |relative: &str| job.with_file_name("").join(relative);
+    match name.strip_prefix("python:").and_then(|rest| rest.rsplit_once(':')) {
+        Some((file, class)) if file.ends_with(".py") => {
+            format!("python:{}:{class}", beside(file).display())
+        }
+        None if beside(&name).is_dir() => beside(&name).display().to_string(),
+        _ => name,
+    }
 }
 
 /// One word, so that a value which looks like a flag stays a value.

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use pipeline_operators::{AudioFormat, ErrorLimit, Format, Job};
 
@@ -15,6 +15,7 @@ use self::display::Display;
 use crate::features::FeatureFlags;
 use crate::flags::{ColumnFlags, PlacementFlags, count_up_to};
 use crate::interrupt::until_stopped;
+use crate::models::{ModelFlags, ModelPlacementFlags};
 use crate::{print, say};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -33,7 +34,7 @@ enum AudioFormatName {
     Flac24,
 }
 
-/// Decode a dataset and write it as shards; run it again to resume
+/// Decode a dataset, or run models over it, and write it as shards; run it again to resume
 #[derive(Args)]
 #[command(
     override_usage = "pipeline run [OPTIONS] <INPUT> --output <DIR>\n       pipeline run [OPTIONS] <JOB.toml>"
@@ -44,9 +45,10 @@ Examples:
   pipeline run train.csv --output features
   pipeline run clips/ --output tars --format webdataset --where 'duration BETWEEN 1 AND 30'
   pipeline run s3://speech/train.jsonl --output s3://speech/fbank --cluster a:50051,b:50051
+  pipeline run train.csv --output checked --model openai/whisper-small --where 'wer(text, transcript) < 0.3'
   pipeline run job.toml --retry-errors")]
 pub(crate) struct Arguments {
-    /// A folder of audio, a CSV, TSV or JSONL manifest, an earlier job's output, or a .toml job
+    /// A folder of audio, a CSV, TSV or JSONL manifest, prompts, an earlier job's output, or a .toml job
     input: PathBuf,
     /// The folder, or s3:// prefix, to write
     #[arg(long, short, value_name = "DIR")]
@@ -72,9 +74,9 @@ pub(crate) struct Arguments {
     /// Input rows in each shard [default: from 64 to 1024, by the input's size]
     #[arg(long, value_name = "N", value_parser = count_up_to(1 << 20))]
     shard_rows: Option<usize>,
-    /// Rows decoded together; it doesn't change the result
-    #[arg(long, value_name = "N", default_value_t = 32, value_parser = count_up_to(1 << 20))]
-    batch_size: usize,
+    /// Rows decoded together, or the most in a model's batch [default: 32, or the model's]
+    #[arg(long, value_name = "N", value_parser = count_up_to(1 << 20))]
+    batch_size: Option<usize>,
     /// Print the summary as one JSON record
     #[arg(long)]
     json: bool,
@@ -83,6 +85,10 @@ pub(crate) struct Arguments {
     columns: ColumnFlags,
     #[command(flatten)]
     features: FeatureFlags,
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    model_placement: ModelPlacementFlags,
     #[command(flatten)]
     placement: PlacementFlags,
 }
@@ -105,11 +111,21 @@ impl Arguments {
         });
         let writes_audio =
             job.audio_format.is_some() || matches!(job.format, Format::Nemo | Format::Lhotse);
-        job.features = self.features.for_job(writes_audio)?;
+        if self.model.names_a_model() {
+            job.models = self.model_placement.place(self.model.specs_or(""), self.batch_size);
+            (job.seed, job.model_channel) = (self.model.seed(), self.features.channel());
+            job.features = self.features.for_model_job(writes_audio)?;
+        } else {
+            ensure!(
+                !self.model.are_given() && !self.model_placement.are_given(),
+                "the model's flags need a --model"
+            );
+            job.features = self.features.for_job(writes_audio)?;
+            job.batch_size = self.batch_size.unwrap_or(job.batch_size);
+        }
         job.columns = self.columns.columns();
         job.filter = self.filter;
         job.shard_rows = self.shard_rows;
-        job.batch_size = self.batch_size;
         job.max_errors = self.max_errors;
         job.retry_errors = self.retry_errors;
         job.overwrite = self.overwrite;

@@ -9,11 +9,12 @@ use anyhow::{Result, anyhow};
 use clap::Args;
 use futures::TryStreamExt;
 use pipeline_bench::units::{count, counted, printable};
-use pipeline_operators::{Failures, Workers};
+use pipeline_operators::{Failures, ModelSpec, Workers};
 
 use self::output::{Format, Printer};
-use crate::flags::PlacementFlags;
+use crate::flags::{PlacementFlags, count_up_to};
 use crate::interrupt::until_stopped;
+use crate::models::{MAX_BATCH, ModelFlags, ModelPlacementFlags};
 use crate::say;
 
 /// Parts of DataFusion's messages, and what to do about them.
@@ -32,7 +33,8 @@ const HINTS: [(&str, &str); 4] = [
 #[command(after_help = "\
 Tables:    read_manifest('INPUT'), and Parquet, CSV or JSON files by name: FROM 'out/*.parquet'
 Functions: audio_info(audio), decode(audio [, rate [, channel]]), fbank(audio [, preset [, bands]]),
-           decode_error(audio), clip(path [, offset [, duration]])
+           decode_error(audio), clip(path [, offset [, duration]]), wer(reference, hypothesis),
+           transcribe(audio [, 'model']), infer(audio | text [, 'model'])
 
 Examples:
   pipeline sql \"SELECT sum(audio_info(audio).duration) / 3600 AS hours FROM read_manifest('clips/')\"
@@ -47,6 +49,13 @@ pub(crate) struct Arguments {
     /// The same as --format json: one record, with the rows in `results`
     #[arg(long, conflicts_with = "format")]
     json: bool,
+    /// The most rows in a model's batch [default: the model's]
+    #[arg(long, value_name = "N", value_parser = count_up_to(MAX_BATCH), help_heading = "Model")]
+    batch_size: Option<usize>,
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    model_placement: ModelPlacementFlags,
     #[command(flatten)]
     placement: PlacementFlags,
 }
@@ -56,9 +65,16 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
     let query =
         if arguments.query == "-" { io::read_to_string(io::stdin())? } else { arguments.query };
     let (workers, cores) = (arguments.placement.workers()?, std::thread::available_parallelism()?);
+    let models =
+        arguments.model_placement.place(arguments.model.specs_or("whisper"), arguments.batch_size);
     let failures = match until_stopped(
         cores.get(),
-        print_rows(query.trim_start_matches('\u{feff}'), &workers, format),
+        print_rows(
+            query.trim_start_matches('\u{feff}'),
+            &workers,
+            (&models, arguments.model.seed()),
+            format,
+        ),
     ) {
         Ok(Ok(failures)) => failures,
         Ok(Err(code)) => return Ok(code),
@@ -80,15 +96,24 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         say(&format!("warning: {} failed, and gave null:", counted(failures.count, "read")));
         failures.first.iter().for_each(|failure| say(&format!("  {}", printable(failure))));
         if let more @ 1.. = failures.count - failures.first.len() as u64 {
-            say(&format!("  and {} more; decode_error(audio) gives each row's", count(more)));
+            say(&format!(
+                "  and {} more; decode_error(audio) or infer(…).error gives each row's",
+                count(more)
+            ));
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-async fn print_rows(query: &str, workers: &Workers, format: Format) -> Result<Failures> {
+async fn print_rows(
+    query: &str,
+    workers: &Workers,
+    (models, seed): (&[ModelSpec], u64),
+    format: Format,
+) -> Result<Failures> {
     let warn = |notice: String| say(&format!("warning: {}", printable(&notice)));
-    let mut results = pipeline_operators::query(query, workers, warn).await?;
+    let mut results =
+        pipeline_operators::query_with_models(query, workers, models, seed, warn).await?;
     let mut printer = Printer::new(format, results.schema(), BufWriter::new(io::stdout()));
     while let Some(rows) = results.try_next().await? {
         printer.print(&rows)?;

@@ -1,10 +1,12 @@
 //! `pipeline bench`.
 
+mod placement;
+
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{ArgGroup, Args};
+use clap::{ArgGroup, Args, Subcommand};
 use pipeline_bench::lazy::{self, Mode, Options};
 
 use crate::features::FeatureFlags;
@@ -12,11 +14,14 @@ use crate::flags::{ClusterFlags, ColumnFlags, count_up_to, token};
 use crate::interrupt::until_stopped;
 use crate::say;
 
-/// Measure lazy decode beside eager decode, locally and on workers
+/// Measure lazy decode beside eager decode, or a model under each placement
 #[derive(Args)]
 #[command(group = ArgGroup::new("which").args(["lazy", "eager", "modes"]).required(true).multiple(true))]
 #[command(
-    override_usage = "pipeline bench --lazy [OPTIONS] [INPUT]",
+    override_usage = "pipeline bench --lazy [OPTIONS] [INPUT]\n       pipeline bench placement [OPTIONS] <INPUT>",
+    args_conflicts_with_subcommands = true,
+    subcommand_negates_reqs = true,
+    disable_help_subcommand = true,
     allow_negative_numbers = true
 )]
 #[command(after_help = "\
@@ -25,6 +30,8 @@ Examples:
   pipeline bench --lazy clips/ --features lhotse --shuffle
   pipeline bench --lazy train.csv --n-samples 2000 --threads 1,2,4 --modes lazy_local --json")]
 pub(crate) struct Arguments {
+    #[command(subcommand)]
+    named: Option<Named>,
     /// A folder of audio, a CSV, TSV or JSONL manifest, or a job's output [default: generated clips]
     input: Option<PathBuf>,
     /// Run the lazy modes beside their eager baselines
@@ -90,6 +97,11 @@ pub(crate) struct Arguments {
     features: FeatureFlags,
 }
 
+#[derive(Subcommand)]
+enum Named {
+    Placement(placement::Arguments),
+}
+
 impl Arguments {
     fn options(self) -> Result<Options> {
         let mut options = Options::new(self.features.for_benchmark(self.input.is_some())?);
@@ -131,22 +143,26 @@ impl Arguments {
 }
 
 pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
+    if let Some(Named::Placement(arguments)) = arguments.named {
+        return placement::run(arguments);
+    }
     let (json, options, program) = (arguments.json, arguments.options()?, std::env::current_exe()?);
     let record = match until_stopped(1, lazy::run(&program, options))? {
         Ok(record) => record,
         Err(code) => return Ok(code),
     };
-    if json {
-        let problems = lazy::problems(&record);
-        if !problems.is_empty() {
-            say(&problems);
-        }
-        crate::print(&serde_json::to_string(&record)?)?;
-    } else {
-        say("");
-        crate::print(&lazy::render(&record))?;
+    let shown = if json { serde_json::to_string(&record)? } else { lazy::render(&record) };
+    show(&shown, json.then(|| lazy::problems(&record)), record.succeeded())
+}
+
+/// A table has its problems in it. Those of JSON go beside it, to standard error.
+fn show(record: &str, problems: Option<String>, succeeded: bool) -> Result<ExitCode> {
+    match problems {
+        Some(problems) if problems.is_empty() => {}
+        problems => say(&problems.unwrap_or_default()),
     }
-    Ok(if record.succeeded() { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    crate::print(record)?;
+    Ok(if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn parse_size(text: &str) -> Result<u64, &'static str> {

@@ -1,0 +1,156 @@
+"""Our Whisper beside transformers', in one run. docs/performance.md describes both parts."""
+
+import argparse
+import json
+import multiprocessing
+import os
+import statistics
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+TINY = "openai/whisper-tiny"
+TOKENS = 32
+TRIALS = 3
+CPU_CLIPS = 32
+# Start of transcript, English, transcribe, no timestamps.
+PROMPT = [50258, 50259, 50359, 50363]
+
+loaded: dict[str, Any] = {}
+
+
+def ours(program: Path, clips: Path, *flags: object) -> list[dict[str, Any]]:
+    command = [program, "bench", "placement", clips, "--language", "en", "--json", *flags]
+    output = subprocess.run([str(word) for word in command], stdout=subprocess.PIPE, check=True)
+    results: list[dict[str, Any]] = json.loads(output.stdout)["results"]
+    return results
+
+
+def generate(model: Any, features: Any, **settings: Any) -> Any:
+    """The plain decode loop, without the long-form one that Whisper's own generate puts around it."""
+    prompt = torch.tensor([PROMPT] * len(features), device=features.device)
+    with torch.inference_mode():
+        return transformers.GenerationMixin.generate(
+            model, input_features=features, decoder_input_ids=prompt, **settings
+        )
+
+
+def peer_on_gpu(batch_size: int, compiles: bool) -> float:
+    """Clips a second, with whisper-small's size, random fp16 weights and features on the GPU."""
+    sizes = {"layers": 12, "attention_heads": 12, "ffn_dim": 3072}
+    sizes = {f"{part}_{name}": n for part in ("encoder", "decoder") for name, n in sizes.items()}
+    with torch.device("cuda"):
+        config = transformers.WhisperConfig(d_model=768, **sizes)
+        model = transformers.WhisperForConditionalGeneration(config).half().eval()
+    features = torch.randn(batch_size, 80, 3000, device="cuda", dtype=torch.half)
+    settings: dict[str, Any] = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
+    if compiles:
+        settings["cache_implementation"] = "static"
+    seconds = []
+    for _ in range(2 + TRIALS):
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        tokens = generate(model, features, **settings).cpu()
+        seconds.append(time.perf_counter() - start)
+        assert tokens.shape == (batch_size, len(PROMPT) + TOKENS)
+    return batch_size / statistics.median(seconds[2:])
+
+
+def on_gpu(program: Path, clips: Path, compiles: bool) -> None:
+    print(f"{torch.cuda.get_device_name()}; whisper-small, random weights, {TOKENS} tokens")
+    peer = {}
+    for size in (1, 64, 256, 512, 1024):
+        try:
+            peer[size] = peer_on_gpu(size, compiles=False)
+            print(f"transformers, batch {size}: {peer[size]:.1f} clips/s")
+        except torch.OutOfMemoryError:
+            print(f"transformers, batch {size}: out of memory")
+        torch.cuda.empty_cache()
+    flags = ["--model", "whisper-small", "--weights", "random", "--forced-length", TOKENS]
+    flags += ["--modes", "model_only,lazy_local,eager_local"]
+    for size, theirs in ((1, peer[1]), (256, max(peer.values()))):
+        rates = {
+            result["mode"]: result["samples_per_s"]
+            for result in ours(program, clips, *flags, "--batch-size", size)
+        }
+        for mode, rate in rates.items():
+            shares = f"{rate / theirs:.2f} of theirs, {rate / rates['model_only']:.3f} of model_only"
+            print(f"pipeline, batch {size}, {mode}: {rate:.1f} clips/s; {shares}")
+    for size in (1, 256) if compiles else ():
+        print(f"transformers compiled, batch {size}: {peer_on_gpu(size, True):.1f} clips/s")
+        torch.compiler.reset()
+        torch.cuda.empty_cache()
+
+
+def load_peer(threads: int) -> None:
+    torch.set_num_threads(threads)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    loaded["processor"] = transformers.WhisperProcessor.from_pretrained(TINY)
+    loaded["model"] = transformers.WhisperForConditionalGeneration.from_pretrained(TINY)
+
+
+def transcribe(paths: list[Path]) -> list[str]:
+    import soundfile
+
+    processor, clips = loaded["processor"], [soundfile.read(it, dtype="float32")[0] for it in paths]
+    features = processor(clips, sampling_rate=16_000, return_tensors="pt").input_features
+    tokens = generate(loaded["model"], features)
+    return list(processor.batch_decode(tokens, skip_special_tokens=True))
+
+
+def peer_on_cpu(paths: list[Path], processes: int, batch_size: int, trials: int) -> float:
+    batches = [paths[start : start + batch_size] for start in range(0, len(paths), batch_size)]
+    threads, seconds = max(1, len(os.sched_getaffinity(0)) // processes), []
+    with multiprocessing.get_context("spawn").Pool(processes, load_peer, (threads,)) as pool:
+        pool.map(transcribe, batches[:1] * processes, chunksize=1)
+        for _ in range(trials):
+            start = time.perf_counter()
+            pool.map(transcribe, batches, chunksize=1)
+            seconds.append(time.perf_counter() - start)
+    return len(paths) / statistics.median(seconds)
+
+
+def on_cpu(program: Path, clips: Path) -> None:
+    print(f"whisper-tiny, real weights, f32, {CPU_CLIPS} FLAC files to text")
+    paths, tried = sorted(clips.glob("*.flac"))[:CPU_CLIPS], {}
+    for processes in sorted({1, min(len(os.sched_getaffinity(0)), 8)}):
+        for size in (1, 4, 16):
+            tried[processes, size] = rate = peer_on_cpu(paths, processes, size, trials=1)
+            print(f"transformers, {processes} processes, batch {size}: {rate:.2f} clips/s")
+    best, ratios = max(tried, key=lambda settings: tried[settings]), []
+    flags = ["--model", TINY, "--device", "cpu", "--modes", "lazy_local", "--trials", 1]
+    for _ in range(TRIALS):
+        theirs = peer_on_cpu(paths, *best, trials=1)
+        rate = ours(program, clips, *flags, "--n-samples", CPU_CLIPS)[0]["samples_per_s"]
+        ratios.append(rate / theirs)
+        print(f"pipeline {rate:.2f} clips/s, transformers' best {theirs:.2f}")
+    print(f"median ratio {statistics.median(ratios):.2f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--build", type=Path, required=True, help="the folder with `pipeline`")
+    parser.add_argument("--cache", type=Path, required=True, help="where the corpus is kept")
+    parser.add_argument("--clips", type=Path, help="a folder of 16 kHz FLAC files to use instead")
+    parser.add_argument("--device", choices=["cpu", "cuda"])
+    parser.add_argument("--compile", action="store_true", help="also compile transformers' model")
+    arguments = parser.parse_args()
+    if not arguments.clips:
+        from make_corpus import make_corpus
+
+        make_corpus(arguments.cache / "corpus-400", 400)
+    clips = arguments.clips or arguments.cache / "corpus-400/flac"
+    transformers.logging.set_verbosity_error()
+    if arguments.device == "cuda" or not arguments.device and torch.cuda.is_available():
+        on_gpu(arguments.build / "pipeline", clips, arguments.compile)
+    else:
+        on_cpu(arguments.build / "pipeline", clips)
+
+
+if __name__ == "__main__":
+    main()

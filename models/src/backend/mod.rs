@@ -1,0 +1,94 @@
+//! The device and the precision that a model computes in.
+
+pub(crate) mod cuda;
+mod frozen;
+
+use anyhow::{Result, bail};
+use pipeline_stage::Precision;
+use tch::kind::Element;
+use tch::{Cuda, Device, Kind, Tensor};
+
+use self::cuda::Gpu;
+pub(crate) use self::frozen::Frozen;
+
+/// The first with asynchronous copies into shared memory, and with bf16.
+const AMPERE: i32 = 80;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Backend {
+    pub(crate) gpu: Option<Gpu>,
+    pub(crate) kind: Kind,
+}
+
+impl Backend {
+    pub(crate) const CPU: Self = Self { gpu: None, kind: Kind::Float };
+
+    /// `on_gpu` is the model's own choice of half precision.
+    pub(crate) fn new(
+        device: pipeline_stage::Device,
+        precision: Option<Precision>,
+        on_gpu: Precision,
+    ) -> Result<Self> {
+        let gpu = match device {
+            pipeline_stage::Device::Cuda(index) => {
+                let (index, count) = (index.unwrap_or(0), Cuda::device_count() as usize);
+                if index >= count {
+                    bail!(
+                        "there is no cuda:{index}, since libtorch sees {count} GPUs; try `pipeline doctor`, or --device cpu"
+                    );
+                }
+                Some(Gpu::describe(index))
+            }
+            _ => None,
+        };
+        let kind = match precision.or(gpu.map(|_| on_gpu)) {
+            Some(Precision::F16) => Kind::Half,
+            Some(Precision::Bf16) => Kind::BFloat16,
+            _ => Kind::Float,
+        };
+        Ok(Self { gpu, kind })
+    }
+
+    pub(crate) fn device(self) -> Device {
+        self.gpu.map_or(Device::Cpu, |gpu| Device::Cuda(gpu.index as usize))
+    }
+
+    pub(crate) fn precision(self) -> Precision {
+        match self.kind {
+            Kind::Half => Precision::F16,
+            Kind::BFloat16 => Precision::Bf16,
+            _ => Precision::F32,
+        }
+    }
+
+    /// The GPU, if our own kernels can run on it in this precision.
+    pub(crate) fn fused(self) -> Option<Gpu> {
+        self.gpu.filter(|gpu| gpu.capability >= AMPERE && self.kind != Kind::Float)
+    }
+
+    pub(crate) fn zeros(self, shape: &[i64]) -> Tensor {
+        Tensor::zeros(shape, (self.kind, self.device()))
+    }
+
+    pub(crate) fn empty(self, shape: &[i64]) -> Tensor {
+        Tensor::empty(shape, (self.kind, self.device()))
+    }
+
+    /// Queues a copy to the device, and doesn't wait for the work that is ahead of it.
+    pub(crate) fn upload(self, tensor: &Tensor) -> Tensor {
+        let device = self.device();
+        if tensor.device() == device {
+            return tensor.shallow_clone();
+        }
+        tensor.internal_pin_memory(device).to_device_(device, tensor.kind(), true, false)
+    }
+
+    pub(crate) fn upload_slice<T: Element>(self, values: &[T]) -> Tensor {
+        self.upload(&Tensor::from_slice(values))
+    }
+
+    /// Waits for all of this process's work on the device.
+    pub(crate) fn synchronize(self) {
+        self.gpu.inspect(|gpu| Cuda::synchronize(gpu.index.into()));
+    }
+}

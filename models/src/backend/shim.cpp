@@ -1,0 +1,95 @@
+// What tch lacks of CUDA. Each function returns null, or an error that lasts until the next call.
+#include <cstddef>
+#include <cstdint>
+#include <stdexcept>
+#include <string>
+
+#ifdef WITH_CUDA
+#include <ATen/cuda/CUDAGraph.h>
+#include <c10/cuda/CUDACachingAllocator.h>
+#include <c10/cuda/CUDAGuard.h>
+#include <nvrtc.h>
+
+template <class Work> static const char *guarded(Work work) {
+  thread_local std::string message;
+  try {
+    work();
+    return nullptr;
+  } catch (const std::exception &error) {
+    message = error.what();
+    return message.c_str();
+  }
+}
+#define GUARDED(...) { return guarded([&] { __VA_ARGS__ }); }
+#else
+#define GUARDED(...) { return "this libtorch has no CUDA"; }
+#endif
+
+extern "C" {
+
+const char *shim_use_new_stream(int device) GUARDED(
+  c10::cuda::set_device(device);
+  c10::cuda::setCurrentCUDAStream(c10::cuda::getStreamFromPool(false, device));
+)
+
+const char *shim_describe(int device, int *capability, int *processors, size_t *free_bytes) GUARDED(
+  c10::cuda::CUDAGuard guard(device);
+  cudaDeviceProp properties;
+  size_t total_bytes;
+  C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device));
+  C10_CUDA_CHECK(cudaMemGetInfo(free_bytes, &total_bytes));
+  *capability = 10 * properties.major + properties.minor;
+  *processors = properties.multiProcessorCount;
+)
+
+const char *shim_peak_bytes(int device, bool resets, int64_t *bytes) GUARDED(
+  *bytes = c10::cuda::CUDACachingAllocator::getDeviceStats(device).allocated_bytes[0].peak;
+  if (resets) c10::cuda::CUDACachingAllocator::resetPeakStats(device);
+)
+
+const char *shim_begin_graph(void **graph) GUARDED(
+  auto made = new at::cuda::CUDAGraph();
+  *graph = made;
+  made->capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
+)
+
+const char *shim_end_graph(void *graph) GUARDED(
+  static_cast<at::cuda::CUDAGraph *>(graph)->capture_end();
+)
+
+const char *shim_replay_graph(void *graph) GUARDED(
+  static_cast<at::cuda::CUDAGraph *>(graph)->replay();
+)
+
+const char *shim_free_graph(void *graph) GUARDED(
+  delete static_cast<at::cuda::CUDAGraph *>(graph);
+)
+
+// With no `kernel` it only compiles, which needs no GPU.
+const char *shim_compile(const char *source, const char *name, int capability, int shared_bytes,
+                         void **kernel) GUARDED(
+  nvrtcProgram program;
+  if (nvrtcCreateProgram(&program, source, name, 0, nullptr, nullptr) != NVRTC_SUCCESS)
+    throw std::runtime_error("NVRTC did not start");
+  std::string target = "-arch=sm_" + std::to_string(capability), output;
+  const char *option = target.c_str();
+  bool compiled = nvrtcCompileProgram(program, 1, &option) == NVRTC_SUCCESS;
+  size_t size = 0;
+  (compiled ? nvrtcGetCUBINSize : nvrtcGetProgramLogSize)(program, &size);
+  output.resize(size);
+  (compiled ? nvrtcGetCUBIN : nvrtcGetProgramLog)(program, output.data());
+  nvrtcDestroyProgram(&program);
+  if (!compiled) throw std::runtime_error(output);
+  if (!kernel) return;
+  cudaLibrary_t library;
+  C10_CUDA_CHECK(cudaLibraryLoadData(&library, output.data(), nullptr, nullptr, 0, nullptr, nullptr, 0));
+  C10_CUDA_CHECK(cudaLibraryGetKernel(reinterpret_cast<cudaKernel_t *>(kernel), library, name));
+  C10_CUDA_CHECK(cudaFuncSetAttribute(*kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+)
+
+const char *shim_launch(const void *kernel, const uint32_t *grid, uint32_t threads, int shared_bytes,
+                        void **arguments) GUARDED(
+  C10_CUDA_CHECK(cudaLaunchKernel(kernel, dim3(grid[0], grid[1], grid[2]), dim3(threads), arguments,
+                                  shared_bytes, c10::cuda::getCurrentCUDAStream()));
+)
+}

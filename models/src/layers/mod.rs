@@ -1,0 +1,108 @@
+//! The layers that models share. Activations are rows × width.
+
+pub(crate) mod attention;
+
+use tch::Tensor;
+
+use crate::backend::{Backend, Frozen};
+use crate::kernels::{self, Around};
+use crate::weights::Weights;
+
+pub(crate) struct Linear {
+    weight: Frozen,
+    bias: Frozen,
+}
+
+impl Linear {
+    pub(crate) fn new(weights: &Weights<'_>, inputs: i64, outputs: i64) -> Self {
+        Self::of(weights.get("weight", &[outputs, inputs]), weights.get("bias", &[outputs]))
+    }
+
+    pub(crate) fn of(weight: Tensor, bias: Tensor) -> Self {
+        Self { weight: weight.into(), bias: bias.into() }
+    }
+
+    pub(crate) fn forward(&self, input: &Tensor) -> Tensor {
+        input.linear(&self.weight, Some(&*self.bias))
+    }
+
+    fn parameters(&self) -> [&Tensor; 2] {
+        [&self.weight, &self.bias]
+    }
+}
+
+pub(crate) struct LayerNorm {
+    scale: Frozen,
+    shift: Frozen,
+}
+
+impl LayerNorm {
+    pub(crate) fn new(weights: &Weights<'_>, width: i64) -> Self {
+        let (scale, shift) = (weights.get("weight", &[width]), weights.get("bias", &[width]));
+        Self { scale: scale.into(), shift: shift.into() }
+    }
+
+    fn parameters(&self) -> [&Tensor; 2] {
+        [&self.scale, &self.shift]
+    }
+}
+
+/// A pre-norm transformer's running total. Adding to it is put off until the next norm, so that
+/// one kernel does both.
+pub(crate) struct Residual {
+    backend: Backend,
+    total: Tensor,
+    addend: Option<Tensor>,
+}
+
+impl Residual {
+    /// It writes to `total`.
+    pub(crate) fn new(backend: Backend, total: Tensor) -> Self {
+        Self { backend, total, addend: None }
+    }
+
+    pub(crate) fn normed(&mut self, norm: &LayerNorm) -> Tensor {
+        let (addend, [scale, shift]) = (self.addend.take(), norm.parameters());
+        let fused =
+            kernels::add_layer_norm(self.backend, &self.total, addend.as_ref(), [scale, shift]);
+        fused.unwrap_or_else(|| {
+            addend.inspect(|addend| self.total += addend);
+            self.total.layer_norm(scale.size(), Some(scale), Some(shift), 1e-5, false)
+        })
+    }
+
+    /// `linear(norm(total))`.
+    pub(crate) fn project(&mut self, norm: &LayerNorm, linear: &Linear) -> Tensor {
+        self.thin(norm, linear, false).unwrap_or_else(|| linear.forward(&self.normed(norm)))
+    }
+
+    /// `total += linear(input)`. A norm must come between two of these.
+    pub(crate) fn add(&mut self, linear: &Linear, input: &Tensor) {
+        let around = Around::Total(&self.total);
+        if kernels::thin_linear(self.backend, input, linear.parameters(), around).is_none() {
+            let earlier = self.addend.replace(linear.forward(input));
+            assert!(earlier.is_none());
+        }
+    }
+
+    fn thin(&self, norm: &LayerNorm, linear: &Linear, applies_gelu: bool) -> Option<Tensor> {
+        let around = Around::Norm(norm.parameters(), applies_gelu);
+        let total = self.addend.is_none().then_some(&self.total)?;
+        kernels::thin_linear(self.backend, total, linear.parameters(), around)
+    }
+}
+
+/// A norm and two linear layers, with a GELU between those.
+pub(crate) struct FeedForward {
+    pub(crate) norm: LayerNorm,
+    pub(crate) up: Linear,
+    pub(crate) down: Linear,
+}
+
+impl FeedForward {
+    pub(crate) fn add_to(&self, residual: &mut Residual) {
+        let hidden = (residual.thin(&self.norm, &self.up, true))
+            .unwrap_or_else(|| self.up.forward(&residual.normed(&self.norm)).gelu_("none"));
+        residual.add(&self.down, &hidden);
+    }
+}

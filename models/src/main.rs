@@ -1,0 +1,131 @@
+//! `pipeline-models`: the only process that links libtorch. `pipeline` starts it.
+//!
+//! tch reports a fault, such as running out of memory, by panicking. The device's state is then
+//! unknown, so the engine is told and the process ends.
+
+mod backend;
+mod generate;
+mod kernels;
+mod layers;
+mod options;
+mod weights;
+mod whisper;
+
+use std::os::fd::AsFd;
+use std::process::ExitCode;
+use std::sync::{Arc, OnceLock, mpsc};
+
+use anyhow::{Context, Result, bail};
+use pipeline_stage::protocol::{Card, Reply, Request, VERSION};
+use pipeline_stage::serve::{Model, Server};
+use serde_json::json;
+
+use crate::backend::Backend;
+use crate::backend::cuda::Gpu;
+use crate::weights::Beat;
+
+/// How libtorch, CUDA, cuBLAS and cuDNN say it.
+const OUT_OF_MEMORY: [&str; 4] =
+    ["out of memory", "can't allocate memory", "ALLOC_FAILED", "ALLOCATION_FAILED"];
+
+/// A model whose weights are on its device.
+struct Loaded {
+    card: Card,
+    backend: Backend,
+    /// Called on each stream's own thread.
+    new_stream: Box<dyn Fn() -> Box<dyn Model> + Send + Sync>,
+}
+
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let result = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        ["serve"] => serve(),
+        ["info"] => {
+            let capabilities =
+                (0..tch::Cuda::device_count() as usize).map(|it| Gpu::describe(it).capability);
+            let (gpus, has_cuda) = (capabilities.collect::<Vec<_>>(), cfg!(with_cuda));
+            println!("{}", json!({"protocol": VERSION, "has_cuda": has_cuda, "gpus": gpus}));
+            Ok(())
+        }
+        ["check", name] => whisper::check(name)
+            .map(|(what, warning)| println!("{}", json!({"what": what, "warning": warning}))),
+        _ => Err(anyhow::anyhow!("pipeline runs this program itself; try `pipeline doctor`")),
+    };
+    result.map_or_else(
+        |error| {
+            eprintln!("{error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn give_up(server: &Server, cause: &str) -> ! {
+    let is_out_of_memory = OUT_OF_MEMORY.iter().any(|words| cause.contains(words));
+    server.reply(&Reply::Fatal { cause: cause.into(), is_out_of_memory });
+    leave()
+}
+
+/// Ends at once. libtorch's destructors would pull its state from under the other threads.
+fn leave() -> ! {
+    _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::KILL);
+    std::process::abort()
+}
+
+fn serve() -> Result<()> {
+    let server = Server::new(std::io::stdin().as_fd().try_clone_to_owned()?.into());
+    let reporter = Arc::clone(&server);
+    std::panic::set_hook(Box::new(move |panic| {
+        // libtorch follows its message with a C++ stack.
+        let text = panic.payload_as_str().unwrap_or("it panicked");
+        let text = text.split_once("Torch(\"").map_or(text, |(_, message)| message);
+        give_up(
+            &reporter,
+            text.split("\\nException raised").next().unwrap_or(text).trim_end_matches("\")"),
+        )
+    }));
+    let Err(error) = run(&server);
+    give_up(&server, &format!("{error:#}"))
+}
+
+fn run(server: &Arc<Server>) -> Result<std::convert::Infallible> {
+    let stale = "pipeline-models is from another release; run scripts/setup-models again";
+    let Request::Load { protocol: VERSION, spec, threads } =
+        server.first_request().context(stale)?
+    else {
+        bail!(stale)
+    };
+    let (beating, gpu) = (Arc::clone(server), OnceLock::<Gpu>::new());
+    let beat: Beat = Arc::new(move || beating.beat());
+    tch::set_num_threads(threads as i32);
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            server.listen(|resets| gpu.get().map(|gpu| gpu.peak_bytes(resets)));
+            leave()
+        });
+        let Loaded { card, backend, new_stream } = whisper::load(&spec, threads, &beat)
+            .unwrap_or_else(|error| give_up(server, &format!("{error:#}")));
+        backend.synchronize();
+        backend.gpu.inspect(|&it| _ = gpu.set(it));
+        let (new_stream, (ready, readied)) = (Arc::new(new_stream), mpsc::channel());
+        // One at a time, since they capture graphs.
+        for stream in 0..card.streams {
+            let (new_stream, ready, share) =
+                (Arc::clone(&new_stream), ready.clone(), threads / card.streams);
+            scope.spawn(move || {
+                tch::set_num_threads(share.max(1) as i32);
+                backend.gpu.inspect(|gpu| gpu.use_new_stream());
+                let _no_gradients = tch::no_grad_guard();
+                let mut model = new_stream();
+                _ = ready.send(());
+                server.run(stream, &mut *model)
+            });
+            readied.recv()?;
+            beat();
+        }
+        server.reply(&Reply::Ready { card });
+        loop {
+            std::thread::park();
+        }
+    })
+}

@@ -1,0 +1,71 @@
+//! A model's files, in a folder or on the Hub.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use serde::de::DeserializeOwned;
+
+use super::Beat;
+use super::hub::Repository;
+
+pub(crate) enum Files {
+    Folder(PathBuf),
+    Hub(Box<Repository>),
+}
+
+impl Files {
+    /// The engine names a folder by its whole path.
+    pub(crate) fn open(name: &str, beat: Beat) -> Result<Self> {
+        match (Path::new(name), Repository::named(name, beat)) {
+            (_, Some(repository)) => Ok(Self::Hub(repository.into())),
+            (path, _) if path.is_absolute() && path.is_dir() => Ok(Self::Folder(path.into())),
+            _ => bail!(
+                "this is no folder, no hub id such as openai/whisper-tiny, and no python:MODULE:CLASS"
+            ),
+        }
+    }
+
+    /// With no download.
+    pub(super) fn at_hand(&self, name: &str) -> Option<PathBuf> {
+        match self {
+            Self::Folder(folder) => Some(folder.join(name)).filter(|path| path.exists()),
+            Self::Hub(repository) => repository.cached(name),
+        }
+    }
+
+    pub(super) fn has(&self, name: &str) -> Result<bool> {
+        match self {
+            Self::Folder(_) => Ok(self.at_hand(name).is_some()),
+            Self::Hub(repository) => repository.has(name),
+        }
+    }
+
+    pub(super) fn get(&self, name: &str) -> Result<Option<PathBuf>> {
+        match self {
+            Self::Folder(_) => Ok(self.at_hand(name)),
+            Self::Hub(repository) => repository.get(name),
+        }
+    }
+
+    /// A file's first bytes, and its size.
+    pub(super) fn head(&self, name: &str, len: u64) -> Result<(Vec<u8>, u64)> {
+        match (self.at_hand(name), self) {
+            (Some(path), _) => {
+                let (file, mut bytes) = (File::open(path)?, Vec::new());
+                (&file).take(len).read_to_end(&mut bytes)?;
+                Ok((bytes, file.metadata()?.len()))
+            }
+            (None, Self::Hub(repository)) => repository.head(name, len),
+            (None, Self::Folder(_)) => bail!("there is no such file"),
+        }
+    }
+
+    pub(crate) fn json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let read = |path| -> Result<T> {
+            Ok(serde_json::from_str(fs::read_to_string(path)?.trim_start_matches('\u{feff}'))?)
+        };
+        self.get(name)?.map(|path| read(path).context(name.to_string())).transpose()
+    }
+}

@@ -1,0 +1,197 @@
+//! A model's tensors by name: from its files, or from a seed.
+//!
+//! A network is built twice. The first time it gets no data, and only shows what it will ask for,
+//! so that every fault in a checkpoint is found at once and from the files' headers.
+
+mod files;
+mod hub;
+mod safetensors;
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use tch::{Kind, Tensor};
+use twox_hash::XxHash3_128;
+
+pub(crate) use self::files::Files;
+use self::safetensors::{Entry, read_header};
+use crate::backend::Backend;
+
+const SINGLE: &str = "model.safetensors";
+const INDEX: &str = "model.safetensors.index.json";
+const LISTED_EXTRAS: usize = 8;
+/// How much of each tensor goes into the revision.
+const DIGESTED_BYTES: usize = 256;
+
+/// Called now and then during slow work, to show that it is going on.
+pub(crate) type Beat = Arc<dyn Fn() + Send + Sync>;
+
+/// The headers of a model's weight files.
+pub(crate) struct Checkpoint<'a> {
+    files: &'a Files,
+    shards: Vec<String>,
+    /// With the index of its shard.
+    entries: BTreeMap<String, (usize, Entry)>,
+}
+
+impl<'a> Checkpoint<'a> {
+    pub(crate) fn open(files: &'a Files) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Index {
+            weight_map: BTreeMap<String, String>,
+        }
+        let is_sharded = files.at_hand(SINGLE).is_none() && files.at_hand(INDEX).is_some();
+        let shards: Vec<String> = if !is_sharded && files.has(SINGLE)? {
+            vec![SINGLE.into()]
+        } else {
+            let index: Index = files.json(INDEX)?.with_context(|| {
+                format!("it has no {SINGLE}; transformers' save_pretrained writes that from other formats")
+            })?;
+            index.weight_map.into_values().collect::<BTreeSet<_>>().into_iter().collect()
+        };
+        let mut entries = BTreeMap::new();
+        for (index, shard) in shards.iter().enumerate() {
+            ensure!(
+                hub::is_plain_name(shard),
+                "{INDEX} names {shard:?}, which is no file beside it"
+            );
+            let header = read_header(|len| files.head(shard, len)).context(shard.clone())?;
+            entries.extend(header.into_iter().map(|(name, entry)| (name, (index, entry))));
+        }
+        Ok(Self { files, shards, entries })
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Fails with every tensor that `build` asks for in vain. Returns a warning of unused ones.
+    pub(crate) fn check<T>(&self, build: impl Fn(&Weights<'_>) -> T) -> Result<Option<String>> {
+        let source = Source::Nothing(RefCell::default());
+        build(&Weights { source: &source, backend: Backend::CPU, prefix: String::new() });
+        let Source::Nothing(asked) = source else { unreachable!() };
+        let asked = asked.into_inner();
+        let fault = |(name, wanted): (&String, &Option<Vec<i64>>)| {
+            let wanted = wanted.as_ref()?;
+            match self.entries.get(name) {
+                None => Some(format!("{name} is missing; it should be {wanted:?}")),
+                Some((_, entry)) if entry.shape != *wanted => {
+                    Some(format!("{name} is {:?}, and should be {wanted:?}", entry.shape))
+                }
+                Some((_, entry)) if entry.kind().is_none() => {
+                    Some(format!("{name} holds {}, and should hold floats", entry.dtype))
+                }
+                Some(_) => None,
+            }
+        };
+        let faults: Vec<String> = asked.iter().filter_map(fault).collect();
+        if !faults.is_empty() {
+            bail!("its weights don't fit its config:\n  {}", faults.join("\n  "));
+        }
+        let extra: Vec<&str> = self
+            .entries
+            .keys()
+            .filter(|name| !asked.contains_key(*name))
+            .map(String::as_str)
+            .collect();
+        let more = extra.len().saturating_sub(LISTED_EXTRAS);
+        let rest = if more > 0 { format!(" and {more} more") } else { String::new() };
+        let listed = extra[..extra.len() - more].join(", ");
+        Ok((!extra.is_empty()).then(|| format!("extra tensors are not used: {listed}{rest}")))
+    }
+
+    /// Builds a network that has passed [`Checkpoint::check`]. Also returns the weights' revision.
+    pub(crate) fn load<T>(
+        &self,
+        backend: Backend,
+        beat: &Beat,
+        build: impl Fn(&Weights<'_>) -> T,
+    ) -> Result<(T, String)> {
+        let open = |shard: &String| -> Result<File> {
+            Ok(File::open(self.files.get(shard)?.with_context(|| format!("{shard} is missing"))?)?)
+        };
+        let shards = self.shards.iter().map(open).collect::<Result<Vec<_>>>()?;
+        let mut digest = XxHash3_128::new();
+        for (shard, Entry { data_offsets: [start, end], .. }) in self.entries.values() {
+            let mut bytes = vec![0; DIGESTED_BYTES.min((end - start) as usize)];
+            shards[*shard].read_exact_at(&mut bytes, *start)?;
+            digest.write(&bytes);
+        }
+        let source = Source::Files(self, shards, beat);
+        let network = build(&Weights { source: &source, backend, prefix: String::new() });
+        Ok((network, format!("{:032x}", digest.finish_128())))
+    }
+}
+
+/// Builds a network whose weights are drawn on its device, and are the same each time.
+pub(crate) fn random<T>(backend: Backend, build: impl Fn(&Weights<'_>) -> T) -> T {
+    tch::manual_seed(0);
+    build(&Weights { source: &Source::Random, backend, prefix: String::new() })
+}
+
+enum Source<'a> {
+    /// Notes what is asked for. A tensor with no shape may be there or not.
+    Nothing(RefCell<BTreeMap<String, Option<Vec<i64>>>>),
+    Random,
+    Files(&'a Checkpoint<'a>, Vec<File>, &'a Beat),
+}
+
+/// The tensors whose names start in one way.
+pub(crate) struct Weights<'a> {
+    source: &'a Source<'a>,
+    pub(crate) backend: Backend,
+    prefix: String,
+}
+
+impl Weights<'_> {
+    pub(crate) fn under(&self, part: impl std::fmt::Display) -> Self {
+        Self { prefix: format!("{}{part}.", self.prefix), ..*self }
+    }
+
+    pub(crate) fn get(&self, name: &str, shape: &[i64]) -> Tensor {
+        let (name, backend) = (format!("{}{name}", self.prefix), self.backend);
+        match self.source {
+            Source::Nothing(asked) => {
+                asked.borrow_mut().insert(name, Some(shape.into()));
+                Tensor::new()
+            }
+            Source::Random => {
+                // These keep activations near 1, so that the hardware sees lifelike numbers.
+                let (mean, spread) = match shape {
+                    [_] => (f64::from(name.ends_with("weight")), 0.02),
+                    _ => (0.0, (shape[1..].iter().product::<i64>() as f64).powf(-0.5)),
+                };
+                backend.empty(shape).normal_(mean, spread)
+            }
+            Source::Files(checkpoint, shards, beat) => {
+                beat();
+                let (shard, entry) = &checkpoint.entries[&name];
+                let mut bytes = vec![0; (entry.data_offsets[1] - entry.data_offsets[0]) as usize];
+                if let Err(error) = shards[*shard].read_exact_at(&mut bytes, entry.data_offsets[0])
+                {
+                    panic!("{}: {error}", checkpoint.shards[*shard]);
+                }
+                let stored =
+                    Tensor::from_data_size(&bytes, shape, entry.kind().unwrap_or(Kind::Float));
+                stored.to(backend.device()).to_kind(backend.kind)
+            }
+        }
+    }
+
+    /// For a tensor that some checkpoints hold, and that is not needed.
+    pub(crate) fn ignore(&self, name: &str) {
+        if let Source::Nothing(asked) = self.source {
+            asked.borrow_mut().insert(format!("{}{name}", self.prefix), None);
+        }
+    }
+
+    /// A tensor made from others. Those have no data while a checkpoint is checked, so nor has this.
+    pub(crate) fn derive(&self, make: impl FnOnce() -> Tensor) -> Tensor {
+        if matches!(self.source, Source::Nothing(_)) { Tensor::new() } else { make() }
+    }
+}

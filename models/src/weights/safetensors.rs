@@ -1,0 +1,99 @@
+//! The header of a safetensors file, read apart from its data.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use tch::Kind;
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+#[derive(Debug, Deserialize)]
+pub(super) struct Entry {
+    pub(super) dtype: String,
+    pub(super) shape: Vec<i64>,
+    /// From the file's start, once [`read_header`] has returned it.
+    pub(super) data_offsets: [u64; 2],
+}
+
+impl Entry {
+    /// `None` unless it holds floats that we read.
+    pub(super) fn kind(&self) -> Option<Kind> {
+        match self.dtype.as_str() {
+            "F64" => Some(Kind::Double),
+            "F32" => Some(Kind::Float),
+            "F16" => Some(Kind::Half),
+            "BF16" => Some(Kind::BFloat16),
+            _ => None,
+        }
+    }
+}
+
+/// `head` gives as many of the file's first bytes as it is asked for, or all, and the file's size.
+pub(super) fn read_header(
+    head: impl Fn(u64) -> Result<(Vec<u8>, u64)>,
+) -> Result<BTreeMap<String, Entry>> {
+    let (start, size) = head(8)?;
+    if start == b"version " {
+        bail!("this is a Git LFS pointer; run `git lfs pull`");
+    }
+    let json_bytes = start.try_into().map(u64::from_le_bytes).unwrap_or(u64::MAX);
+    ensure!(
+        json_bytes <= MAX_HEADER_BYTES.min(size),
+        "this is no safetensors file, or is cut short"
+    );
+    let (data_start, (bytes, _)) = (8 + json_bytes, head(8 + json_bytes)?);
+    let mut entries: BTreeMap<String, serde_json::Value> =
+        serde_json::from_slice(bytes.get(8..).unwrap_or_default())
+            .context("its header is damaged")?;
+    entries.remove("__metadata__");
+    let parse = |(name, entry): (String, _)| {
+        let mut entry: Entry = serde_json::from_value(entry)
+            .with_context(|| format!("the entry for {name} is damaged"))?;
+        entry.data_offsets = entry.data_offsets.map(|offset| offset.saturating_add(data_start));
+        let [start, end] = entry.data_offsets;
+        ensure!(end <= size, "it is cut short: it has {size} bytes, and {name} ends at {end}");
+        let bytes = |kind: Kind| {
+            let times = |bytes: u64, &len: &i64| bytes.checked_mul(len.try_into().ok()?);
+            entry.shape.iter().try_fold(kind.elt_size_in_bytes() as u64, times)
+        };
+        let fits = start <= end && entry.kind().is_none_or(|kind| bytes(kind) == Some(end - start));
+        ensure!(fits, "the size of {name} doesn't fit its shape");
+        Ok((name, entry))
+    };
+    entries.into_iter().map(parse).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use rand_chacha::ChaCha8Rng;
+    use rand_chacha::rand_core::{RngCore, SeedableRng};
+
+    use super::*;
+
+    fn read(file: &[u8]) -> Result<BTreeMap<String, Entry>> {
+        read_header(|len| Ok((file[..file.len().min(len as usize)].into(), file.len() as u64)))
+    }
+
+    #[test]
+    fn whatever_is_accepted_lies_within_the_file() {
+        let json =
+            br#"{"__metadata__":{},"a":{"dtype":"F16","shape":[2,3],"data_offsets":[4,16]}}"#;
+        let file = [&(json.len() as u64).to_le_bytes()[..], json, &[0; 16]].concat();
+        assert_eq!(read(&file).unwrap()["a"].data_offsets[1], file.len() as u64);
+        assert!((0..file.len()).all(|len| read(&file[..len]).is_err()));
+        let mut random = ChaCha8Rng::seed_from_u64(4);
+        for _ in 0..5000 {
+            let (mut damaged, at) = (file.clone(), random.next_u32() as usize % file.len());
+            damaged[at] = b"-0159\0\xff,"[random.next_u32() as usize % 8];
+            for entry in
+                read(&damaged).unwrap_or_default().values().filter(|it| it.kind().is_some())
+            {
+                let [start, end] = entry.data_offsets;
+                assert!(end <= file.len() as u64);
+                assert_eq!((end - start) as i64, 2 * entry.shape.iter().product::<i64>());
+            }
+        }
+    }
+}

@@ -1,0 +1,170 @@
+//! OpenAI's Whisper, in the layout that Hugging Face transformers saves.
+
+mod config;
+mod log_mel;
+mod network;
+mod rules;
+mod segments;
+mod settings;
+mod transcriber;
+mod vocabulary;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use pipeline_stage::protocol::{AudioInput, Card, Preset, ValueKind};
+use pipeline_stage::{ModelSpec, Precision};
+
+use self::config::{Config, Generation, POSITIONS};
+use self::log_mel::{LogMel, RATE};
+use self::network::{Decoder, Network};
+use self::rules::Rules;
+use self::settings::{LONGEST_PROMPT, Settings};
+use self::transcriber::Transcriber;
+use self::vocabulary::Vocabulary;
+use crate::Loaded;
+use crate::backend::Backend;
+use crate::generate::{DecodeLoop, Sampler};
+use crate::options::Options;
+use crate::weights::{self, Beat, Checkpoint, Files};
+
+const TRANSCRIPT: &str = "transcript";
+const LANGUAGE: &str = "language";
+const SEGMENTS: &str = "segments";
+
+/// Random weights never choose to stop. A clip of 10 s has about this many tokens.
+const RANDOM_LENGTH: usize = 32;
+const CPU_BATCH: usize = 16;
+const GPU_BATCH: usize = 256;
+/// The part of a GPU's free memory that the default batch may take for its slots.
+const SLOT_MEMORY_SHARE: f64 = 0.3;
+/// One stream for each core is fastest on a CPU, but a lone row should still get many cores.
+const CPU_STREAMS: usize = 4;
+
+/// What all streams share.
+struct Whisper {
+    backend: Backend,
+    config: Config,
+    network: Network,
+    vocabulary: Vocabulary,
+    settings: Settings,
+    rules: Rules,
+    /// If rows come as waveforms.
+    log_mel: Option<LogMel>,
+}
+
+impl Whisper {
+    /// The longest sequence.
+    fn capacity(&self) -> i64 {
+        self.config.max_target_positions.min((LONGEST_PROMPT + self.settings.limit) as i64)
+    }
+
+    fn default_batch_size(&self, streams: usize) -> usize {
+        let Some(gpu) = self.backend.gpu else { return CPU_BATCH };
+        let vectors = POSITIONS + 2 * self.config.decoder_layers * self.capacity();
+        let bytes =
+            (vectors * self.config.d_model) as usize * self.backend.kind.elt_size_in_bytes();
+        let slots = (gpu.free_bytes as f64 * SLOT_MEMORY_SHARE) as usize / bytes / streams;
+        1 << slots.clamp(1, GPU_BATCH).ilog2()
+    }
+}
+
+/// `whisper` and `whisper-tiny` stand for hub ids.
+fn full_name(name: &str) -> String {
+    let id =
+        if name == "whisper" { "openai/whisper-small".into() } else { format!("openai/{name}") };
+    Config::published(&id).map_or(name.into(), |_| id)
+}
+
+fn read_config(files: &Files) -> Result<Config> {
+    let json: serde_json::Value = files.json("config.json")?.context("it has no config.json")?;
+    let family = json["model_type"].as_str().unwrap_or("whisper");
+    ensure!(
+        family == "whisper",
+        "it is a {family} model, and only Whisper is built in; any model can run as python:MODULE:CLASS"
+    );
+    let config: Config = serde_json::from_value(json).context("config.json is not Whisper's")?;
+    config.validate().context("config.json")?;
+    Ok(config)
+}
+
+/// Checks a checkpoint without its data, and says what it is. Also returns any warning.
+pub(crate) fn check(name: &str) -> Result<(String, Option<String>)> {
+    let files = Files::open(&full_name(name), Arc::new(|| ()))?;
+    let (config, checkpoint) = (read_config(&files)?, Checkpoint::open(&files)?);
+    let warning = checkpoint.check(|weights| Network::new(weights, &config))?;
+    Vocabulary::read(&files, config.vocab_size)?;
+    let Config { d_model, encoder_layers, decoder_layers, .. } = config;
+    let tensors = checkpoint.len();
+    Ok((
+        format!(
+            "Whisper, {d_model} wide, {encoder_layers} + {decoder_layers} layers, {tensors} tensors"
+        ),
+        warning,
+    ))
+}
+
+pub(crate) fn load(spec: &ModelSpec, threads: usize, beat: &Beat) -> Result<Loaded> {
+    let (name, options) = (full_name(&spec.name), Options::new(spec.options.clone()));
+    let (files, sampler) = (Files::open(&name, Arc::clone(beat))?, Sampler::new(&options)?);
+    let backend = Backend::new(spec.device, spec.precision, Precision::F16)?;
+    let config = match (&files, spec.random_weights) {
+        (Files::Hub(_), true) => Config::published(&name)
+            .context("random weights need a folder, or a name such as whisper-small")?,
+        _ => read_config(&files)?,
+    };
+    let (vocabulary, generation) = if spec.random_weights {
+        (Vocabulary::blank(config.vocab_size), Generation::default())
+    } else {
+        let generation = files.json("generation_config.json").transpose();
+        let generation =
+            generation.or_else(|| files.json("config.json").transpose()).transpose()?;
+        (Vocabulary::read(&files, config.vocab_size)?, generation.unwrap_or_default())
+    };
+    let mut settings = Settings::new(&options, &config, &generation, &vocabulary)?;
+    let build = |weights: &weights::Weights<'_>| Network::new(weights, &config);
+    let (network, revision, warning) = if spec.random_weights {
+        if std::mem::take(&mut settings.may_end) {
+            settings.limit = settings.limit.min(RANDOM_LENGTH);
+        }
+        (weights::random(backend, build), None, None)
+    } else {
+        let checkpoint = Checkpoint::open(&files)?;
+        let warning = checkpoint.check(build)?;
+        let (network, revision) = checkpoint.load(backend, beat, build)?;
+        (network, Some(revision), warning)
+    };
+
+    let (sizes, bands) = ([config.vocab_size, Decoder::logits(&config)], config.num_mel_bins);
+    let rules = Rules::new(backend, &vocabulary, &generation, sizes, settings.may_end);
+    let log_mel = spec.features_on_device.then(|| LogMel::new(backend, bands));
+    let model =
+        Arc::new(Whisper { backend, config, network, vocabulary, settings, rules, log_mel });
+    let streams = spec.streams.unwrap_or(backend.gpu.map_or(threads.min(CPU_STREAMS), |_| 1));
+    let batch_size = spec.batch_size.unwrap_or_else(|| model.default_batch_size(streams));
+    let (features, dim) = match model.log_mel {
+        Some(_) => (Preset::Waveform, 1),
+        None => (Preset::WhisperUnpadded, bands as usize),
+    };
+    let outputs =
+        [TRANSCRIPT, LANGUAGE].into_iter().chain(model.settings.timestamps.then_some(SEGMENTS));
+    let card = Card {
+        takes_audio: Some(AudioInput { features, dim, sample_rate: RATE }),
+        outputs: outputs.map(|name| (name.into(), ValueKind::Text)).collect(),
+        makes_audio: None,
+        device: spec.device,
+        precision: Some(backend.precision()),
+        batch_size,
+        streams,
+        is_continuous: true,
+        can_make_features: true,
+        revision,
+        used_options: options.used(),
+        warnings: warning.into_iter().collect(),
+    };
+    let new_stream = move || -> Box<dyn pipeline_stage::serve::Model> {
+        let transcriber = Transcriber::new(Arc::clone(&model), batch_size as i64);
+        Box::new(DecodeLoop::new(transcriber, backend, sampler, batch_size, model.capacity()))
+    };
+    Ok(Loaded { card, backend, new_stream: Box::new(new_stream) })
+}

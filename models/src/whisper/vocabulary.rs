@@ -1,0 +1,122 @@
+//! Whisper's special tokens, and the way from tokens back to text.
+
+use std::collections::{BTreeMap, HashMap};
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+
+use crate::weights::Files;
+
+const TIMESTAMPS: i64 = 1501;
+
+pub(super) struct Vocabulary {
+    /// Each text token's bytes. Empty with random weights.
+    pieces: Vec<Vec<u8>>,
+    pub(super) end_of_text: i64,
+    pub(super) start_of_transcript: i64,
+    pub(super) translate: i64,
+    pub(super) transcribe: i64,
+    /// The timestamps follow it.
+    pub(super) no_timestamps: i64,
+    /// By code, such as `en`.
+    pub(super) languages: BTreeMap<String, i64>,
+}
+
+impl Vocabulary {
+    pub(super) fn read(files: &Files, size: i64) -> Result<Self> {
+        #[derive(Deserialize)]
+        struct Tokenizer {
+            model: Pieces,
+            added_tokens: Vec<Added>,
+        }
+        #[derive(Deserialize)]
+        struct Pieces {
+            vocab: HashMap<String, i64>,
+        }
+        #[derive(Deserialize)]
+        struct Added {
+            id: i64,
+            content: String,
+        }
+        let ids = match files.json::<Tokenizer>("tokenizer.json")? {
+            Some(Tokenizer { model: Pieces { mut vocab }, added_tokens }) => {
+                vocab.extend(added_tokens.into_iter().map(|token| (token.content, token.id)));
+                vocab
+            }
+            None => {
+                let mut vocab: HashMap<String, i64> =
+                    files.json("vocab.json")?.context("it has no tokenizer.json or vocab.json")?;
+                vocab.extend(files.json::<HashMap<_, _>>("added_tokens.json")?.unwrap_or_default());
+                vocab
+            }
+        };
+        let special = |name: &str| {
+            let id = *ids
+                .get(&format!("<|{name}|>"))
+                .with_context(|| format!("its tokenizer has no <|{name}|>"))?;
+            ensure!(
+                (0..size).contains(&id),
+                "its tokenizer is for a vocabulary of over {size} tokens"
+            );
+            Ok(id)
+        };
+        let (end_of_text, start_of_transcript) =
+            (special("endoftext")?, special("startoftranscript")?);
+        let (translate, transcribe) = (special("translate")?, special("transcribe")?);
+        let (mut pieces, mut languages) = (vec![Vec::new(); end_of_text as usize], BTreeMap::new());
+        let bytes = byte_spellings();
+        for (token, &id) in &ids {
+            if (0..end_of_text).contains(&id) {
+                pieces[id as usize] =
+                    token.chars().filter_map(|c| bytes.get(&c).copied()).collect();
+            } else if (start_of_transcript + 1..translate).contains(&id) {
+                languages.insert(token.trim_matches(['<', '|', '>']).into(), id);
+            }
+        }
+        let no_timestamps = special("notimestamps")?;
+        Ok(Self {
+            pieces,
+            end_of_text,
+            start_of_transcript,
+            translate,
+            transcribe,
+            no_timestamps,
+            languages,
+        })
+    }
+
+    /// The published models' layout, with no text and only English.
+    pub(super) fn blank(size: i64) -> Self {
+        let (no_timestamps, end_of_text) =
+            (size - TIMESTAMPS - 1, 50257.min(size - TIMESTAMPS - 107));
+        Self {
+            pieces: Vec::new(),
+            end_of_text,
+            start_of_transcript: end_of_text + 1,
+            translate: no_timestamps - 5,
+            transcribe: no_timestamps - 4,
+            no_timestamps,
+            languages: [("en".into(), end_of_text + 2)].into(),
+        }
+    }
+
+    /// Special tokens are left out. With no text to give, it gives the ids.
+    pub(super) fn text(&self, tokens: &[i64]) -> String {
+        if self.pieces.is_empty() {
+            return tokens.iter().map(|token| format!(" {token}")).collect();
+        }
+        let pieces = tokens.iter().filter_map(|&token| self.pieces.get(token as usize));
+        String::from_utf8_lossy(&pieces.flatten().copied().collect::<Vec<_>>()).into()
+    }
+
+    pub(super) fn language_code(&self, token: i64) -> Option<&str> {
+        self.languages.iter().find(|(_, id)| **id == token).map(|(code, _)| code.as_str())
+    }
+}
+
+/// Byte-level BPE spells a visible byte as its own character, and the others as U+0100 onward.
+fn byte_spellings() -> HashMap<char, u8> {
+    let (visible, others): (Vec<u8>, Vec<u8>) =
+        (0..=u8::MAX).partition(|byte| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..));
+    visible.into_iter().map(|byte| (byte.into(), byte)).chain(('\u{100}'..).zip(others)).collect()
+}

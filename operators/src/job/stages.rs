@@ -1,0 +1,33 @@
+//! The nodes between a job's rows and its writer.
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use datafusion::error::Result;
+
+use super::settings::Settings;
+use crate::nodes::decode::Decode;
+use crate::nodes::infer::Chain;
+use crate::nodes::piece::PieceScan;
+use crate::nodes::{Node, Plan};
+
+/// What is written is decoded last: it may be audio that a model made, and is not held meanwhile.
+pub(super) fn plan(
+    scan: Plan,
+    chain: &Chain,
+    settings: &Settings,
+    prefetch_bytes: Option<usize>,
+) -> Result<Plan> {
+    let inferred = chain.plan(scan, false, prefetch_bytes)?;
+    if settings.is_table_only {
+        return Ok(inferred);
+    }
+    Node::<Decode>::plan(Decode::for_table(&settings.features, prefetch_bytes), Some(inferred))
+}
+
+/// Of the rows that reach the writer.
+pub(super) fn schema(input: SchemaRef, chain: &Chain, settings: &Settings) -> Result<SchemaRef> {
+    let scan = Arc::new(PieceScan { rows: RecordBatch::new_empty(input), batch_size: 1 });
+    Ok(plan(Node::<PieceScan>::plan(scan, None)?, chain, settings, None)?.schema())
+}

@@ -1,0 +1,343 @@
+//! The thread that owns a model's replicas: it sends them batches, and deals with their failures.
+//!
+//! | What befalls a batch | What is done |
+//! |---|---|
+//! | An exception | Its halves are tried, until a row fails alone |
+//! | Out of memory | Batches are half as large from then on |
+//! | A crash or a hang | The process is restarted, and each row is tried with nothing beside it |
+
+use std::collections::VecDeque;
+use std::io::Write;
+use std::sync::mpsc::{Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use pipeline_stage::protocol::{Card, Reply, Request};
+use pipeline_stage::{Device, ModelSpec};
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::watch;
+
+use super::host;
+use super::process::Process;
+use super::queue::{Limits, Waiting, take_batch};
+use super::replica::{ModelUsage, Replica};
+use super::served::{Fault, State};
+
+const TICK: Duration = Duration::from_millis(250);
+/// One death could be chance.
+const DEATHS_TO_FAIL: u32 = 2;
+/// With this many deaths and no row done between them, it is the model that is at fault.
+const DEATHS_TO_GIVE_UP: u32 = 24;
+/// What is halved if memory runs out before a model has said what its batch is.
+const ASSUMED_BATCH: usize = 128;
+const ROUNDING: f64 = 1e-6;
+
+pub(super) enum Event {
+    Submit(Vec<Waiting>),
+    /// Some rows' sinks have closed.
+    Abandoned,
+    /// While held, replicas get every row and start on none.
+    Hold(bool),
+    Usage(bool, UnboundedSender<ModelUsage>),
+    /// From the process with that serial. `None` is its end.
+    Reply(u64, Option<Reply>),
+    Stop,
+}
+
+pub(super) struct Dispatcher {
+    spec: ModelSpec,
+    events: Sender<Event>,
+    state: watch::Sender<State>,
+    /// For each replica.
+    threads: usize,
+    /// Replicas start once the first has loaded, so that a download or an error comes once.
+    unstarted: Vec<Device>,
+    replicas: Vec<Replica>,
+    serials: std::ops::RangeFrom<u64>,
+    card: Option<Card>,
+    queue: VecDeque<Waiting>,
+    /// Parts of batches that failed.
+    retries: VecDeque<Vec<Waiting>>,
+    suspects: VecDeque<Waiting>,
+    is_held: bool,
+    deaths_in_a_row: u32,
+}
+
+/// Each replica's device.
+fn devices(spec: &ModelSpec) -> Result<Vec<Device>, String> {
+    let gpus = if spec.device == Device::Cpu { 0 } else { host::gpu_count() };
+    let all: Vec<Device> = match spec.device {
+        Device::Cuda(_) if gpus == 0 => return Err("there is no GPU here; try --device cpu".into()),
+        Device::Cuda(Some(index)) if index >= gpus => {
+            return Err(format!(
+                "there is no cuda:{index}; the last GPU here is cuda:{}",
+                gpus - 1
+            ));
+        }
+        one @ Device::Cuda(Some(_)) => vec![one],
+        _ if gpus == 0 => vec![Device::Cpu],
+        _ => (0..gpus).map(|index| Device::Cuda(Some(index))).collect(),
+    };
+    Ok(all.iter().cycle().take(spec.replicas.unwrap_or(all.len())).copied().collect())
+}
+
+impl Dispatcher {
+    pub(super) fn new(
+        spec: ModelSpec,
+        threads: usize,
+        events: Sender<Event>,
+        state: watch::Sender<State>,
+    ) -> Self {
+        let (unstarted, replicas, queue, retries, suspects) = Default::default();
+        Self {
+            spec,
+            events,
+            state,
+            threads,
+            unstarted,
+            replicas,
+            serials: 0..,
+            card: None,
+            queue,
+            retries,
+            suspects,
+            is_held: false,
+            deaths_in_a_row: 0,
+        }
+    }
+
+    pub(super) fn run(mut self, events: &Receiver<Event>) {
+        if let Err(mut fault) = self.serve(events) {
+            fault.cause = format!("{}: {}", self.spec.name, fault.cause);
+            // Before the rows' sinks close, so that whoever notices that finds the cause.
+            self.state.send_replace(State::Failed(fault));
+        }
+    }
+
+    fn serve(&mut self, events: &Receiver<Event>) -> Result<(), Fault> {
+        self.unstarted = devices(&self.spec)?;
+        self.threads = (self.threads / self.unstarted.len()).max(1);
+        let first = self.unstarted.remove(0);
+        self.start(first)?;
+        let mut next_check = Instant::now();
+        loop {
+            let due = self
+                .queue
+                .front()
+                .and_then(|it| self.spec.max_wait.checked_sub(it.since.elapsed()));
+            match events.recv_timeout(due.unwrap_or(TICK).min(TICK)) {
+                Ok(Event::Stop) => return Ok(()),
+                Ok(event) => self.handle(event)?,
+                Err(_) => {}
+            }
+            if Instant::now() >= next_check {
+                self.check_processes()?;
+                next_check = Instant::now() + TICK;
+            }
+            while self.send_next(false) {}
+        }
+    }
+
+    fn start(&mut self, device: Device) -> Result<(), Fault> {
+        let (mut spec, events) = (self.spec.clone(), self.events.clone());
+        let serial = self.serials.next().unwrap_or_default();
+        spec.device = device;
+        let on_reply = move |reply| _ = events.send(Event::Reply(serial, reply));
+        self.replicas.push(Replica::new(
+            Process::start(spec, self.threads, on_reply)?,
+            serial,
+            device,
+        ));
+        Ok(())
+    }
+
+    fn handle(&mut self, event: Event) -> Result<(), Fault> {
+        match event {
+            Event::Submit(rows) => self.queue.extend(rows),
+            Event::Abandoned => {
+                let is_wanted = |row: &Waiting| !row.sink.is_closed();
+                self.queue.retain(is_wanted);
+                self.suspects.retain(is_wanted);
+                self.retries.iter_mut().for_each(|rows| rows.retain(is_wanted));
+                self.retries.retain(|rows| !rows.is_empty());
+                self.replicas.iter_mut().for_each(Replica::cancel_abandoned);
+            }
+            Event::Hold(is_held) => {
+                self.is_held = is_held;
+                for replica in &mut self.replicas {
+                    replica.last_heard = Instant::now();
+                    replica.process.send(Request::Hold { is_held }, Vec::new());
+                }
+            }
+            Event::Usage(resets_peaks, asker) => {
+                while self.is_held && self.send_next(true) {}
+                let ready = self.replicas.iter_mut().filter(|replica| replica.is_ready);
+                ready.for_each(|replica| replica.ask_usage(resets_peaks, asker.clone()));
+            }
+            Event::Reply(serial, reply) => {
+                if let Some(index) = self.replicas.iter().position(|it| it.serial == serial) {
+                    self.hear(index, reply)?;
+                }
+            }
+            Event::Stop => {}
+        }
+        Ok(())
+    }
+
+    fn hear(&mut self, index: usize, reply: Option<Reply>) -> Result<(), Fault> {
+        let replica = &mut self.replicas[index];
+        if !matches!(reply, Some(Reply::Usage { .. })) {
+            replica.last_heard = Instant::now();
+        }
+        match reply {
+            Some(Reply::Alive) => {}
+            Some(Reply::Usage { usage }) => replica.answer_usage(usage),
+            Some(Reply::Chunks { chunks }) => {
+                if chunks.iter().any(|chunk| chunk.is_last) {
+                    self.deaths_in_a_row = 0;
+                }
+                chunks.into_iter().for_each(|chunk| replica.deliver(chunk));
+            }
+            Some(Reply::Ready { card }) => {
+                replica.is_ready = true;
+                // Later replicas would choose by the memory that earlier ones have left.
+                self.spec.batch_size.get_or_insert(card.batch_size);
+                let card = self.card.get_or_insert(card).clone();
+                std::mem::take(&mut self.unstarted)
+                    .into_iter()
+                    .try_for_each(|it| self.start(it))?;
+                if self.replicas.iter().all(|replica| replica.is_ready) {
+                    self.state.send_replace(State::Ready(card.into(), self.replicas.len()));
+                }
+            }
+            Some(Reply::Failed { keys, cause, is_out_of_memory }) => {
+                let rows = replica.recall(|key| keys.contains(&key));
+                self.retry(rows, Fault { cause, is_out_of_memory })?;
+            }
+            Some(Reply::Fatal { cause, is_out_of_memory }) => {
+                self.restart(index, Fault { cause, is_out_of_memory })?;
+            }
+            None => {
+                let ending = replica.process.stop();
+                self.restart(index, ending.into())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn check_processes(&mut self) -> Result<(), Fault> {
+        for index in (0..self.replicas.len()).rev() {
+            let replica = &self.replicas[index];
+            if replica.process.has_exited() {
+                replica.process.hang_up();
+            } else if let Some(allowed) =
+                replica.overdue(self.spec.timeout).filter(|_| !self.is_held)
+            {
+                let cause = format!("it made no progress for {allowed:?} (see --model-timeout)");
+                self.restart(index, cause.into())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn warn(&self, words: std::fmt::Arguments<'_>) {
+        let line = format!("warning: {}: {words}", self.spec.name);
+        _ = writeln!(std::io::stderr(), "{}", line.replace(char::is_control, " "));
+    }
+
+    /// Says whether smaller batches than `failed` will now be tried.
+    fn halve(&mut self, failed: usize, fault: &Fault) -> Result<bool, Fault> {
+        if fault.is_out_of_memory && !self.spec.halves_batch {
+            return Err(fault.clone());
+        }
+        let halves = fault.is_out_of_memory && failed > 1;
+        if halves && self.spec.batch_size.is_none_or(|size| size > failed / 2) {
+            self.spec.batch_size = Some(failed / 2);
+            self.warn(format_args!("out of memory; going on with batches of {}", failed / 2));
+        }
+        Ok(halves)
+    }
+
+    fn requeue(&mut self, rows: Vec<Waiting>) {
+        rows.into_iter().rev().for_each(|row| self.queue.push_front(row));
+    }
+
+    fn retry(&mut self, mut rows: Vec<Waiting>, fault: Fault) -> Result<(), Fault> {
+        if self.halve(rows.len(), &fault)? {
+            self.requeue(rows);
+        } else if rows.len() > 1 {
+            let second = rows.split_off(rows.len() / 2);
+            self.retries.extend([rows, second]);
+        } else if let Some(row) = rows.pop() {
+            self.deaths_in_a_row = 0;
+            row.fail(fault.cause);
+        }
+        Ok(())
+    }
+
+    fn restart(&mut self, index: usize, fault: Fault) -> Result<(), Fault> {
+        let mut replica = self.replicas.remove(index);
+        let mut rows = replica.recall(|_| true);
+        let (device, was_ready) = (replica.device, replica.is_ready);
+        drop(replica);
+        // A continuous model's memory is that of its slots, however few are in use.
+        let has_slots =
+            self.card.as_ref().map_or(!self.spec.is_python(), |card| card.is_continuous);
+        let size = self.spec.batch_size.unwrap_or(ASSUMED_BATCH);
+        if self.halve(if has_slots { size } else { size.min(rows.len()) }, &fault)? {
+            self.requeue(rows);
+            return self.start(device);
+        }
+        self.deaths_in_a_row += if was_ready { 1 } else { DEATHS_TO_GIVE_UP / 3 };
+        if !matches!(*self.state.borrow(), State::Ready(..)) {
+            return Err(fault);
+        }
+        if self.deaths_in_a_row >= DEATHS_TO_GIVE_UP {
+            return Err(Fault {
+                cause: format!("it keeps dying, whatever its rows: {}", fault.cause),
+                ..fault
+            });
+        }
+        self.warn(format_args!("{}; starting it again", fault.cause));
+        if let [only] = &mut rows[..] {
+            only.deaths += 1;
+        }
+        for row in rows.into_iter().rev() {
+            match row.deaths {
+                DEATHS_TO_FAIL.. => {
+                    row.fail(format!("this row keeps stopping the model: {}", fault.cause))
+                }
+                _ => self.suspects.push_front(row),
+            }
+        }
+        self.start(device)
+    }
+
+    /// Sends one batch to the least loaded replica, if one is due and there is room.
+    fn send_next(&mut self, flushes: bool) -> bool {
+        let Self { spec, card: Some(card), replicas, queue, .. } = self else { return false };
+        if queue.is_empty() && self.retries.is_empty() && self.suspects.is_empty() {
+            return false;
+        }
+        let loads = replicas.iter_mut().map(|replica| (replica.load(), replica));
+        let open = loads.filter(|(load, it)| it.is_ready && (*load == 0.0 || !it.has_suspect));
+        let Some((load, replica)) = open.min_by(|a, b| a.0.total_cmp(&b.0)) else { return false };
+        let rows = spec.batch_size.unwrap_or(card.batch_size);
+        let limits = Limits { rows, seconds: spec.batch_seconds, tokens: spec.batch_tokens };
+        // One batch more than its streams hold is on its way while they work.
+        let (streams, has_suspect) = (card.streams as f64, !self.suspects.is_empty());
+        let batch = if has_suspect {
+            self.suspects.pop_front_if(|_| load == 0.0).map(|row| vec![row])
+        } else if load > streams + ROUNDING && !self.is_held {
+            None
+        } else {
+            let has_waited = queue.front().is_some_and(|row| row.since.elapsed() >= spec.max_wait);
+            let takes_part = flushes || has_waited && load < streams - ROUNDING && !self.is_held;
+            self.retries.pop_front().or_else(|| take_batch(queue, limits, takes_part))
+        };
+        let Some(batch) = batch else { return false };
+        let (is_continuous, equal_share) = (card.is_continuous, 1.0 / batch.len() as f64);
+        replica.has_suspect = has_suspect;
+        replica.send(batch, |row| if is_continuous { limits.share(row) } else { equal_share });
+        true
+    }
+}

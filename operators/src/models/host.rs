@@ -1,0 +1,93 @@
+//! What this host has for running models.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::sync::LazyLock;
+
+use pipeline_stage::protocol::cache_folder;
+use serde::{Deserialize, Serialize};
+
+const PROGRAM: &str = "pipeline-models";
+
+/// One NVIDIA GPU, as its driver describes it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Gpu {
+    /// Such as `NVIDIA H100 80GB HBM3`.
+    pub name: String,
+    /// All of its memory.
+    pub total_bytes: u64,
+    /// By every process on it.
+    pub used_bytes: u64,
+}
+
+/// The GPUs that this process may use. Asking takes a moment.
+pub fn gpus() -> Vec<Gpu> {
+    let query = ["--query-gpu=memory.total,memory.used,uuid,name", "--format=csv,noheader,nounits"];
+    let output = Command::new("nvidia-smi").args(query).stdin(Stdio::null()).output();
+    let listing =
+        output.ok().filter(|it| it.status.success()).map(|it| it.stdout).unwrap_or_default();
+    visible(&String::from_utf8_lossy(&listing), env::var("CUDA_VISIBLE_DEVICES").ok().as_deref())
+}
+
+/// As in CUDA, `chosen` holds indices or the starts of UUIDs, and ends at the first that is neither.
+fn visible(listing: &str, chosen: Option<&str>) -> Vec<Gpu> {
+    let parse = |line| {
+        let [total, used, uuid, name] = *str::splitn(line, 4, ", ").collect::<Vec<_>>() else {
+            return None;
+        };
+        let bytes = |mebibytes: &str| mebibytes.parse().map_or(0, |count: u64| count << 20);
+        Some((uuid, Gpu { name: name.into(), total_bytes: bytes(total), used_bytes: bytes(used) }))
+    };
+    let all: Vec<(&str, Gpu)> = listing.lines().filter_map(parse).collect();
+    let Some(chosen) = chosen else { return all.into_iter().map(|(_, gpu)| gpu).collect() };
+    let find = |word: &str| match word.parse::<usize>() {
+        Ok(index) => all.get(index),
+        // The listing doesn't show which card a slice is of.
+        Err(_) if word.starts_with("MIG-") => all.first(),
+        Err(_) => all.iter().find(|(uuid, _)| !word.is_empty() && uuid.starts_with(word)),
+    };
+    chosen.split(',').map_while(|word| Some(find(word.trim())?.1.clone())).collect()
+}
+
+pub(crate) fn gpu_count() -> usize {
+    static COUNT: LazyLock<usize> = LazyLock::new(|| gpus().len());
+    *COUNT
+}
+
+/// The program that runs the built-in models.
+///
+/// # Errors
+/// Says how to get it.
+pub fn models_program() -> Result<PathBuf, String> {
+    if let Some(named) = env::var_os("PIPELINE_MODELS") {
+        return Ok(named.into());
+    }
+    let beside = env::current_exe().ok().map(|own| own.with_file_name(PROGRAM));
+    let installed = cache_folder().map(|cache| cache.join("pipeline/bin").join(PROGRAM));
+    (beside.into_iter().chain(installed).find(|path| path.is_file())).ok_or_else(|| {
+        format!("{PROGRAM} is not installed; run scripts/setup-models in pipeline's source")
+    })
+}
+
+/// The interpreter for Python stages.
+pub fn python() -> OsString {
+    env::var_os("PIPELINE_PYTHON").unwrap_or("python3".into())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_chosen_gpus_are_seen() {
+        let listing = "100, 1, GPU-aa, One, big\n200, [N/A], GPU-bb, Two\n";
+        let names =
+            |chosen| visible(listing, chosen).into_iter().map(|gpu| gpu.name).collect::<Vec<_>>();
+        assert_eq!(names(None), ["One, big", "Two"]);
+        assert_eq!(names(Some("1, GPU-a")), ["Two", "One, big"]);
+        assert_eq!(names(Some("1,-1,0")), ["Two"]);
+        assert!(names(Some("")).is_empty());
+    }
+}

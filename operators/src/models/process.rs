@@ -1,0 +1,134 @@
+//! One model process, and the threads that write to it and read from it.
+//!
+//! It exits when its socket closes, which the system does however this process dies.
+
+use std::io::{BufReader, stderr};
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Child, Command};
+use std::sync::mpsc;
+use std::thread;
+
+use arrow::buffer::ScalarBuffer;
+use pipeline_stage::ModelSpec;
+use pipeline_stage::protocol::{self, Reply, Request};
+use rustix::process::{Pid, Signal, kill_process_group};
+
+use super::host;
+
+/// With these, glibc keeps a step's tensors for the next, instead of faulting fresh pages in.
+const MALLOC_SETTINGS: [(&str, &str); 3] = [
+    ("MALLOC_MMAP_THRESHOLD_", "33554432"),
+    ("MALLOC_TRIM_THRESHOLD_", "268435456"),
+    ("MALLOC_TOP_PAD_", "67108864"),
+];
+
+type Outgoing = (Request, Vec<ScalarBuffer<f32>>);
+
+pub(super) struct Process {
+    child: Child,
+    socket: UnixStream,
+    outbox: mpsc::Sender<Outgoing>,
+    /// How it ended, once it has been waited for.
+    ending: Option<String>,
+}
+
+impl Process {
+    /// `on_reply` gets `None` when no more will come.
+    pub(super) fn start(
+        spec: ModelSpec,
+        threads: usize,
+        on_reply: impl Fn(Option<Reply>) + Send + 'static,
+    ) -> Result<Self, String> {
+        let mut command;
+        if spec.is_python() {
+            command = Command::new(host::python());
+            command.args(["-u", "-c", include_str!("runner.py")]);
+        } else {
+            command = Command::new(host::models_program()?);
+            command.arg("serve").envs(MALLOC_SETTINGS);
+        }
+        let program = command.get_program().display().to_string();
+        let start = || -> std::io::Result<Self> {
+            let (socket, theirs) = UnixStream::pair()?;
+            let (mut writer, mut reader) =
+                (socket.try_clone()?, BufReader::new(socket.try_clone()?));
+            // Its own group keeps Ctrl-C for us to handle, and lets us stop whatever it starts.
+            command.stdin(OwnedFd::from(theirs)).stdout(stderr()).process_group(0);
+            let (outbox, outgoing) = mpsc::channel::<Outgoing>();
+            let process = Self { child: { command }.spawn()?, socket, outbox, ending: None };
+            thread::Builder::new().name("model-writer".into()).spawn(move || {
+                outgoing.iter().try_for_each(|(request, arrays)| {
+                    protocol::send(
+                        &mut writer,
+                        &request,
+                        &arrays.iter().map(|it| &it[..]).collect::<Vec<_>>(),
+                    )
+                })
+            })?;
+            thread::Builder::new().name("model-reader".into()).spawn(move || {
+                while let Ok((mut reply, arrays)) = protocol::receive(&mut reader) {
+                    if let Reply::Chunks { chunks } = &mut reply {
+                        chunks
+                            .iter_mut()
+                            .zip(arrays)
+                            .for_each(|(chunk, audio)| chunk.audio = audio);
+                    }
+                    on_reply(Some(reply));
+                }
+                on_reply(None);
+            })?;
+            Ok(process)
+        };
+        let process = start()
+            .map_err(|error| format!("can't start {program}: {error}; try `pipeline doctor`"))?;
+        process.send(Request::Load { protocol: protocol::VERSION, spec, threads }, Vec::new());
+        Ok(process)
+    }
+
+    pub(super) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// It doesn't wait. A process that has gone is noticed by the reader.
+    pub(super) fn send(&self, request: Request, arrays: Vec<ScalarBuffer<f32>>) {
+        _ = self.outbox.send((request, arrays));
+    }
+
+    /// Its socket may outlive it, in a process that it forked.
+    pub(super) fn has_exited(&self) -> bool {
+        use rustix::process::{WaitId, WaitIdOptions, waitid};
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        matches!(waitid(WaitId::Pid(Pid::from_child(&self.child)), options), Ok(Some(_)))
+    }
+
+    /// Makes the reader end once it has read what was sent.
+    pub(super) fn hang_up(&self) {
+        _ = self.socket.shutdown(Shutdown::Both);
+    }
+
+    /// Ends it if it has not ended, and says how it did.
+    pub(super) fn stop(&mut self) -> String {
+        if self.ending.is_none() {
+            _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+            _ = self.child.kill();
+            self.hang_up();
+        }
+        let describe = || match self.child.wait() {
+            Ok(status) if status.signal() == Some(Signal::KILL.as_raw()) => {
+                "its process was killed, perhaps for want of memory".into()
+            }
+            Ok(status) => format!("its process ended with {status}"),
+            Err(error) => format!("its process was lost: {error}"),
+        };
+        self.ending.get_or_insert_with(describe).clone()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

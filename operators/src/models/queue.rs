@@ -1,0 +1,143 @@
+//! Rows that wait for a model, and how they are made into batches.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use arrow::buffer::ScalarBuffer;
+use pipeline_stage::protocol::{Chunk, Row};
+use tokio::sync::mpsc::UnboundedSender;
+
+/// Companions for the oldest row are sought among this many batches' worth of rows.
+const BATCHES_IN_VIEW: usize = 8;
+
+pub(crate) enum Delivery {
+    Chunk(Chunk),
+    /// The row is being tried again, so its chunks so far are void.
+    Restart(u64),
+}
+
+/// A row, from when it is submitted until its last chunk.
+pub(crate) struct Waiting {
+    pub(crate) row: Row,
+    pub(crate) audio: ScalarBuffer<f32>,
+    pub(crate) seconds: f64,
+    pub(crate) tokens: usize,
+    pub(crate) since: Instant,
+    pub(crate) sink: UnboundedSender<Delivery>,
+    /// Processes that died with this row alone.
+    pub(crate) deaths: u32,
+}
+
+impl Waiting {
+    pub(super) fn fail(self, cause: String) {
+        let chunk =
+            Chunk { key: self.row.key, is_last: true, error: Some(cause), ..Chunk::default() };
+        _ = self.sink.send(Delivery::Chunk(chunk));
+    }
+}
+
+/// A batch is padded to its longest row, so each row counts as that long.
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    pub(super) rows: usize,
+    pub(super) seconds: Option<f64>,
+    pub(super) tokens: Option<usize>,
+}
+
+impl Limits {
+    /// The part of a batch that a row takes up.
+    pub(super) fn share(&self, row: &Waiting) -> f64 {
+        let seconds = self.seconds.map_or(0.0, |limit| row.seconds / limit);
+        let tokens = self.tokens.map_or(0.0, |limit| row.tokens as f64 / limit as f64);
+        (1.0 / self.rows as f64).max(seconds).max(tokens).min(1.0)
+    }
+}
+
+/// Takes the oldest row, with those nearest to it in length. Unless `takes_part`, they must fill a
+/// batch. A row that is over the budget by itself goes alone.
+pub(super) fn take_batch(
+    queue: &mut VecDeque<Waiting>,
+    limits: Limits,
+    takes_part: bool,
+) -> Option<Vec<Waiting>> {
+    const ROUNDING: f64 = 1e-9;
+    let length = |row: &Waiting| if row.seconds > 0.0 { row.seconds } else { row.tokens as f64 };
+    let (oldest, in_view) =
+        (length(queue.front()?), queue.len().min(limits.rows.saturating_mul(BATCHES_IN_VIEW)));
+    let mut nearest: Vec<usize> = (0..in_view).collect();
+    let distance = |&index: &usize| (length(&queue[index]) - oldest).abs();
+    nearest.sort_by(|a, b| distance(a).total_cmp(&distance(b)));
+    let (mut count, mut widest) = (0, 0.0f64);
+    for &index in &nearest {
+        widest = widest.max(limits.share(&queue[index]));
+        if (count + 1) as f64 * widest > 1.0 + ROUNDING {
+            break;
+        }
+        count += 1;
+    }
+    if !takes_part && (count + 1) as f64 * widest <= 1.0 + ROUNDING {
+        return None;
+    }
+    let mut seen: Vec<Option<Waiting>> = queue.drain(..in_view).map(Some).collect();
+    nearest[..count].sort_unstable();
+    let batch = nearest[..count].iter().filter_map(|&index| seen[index].take()).collect();
+    seen.into_iter().rev().flatten().for_each(|row| queue.push_front(row));
+    Some(batch)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn queue_of(seconds: impl IntoIterator<Item = f64>) -> VecDeque<Waiting> {
+        let waiting = |(key, seconds)| Waiting {
+            row: Row { key, ..Row::default() },
+            audio: Vec::new().into(),
+            seconds,
+            tokens: 0,
+            since: Instant::now(),
+            sink: tokio::sync::mpsc::unbounded_channel().0,
+            deaths: 0,
+        };
+        (0..).zip(seconds).map(waiting).collect()
+    }
+
+    #[test]
+    fn rows_of_like_length_share_a_batch_and_a_part_batch_waits() {
+        let (mut queue, limits) =
+            (queue_of([9.0, 1.0, 8.0, 2.0, 5.0]), Limits { rows: 2, seconds: None, tokens: None });
+        let mut next = |part| {
+            Some(
+                take_batch(&mut queue, limits, part)?
+                    .iter()
+                    .map(|it| it.row.key)
+                    .collect::<Vec<_>>(),
+            )
+        };
+        assert_eq!([next(false), next(false)], [Some(vec![0, 2]), Some(vec![1, 3])]);
+        assert_eq!([next(false), next(true), next(true)], [None, Some(vec![4]), None]);
+    }
+
+    #[test]
+    fn every_row_is_taken_once_within_the_limits_and_the_oldest_first() {
+        for seed in 1..200u64 {
+            let random = |n: u64| (seed * 7919 + n).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 40;
+            let mut queue = queue_of((0..100).map(|n| 0.1 + (random(n) % 400) as f64 / 10.0));
+            let (rows, budget) = (1 + random(100) as usize % 20, (1 + random(101) % 200) as f64);
+            let (limits, mut keys) =
+                (Limits { rows, seconds: Some(budget), tokens: None }, Vec::new());
+            while let Some(oldest) = queue.front().map(|it| it.row.key) {
+                let batch = take_batch(&mut queue, limits, true).unwrap();
+                let longest = batch.iter().map(|it| it.seconds).fold(0.0, f64::max);
+                assert!(
+                    batch.len() == 1
+                        || batch.len() <= rows && longest * batch.len() as f64 <= budget + 1e-6
+                );
+                assert_eq!(batch[0].row.key, oldest);
+                keys.extend(batch.iter().map(|it| it.row.key));
+            }
+            keys.sort_unstable();
+            assert!(keys.into_iter().eq(0..100));
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! One copy of a model: its process, and the rows that it has been sent.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use pipeline_stage::Device;
+use pipeline_stage::protocol::{Chunk, Request, Usage};
+use serde::{Deserialize, Serialize};
+use tokio::sync::mpsc::UnboundedSender;
+
+use super::process::Process;
+use super::queue::{Delivery, Waiting};
+use crate::runtime::process;
+
+/// Loading may download or compile in silence, so it gets longer than a batch does.
+const LOAD_PATIENCE: u32 = 6;
+const MIN_LOAD_TIME: Duration = Duration::from_secs(120);
+
+/// A reading of one model process.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ModelUsage {
+    /// `host/pid`.
+    pub name: String,
+    /// Its place in the chain.
+    pub stage: usize,
+    /// The time that it has spent on rows, as a mean over its streams.
+    pub busy_s: f64,
+    /// The batches that it has held, summed over time. A part of a continuous batch counts as that.
+    pub batches_s: f64,
+    /// Its highest resident memory.
+    pub peak_memory_bytes: Option<u64>,
+    /// Its GPU allocator's peak.
+    pub peak_gpu_bytes: Option<u64>,
+}
+
+pub(super) struct Replica {
+    pub(super) process: Process,
+    /// Tells its replies from those of the process that it replaced.
+    pub(super) serial: u64,
+    pub(super) device: Device,
+    pub(super) is_ready: bool,
+    /// It has a row that may have killed another process, and so gets no others.
+    pub(super) has_suspect: bool,
+    pub(super) last_heard: Instant,
+    /// Each with its part of a batch, and when it was sent.
+    running: BTreeMap<u64, (Waiting, f64, Instant)>,
+    batches_s: f64,
+    askers: VecDeque<UnboundedSender<ModelUsage>>,
+}
+
+impl Replica {
+    pub(super) fn new(process: Process, serial: u64, device: Device) -> Self {
+        let (last_heard, running, askers) = (Instant::now(), BTreeMap::new(), VecDeque::new());
+        Self {
+            process,
+            serial,
+            device,
+            is_ready: false,
+            has_suspect: false,
+            last_heard,
+            running,
+            askers,
+            batches_s: 0.0,
+        }
+    }
+
+    /// In batches.
+    pub(super) fn load(&self) -> f64 {
+        self.running.values().map(|(_, share, _)| share).sum()
+    }
+
+    /// How long it was allowed, if it has been silent for longer.
+    pub(super) fn overdue(&self, timeout: Duration) -> Option<Duration> {
+        let allowed = match self.is_ready {
+            true => (!self.running.is_empty()).then_some(timeout)?,
+            false => timeout.saturating_mul(LOAD_PATIENCE).max(MIN_LOAD_TIME),
+        };
+        (self.last_heard.elapsed() > allowed).then_some(allowed)
+    }
+
+    pub(super) fn send(&mut self, batch: Vec<Waiting>, share: impl Fn(&Waiting) -> f64) {
+        if self.running.is_empty() {
+            self.last_heard = Instant::now();
+        }
+        let (rows, arrays) = batch.iter().map(|it| (it.row.clone(), it.audio.clone())).unzip();
+        self.process.send(Request::Batch { rows }, arrays);
+        for waiting in batch {
+            let share = share(&waiting);
+            self.running.insert(waiting.row.key, (waiting, share, Instant::now()));
+        }
+    }
+
+    pub(super) fn deliver(&mut self, chunk: Chunk) {
+        let (key, is_last) = (chunk.key, chunk.is_last || chunk.error.is_some());
+        if let Some((waiting, ..)) = self.running.get(&key) {
+            _ = waiting.sink.send(Delivery::Chunk(Chunk { is_last, ..chunk }));
+        }
+        if is_last && let Some((_, share, sent)) = self.running.remove(&key) {
+            self.batches_s += share * sent.elapsed().as_secs_f64();
+        }
+    }
+
+    /// Takes rows back, to be tried again.
+    pub(super) fn recall(&mut self, is_chosen: impl Fn(u64) -> bool) -> Vec<Waiting> {
+        let recalled = self.running.extract_if(.., |&key, _| is_chosen(key));
+        let restart = |(key, (waiting, ..)): (u64, (Waiting, _, _))| {
+            _ = waiting.sink.send(Delivery::Restart(key));
+            waiting
+        };
+        recalled.map(restart).collect()
+    }
+
+    /// Stops work on rows that nobody is waiting for.
+    pub(super) fn cancel_abandoned(&mut self) {
+        let abandoned = self.running.extract_if(.., |_, (waiting, ..)| waiting.sink.is_closed());
+        let keys: Vec<u64> = abandoned.map(|(key, _)| key).collect();
+        if !keys.is_empty() {
+            self.process.send(Request::Cancel { keys }, Vec::new());
+        }
+    }
+
+    pub(super) fn ask_usage(&mut self, resets_peaks: bool, asker: UnboundedSender<ModelUsage>) {
+        if resets_peaks {
+            process::reset_peak_memory(self.process.id());
+        }
+        self.askers.push_back(asker);
+        self.process.send(Request::Usage { resets_peaks }, Vec::new());
+    }
+
+    pub(super) fn answer_usage(&mut self, Usage { busy_s, peak_gpu_bytes }: Usage) {
+        let id = self.process.id();
+        let (name, peak_memory_bytes) =
+            (format!("{}/{id}", process::host()), process::peak_memory(id));
+        let usage = ModelUsage {
+            name,
+            stage: 0,
+            busy_s,
+            batches_s: self.batches_s,
+            peak_memory_bytes,
+            peak_gpu_bytes,
+        };
+        self.askers.pop_front().map(|asker| asker.send(usage));
+    }
+}

@@ -1,0 +1,123 @@
+//! The handle on one loaded model. Dropping it stops the model's processes.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
+use std::thread::{Builder, JoinHandle};
+
+use datafusion::common::{exec_datafusion_err, exec_err};
+use datafusion::error::{DataFusionError, Result};
+use pipeline_stage::ModelSpec;
+use pipeline_stage::protocol::Card;
+use tokio::sync::mpsc::unbounded_channel;
+use tokio::sync::watch;
+
+use super::dispatch::{Dispatcher, Event};
+use super::queue::Waiting;
+use super::replica::ModelUsage;
+
+/// Why a model can't go on.
+#[derive(Debug, Clone)]
+pub(super) struct Fault {
+    pub(super) cause: String,
+    pub(super) is_out_of_memory: bool,
+}
+
+impl From<String> for Fault {
+    fn from(cause: String) -> Self {
+        Self { cause, is_out_of_memory: false }
+    }
+}
+
+#[derive(Clone)]
+pub(super) enum State {
+    Loading,
+    /// With the number of replicas.
+    Ready(Arc<Card>, usize),
+    Failed(Fault),
+}
+
+pub(crate) struct Served {
+    events: mpsc::Sender<Event>,
+    state: watch::Receiver<State>,
+    next_key: AtomicU64,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl Served {
+    pub(super) fn start(spec: ModelSpec, threads: usize) -> Result<Self> {
+        let counts = [spec.batch_size, spec.batch_tokens, spec.replicas, spec.streams];
+        if counts.contains(&Some(0))
+            || spec.batch_seconds.is_some_and(|it| it.is_nan() || it <= 0.0)
+        {
+            return exec_err!("a model's batch, replicas and streams must be above 0");
+        }
+        let ((events, incoming), (status, state)) =
+            (mpsc::channel(), watch::channel(State::Loading));
+        let dispatcher = Dispatcher::new(spec, threads, events.clone(), status);
+        let thread = Builder::new()
+            .name("model-dispatch".into())
+            .spawn(move || dispatcher.run(&incoming))?;
+        Ok(Self { events, state, next_key: 0.into(), thread: Some(thread) })
+    }
+
+    /// Waits until it has loaded. Also returns the number of replicas.
+    pub(crate) async fn ready(&self) -> Result<(Arc<Card>, usize)> {
+        let mut state = self.state.clone();
+        let settled =
+            state.wait_for(|state| !matches!(state, State::Loading)).await.map(|it| it.clone());
+        match settled {
+            Ok(State::Ready(card, replicas)) => Ok((card, replicas)),
+            _ => Err(self.failure()),
+        }
+    }
+
+    pub(super) fn fault(&self) -> Option<Fault> {
+        if let State::Failed(fault) = &*self.state.borrow() { Some(fault.clone()) } else { None }
+    }
+
+    /// Why rows' sinks closed before their last chunks.
+    pub(crate) fn failure(&self) -> DataFusionError {
+        match self.fault() {
+            Some(Fault { cause, is_out_of_memory: true }) => {
+                DataFusionError::ResourcesExhausted(cause)
+            }
+            Some(Fault { cause, .. }) => DataFusionError::Execution(cause),
+            None => exec_datafusion_err!("a model's dispatcher stopped"),
+        }
+    }
+
+    /// The first of so many keys that no other row has.
+    pub(crate) fn reserve_keys(&self, count: usize) -> u64 {
+        self.next_key.fetch_add(count as u64, Ordering::Relaxed)
+    }
+
+    pub(crate) fn submit(&self, rows: Vec<Waiting>) {
+        _ = self.events.send(Event::Submit(rows));
+    }
+
+    /// Cancels the rows whose sinks have closed.
+    pub(crate) fn abandon(&self) {
+        _ = self.events.send(Event::Abandoned);
+    }
+
+    /// While held, its processes take in every row and start on none.
+    pub(crate) fn hold(&self, is_held: bool) {
+        _ = self.events.send(Event::Hold(is_held));
+    }
+
+    /// By the time that they answer, held replicas have every row that was submitted.
+    pub(crate) async fn usage(&self, resets_peaks: bool) -> Vec<ModelUsage> {
+        let ((asker, mut answers), mut all) = (unbounded_channel(), Vec::new());
+        _ = self.events.send(Event::Usage(resets_peaks, asker));
+        while answers.recv_many(&mut all, usize::MAX).await > 0 {}
+        all
+    }
+}
+
+impl Drop for Served {
+    fn drop(&mut self) {
+        _ = self.events.send(Event::Stop);
+        // Their memory must be free before another model asks for it.
+        self.thread.take().map(JoinHandle::join);
+    }
+}

@@ -1,0 +1,138 @@
+//! Models in a row. Each hears the latest audio, and sees the columns of those before it.
+
+use std::sync::Arc;
+
+use datafusion::error::Result as PlanResult;
+use futures::future::try_join_all;
+use pipeline_audio::{Channel, FeatureKind, Features};
+use pipeline_datasets::output::table;
+use pipeline_stage::ModelSpec;
+use pipeline_stage::protocol::{AudioInput, Card, Preset, ValueKind};
+use serde::{Deserialize, Serialize};
+
+use super::{Infer, rows_wanted};
+use crate::error::{Error, Result};
+use crate::nodes::decode::Decode;
+use crate::nodes::{Node, Plan};
+use crate::runtime::Resources;
+
+/// What one process says once it has loaded a chain's models.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Loaded {
+    pub(crate) cards: Vec<Card>,
+    /// How many rows it takes to keep them busy.
+    pub(crate) rows_wanted: usize,
+}
+
+pub(crate) async fn load_here(resources: &Resources, specs: &[ModelSpec]) -> PlanResult<Loaded> {
+    let all = specs.iter().map(|spec| resources.models.get(spec, resources.threads()));
+    let all = all.collect::<PlanResult<Vec<_>>>()?;
+    let ready = try_join_all(all.iter().map(|served| served.ready())).await?;
+    Ok(Loaded {
+        rows_wanted: ready.iter().map(|(card, replicas)| rows_wanted(card, *replicas)).sum(),
+        cards: ready.iter().map(|(card, _)| Card::clone(card)).collect(),
+    })
+}
+
+fn features(
+    input: &AudioInput,
+    channel: Channel,
+) -> std::result::Result<Features, pipeline_audio::Error> {
+    let preset = match input.features {
+        Preset::Waveform => Features::waveform(),
+        Preset::Kaldi => Features::kaldi(),
+        Preset::Lhotse => Features::lhotse(),
+        Preset::Whisper | Preset::WhisperUnpadded => Features::whisper(),
+    };
+    let mut features = preset.with_dim(input.dim)?;
+    if let FeatureKind::WhisperMel(mel) = &mut features.kind {
+        mel.is_one_window = input.features == Preset::Whisper;
+    }
+    (features.sample_rate, features.channel) = (Some(input.sample_rate), channel);
+    features.validate().map(|()| features)
+}
+
+/// Each model, with what is decoded for it.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Chain(pub(crate) Vec<(Option<Features>, Arc<Infer>)>);
+
+impl Chain {
+    /// `channel` is what models hear of the rows' own files.
+    pub(crate) fn new(
+        specs: Vec<ModelSpec>,
+        cards: Vec<Card>,
+        seed: u64,
+        mut channel: Channel,
+    ) -> Result<Self> {
+        let is_used = |name: &&String| cards.iter().any(|card| card.used_options.contains(name));
+        if let Some(name) =
+            specs.iter().flat_map(|spec| spec.options.keys()).find(|name| !is_used(name))
+        {
+            let models: Vec<&str> = specs.iter().map(|spec| spec.name.as_str()).collect();
+            return Err(Error::Settings(format!("{name} is no option of {}", models.join(" or "))));
+        }
+        let stage = |(spec, card): (ModelSpec, Card)| {
+            let fault = |cause: String| Error::Settings(format!("{}: {cause}", spec.name));
+            let is_taken = |(name, kind): &&(String, ValueKind)| {
+                let is_text = name == table::TEXT && *kind == ValueKind::Text;
+                !is_text
+                    && table::NAMES
+                        .iter()
+                        .chain(&["audio", ""])
+                        .any(|it| it.eq_ignore_ascii_case(name))
+            };
+            if let Some((name, _)) = card.outputs.iter().find(is_taken) {
+                return Err(fault(format!("an output can't be named {name:?}")));
+            }
+            let input = card.takes_audio.as_ref().map(|input| features(input, channel));
+            let input = input.transpose().map_err(|error| fault(error.to_string()))?;
+            if card.makes_audio.is_some() {
+                channel = Channel::Mean;
+            }
+            Ok((input, Arc::new(Infer { spec, card, seed })))
+        };
+        specs.into_iter().zip(cards).map(stage).collect::<Result<_>>().map(Self)
+    }
+
+    pub(crate) fn models(&self) -> impl Iterator<Item = &Infer> {
+        self.0.iter().map(|(_, infer)| &**infer)
+    }
+
+    pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
+        self.models().flat_map(|it| {
+            it.card.warnings.iter().map(|warning| format!("{}: {warning}", it.spec.name))
+        })
+    }
+
+    /// What is first decoded from the rows' own files. With none, the rows are prompts.
+    pub(crate) fn file_features(&self) -> Option<&Features> {
+        let first = self
+            .0
+            .iter()
+            .find(|(input, infer)| input.is_some() || infer.card.makes_audio.is_some());
+        first?.0.as_ref()
+    }
+
+    pub(crate) fn makes_audio(&self) -> bool {
+        self.models().any(|infer| infer.card.makes_audio.is_some())
+    }
+
+    /// If `is_decoded`, the first model's features are there already.
+    pub(crate) fn plan(
+        &self,
+        mut plan: Plan,
+        mut is_decoded: bool,
+        prefetch_bytes: Option<usize>,
+    ) -> PlanResult<Plan> {
+        for (input, infer) in &self.0 {
+            if !std::mem::take(&mut is_decoded)
+                && let Some(features) = input
+            {
+                plan =
+                    Node::<Decode>::plan(Decode::for_table(features, prefetch_bytes), Some(plan))?;
+            }
+            plan = Node::<Infer>::plan(Arc::clone(infer), Some(plan))?;
+        }
+        Ok(plan)
+    }
+}

@@ -1,0 +1,135 @@
+//! What a model sees of a batch's columns, and what it adds to them.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, Float32Builder, Float64Array, Int64Array,
+    LargeBinaryArray, LargeStringArray, ListBuilder, RecordBatch, StringArray, UInt32Array,
+    UInt64Array, new_null_array,
+};
+use arrow::datatypes::DataType;
+use datafusion::error::Result;
+use pipeline_datasets::column;
+use pipeline_datasets::input::column::{WARNING, WRITTEN};
+use pipeline_stage::protocol::ValueKind;
+use serde_json::Value;
+
+use super::Infer;
+use super::submission::Outcome;
+use crate::columns::{Named, batch, named, set};
+use crate::layout::{FEATURES, LENGTH, NUM_SAMPLES, SAMPLE_RATE};
+use crate::nodes::row_source::name_failure;
+
+/// Comes before the name of each of a model's outputs.
+const OUTPUT_PREFIX: &str = "model.";
+/// Audio that a model made, as a WAV file of floats. Later nodes read it in place of the row's own.
+pub(crate) const GENERATED: &str = "generated";
+/// When the last model's first chunk came, as [`crate::nodes::stamp::now`] has it.
+pub(crate) const FIRST_CHUNK_AT: &str = "first_chunk_at";
+
+/// The outputs of every model so far, under their own names.
+pub(crate) fn outputs_of(rows: &RecordBatch) -> Named {
+    let output =
+        |(name, array): (String, _)| Some((name.strip_prefix(OUTPUT_PREFIX)?.into(), array));
+    named(rows).into_iter().filter_map(output).collect()
+}
+
+/// The input's own columns, `id`, `text`, and earlier models' outputs. The later of two names wins.
+pub(super) fn visible(rows: &RecordBatch) -> Result<RecordBatch> {
+    let own = rows.column_by_name(WRITTEN).map(|it| named(&RecordBatch::from(it.as_struct())));
+    let mut columns = own.unwrap_or_default();
+    let fixed = [column::ID, column::TEXT].map(|name| (name.to_string(), Arc::clone(&rows[name])));
+    fixed
+        .into_iter()
+        .chain(outputs_of(rows))
+        .for_each(|(name, array)| set(&mut columns, &name, array));
+    batch(columns)
+}
+
+pub(crate) fn data_type(kind: ValueKind) -> DataType {
+    values(kind, std::iter::empty()).data_type().clone()
+}
+
+fn values<'a>(kind: ValueKind, values: impl Iterator<Item = Option<&'a Value>>) -> ArrayRef {
+    match kind {
+        ValueKind::Text => Arc::new(StringArray::from_iter(values.map(|it| it?.as_str()))),
+        ValueKind::Integer => Arc::new(Int64Array::from_iter(values.map(|it| it?.as_i64()))),
+        ValueKind::Float => Arc::new(Float64Array::from_iter(values.map(|it| it?.as_f64()))),
+        ValueKind::Boolean => Arc::new(BooleanArray::from_iter(values.map(|it| it?.as_bool()))),
+        ValueKind::Floats => {
+            let mut lists = ListBuilder::new(Float32Builder::new());
+            let float = |number: &Value| Some(number.as_f64()? as f32);
+            lists.extend(values.map(|it| Some(it?.as_array()?.iter().map(float))));
+            Arc::new(lists.finish())
+        }
+    }
+}
+
+fn wav_of_floats(samples: &[f32], rate: u32) -> Vec<u8> {
+    let bytes = size_of_val(samples) as u32;
+    // Format 3 and one channel; then four bytes to a frame, and 32 bits to a sample.
+    let format =
+        [16, 3 | 1 << 16, rate, rate.saturating_mul(4), 4 | 32 << 16].map(u32::to_le_bytes);
+    let head =
+        [b"RIFF", &(36 + bytes).to_le_bytes()[..], b"WAVEfmt ", format.as_flattened(), b"data"];
+    [&head.concat()[..], &bytes.to_le_bytes(), bytemuck::cast_slice(samples)].concat()
+}
+
+/// `outcomes` has one for each row.
+pub(super) fn with_results(
+    infer: &Infer,
+    rows: &RecordBatch,
+    mut outcomes: Vec<Outcome>,
+) -> Result<RecordBatch> {
+    let (card, len) = (&infer.card, rows.num_rows());
+    // Decode and Infer both name the row in its error, and both leave this column.
+    let errors_are_named = rows.column_by_name(SAMPLE_RATE).is_some();
+    let earlier_errors = rows[column::ERROR].as_string::<i64>().iter();
+    for (index, (outcome, earlier)) in outcomes.iter_mut().zip(earlier_errors).enumerate() {
+        let is_silent = card.makes_audio.is_some() && outcome.audio.is_empty();
+        let cause = outcome.error.take().or(is_silent.then(|| "it made no audio".into()));
+        outcome.error = match earlier {
+            Some(error) if errors_are_named => Some(error.into()),
+            Some(error) => Some(name_failure(rows, index, error)),
+            None => {
+                cause.map(|it| name_failure(rows, index, format_args!("{}: {it}", infer.spec.name)))
+            }
+        };
+    }
+    let sound = || outcomes.iter().map(|outcome| Some(outcome).filter(|it| it.error.is_none()));
+
+    let mut columns = named(rows);
+    columns.retain(|(name, _)| ![FEATURES, LENGTH].contains(&name.as_str()));
+    let errors = LargeStringArray::from_iter(outcomes.iter().map(|it| it.error.as_ref()));
+    set(&mut columns, column::ERROR, Arc::new(errors));
+    let earlier = rows.column_by_name(WARNING).map(|it| it.as_string::<i64>());
+    let warnings = outcomes.iter().enumerate().map(|(index, outcome)| {
+        let earlier = earlier.filter(|it| it.is_valid(index)).map(|it| it.value(index));
+        let all: Vec<&str> =
+            earlier.into_iter().chain(outcome.warnings.iter().map(String::as_str)).collect();
+        (!all.is_empty()).then(|| all.join("; "))
+    });
+    set(&mut columns, WARNING, Arc::new(LargeStringArray::from_iter(warnings)));
+    if !errors_are_named {
+        set(&mut columns, SAMPLE_RATE, new_null_array(&DataType::UInt32, len));
+        set(&mut columns, NUM_SAMPLES, new_null_array(&DataType::UInt64, len));
+    }
+    if let Some(rate) = card.makes_audio {
+        let files = sound().map(|it| Some(wav_of_floats(&it?.audio, rate)));
+        set(&mut columns, GENERATED, Arc::new(LargeBinaryArray::from_iter(files)));
+        set(
+            &mut columns,
+            SAMPLE_RATE,
+            Arc::new(UInt32Array::from_iter(sound().map(|it| it.map(|_| rate)))),
+        );
+        let lengths = sound().map(|it| Some(it?.audio.len() as u64));
+        set(&mut columns, NUM_SAMPLES, Arc::new(UInt64Array::from_iter(lengths)));
+    }
+    for (name, kind) in &card.outputs {
+        let array = values(*kind, sound().map(|it| it?.values.get(name)));
+        set(&mut columns, &format!("{OUTPUT_PREFIX}{name}"), array);
+    }
+    let times = UInt64Array::from_iter(outcomes.iter().map(|it| it.first_chunk_at));
+    set(&mut columns, FIRST_CHUNK_AT, Arc::new(times));
+    batch(columns)
+}

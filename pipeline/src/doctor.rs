@@ -1,0 +1,132 @@
+//! `pipeline doctor`.
+
+use std::ffi::OsStr;
+use std::process::{Command, ExitCode, Stdio};
+
+use anyhow::{Result, anyhow};
+use clap::Args;
+use pipeline_bench::units::{bytes, counted, printable};
+use pipeline_operators::inference::{self, PROTOCOL_VERSION, Site};
+use pipeline_operators::{Channel, ModelSpec};
+use serde_json::Value;
+
+use crate::interrupt::until_stopped;
+use crate::print;
+
+const SET_UP: &str = "run scripts/setup-models in pipeline's source";
+const AMPERE: u64 = 80;
+const PYTHON_CHECK: &str = "\
+import importlib.util, json, platform
+found = [name for name in ('numpy', 'torch', 'transformers') if importlib.util.find_spec(name)]
+print(json.dumps({'version': platform.python_version(), 'packages': found}))";
+
+/// Say what this machine has for running models, and what to do about the rest
+#[derive(Args)]
+pub(crate) struct Arguments {
+    /// Also check this model: its tensors against its config, from the files' headers alone
+    #[arg(long, value_name = "MODEL")]
+    model: Option<String>,
+}
+
+/// What a program prints as JSON, or else its complaint.
+fn ask(program: impl AsRef<OsStr>, arguments: &[&str]) -> Result<Value, String> {
+    let output = Command::new(&program).args(arguments).stdin(Stdio::null()).output();
+    let output =
+        output.map_err(|error| format!("can't start {}: {error}", program.as_ref().display()))?;
+    serde_json::from_slice(&output.stdout).map_err(|_| {
+        match String::from_utf8_lossy(&output.stderr).trim() {
+            "" => format!("{} ended with {}", program.as_ref().display(), output.status),
+            complaint => complaint.into(),
+        }
+    })
+}
+
+fn models(gpus: usize) -> Result<String, String> {
+    let program = inference::models_program()?;
+    let info = ask(&program, &["info"]).map_err(|cause| format!("{cause}; {SET_UP}"))?;
+    let capabilities: Vec<u64> =
+        info["gpus"].as_array().into_iter().flatten().filter_map(Value::as_u64).collect();
+    let state = match capabilities.iter().min() {
+        _ if info["protocol"] != PROTOCOL_VERSION => {
+            return Err(format!("it is from another release; {SET_UP}"));
+        }
+        None if gpus == 0 => "for the CPU".into(),
+        None if info["has_cuda"] == true => {
+            return Err("libtorch can't use the GPU; it needs NVIDIA's driver 580 or later, or give --device cpu".into());
+        }
+        None => return Err("its libtorch has no CUDA; give --device cpu".into()),
+        Some(&(..AMPERE)) => {
+            "with plain libtorch operations, since a GPU is older than Ampere".into()
+        }
+        Some(_) => format!("for {}", counted(capabilities.len() as u64, "GPU")),
+    };
+    Ok(format!("{}, {state}", program.display()))
+}
+
+fn python() -> Result<String, String> {
+    let (program, hint) = (inference::python(), "PIPELINE_PYTHON names another interpreter");
+    let info = ask(&program, &["-c", PYTHON_CHECK]).map_err(|cause| format!("{cause}; {hint}"))?;
+    let packages: Vec<&str> =
+        info["packages"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+    let found = format!("{} {}", program.display(), info["version"].as_str().unwrap_or_default());
+    match packages.contains(&"numpy") {
+        true => Ok(format!("{found}, with {}", packages.join(", "))),
+        false => Err(format!(
+            "{found} has no numpy, which stages that read or make audio need; install it, or {hint}"
+        )),
+    }
+}
+
+/// A Python class has no headers, so it is built.
+fn check_model(spec: ModelSpec) -> Result<String> {
+    if spec.is_python() {
+        let load =
+            async { Ok(Site::new(None, None)?.load(vec![spec], 0, Channel::Mean).await?.cards()) };
+        let cards = until_stopped(1, load)?.map_err(|_| anyhow!("stopped"))?;
+        let outputs = cards.iter().flat_map(|card| {
+            card.outputs.iter().map(|it| &*it.0).chain(card.makes_audio.map(|_| "audio"))
+        });
+        return Ok(format!("it loads, and gives {}", outputs.collect::<Vec<_>>().join(", ")));
+    }
+    let found =
+        inference::models_program().and_then(|program| ask(program, &["check", &spec.name]));
+    let found = found.map_err(|cause| anyhow!("{}: {cause}", spec.name))?;
+    let warning = found["warning"].as_str().map(|warning| format!("; warning: {warning}"));
+    Ok(format!("{}{}", found["what"].as_str().unwrap_or_default(), warning.unwrap_or_default()))
+}
+
+pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
+    let line = |name: &str, finding: Result<String, String>| {
+        let (state, text) = finding.map_or_else(|text| ("missing", text), |text| ("ok", text));
+        print(&format!("{name:<15}{state:<9}{}", printable(&text)))
+    };
+    let (gpus, cores) = (inference::gpus(), std::thread::available_parallelism()?.get() as u64);
+    let version = env!("CARGO_PKG_VERSION");
+    line(
+        "pipeline",
+        Ok(format!(
+            "{version}, {}; decoding, features and SQL need nothing else",
+            counted(cores, "core")
+        )),
+    )?;
+    for gpu in &gpus {
+        line(
+            "GPU",
+            Ok(format!(
+                "{}, {} of {} in use",
+                gpu.name,
+                bytes(gpu.used_bytes),
+                bytes(gpu.total_bytes)
+            )),
+        )?;
+    }
+    if gpus.is_empty() {
+        line("GPU", Err("nvidia-smi shows none that we may use, so models run on the CPU".into()))?;
+    }
+    line("models", models(gpus.len()))?;
+    line("Python stages", python())?;
+    if let Some(name) = arguments.model {
+        line("model", Ok(format!("{name}: {}", check_model(ModelSpec::new(&name))?)))?;
+    }
+    Ok(ExitCode::SUCCESS)
+}

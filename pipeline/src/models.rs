@@ -1,0 +1,153 @@
+//! The flags that name models and place them.
+
+use std::time::Duration;
+
+use clap::{Args, ValueEnum};
+use pipeline_bench::placement::FeaturesOn;
+use pipeline_operators::{Device, ModelSpec, Precision};
+
+use crate::flags::count_up_to;
+
+pub(crate) const MAX_BATCH: usize = 1 << 14;
+pub(crate) const MAX_COPIES: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Weights {
+    Real,
+    Random,
+}
+
+#[derive(Args, Default, PartialEq)]
+#[command(next_help_heading = "Model")]
+#[group(skip)]
+pub(crate) struct ModelFlags {
+    /// A name such as whisper-tiny, a hub id, a folder or python:MODULE:CLASS; repeat it to chain models
+    #[arg(long, value_name = "MODEL")]
+    model: Vec<String>,
+    /// Random weights need no network, and are for timing only [default: real]
+    #[arg(long, value_name = "NAME")]
+    weights: Option<Weights>,
+    /// f32, f16 or bf16 [default: f32 on a CPU, and half precision on a GPU]
+    #[arg(long, value_name = "NAME")]
+    dtype: Option<Precision>,
+    /// The language that is spoken, as a code such as en [default: detected for each row]
+    #[arg(long, value_name = "CODE")]
+    language: Option<String>,
+    /// Add `segments`: the text in parts, with the times of each
+    #[arg(long)]
+    timestamps: bool,
+    /// Generate exactly this many tokens, for timing
+    #[arg(long, value_name = "N", value_parser = count_up_to(1 << 20))]
+    forced_length: Option<usize>,
+    /// Any other option of a model's, such as temperature=0.5; may be repeated
+    #[arg(long, value_name = "NAME=VALUE", value_parser = parse_option)]
+    option: Vec<(String, String)>,
+    /// With a row's id, it gives that row's seed [default: 0]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// The most audio in a batch, with each row counted as its longest
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    batch_seconds: Option<Duration>,
+    /// The same for text, at four bytes to a token
+    #[arg(long, value_name = "N", value_parser = count_up_to(1 << 30))]
+    batch_tokens: Option<usize>,
+    /// How long an idle model waits for a batch to fill [default: 50]
+    #[arg(long, value_name = "MS", value_parser = clap::value_parser!(u64).range(..=3_600_000))]
+    max_wait: Option<u64>,
+    /// Restart a model that shows no progress for this long [default: 300]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    model_timeout: Option<Duration>,
+}
+
+impl ModelFlags {
+    pub(crate) fn are_given(&self) -> bool {
+        *self != Self::default()
+    }
+
+    pub(crate) fn names_a_model(&self) -> bool {
+        !self.model.is_empty()
+    }
+
+    pub(crate) fn seed(&self) -> u64 {
+        self.seed.unwrap_or(0)
+    }
+
+    /// The named models, or else `default`.
+    pub(crate) fn specs_or(&self, default: &str) -> Vec<ModelSpec> {
+        let named = [
+            ("language", self.language.clone()),
+            ("timestamps", self.timestamps.then(|| "true".into())),
+            ("forced_length", self.forced_length.map(|length| length.to_string())),
+        ];
+        let mut spec = ModelSpec::new(default);
+        spec.options = self.option.iter().cloned().collect();
+        spec.options
+            .extend(named.into_iter().filter_map(|(name, value)| Some((name.into(), value?))));
+        (spec.random_weights, spec.precision) = (self.weights == Some(Weights::Random), self.dtype);
+        spec.batch_seconds = self.batch_seconds.map(|seconds| seconds.as_secs_f64());
+        spec.batch_tokens = self.batch_tokens;
+        spec.max_wait = self.max_wait.map_or(spec.max_wait, Duration::from_millis);
+        spec.timeout = self.model_timeout.unwrap_or(spec.timeout);
+        match self.names_a_model() {
+            true => self.model.iter().map(|name| spec.clone().renamed(name)).collect(),
+            false => vec![spec],
+        }
+    }
+}
+
+#[derive(Args, Default, PartialEq)]
+#[command(next_help_heading = "Model")]
+#[group(skip)]
+pub(crate) struct ModelPlacementFlags {
+    /// auto, cpu, cuda for every GPU, or cuda:N [default: auto]
+    #[arg(long, value_name = "NAME")]
+    device: Option<Device>,
+    /// cpu, or gpu to have the model compute its features on its own device [default: cpu]
+    #[arg(long, value_name = "NAME", value_parser = parse_features_on)]
+    features_on: Option<FeaturesOn>,
+    /// Model processes, here or on each worker [default: 1, or one for each GPU]
+    #[arg(long, value_name = "N", value_parser = count_up_to(MAX_COPIES))]
+    replicas: Option<usize>,
+    /// Batches that each process works on at once, with one copy of the weights [default: the model's]
+    #[arg(long, value_name = "N", value_parser = count_up_to(MAX_COPIES))]
+    streams: Option<usize>,
+}
+
+impl ModelPlacementFlags {
+    pub(crate) fn are_given(&self) -> bool {
+        *self != Self::default()
+    }
+
+    pub(crate) fn place(
+        &self,
+        mut specs: Vec<ModelSpec>,
+        batch_size: Option<usize>,
+    ) -> Vec<ModelSpec> {
+        for spec in &mut specs {
+            spec.device = self.device.unwrap_or(Device::Auto);
+            spec.features_on_device = self.features_on == Some(FeaturesOn::Gpu);
+            (spec.replicas, spec.streams) = (self.replicas, self.streams);
+            spec.batch_size = batch_size.map(|size| size.min(MAX_BATCH));
+        }
+        specs
+    }
+}
+
+pub(crate) fn parse_features_on(text: &str) -> Result<FeaturesOn, &'static str> {
+    match text {
+        "cpu" => Ok(FeaturesOn::Cpu),
+        "gpu" | "cuda" => Ok(FeaturesOn::Gpu),
+        _ => Err("expected cpu or gpu"),
+    }
+}
+
+fn parse_option(text: &str) -> Result<(String, String), &'static str> {
+    let (name, value) =
+        text.split_once('=').filter(|(name, _)| !name.is_empty()).ok_or("expected NAME=VALUE")?;
+    Ok((name.replace('-', "_"), value.into()))
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().filter(|seconds| (1e-3..=1e7).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.001 to 10000000")
+}

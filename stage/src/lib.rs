@@ -1,0 +1,13 @@
+//! What a model stage is, and how the engine speaks to the process that runs it.
+
+#![forbid(unsafe_code)]
+
+mod spec;
+
+// These serve the engine and its model processes, and are no part of the stable interface.
+#[doc(hidden)]
+pub mod protocol;
+#[doc(hidden)]
+pub mod serve;
+
+pub use spec::{Device, ModelSpec, Precision};

@@ -1,0 +1,211 @@
+//! The messages between the engine and a model process, whose standard input is their socket.
+//!
+//! ```text
+//! frame = u32 JSON bytes, u32 arrays, u32 floats for each array, JSON, the arrays' f32s
+//! ```
+//!
+//! All of it is little-endian. The JSON is a [`Request`] or a [`Reply`], and there is one array for
+//! each of its rows or chunks. `operators/src/models/runner.py` is the other implementation.
+
+use std::io::{self, ErrorKind, Read, Write};
+use std::path::PathBuf;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::spec::{Device, ModelSpec, Precision};
+
+/// Goes up whenever a message changes.
+pub const VERSION: u32 = 1;
+const MAX_JSON_BYTES: usize = 1 << 30;
+const MAX_ARRAYS: usize = 1 << 20;
+
+pub type Values = serde_json::Map<String, serde_json::Value>;
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Request {
+    /// Always first. Its device is the CPU or one GPU.
+    Load {
+        protocol: u32,
+        spec: ModelSpec,
+        threads: usize,
+    },
+    Batch {
+        rows: Vec<Row>,
+    },
+    Cancel {
+        keys: Vec<u64>,
+    },
+    /// While held, batches gather and none starts.
+    Hold {
+        is_held: bool,
+    },
+    /// Answered with [`Reply::Usage`].
+    Usage {
+        resets_peaks: bool,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+pub enum Reply {
+    Ready {
+        card: Card,
+    },
+    /// It is still making progress.
+    Alive,
+    Chunks {
+        chunks: Vec<Chunk>,
+    },
+    /// These rows failed together, and it is not known which was at fault.
+    Failed {
+        keys: Vec<u64>,
+        cause: String,
+        is_out_of_memory: bool,
+    },
+    /// The process is about to exit.
+    Fatal {
+        cause: String,
+        is_out_of_memory: bool,
+    },
+    Usage {
+        usage: Usage,
+    },
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Row {
+    /// Names the row in replies.
+    pub key: u64,
+    pub seed: u32,
+    /// The audio's length, at the rate that the model asked for.
+    pub num_samples: usize,
+    /// `id`, `text`, the input's own columns and the outputs of earlier stages.
+    pub columns: Values,
+    /// Frames × dim, or nothing.
+    #[serde(skip)]
+    pub audio: Vec<f32>,
+}
+
+/// A part of one row's output. Text, lists and audio add up, and of other values the last stands.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Chunk {
+    pub key: u64,
+    pub is_last: bool,
+    pub values: Values,
+    pub warning: Option<String>,
+    /// Fails the row, and ends it.
+    pub error: Option<String>,
+    #[serde(skip)]
+    pub audio: Vec<f32>,
+}
+
+/// What a loaded model says of itself.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Card {
+    /// `None` if it reads only text.
+    pub takes_audio: Option<AudioInput>,
+    pub outputs: Vec<(String, ValueKind)>,
+    /// The rate of the audio that it makes, if it makes any.
+    pub makes_audio: Option<u32>,
+    pub device: Device,
+    pub precision: Option<Precision>,
+    pub batch_size: usize,
+    pub streams: usize,
+    /// Whether rows join a running batch.
+    pub is_continuous: bool,
+    /// Whether it could compute its features itself.
+    pub can_make_features: bool,
+    /// Changes if the weights do.
+    pub revision: Option<String>,
+    /// Those of the spec's options that it knows.
+    pub used_options: Vec<String>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct AudioInput {
+    pub features: Preset,
+    pub dim: usize,
+    pub sample_rate: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Preset {
+    Waveform,
+    Kaldi,
+    Lhotse,
+    Whisper,
+    /// Whisper's, of any length, and with the silence after a short clip left as one frame.
+    WhisperUnpadded,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ValueKind {
+    Text,
+    Integer,
+    Float,
+    Boolean,
+    Floats,
+}
+
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Usage {
+    /// Time spent on rows so far, as a mean over the streams.
+    pub busy_s: f64,
+    /// The allocator's peak.
+    pub peak_gpu_bytes: Option<u64>,
+}
+
+/// Where `scripts/setup-models` installs.
+pub fn cache_folder() -> Option<PathBuf> {
+    let named = std::env::var_os("XDG_CACHE_HOME").filter(|folder| !folder.is_empty());
+    named.map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".cache")))
+}
+
+pub fn send(out: &mut impl Write, message: &impl Serialize, arrays: &[&[f32]]) -> io::Result<()> {
+    let json = serde_json::to_vec(message)?;
+    let mut head = Vec::with_capacity(json.len() + 4 * (2 + arrays.len()));
+    for count in [json.len(), arrays.len()].into_iter().chain(arrays.iter().map(|it| it.len())) {
+        head.extend(u32::try_from(count).map_err(io::Error::other)?.to_le_bytes());
+    }
+    head.extend(json);
+    out.write_all(&head)?;
+    arrays.iter().try_for_each(|array| out.write_all(bytemuck::cast_slice(array)))
+}
+
+pub fn receive<T: DeserializeOwned>(input: &mut impl Read) -> io::Result<(T, Vec<Vec<f32>>)> {
+    fn read<V: bytemuck::Pod>(input: &mut impl Read, len: usize) -> io::Result<Vec<V>> {
+        let mut values = bytemuck::try_zeroed_vec(len).map_err(|()| ErrorKind::OutOfMemory)?;
+        input.read_exact(bytemuck::cast_slice_mut(&mut values)).map(|()| values)
+    }
+    let counts = read::<u32>(input, 2)?;
+    let (json_bytes, arrays) = (counts[0] as usize, counts[1] as usize);
+    if json_bytes > MAX_JSON_BYTES || arrays > MAX_ARRAYS {
+        return Err(io::Error::new(ErrorKind::InvalidData, "this is no message of ours"));
+    }
+    let lengths = read::<u32>(input, arrays)?;
+    let message = serde_json::from_slice(&read::<u8>(input, json_bytes)?)?;
+    let arrays = lengths.into_iter().map(|len| read(input, len as usize));
+    Ok((message, arrays.collect::<io::Result<_>>()?))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_frame_reads_back_whole_or_not_at_all() {
+        let mut bytes = Vec::new();
+        send(&mut bytes, &Request::Cancel { keys: vec![7] }, &[&[1.5, -2.0], &[]]).unwrap();
+        let (request, arrays) = receive(&mut &bytes[..]).unwrap();
+        assert!(matches!(request, Request::Cancel { keys } if keys == [7]));
+        assert_eq!(arrays, [vec![1.5, -2.0], vec![]]);
+        assert!((0..bytes.len()).all(|len| receive::<Request>(&mut &bytes[..len]).is_err()));
+        assert!(receive::<Request>(&mut &b"printed by mistake\n"[..]).is_err());
+    }
+}

@@ -1,0 +1,171 @@
+//! A model and its placement, as plain data.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+/// Where a model computes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(into = "String", try_from = "String")]
+#[non_exhaustive]
+pub enum Device {
+    /// Every GPU if there is one, and otherwise the CPU.
+    Auto,
+    /// The CPU.
+    Cpu,
+    /// One GPU, counted from 0, or all of them.
+    Cuda(Option<usize>),
+}
+
+/// The floats that a model computes in.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "the names are the usual ones")]
+pub enum Precision {
+    F32,
+    F16,
+    Bf16,
+}
+
+/// One model stage. The fields are the model flags, which `docs/models.md` describes.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct ModelSpec {
+    /// A model's name, a hub id, a folder's whole path, or `python:MODULE:CLASS`.
+    pub name: String,
+    /// Draws the weights from a seed, for timing only.
+    pub random_weights: bool,
+    /// The model's own settings, such as `language`.
+    pub options: BTreeMap<String, String>,
+    /// `None` is half precision on a GPU, and `F32` on a CPU.
+    pub precision: Option<Precision>,
+    /// Where it computes.
+    pub device: Device,
+    /// Sends it waveforms, so that it computes its features on its own device.
+    pub features_on_device: bool,
+    /// The most rows in a batch. `None` leaves it to the model.
+    pub batch_size: Option<usize>,
+    /// The most audio in a batch, with every row counted as its longest.
+    pub batch_seconds: Option<f64>,
+    /// The same for text, at four bytes to a token.
+    pub batch_tokens: Option<usize>,
+    /// How long a row waits for its batch to fill while the model is idle.
+    pub max_wait: Duration,
+    /// Processes, each with its own weights. `None` is one, or one for each GPU.
+    pub replicas: Option<usize>,
+    /// Batches that each process works on at once. `None` leaves it to the model.
+    pub streams: Option<usize>,
+    /// A process that has rows and shows no progress for this long is restarted.
+    pub timeout: Duration,
+    /// Halves the batch when memory runs out, instead of failing.
+    pub halves_batch: bool,
+}
+
+impl ModelSpec {
+    /// The model with its real weights and every default. A path in its name is made whole.
+    pub fn new(name: &str) -> Self {
+        Self {
+            name: with_whole_path(name),
+            random_weights: false,
+            options: BTreeMap::new(),
+            precision: None,
+            device: Device::Auto,
+            features_on_device: false,
+            batch_size: None,
+            batch_seconds: None,
+            batch_tokens: None,
+            max_wait: Duration::from_millis(50),
+            replicas: None,
+            streams: None,
+            timeout: Duration::from_secs(300),
+            halves_batch: true,
+        }
+    }
+
+    /// Another model, with the same settings.
+    #[must_use]
+    pub fn renamed(self, name: &str) -> Self {
+        Self { name: with_whole_path(name), ..self }
+    }
+
+    /// Whether it names a Python class.
+    pub fn is_python(&self) -> bool {
+        self.name.starts_with("python:")
+    }
+}
+
+/// So that it means the same on a worker, and to a job that resumes from another folder.
+fn with_whole_path(name: &str) -> String {
+    let whole = |path: &str| std::fs::canonicalize(path).ok()?.into_os_string().into_string().ok();
+    let found = match name.strip_prefix("python:").and_then(|rest| rest.rsplit_once(':')) {
+        Some((file, class)) if file.ends_with(".py") => {
+            whole(file).map(|file| format!("python:{file}:{class}"))
+        }
+        Some(_) => None,
+        None => whole(name).filter(|path| std::path::Path::new(path).is_dir()),
+    };
+    found.unwrap_or(name.into())
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Auto => f.write_str("auto"),
+            Self::Cpu => f.write_str("cpu"),
+            Self::Cuda(None) => f.write_str("cuda"),
+            Self::Cuda(Some(index)) => write!(f, "cuda:{index}"),
+        }
+    }
+}
+
+impl FromStr for Device {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "auto" => Ok(Self::Auto),
+            "cpu" => Ok(Self::Cpu),
+            "cuda" | "gpu" => Ok(Self::Cuda(None)),
+            _ => (text.strip_prefix("cuda:").and_then(|index| index.parse().ok()))
+                .map(|index| Self::Cuda(Some(index)))
+                .ok_or("expected auto, cpu, cuda or cuda:N"),
+        }
+    }
+}
+
+impl From<Device> for String {
+    fn from(device: Device) -> Self {
+        device.to_string()
+    }
+}
+
+impl TryFrom<String> for Device {
+    type Error = &'static str;
+
+    fn try_from(text: String) -> Result<Self, Self::Error> {
+        text.parse()
+    }
+}
+
+impl fmt::Display for Precision {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl FromStr for Precision {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        match text {
+            "f32" | "fp32" | "float32" => Ok(Self::F32),
+            "f16" | "fp16" | "float16" => Ok(Self::F16),
+            "bf16" | "bfloat16" => Ok(Self::Bf16),
+            _ => Err("expected f32, f16 or bf16"),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+"""Python stages for the tests. A row's text tells them how to misbehave."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+
+def note(path, line):
+    if path:
+        with open(path, "a") as file:
+            print(line, file=file)
+
+
+class Measure:
+    outputs = {"peak": float, "samples": int, "ends": list, "is_long": bool, "rate": int}
+    sample_rate = 8000
+
+    def __call__(self, rows):
+        return [
+            {
+                "peak": np.abs(row["audio"]).max(),
+                "samples": len(row["audio"]),
+                "ends": row["audio"][[0, -1]],
+                "is_long": np.bool_(len(row["audio"]) > 8000),
+                "rate": row["sample_rate"],
+            }
+            for row in rows
+        ]
+
+
+class Batches:
+    """Says what its batch was like."""
+
+    outputs = {"size": int, "longest": int, "process": int, "device": str, "draw": int}
+
+    def __init__(self, device, log="", pause=0.0):
+        self.device, self.pause = device, pause
+        note(log, os.getpid())
+
+    def __call__(self, rows):
+        time.sleep(self.pause)
+        longest = max(len(row.get("audio", row["text"])) for row in rows)
+        facts = {"size": len(rows), "longest": longest, "process": os.getpid()}
+        return [facts | {"device": self.device, "draw": row["seed"]} for row in rows]
+
+
+class TextBatches(Batches):
+    takes = "text"
+
+
+class Shout:
+    takes = "text"
+    outputs = {"shouted": str}
+
+    def __init__(self, log="", fits=1000, suffix=""):
+        self.log, self.fits, self.suffix = log, fits, suffix
+        note(log, f"built {os.getpid()}")
+
+    def __call__(self, rows):
+        print("noise on stdout")
+        os.write(1, b"\x00\xff more noise\n")
+        assert sys.stdin.read() == ""
+        if len(rows) > self.fits:
+            raise MemoryError
+        return [self.shout(row["text"]) for row in rows]
+
+    def shout(self, text):
+        if text == "raise":
+            raise ValueError("no good")
+        if text == "crash" or text == "crash once" and "crashed" not in Path(self.log).read_text():
+            note(self.log, "crashed")
+            os.kill(os.getpid(), signal.SIGSEGV)
+        if text == "hang":
+            time.sleep(1000)
+        return 7 if text == "wrong type" else text.upper() + self.suffix
+
+
+class Tones:
+    """Streams a tenth of a second for each word."""
+
+    takes = "text"
+    output_rate = 24_000
+    outputs = {"spoken": str}
+
+    def __init__(self, log=""):
+        self.log = log
+
+    def __call__(self, rows):
+        for index, row in enumerate(rows):
+            for word in row["text"].split():
+                if word == "raise":
+                    raise ValueError("no good")
+                while word == "forever":
+                    note(self.log, "step")
+                    time.sleep(0.01)
+                    yield index, {}
+                level = len(word) / 32
+                yield index, {"audio": np.full(2400, level), "spoken": word[0]}
+
+
+class Echo:
+    takes = "text"
+    outputs = {"seen": str}
+
+    def __call__(self, rows):
+        return [f"{row['id']} {row['speaker']} {row['samples']}" for row in rows]
+
+
+class Undeclared:
+    def __call__(self, rows):
+        return rows
+
+
+class Broken(Shout):
+    def __init__(self):
+        raise RuntimeError("no weights")

@@ -1,0 +1,244 @@
+"""Whisper on tch, with the real whisper-tiny, against transformers."""
+
+import http.server
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import soundfile
+import soxr
+
+from support import ROOT, pipeline, refusal, rows, run, sql, write_csv
+
+TINY = "openai/whisper-tiny"
+F32 = ("--dtype", "f32")
+SPEECH = {
+    "a": ("en-us", "The weather is very nice today."),
+    "b": ("en-us", "My brother is reading a book in the kitchen, and I am making some coffee."),
+    "c": ("en-us", "Please open the window."),
+    "d": ("es", "Buenos días, me gusta mucho la música y la comida de mi país."),
+}
+
+
+@pytest.fixture(scope="module")
+def checkpoint():
+    code = f"""if True:
+        from huggingface_hub import snapshot_download
+        print(snapshot_download({TINY!r}, allow_patterns=["*.json", "*.txt", "*.safetensors"]))"""
+    online = os.environ | {"HF_HUB_OFFLINE": "0"}
+    done = subprocess.run([sys.executable, "-c", code], env=online, capture_output=True, text=True)
+    if done.returncode:
+        pytest.skip(f"{TINY} can't be downloaded: {done.stderr.splitlines()[-1]}")
+    return Path(done.stdout.strip())
+
+
+@pytest.fixture(scope="module")
+def speech(tmp_path_factory):
+    if not shutil.which("espeak-ng"):
+        pytest.skip("it needs espeak-ng")
+    folder, random = tmp_path_factory.mktemp("speech"), np.random.default_rng(0)
+    for name, (voice, text) in SPEECH.items():
+        path = folder / f"{name}.wav"
+        subprocess.run(["espeak-ng", "-v", voice, "-s", "150", "-w", path, text], check=True)
+        samples = soxr.resample(*soundfile.read(path), 16_000)
+        soundfile.write(path, 0.8 * samples + random.normal(0, 1e-3, len(samples)), 16_000)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def theirs(checkpoint):
+    from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
+    processor = WhisperProcessor.from_pretrained(checkpoint)
+    model = WhisperForConditionalGeneration.from_pretrained(checkpoint)
+
+    def transcribe(path, **settings):
+        samples = soundfile.read(path, dtype="float32")[0]
+        long = {"truncation": False, "padding": "longest"} if len(samples) > 480_000 else {}
+        inputs = processor(samples, sampling_rate=16_000, return_tensors="pt", **long)
+        result = model.generate(inputs.input_features, return_segments=True, **settings)
+        segments = [(float(it["start"]), float(it["end"])) for it in result["segments"][0]]
+        return processor.decode(result["sequences"][0], skip_special_tokens=True).strip(), segments
+
+    return transcribe
+
+
+@pytest.mark.parametrize(
+    "flags", [[], ["--features-on", "gpu", "--batch-size", 2, "--streams", 1], ["--workers", 2]]
+)
+def test_it_gives_transformers_text_however_it_is_placed(speech, theirs, out, flags):
+    run(speech, out, "--model", TINY, *F32, *flags)
+    expected = [theirs(path)[0] for path in sorted(speech.iterdir())]
+    assert [row["transcript"] for row in rows(out)] == expected
+    assert [row["language"] for row in rows(out)] == ["en", "en", "en", "es"]
+    assert "weather" in expected[0]
+
+
+@pytest.mark.parametrize("features_on", ["cpu", "gpu"])
+def test_long_audio_and_timestamps_follow_transformers(speech, theirs, tmp_path, out, features_on):
+    clips = [soundfile.read(speech / f"{it}.wav")[0] for it in "abc"]
+    pause = np.random.default_rng(0).normal(0, 1e-3, 24_000)
+    parts = [part for clip in clips * 3 for part in (clip, pause)]
+    (folder := tmp_path / "clips").mkdir()
+    soundfile.write(folder / "long.wav", np.concatenate(parts), 16_000)
+    shutil.copy(speech / "b.wav", folder / "short.wav")
+    run(folder, out, "--model", TINY, *F32, "--timestamps", "--features-on", features_on)
+    assert rows(out)[0]["num_samples"] > 35 * 16_000
+    for row in rows(out):
+        text, times = theirs(folder / row["id"], return_timestamps=True)
+        length, segments = row["num_samples"] / 16_000, json.loads(row["segments"])
+        assert row["transcript"] == text == " ".join(segment["text"] for segment in segments)
+        ours = [(segment["start"], segment["end"]) for segment in segments]
+        np.testing.assert_allclose(ours, np.minimum(times, length), atol=0.011)
+
+
+def test_where_drops_mislabelled_clips(speech, checkpoint, tmp_path, out):
+    labels = {"a": SPEECH["a"][1].upper(), "b": SPEECH["c"][1], "c": SPEECH["c"][1]}
+    records = [{"id": it, "path": speech / f"{it}.wav", "transcript": labels[it]} for it in labels]
+    manifest = write_csv(tmp_path / "train.csv", records)
+    summary = run(manifest, out, "--model", checkpoint, "--where", "wer(text, transcript) < 0.5")
+    assert summary["filtered"] == 1
+    assert [(row["id"], row["input_transcript"]) for row in rows(out)] == [
+        (it, labels[it]) for it in "ac"
+    ]
+    query = f"SELECT id FROM read_manifest('{manifest}') WHERE wer(text, transcribe(audio)) >= 0.5"
+    assert sql(query, "--model", "whisper-tiny") == [{"id": "b"}]
+
+
+def test_the_example_stage_agrees(speech, theirs, out):
+    example = f"python:{ROOT}/examples/transformers_whisper.py:Whisper"
+    run(speech, out, "--model", example, *F32, "--option", f"checkpoint={TINY}")
+    expected = [theirs(path)[0] for path in sorted(speech.iterdir())]
+    assert [row["transcript"] for row in rows(out)] == expected
+
+
+def test_options_reach_the_decoder(speech, theirs, out):
+    def transcripts(*flags):
+        run(speech, out, "--model", TINY, *F32, "--overwrite", *flags)
+        return [row["transcript"] for row in rows(out)]
+
+    translated = transcripts("--language", "es", "--option", "task=translate")[3]
+    assert translated == theirs(speech / "d.wav", language="es", task="translate")[0]
+    warm = ["--option", "temperature=1.5", "--option", "max_new_tokens=5"]
+    drawn = transcripts(*warm)
+    assert "cut off" in rows(out)[1]["warning"]
+    assert drawn == transcripts(*warm, "--batch-size", 1) != transcripts(*warm, "--seed", 1)
+    assert "no language" in refusal("run", speech, "-o", out, "--model", TINY, "--language", "xx")
+
+
+def test_random_weights_need_no_files(corpus, out, tmp_path):
+    flags = ["--model", "whisper-tiny", "--weights", "random", "--forced-length", 3]
+    run(corpus.folder / "clips/00.wav", out, *flags, env={"HF_HOME": str(tmp_path / "empty")})
+    assert len(rows(out)[0]["transcript"].split()) == 3
+
+
+def copy_with(checkpoint, folder, change):
+    folder.mkdir()
+    for path in checkpoint.glob("*.json"):
+        shutil.copy(path, folder)
+    tensors = safetensors.numpy.load_file(checkpoint / "model.safetensors")
+    change(tensors)
+    names, index = sorted(tensors), {}
+    for number, part in enumerate([names[::2], names[1::2]]):
+        shard = {name: tensors[name].astype(np.float16) for name in part}
+        safetensors.numpy.save_file(shard, folder / f"model-{number}.safetensors")
+        index |= dict.fromkeys(part, f"model-{number}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
+    return folder
+
+
+def test_every_fault_in_a_checkpoint_is_listed_at_once(checkpoint, speech, tmp_path, out):
+    def damage(tensors):
+        del tensors["model.encoder.conv1.bias"], tensors["model.decoder.layers.3.fc2.weight"]
+        tensors["model.decoder.layer_norm.bias"] = np.zeros(5)
+
+    folder = copy_with(checkpoint, tmp_path / "damaged", damage)
+    for command in (["doctor"], ["run", speech, "--output", out]):
+        message = refusal(*command, "--model", folder)
+        assert "conv1.bias is missing" in message and "layers.3.fc2.weight is missing" in message
+        assert "layer_norm.bias is [5], and should be [384]" in message
+    os.truncate(folder / "model-1.safetensors", 1 << 20)
+    assert "model-1.safetensors: it is cut short" in refusal("doctor", "--model", folder)
+
+
+def test_shards_in_half_precision_load_and_extra_tensors_only_warn(
+    checkpoint, speech, tmp_path, out
+):
+    folder = copy_with(checkpoint, tmp_path / "extra", lambda it: it.update(spare=np.zeros(1)))
+    assert "not used: spare" in pipeline("doctor", "--model", folder)[0]
+    assert "not used: spare" in pipeline("run", speech / "a.wav", "-o", out, "--model", folder)[1]
+    assert "weather" in rows(out)[0]["transcript"]
+
+
+def test_doctor_says_how_to_get_what_is_missing(tmp_path, corpus, out):
+    assert "setup-models" not in pipeline("doctor")[0]
+    bare = {"XDG_CACHE_HOME": str(tmp_path)}
+    assert "scripts/setup-models" in pipeline("doctor", env=bare)[0]
+    assert "setup-models" in refusal("run", corpus.manifest, "-o", out, "--model", TINY, env=bare)
+
+
+@pytest.fixture
+def hub(checkpoint):
+    """Serves whisper-tiny as `someone/model`, and breaks off the first download of its weights."""
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            path = checkpoint / self.path.rsplit("/", 1)[-1]
+            is_known = self.path.startswith("/someone/model/")
+            is_known &= self.headers["authorization"] == "Bearer secret"
+            if not is_known or not path.exists():
+                self.send_error(404 if is_known else 401)
+                return None
+            size = path.stat().st_size
+            first, last = self.headers.get("range", "bytes=0-")[6:].split("-")
+            span = range(int(first), min(int(last or size) + 1, size))
+            self.send_response(206 if "range" in self.headers else 200)
+            self.send_header("x-repo-commit", "c" * 40)
+            self.send_header("etag", f'"{size}"')
+            self.send_header("content-length", len(span))
+            self.end_headers()
+            return path, span
+
+        def do_GET(self):
+            path, span = self.do_HEAD()
+            if len(span) > 100_000_000 and not server.has_broken:
+                server.has_broken, span = True, span[: len(span) // 2]
+            server.sent += len(span)
+            with path.open("rb") as file:
+                file.seek(span.start)
+                self.wfile.write(file.read(len(span)))
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.sent, server.has_broken = 0, False
+        threading.Thread(target=server.serve_forever).start()
+        yield server
+        server.shutdown()
+
+
+def test_a_download_resumes_and_fills_the_standard_cache(hub, checkpoint, speech, tmp_path, out):
+    from huggingface_hub import try_to_load_from_cache
+
+    cache, flags = tmp_path / "cache", ["--model", "someone/model"]
+    env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_CACHE": str(cache)}
+    assert "HF_HUB_OFFLINE" in refusal("doctor", *flags, env=env)
+    env |= {"HF_HUB_OFFLINE": "0", "HF_TOKEN": "wrong"}
+    assert "HF_TOKEN" in refusal("doctor", *flags, env=env)
+    env |= {"HF_TOKEN": "secret"}
+    assert "384 wide" in pipeline("doctor", *flags, env=env)[0]
+    assert hub.sent < 5_000_000
+    assert "Downloading" in pipeline("run", speech / "a.wav", "-o", out, *flags, env=env)[1]
+    weights = (checkpoint / "model.safetensors").read_bytes()
+    assert hub.has_broken and hub.sent < len(weights) + 5_000_000
+    cached = try_to_load_from_cache("someone/model", "model.safetensors", cache_dir=cache)
+    assert Path(cached).read_bytes() == weights
+    run(speech / "a.wav", out, *flags, "--overwrite", env=env | {"HF_HUB_OFFLINE": "1"})
