@@ -62,7 +62,7 @@ class Shout:
 
     def __call__(self, rows):
         print("noise on stdout")
-        os.write(1, b"\x00\xff more noise\n")
+        os.write(1, b"\x00\x01 more noise\n")
         assert sys.stdin.read() == ""
         if len(rows) > self.fits:
             raise MemoryError

@@ -20,8 +20,8 @@ from support import ROOT, pipeline, refusal, rows, run, sql, write_csv
 TINY = "openai/whisper-tiny"
 F32 = ("--dtype", "f32")
 SPEECH = {
-    "a": ("en-us", "The weather is very nice today."),
-    "b": ("en-us", "My brother is reading a book in the kitchen, and I am making some coffee."),
+    "a": ("en-us", "I would like a cup of coffee."),
+    "b": ("en-us", "My brother is reading a book in the kitchen, and I am making some dinner."),
     "c": ("en-us", "Please open the window."),
     "d": ("es", "Buenos días, me gusta mucho la música y la comida de mi país."),
 }
@@ -78,7 +78,7 @@ def test_it_gives_transformers_text_however_it_is_placed(speech, theirs, out, fl
     expected = [theirs(path)[0] for path in sorted(speech.iterdir())]
     assert [row["transcript"] for row in rows(out)] == expected
     assert [row["language"] for row in rows(out)] == ["en", "en", "en", "es"]
-    assert "weather" in expected[0]
+    assert "coffee" in expected[0]
 
 
 @pytest.mark.parametrize("features_on", ["cpu", "gpu"])
@@ -174,7 +174,7 @@ def test_shards_in_half_precision_load_and_extra_tensors_only_warn(
     folder = copy_with(checkpoint, tmp_path / "extra", lambda it: it.update(spare=np.zeros(1)))
     assert "not used: spare" in pipeline("doctor", "--model", folder)[0]
     assert "not used: spare" in pipeline("run", speech / "a.wav", "-o", out, "--model", folder)[1]
-    assert "weather" in rows(out)[0]["transcript"]
+    assert "coffee" in rows(out)[0]["transcript"]
 
 
 def test_doctor_says_how_to_get_what_is_missing(tmp_path, corpus, out):

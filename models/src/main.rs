@@ -4,6 +4,7 @@
 //! unknown, so the engine is told and the process ends.
 
 mod backend;
+mod cpu;
 mod generate;
 mod kernels;
 mod layers;
@@ -98,6 +99,7 @@ fn run(server: &Arc<Server>) -> Result<std::convert::Infallible> {
     let (beating, gpu) = (Arc::clone(server), OnceLock::<Gpu>::new());
     let beat: Beat = Arc::new(move || beating.beat());
     tch::set_num_threads(threads as i32);
+    rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
     std::thread::scope(|scope| {
         scope.spawn(|| {
             server.listen(|resets| gpu.get().map(|gpu| gpu.peak_bytes(resets)));
@@ -113,7 +115,12 @@ fn run(server: &Arc<Server>) -> Result<std::convert::Infallible> {
             let (new_stream, ready, share) =
                 (Arc::clone(&new_stream), ready.clone(), threads / card.streams);
             scope.spawn(move || {
-                tch::set_num_threads(share.max(1) as i32);
+                // libtorch's threads spin after their work, which would slow our own kernels'.
+                tch::set_num_threads(if backend.simd().is_some() {
+                    1
+                } else {
+                    share.max(1) as i32
+                });
                 backend.gpu.inspect(|gpu| gpu.use_new_stream());
                 let _no_gradients = tch::no_grad_guard();
                 let mut model = new_stream();

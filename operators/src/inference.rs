@@ -209,7 +209,8 @@ impl Inference {
             if is_beside {
                 plan = self.chain.plan(plan, true, None)?;
             }
-            plan = feeder.placement().collect(plan).await?;
+            let collected = feeder.placement().collect(plan).await?;
+plan = Arc::clone(&collected);
             if !is_beside && !is_relayed {
                 plan = self.chain.plan(plan, true, None)?;
             }
@@ -222,10 +223,12 @@ impl Inference {
                 finished(&rows)?.into_iter().for_each(&mut consume);
                 took = start.elapsed();
             }
-            Ok((took, plan))
+            Ok((took, plan, collected))
         };
-        let (took, plan) = run.await.map_err(Error::from_engine)?;
-        Ok((took, Report::of(&plan).await?))
+        let (took, plan, collected) = run.await.map_err(Error::from_engine)?;
+        let mut report = Report::of(&collected).await?;
+report.add_above(&plan, &collected);
+Ok((took, report))
     }
 
     /// Workers don't talk to each other, so decoded rows go by way of this process.

@@ -148,8 +148,8 @@ pub enum Preset {
 pub enum ValueKind {
     Text,
     Integer,
-    Float,
-    Boolean,
+/// A number, or `{"digits": "0.1"}`, since our JSON parser can be off in the last bit.
+Float, Boolean,
     Floats,
 }
 

@@ -9,6 +9,9 @@ use std::sync::{LazyLock, Mutex};
 
 use tch::Tensor;
 
+/// See `await_inputs` in `common.cu`.
+const HOPPER: i32 = 90;
+
 type Fault = *const c_char;
 
 unsafe extern "C" {
@@ -31,6 +34,7 @@ unsafe extern "C" {
         grid: &[u32; 3],
         threads: u32,
         shared_bytes: i32,
+        starts_early: bool,
         arguments: *const *const u64,
     ) -> Fault;
 }
@@ -152,7 +156,14 @@ impl Kernel {
         let grid = grid.map(|blocks| blocks as u32);
         // SAFETY: the launch copies the values, and the stream's order keeps tensors allocated.
         check(unsafe {
-            shim_launch(handle, &grid, self.threads, self.shared_bytes, addresses.as_ptr())
+            shim_launch(
+                handle,
+                &grid,
+                self.threads,
+                self.shared_bytes,
+                gpu.capability >= HOPPER,
+                addresses.as_ptr(),
+            )
         });
     }
 }

@@ -4,6 +4,7 @@ pub(crate) mod cuda;
 mod frozen;
 
 use anyhow::{Result, bail};
+use fearless_simd::Level;
 use pipeline_stage::Precision;
 use tch::kind::Element;
 use tch::{Cuda, Device, Kind, Tensor};
@@ -64,6 +65,11 @@ impl Backend {
     /// The GPU, if our own kernels can run on it in this precision.
     pub(crate) fn fused(self) -> Option<Gpu> {
         self.gpu.filter(|gpu| gpu.capability >= AMPERE && self.kind != Kind::Float)
+    }
+
+    /// The instruction set, if our own CPU kernels can run in this precision.
+    pub(crate) fn simd(self) -> Option<Level> {
+        (self.gpu.is_none() && self.kind == Kind::Float).then(Level::new)
     }
 
     pub(crate) fn zeros(self, shape: &[i64]) -> Tensor {

@@ -88,8 +88,12 @@ const char *shim_compile(const char *source, const char *name, int capability, i
 )
 
 const char *shim_launch(const void *kernel, const uint32_t *grid, uint32_t threads, int shared_bytes,
-                        void **arguments) GUARDED(
-  C10_CUDA_CHECK(cudaLaunchKernel(kernel, dim3(grid[0], grid[1], grid[2]), dim3(threads), arguments,
-                                  shared_bytes, c10::cuda::getCurrentCUDAStream()));
+                        bool starts_early, void **arguments) GUARDED(
+  cudaLaunchAttribute early = {};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t launch = {dim3(grid[0], grid[1], grid[2]), dim3(threads), size_t(shared_bytes),
+                               c10::cuda::getCurrentCUDAStream(), &early, starts_early};
+  C10_CUDA_CHECK(cudaLaunchKernelExC(&launch, kernel, arguments));
 )
 }

@@ -6,6 +6,7 @@
 extern "C" __global__ void cached_attention(const half_t *projected, half_t *cache, const number *positions,
                                             const bool *is_live, half_t *out, number capacity) {
   __shared__ float peaks[GROUPS], sums[GROUPS], values[GROUPS][HEAD_WIDTH];
+  await_inputs();
   number row = blockIdx.y, width = gridDim.x * HEAD_WIDTH, position = positions[row];
   int group = threadIdx.x / LANES, part = threadIdx.x % LANES * 8, column = blockIdx.x * HEAD_WIDTH + part;
   unsigned mask = (~0u >> (32 - LANES)) << (threadIdx.x % 32 / LANES * LANES);

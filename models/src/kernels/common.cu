@@ -26,6 +26,14 @@ __device__ inline unsigned pack(float low, float high) {
   return pair;
 }
 
+// Since Hopper, a kernel may start while the one before it runs, and fetch its weights meanwhile.
+// Every thread must call this before it touches anything else, or returns.
+__device__ inline void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
 struct Eight {
   float at[8];
 };

@@ -32,6 +32,7 @@ memory_attention(const half_t *queries, const half_t *memory, const bool *is_liv
   const int first = blockIdx.x * tiles_each, count = min(tiles_each, (length + TILE - 1) / TILE - first);
   // Where this thread's values lie in a tensor core's matrices.
   const int upper = lane / 4, pair = lane % 4 * 2;
+  await_inputs();
   const int steps = is_live[row] ? count : 0;
 
   const unsigned base = (unsigned)__cvta_generic_to_shared(tiles);
@@ -120,6 +121,7 @@ memory_attention(const half_t *queries, const half_t *memory, const bool *is_liv
 extern "C" __global__ void join_parts(const float *parts, const float *log_sums, half_t *out, number count) {
   const number head = blockIdx.y, row = blockIdx.z, first = (row * gridDim.y + head) * count;
   const int lane = threadIdx.x, at = blockIdx.x * 64 + lane * 2;
+  await_inputs();
   float2 values[32];
   UNROLL for (int part = 0; part < 32; part++)
     values[part] = part < count ? *(const float2 *)(parts + (first + part) * WIDTH + at) : make_float2(0, 0);

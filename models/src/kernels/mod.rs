@@ -1,5 +1,5 @@
 //! Our CUDA kernels, compiled at run time. Each function returns `None` where its kernel can't run.
-//! Their twins in [`crate::layers`] are the CPU's path, and the tests' oracle.
+//! Their twins in [`crate::layers`] are the fallback, and the tests' oracle.
 
 #[cfg(test)]
 mod tests;
@@ -114,18 +114,62 @@ pub(crate) fn thin_linear(
         }
         Around::Total(total) => ([Null, Null], false, total.shallow_clone()),
     };
-    let arguments = [
+    let tensors = [
         shaped(input, kind, &[rows, width]),
         scale,
         shift,
         shaped(weight, kind, &[outputs, width]),
         shaped(bias, kind, &[outputs]),
         shaped(&out, kind, &[rows, outputs]),
-        Number(rows),
-        Number(outputs),
-        Number(applies_gelu.into()),
     ];
-    kernel.launch(gpu, [blocks(outputs, WARPS), 1, 1], &arguments);
+    let numbers = [rows, outputs, outputs, applies_gelu.into(), (!normalizes).into()].map(Number);
+    kernel.launch(
+        gpu,
+        [blocks(outputs, WARPS), 1, 1],
+        &tensors.into_iter().chain(numbers).collect::<Vec<_>>(),
+    );
+    Some(out)
+}
+
+/// A few rows of heads side by side, each times its own matrix: heads × rows × width.
+pub(crate) fn widen_heads(backend: Backend, input: &Tensor, weights: &Tensor) -> Option<Tensor> {
+    let (gpu, kind, (heads, head_width, width)) =
+        (backend.fused()?, backend.kind, weights.size3().ok()?);
+    let rows = input.size()[0];
+    let fits = rows <= MAX_THIN_ROWS && head_width == 64 && width % 64 == 0;
+    let kernel =
+        Kernel { threads: 512, ..row_kernel(kind, "widen_heads", width, false).filter(|_| fits)? };
+    let out = backend.empty(&[heads, rows, width]);
+    let arguments = [
+        shaped(input, kind, &[rows, heads * 64]),
+        shaped(weights, kind, &[heads, 64, width]),
+        Data(&out),
+        Number(rows),
+    ];
+    kernel.launch(gpu, [width / 64, heads, 1], &arguments);
+    Some(out)
+}
+
+/// The way back from [`widen_heads`], with the matrices transposed.
+pub(crate) fn narrow_heads(backend: Backend, input: &Tensor, weights: &Tensor) -> Option<Tensor> {
+    let (gpu, kind, (heads, rows, width)) = (backend.fused()?, backend.kind, input.size3().ok()?);
+    let kernel = row_kernel(kind, "thin_linear", width, false).filter(|_| rows <= MAX_THIN_ROWS)?;
+    let head_width = weights.size()[1];
+    let (outputs, out) = (heads * head_width, backend.empty(&[rows, heads * head_width]));
+    let tensors = [
+        shaped(input, kind, &[heads, rows, width]),
+        Null,
+        Null,
+        shaped(weights, kind, &[heads, head_width, width]),
+        Null,
+        Data(&out),
+    ];
+    let numbers = [rows, outputs, head_width, 0, 0].map(Number);
+    kernel.launch(
+        gpu,
+        [blocks(outputs, WARPS), 1, 1],
+        &tensors.into_iter().chain(numbers).collect::<Vec<_>>(),
+    );
     Some(out)
 }
 

@@ -83,6 +83,23 @@ fn row_kernels_match_plain_operations() {
 
 #[test]
 #[ignore = "needs a GPU"]
+fn products_by_head_match_plain_operations() {
+    for_each_case(&[1, 3], |backend, rows, width, heads| {
+        let (input, weights) =
+            (random(backend, &[rows, width]), random(backend, &[heads, 64, width]) / 8);
+        let wide = widen_heads(backend, &input, &weights).unwrap();
+        assert_close(
+            &wide,
+            &exact(&input).view([rows, heads, 64]).transpose(0, 1).bmm(&exact(&weights)),
+        );
+        let expected =
+            exact(&wide).bmm(&exact(&weights).transpose(1, 2)).transpose(0, 1).flatten(1, 2);
+        assert_close(&narrow_heads(backend, &wide, &weights).unwrap(), &expected);
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
 fn cached_attention_matches_its_twin() {
     for_each_case(&[1, 40], |backend, rows, width, heads| {
         let projected = random(backend, &[rows, 3 * width]);

@@ -4,14 +4,21 @@ use tch::{Kind, Tensor};
 
 use crate::backend::Backend;
 use crate::generate::Sequences;
-use crate::kernels;
+use crate::{cpu, kernels};
 
 fn attend(query: &Tensor, key: &Tensor, value: &Tensor, mask: Option<Tensor>) -> Tensor {
     Tensor::scaled_dot_product_attention(query, key, value, mask, 0.0, false, None, false)
 }
 
 /// Every position sees all others. `projected` has `length` rows of query, key and value for each sequence.
-pub(crate) fn full(projected: &Tensor, length: i64, heads: i64) -> Tensor {
+pub(crate) fn full(backend: Backend, projected: &Tensor, length: i64, heads: i64) -> Tensor {
+    match backend.simd() {
+        Some(level) => cpu::attention::full(level, projected, length, heads),
+        None => plain_full(projected, length, heads),
+    }
+}
+
+pub(crate) fn plain_full(projected: &Tensor, length: i64, heads: i64) -> Tensor {
     let (rows, width) = (projected.size()[0], projected.size()[1] / 3);
     let parts = projected.view([-1, length, 3, heads, width / heads]).permute([2, 0, 3, 1, 4]);
     attend(&parts.get(0), &parts.get(1), &parts.get(2), None).transpose(1, 2).reshape([rows, width])
@@ -78,12 +85,17 @@ pub(crate) fn over_memory(
     is_live: &Tensor,
 ) -> Tensor {
     let by_head = |rows: &Tensor| rows.unflatten(1, [keys.size()[0], -1]).transpose(0, 1);
-    let queries = by_head(query).bmm(keys);
+    let queries =
+        kernels::widen_heads(backend, query, keys).unwrap_or_else(|| by_head(query).bmm(keys));
+    let simd = backend.simd().filter(|_| query.size()[1] as usize % cpu::COLUMNS == 0);
     let mixed = kernels::memory_attention(backend, &queries, memory, is_live)
+        .or_else(|| simd.map(|level| cpu::attention::over_memory(level, &queries, memory, is_live)))
         .unwrap_or_else(|| plain_memory(&queries, memory));
-    let out = query.empty_like();
-    _ = mixed.bmm_out(&by_head(&out), &values.transpose(1, 2));
-    out
+    kernels::narrow_heads(backend, &mixed.contiguous(), values).unwrap_or_else(|| {
+        let out = query.empty_like();
+        _ = mixed.bmm_out(&by_head(&out), &values.transpose(1, 2));
+        out
+    })
 }
 
 pub(crate) fn plain_memory(queries: &Tensor, memory: &Tensor) -> Tensor {

@@ -2,28 +2,49 @@
 
 pub(crate) mod attention;
 
+use fearless_simd::Level;
 use tch::Tensor;
 
 use crate::backend::{Backend, Frozen};
+use crate::cpu;
 use crate::kernels::{self, Around};
 use crate::weights::Weights;
 
 pub(crate) struct Linear {
     weight: Frozen,
     bias: Frozen,
+    /// If the weight is laid out for our CPU kernel.
+    simd: Option<Level>,
 }
 
 impl Linear {
     pub(crate) fn new(weights: &Weights<'_>, inputs: i64, outputs: i64) -> Self {
-        Self::of(weights.get("weight", &[outputs, inputs]), weights.get("bias", &[outputs]))
+        Self::of(
+            weights,
+            weights.get("weight", &[outputs, inputs]),
+            weights.get("bias", &[outputs]),
+        )
     }
 
-    pub(crate) fn of(weight: Tensor, bias: Tensor) -> Self {
-        Self { weight: weight.into(), bias: bias.into() }
+    pub(crate) fn of(weights: &Weights<'_>, weight: Tensor, bias: Tensor) -> Self {
+        let simd =
+            weights.backend.simd().filter(|_| bias.defined() && bias.numel() % cpu::COLUMNS == 0);
+        let weight = if simd.is_some() { cpu::pack(&weight) } else { weight };
+        Self { weight: weight.into(), bias: bias.into(), simd }
     }
 
     pub(crate) fn forward(&self, input: &Tensor) -> Tensor {
-        input.linear(&self.weight, Some(&*self.bias))
+        match self.simd {
+            Some(level) => cpu::linear(level, input, self.parameters(), false),
+            None => input.linear(&self.weight, Some(&*self.bias)),
+        }
+    }
+
+    pub(crate) fn forward_with_gelu(&self, input: &Tensor) -> Tensor {
+        match self.simd {
+            Some(level) => cpu::linear(level, input, self.parameters(), true),
+            None => self.forward(input).gelu_("none"),
+        }
     }
 
     fn parameters(&self) -> [&Tensor; 2] {
@@ -102,7 +123,7 @@ pub(crate) struct FeedForward {
 impl FeedForward {
     pub(crate) fn add_to(&self, residual: &mut Residual) {
         let hidden = (residual.thin(&self.norm, &self.up, true))
-            .unwrap_or_else(|| self.up.forward(&residual.normed(&self.norm)).gelu_("none"));
+            .unwrap_or_else(|| self.up.forward_with_gelu(&residual.normed(&self.norm)));
         residual.add(&self.down, &hidden);
     }
 }

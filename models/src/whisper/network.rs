@@ -9,7 +9,7 @@ use crate::layers::attention::{self, Cache};
 use crate::layers::{FeedForward, LayerNorm, Linear, Residual};
 use crate::weights::Weights;
 
-/// cuBLAS has fast kernels only for aligned sizes, and the vocabulary's is odd.
+/// There are fast kernels only for aligned sizes, and the vocabulary's is odd.
 const LOGIT_ALIGNMENT: i64 = 64;
 
 struct SelfAttention {
@@ -28,6 +28,7 @@ impl SelfAttention {
         Self {
             norm: LayerNorm::new(&layer.under("self_attn_layer_norm"), width),
             project: Linear::of(
+                &weights,
                 weights.derive(|| Tensor::cat(&matrices, 0)),
                 weights.derive(|| Tensor::cat(&[&query, &query.zeros_like(), &value], 0)),
             ),
@@ -69,7 +70,7 @@ impl CrossAttention {
             query: Linear::new(&weights.under("q_proj"), width, width),
             keys: weights.derive(|| keys.view([heads, -1, width]) / scale).into(),
             values: weights.derive(|| values.view([heads, -1, width])).into(),
-            out: Linear::of(out, bias),
+            out: Linear::of(&weights, out, bias),
         }
     }
 }
@@ -86,14 +87,14 @@ fn feed_forward(layer: &Weights<'_>, width: i64, hidden: i64) -> FeedForward {
 fn convolution(weights: &Weights<'_>, inputs: i64, outputs: i64) -> Linear {
     let kernel = weights.get("weight", &[outputs, inputs, 3]);
     let matrix = weights.derive(|| kernel.transpose(1, 2).reshape([outputs, -1]));
-    Linear::of(matrix, weights.get("bias", &[outputs]))
+    Linear::of(weights, matrix, weights.get("bias", &[outputs]))
 }
 
 fn convolve(convolution: &Linear, frames: &Tensor, stride: i64) -> Tensor {
     let (clips, width) = (frames.size()[0], frames.size()[2]);
     let padded = frames.constant_pad_nd([0, 0, 1, 1]).view([clips, -1]);
     let windows = padded.unfold(1, 3 * width, stride * width).contiguous().view([-1, 3 * width]);
-    convolution.forward(&windows).gelu_("none").unflatten(0, [clips, -1])
+    convolution.forward_with_gelu(&windows).unflatten(0, [clips, -1])
 }
 
 pub(super) struct Encoder {
@@ -131,7 +132,7 @@ impl Encoder {
         let mut residual = Residual::new(self.backend, embedded.flatten(0, 1));
         for (attention, feed_forward) in &self.layers {
             attention.add_to(&mut residual, |projected| {
-                attention::full(projected, POSITIONS, self.heads)
+                attention::full(self.backend, projected, POSITIONS, self.heads)
             });
             feed_forward.add_to(&mut residual);
         }
@@ -145,7 +146,7 @@ pub(super) struct Decoder {
     positions: Frozen,
     layers: Vec<(SelfAttention, CrossAttention, FeedForward)>,
     norm: LayerNorm,
-    head: Frozen,
+    head: Linear,
 }
 
 impl Decoder {
@@ -180,7 +181,7 @@ impl Decoder {
                 .into(),
             layers: (0..config.decoder_layers).map(layer).collect(),
             norm: LayerNorm::new(&weights.under("layer_norm"), width),
-            head: head.into(),
+            head: Linear::of(all, head, all.derive(|| all.backend.zeros(&[Self::logits(config)]))),
         }
     }
 
@@ -208,7 +209,7 @@ impl Decoder {
             residual.add(&cross.out, &mixed);
             feed_forward.add_to(&mut residual);
         }
-        residual.normed(&self.norm).linear::<Tensor>(&self.head, None)
+        self.head.forward(&residual.normed(&self.norm))
     }
 }
 

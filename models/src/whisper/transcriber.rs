@@ -9,6 +9,7 @@ use tch::Tensor;
 use super::config::{POSITIONS, WINDOW_FRAMES};
 use super::log_mel::{HOP, WINDOW_SAMPLES};
 use super::{LANGUAGE, SEGMENTS, TRANSCRIPT, Whisper, segments};
+use crate::backend::cuda::Graph;
 use crate::generate::{CHOSEN, Generator, Prompt, Sequences};
 use crate::layers::attention::Cache;
 
@@ -31,6 +32,8 @@ pub(super) struct Task {
 
 /// One stream's caches.
 pub(super) struct Transcriber {
+    /// The encoder for one clip, with its input and output. Launching it takes longer than running it.
+    lone_encoder: Option<(Graph, Tensor, Tensor)>,
     model: Arc<Whisper>,
     /// The encoder's output for each slot.
     memory: Tensor,
@@ -43,12 +46,21 @@ impl Transcriber {
         let (width, heads) = (config.d_model, config.decoder_attention_heads);
         let cache = |_| Cache::new(*backend, slots, model.capacity(), width, heads);
         let caches = (0..config.decoder_layers).map(cache).collect();
-        let new = Self { memory: backend.zeros(&[slots, POSITIONS, width]), caches, model };
+        let mut new = Self {
+            lone_encoder: None,
+            memory: backend.zeros(&[slots, POSITIONS, width]),
+            caches,
+            model,
+        };
         // cuDNN plans its attention for each batch size, which is slow.
         let most = new.model.backend.gpu.map_or(0, |_| slots.min(GPU_CLIPS_AT_ONCE as i64));
         for clips in (0..).map(|power| 1 << power).take_while(|&clips| clips <= most) {
             _ = new.model.network.encoder.forward(&new.blank_windows(clips));
         }
+        new.lone_encoder = new.model.backend.gpu.map(|_| {
+            let (input, mut output) = (new.blank_windows(1), Tensor::new());
+            (Graph::capture(|| output = new.model.network.encoder.forward(&input)), input, output)
+        });
         new
     }
 
@@ -118,7 +130,14 @@ impl Generator for Transcriber {
             (0..clips)
                 .zip(&tasks[start..])
                 .for_each(|(clip, task)| self.copy_window(task, &windows.get(clip)));
-            let encoded = self.model.network.encoder.forward(&windows);
+            let encoded = match self.lone_encoder.as_mut().filter(|_| clips == 1) {
+                Some((graph, input, output)) => {
+                    input.copy_(&windows);
+                    graph.replay();
+                    output.shallow_clone()
+                }
+                None => self.model.network.encoder.forward(&windows),
+            };
             _ = self.memory.index_copy_(0, &slots.narrow(0, start as i64, clips), &encoded);
             start += clips as usize;
         }

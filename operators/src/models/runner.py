@@ -184,7 +184,8 @@ def checked(name: str, kind: str, value: Any) -> Any:
             isinstance(number, (int, float)) and math.isfinite(number) for number in numbers
         )
         if fits:
-            return [float(number) for number in numbers] if kind == "floats" else float(value)
+            floats = [float(number) for number in numbers]
+            return floats if kind == "floats" else {"digits": repr(floats[0])}
     elif KINDS.get(type(value)) == kind and (kind != "integer" or abs(value) < 1 << 63):
         return value
     if value is None:

@@ -50,11 +50,13 @@ pub(crate) fn data_type(kind: ValueKind) -> DataType {
     values(kind, std::iter::empty()).data_type().clone()
 }
 
+fn exact_float(value: &Value) -> Option<f64> { value.as_f64().or_else(|| value["digits"].as_str()?.parse().ok()) }
+
 fn values<'a>(kind: ValueKind, values: impl Iterator<Item = Option<&'a Value>>) -> ArrayRef {
     match kind {
         ValueKind::Text => Arc::new(StringArray::from_iter(values.map(|it| it?.as_str()))),
         ValueKind::Integer => Arc::new(Int64Array::from_iter(values.map(|it| it?.as_i64()))),
-        ValueKind::Float => Arc::new(Float64Array::from_iter(values.map(|it| it?.as_f64()))),
+        ValueKind::Float => Arc::new(Float64Array::from_iter(values.map(|it| exact_float(it?)))),
         ValueKind::Boolean => Arc::new(BooleanArray::from_iter(values.map(|it| it?.as_bool()))),
         ValueKind::Floats => {
             let mut lists = ListBuilder::new(Float32Builder::new());

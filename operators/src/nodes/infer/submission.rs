@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use arrow::array::{Array, AsArray, RecordBatch};
-use arrow::datatypes::UInt64Type;
+use arrow::datatypes::{Float64Type, UInt64Type};
 use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result;
 use pipeline_datasets::column;
@@ -79,10 +79,16 @@ impl Submission {
             .as_ref()
             .map(|it| (FeatureView::new(rows.clone()), it.sample_rate));
         let (errors, mut waiting) = (&rows[column::ERROR], Vec::new());
-        let descriptions = json_rows(&visible(&rows)?)?.into_iter().enumerate();
+        let shown = visible(&rows)?;
+let descriptions = json_rows(&shown)?.into_iter().enumerate();
         for (index, json) in descriptions.filter(|(index, _)| errors.is_null(*index)) {
-            let columns: Values =
-                serde_json::from_str(&json).map_err(|error| exec_datafusion_err!("{error}"))?;
+            let mut columns: Values = serde_json::from_str(&json).map_err(|error| exec_datafusion_err!("{error}"))?;
+// Parsing a float can change its last bit.
+for (field, array) in shown.schema_ref().fields().iter().zip(shown.columns()) {
+if let Some(floats) = array.as_primitive_opt::<Float64Type>().filter(|it| it.is_valid(index)) {
+columns.insert(field.name().clone(), floats.value(index).into());
+}
+}
             let text = |name| columns.get(name).and_then(Value::as_str).unwrap_or_default();
             let seed =
                 XxHash3_128::oneshot_with_seed(infer.seed, text(column::ID).as_bytes()) as u32;
