@@ -210,7 +210,7 @@ impl Inference {
                 plan = self.chain.plan(plan, true, None)?;
             }
             let collected = feeder.placement().collect(plan).await?;
-plan = Arc::clone(&collected);
+            plan = Arc::clone(&collected);
             if !is_beside && !is_relayed {
                 plan = self.chain.plan(plan, true, None)?;
             }
@@ -227,8 +227,8 @@ plan = Arc::clone(&collected);
         };
         let (took, plan, collected) = run.await.map_err(Error::from_engine)?;
         let mut report = Report::of(&collected).await?;
-report.add_above(&plan, &collected);
-Ok((took, report))
+        report.add_above(&plan, &collected);
+        Ok((took, report))
     }
 
     /// Workers don't talk to each other, so decoded rows go by way of this process.
@@ -275,7 +275,7 @@ Ok((took, report))
             served.usage(false).await;
             let start = Instant::now();
             served.hold(false);
-            let results = try_join_all(submissions?.into_iter().map(Submission::finish)).await?;
+            let results = try_join_all(submissions?.into_iter().map(|it| it.finish(None))).await?;
             let took = start.elapsed();
             results
                 .iter()

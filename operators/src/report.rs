@@ -70,14 +70,14 @@ impl Report {
     }
 
     /// Adds the nodes of `plan` that lie above `reported`, and ran in this process.
-pub(crate) fn add_above(&mut self, plan: &Plan, reported: &Plan) {
-if !std::sync::Arc::ptr_eq(plan, reported) {
-plan.children().into_iter().for_each(|child| self.add_above(child, reported));
-plan.metrics().unwrap_or_default().iter().for_each(|metric| self.add(metric));
-}
-}
+    pub(crate) fn add_above(&mut self, plan: &Plan, reported: &Plan) {
+        if !std::sync::Arc::ptr_eq(plan, reported) {
+            plan.children().into_iter().for_each(|child| self.add_above(child, reported));
+            plan.metrics().unwrap_or_default().iter().for_each(|metric| self.add(metric));
+        }
+    }
 
-fn visit(&mut self, plan: &Plan) {
+    fn visit(&mut self, plan: &Plan) {
         plan.children().into_iter().for_each(|child| self.visit(child));
         plan.metrics().unwrap_or_default().iter().for_each(|metric| self.add(metric));
     }

@@ -148,8 +148,9 @@ pub enum Preset {
 pub enum ValueKind {
     Text,
     Integer,
-/// A number, or `{"digits": "0.1"}`, since our JSON parser can be off in the last bit.
-Float, Boolean,
+    /// A number, or `{"digits": "0.1"}`, since our JSON parser can be off in the last bit.
+    Float,
+    Boolean,
     Floats,
 }
 

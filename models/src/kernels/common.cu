@@ -56,6 +56,15 @@ __device__ inline float dot(const Eight &a, const Eight &b) {
   return sum;
 }
 
+// With erf as in Abramowitz and Stegun's 7.1.26, which is within 1.5e-7 and cheaper than erff.
+__device__ inline float gelu(float x) {
+  float size = fabsf(x), t = __fdividef(1, 1 + 0.23164189f * size);
+  float series = t * (0.1274148f + t * (-0.14224837f + t * (0.7107069f + t * (-0.72657603f + t * 0.5307027f))));
+  float decay;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(decay) : "f"(x * x * -0.72134752f));
+  return fmaxf(x, 0) - size * series * decay;
+}
+
 // Over each aligned group of LANES lanes, all of which must be in `mask`.
 template <int LANES> __device__ inline float lane_sum(float value, unsigned mask = ~0u) {
   UNROLL for (int gap = LANES / 2; gap > 0; gap /= 2) value += __shfl_xor_sync(mask, value, gap);

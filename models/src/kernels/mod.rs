@@ -89,6 +89,21 @@ pub(crate) fn add_layer_norm(
     Some(out)
 }
 
+/// In place. It is exact, unlike the one that cuBLAS would fuse into the product before it.
+pub(crate) fn gelu(backend: Backend, values: &Tensor) -> Option<Tensor> {
+    const WIDTH: i64 = 512;
+    let (gpu, count) = (backend.fused()?, values.numel() as i64);
+    let kernel =
+        row_kernel(backend.kind, "apply_gelu", WIDTH, false).filter(|_| count % WIDTH == 0)?;
+    let (rows, all) = (count / WIDTH, values.view([-1]));
+    kernel.launch(
+        gpu,
+        [blocks(rows, WARPS), 1, 1],
+        &[shaped(&all, backend.kind, &[count]), Number(rows)],
+    );
+    Some(values.shallow_clone())
+}
+
 /// What [`thin_linear`] does besides the product.
 pub(crate) enum Around<'a> {
     /// A layer norm before it, and perhaps a GELU after.

@@ -1,4 +1,5 @@
-// Kernels in which a warp holds a whole row of WIDTH values.
+// Kernels in which a warp holds a whole row of WIDTH values. Those for many rows start with the
+// last, which the layer before has left in the cache.
 #define PIECES ((WIDTH + 255) / 256)
 #define WARPS 4
 #define FOR_PIECES \
@@ -28,9 +29,9 @@ __device__ inline void normalize(Eight (&row)[PIECES], const RawRow &scale, cons
 // total += addend, if there is one, and out = layer_norm(total).
 extern "C" __global__ void add_layer_norm(half_t *total, const half_t *addend, const half_t *scale,
                                           const half_t *shift, half_t *out, number rows) {
-  number index = blockIdx.x * WARPS + threadIdx.x / 32, start = index * WIDTH;
+  number index = rows - 1 - (blockIdx.x * WARPS + threadIdx.x / 32), start = index * WIDTH;
   await_inputs();
-  if (index >= rows) return;
+  if (index < 0) return;
   Eight row[PIECES];
   FOR_PIECES row[piece] = load(total + start + at);
   if (addend) {
@@ -42,6 +43,18 @@ extern "C" __global__ void add_layer_norm(half_t *total, const half_t *addend, c
   }
   normalize(row, scale, shift);
   FOR_PIECES store(out + start + at, row[piece]);
+}
+
+extern "C" __global__ void apply_gelu(half_t *values, number rows) {
+  number index = rows - 1 - (blockIdx.x * WARPS + threadIdx.x / 32);
+  await_inputs();
+  if (index < 0) return;
+  RawRow row(values + index * WIDTH);
+  FOR_PIECES {
+    Eight result = row[piece];
+    UNROLL for (int i = 0; i < 8; i++) result.at[i] = gelu(result.at[i]);
+    store(values + index * WIDTH + at, result);
+  }
 }
 
 // A linear layer for a few rows, one warp for each output. With NORMALIZES its input goes through a
@@ -72,7 +85,7 @@ extern "C" __global__ void thin_linear(const half_t *input, const half_t *scale,
     FOR_PIECES sum += dot(row[piece], weights[piece]);
 #endif
     sum = lane_sum<32>(sum) + unpack(offset).x;
-    if (applies_gelu) sum *= 0.5f + 0.5f * erff(sum * 0.70710678f);
+    if (applies_gelu) sum = gelu(sum);
     if (writes) *result = (half_t)pack(unpack(before).x + sum, 0);
   }
 }

@@ -74,6 +74,8 @@ fn row_kernels_match_plain_operations() {
             &wide,
             &norm(&exact(&total)).linear(&exact(&up), Some(exact(&bias))).gelu("none"),
         );
+        let spread = &up * 100;
+        assert_close(&gelu(backend, &spread.copy()).unwrap(), &exact(&spread).gelu("none"));
         let down = random(backend, &[width, 4 * width]) / 32;
         let sum = exact(&total) + exact(&wide).linear(&exact(&down), Some(exact(&shift)));
         _ = thin_linear(backend, &wide, [&down, &shift], Around::Total(&total)).unwrap();

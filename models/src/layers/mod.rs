@@ -11,6 +11,7 @@ use crate::kernels::{self, Around};
 use crate::weights::Weights;
 
 pub(crate) struct Linear {
+    backend: Backend,
     weight: Frozen,
     bias: Frozen,
     /// If the weight is laid out for our CPU kernel.
@@ -30,7 +31,7 @@ impl Linear {
         let simd =
             weights.backend.simd().filter(|_| bias.defined() && bias.numel() % cpu::COLUMNS == 0);
         let weight = if simd.is_some() { cpu::pack(&weight) } else { weight };
-        Self { weight: weight.into(), bias: bias.into(), simd }
+        Self { backend: weights.backend, weight: weight.into(), bias: bias.into(), simd }
     }
 
     pub(crate) fn forward(&self, input: &Tensor) -> Tensor {
@@ -43,7 +44,10 @@ impl Linear {
     pub(crate) fn forward_with_gelu(&self, input: &Tensor) -> Tensor {
         match self.simd {
             Some(level) => cpu::linear(level, input, self.parameters(), true),
-            None => self.forward(input).gelu_("none"),
+            None => {
+                let mut out = self.forward(input);
+                kernels::gelu(self.backend, &out).unwrap_or_else(|| out.gelu_("none"))
+            }
         }
     }
 

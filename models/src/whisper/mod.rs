@@ -35,7 +35,7 @@ const SEGMENTS: &str = "segments";
 /// Random weights never choose to stop. A clip of 10 s has about this many tokens.
 const RANDOM_LENGTH: usize = 32;
 const CPU_BATCH: usize = 16;
-const GPU_BATCH: usize = 256;
+const GPU_BATCH: usize = 512;
 /// The part of a GPU's free memory that the default batch may take for its slots.
 const SLOT_MEMORY_SHARE: f64 = 0.3;
 /// One stream for each core is fastest on a CPU, but a lone row should still get many cores.

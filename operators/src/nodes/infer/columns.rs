@@ -50,7 +50,9 @@ pub(crate) fn data_type(kind: ValueKind) -> DataType {
     values(kind, std::iter::empty()).data_type().clone()
 }
 
-fn exact_float(value: &Value) -> Option<f64> { value.as_f64().or_else(|| value["digits"].as_str()?.parse().ok()) }
+fn exact_float(value: &Value) -> Option<f64> {
+    value.as_f64().or_else(|| value["digits"].as_str()?.parse().ok())
+}
 
 fn values<'a>(kind: ValueKind, values: impl Iterator<Item = Option<&'a Value>>) -> ArrayRef {
     match kind {

@@ -80,8 +80,7 @@ impl Operator for Infer {
                         rows.num_rows().max(bytes / MAX_WAITING_BYTES.div_ceil(wanted)).min(wanted);
                     let place = room.acquire_many_owned(cost as u32).await;
                     let place = place.map_err(|error| exec_datafusion_err!("{error}"))?;
-                    let finished = Submission::new(&infer, &served, rows)?.finish();
-                    Ok(async move { (finished.await, place).0 }.boxed())
+                    Ok(Submission::new(&infer, &served, rows)?.finish(Some(place)).boxed())
                 }
                 .boxed()
             };

@@ -11,6 +11,7 @@ use pipeline_datasets::column;
 use pipeline_datasets::output::json_rows;
 use pipeline_stage::protocol::{Chunk, Row, Values};
 use serde_json::Value;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use twox_hash::XxHash3_128;
 
@@ -80,15 +81,18 @@ impl Submission {
             .map(|it| (FeatureView::new(rows.clone()), it.sample_rate));
         let (errors, mut waiting) = (&rows[column::ERROR], Vec::new());
         let shown = visible(&rows)?;
-let descriptions = json_rows(&shown)?.into_iter().enumerate();
+        let descriptions = json_rows(&shown)?.into_iter().enumerate();
         for (index, json) in descriptions.filter(|(index, _)| errors.is_null(*index)) {
-            let mut columns: Values = serde_json::from_str(&json).map_err(|error| exec_datafusion_err!("{error}"))?;
-// Parsing a float can change its last bit.
-for (field, array) in shown.schema_ref().fields().iter().zip(shown.columns()) {
-if let Some(floats) = array.as_primitive_opt::<Float64Type>().filter(|it| it.is_valid(index)) {
-columns.insert(field.name().clone(), floats.value(index).into());
-}
-}
+            let mut columns: Values =
+                serde_json::from_str(&json).map_err(|error| exec_datafusion_err!("{error}"))?;
+            // Parsing a float can change its last bit.
+            for (field, array) in shown.schema_ref().fields().iter().zip(shown.columns()) {
+                if let Some(floats) =
+                    array.as_primitive_opt::<Float64Type>().filter(|it| it.is_valid(index))
+                {
+                    columns.insert(field.name().clone(), floats.value(index).into());
+                }
+            }
             let text = |name| columns.get(name).and_then(Value::as_str).unwrap_or_default();
             let seed =
                 XxHash3_128::oneshot_with_seed(infer.seed, text(column::ID).as_bytes()) as u32;
@@ -124,7 +128,11 @@ columns.insert(field.name().clone(), floats.value(index).into());
         })
     }
 
-    pub(crate) async fn finish(mut self) -> Result<RecordBatch> {
+    /// Gives back its `place` a row at a time, since rows of one batch may end far apart.
+    pub(crate) async fn finish(
+        mut self,
+        mut place: Option<OwnedSemaphorePermit>,
+    ) -> Result<RecordBatch> {
         let mut outcomes: Vec<Outcome> =
             (0..self.rows.num_rows()).map(|_| Outcome::default()).collect();
         while self.unfinished > 0 {
@@ -133,6 +141,9 @@ columns.insert(field.name().clone(), floats.value(index).into());
                     outcomes[(key - self.first_key) as usize] = Outcome::default()
                 }
                 Delivery::Chunk(chunk) => {
+                    if let Some(place) = place.as_mut().filter(|_| chunk.is_last) {
+                        drop(place.split(place.num_permits() / self.unfinished));
+                    }
                     self.unfinished -= usize::from(chunk.is_last);
                     outcomes[(chunk.key - self.first_key) as usize].add(chunk);
                 }
