@@ -31,7 +31,7 @@ def ours(program: Path, clips: Path, *flags: object) -> list[dict[str, Any]]:
 
 
 def generate(model: Any, features: Any, **settings: Any) -> Any:
-    """The plain decode loop, without the long-form one that Whisper's own generate puts around it."""
+    """The plain decode loop, without the long-form one that Whisper puts around it."""
     prompt = torch.tensor([PROMPT] * len(features), device=features.device)
     with torch.inference_mode():
         return transformers.GenerationMixin.generate(
@@ -71,15 +71,16 @@ def on_gpu(program: Path, clips: Path, compiles: bool) -> None:
             print(f"transformers, batch {size}: out of memory")
         torch.cuda.empty_cache()
     flags = ["--model", "whisper-small", "--weights", "random", "--forced-length", TOKENS]
-    flags += ["--modes", "model_only,lazy_local,eager_local"]
-    for size, theirs in ((1, peer[1]), (256, max(peer.values()))):
-        rates = {
-            result["mode"]: result["samples_per_s"]
-            for result in ours(program, clips, *flags, "--batch-size", size)
-        }
-        for mode, rate in rates.items():
-            shares = f"{rate / theirs:.2f} of theirs, {rate / rates['model_only']:.3f} of model_only"
-            print(f"pipeline, batch {size}, {mode}: {rate:.1f} clips/s; {shares}")
+    flags += ["--modes", "model_only,lazy_local"]
+    for size, streams in ((1, 1), (512, 1), (512, 2)):
+        theirs = peer[1] if size == 1 else max(peer.values())
+        placement = ["--batch-size", size, "--streams", streams]
+        placement += ["--n-samples", 128] if size == 1 else ["--epochs", 2]
+        alone, lazy = (it["samples_per_s"] for it in ours(program, clips, *flags, *placement))
+        print(
+            f"pipeline, batch {size}, {streams} streams: {lazy:.1f} clips/s from files, "
+            f"{lazy / theirs:.2f} of transformers', {lazy / alone:.3f} of model_only's {alone:.1f}"
+        )
     for size in (1, 256) if compiles else ():
         print(f"transformers compiled, batch {size}: {peer_on_gpu(size, True):.1f} clips/s")
         torch.compiler.reset()

@@ -80,9 +80,6 @@ def describe(error: BaseException) -> Json:
 
 def find_class(name: str) -> Any:
     where, _, class_name = name.removeprefix("python:").rpartition(":")
-    if not where or where.split(".")[0] in getattr(sys, "stdlib_module_names", ()):
-        if not where.endswith(".py"):
-            raise MisuseError("write it as python:MODULE:CLASS, with a module of your own")
     if where.endswith(".py"):
         sys.path.insert(0, os.path.dirname(os.path.abspath(where)))
         spec = importlib.util.spec_from_file_location("__stage__", where)
@@ -90,6 +87,8 @@ def find_class(name: str) -> Any:
             raise MisuseError("there is no such file")
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
+    elif not where or where.split(".")[0] in sys.stdlib_module_names:
+        raise MisuseError("write it as python:MODULE:CLASS, with a module of your own")
     else:
         sys.path.insert(0, os.getcwd())
         module = importlib.import_module(where)
@@ -222,7 +221,7 @@ class Runner:
             request, arrays = self.link.receive()
             if request["type"] == "batch":
                 self.unfinished.update(row["key"] for row in request["rows"])
-                self.batches.put(list(zip(request["rows"], arrays)))
+                self.batches.put(list(zip(request["rows"], arrays, strict=True)))
             elif request["type"] == "cancel":
                 self.unfinished.difference_update(request["keys"])
             elif request["type"] == "hold":
@@ -287,7 +286,7 @@ class Runner:
                 raise MisuseError(f"it should return a list, not {results!r:.60}")
             if len(results) != len(keys):
                 raise MisuseError(f"it returned {len(results)} results for {len(keys)} rows")
-            self.emit([(key, result, True) for key, result in zip(keys, results)])
+            self.emit([(key, result, True) for key, result in zip(keys, results, strict=True)])
             return
         whole_rows = 0
         for item in results:
