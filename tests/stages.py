@@ -2,6 +2,7 @@
 
 import os
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -64,6 +65,7 @@ class Shout:
         print("noise on stdout")
         os.write(1, b"\x00\x01 more noise\n")
         assert sys.stdin.read() == ""
+        note(self.log, f"batch {len(rows)}")
         if len(rows) > self.fits:
             raise MemoryError
         return [self.shout(row["text"]) for row in rows]
@@ -74,7 +76,10 @@ class Shout:
         if text == "crash" or text == "crash once" and "crashed" not in Path(self.log).read_text():
             note(self.log, "crashed")
             os.kill(os.getpid(), signal.SIGSEGV)
+        if text == "huge":
+            raise MemoryError
         if text == "hang":
+            note(self.log, f"started {subprocess.Popen(['sleep', '1000']).pid}")
             time.sleep(1000)
         return 7 if text == "wrong type" else text.upper() + self.suffix
 

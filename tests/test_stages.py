@@ -128,6 +128,17 @@ def test_running_out_of_memory_halves_the_batch(prompts, out):
     assert "batches of 8" in err and "batches of 4" in err and "batches of 2" not in err
 
 
+def test_a_row_too_large_by_itself_fails_and_leaves_the_batch_whole(prompts, out, log):
+    summary = run(prompts("huge", *["tiny"] * 200), out, *stage("Shout", log=log))
+    assert summary["errors"] == 1 and "MemoryError" in rows(out)[0]["error"]
+    assert "batch 16" in log.read_text().split("batch 1\n", 1)[1]
+
+
+def test_many_deadly_rows_together_do_not_stop_a_model_that_works(prompts, out):
+    source = prompts("a", *["crash"] * 13, "b")
+    assert run(source, out, *stage("Shout"), "--batch-size", 1)["errors"] == 13
+
+
 def test_streamed_audio_is_joined_heard_by_the_next_model_and_written(prompts, out):
     models = [*stage("Tones"), *stage("Measure")]
     run(prompts("a bb", "half way raise", "dddd"), out, *models)
@@ -190,10 +201,11 @@ def test_prompts_come_in_any_usual_file(tmp_path, out, name, content):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_no_model_process_outlives_its_job(prompts, out, log, stop):
     job = start("run", prompts("hang"), "--output", out, *stage("Shout", log=log))
-    wait_until(lambda: "built" in log.read_text())
+    wait_until(lambda: "started" in log.read_text())
     job.send_signal(stop)
     finish(job, succeeds=False)
-    wait_until(lambda: not is_running(log.read_text().split()[1]))
+    _, model, *_, helper = log.read_text().split()
+    wait_until(lambda: not is_running(model) and not is_running(helper))
 
 
 def test_a_worker_cancels_between_steps_and_keeps_the_model(start_worker, prompts, out, log):

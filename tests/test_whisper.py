@@ -133,6 +133,22 @@ def test_options_reach_the_decoder(speech, theirs, out):
     assert "no language" in refusal("run", speech, "-o", out, "--model", TINY, "--language", "xx")
 
 
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {"language": "Spanish", "task": "translate"},
+        {"forced_decoder_ids": [[1, 50262], [2, 50358]]},
+    ],
+)
+def test_a_checkpoint_keeps_its_own_language_and_task(checkpoint, speech, theirs, tmp_path, saved):
+    folder, name = shutil.copytree(checkpoint, tmp_path / "tuned"), "generation_config.json"
+    (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | saved))
+    run(speech, tmp_path / "out", "--model", folder, *F32, "--where", "id IN ('a.wav', 'd.wav')")
+    english, spanish = rows(tmp_path / "out")
+    assert english["language"] == "es"
+    assert spanish["transcript"] == theirs(speech / "d.wav", language="es", task="translate")[0]
+
+
 def test_random_weights_need_no_files(corpus, out, tmp_path):
     flags = ["--model", "whisper-tiny", "--weights", "random", "--forced-length", 3]
     run(corpus.folder / "clips/00.wav", out, *flags, env={"HF_HOME": str(tmp_path / "empty")})

@@ -244,7 +244,10 @@ impl fmt::Display for Features {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.kind {
             FeatureKind::Waveform => write!(f, "waveform")?,
-            FeatureKind::WhisperMel(mel) => write!(f, "whisper log-mel, {} bands", mel.bands)?,
+            FeatureKind::WhisperMel(mel) => {
+                let length = if mel.is_one_window { "30 s" } else { "any length" };
+                write!(f, "whisper log-mel of {length}, {} bands", mel.bands)?;
+            }
             FeatureKind::LudwigFbank(fbank) => write!(f, "ludwig fbank, {} bands", fbank.bands)?,
             FeatureKind::KaldiFbank(fbank) => {
                 let name = if fbank.snip_edges { "kaldi" } else { "lhotse" };

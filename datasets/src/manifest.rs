@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use arrow::array::RecordBatch;
-use arrow::compute::concat_batches;
+use arrow::array::{RecordBatch, UInt64Array};
+use arrow::compute::{concat_batches, take_record_batch};
 
 use crate::error::Error;
 use crate::input::Input;
@@ -121,6 +121,16 @@ impl Manifest {
     #[must_use]
     pub fn head(&self, rows: usize) -> Self {
         Self { rows: self.rows.slice(0, rows.clamp(1, self.len())), ..self.clone() }
+    }
+
+    /// So many rows from all over it, or all if there are fewer.
+    #[doc(hidden)]
+    pub fn sample(&self, rows: usize) -> Result<Self, Error> {
+        let (all, rows) = (self.len() as u64, rows.clamp(1, self.len()) as u64);
+        let chosen = UInt64Array::from_iter_values((0..rows).map(|row| row * all / rows));
+        let rows = take_record_batch(&self.rows, &chosen)
+            .map_err(|error| Error::new("the manifest", error))?;
+        Ok(Self { rows, ..self.clone() })
     }
 
     /// The rows, with the columns in [`column`](mod@column).

@@ -33,7 +33,9 @@ use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
 pub use crate::models::ModelUsage;
 pub use crate::models::host::{Gpu, gpus, models_program, python};
 use crate::nodes::control::Command;
-use crate::nodes::infer::{Chain, FIRST_CHUNK_AT, GENERATED, Submission, outputs_of};
+use crate::nodes::infer::{
+    Chain, FIRST_CHUNK_AT, GENERATED, Submission, check_options, outputs_of,
+};
 use crate::nodes::stamp::{ARRIVED_AT, now};
 use crate::nodes::{BatchStream, Node};
 use crate::pipeline::{Pipeline, PipelineBuilder};
@@ -138,6 +140,7 @@ impl Site {
     ) -> Result<Inference> {
         let loaded = loading::load(&self.placement, &specs).await.map_err(Error::from_engine)?;
         let chain = Chain::new(specs.clone(), loaded.cards, seed, channel)?;
+        check_options(chain.models())?;
         Ok(Inference { site: self.clone(), specs, chain, rows_wanted: loaded.rows_wanted })
     }
 }
@@ -270,12 +273,12 @@ impl Inference {
             served.hold(true);
             let all = (0..epochs)
                 .flat_map(|_| &batches)
-                .map(|rows| Submission::new(infer, &served, rows.clone()));
+                .map(|rows| Submission::new(infer, &served, rows.clone(), Vec::new()));
             let submissions = all.collect::<PlanResult<Vec<_>>>();
             served.usage(false).await;
             let start = Instant::now();
             served.hold(false);
-            let results = try_join_all(submissions?.into_iter().map(|it| it.finish(None))).await?;
+            let results = try_join_all(submissions?.into_iter().map(Submission::finish)).await?;
             let took = start.elapsed();
             results
                 .iter()

@@ -189,14 +189,16 @@ impl Sweep<'_> {
             (Some(card.batch_size), Some(card.streams), card.precision);
         outcome.facts.load_s = Some(*load_s);
         let rows = options.n_samples.unwrap_or(match placement.device {
-            Device::Cpu => CPU_ROWS[usize::from(options.is_quick)],
+            Device::Cpu => {
+                CPU_ROWS[usize::from(options.is_quick)].max(options.rows_to_fill(card.streams))
+            }
             _ => (GPU_BATCHES * card.batch_size)
                 .clamp(MIN_GPU_ROWS, GPU_ROWS[usize::from(options.is_quick)]),
         });
         let setup = Setup {
             options,
             mode: placement.mode,
-            manifest: manifest.head(rows),
+            manifest: manifest.sample(rows)?,
             inference,
             model_site: self.sites.site(&hosts)?,
             clusters: [self.sites.cluster(&decoders)?, self.sites.cluster(&hosts)?],

@@ -147,6 +147,12 @@ impl Options {
             && counts.iter().all(|it| it.is_empty())
     }
 
+    /// What it takes to fill the largest batches that were asked for, if any were.
+    pub(super) fn rows_to_fill(&self, usual_streams: usize) -> usize {
+        let most = |counts: &[usize], usual| counts.iter().copied().max().unwrap_or(usual);
+        most(&self.batch_sizes, 0) * most(&self.streams, usual_streams) * most(&self.replicas, 1)
+    }
+
     /// `best_device` stands for `auto`.
     pub(super) fn placements(&self, best_device: Device) -> Vec<Placement> {
         fn cross<T: Copy>(

@@ -87,7 +87,7 @@ pub(crate) fn over_memory(
     let by_head = |rows: &Tensor| rows.unflatten(1, [keys.size()[0], -1]).transpose(0, 1);
     let queries =
         kernels::widen_heads(backend, query, keys).unwrap_or_else(|| by_head(query).bmm(keys));
-    let simd = backend.simd().filter(|_| query.size()[1] as usize % cpu::COLUMNS == 0);
+    let simd = backend.simd().filter(|_| (query.size()[1] as usize).is_multiple_of(cpu::COLUMNS));
     let mixed = kernels::memory_attention(backend, &queries, memory, is_live)
         .or_else(|| simd.map(|level| cpu::attention::over_memory(level, &queries, memory, is_live)))
         .unwrap_or_else(|| plain_memory(&queries, memory));

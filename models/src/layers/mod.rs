@@ -28,8 +28,10 @@ impl Linear {
     }
 
     pub(crate) fn of(weights: &Weights<'_>, weight: Tensor, bias: Tensor) -> Self {
-        let simd =
-            weights.backend.simd().filter(|_| bias.defined() && bias.numel() % cpu::COLUMNS == 0);
+        let simd = weights
+            .backend
+            .simd()
+            .filter(|_| bias.defined() && bias.numel().is_multiple_of(cpu::COLUMNS));
         let weight = if simd.is_some() { cpu::pack(&weight) } else { weight };
         Self { backend: weights.backend, weight: weight.into(), bias: bias.into(), simd }
     }

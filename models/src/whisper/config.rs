@@ -35,6 +35,8 @@ pub(super) struct Generation {
     pub(super) is_multilingual: Option<bool>,
     pub(super) language: Option<String>,
     pub(super) task: Option<String>,
+    /// How older checkpoints give those two: positions in the prompt, with their tokens.
+    pub(super) forced_decoder_ids: Option<Vec<(i64, Option<i64>)>>,
 }
 
 impl Config {

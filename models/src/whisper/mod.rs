@@ -1,6 +1,7 @@
 //! OpenAI's Whisper, in the layout that Hugging Face transformers saves.
 
 mod config;
+mod languages;
 mod log_mel;
 mod network;
 mod rules;

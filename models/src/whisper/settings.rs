@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::config::{Config, Generation};
+use super::languages;
 use super::vocabulary::Vocabulary;
 use crate::options::Options;
 
@@ -29,19 +30,25 @@ impl Settings {
         generation: &Generation,
         vocabulary: &Vocabulary,
     ) -> Result<Self> {
-        let token = |code: &String| {
-            vocabulary.languages.get(&code.trim_matches(['<', '|', '>']).to_lowercase())
-        };
-        let asked: Option<String> = options.get("language")?;
-        let language = match &asked {
-            None => generation.language.as_ref().and_then(token),
-            Some(code) if code == "auto" => None,
-            Some(code) => Some(token(code).with_context(|| {
+        let token = |name: &String| vocabulary.languages.get(&languages::code(name));
+        let (asked, task) = (options.get::<String>("language")?, options.get::<String>("task")?);
+        let (named, task) =
+            (asked.as_ref().or(generation.language.as_ref()), task.or(generation.task.clone()));
+        let forced = generation.forced_decoder_ids.iter().flatten().filter_map(|(_, token)| *token);
+        let forced: Vec<i64> = forced.filter(|_| named.is_none() && task.is_none()).collect();
+        let language = match named {
+            None => vocabulary.languages.values().find(|token| forced.contains(token)),
+            Some(name) if name == "auto" => None,
+            Some(name) => Some(token(name).with_context(|| {
                 let codes: Vec<&str> = vocabulary.languages.keys().map(String::as_str).collect();
-                format!("it knows no language {code:?}; give auto or one of {}", codes.join(" "))
+                format!(
+                    "it knows no language {name:?}; --language takes auto or one of {}",
+                    codes.join(" ")
+                )
             })?),
         };
-        let task = match options.get::<String>("task")?.or(generation.task.clone()).as_deref() {
+        let task = match task.as_deref() {
+            None if forced.contains(&vocabulary.translate) => vocabulary.translate,
             None | Some("transcribe") => vocabulary.transcribe,
             Some("translate") => vocabulary.translate,
             Some(other) => bail!("the task must be transcribe or translate, not {other:?}"),

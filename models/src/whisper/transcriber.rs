@@ -85,9 +85,9 @@ impl Transcriber {
         let len = (task.features.size()[0] - task.done).min(WINDOW_FRAMES);
         let frames = self.model.backend.upload(&task.features.narrow(0, task.done, len));
         window.narrow(0, 0, len).copy_(&frames);
-        // A short clip was padded with silence, and its last frame is that. A long one gets zeros.
+        // A short clip was padded to 30 s with silence, and its last frame is that. The rest is zeros.
         if !task.is_long {
-            window.narrow(0, len, WINDOW_FRAMES - len).copy_(&frames.get(len - 1));
+            window.narrow(0, len, WINDOW_FRAMES - task.done - len).copy_(&frames.get(len - 1));
         }
     }
 }

@@ -35,7 +35,7 @@ pub(crate) use self::table::own_columns;
 pub(crate) use self::writer::ShardWriter;
 use crate::error::{Error, Result};
 use crate::fleet::{Fleet, Notices, Workers};
-use crate::nodes::infer::Chain;
+use crate::nodes::infer::{Chain, check_options};
 use crate::runtime::threads::blocking;
 
 #[derive(Clone)]
@@ -164,6 +164,7 @@ impl Job {
             self.check_input_exists()?;
             let cards = fleet.insert(start_fleet().await?).load(&mut self.models).await?;
             chain = Chain::new(self.models.clone(), cards, self.seed, self.model_channel)?;
+            check_options(chain.models())?;
             chain.warnings().for_each(&*notices);
         }
         let prepared = Arc::new(blocking(move || Prepared::open(self, chain)).await?);

@@ -25,8 +25,9 @@ use super::served::{Fault, State};
 const TICK: Duration = Duration::from_millis(250);
 /// One death could be chance.
 const DEATHS_TO_FAIL: u32 = 2;
-/// With this many deaths and no row done between them, it is the model that is at fault.
+/// With this many deaths before any row is done, it is the model that is at fault.
 const DEATHS_TO_GIVE_UP: u32 = 24;
+const FAILED_LOADS_TO_GIVE_UP: u32 = 3;
 /// What is halved if memory runs out before a model has said what its batch is.
 const ASSUMED_BATCH: usize = 128;
 const ROUNDING: f64 = 1e-6;
@@ -59,7 +60,9 @@ pub(super) struct Dispatcher {
     retries: VecDeque<Vec<Waiting>>,
     suspects: VecDeque<Waiting>,
     is_held: bool,
-    deaths_in_a_row: u32,
+    /// `None` once a row is done.
+    early_deaths: Option<u32>,
+    failed_loads: u32,
 }
 
 /// Each replica's device.
@@ -101,7 +104,8 @@ impl Dispatcher {
             retries,
             suspects,
             is_held: false,
-            deaths_in_a_row: 0,
+            early_deaths: Some(0),
+            failed_loads: 0,
         }
     }
 
@@ -146,6 +150,7 @@ impl Dispatcher {
             Process::start(spec, self.threads, on_reply)?,
             serial,
             device,
+            self.spec.batch_size,
         ));
         Ok(())
     }
@@ -193,12 +198,13 @@ impl Dispatcher {
             Some(Reply::Usage { usage }) => replica.answer_usage(usage),
             Some(Reply::Chunks { chunks }) => {
                 if chunks.iter().any(|chunk| chunk.is_last) {
-                    self.deaths_in_a_row = 0;
+                    self.early_deaths = None;
                 }
                 chunks.into_iter().for_each(|chunk| replica.deliver(chunk));
             }
             Some(Reply::Ready { card }) => {
-                replica.is_ready = true;
+                (replica.is_ready, replica.batch_size, self.failed_loads) =
+                    (true, Some(card.batch_size), 0);
                 // Later replicas would choose by the memory that earlier ones have left.
                 self.spec.batch_size.get_or_insert(card.batch_size);
                 let card = self.card.get_or_insert(card).clone();
@@ -218,7 +224,7 @@ impl Dispatcher {
             }
             None => {
                 let ending = replica.process.stop();
-                self.restart(index, ending.into())?;
+                self.restart(index, ending)?;
             }
         }
         Ok(())
@@ -257,6 +263,16 @@ impl Dispatcher {
         Ok(halves)
     }
 
+    fn fail(&mut self, row: Waiting, fault: Fault) {
+        // It was this row that didn't fit, and not the batches that were halved to find it.
+        if fault.is_out_of_memory
+            && let Some(card) = &self.card
+        {
+            self.spec.batch_size = Some(card.batch_size);
+        }
+        row.fail(fault.cause);
+    }
+
     fn requeue(&mut self, rows: Vec<Waiting>) {
         rows.into_iter().rev().for_each(|row| self.queue.push_front(row));
     }
@@ -268,8 +284,8 @@ impl Dispatcher {
             let second = rows.split_off(rows.len() / 2);
             self.retries.extend([rows, second]);
         } else if let Some(row) = rows.pop() {
-            self.deaths_in_a_row = 0;
-            row.fail(fault.cause);
+            self.early_deaths = None;
+            self.fail(row, fault);
         }
         Ok(())
     }
@@ -277,21 +293,28 @@ impl Dispatcher {
     fn restart(&mut self, index: usize, fault: Fault) -> Result<(), Fault> {
         let mut replica = self.replicas.remove(index);
         let mut rows = replica.recall(|_| true);
-        let (device, was_ready) = (replica.device, replica.is_ready);
+        let (device, was_ready, slots) = (replica.device, replica.is_ready, replica.batch_size);
         drop(replica);
         // A continuous model's memory is that of its slots, however few are in use.
         let has_slots =
             self.card.as_ref().map_or(!self.spec.is_python(), |card| card.is_continuous);
-        let size = self.spec.batch_size.unwrap_or(ASSUMED_BATCH);
-        if self.halve(if has_slots { size } else { size.min(rows.len()) }, &fault)? {
+        let size = if has_slots {
+            slots.unwrap_or(ASSUMED_BATCH)
+        } else {
+            rows.len().min(self.spec.batch_size.unwrap_or(1))
+        };
+        if self.halve(size, &fault)? {
             self.requeue(rows);
             return self.start(device);
         }
-        self.deaths_in_a_row += if was_ready { 1 } else { DEATHS_TO_GIVE_UP / 3 };
+        self.early_deaths = self.early_deaths.map(|deaths| deaths + 1);
+        self.failed_loads += u32::from(!was_ready);
         if !matches!(*self.state.borrow(), State::Ready(..)) {
             return Err(fault);
         }
-        if self.deaths_in_a_row >= DEATHS_TO_GIVE_UP {
+        if self.early_deaths >= Some(DEATHS_TO_GIVE_UP)
+            || self.failed_loads >= FAILED_LOADS_TO_GIVE_UP
+        {
             return Err(Fault {
                 cause: format!("it keeps dying, whatever its rows: {}", fault.cause),
                 ..fault
@@ -304,7 +327,8 @@ impl Dispatcher {
         for row in rows.into_iter().rev() {
             match row.deaths {
                 DEATHS_TO_FAIL.. => {
-                    row.fail(format!("this row keeps stopping the model: {}", fault.cause))
+                    let cause = format!("this row keeps stopping the model: {}", fault.cause);
+                    self.fail(row, Fault { cause, ..fault });
                 }
                 _ => self.suspects.push_front(row),
             }

@@ -17,6 +17,7 @@ use pipeline_stage::protocol::{self, Reply, Request};
 use rustix::process::{Pid, Signal, kill_process_group};
 
 use super::host;
+use super::served::Fault;
 
 /// With these, glibc keeps a step's tensors for the next, instead of faulting fresh pages in.
 const MALLOC_SETTINGS: [(&str, &str); 3] = [
@@ -27,12 +28,19 @@ const MALLOC_SETTINGS: [(&str, &str); 3] = [
 
 type Outgoing = (Request, Vec<ScalarBuffer<f32>>);
 
+/// How many processes Linux has killed for want of memory.
+fn oom_kills() -> Option<u64> {
+    let counters = std::fs::read_to_string("/proc/vmstat").ok()?;
+    counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
+}
+
 pub(super) struct Process {
     child: Child,
     socket: UnixStream,
     outbox: mpsc::Sender<Outgoing>,
     /// How it ended, once it has been waited for.
-    ending: Option<String>,
+    ending: Option<Fault>,
+    oom_kills_before: Option<u64>,
 }
 
 impl Process {
@@ -58,7 +66,13 @@ impl Process {
             // Its own group keeps Ctrl-C for us to handle, and lets us stop whatever it starts.
             command.stdin(OwnedFd::from(theirs)).stdout(stderr()).process_group(0);
             let (outbox, outgoing) = mpsc::channel::<Outgoing>();
-            let process = Self { child: { command }.spawn()?, socket, outbox, ending: None };
+            let process = Self {
+                child: { command }.spawn()?,
+                socket,
+                outbox,
+                ending: None,
+                oom_kills_before: oom_kills(),
+            };
             thread::Builder::new().name("model-writer".into()).spawn(move || {
                 outgoing.iter().try_for_each(|(request, arrays)| {
                     protocol::send(
@@ -110,18 +124,24 @@ impl Process {
     }
 
     /// Ends it if it has not ended, and says how it did.
-    pub(super) fn stop(&mut self) -> String {
+    pub(super) fn stop(&mut self) -> Fault {
         if self.ending.is_none() {
             _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
             _ = self.child.kill();
             self.hang_up();
         }
         let describe = || match self.child.wait() {
-            Ok(status) if status.signal() == Some(Signal::KILL.as_raw()) => {
-                "its process was killed, perhaps for want of memory".into()
+            Ok(status)
+                if status.signal() == Some(Signal::KILL.as_raw())
+                    && oom_kills() != self.oom_kills_before =>
+            {
+                Fault {
+                    cause: "the system ran out of memory, and killed its process".into(),
+                    is_out_of_memory: true,
+                }
             }
-            Ok(status) => format!("its process ended with {status}"),
-            Err(error) => format!("its process was lost: {error}"),
+            Ok(status) => format!("its process ended with {status}").into(),
+            Err(error) => format!("its process was lost: {error}").into(),
         };
         self.ending.get_or_insert_with(describe).clone()
     }

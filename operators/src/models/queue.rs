@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use arrow::buffer::ScalarBuffer;
 use pipeline_stage::protocol::{Chunk, Row};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::UnboundedSender;
 
 /// Companions for the oldest row are sought among this many batches' worth of rows.
@@ -26,6 +27,8 @@ pub(crate) struct Waiting {
     pub(crate) sink: UnboundedSender<Delivery>,
     /// Processes that died with this row alone.
     pub(crate) deaths: u32,
+    /// Its part of the limits on what waits. It is freed however slow the row's consumer is.
+    pub(crate) _places: Vec<OwnedSemaphorePermit>,
 }
 
 impl Waiting {
@@ -98,6 +101,7 @@ mod tests {
             since: Instant::now(),
             sink: tokio::sync::mpsc::unbounded_channel().0,
             deaths: 0,
+            _places: Vec::new(),
         };
         (0..).zip(seconds).map(waiting).collect()
     }

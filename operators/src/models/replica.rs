@@ -38,6 +38,8 @@ pub(super) struct Replica {
     /// Tells its replies from those of the process that it replaced.
     pub(super) serial: u64,
     pub(super) device: Device,
+    /// What it was loaded with, once that is known.
+    pub(super) batch_size: Option<usize>,
     pub(super) is_ready: bool,
     /// It has a row that may have killed another process, and so gets no others.
     pub(super) has_suspect: bool,
@@ -49,12 +51,18 @@ pub(super) struct Replica {
 }
 
 impl Replica {
-    pub(super) fn new(process: Process, serial: u64, device: Device) -> Self {
+    pub(super) fn new(
+        process: Process,
+        serial: u64,
+        device: Device,
+        batch_size: Option<usize>,
+    ) -> Self {
         let (last_heard, running, askers) = (Instant::now(), BTreeMap::new(), VecDeque::new());
         Self {
             process,
             serial,
             device,
+            batch_size,
             is_ready: false,
             has_suspect: false,
             last_heard,

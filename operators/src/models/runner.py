@@ -17,6 +17,7 @@ import math
 import operator
 import os
 import queue
+import signal
 import socket
 import struct
 import threading
@@ -52,7 +53,9 @@ class Link:
         with contextlib.suppress(OSError):
             if self.reader.readinto(data) == size:
                 return data
-        os._exit(0)
+        # The engine has gone. It gave us a process group, which holds whatever the stage started.
+        os.killpg(os.getpid(), signal.SIGKILL)
+        raise SystemExit
 
     def receive(self) -> tuple[Json, list[bytearray]]:
         json_bytes, count = struct.unpack("<2I", self.read(8))

@@ -1,7 +1,7 @@
 //! The handle on one loaded model. Dropping it stops the model's processes.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{Builder, JoinHandle};
 
 use datafusion::common::{exec_datafusion_err, exec_err};
@@ -9,11 +9,15 @@ use datafusion::error::{DataFusionError, Result};
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::Card;
 use tokio::sync::mpsc::unbounded_channel;
-use tokio::sync::watch;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
 use super::dispatch::{Dispatcher, Event};
 use super::queue::Waiting;
 use super::replica::ModelUsage;
+
+/// The most features that wait for each replica, or are in it.
+const WAITING_KIB: usize = 2 << 20;
+const PLANS_STARTING: usize = 4;
 
 /// Why a model can't go on.
 #[derive(Debug, Clone)]
@@ -40,6 +44,9 @@ pub(crate) struct Served {
     events: mpsc::Sender<Event>,
     state: watch::Receiver<State>,
     next_key: AtomicU64,
+    /// In KiB, for the features of all plans' rows.
+    memory: OnceLock<Arc<Semaphore>>,
+    starts: Semaphore,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -57,7 +64,14 @@ impl Served {
         let thread = Builder::new()
             .name("model-dispatch".into())
             .spawn(move || dispatcher.run(&incoming))?;
-        Ok(Self { events, state, next_key: 0.into(), thread: Some(thread) })
+        Ok(Self {
+            events,
+            state,
+            next_key: 0.into(),
+            memory: OnceLock::new(),
+            starts: Semaphore::new(PLANS_STARTING),
+            thread: Some(thread),
+        })
     }
 
     /// Waits until it has loaded. Also returns the number of replicas.
@@ -84,6 +98,22 @@ impl Served {
             Some(Fault { cause, .. }) => DataFusionError::Execution(cause),
             None => exec_datafusion_err!("a model's dispatcher stopped"),
         }
+    }
+
+    /// A plan holds this until its first rows have room, so that few decode while there is none.
+    pub(crate) async fn turn_to_start(&self) -> Option<SemaphorePermit<'_>> {
+        self.starts.acquire().await.ok()
+    }
+
+    /// Waits for room for features. More than there is room for wait until they are alone.
+    pub(crate) async fn room_for(
+        &self,
+        bytes: usize,
+        replicas: usize,
+    ) -> Option<OwnedSemaphorePermit> {
+        let all = (replicas * WAITING_KIB).min(u32::MAX as usize >> 4);
+        let memory = Arc::clone(self.memory.get_or_init(|| Semaphore::new(all).into()));
+        memory.acquire_many_owned((bytes >> 10).min(all) as u32).await.ok()
     }
 
     /// The first of so many keys that no other row has.

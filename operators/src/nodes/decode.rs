@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::error::Result;
-use futures::TryStreamExt;
+use futures::{StreamExt, TryStreamExt, stream};
 use pipeline_audio::Features;
 use serde::{Deserialize, Serialize};
 
@@ -74,11 +74,19 @@ impl Operator for Decode {
             let requests = requesting.source(&rows, Requests::default()).into_requests();
             (rows, requests)
         });
-        let batches = prefetch(input, limits, move |(rows, requests), ticket| {
-            let context = Arc::clone(&context);
-            tokio::task::spawn_blocking(move || decode_job::run(&context, &rows, requests, ticket));
-        });
-        Ok(self.layout.cut_for_destination(batches))
+        let start = move || {
+            prefetch(input, limits, move |(rows, requests), ticket| {
+                let context = Arc::clone(&context);
+                tokio::task::spawn_blocking(move || {
+                    decode_job::run(&context, &rows, requests, ticket)
+                });
+            })
+        };
+        Ok(match self.layout.destination {
+            // A model may have no room yet, so this waits to be asked.
+            Destination::Table => stream::once(async { start() }).flatten().boxed(),
+            _ => self.layout.cut_for_destination(start()),
+        })
     }
 }
 

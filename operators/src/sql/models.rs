@@ -23,7 +23,7 @@ use super::load_exec::BATCH_ROWS;
 use crate::columns::{batch, named, set};
 use crate::error::Result;
 use crate::fleet::{Fleet, Notices};
-use crate::nodes::infer::{Chain, GENERATED, data_type, outputs_of};
+use crate::nodes::infer::{Chain, GENERATED, check_options, data_type, outputs_of};
 
 const AUDIO: &str = "audio";
 
@@ -83,6 +83,7 @@ pub(super) async fn load(
         chain.warnings().for_each(&**notices);
         catalog.insert(name, chain);
     }
+    check_options(catalog.values().flat_map(Chain::models))?;
     fleet.expect_pieces_of(BATCH_ROWS);
     Ok(catalog)
 }

@@ -28,9 +28,22 @@ pub(crate) async fn load_here(resources: &Resources, specs: &[ModelSpec]) -> Pla
     let all = specs.iter().map(|spec| resources.models.get(spec, resources.threads()));
     let all = all.collect::<PlanResult<Vec<_>>>()?;
     let ready = try_join_all(all.iter().map(|served| served.ready())).await?;
+    // Their time unused starts now.
+    specs.iter().try_for_each(|spec| resources.models.get(spec, resources.threads()).map(drop))?;
     Ok(Loaded {
         rows_wanted: ready.iter().map(|(card, replicas)| rows_wanted(card, *replicas)).sum(),
         cards: ready.iter().map(|(card, _)| Card::clone(card)).collect(),
+    })
+}
+
+/// Every option must mean something to one of the models.
+pub(crate) fn check_options<'a>(models: impl Iterator<Item = &'a Infer>) -> Result<()> {
+    let models: Vec<&Infer> = models.collect();
+    let is_used = |name: &&String| models.iter().any(|it| it.card.used_options.contains(name));
+    let unused = models.iter().flat_map(|it| it.spec.options.keys()).find(|name| !is_used(name));
+    let names: Vec<&str> = models.iter().map(|it| it.spec.name.as_str()).collect();
+    unused.map_or(Ok(()), |name| {
+        Err(Error::Settings(format!("{name} is no option of {}", names.join(" or "))))
     })
 }
 
@@ -64,13 +77,6 @@ impl Chain {
         seed: u64,
         mut channel: Channel,
     ) -> Result<Self> {
-        let is_used = |name: &&String| cards.iter().any(|card| card.used_options.contains(name));
-        if let Some(name) =
-            specs.iter().flat_map(|spec| spec.options.keys()).find(|name| !is_used(name))
-        {
-            let models: Vec<&str> = specs.iter().map(|spec| spec.name.as_str()).collect();
-            return Err(Error::Settings(format!("{name} is no option of {}", models.join(" or "))));
-        }
         let stage = |(spec, card): (ModelSpec, Card)| {
             let fault = |cause: String| Error::Settings(format!("{}: {cause}", spec.name));
             let is_taken = |(name, kind): &&(String, ValueKind)| {

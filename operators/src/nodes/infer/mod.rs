@@ -12,25 +12,23 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use datafusion::common::{exec_datafusion_err, exec_err};
-use datafusion::error::Result;
+use datafusion::common::exec_err;
+use datafusion::error::{DataFusionError, Result};
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
-use futures::{FutureExt, StreamExt, TryStreamExt};
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::Card;
 use serde::{Deserialize, Serialize};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, mpsc};
 
-pub(crate) use self::chain::{Chain, Loaded, load_here};
+pub(crate) use self::chain::{Chain, Loaded, check_options, load_here};
 pub(crate) use self::columns::{FIRST_CHUNK_AT, GENERATED, data_type, outputs_of};
 pub(crate) use self::submission::Submission;
 use super::{BatchStream, Operator, Run, required_input};
 use crate::layout::{FEATURES, FeatureView};
 
-/// The most features that one node keeps waiting for its model.
-const MAX_WAITING_BYTES: usize = 1 << 30;
 /// Batches that have finished, and wait behind a slow one.
-const MAX_PENDING_BATCHES: usize = 256;
+const MAX_PENDING_BATCHES: usize = 1024;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Infer {
@@ -55,7 +53,7 @@ impl Operator for Infer {
     }
 
     fn execute(self: Arc<Self>, mut run: Run) -> Result<BatchStream> {
-        let input = run.only_input()?;
+        let mut input = run.only_input()?;
         let served = run.resources.models.get(&self.spec, run.resources.threads())?;
         let mut builder = RecordBatchReceiverStreamBuilder::new(run.schema, 2);
         let sender = builder.tx();
@@ -69,29 +67,47 @@ impl Operator for Infer {
             }
             let wanted = rows_wanted(&card, replicas).min(u32::MAX as usize >> 4);
             let room = Arc::new(Semaphore::new(wanted));
-            let submit = move |rows: RecordBatch| {
-                let (infer, served, room) =
-                    (Arc::clone(&self), Arc::clone(&served), Arc::clone(&room));
-                async move {
-                    let has_features = rows.column_by_name(FEATURES).is_some();
-                    let bytes =
-                        if has_features { FeatureView::new(rows.clone()).used_bytes() } else { 0 };
-                    let cost =
-                        rows.num_rows().max(bytes / MAX_WAITING_BYTES.div_ceil(wanted)).min(wanted);
-                    let place = room.acquire_many_owned(cost as u32).await;
-                    let place = place.map_err(|error| exec_datafusion_err!("{error}"))?;
-                    Ok(Submission::new(&infer, &served, rows)?.finish(Some(place)).boxed())
-                }
-                .boxed()
+            // A later model's plan has started already, and may be waiting on this same model.
+            let is_first = input.schema().index_of(FIRST_CHUNK_AT).is_err();
+            let submit = async |rows: RecordBatch| {
+                let features =
+                    rows.column_by_name(FEATURES).map(|_| FeatureView::new(rows.clone()));
+                let count =
+                    Arc::clone(&room).acquire_many_owned(rows.num_rows().min(wanted) as u32).await;
+                let memory =
+                    served.room_for(features.map_or(0, |it| it.used_bytes()), replicas).await;
+                Submission::new(&self, &served, rows, count.into_iter().chain(memory).collect())
             };
-            let mut batches = input.and_then(submit).try_buffered(MAX_PENDING_BATCHES).boxed();
-            while let Some(batch) = batches.next().await
-                && sender.send(batch).await.is_ok()
-            {}
-            Ok(())
+            let (submitted, pending) = mpsc::channel(MAX_PENDING_BATCHES);
+            let feed = async {
+                let (submitted, mut turn) =
+                    (submitted, if is_first { served.turn_to_start().await } else { None });
+                while let Some(rows) = input.try_next().await? {
+                    let submission = submit(rows).await?;
+                    turn.take();
+                    if submitted.send(submission).await.is_err() {
+                        break;
+                    }
+                }
+                Ok::<_, DataFusionError>(())
+            };
+            tokio::try_join!(feed, deliver(pending, &sender)).map(drop)
         });
         Ok(builder.build().boxed())
     }
+}
+
+/// In order. Every pending batch takes its chunks as they come, so that their times are true.
+async fn deliver(
+    mut pending: mpsc::Receiver<Submission>,
+    out: &mpsc::Sender<Result<RecordBatch>>,
+) -> Result<()> {
+    let pending = stream::poll_fn(move |context| pending.poll_recv(context));
+    let mut batches = pending.map(|it| it.finish().boxed()).buffered(MAX_PENDING_BATCHES).boxed();
+    while let Some(batch) = batches.try_next().await?
+        && out.send(Ok(batch)).await.is_ok()
+    {}
+    Ok(())
 }
 
 impl fmt::Display for Infer {

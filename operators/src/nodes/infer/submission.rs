@@ -67,10 +67,12 @@ pub(crate) struct Submission {
 }
 
 impl Submission {
+    /// `places` are dealt out to the rows, since those of one batch may end far apart.
     pub(crate) fn new(
         infer: &Arc<Infer>,
         served: &Arc<Served>,
         mut rows: RecordBatch,
+        mut places: Vec<OwnedSemaphorePermit>,
     ) -> Result<Self> {
         let ((sink, deliveries), first_key) =
             (unbounded_channel(), served.reserve_keys(rows.num_rows()));
@@ -113,7 +115,12 @@ impl Submission {
                 audio: Vec::new(),
             };
             let (since, sink) = (Instant::now(), sink.clone());
-            waiting.push(Waiting { row, audio, seconds, tokens, since, sink, deaths: 0 });
+            let rows_left = errors.null_count() - waiting.len();
+            let _places = places
+                .iter_mut()
+                .filter_map(|all| all.split(all.num_permits() / rows_left))
+                .collect();
+            waiting.push(Waiting { row, audio, seconds, tokens, since, sink, deaths: 0, _places });
         }
         let unfinished = waiting.len();
         served.submit(waiting);
@@ -128,11 +135,7 @@ impl Submission {
         })
     }
 
-    /// Gives back its `place` a row at a time, since rows of one batch may end far apart.
-    pub(crate) async fn finish(
-        mut self,
-        mut place: Option<OwnedSemaphorePermit>,
-    ) -> Result<RecordBatch> {
+    pub(crate) async fn finish(mut self) -> Result<RecordBatch> {
         let mut outcomes: Vec<Outcome> =
             (0..self.rows.num_rows()).map(|_| Outcome::default()).collect();
         while self.unfinished > 0 {
@@ -141,9 +144,6 @@ impl Submission {
                     outcomes[(key - self.first_key) as usize] = Outcome::default()
                 }
                 Delivery::Chunk(chunk) => {
-                    if let Some(place) = place.as_mut().filter(|_| chunk.is_last) {
-                        drop(place.split(place.num_permits() / self.unfinished));
-                    }
                     self.unfinished -= usize::from(chunk.is_last);
                     outcomes[(chunk.key - self.first_key) as usize].add(chunk);
                 }
