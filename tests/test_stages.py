@@ -236,6 +236,35 @@ def test_models_go_only_to_workers_with_a_gpu_and_stay_loaded(
     assert "no GPU" in refusal("run", corpus.manifest, "--output", out, *flags)
 
 
+def test_a_worker_reloads_a_stage_whose_file_has_changed(start_worker, prompts, tmp_path, out):
+    code = """
+import atexit, pathlib
+class Say:
+    takes, outputs = "text", {{"text": str}}
+    def __init__(self, loud=True):
+        atexit.register(pathlib.Path(__file__).with_suffix(".ended").touch)
+        self.loud = loud
+    def __call__(self, rows):
+        return [f"{word} {{self.loud}}" for _ in rows]
+"""
+    flags = ["--model", f"python:{tmp_path}/say.py:Say", "--cluster", start_worker().url]
+    for word in ("one", "three"):
+        (tmp_path / "say.py").write_text(code.format(word=word))
+        run(prompts("a"), out, *flags, "--option", "loud=False", "--overwrite")
+        assert [(row["text"], row["input_text"]) for row in rows(out)] == [(f"{word} False", "a")]
+    assert (tmp_path / "say.ended").exists()
+
+
+def test_prompts_and_tables_of_outputs_feed_text_models(prompts, tmp_path, out):
+    run(prompts("a"), out, *stage("Shout"))
+    run(out, tmp_path / "again", *stage("TextBatches"))
+    assert [(row["shouted"], row["longest"]) for row in rows(tmp_path / "again")] == [("A", 1)]
+    query = f"SELECT infer(text).shouted AS loud FROM read_prompts('{prompts('b')}')"
+    assert sql(query, *stage("Shout")) == [{"loud": "B"}]
+    (tmp_path / "list.json").write_text('["one", "two"]')
+    assert "list.json" in refusal("run", tmp_path / "list.json", "-o", out, *stage("Shout"))
+
+
 def test_a_confined_worker_runs_only_the_models_that_it_names(start_worker, prompts, tmp_path, out):
     worker = start_worker("--allow-path", tmp_path, "--allow-model", stage("Shout")[1])
     flags = ["run", prompts("a"), "--output", out, "--cluster", worker.url]

@@ -54,6 +54,9 @@ fn words(text: &str) -> Vec<String> {
     for c in ComposingNormalizerBorrowed::new_nfkc().normalize(&text).to_lowercase().chars() {
         match CodePointMapData::<GeneralCategory>::new().get(c) {
             GeneralCategory::Format => {}
+            // What lower case leaves of the differences between İ and i, and SS and ß.
+            _ if c == '\u{307}' => {}
+            _ if c == 'ß' => spaced += "ss",
             category if !kept.contains(category) => spaced.push(' '),
             _ if UNSPACED.contains(&CodePointMapData::<Script>::new().get(c)) => {
                 spaced.extend([' ', c, ' '])
@@ -74,6 +77,7 @@ mod tests {
             wer("DON'T STOP THE WELL KNOWN CAFÉ", " Don’t stop—the well-known cafe\u{301}!"),
             0.0
         );
+        assert_eq!(wer("İyi STRASSE", "iyi straße"), 0.0);
         assert_eq!(wer("a b c d", "a x c"), 0.5);
         assert_eq!(wer("a", "x a y z"), 3.0);
         assert_eq!([wer("", ""), wer("...", "a b"), wer("a b", "")], [0.0, 2.0, 1.0]);

@@ -120,6 +120,8 @@ pub struct Card {
     pub can_make_features: bool,
     /// Changes if the weights do.
     pub revision: Option<String>,
+    /// Files of code that it was built from.
+    pub sources: Vec<PathBuf>,
     /// Those of the spec's options that it knows.
     pub used_options: Vec<String>,
     pub warnings: Vec<String>,

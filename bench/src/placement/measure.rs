@@ -14,7 +14,7 @@ use crate::progress::Progress;
 /// A trial repeats its rows until it takes about this long.
 const TRIAL_S: f64 = 3.0;
 const QUICK_TRIAL_S: f64 = 0.5;
-const MAX_TRIAL_ROWS: f64 = 100_000.0;
+const MAX_TRIAL_ROWS: f64 = 20_000.0;
 /// With the model only, all of a trial's audio is in its process at once: some 2 GB of waveforms.
 const MAX_HELD_AUDIO_S: f64 = 32_000.0;
 /// Threads that work for this share of the time are all but saturated.
@@ -135,7 +135,7 @@ impl Setup<'_> {
         feeder: &Pipeline,
         progress: &mut Progress,
     ) -> Result<(u64, f64), Error> {
-        let (rows, mut epochs) = (self.manifest.len() as u64, 1);
+        let (rows, mut epochs, mut is_cold) = (self.manifest.len() as u64, 1, true);
         let wanted_s = if self.options.is_quick { QUICK_TRIAL_S } else { TRIAL_S };
         loop {
             let mut tally = Tally::default();
@@ -150,6 +150,10 @@ impl Setup<'_> {
                 .options
                 .epochs
                 .unwrap_or((wanted_s / epoch_s).ceil().min(most).max(1.0) as u64);
+            // A first call can be far slower than the rest.
+            if std::mem::take(&mut is_cold) && epoch_s < wanted_s && self.options.epochs.is_none() {
+                continue;
+            }
             // A few rows don't fill a batch, so more of them go faster.
             if next <= 4 * epochs || self.options.epochs.is_some() {
                 return Ok((next, next as f64 * epoch_s));
@@ -200,7 +204,10 @@ impl Setup<'_> {
             let capacity = batches.min(replicas * cards[stage].streams as f64);
             (stage, 1.0 - busy_s / replicas / effort.wall_s, batches_s / capacity / effort.wall_s)
         };
-        let busiest = (0..cards.len()).map(stage_shares).min_by(|a, b| a.1.total_cmp(&b.1));
+        let busiest = (0..cards.len())
+            .map(stage_shares)
+            .filter(|it| it.1.is_finite())
+            .min_by(|a, b| a.1.total_cmp(&b.1));
         let Some((stage, waiting, fill)) = busiest else { return };
         let thread_s = threads as f64 * effort.wall_s;
         let decode_busy = effort.decode.iter().sum::<f64>() / thread_s;

@@ -219,7 +219,7 @@ impl Sweep<'_> {
         };
         let (outputs, replicas) =
             setup.measure(&mut Progress::new(label), announce, &mut outcome.facts).await?;
-        outcome.replicas = Some(replicas);
+        outcome.replicas = Some(replicas).filter(|&count| count > 0);
         self.check(outcome, &outputs);
         self.outputs.push((self.results.len(), outputs));
         Ok(None)

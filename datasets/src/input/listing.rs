@@ -66,7 +66,8 @@ impl Listing {
             start.truncate(end + 1);
         }
         let extension = Path::new(location).extension().unwrap_or_default().to_ascii_lowercase();
-        let is_json = json::looks_like_json(&start);
+        let is_named_json = ["json", "jsonl", "ndjson"].iter().any(|known| extension == *known);
+        let is_json = json::looks_like_json(&start) || columns.are_prompts && is_named_json;
         let is_table = ["csv", "tsv", "psv"].iter().any(|known| extension == *known);
         let (syntax, head) = if columns.are_prompts && (extension == "txt" || !is_json && !is_table)
         {

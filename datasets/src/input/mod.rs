@@ -101,7 +101,7 @@ impl Input {
                 match stored {
                     Some(stored) if !stored.has_audio && !columns.are_prompts => {
                         return Err(fault(
-                            "the job that wrote it kept neither features nor audio".into(),
+                            "the job that wrote it kept neither features nor audio; `pipeline sql` can filter its table".into(),
                         ));
                     }
                     Some(stored) => Source::Stored(Arc::new(stored)),

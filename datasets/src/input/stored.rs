@@ -94,7 +94,7 @@ fn convert(
     let fields = table.schema_ref().fields().iter().enumerate();
     let own = fields.filter(|(_, field)| !table::NAMES.contains(&field.name().as_str()));
     let own: Vec<usize> = own.map(|(index, _)| index).collect();
-    let stored = files.is_none().then(|| -> (_, ArrayRef) {
+    let stored = shard.has_features().then(|| -> (_, ArrayRef) {
         (STORED, Arc::new(StructArray::from(batch(STORED_FIELDS.into_iter().zip(stored)))))
     });
     Ok(batch(

@@ -160,7 +160,8 @@ pub(crate) fn load(spec: &ModelSpec, threads: usize, beat: &Beat) -> Result<Load
         is_continuous: true,
         can_make_features: true,
         revision,
-        used_options: options.used(),
+        sources: Vec::new(),
+used_options: options.used(),
         warnings: warning.into_iter().collect(),
     };
     let new_stream = move || -> Box<dyn pipeline_stage::serve::Model> {

@@ -43,8 +43,10 @@ pub(super) fn before_decoding(rows: &RecordBatch, outputs: &[String]) -> Result<
         table::NAMES.into_iter().chain(outputs.iter().map(String::as_str)).collect();
     let mut columns = vec![(table::ID.into(), cast(&rows[column::ID], &DataType::Utf8)?)];
     columns.extend(own_columns(rows, &reserved)?);
-    columns.push((table::TEXT.into(), cast(&rows[column::TEXT], &DataType::Utf8)?));
-    columns.retain(|(name, _)| !outputs.contains(name));
+    let taken: Vec<&str> =
+        columns.iter().map(|(name, _)| name).chain(outputs).map(String::as_str).collect();
+    let name = unique_name(table::TEXT, &taken, |name| format!("input_{name}"));
+    columns.push((name, cast(&rows[column::TEXT], &DataType::Utf8)?));
     Ok(columns)
 }
 
@@ -56,11 +58,13 @@ pub(super) fn output_names(rows: &RecordBatch) -> Vec<String> {
 pub(super) fn after_decoding(rows: &RecordBatch) -> Result<Named> {
     let count = |name| cast(&rows[name], &DataType::Int64);
     let mut columns = before_decoding(rows, &output_names(rows))?;
-    columns.extend(outputs_of(rows));
+    let failed = is_not_null(&rows[column::ERROR])?;
+    for (name, array) in outputs_of(rows) {
+        columns.push((name, nullif(&array, &failed)?));
+    }
     set(&mut columns, table::SAMPLE_RATE, count(SAMPLE_RATE)?);
     set(&mut columns, table::NUM_SAMPLES, count(NUM_SAMPLES)?);
     if let Some(features) = rows.column_by_name(FEATURES) {
-        let failed = is_not_null(&rows[column::ERROR])?;
         let (frame, offsets, frames, _) = features.as_list::<i32>().clone().into_parts();
         let features = ListArray::try_new(frame, offsets, frames, Some((!failed.values()).into()))?;
         set(&mut columns, table::NUM_FRAMES, nullif(&count(LENGTH)?, &failed)?);

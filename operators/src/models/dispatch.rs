@@ -17,7 +17,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
 
 use super::host;
-use super::process::Process;
+use super::process::{self, Process};
 use super::queue::{Limits, Waiting, take_batch};
 use super::replica::{ModelUsage, Replica};
 use super::served::{Fault, State};
@@ -129,7 +129,10 @@ impl Dispatcher {
                 .front()
                 .and_then(|it| self.spec.max_wait.checked_sub(it.since.elapsed()));
             match events.recv_timeout(due.unwrap_or(TICK).min(TICK)) {
-                Ok(Event::Stop) => return Ok(()),
+                Ok(Event::Stop) => {
+                    process::let_exit(self.replicas.iter().map(|it| &it.process));
+                    return Ok(());
+                }
                 Ok(event) => self.handle(event)?,
                 Err(_) => {}
             }
@@ -212,7 +215,12 @@ impl Dispatcher {
                     .into_iter()
                     .try_for_each(|it| self.start(it))?;
                 if self.replicas.iter().all(|replica| replica.is_ready) {
-                    self.state.send_replace(State::Ready(card.into(), self.replicas.len()));
+                    let is_halved = self.spec.batch_size < Some(card.batch_size);
+                    self.state.send_replace(State::Ready {
+                        card: card.into(),
+                        replicas: self.replicas.len(),
+                        is_halved,
+                    });
                 }
             }
             Some(Reply::Failed { keys, cause, is_out_of_memory }) => {
@@ -257,10 +265,19 @@ impl Dispatcher {
         }
         let halves = fault.is_out_of_memory && failed > 1;
         if halves && self.spec.batch_size.is_none_or(|size| size > failed / 2) {
-            self.spec.batch_size = Some(failed / 2);
+            self.resize(failed / 2);
             self.warn(format_args!("out of memory; going on with batches of {}", failed / 2));
         }
         Ok(halves)
+    }
+
+    fn resize(&mut self, batch_size: usize) {
+        self.spec.batch_size = Some(batch_size);
+        self.state.send_modify(|state| {
+            if let State::Ready { card, is_halved, .. } = state {
+                *is_halved = batch_size < card.batch_size;
+            }
+        });
     }
 
     fn fail(&mut self, row: Waiting, fault: Fault) {
@@ -268,7 +285,7 @@ impl Dispatcher {
         if fault.is_out_of_memory
             && let Some(card) = &self.card
         {
-            self.spec.batch_size = Some(card.batch_size);
+            self.resize(card.batch_size);
         }
         row.fail(fault.cause);
     }
@@ -309,7 +326,7 @@ impl Dispatcher {
         }
         self.early_deaths = self.early_deaths.map(|deaths| deaths + 1);
         self.failed_loads += u32::from(!was_ready);
-        if !matches!(*self.state.borrow(), State::Ready(..)) {
+        if !matches!(*self.state.borrow(), State::Ready { .. }) {
             return Err(fault);
         }
         if self.early_deaths >= Some(DEATHS_TO_GIVE_UP)

@@ -77,6 +77,11 @@ impl Models {
         Ok(served)
     }
 
+    /// At a command's start. Whoever is using a stale one keeps it until their piece is done.
+    pub(crate) fn forget_stale(&self, specs: &[ModelSpec]) {
+        self.loaded.lock().retain(|it| !specs.contains(&it.spec) || !it.served.is_stale(&it.spec));
+    }
+
     /// Unloads these, unless something is using them.
     pub(crate) fn unload(&self, specs: &[ModelSpec]) {
         self.loaded

@@ -10,6 +10,7 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command};
 use std::sync::mpsc;
 use std::thread;
+use std::time::{Duration, Instant};
 
 use arrow::buffer::ScalarBuffer;
 use pipeline_stage::ModelSpec;
@@ -25,6 +26,8 @@ const MALLOC_SETTINGS: [(&str, &str); 3] = [
     ("MALLOC_TRIM_THRESHOLD_", "268435456"),
     ("MALLOC_TOP_PAD_", "67108864"),
 ];
+
+const EXIT_TIME: Duration = Duration::from_secs(5);
 
 type Outgoing = (Request, Vec<ScalarBuffer<f32>>);
 
@@ -144,6 +147,17 @@ impl Process {
             Err(error) => format!("its process was lost: {error}").into(),
         };
         self.ending.get_or_insert_with(describe).clone()
+    }
+}
+
+/// Gives processes a moment to exit by themselves, so that Python stages close their files.
+pub(super) fn let_exit<'a>(mut processes: impl Iterator<Item = &'a Process> + Clone) {
+    processes.clone().for_each(Process::hang_up);
+    let deadline = Instant::now() + EXIT_TIME;
+    while let Some(process) = processes.find(|it| !it.has_exited()) {
+        while !process.has_exited() && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(2));
+        }
     }
 }
 

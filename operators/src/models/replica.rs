@@ -46,6 +46,7 @@ pub(super) struct Replica {
     pub(super) last_heard: Instant,
     /// Each with its part of a batch, and when it was sent.
     running: BTreeMap<u64, (Waiting, f64, Instant)>,
+    load: f64,
     batches_s: f64,
     askers: VecDeque<UnboundedSender<ModelUsage>>,
 }
@@ -68,13 +69,14 @@ impl Replica {
             last_heard,
             running,
             askers,
+            load: 0.0,
             batches_s: 0.0,
         }
     }
 
     /// In batches.
     pub(super) fn load(&self) -> f64 {
-        self.running.values().map(|(_, share, _)| share).sum()
+        if self.running.is_empty() { 0.0 } else { self.load }
     }
 
     /// How long it was allowed, if it has been silent for longer.
@@ -88,12 +90,13 @@ impl Replica {
 
     pub(super) fn send(&mut self, batch: Vec<Waiting>, share: impl Fn(&Waiting) -> f64) {
         if self.running.is_empty() {
-            self.last_heard = Instant::now();
+            (self.last_heard, self.load) = (Instant::now(), 0.0);
         }
         let (rows, arrays) = batch.iter().map(|it| (it.row.clone(), it.audio.clone())).unzip();
         self.process.send(Request::Batch { rows }, arrays);
         for waiting in batch {
             let share = share(&waiting);
+            self.load += share;
             self.running.insert(waiting.row.key, (waiting, share, Instant::now()));
         }
     }
@@ -104,6 +107,7 @@ impl Replica {
             _ = waiting.sink.send(Delivery::Chunk(Chunk { is_last, ..chunk }));
         }
         if is_last && let Some((_, share, sent)) = self.running.remove(&key) {
+            self.load -= share;
             self.batches_s += share * sent.elapsed().as_secs_f64();
         }
     }
@@ -111,7 +115,8 @@ impl Replica {
     /// Takes rows back, to be tried again.
     pub(super) fn recall(&mut self, is_chosen: impl Fn(u64) -> bool) -> Vec<Waiting> {
         let recalled = self.running.extract_if(.., |&key, _| is_chosen(key));
-        let restart = |(key, (waiting, ..)): (u64, (Waiting, _, _))| {
+        let restart = |(key, (waiting, share, _)): (u64, (Waiting, f64, _))| {
+            self.load -= share;
             _ = waiting.sink.send(Delivery::Restart(key));
             waiting
         };
@@ -121,7 +126,10 @@ impl Replica {
     /// Stops work on rows that nobody is waiting for.
     pub(super) fn cancel_abandoned(&mut self) {
         let abandoned = self.running.extract_if(.., |_, (waiting, ..)| waiting.sink.is_closed());
-        let keys: Vec<u64> = abandoned.map(|(key, _)| key).collect();
+        let keys: Vec<u64> = abandoned
+            .inspect(|(_, (_, share, _))| self.load -= share)
+            .map(|(key, _)| key)
+            .collect();
         if !keys.is_empty() {
             self.process.send(Request::Cancel { keys }, Vec::new());
         }

@@ -8,12 +8,14 @@ import sys
 if sys.path and sys.path[0] == "":
     del sys.path[0]
 
+import atexit
 import contextlib
+import gc
 import importlib
 import importlib.util
 import inspect
+import io
 import json
-import math
 import operator
 import os
 import queue
@@ -33,6 +35,8 @@ KINDS = {str: "text", int: "integer", float: "float", bool: "boolean", list: "fl
 FEATURE_DIMS = {"waveform": 1, "kaldi": 80, "lhotse": 80, "whisper": 80}
 DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 DEFAULT_BATCH_SIZE = 16
+EXIT_SECONDS = 5
+LARGEST_F32 = 3.4028234e38
 
 
 class MisuseError(Exception):
@@ -50,12 +54,9 @@ class Link:
 
     def read(self, size: int) -> bytearray:
         data = bytearray(size)
-        with contextlib.suppress(OSError):
-            if self.reader.readinto(data) == size:
-                return data
-        # The engine has gone. It gave us a process group, which holds whatever the stage started.
-        os.killpg(os.getpid(), signal.SIGKILL)
-        raise SystemExit
+        if self.reader.readinto(data) != size:
+            raise ConnectionError
+        return data
 
     def receive(self) -> tuple[Json, list[bytearray]]:
         json_bytes, count = struct.unpack("<2I", self.read(8))
@@ -85,7 +86,10 @@ def find_class(name: str) -> Any:
     where, _, class_name = name.removeprefix("python:").rpartition(":")
     if where.endswith(".py"):
         sys.path.insert(0, os.path.dirname(os.path.abspath(where)))
-        spec = importlib.util.spec_from_file_location("__stage__", where)
+        # Under its own name where it can be, so that processes which it spawns can import it.
+        stem = os.path.basename(where).removesuffix(".py")
+        is_free = stem.isidentifier() and stem not in sys.stdlib_module_names
+        spec = importlib.util.spec_from_file_location(stem if is_free else "__stage__", where)
         if spec is None or spec.loader is None or not os.path.isfile(where):
             raise MisuseError("there is no such file")
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
@@ -108,7 +112,7 @@ def typed(text: str, parameter: inspect.Parameter | None) -> Any:
     ):
         return text
     with contextlib.suppress(ValueError):
-        value = json.loads(text)
+        value = json.loads(text.lower() if text in ("True", "False") else text)
         if isinstance(value, (bool, int, float)):
             return value
     return text
@@ -166,9 +170,19 @@ def build(spec: Json, threads: int) -> tuple[Any, Json]:
         "is_continuous": False,
         "can_make_features": False,
         "revision": None,
+        "sources": sources(stage_class),
         "used_options": list(options),
         "warnings": [],
     }
+
+
+def sources(stage_class: Any) -> list[str]:
+    """The class's file, and those beside or below it that were imported and not installed."""
+    own = getattr(sys.modules.get(stage_class.__module__), "__file__", None) or ""
+    modules = [it for it in list(sys.modules.values()) if type(it) is type(sys)]
+    files = [str(vars(module).get("__file__")) for module in modules]
+    folder = os.path.dirname(own) + os.sep
+    return [own, *(it for it in files if it.startswith(folder) and "-packages" not in it)]
 
 
 def whole(stage: Any, name: str, default: int) -> int:
@@ -182,8 +196,9 @@ def checked(name: str, kind: str, value: Any) -> Any:
     value = value.tolist() if hasattr(value, "tolist") else value
     numbers = value if kind == "floats" and isinstance(value, (list, tuple)) else [value]
     if kind in ("float", "floats"):
+        largest = sys.float_info.max if kind == "float" else LARGEST_F32
         fits = (kind == "float" or numbers is value) and all(
-            isinstance(number, (int, float)) and math.isfinite(number) for number in numbers
+            isinstance(number, (int, float)) and abs(number) <= largest for number in numbers
         )
         if fits:
             floats = [float(number) for number in numbers]
@@ -219,7 +234,22 @@ class Runner:
         self.stage: Any = None
         self.card: Json = {}
 
-    def listen(self) -> NoReturn:
+    def listen(self) -> None:
+        with contextlib.suppress(OSError):
+            self.take_requests()
+        # The engine has gone. An idle stage may tidy up, and then whatever it started ends with us.
+        end = threading.Timer(EXIT_SECONDS, os.killpg, (os.getpid(), signal.SIGKILL))
+        end.start()
+        try:
+            if self.card and not self.unfinished:
+                atexit._run_exitfuncs()
+                for file in [it for it in gc.get_objects() if issubclass(type(it), io.IOBase)]:
+                    with contextlib.suppress(Exception):
+                        file.flush()
+        finally:
+            os.killpg(os.getpid(), signal.SIGKILL)
+
+    def take_requests(self) -> NoReturn:
         while True:
             request, arrays = self.link.receive()
             if request["type"] == "batch":

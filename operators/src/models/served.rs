@@ -1,8 +1,11 @@
 //! The handle on one loaded model. Dropping it stops the model's processes.
 
+use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{Builder, JoinHandle};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use datafusion::common::{exec_datafusion_err, exec_err};
 use datafusion::error::{DataFusionError, Result};
@@ -35,8 +38,8 @@ impl From<String> for Fault {
 #[derive(Clone)]
 pub(super) enum State {
     Loading,
-    /// With the number of replicas.
-    Ready(Arc<Card>, usize),
+
+    Ready { card: Arc<Card>, replicas: usize, is_halved: bool },
     Failed(Fault),
 }
 
@@ -44,6 +47,7 @@ pub(crate) struct Served {
     events: mpsc::Sender<Event>,
     state: watch::Receiver<State>,
     next_key: AtomicU64,
+    started: SystemTime,
     /// In KiB, for the features of all plans' rows.
     memory: OnceLock<Arc<Semaphore>>,
     starts: Semaphore,
@@ -68,6 +72,7 @@ impl Served {
             events,
             state,
             next_key: 0.into(),
+            started: SystemTime::now(),
             memory: OnceLock::new(),
             starts: Semaphore::new(PLANS_STARTING),
             thread: Some(thread),
@@ -80,9 +85,27 @@ impl Served {
         let settled =
             state.wait_for(|state| !matches!(state, State::Loading)).await.map(|it| it.clone());
         match settled {
-            Ok(State::Ready(card, replicas)) => Ok((card, replicas)),
+            Ok(State::Ready { card, replicas, .. }) => Ok((card, replicas)),
             _ => Err(self.failure()),
         }
+    }
+
+    /// Whether loading it again would give something else: its files have changed, or its batch has.
+    pub(super) fn is_stale(&self, spec: &ModelSpec) -> bool {
+        let State::Ready { card, is_halved, .. } = self.state.borrow().clone() else {
+            return false;
+        };
+        let weights =
+            fs::read_dir(&spec.name).into_iter().flatten().flatten().map(|entry| entry.path());
+        // The time of its last change of any kind, which copying and renaming can't keep.
+        let changed = |file: fs::Metadata| {
+            UNIX_EPOCH + Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32)
+        };
+        is_halved
+            || weights
+                .chain(card.sources.iter().cloned())
+                .filter_map(|path| path.metadata().ok())
+                .any(|file| changed(file) > self.started)
     }
 
     pub(super) fn fault(&self) -> Option<Fault> {

@@ -128,13 +128,20 @@ impl ScalarUDFImpl for Marker {
 
     fn return_field_from_args(&self, call: ReturnFieldArgs) -> Result<FieldRef> {
         let takes_decoded = matches!(self.function, Function::Fbank | Function::DecodeError);
-        match call.arg_fields.first() {
-            Some(source) if takes_decoded && matches!(source.data_type(), DataType::List(_)) => {}
-            Some(source) => check_source(self.name(), source)?,
-            None => return plan_err!("write it as {}", self.function.usage()),
-        }
+        let Some(source) = call.arg_fields.first() else {
+            return plan_err!("write it as {}", self.function.usage());
+        };
         let options: Vec<Option<&ScalarValue>> = call.scalar_arguments[1..].into();
         let work = Work::of(self, &options)?;
+        match (&work, source.data_type()) {
+            (Work::Infer(chain), kind) if chain.file_features().is_none() => {
+                if !kind.is_string() && !kind.is_null() {
+                    return plan_err!("this model takes text, and not a number or audio");
+                }
+            }
+            (_, DataType::List(_)) if takes_decoded => {}
+            _ => check_source(self.name(), source)?,
+        }
         let kind = if matches!(self.function, Function::DecodeError | Function::Transcribe) {
             DataType::Utf8
         } else {

@@ -112,7 +112,8 @@ impl LoadColumns {
                 let attempt = |lane, _| node.attempt(&clips, lane);
                 let result = fleet.run(clips.num_rows(), attempt).await;
                 let (worker, results) = result.map_err(|error| exec_datafusion_err!("{error}"))?;
-                let name = format!("rows_on_{worker}");
+                let name =
+                    format!("rows_on_{}", if worker.is_empty() { "client" } else { &worker });
                 run.lock().metric().counter(name, 0).add(clips.num_rows());
                 Ok::<_, datafusion::error::DataFusionError>(stream::iter(
                     results.into_iter().map(Ok),

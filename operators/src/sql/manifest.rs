@@ -40,6 +40,7 @@ const PIECE_ROWS: usize = 8192;
 pub(super) struct ReadManifest {
     pub(super) storage: Storage,
     pub(super) notices: Notices,
+    pub(super) are_prompts: bool,
 }
 
 impl fmt::Debug for ReadManifest {
@@ -58,12 +59,16 @@ impl TableFunctionImpl for ReadManifest {
         let Some([Some(path), names @ ..]) = arguments.as_deref().filter(|all| all.len() <= 4)
         else {
             return plan_err!(
-                "write it as read_manifest('input' [, 'audio column' [, 'text column' [, 'id column']]])"
+                "write it as read_manifest('input' [, 'audio column' [, 'text column' [, 'id column']]]), or read_prompts with no audio column"
             );
         };
         let (mut columns, name) =
             (Columns::default(), |index: usize| names.get(index).cloned().flatten());
-        (columns.audio, columns.text, columns.id) = (name(0), name(1), name(2));
+        columns.are_prompts = self.are_prompts;
+        (columns.audio, columns.text, columns.id) = match self.are_prompts {
+            true => (None, name(0), name(1)),
+            false => (name(0), name(1), name(2)),
+        };
         let job = locate(Path::new(path))
             .ok()
             .and_then(|root| Folder::existing(&self.storage, &root).ok()?);

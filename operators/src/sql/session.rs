@@ -60,7 +60,10 @@ pub(super) fn new(
     Function::ALL.into_iter().for_each(|function| session.register_udf(function.udf(&catalog)));
     session.register_udf(wer::udf());
     session.register_udf(clip::udf());
-    session.register_udtf("read_manifest", Arc::new(ReadManifest { storage, notices }));
+    for (name, are_prompts) in [("read_manifest", false), ("read_prompts", true)] {
+        let (storage, notices) = (storage.clone(), Arc::clone(&notices));
+        session.register_udtf(name, Arc::new(ReadManifest { storage, notices, are_prompts }));
+    }
     Ok(session)
 }
 

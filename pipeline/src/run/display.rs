@@ -149,6 +149,11 @@ pub(super) fn problems(summary: &Summary, output: &Path) -> Vec<String> {
             lines.push(format!("  and {} more: {}", count(more), listing("error")));
         }
     }
+    if summary.filtered > 0 && summary.rows == summary.errors {
+        lines.push(
+            "--where kept no row. It drops those where a column that it tests is null.".into(),
+        );
+    }
     if summary.warnings > 0 {
         lines.push(format!(
             "{} with a warning: {}",

@@ -51,16 +51,21 @@ pub(super) fn arguments(path: &Path) -> Result<Arguments> {
             let rivals =
                 RIVALS.into_iter().find(|rivals| rivals.contains(&&*name)).unwrap_or_default();
             let text = match (argument.get_action().takes_values(), &value) {
-                _ if keys.iter().any(|typed| *typed == name || rivals.contains(typed)) => continue,
+                // Options are merged: of two with one name, the later wins.
+                _ if name != "option"
+                    && keys.iter().any(|typed| *typed == name || rivals.contains(typed)) =>
+                {
+                    continue;
+                }
                 (false, Value::Boolean(false)) => continue,
                 (false, Value::Boolean(true)) => String::new(),
                 (false, _) => bail!("{key} must be true or false"),
                 (true, _) if is_repeated(argument) => {
-                    for text in repeats(&value)
-                        .with_context(|| format!("{key} must be text, or a list of texts"))?
-                    {
+                    let texts = repeats(&value)
+                        .with_context(|| format!("{key} must be text, or a list of texts"))?;
+                    for text in texts.into_iter().rev() {
                         let text = if name == "model" { model_beside(path, text) } else { text };
-                        words.push(flag(argument, text.into()));
+                        words.insert(0, flag(argument, text.into()));
                     }
                     continue;
                 }

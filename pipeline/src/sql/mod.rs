@@ -31,7 +31,8 @@ const HINTS: [(&str, &str); 4] = [
 /// Query manifests and audio in SQL
 #[derive(Args)]
 #[command(after_help = "\
-Tables:    read_manifest('INPUT'), and Parquet, CSV or JSON files by name: FROM 'out/*.parquet'
+Tables:    read_manifest('INPUT'), read_prompts('INPUT'), and Parquet, CSV or JSON files by name:
+           FROM 'out/*.parquet'
 Functions: audio_info(audio), decode(audio [, rate [, channel]]), fbank(audio [, preset [, bands]]),
            decode_error(audio), clip(path [, offset [, duration]]), wer(reference, hypothesis),
            transcribe(audio [, 'model']), infer(audio | text [, 'model'])

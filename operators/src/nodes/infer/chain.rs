@@ -25,6 +25,7 @@ pub(crate) struct Loaded {
 }
 
 pub(crate) async fn load_here(resources: &Resources, specs: &[ModelSpec]) -> PlanResult<Loaded> {
+    resources.models.forget_stale(specs);
     let all = specs.iter().map(|spec| resources.models.get(spec, resources.threads()));
     let all = all.collect::<PlanResult<Vec<_>>>()?;
     let ready = try_join_all(all.iter().map(|served| served.ready())).await?;
