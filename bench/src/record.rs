@@ -65,8 +65,7 @@ impl Record {
 
     /// Whether something was measured and nothing went wrong. Running out of memory is a finding.
     pub fn succeeded(&self) -> bool {
-        let any = |status| self.results.iter().any(|outcome| outcome.status == status);
-        any(Status::Ok) && !any(Status::Error)
+        Status::all_went_well(self.results.iter().map(|outcome| outcome.status))
     }
 }
 
@@ -117,6 +116,12 @@ pub(crate) enum Status {
     Oom,
     Error,
     Skipped,
+}
+
+impl Status {
+    pub(crate) fn all_went_well(mut all: impl Iterator<Item = Self> + Clone) -> bool {
+        all.clone().any(|status| status == Self::Ok) && all.all(|status| status != Self::Error)
+    }
 }
 
 /// One row of the table.

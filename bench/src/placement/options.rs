@@ -122,8 +122,8 @@ impl Placement {
     pub(super) fn variations(self, batch_size: usize, streams: usize, is_quick: bool) -> Vec<Self> {
         let is_on_cpu = self.device == Device::Cpu;
         let base = Self { mode: Mode::LAZY_LOCAL, ..self };
-        let mut sizes = vec![1, batch_size / 4, batch_size * 2];
-        sizes.truncate(if is_quick { 1 } else { 3 - usize::from(is_on_cpu) });
+        let mut sizes = vec![1, batch_size / 4];
+        sizes.truncate(if is_quick { 1 } else { 2 });
         sizes.dedup();
         sizes.retain(|&size| size > 0 && size != batch_size);
         let mut all: Vec<Self> =

@@ -24,8 +24,7 @@ pub struct Record {
 impl Record {
     /// Whether something was measured and nothing went wrong. Running out of memory is a finding.
     pub fn succeeded(&self) -> bool {
-        let any = |status| self.results.iter().any(|outcome| outcome.status == status);
-        any(Status::Ok) && !any(Status::Error)
+        Status::all_went_well(self.results.iter().map(|outcome| outcome.status))
     }
 }
 

@@ -37,6 +37,8 @@ const SEGMENTS: &str = "segments";
 const RANDOM_LENGTH: usize = 32;
 const CPU_BATCH: usize = 16;
 const GPU_BATCH: usize = 512;
+/// From this size, a second stream keeps a GPU busy while the host stages the other's rows.
+const TWO_STREAM_BATCH: usize = 64;
 /// The part of a GPU's free memory that the default batch may take for its slots.
 const SLOT_MEMORY_SHARE: f64 = 0.3;
 /// One stream for each core is fastest on a CPU, but a lone row should still get many cores.
@@ -141,7 +143,8 @@ pub(crate) fn load(spec: &ModelSpec, threads: usize, beat: &Beat) -> Result<Load
     let log_mel = spec.features_on_device.then(|| LogMel::new(backend, bands));
     let model =
         Arc::new(Whisper { backend, config, network, vocabulary, settings, rules, log_mel });
-    let streams = spec.streams.unwrap_or(backend.gpu.map_or(threads.min(CPU_STREAMS), |_| 1));
+    let on_gpu = if spec.batch_size.is_some_and(|size| size < TWO_STREAM_BATCH) { 1 } else { 2 };
+    let streams = spec.streams.unwrap_or(backend.gpu.map_or(threads.min(CPU_STREAMS), |_| on_gpu));
     let batch_size = spec.batch_size.unwrap_or_else(|| model.default_batch_size(streams));
     let (features, dim) = match model.log_mel {
         Some(_) => (Preset::Waveform, 1),
@@ -161,7 +164,7 @@ pub(crate) fn load(spec: &ModelSpec, threads: usize, beat: &Beat) -> Result<Load
         can_make_features: true,
         revision,
         sources: Vec::new(),
-used_options: options.used(),
+        used_options: options.used(),
         warnings: warning.into_iter().collect(),
     };
     let new_stream = move || -> Box<dyn pipeline_stage::serve::Model> {

@@ -210,6 +210,7 @@ impl Dispatcher {
                     (true, Some(card.batch_size), 0);
                 // Later replicas would choose by the memory that earlier ones have left.
                 self.spec.batch_size.get_or_insert(card.batch_size);
+                self.spec.streams.get_or_insert(card.streams);
                 let card = self.card.get_or_insert(card).clone();
                 std::mem::take(&mut self.unstarted)
                     .into_iter()
