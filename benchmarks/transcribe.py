@@ -81,7 +81,7 @@ def on_gpu(program: Path, clips: Path, compiles: bool) -> None:
             f"pipeline, batch {size}, {streams} streams: {lazy:.1f} clips/s from files, "
             f"{lazy / theirs:.2f} of transformers', {lazy / alone:.3f} of model_only's {alone:.1f}"
         )
-    for size in (1, 256) if compiles else ():
+    for size in (512, 1) if compiles else ():
         print(f"transformers compiled, batch {size}: {peer_on_gpu(size, True):.1f} clips/s")
         torch.compiler.reset()
         torch.cuda.empty_cache()

@@ -100,16 +100,16 @@ def test_long_audio_and_timestamps_follow_transformers(speech, theirs, tmp_path,
 
 
 def test_where_drops_mislabelled_clips(speech, checkpoint, tmp_path, out):
-    labels = {"a": SPEECH["a"][1].upper(), "b": SPEECH["c"][1], "c": SPEECH["c"][1]}
+    labels = {"a": SPEECH["c"][1], "b": SPEECH["b"][1].upper(), "c": SPEECH["c"][1]}
     records = [{"id": it, "path": speech / f"{it}.wav", "transcript": labels[it]} for it in labels]
     manifest = write_csv(tmp_path / "train.csv", records)
     summary = run(manifest, out, "--model", checkpoint, "--where", "wer(text, transcript) < 0.5")
     assert summary["filtered"] == 1
     assert [(row["id"], row["input_transcript"]) for row in rows(out)] == [
-        (it, labels[it]) for it in "ac"
+        (it, labels[it]) for it in "bc"
     ]
     query = f"SELECT id FROM read_manifest('{manifest}') WHERE wer(text, transcribe(audio)) >= 0.5"
-    assert sql(query, "--model", "whisper-tiny") == [{"id": "b"}]
+    assert sql(query, "--model", "whisper-tiny") == [{"id": "a"}]
 
 
 def test_the_example_stage_agrees(speech, theirs, out):

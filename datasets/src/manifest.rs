@@ -2,9 +2,10 @@
 
 use std::path::Path;
 
-use arrow::array::{RecordBatch, UInt64Array};
+use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
 
+use crate::epoch::epoch_order;
 use crate::error::Error;
 use crate::input::Input;
 use crate::input::column::{WARNING, WRITTEN};
@@ -123,11 +124,14 @@ impl Manifest {
         Self { rows: self.rows.slice(0, rows.clamp(1, self.len())), ..self.clone() }
     }
 
-    /// So many rows from all over it, or all if there are fewer.
+    /// So many rows from all over it, the same each time, or all if there are fewer.
     #[doc(hidden)]
     pub fn sample(&self, rows: usize) -> Result<Self, Error> {
-        let (all, rows) = (self.len() as u64, rows.clamp(1, self.len()) as u64);
-        let chosen = UInt64Array::from_iter_values((0..rows).map(|row| row * all / rows));
+        // At random, since a regular step could keep pace with a pattern in the rows.
+        let mut chosen = epoch_order(self.len() as u32, Some(0), 0);
+        chosen.truncate(rows.max(1));
+        chosen.sort_unstable();
+        let chosen = UInt32Array::from(chosen);
         let rows = take_record_batch(&self.rows, &chosen)
             .map_err(|error| Error::new("the manifest", error))?;
         Ok(Self { rows, ..self.clone() })

@@ -24,13 +24,14 @@ pub(super) struct Display {
 }
 
 impl Display {
-    pub(super) fn new() -> Self {
+    /// Models draw their own bars while they load, so then this one waits for the first rows.
+    pub(super) fn new(has_models: bool) -> Self {
         let has_bar = std::io::stderr().is_terminal() && !ProgressBar::new(1).is_hidden();
         let bar = has_bar.then(|| {
             let style = ProgressStyle::with_template("{bar:12} {wide_msg}");
             ProgressBar::new(1).with_style(style.unwrap_or(ProgressStyle::default_bar()))
         });
-        bar.iter().for_each(|bar| bar.set_message("reading the input"));
+        bar.iter().filter(|_| !has_models).for_each(|bar| bar.set_message("reading the input"));
         Self { bar, start: OnceLock::new(), next_line: Mutex::new(FIRST_LINE_AFTER) }
     }
 

@@ -139,7 +139,8 @@ pub(crate) fn run(mut arguments: Arguments) -> Result<ExitCode> {
         arguments = job_file::arguments(&arguments.input)?;
     }
     let (json, output) = (arguments.json, arguments.output.clone().unwrap_or_default());
-    let (job, display) = (arguments.job()?, Arc::new(Display::new()));
+    let job = arguments.job()?;
+    let display = Arc::new(Display::new(!job.models.is_empty()));
     let shown = Arc::clone(&display);
     let finished = until_stopped(1, async { Ok(job.run(move |event| shown.show(event)).await?) });
     display.clear();
