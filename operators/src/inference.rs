@@ -7,6 +7,7 @@
 //! apart       Scan ─ Decode ═ Collect ═ Infer ═ Collect        ═ is the network
 //! ```
 
+use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -143,6 +144,16 @@ impl Site {
         check_options(chain.models())?;
         Ok(Inference { site: self.clone(), specs, chain, rows_wanted: loaded.rows_wanted })
     }
+}
+
+/// Models load before the input is opened, and a slip in its name should not cost a download.
+pub fn check_input_exists(path: &Path) -> Result<()> {
+    if path.to_string_lossy().contains("://") {
+        return Ok(());
+    }
+    path.metadata()
+        .map(drop)
+        .map_err(|error| Error::Storage(format!("{}: {error}", path.display())))
 }
 
 /// Makes this process's present memory its peak.

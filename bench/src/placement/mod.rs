@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use indicatif::HumanDuration;
-use pipeline_operators::inference::Inference;
+use pipeline_operators::inference::{Inference, check_input_exists};
 use pipeline_operators::{Device, Error, Manifest, ModelSpec};
 
 use self::measure::Setup;
@@ -60,12 +60,7 @@ struct Sweep<'a> {
 /// # Errors
 /// If the input or the model is unusable. A placement that fails is a row of the record.
 pub async fn run(program: &Path, options: Options) -> Result<Record> {
-    if !options.input.to_string_lossy().contains("://") {
-        options
-            .input
-            .metadata()
-            .map_err(|error| anyhow::anyhow!("{}: {error}", options.input.display()))?;
-    }
+    check_input_exists(&options.input)?;
     let (head, sites) = (Head::new("placement"), Sites::start(program, &options).await?);
     let left = options
         .placements(if sites.gpus.is_empty() { Device::Cpu } else { Device::Cuda(None) })

@@ -10,7 +10,7 @@ use crate::nodes::infer::Loaded;
 use crate::placement::Placement;
 
 /// The most GPUs that any of a placement's processes has.
-pub(crate) async fn count_gpus(placement: &Placement) -> PlanResult<usize> {
+async fn count_gpus(placement: &Placement) -> PlanResult<usize> {
     let counts = placement.ask::<usize>(Node::<Command>::plan(Command::CountGpus, None)?).await?;
     Ok(counts.values.into_iter().max().unwrap_or(0))
 }

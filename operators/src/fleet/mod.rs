@@ -107,7 +107,7 @@ impl Fleet {
 
     /// Loads models wherever they can run, and settles their devices. Other workers get no more work.
     pub(crate) async fn load(&self, specs: &mut [ModelSpec]) -> Result<Vec<Card>> {
-        if specs.is_empty() { Ok(Vec::new()) } else { self.0.load(specs).await }
+        self.0.load(specs).await
     }
 
     /// A worker is given as many pieces of this size as it takes to fill its models' batches.

@@ -33,8 +33,9 @@ pub(crate) use self::settings::{Settings, stored_features};
 pub use self::summary::{RunSummary, Summary};
 pub(crate) use self::table::own_columns;
 pub(crate) use self::writer::ShardWriter;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::fleet::{Fleet, Notices, Workers};
+use crate::inference::check_input_exists;
 use crate::nodes::infer::{Chain, check_options};
 use crate::runtime::threads::blocking;
 
@@ -133,17 +134,6 @@ impl Job {
         }
     }
 
-    /// A slip in the input's name should not cost a download.
-    fn check_input_exists(&self) -> Result<()> {
-        match &self.input {
-            Source::Path(path) if !path.to_string_lossy().contains("://") => path
-                .metadata()
-                .map(drop)
-                .map_err(|error| Error::Storage(format!("{}: {error}", path.display()))),
-            _ => Ok(()),
-        }
-    }
-
     /// Runs whatever is left of the job. Dropping the future stops it, and it can be run again.
     ///
     /// # Errors
@@ -161,7 +151,9 @@ impl Job {
         // Only the models can say what the input must hold, and what the output will.
         let (mut fleet, mut chain) = (None, Chain::default());
         if !self.models.is_empty() {
-            self.check_input_exists()?;
+            if let Source::Path(path) = &self.input {
+                check_input_exists(path)?;
+            }
             let cards = fleet.insert(start_fleet().await?).load(&mut self.models).await?;
             chain = Chain::new(self.models.clone(), cards, self.seed, self.model_channel)?;
             check_options(chain.models())?;
