@@ -5,10 +5,14 @@
 
 mod backend;
 mod cpu;
+mod family;
 mod generate;
+mod irodori;
 mod kernels;
 mod layers;
 mod options;
+mod probe;
+mod rows;
 mod weights;
 mod whisper;
 
@@ -17,25 +21,18 @@ use std::process::ExitCode;
 use std::sync::{Arc, OnceLock, mpsc};
 
 use anyhow::{Context, Result, bail};
-use pipeline_stage::protocol::{Card, Reply, Request, VERSION};
-use pipeline_stage::serve::{Model, Server};
+use pipeline_stage::ModelSpec;
+use pipeline_stage::protocol::{Reply, Request, VERSION};
+use pipeline_stage::serve::Server;
 use serde_json::json;
 
-use crate::backend::Backend;
 use crate::backend::cuda::Gpu;
+use crate::family::{Family, Loaded};
 use crate::weights::Beat;
 
 /// How libtorch, CUDA, cuBLAS and cuDNN say it.
 const OUT_OF_MEMORY: [&str; 4] =
     ["out of memory", "can't allocate memory", "ALLOC_FAILED", "ALLOCATION_FAILED"];
-
-/// A model whose weights are on its device.
-struct Loaded {
-    card: Card,
-    backend: Backend,
-    /// Called on each stream's own thread.
-    new_stream: Box<dyn Fn() -> Box<dyn Model> + Send + Sync>,
-}
 
 fn main() -> ExitCode {
     let arguments: Vec<String> = std::env::args().skip(1).collect();
@@ -48,8 +45,8 @@ fn main() -> ExitCode {
             println!("{}", json!({"protocol": VERSION, "has_cuda": has_cuda, "gpus": gpus}));
             Ok(())
         }
-        ["check", name] => whisper::check(name)
-            .map(|(what, warning)| println!("{}", json!({"what": what, "warning": warning}))),
+        ["check", name] => check(name),
+        ["needs", spec] => needs(spec),
         _ => Err(anyhow::anyhow!("pipeline runs this program itself; try `pipeline doctor`")),
     };
     result.map_or_else(
@@ -59,6 +56,18 @@ fn main() -> ExitCode {
         },
         |()| ExitCode::SUCCESS,
     )
+}
+
+fn check(name: &str) -> Result<()> {
+    let (what, warning) = (Family::of(name, &weights::no_beat())?.check)(name)?;
+    println!("{}", json!({"what": what, "warning": warning}));
+    Ok(())
+}
+
+fn needs(spec: &str) -> Result<()> {
+    let spec: ModelSpec = serde_json::from_str(spec)?;
+    println!("{}", json!((Family::of(&spec.name, &weights::no_beat())?.needs)(&spec)?));
+    Ok(())
 }
 
 fn give_up(server: &Server, cause: &str) -> ! {
@@ -105,7 +114,8 @@ fn run(server: &Arc<Server>) -> Result<std::convert::Infallible> {
             server.listen(|resets| gpu.get().map(|gpu| gpu.peak_bytes(resets)));
             leave()
         });
-        let Loaded { card, backend, new_stream } = whisper::load(&spec, threads, &beat)
+        let Loaded { card, backend, runs_on_rayon, new_stream } = Family::of(&spec.name, &beat)
+            .and_then(|family| (family.load)(&spec, threads, &beat))
             .unwrap_or_else(|error| give_up(server, &format!("{error:#}")));
         backend.synchronize();
         backend.gpu.inspect(|&it| _ = gpu.set(it));
@@ -116,11 +126,7 @@ fn run(server: &Arc<Server>) -> Result<std::convert::Infallible> {
                 (Arc::clone(&new_stream), ready.clone(), threads / card.streams);
             scope.spawn(move || {
                 // libtorch's threads spin after their work, which would slow our own kernels'.
-                tch::set_num_threads(if backend.simd().is_some() {
-                    1
-                } else {
-                    share.max(1) as i32
-                });
+                tch::set_num_threads(if runs_on_rayon { 1 } else { share.max(1) as i32 });
                 backend.gpu.inspect(|gpu| gpu.use_new_stream());
                 let _no_gradients = tch::no_grad_guard();
                 let mut model = new_stream();

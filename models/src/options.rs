@@ -3,9 +3,10 @@
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 
 #[derive(Default)]
 pub(crate) struct Options {
@@ -24,8 +25,25 @@ impl Options {
         text.parse().map(Some).map_err(|error| anyhow!("{name} can't be {text:?}: {error}"))
     }
 
+    pub(crate) fn within<T>(&self, name: &str, range: RangeInclusive<T>) -> Result<Option<T>>
+    where
+        T: FromStr<Err: Display> + PartialOrd + Display,
+    {
+        self.get(name)?.map(|value| within(name, value, range)).transpose()
+    }
+
     /// Those that were given and asked for.
     pub(crate) fn used(&self) -> Vec<String> {
         self.used.borrow().clone()
     }
+}
+
+pub(crate) fn within<T: PartialOrd + Display>(
+    name: &str,
+    value: T,
+    range: RangeInclusive<T>,
+) -> Result<T> {
+    let (low, high) = (range.start(), range.end());
+    ensure!(range.contains(&value), "{name} must be from {low} to {high}, not {value}");
+    Ok(value)
 }

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::spec::{Device, ModelSpec, Precision};
 
 /// Goes up whenever a message changes.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 const MAX_JSON_BYTES: usize = 1 << 30;
 const MAX_ARRAYS: usize = 1 << 20;
 
@@ -132,6 +132,10 @@ pub struct AudioInput {
     pub features: Preset,
     pub dim: usize,
     pub sample_rate: u32,
+    /// If the audio is a voice to speak in, the most samples of it that are used. A row may then
+    /// have none, and comes with an empty array.
+    #[serde(default)]
+    pub voice_samples: Option<usize>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -162,6 +166,21 @@ pub struct Usage {
     pub busy_s: f64,
     /// The allocator's peak.
     pub peak_gpu_bytes: Option<u64>,
+}
+
+/// What a built-in model will need. `pipeline-models needs SPEC` prints it, and reads no weights.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Needs {
+    /// Such as `whisper`.
+    pub family: String,
+    /// For each process, in the precision that the spec asks for.
+    pub weight_bytes: u64,
+    /// What each stream works in, apart from its rows.
+    pub stream_bytes: u64,
+    /// For each row of a batch.
+    pub row_bytes: u64,
+    /// The arithmetic for one row, if that doesn't depend on what the model says.
+    pub row_flops: Option<f64>,
 }
 
 /// Where `scripts/setup-models` installs.

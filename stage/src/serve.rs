@@ -3,7 +3,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::io;
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
@@ -11,6 +11,8 @@ use parking_lot::{Condvar, Mutex};
 use crate::protocol::{self, Chunk, Reply, Request, Row, Usage};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
+/// More than a socket's buffer holds.
+const LONG_CLIP_SAMPLES: usize = 1 << 16;
 
 /// One stream of a model. It takes rows and emits chunks, a step at a time.
 pub trait Model {
@@ -84,7 +86,7 @@ impl Server {
 
     /// Says that work is going on, unless something was said just now.
     pub fn beat(&self) {
-        if self.sending.lock().elapsed() > HEARTBEAT {
+        if self.sending.try_lock().is_some_and(|sent| sent.elapsed() > HEARTBEAT) {
             self.reply(&Reply::Alive);
         }
     }
@@ -122,6 +124,29 @@ impl Server {
 
     /// Runs one stream for as long as the process lives.
     pub fn run(&self, stream: usize, model: &mut dyn Model) -> ! {
+        // A batch of audio takes tens of milliseconds to send, which the device should not wait for.
+        let (outbox, outgoing) = mpsc::sync_channel(1);
+        std::thread::scope(|scope| {
+            scope.spawn(|| outgoing.into_iter().for_each(|chunks| self.send_chunks(chunks)));
+            self.work(stream, model, outbox)
+        })
+    }
+
+    /// A long clip goes by itself, so that its row doesn't wait for the rest of the batch.
+    fn send_chunks(&self, mut chunks: Vec<Chunk>) {
+        while !chunks.is_empty() {
+            let long = chunks.iter().position(|chunk| chunk.audio.len() >= LONG_CLIP_SAMPLES);
+            let rest = chunks.split_off(long.map_or(chunks.len(), |index| index + 1));
+            self.reply(&Reply::Chunks { chunks: std::mem::replace(&mut chunks, rest) });
+        }
+    }
+
+    fn work(
+        &self,
+        stream: usize,
+        model: &mut dyn Model,
+        outbox: mpsc::SyncSender<Vec<Chunk>>,
+    ) -> ! {
         self.inbox.lock().busy.insert(stream, Default::default());
         let mut active = 0;
         loop {
@@ -149,7 +174,7 @@ impl Server {
             for chunk in chunks.iter().filter(|chunk| chunk.is_last) {
                 active -= usize::from(self.inbox.lock().running.remove(&chunk.key).is_some());
             }
-            self.reply(&Reply::Chunks { chunks });
+            _ = outbox.send(chunks);
         }
     }
 }

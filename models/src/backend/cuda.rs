@@ -50,6 +50,8 @@ pub(crate) struct Gpu {
     /// 90 for an H100.
     pub(crate) capability: i32,
     pub(crate) processors: i32,
+    /// Whether four warps can multiply together, as only Hopper's do.
+    pub(crate) has_warpgroups: bool,
     /// When it was described.
     pub(crate) free_bytes: usize,
 }
@@ -57,9 +59,9 @@ pub(crate) struct Gpu {
 impl Gpu {
     pub(crate) fn describe(index: usize) -> Self {
         let mut gpu = Self { index: index as i32, ..Self::default() };
-        let Self { index, capability, processors, free_bytes } = &mut gpu;
+        let Self { index, capability, processors, free_bytes, .. } = &mut gpu;
         check(shim_describe(*index, capability, processors, free_bytes));
-        gpu
+        Self { has_warpgroups: gpu.capability == HOPPER, ..gpu }
     }
 
     /// Gives this thread a stream of its own. Graphs can't be captured on the default one.
@@ -106,7 +108,7 @@ impl Drop for Graph {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Kernel {
     pub(crate) name: &'static str,
-    pub(crate) sources: [&'static str; 2],
+    pub(crate) sources: [&'static str; 3],
     pub(crate) constants: Vec<(&'static str, i64)>,
     pub(crate) threads: u32,
     pub(crate) shared_bytes: i32,
@@ -121,27 +123,30 @@ pub(crate) enum Argument<'a> {
 
 impl Kernel {
     /// Loads it into `handle` if there is one. Compiling alone needs no GPU.
-    pub(crate) fn compile(&self, capability: i32, handle: Option<&mut usize>) {
-        let defines =
-            self.constants.iter().map(|(name, value)| format!("#define {name} {value}\n"));
+    pub(crate) fn compile(&self, gpu: Gpu, handle: Option<&mut usize>) {
+        let constants =
+            self.constants.iter().copied().chain([("HAS_WARPGROUPS", gpu.has_warpgroups.into())]);
+        let defines = constants.map(|(name, value)| format!("#define {name} {value}\n"));
         let source = defines.collect::<String>() + &self.sources.concat();
         let [source, name] = [&source, self.name].map(|it| CString::new(it).expect("it is text"));
         // SAFETY: both are C strings.
         check(unsafe {
-            shim_compile(source.as_ptr(), name.as_ptr(), capability, self.shared_bytes, handle)
+            shim_compile(source.as_ptr(), name.as_ptr(), gpu.capability, self.shared_bytes, handle)
         });
     }
 
     /// Queues it on this thread's stream. [`crate::kernels`] checks the tensors' shapes.
     pub(crate) fn launch(self, gpu: Gpu, grid: [i64; 3], arguments: &[Argument<'_>]) {
-        type Key = (&'static str, Vec<(&'static str, i64)>);
+        type Key = (&'static str, Vec<(&'static str, i64)>, bool);
         static LOADED: LazyLock<Mutex<HashMap<Key, usize>>> = LazyLock::new(Mutex::default);
         let mut loaded = LOADED.lock().expect("a failed compilation ends the process");
-        let handle = *loaded.entry((self.name, self.constants.clone())).or_insert_with(|| {
-            let mut handle = 0;
-            self.compile(gpu.capability, Some(&mut handle));
-            handle
-        });
+        let handle = *loaded
+            .entry((self.name, self.constants.clone(), gpu.has_warpgroups))
+            .or_insert_with(|| {
+                let mut handle = 0;
+                self.compile(gpu, Some(&mut handle));
+                handle
+            });
         drop(loaded);
         let value = |argument: &Argument<'_>| match *argument {
             Argument::Tensor(tensor) => {

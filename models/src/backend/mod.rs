@@ -2,15 +2,17 @@
 
 pub(crate) mod cuda;
 mod frozen;
+mod graphs;
 
 use anyhow::{Result, bail};
 use fearless_simd::Level;
-use pipeline_stage::Precision;
+use pipeline_stage::{ModelSpec, Precision};
 use tch::kind::Element;
 use tch::{Cuda, Device, Kind, Tensor};
 
 use self::cuda::Gpu;
 pub(crate) use self::frozen::Frozen;
+pub(crate) use self::graphs::Graphs;
 
 /// The first with asynchronous copies into shared memory, and with bf16.
 const AMPERE: i32 = 80;
@@ -42,12 +44,26 @@ impl Backend {
             }
             _ => None,
         };
+        Ok(Self::on(gpu, precision, on_gpu))
+    }
+
+    /// For estimates alone. It starts no GPU, and takes any to run our kernels.
+    pub(crate) fn planned(spec: &ModelSpec, on_gpu: Precision) -> Self {
+        let is_gpu = matches!(spec.device, pipeline_stage::Device::Cuda(_));
+        Self::on(
+            is_gpu.then_some(Gpu { capability: AMPERE, ..Gpu::default() }),
+            spec.precision,
+            on_gpu,
+        )
+    }
+
+    fn on(gpu: Option<Gpu>, precision: Option<Precision>, on_gpu: Precision) -> Self {
         let kind = match precision.or(gpu.map(|_| on_gpu)) {
             Some(Precision::F16) => Kind::Half,
             Some(Precision::Bf16) => Kind::BFloat16,
             _ => Kind::Float,
         };
-        Ok(Self { gpu, kind })
+        Self { gpu, kind }
     }
 
     pub(crate) fn device(self) -> Device {
@@ -65,6 +81,11 @@ impl Backend {
     /// The GPU, if our own kernels can run on it in this precision.
     pub(crate) fn fused(self) -> Option<Gpu> {
         self.gpu.filter(|gpu| gpu.capability >= AMPERE && self.kind != Kind::Float)
+    }
+
+    /// The same device, in f32.
+    pub(crate) fn exact(self) -> Self {
+        Self { kind: Kind::Float, ..self }
     }
 
     /// The instruction set, if our own CPU kernels can run in this precision.

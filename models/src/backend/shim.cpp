@@ -71,7 +71,8 @@ const char *shim_compile(const char *source, const char *name, int capability, i
   nvrtcProgram program;
   if (nvrtcCreateProgram(&program, source, name, 0, nullptr, nullptr) != NVRTC_SUCCESS)
     throw std::runtime_error("NVRTC did not start");
-  std::string target = "-arch=sm_" + std::to_string(capability), output;
+  // Hopper's own products need the suffix.
+  std::string target = "-arch=sm_" + std::to_string(capability) + (capability == 90 ? "a" : ""), output;
   const char *option = target.c_str();
   bool compiled = nvrtcCompileProgram(program, 1, &option) == NVRTC_SUCCESS;
   size_t size = 0;

@@ -14,7 +14,8 @@ use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
 use tch::Tensor;
 
-use self::tile::{PANEL, Panels, ROWS, filled, floats, product, rows_from};
+pub(crate) use self::tile::floats;
+use self::tile::{PANEL, Panels, ROWS, filled, product, rows_from};
 
 /// The widest tile of any instruction set. Widths must be multiples of it.
 pub(crate) const COLUMNS: usize = 64;

@@ -17,7 +17,7 @@ fn address(tensor: &Tensor) -> *mut f32 {
     tensor.data_ptr().cast()
 }
 
-pub(super) fn floats(tensor: &Tensor) -> &[f32] {
+pub(crate) fn floats(tensor: &Tensor) -> &[f32] {
     // SAFETY: it holds that many floats, and only this thread could have it written meanwhile.
     unsafe { std::slice::from_raw_parts(address(tensor), tensor.numel()) }
 }

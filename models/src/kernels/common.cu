@@ -3,6 +3,7 @@ typedef unsigned short half_t;
 typedef long long number;
 
 #define UNROLL _Pragma("unroll")
+#define EACH UNROLL for (int i = 0; i < 8; i++)
 #define MINUS_INFINITY __int_as_float(0xff800000)
 
 #if IS_BF16
@@ -45,6 +46,11 @@ __device__ inline Eight widen(uint4 raw) {
 
 __device__ inline Eight load(const half_t *from) { return widen(*(const uint4 *)from); }
 
+__device__ inline Eight load(const float *from) {
+  float4 low = *(const float4 *)from, high = *(const float4 *)(from + 4);
+  return {{low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w}};
+}
+
 __device__ inline void store(half_t *to, const Eight &values) {
   const float *at = values.at;
   *(uint4 *)to = make_uint4(pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]), pack(at[6], at[7]));
@@ -56,13 +62,23 @@ __device__ inline float dot(const Eight &a, const Eight &b) {
   return sum;
 }
 
+__device__ inline float power_of_two(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + power_of_two(x * -1.44269504f)); }
+
+__device__ inline float snake(float x, float alpha, float inverse) {
+  float wave = __sinf(alpha * x);
+  return x + wave * wave * inverse;
+}
+
 // With erf as in Abramowitz and Stegun's 7.1.26, which is within 1.5e-7 and cheaper than erff.
 __device__ inline float gelu(float x) {
   float size = fabsf(x), t = __fdividef(1, 1 + 0.23164189f * size);
   float series = t * (0.1274148f + t * (-0.14224837f + t * (0.7107069f + t * (-0.72657603f + t * 0.5307027f))));
-  float decay;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(decay) : "f"(x * x * -0.72134752f));
-  return fmaxf(x, 0) - size * series * decay;
+  return fmaxf(x, 0) - size * series * power_of_two(x * x * -0.72134752f);
 }
 
 // Over each aligned group of LANES lanes, all of which must be in `mask`.

@@ -8,17 +8,6 @@
 // The padding puts the rows of a tile in different banks.
 #define PITCH (WIDTH + 8)
 
-__device__ inline void multiply_add(float (&sum)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." HALF_NAME "." HALF_NAME ".f32 "
-      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
-}
-
-#define LOAD_MATRICES(variant, into, address)                                         \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" variant ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-               : "=r"(into[0]), "=r"(into[1]), "=r"(into[2]), "=r"(into[3]) : "r"(address) : "memory")
-
 // queries, out: [heads, rows, WIDTH]. memory: [rows, length, WIDTH].
 // With several parts, results go to `parts`, [rows, heads, parts, WIDTH], and `log_sums` instead.
 extern "C" __global__ void __launch_bounds__(256, 2 - (WIDTH > 768))

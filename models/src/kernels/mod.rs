@@ -1,6 +1,8 @@
 //! Our CUDA kernels, compiled at run time. Each function returns `None` where its kernel can't run.
 //! Their twins in [`crate::layers`] are the fallback, and the tests' oracle.
 
+pub(crate) mod joint_attention;
+pub(crate) mod pointwise;
 #[cfg(test)]
 mod tests;
 
@@ -28,10 +30,15 @@ fn blocks(count: i64, each: i64) -> i64 {
     (count + each - 1) / each
 }
 
+/// A float, as a constant that a kernel is compiled with.
+fn bits(value: f64) -> i64 {
+    (value as f32).to_bits().into()
+}
+
 fn kernel(kind: Kind, name: &'static str, source: &'static str, threads: i64) -> Kernel {
     Kernel {
         name,
-        sources: [include_str!("common.cu"), source],
+        sources: [include_str!("common.cu"), include_str!("tensor_cores.cu"), source],
         constants: vec![("IS_BF16", (kind == Kind::BFloat16).into())],
         threads: threads as u32,
         shared_bytes: 0,
@@ -68,6 +75,11 @@ fn shaped<'a>(tensor: &'a Tensor, kind: Kind, shape: &[i64]) -> Argument<'a> {
     Data(tensor)
 }
 
+#[track_caller]
+fn optional<'a>(tensor: Option<&'a Tensor>, kind: Kind, shape: &[i64]) -> Argument<'a> {
+    tensor.map_or(Null, |tensor| shaped(tensor, kind, shape))
+}
+
 /// Adds `addend` to `total` in place, and returns the total's layer norm.
 pub(crate) fn add_layer_norm(
     backend: Backend,
@@ -79,7 +91,7 @@ pub(crate) fn add_layer_norm(
     let (kernel, out) = (row_kernel(kind, "add_layer_norm", width, true)?, total.empty_like());
     let arguments = [
         shaped(total, kind, &[rows, width]),
-        addend.map_or(Null, |addend| shaped(addend, kind, &[rows, width])),
+        optional(addend, kind, &[rows, width]),
         shaped(scale, kind, &[width]),
         shaped(shift, kind, &[width]),
         Data(&out),

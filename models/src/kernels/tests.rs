@@ -3,6 +3,7 @@ use tch::Device;
 use super::*;
 use crate::backend::cuda::Gpu;
 use crate::layers::attention;
+use crate::layers::joint_attention::{self as joint, Heads, Keys};
 
 const HALVES: [Kind; 2] = [Kind::Half, Kind::BFloat16];
 /// Whisper's sizes, from tiny to large, with their heads.
@@ -16,10 +17,16 @@ fn every_kernel_compiles_for_ampere_and_hopper() {
             row_kernel(kind, "thin_linear", width, true),
             row_kernel(kind, "thin_linear", 4 * width, false),
             cached_kernel(kind, 64),
+            pointwise::pointwise_kernel(kind, "swiglu", width, 1e-5),
         ];
-        let kernels =
-            others.map(Option::unwrap).into_iter().chain(memory_kernels(kind, width).unwrap());
-        kernels.for_each(|kernel| kernel.compile(capability, None));
+        let heads = Heads { count: 4, width: 64, pitch: 64, rotated: 2, epsilon: 1e-5 };
+        let pairs = [memory_kernels(kind, width), joint_attention::joint_kernels(kind, heads)];
+        let gpu = Gpu { capability, has_warpgroups: capability == 90, ..Gpu::default() };
+        for kernel in
+            others.map(Option::unwrap).into_iter().chain(pairs.into_iter().flat_map(Option::unwrap))
+        {
+            kernel.compile(gpu, None);
+        }
     }
 }
 
@@ -127,5 +134,62 @@ fn memory_attention_matches_its_twin() {
         let expected = attention::plain_memory(&exact(&queries), &exact(&memory));
         let actual = memory_attention(backend, &queries, &memory, &is_live).unwrap();
         assert_close(&actual, &(expected * exact(&is_live).unsqueeze(1)));
+    });
+}
+
+/// With the GPU's own products, and with those that every GPU has.
+fn both_ways(backend: Backend) -> [Backend; 2] {
+    [backend, Backend { gpu: backend.gpu.map(|it| Gpu { has_warpgroups: false, ..it }), ..backend }]
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn joint_attention_matches_its_twin() {
+    for_each_case(&[1, 130, 750], |backend, length, width, count| {
+        if ![384, 1280].contains(&width) {
+            return;
+        }
+        let heads = Heads { rotated: count / 2, ..Heads::new(backend, width, count, 1e-5) };
+        let each = [(length, 0..0), (length, 3..14), (length / 2 + 1, 14..300), (1, 0..63)];
+        let spans = joint::spans(backend, each.into_iter());
+        let (projected, context) =
+            (random(backend, &[4 * length, 4 * width]), random(backend, &[300, 3, 2, width]));
+        let gains = random(backend.exact(), &[2, count, 64]) / 4 + 1;
+        let turns = heads.turns(backend, length + 5);
+        let keys = Keys { spans: &spans.to(Device::Cpu), context: Some((&exact(&context), 1)) };
+        let expected =
+            joint::plain(heads, &exact(&projected), [&exact(&gains), &exact(&turns)], keys);
+        for backend in both_ways(backend) {
+            let keys = Keys { spans: &spans, context: Some((&context, 1)) };
+            let actual =
+                joint_attention::attend(backend, heads, &projected.copy(), [&gains, &turns], keys);
+            assert_close(&actual.unwrap(), &expected);
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn pointwise_kernels_match_plain_operations() {
+    for_each_case(&[1, 301], |backend, rows, width, _| {
+        let width = width + 8;
+        let [total, addend] = [(); 2].map(|()| random(backend, &[rows, width]));
+        let [gate, scale, shift] = [(); 3].map(|()| random(backend.exact(), &[width]));
+        let sum = exact(&total) + exact(&addend) * exact(&gate);
+        let rms = &sum * (sum.square().mean_dim(1, true, None) + 0.1).rsqrt();
+        let pending = [Some(&addend), Some(&gate)];
+        let normed = pointwise::add_rms_norm(backend, &total, pending, (&scale, Some(&shift)), 0.1);
+        assert_close(&normed.unwrap(), &(rms * exact(&scale) + exact(&shift)));
+        assert_close(&total, &sum);
+
+        let gated = pointwise::swiglu(backend, &Tensor::cat(&[&total, &addend], 1)).unwrap();
+        assert_close(&gated, &(exact(&total).silu() * exact(&addend)));
+
+        let sum = exact(&total) + exact(&addend) + exact(&shift);
+        let parameters = [&shift, &scale, &gate];
+        let (bent, kept) =
+            pointwise::add_snake(backend, &total, Some(&addend), parameters, true).unwrap();
+        assert_close(&bent, &((&sum * exact(&scale)).sin().square() * exact(&gate) + &sum));
+        assert_close(&kept.unwrap(), &sum);
     });
 }

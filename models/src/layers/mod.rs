@@ -1,14 +1,34 @@
 //! The layers that models share. Activations are rows × width.
 
 pub(crate) mod attention;
+pub(crate) mod conv;
+pub(crate) mod dac;
+pub(crate) mod joint_attention;
+mod rms;
+mod swiglu;
 
 use fearless_simd::Level;
 use tch::Tensor;
 
+pub(crate) use self::rms::RmsNorm;
+pub(crate) use self::swiglu::SwiGlu;
 use crate::backend::{Backend, Frozen};
 use crate::cpu;
 use crate::kernels::{self, Around};
 use crate::weights::Weights;
+
+/// Tensor cores and our kernels read eight values at a time, so widths are padded to this.
+pub(crate) const ALIGNMENT: i64 = 8;
+
+pub(crate) fn round_up(count: i64, step: i64) -> i64 {
+    (count + step - 1) / step * step
+}
+
+/// With zeros at the end of each axis, up to `shape`.
+pub(crate) fn padded(tensor: &Tensor, shape: &[i64]) -> Tensor {
+    let sizes = tensor.size().into_iter().zip(shape).rev();
+    tensor.constant_pad_nd(sizes.flat_map(|(len, wanted)| [0, wanted - len]).collect::<Vec<_>>())
+}
 
 pub(crate) struct Linear {
     backend: Backend,
@@ -27,6 +47,10 @@ impl Linear {
         )
     }
 
+    pub(crate) fn unbiased(weights: &Weights<'_>, weight: impl FnOnce() -> Tensor) -> Self {
+        Self::of(weights, weights.derive(weight), Tensor::new())
+    }
+
     pub(crate) fn of(weights: &Weights<'_>, weight: Tensor, bias: Tensor) -> Self {
         let simd = weights
             .backend
@@ -39,7 +63,7 @@ impl Linear {
     pub(crate) fn forward(&self, input: &Tensor) -> Tensor {
         match self.simd {
             Some(level) => cpu::linear(level, input, self.parameters(), false),
-            None => input.linear(&self.weight, Some(&*self.bias)),
+            None => input.linear(&self.weight, self.bias.defined().then_some(&*self.bias)),
         }
     }
 
@@ -80,12 +104,14 @@ pub(crate) struct Residual {
     backend: Backend,
     total: Tensor,
     addend: Option<Tensor>,
+    /// What the addend's columns are multiplied by, in f32. Only an RMS norm can follow one.
+    gate: Option<Tensor>,
 }
 
 impl Residual {
     /// It writes to `total`.
     pub(crate) fn new(backend: Backend, total: Tensor) -> Self {
-        Self { backend, total, addend: None }
+        Self { backend, total, addend: None, gate: None }
     }
 
     pub(crate) fn normed(&mut self, norm: &LayerNorm) -> Tensor {

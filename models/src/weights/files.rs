@@ -28,21 +28,21 @@ impl Files {
     }
 
     /// With no download.
-    pub(super) fn at_hand(&self, name: &str) -> Option<PathBuf> {
+    pub(crate) fn at_hand(&self, name: &str) -> Option<PathBuf> {
         match self {
             Self::Folder(folder) => Some(folder.join(name)).filter(|path| path.exists()),
             Self::Hub(repository) => repository.cached(name),
         }
     }
 
-    pub(super) fn has(&self, name: &str) -> Result<bool> {
+    pub(crate) fn has(&self, name: &str) -> Result<bool> {
         match self {
             Self::Folder(_) => Ok(self.at_hand(name).is_some()),
             Self::Hub(repository) => repository.has(name),
         }
     }
 
-    pub(super) fn get(&self, name: &str) -> Result<Option<PathBuf>> {
+    pub(crate) fn get(&self, name: &str) -> Result<Option<PathBuf>> {
         match self {
             Self::Folder(_) => Ok(self.at_hand(name)),
             Self::Hub(repository) => repository.get(name),

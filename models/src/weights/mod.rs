@@ -5,7 +5,9 @@
 
 mod files;
 mod hub;
+mod pickle;
 mod safetensors;
+mod torch_archive;
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,11 +17,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
-use tch::{Kind, Tensor};
+use serde_json::Value;
+use tch::Tensor;
 use twox_hash::XxHash3_128;
 
 pub(crate) use self::files::Files;
-use self::safetensors::{Entry, read_header};
+use self::safetensors::{Entry, Header, read_header};
 use crate::backend::Backend;
 
 const SINGLE: &str = "model.safetensors";
@@ -31,10 +34,16 @@ const DIGESTED_BYTES: usize = 256;
 /// Called now and then during slow work, to show that it is going on.
 pub(crate) type Beat = Arc<dyn Fn() + Send + Sync>;
 
+pub(crate) fn no_beat() -> Beat {
+    Arc::new(|| ())
+}
+
 /// The headers of a model's weight files.
 pub(crate) struct Checkpoint<'a> {
     files: &'a Files,
     shards: Vec<String>,
+    /// What the first file holds besides its tensors.
+    pub(crate) metadata: Value,
     /// With the index of its shard.
     entries: BTreeMap<String, (usize, Entry)>,
 }
@@ -54,16 +63,34 @@ impl<'a> Checkpoint<'a> {
             })?;
             index.weight_map.into_values().collect::<BTreeSet<_>>().into_iter().collect()
         };
-        let mut entries = BTreeMap::new();
+        let (mut entries, mut metadata) = (BTreeMap::new(), None);
         for (index, shard) in shards.iter().enumerate() {
             ensure!(
                 hub::is_plain_name(shard),
                 "{INDEX} names {shard:?}, which is no file beside it"
             );
             let header = read_header(|len| files.head(shard, len)).context(shard.clone())?;
-            entries.extend(header.into_iter().map(|(name, entry)| (name, (index, entry))));
+            metadata.get_or_insert(header.metadata);
+            entries.extend(header.entries.into_iter().map(|(name, entry)| (name, (index, entry))));
         }
-        Ok(Self { files, shards, entries })
+        Ok(Self { files, shards, metadata: metadata.unwrap_or_default(), entries })
+    }
+
+    /// What `torch.save` wrote. It has no header, so the whole file is downloaded.
+    pub(crate) fn open_archive(files: &'a Files, name: &str) -> Result<Self> {
+        let path = files.get(name)?.with_context(|| format!("it has no {name}"))?;
+        let Header { entries, metadata } =
+            torch_archive::read_header(File::open(path)?).context(name.to_string())?;
+        let entries = entries.into_iter().map(|(name, entry)| (name, (0, entry))).collect();
+        Ok(Self { files, shards: vec![name.into()], metadata, entries })
+    }
+
+    pub(crate) fn is_in(files: &Files) -> Result<bool> {
+        Ok(files.at_hand(INDEX).is_some() || files.has(SINGLE)? || files.has(INDEX)?)
+    }
+
+    pub(crate) fn contains(&self, name: &str) -> bool {
+        self.entries.contains_key(name)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -72,10 +99,7 @@ impl<'a> Checkpoint<'a> {
 
     /// Fails with every tensor that `build` asks for in vain. Returns a warning of unused ones.
     pub(crate) fn check<T>(&self, build: impl Fn(&Weights<'_>) -> T) -> Result<Option<String>> {
-        let source = Source::Nothing(RefCell::default());
-        build(&Weights { source: &source, backend: Backend::CPU, prefix: String::new() });
-        let Source::Nothing(asked) = source else { unreachable!() };
-        let asked = asked.into_inner();
+        let asked = asked_by(build);
         let fault = |(name, wanted): (&String, &Option<Vec<i64>>)| {
             let wanted = wanted.as_ref()?;
             match self.entries.get(name) {
@@ -93,10 +117,12 @@ impl<'a> Checkpoint<'a> {
         if !faults.is_empty() {
             bail!("its weights don't fit its config:\n  {}", faults.join("\n  "));
         }
+        let ignored: Vec<&String> = asked.keys().filter(|name| name.ends_with('.')).collect();
         let extra: Vec<&str> = self
             .entries
             .keys()
             .filter(|name| !asked.contains_key(*name))
+            .filter(|name| !ignored.iter().any(|prefix| name.starts_with(*prefix)))
             .map(String::as_str)
             .collect();
         let more = extra.len().saturating_sub(LISTED_EXTRAS);
@@ -134,6 +160,18 @@ pub(crate) fn random<T>(backend: Backend, build: impl Fn(&Weights<'_>) -> T) -> 
     build(&Weights { source: &Source::Random, backend, prefix: String::new() })
 }
 
+/// How many values a network's weights have.
+pub(crate) fn count<T>(build: impl Fn(&Weights<'_>) -> T) -> u64 {
+    asked_by(build).into_values().flatten().map(|it| it.iter().product::<i64>() as u64).sum()
+}
+
+fn asked_by<T>(build: impl Fn(&Weights<'_>) -> T) -> BTreeMap<String, Option<Vec<i64>>> {
+    let source = Source::Nothing(RefCell::default());
+    build(&Weights { source: &source, backend: Backend::CPU, prefix: String::new() });
+    let Source::Nothing(asked) = source else { unreachable!() };
+    asked.into_inner()
+}
+
 enum Source<'a> {
     /// Notes what is asked for. A tensor with no shape may be there or not.
     Nothing(RefCell<BTreeMap<String, Option<Vec<i64>>>>),
@@ -153,6 +191,11 @@ impl Weights<'_> {
         Self { prefix: format!("{}{part}.", self.prefix), ..*self }
     }
 
+    /// The same tensors, in f32.
+    pub(crate) fn exact(&self) -> Self {
+        Self { backend: self.backend.exact(), prefix: self.prefix.clone(), ..*self }
+    }
+
     pub(crate) fn get(&self, name: &str, shape: &[i64]) -> Tensor {
         let (name, backend) = (format!("{}{name}", self.prefix), self.backend);
         match self.source {
@@ -163,6 +206,8 @@ impl Weights<'_> {
             Source::Random => {
                 // These keep activations near 1, so that the hardware sees lifelike numbers.
                 let (mean, spread) = match shape {
+                    _ if name.ends_with("norm.weight") || name.ends_with("alpha") => (1.0, 0.02),
+                    _ if name.ends_with("weight_g") => (0.5, 0.02),
                     [_] => (f64::from(name.ends_with("weight")), 0.02),
                     _ => (0.0, (shape[1..].iter().product::<i64>() as f64).powf(-0.5)),
                 };
@@ -176,22 +221,21 @@ impl Weights<'_> {
                 {
                     panic!("{}: {error}", checkpoint.shards[*shard]);
                 }
-                let stored =
-                    Tensor::from_data_size(&bytes, shape, entry.kind().unwrap_or(Kind::Float));
-                stored.to(backend.device()).to_kind(backend.kind)
+                entry.tensor(&bytes).to(backend.device()).to_kind(backend.kind)
             }
         }
     }
 
-    /// For a tensor that some checkpoints hold, and that is not needed.
+    /// For a tensor that some checkpoints hold, and that is not needed. A name that ends in a dot
+    /// stands for all that start with it.
     pub(crate) fn ignore(&self, name: &str) {
         if let Source::Nothing(asked) = self.source {
             asked.borrow_mut().insert(format!("{}{name}", self.prefix), None);
         }
     }
 
-    /// A tensor made from others. Those have no data while a checkpoint is checked, so nor has this.
-    pub(crate) fn derive(&self, make: impl FnOnce() -> Tensor) -> Tensor {
-        if matches!(self.source, Source::Nothing(_)) { Tensor::new() } else { make() }
+    /// Tensors made from others. Those have no data while a checkpoint is checked, so nor have these.
+    pub(crate) fn derive<T: Default>(&self, make: impl FnOnce() -> T) -> T {
+        if matches!(self.source, Source::Nothing(_)) { T::default() } else { make() }
     }
 }

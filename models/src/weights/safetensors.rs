@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Deserialize;
-use tch::Kind;
+use serde_json::Value;
+use tch::{Kind, Tensor};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -15,6 +16,15 @@ pub(super) struct Entry {
     pub(super) shape: Vec<i64>,
     /// From the file's start, once [`read_header`] has returned it.
     pub(super) data_offsets: [u64; 2],
+    /// In values, if the file may hold them in another order than row by row.
+    #[serde(skip)]
+    pub(super) strides: Option<Vec<i64>>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Header {
+    pub(super) entries: BTreeMap<String, Entry>,
+    pub(super) metadata: Value,
 }
 
 impl Entry {
@@ -28,12 +38,21 @@ impl Entry {
             _ => None,
         }
     }
+
+    /// `bytes` are those between its offsets.
+    pub(super) fn tensor(&self, bytes: &[u8]) -> Tensor {
+        let kind = self.kind().unwrap_or(Kind::Float);
+        let len = (bytes.len() / kind.elt_size_in_bytes()) as i64;
+        let stored = Tensor::from_data_size(bytes, &[len], kind);
+        match &self.strides {
+            Some(strides) => stored.as_strided(&self.shape, strides, 0).contiguous(),
+            None => stored.view(&self.shape[..]),
+        }
+    }
 }
 
 /// `head` gives as many of the file's first bytes as it is asked for, or all, and the file's size.
-pub(super) fn read_header(
-    head: impl Fn(u64) -> Result<(Vec<u8>, u64)>,
-) -> Result<BTreeMap<String, Entry>> {
+pub(super) fn read_header(head: impl Fn(u64) -> Result<(Vec<u8>, u64)>) -> Result<Header> {
     let (start, size) = head(8)?;
     if start == b"version " {
         bail!("this is a Git LFS pointer; run `git lfs pull`");
@@ -44,10 +63,10 @@ pub(super) fn read_header(
         "this is no safetensors file, or is cut short"
     );
     let (data_start, (bytes, _)) = (8 + json_bytes, head(8 + json_bytes)?);
-    let mut entries: BTreeMap<String, serde_json::Value> =
+    let mut entries: BTreeMap<String, Value> =
         serde_json::from_slice(bytes.get(8..).unwrap_or_default())
             .context("its header is damaged")?;
-    entries.remove("__metadata__");
+    let metadata = entries.remove("__metadata__").unwrap_or_default();
     let parse = |(name, entry): (String, _)| {
         let mut entry: Entry = serde_json::from_value(entry)
             .with_context(|| format!("the entry for {name} is damaged"))?;
@@ -62,7 +81,7 @@ pub(super) fn read_header(
         ensure!(fits, "the size of {name} doesn't fit its shape");
         Ok((name, entry))
     };
-    entries.into_iter().map(parse).collect()
+    Ok(Header { entries: entries.into_iter().map(parse).collect::<Result<_>>()?, metadata })
 }
 
 #[cfg(test)]
@@ -74,6 +93,7 @@ mod tests {
 
     fn read(file: &[u8]) -> Result<BTreeMap<String, Entry>> {
         read_header(|len| Ok((file[..file.len().min(len as usize)].into(), file.len() as u64)))
+            .map(|header| header.entries)
     }
 
     #[test]

@@ -3,6 +3,8 @@
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
+use crate::options::within;
+
 /// The encoder's positions, each two frames of 10 ms.
 pub(super) const POSITIONS: i64 = 1500;
 pub(super) const WINDOW_FRAMES: i64 = 2 * POSITIONS;
@@ -84,8 +86,7 @@ impl Config {
             ("max_source_positions", self.max_source_positions, POSITIONS..=POSITIONS),
         ];
         for (name, value, range) in ranges {
-            let (low, high) = (range.start(), range.end());
-            ensure!(range.contains(&value), "{name} must be from {low} to {high}, not {value}");
+            within(name, value, range)?;
         }
         let heads = [self.encoder_attention_heads, self.decoder_attention_heads];
         ensure!(

@@ -13,7 +13,7 @@ mod vocabulary;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use pipeline_stage::protocol::{AudioInput, Card, Preset, ValueKind};
+use pipeline_stage::protocol::{AudioInput, Card, Needs, Preset, ValueKind};
 use pipeline_stage::{ModelSpec, Precision};
 
 use self::config::{Config, Generation, POSITIONS};
@@ -23,8 +23,9 @@ use self::rules::Rules;
 use self::settings::{LONGEST_PROMPT, Settings};
 use self::transcriber::Transcriber;
 use self::vocabulary::Vocabulary;
-use crate::Loaded;
+
 use crate::backend::Backend;
+use crate::family::{Family, Loaded};
 use crate::generate::{DecodeLoop, Sampler};
 use crate::options::Options;
 use crate::weights::{self, Beat, Checkpoint, Files};
@@ -43,6 +44,8 @@ const TWO_STREAM_BATCH: usize = 64;
 const SLOT_MEMORY_SHARE: f64 = 0.3;
 /// One stream for each core is fastest on a CPU, but a lone row should still get many cores.
 const CPU_STREAMS: usize = 4;
+
+pub(crate) const FAMILY: Family = Family { check, needs, load };
 
 /// What all streams share.
 struct Whisper {
@@ -79,21 +82,24 @@ fn full_name(name: &str) -> String {
     Config::published(&id).map_or(name.into(), |_| id)
 }
 
+pub(crate) fn is_named(name: &str) -> bool {
+    Config::published(&full_name(name)).is_some()
+}
+
 fn read_config(files: &Files) -> Result<Config> {
     let json: serde_json::Value = files.json("config.json")?.context("it has no config.json")?;
     let family = json["model_type"].as_str().unwrap_or("whisper");
     ensure!(
         family == "whisper",
-        "it is a {family} model, and only Whisper is built in; any model can run as python:MODULE:CLASS"
+        "it is a {family} model, which is not built in; any model can run as python:MODULE:CLASS"
     );
     let config: Config = serde_json::from_value(json).context("config.json is not Whisper's")?;
     config.validate().context("config.json")?;
     Ok(config)
 }
 
-/// Checks a checkpoint without its data, and says what it is. Also returns any warning.
-pub(crate) fn check(name: &str) -> Result<(String, Option<String>)> {
-    let files = Files::open(&full_name(name), Arc::new(|| ()))?;
+fn check(name: &str) -> Result<(String, Option<String>)> {
+    let files = Files::open(&full_name(name), weights::no_beat())?;
     let (config, checkpoint) = (read_config(&files)?, Checkpoint::open(&files)?);
     let warning = checkpoint.check(|weights| Network::new(weights, &config))?;
     Vocabulary::read(&files, config.vocab_size)?;
@@ -107,7 +113,23 @@ pub(crate) fn check(name: &str) -> Result<(String, Option<String>)> {
     ))
 }
 
-pub(crate) fn load(spec: &ModelSpec, threads: usize, beat: &Beat) -> Result<Loaded> {
+fn needs(spec: &ModelSpec) -> Result<Needs> {
+    let (name, backend) = (full_name(&spec.name), Backend::planned(spec, Precision::F16));
+    let stored = || read_config(&Files::open(&name, weights::no_beat())?);
+    let config = Config::published(&name).map_or_else(stored, Ok)?;
+    let (values, bytes) = (
+        weights::count(|weights| Network::new(weights, &config)),
+        backend.kind.elt_size_in_bytes(),
+    );
+    Ok(Needs {
+        family: "whisper".into(),
+        weight_bytes: values * bytes as u64,
+        row_bytes: (POSITIONS * config.d_model) as u64 * bytes as u64,
+        ..Needs::default()
+    })
+}
+
+fn load(spec: &ModelSpec, threads: usize, beat: &Beat) -> Result<Loaded> {
     let (name, options) = (full_name(&spec.name), Options::new(spec.options.clone()));
     let (files, sampler) = (Files::open(&name, Arc::clone(beat))?, Sampler::new(&options)?);
     let backend = Backend::new(spec.device, spec.precision, Precision::F16)?;
@@ -153,7 +175,7 @@ pub(crate) fn load(spec: &ModelSpec, threads: usize, beat: &Beat) -> Result<Load
     let outputs =
         [TRANSCRIPT, LANGUAGE].into_iter().chain(model.settings.timestamps.then_some(SEGMENTS));
     let card = Card {
-        takes_audio: Some(AudioInput { features, dim, sample_rate: RATE }),
+        takes_audio: Some(AudioInput { features, dim, sample_rate: RATE, voice_samples: None }),
         outputs: outputs.map(|name| (name.into(), ValueKind::Text)).collect(),
         makes_audio: None,
         device: spec.device,
@@ -171,5 +193,6 @@ pub(crate) fn load(spec: &ModelSpec, threads: usize, beat: &Beat) -> Result<Load
         let transcriber = Transcriber::new(Arc::clone(&model), batch_size as i64);
         Box::new(DecodeLoop::new(transcriber, backend, sampler, batch_size, model.capacity()))
     };
-    Ok(Loaded { card, backend, new_stream: Box::new(new_stream) })
+    let runs_on_rayon = backend.simd().is_some();
+    Ok(Loaded { card, backend, runs_on_rayon, new_stream: Box::new(new_stream) })
 }

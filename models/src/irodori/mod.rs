@@ -1,0 +1,230 @@
+//! Irodori-TTS, first release: Japanese text to speech, by rectified flow over DACVAE's latent.
+
+mod blocks;
+mod codec;
+mod config;
+mod dit;
+mod encoder;
+mod guidance;
+mod modulation;
+mod needs;
+mod network;
+mod sampler;
+mod settings;
+mod stream;
+mod tail;
+#[cfg(test)]
+mod tests;
+mod text;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use pipeline_stage::protocol::{AudioInput, Card, Needs, Preset};
+use pipeline_stage::serve::Model;
+use pipeline_stage::{ModelSpec, Precision};
+
+use self::codec::Codec;
+use self::config::{CodecConfig, Config};
+use self::network::{EMBEDDING, Network, VOICE_FRAMES};
+use self::settings::Settings;
+use self::stream::Stream;
+use self::text::{TOKENIZER, Vocabulary};
+use crate::backend::Backend;
+use crate::family::{Family, Loaded};
+use crate::options::Options;
+use crate::weights::{self, Beat, Checkpoint, Files, Weights};
+
+const NAME: &str = "irodori";
+const MODEL_ID: &str = "Aratako/Irodori-TTS-500M";
+const CODEC_ID: &str = "facebook/dacvae-watermarked";
+const CODEC: &str = "weights.pth";
+
+/// What `pipeline bench concurrency` finds best on an H100.
+const GPU_BATCH: usize = 4;
+const GPU_STREAMS: usize = 2;
+
+pub(crate) const FAMILY: Family = Family { check, needs, load };
+
+/// What all streams share.
+struct Irodori {
+    backend: Backend,
+    config: Config,
+    codec_config: CodecConfig,
+    settings: Settings,
+    times: Vec<f32>,
+    vocabulary: Vocabulary,
+    network: Network,
+    codec: Codec,
+}
+
+pub(crate) fn is_named(name: &str) -> bool {
+    name == NAME || name == MODEL_ID
+}
+
+pub(crate) fn is_in(checkpoint: &Checkpoint<'_>) -> bool {
+    checkpoint.contains(EMBEDDING)
+}
+
+fn open(name: &str, beat: &Beat) -> Result<Files> {
+    Files::open(if name == NAME { MODEL_ID } else { name }, Arc::clone(beat))
+}
+
+/// Where one of the model's other files is: beside it, or else in the repository `id`.
+/// Also returns what to call it in an error.
+fn companion(name: &str, file: &str, id: &str, beat: &Beat) -> Result<(Files, String)> {
+    let own = open(name, beat)?;
+    match id == "." || !is_named(name) && own.has(file)? {
+        true => Ok((own, "in its own folder".into())),
+        false => {
+            Ok((Files::open(id, Arc::clone(beat)).context(id.to_string())?, format!("in {id}")))
+        }
+    }
+}
+
+/// The sizes, with no weights downloaded. A codec that is not at hand is the published one.
+fn sizes(spec: &ModelSpec, beat: &Beat) -> Result<(Config, CodecConfig)> {
+    if is_named(&spec.name) {
+        return Ok((Config::published(), CodecConfig::published()));
+    }
+    let files = open(&spec.name, beat)?;
+    let codec = match files.at_hand(CODEC) {
+        Some(_) => {
+            CodecConfig::read(&Checkpoint::open_archive(&files, CODEC)?.metadata).context(CODEC)?
+        }
+        None => CodecConfig::published(),
+    };
+    let config = Config::read(&Checkpoint::open(&files)?.metadata)?;
+    check_fit(&config, &codec).map(|()| (config, codec))
+}
+
+fn check_fit(config: &Config, codec: &CodecConfig) -> Result<()> {
+    let (ours, theirs) = (config.latent_dim, codec.codebook_dim);
+    ensure!(ours == theirs, "its latent is {ours} wide, and its codec's ({CODEC}) is {theirs}");
+    Ok(())
+}
+
+fn read_vocabulary(name: &str, config: &Config, beat: &Beat) -> Result<Vocabulary> {
+    let (files, place) = companion(name, TOKENIZER, &config.text_tokenizer_repo, beat)?;
+    Vocabulary::read(&files, config).with_context(|| format!("the tokenizer {place}"))
+}
+
+fn check(name: &str) -> Result<(String, Option<String>)> {
+    let beat = weights::no_beat();
+    let files = open(name, &beat)?;
+    let checkpoint = Checkpoint::open(&files)?;
+    let config = Config::read(&checkpoint.metadata)?;
+    let mut warning = checkpoint.check(|weights| Network::new(weights, &config, 1, &[]))?;
+    read_vocabulary(name, &config, &beat)?;
+    let (codec, place) = companion(name, CODEC, CODEC_ID, &beat)?;
+    let mut check_codec = || {
+        if codec.at_hand(CODEC).is_none() {
+            ensure!(codec.has(CODEC)?, "it has no {CODEC}");
+            return check_fit(&config, &CodecConfig::published());
+        }
+        let checkpoint = Checkpoint::open_archive(&codec, CODEC)?;
+        let sizes = CodecConfig::read(&checkpoint.metadata)?;
+        warning = warning.take().or(checkpoint.check(|weights| Codec::new(weights, &sizes))?);
+        check_fit(&config, &sizes)
+    };
+    check_codec().with_context(|| format!("the codec {place}"))?;
+    let (dit, tensors) = (config.dit(), checkpoint.len());
+    Ok((format!("Irodori, {} wide, {} layers, {tensors} tensors", dit.width, dit.layers), warning))
+}
+
+fn needs(spec: &ModelSpec) -> Result<Needs> {
+    let (config, codec) = sizes(spec, &weights::no_beat())?;
+    let settings = Settings::new(&Options::new(spec.options.clone()), &codec)?;
+    Ok(needs::estimate(Backend::planned(spec, Precision::Bf16), &config, &codec, &settings))
+}
+
+impl Irodori {
+    fn random(spec: &ModelSpec, backend: Backend, options: &Options, beat: &Beat) -> Result<Self> {
+        let (config, codec_config) = sizes(spec, beat)?;
+        let settings = Settings::new(options, &codec_config)?;
+        let (times, vocabulary) = (settings.times(), Vocabulary::blank(&config));
+        let (network, codec) = weights::random(backend, |weights| {
+            let network = Network::new(weights, &config, settings.frames, &times);
+            (network, Codec::new(weights, &codec_config))
+        });
+        Ok(Self { backend, config, codec_config, settings, times, vocabulary, network, codec })
+    }
+
+    /// Also returns the weights' revision, and any warnings.
+    fn stored(
+        name: &str,
+        backend: Backend,
+        options: &Options,
+        beat: &Beat,
+    ) -> Result<(Self, String, Vec<String>)> {
+        // A slip in an option should not cost a download.
+        Settings::new(options, &CodecConfig::published())?;
+        let files = open(name, beat)?;
+        let checkpoint = Checkpoint::open(&files)?;
+        let config = Config::read(&checkpoint.metadata)?;
+        let warning = checkpoint.check(|weights| Network::new(weights, &config, 1, &[]))?;
+        let vocabulary = read_vocabulary(name, &config, beat)?;
+
+        let (codec_files, place) = companion(name, CODEC, CODEC_ID, beat)?;
+        let load_codec = || -> Result<_> {
+            let checkpoint = Checkpoint::open_archive(&codec_files, CODEC)?;
+            let sizes = CodecConfig::read(&checkpoint.metadata)?;
+            check_fit(&config, &sizes)?;
+            let build = |weights: &Weights<'_>| Codec::new(weights, &sizes);
+            Ok((checkpoint.check(build)?, checkpoint.load(backend, beat, build)?, sizes))
+        };
+        let (codec_warning, (codec, codec_revision), codec_config) =
+            load_codec().with_context(|| format!("the codec {place}"))?;
+
+        let settings = Settings::new(options, &codec_config)?;
+        let times = settings.times();
+        let build = |weights: &Weights<'_>| Network::new(weights, &config, settings.frames, &times);
+        let (network, revision) = checkpoint.load(backend, beat, build)?;
+        let model =
+            Self { backend, config, codec_config, settings, times, vocabulary, network, codec };
+        Ok((model, revision + &codec_revision, warning.into_iter().chain(codec_warning).collect()))
+    }
+}
+
+fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
+    let backend = Backend::new(spec.device, spec.precision, Precision::Bf16)?;
+    let options = Options::new(spec.options.clone());
+    let (model, revision, mut warnings) = if spec.random_weights {
+        (Irodori::random(spec, backend, &options, beat)?, None, Vec::new())
+    } else {
+        let (model, revision, warnings) = Irodori::stored(&spec.name, backend, &options, beat)?;
+        (model, Some(revision), warnings)
+    };
+    let (frames, trained) = (model.settings.frames, model.config.fixed_target_latent_steps);
+    warnings.extend(trained.filter(|&trained| frames > trained).map(|trained| {
+        format!("it was trained on {trained} frames, and {frames} may sound worse")
+    }));
+
+    let (sample_rate, hop) = (model.codec_config.sample_rate, model.codec_config.hop());
+    let voice_samples = Some((VOICE_FRAMES * hop) as usize);
+    let batch_size = spec.batch_size.unwrap_or(backend.gpu.map_or(1, |_| GPU_BATCH));
+    let card = Card {
+        takes_audio: Some(AudioInput {
+            features: Preset::Waveform,
+            dim: 1,
+            sample_rate,
+            voice_samples,
+        }),
+        outputs: Vec::new(),
+        makes_audio: Some(sample_rate),
+        device: spec.device,
+        precision: Some(backend.precision()),
+        batch_size,
+        streams: spec.streams.unwrap_or(backend.gpu.map_or(1, |_| GPU_STREAMS)),
+        is_continuous: false,
+        can_make_features: false,
+        revision,
+        sources: Vec::new(),
+        used_options: options.used(),
+        warnings,
+    };
+    let model = Arc::new(model);
+    let new_stream =
+        move || -> Box<dyn Model> { Box::new(Stream::new(Arc::clone(&model), batch_size)) };
+    Ok(Loaded { card, backend, runs_on_rayon: false, new_stream: Box::new(new_stream) })
+}

@@ -1,0 +1,87 @@
+//! The kernels that run between two products.
+
+use tch::{Kind, Tensor};
+
+use super::{bits, blocks, kernel, optional, shaped};
+use crate::backend::Backend;
+use crate::backend::cuda::Argument::{Number, Tensor as Data};
+use crate::backend::cuda::Kernel;
+
+const THREADS: i64 = 256;
+/// A row of a norm is one block.
+const MAX_NORM_WIDTH: i64 = 8192;
+
+pub(super) fn pointwise_kernel(
+    kind: Kind,
+    name: &'static str,
+    width: i64,
+    epsilon: f64,
+) -> Option<Kernel> {
+    let mut kernel = kernel(kind, name, include_str!("pointwise.cu"), THREADS);
+    kernel.constants.extend([("WIDTH", width), ("EPSILON_BITS", bits(epsilon))]);
+    (width % 8 == 0).then_some(kernel)
+}
+
+/// Adds `gate × addend` to `total` in place, and returns `rms(total) × scale + shift`.
+pub(crate) fn add_rms_norm(
+    backend: Backend,
+    total: &Tensor,
+    [addend, gate]: [Option<&Tensor>; 2],
+    (scale, shift): (&Tensor, Option<&Tensor>),
+    epsilon: f64,
+) -> Option<Tensor> {
+    let (gpu, kind, (rows, width)) = (backend.fused()?, backend.kind, total.size2().ok()?);
+    let kernel = pointwise_kernel(kind, "add_rms_norm", width, epsilon)
+        .filter(|_| width <= MAX_NORM_WIDTH)?;
+    let out = total.empty_like();
+    let arguments = [
+        shaped(total, kind, &[rows, width]),
+        optional(addend, kind, &[rows, width]),
+        optional(gate, Kind::Float, &[width]),
+        shaped(scale, Kind::Float, &[width]),
+        optional(shift, Kind::Float, &[width]),
+        Data(&out),
+    ];
+    Kernel { threads: 32 * blocks(width, 256) as u32, ..kernel }.launch(
+        gpu,
+        [rows, 1, 1],
+        &arguments,
+    );
+    Some(out)
+}
+
+/// The SiLU of each row's first half, times its second.
+pub(crate) fn swiglu(backend: Backend, both: &Tensor) -> Option<Tensor> {
+    let (gpu, kind, (rows, twice)) = (backend.fused()?, backend.kind, both.size2().ok()?);
+    let (kernel, width) = (pointwise_kernel(kind, "swiglu", twice / 2, 0.0)?, twice / 2);
+    let out = backend.empty(&[rows, width]);
+    let arguments = [shaped(both, kind, &[rows, 2 * width]), Data(&out), Number(rows)];
+    kernel.launch(gpu, [blocks(rows * width / 8, THREADS), 1, 1], &arguments);
+    Some(out)
+}
+
+/// The snake of `product + bias + skip`, and with `keeps` that sum too. It writes to `product`.
+pub(crate) fn add_snake(
+    backend: Backend,
+    product: &Tensor,
+    skip: Option<&Tensor>,
+    [bias, alpha, inverse]: [&Tensor; 3],
+    keeps: bool,
+) -> Option<(Tensor, Option<Tensor>)> {
+    let (gpu, kind, (rows, width)) = (backend.fused()?, backend.kind, product.size2().ok()?);
+    let kernel = pointwise_kernel(kind, "add_snake", width, 0.0)?;
+    let sum = keeps.then(|| product.shallow_clone());
+    let out = if keeps { product.empty_like() } else { product.shallow_clone() };
+    let arguments = [
+        shaped(product, kind, &[rows, width]),
+        shaped(bias, Kind::Float, &[width]),
+        optional(skip, kind, &[rows, width]),
+        shaped(alpha, Kind::Float, &[width]),
+        shaped(inverse, Kind::Float, &[width]),
+        optional(sum.as_ref(), kind, &[rows, width]),
+        Data(&out),
+        Number(rows),
+    ];
+    kernel.launch(gpu, [blocks(rows * width / 8, THREADS), 1, 1], &arguments);
+    Some((out, sum))
+}

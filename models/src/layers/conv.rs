@@ -1,0 +1,192 @@
+//! One-dimensional convolutions with a weight norm, and the snake that follows them.
+//!
+//! A signal is time × channels, with its channels padded by zeros to [`ALIGNMENT`].
+
+use tch::Tensor;
+
+use super::{ALIGNMENT, padded, round_up};
+use crate::backend::{Backend, Frozen};
+use crate::kernels::pointwise;
+use crate::probe;
+use crate::weights::Weights;
+
+fn aligned(channels: i64) -> i64 {
+    round_up(channels, ALIGNMENT)
+}
+
+pub(crate) struct Conv {
+    backend: Backend,
+    /// Outputs × taps × inputs.
+    weight: Frozen,
+    /// In f32.
+    bias: Frozen,
+    stride: i64,
+    dilation: i64,
+    /// Zeros on each side of the input.
+    padding: i64,
+    /// Each step of the product is this many of the result.
+    spread: i64,
+}
+
+/// The kernel with its norm folded in, in f32.
+fn folded(weights: &Weights<'_>, shape: [i64; 3]) -> Tensor {
+    let size = weights.exact().get("weight_g", &[shape[0], 1, 1]);
+    let direction = weights.exact().get("weight_v", &shape);
+    weights.derive(|| size / direction.norm_scalaropt_dim(2, [1, 2], true) * direction)
+}
+
+impl Conv {
+    /// It keeps the length.
+    pub(crate) fn new(
+        weights: &Weights<'_>,
+        [inputs, outputs]: [i64; 2],
+        taps: i64,
+        dilation: i64,
+    ) -> Self {
+        let kernel = folded(weights, [outputs, inputs, taps]);
+        let shape = [aligned(outputs), taps, aligned(inputs)];
+        let conv = Self::of(weights, outputs, || padded(&kernel.transpose(1, 2), &shape));
+        Self { dilation, padding: (taps - 1) * dilation / 2, ..conv }
+    }
+
+    /// It divides the length by `rate`, which is even.
+    pub(crate) fn down(weights: &Weights<'_>, channels: [i64; 2], rate: i64) -> Self {
+        Self { stride: rate, padding: rate / 2, ..Self::new(weights, channels, 2 * rate, 1) }
+    }
+
+    /// A transposed one, which multiplies the length by `rate`. A sample of its result has just two
+    /// inputs, so it runs as two taps that give `rate` samples side by side.
+    pub(crate) fn up(weights: &Weights<'_>, [inputs, outputs]: [i64; 2], rate: i64) -> Self {
+        let kernel = folded(weights, [inputs, outputs, 2 * rate]);
+        let by_phase = || {
+            let kernel = kernel.unflatten(2, [2, rate]).flip(2).permute([3, 1, 2, 0]);
+            padded(&kernel, &[rate, aligned(outputs), 2, aligned(inputs)]).flatten(0, 1)
+        };
+        Self { padding: 1, spread: rate, ..Self::of(weights, outputs, by_phase) }
+    }
+
+    fn of(weights: &Weights<'_>, outputs: i64, weight: impl FnOnce() -> Tensor) -> Self {
+        let (backend, bias) = (weights.backend, weights.exact().get("bias", &[outputs]));
+        Self {
+            backend,
+            weight: weights.derive(|| weight().to_kind(backend.kind).contiguous()).into(),
+            bias: weights.derive(|| padded(&bias, &[aligned(outputs)])).into(),
+            stride: 1,
+            dilation: 1,
+            padding: 0,
+            spread: 1,
+        }
+    }
+
+    pub(crate) fn forward(&self, input: &Tensor) -> Convolved<'_> {
+        let (steps, [_, taps, inputs]) = (input.size()[0], self.shape());
+        let input = match input.size()[1] == inputs {
+            true => input.to_kind(self.backend.kind).contiguous(),
+            false => padded(input, &[steps, inputs]).to_kind(self.backend.kind),
+        };
+        let mut product = match taps {
+            1 => input.linear::<Tensor>(&self.weight.squeeze_dim(1), None),
+            _ => self.slide(&input),
+        };
+        if self.spread > 1 {
+            let samples = product.view([(steps + 1) * self.spread, -1]);
+            product = samples.narrow(0, self.spread / 2, steps * self.spread);
+        }
+        Convolved { conv: self, product, skip: None }
+    }
+
+    fn shape(&self) -> [i64; 3] {
+        self.weight.size().try_into().expect("it was built so")
+    }
+
+    /// As an image of one line with its channels last, which is what cuDNN and oneDNN do fastest.
+    fn slide(&self, input: &Tensor) -> Tensor {
+        let as_image = |rows: &Tensor| rows.unsqueeze(1).permute([0, 3, 1, 2]);
+        let (is_transposed, tries_all, is_repeatable, uses_cudnn, allows_tf32) =
+            (false, false, true, true, false);
+        let image = as_image(&input.unsqueeze(0)).internal_convolution::<Tensor>(
+            &as_image(&self.weight),
+            None,
+            [1, self.stride],
+            [0, self.padding],
+            [1, self.dilation],
+            is_transposed,
+            [0, 0],
+            1,
+            tries_all,
+            is_repeatable,
+            uses_cudnn,
+            allows_tf32,
+        );
+        image.permute([0, 2, 3, 1]).flatten(0, 2).contiguous()
+    }
+}
+
+/// A convolution's result, less the additions that the next snake does in the same pass.
+pub(crate) struct Convolved<'a> {
+    conv: &'a Conv,
+    product: Tensor,
+    skip: Option<Tensor>,
+}
+
+impl Convolved<'_> {
+    pub(crate) fn plus(self, skip: Tensor) -> Self {
+        Self { skip: Some(skip), ..self }
+    }
+
+    pub(crate) fn noted(self, name: &str) -> Self {
+        probe::note(name, || self.value());
+        self
+    }
+
+    /// In f32.
+    pub(crate) fn value(&self) -> Tensor {
+        self.channels(self.product.size()[1])
+    }
+
+    /// The value's first `count` channels.
+    pub(crate) fn channels(&self, count: i64) -> Tensor {
+        let mut sum = self.product.narrow(1, 0, count) + self.conv.bias.narrow(0, 0, count);
+        self.skip.as_ref().inspect(|skip| sum += skip.narrow(1, 0, count));
+        sum
+    }
+}
+
+/// `x + sin²(αx) / α`, with an α for each channel.
+pub(crate) struct Snake {
+    alpha: Frozen,
+    inverse: Frozen,
+}
+
+impl Snake {
+    pub(crate) fn new(weights: &Weights<'_>, channels: i64) -> Self {
+        let stored = weights.exact().get("alpha", &[1, channels, 1]);
+        let alpha = weights.derive(|| padded(&stored.flatten(0, 2), &[aligned(channels)]));
+        Self {
+            inverse: weights.derive(|| (&alpha + 1e-9).reciprocal()).into(),
+            alpha: alpha.into(),
+        }
+    }
+
+    pub(crate) fn forward(&self, input: Convolved<'_>) -> Tensor {
+        self.apply(input, false).0
+    }
+
+    /// The result, and the input's value.
+    pub(crate) fn forward_keeping(&self, input: Convolved<'_>) -> (Tensor, Tensor) {
+        let (out, kept) = self.apply(input, true);
+        (out, kept.expect("it was asked for"))
+    }
+
+    fn apply(&self, input: Convolved<'_>, keeps: bool) -> (Tensor, Option<Tensor>) {
+        let (Convolved { conv, product, skip }, backend) = (&input, input.conv.backend);
+        let parameters = [&*conv.bias, &self.alpha, &self.inverse];
+        pointwise::add_snake(backend, product, skip.as_ref(), parameters, keeps).unwrap_or_else(
+            || {
+                let sum = input.value();
+                let out = sum.addcmul(&(&sum * &*self.alpha).sin_().square_(), &self.inverse);
+                (out.to_kind(backend.kind), keeps.then(|| sum.to_kind(backend.kind)))
+            },
+        )
+    }
+}

@@ -1,0 +1,72 @@
+//! What generating models read from a row, and how they end one.
+
+use pipeline_stage::protocol::{Chunk, Row};
+use serde_json::Value;
+use tch::Tensor;
+
+pub(crate) const OVERFLOW: &str =
+    "its values overflowed; less guidance, or --dtype bf16 or f32, may help";
+
+pub(crate) fn text(row: &Row) -> String {
+    match row.columns.get("text") {
+        None | Some(Value::Null) => String::new(),
+        Some(Value::String(text)) => text.clone(),
+        Some(other) => other.to_string(),
+    }
+}
+
+/// The row's own `seed` if it has one, and otherwise the engine's.
+pub(crate) fn seed(row: &Row) -> Result<i64, String> {
+    let written = match row.columns.get("seed") {
+        None | Some(Value::Null) => String::new(),
+        Some(Value::String(text)) => text.trim().into(),
+        Some(other) => other.to_string(),
+    };
+    // pandas writes whole numbers as floats in a column that has gaps.
+    match written.strip_suffix(".0").unwrap_or(&written) {
+        "" => Ok(row.seed.into()),
+        digits => (digits.parse().or_else(|_| digits.parse::<u64>().map(u64::cast_signed)))
+            .map_err(|_| format!("the seed {written:?} is no whole number of 64 bits")),
+    }
+}
+
+pub(crate) fn failure(key: u64, cause: String) -> Chunk {
+    Chunk { key, is_last: true, error: Some(cause), ..Chunk::default() }
+}
+
+/// `wave` is f32, on the host.
+pub(crate) fn with_audio(chunk: Chunk, wave: &Tensor) -> Chunk {
+    let audio = crate::cpu::floats(wave);
+    // Folding has no early exit, and so is done with vectors.
+    match audio.iter().fold(true, |all, sample| all & sample.is_finite()) {
+        true => Chunk { audio: audio.into(), ..chunk },
+        false => failure(chunk.key, OVERFLOW.into()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_seed_is_read_however_a_table_holds_it() {
+        let read = |value| {
+            seed(&Row {
+                seed: 9,
+                columns: [("seed".into(), value)].into_iter().collect(),
+                ..Row::default()
+            })
+        };
+        let cases = [json!(7), json!(7.0), json!(" 7"), json!("7.0"), json!(null), json!("")];
+        assert_eq!(cases.map(|it| read(it).unwrap()), [7, 7, 7, 7, 9, 9]);
+        assert_eq!(read(json!(u64::MAX)), read(json!("-1")));
+        assert!(
+            [json!(7.5), json!("seven"), json!([7]), json!(1e30)]
+                .map(read)
+                .iter()
+                .all(Result::is_err)
+        );
+    }
+}
