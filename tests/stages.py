@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -105,6 +106,50 @@ class Tones:
                     yield index, {}
                 level = len(word) / 32
                 yield index, {"audio": np.full(2400, level), "spoken": word[0]}
+
+
+class Noise:
+    """Makes noise from each row's seed, and logs its batches. `drift` makes it depend on them."""
+
+    takes = "text"
+    output_rate = 48_000
+
+    def __init__(
+        self, log="", seconds=0.1, pause=0.0, fits=1000, drift=False, random_weights=False
+    ):
+        self.log, self.pause, self.fits, self.drift = log, pause, fits, drift
+        self.samples = round(seconds * self.output_rate)
+
+    def __call__(self, rows):
+        seeds = ",".join(str(row["seed"]) for row in rows)
+        note(self.log, f"{os.getpid()} {threading.get_ident()} {seeds}")
+        if len(rows) > self.fits:
+            raise MemoryError
+        time.sleep(self.pause)
+        for row in sorted(rows, key=lambda row: row["text"] == "slow"):
+            time.sleep(0.3 * (row["text"] == "slow"))
+            noise = np.random.default_rng(int(row["seed"])).uniform(-0.5, 0.5, self.samples)
+            audio = np.roll(noise, len(rows) * self.drift)
+            yield rows.index(row), {"audio": audio, "is_last": True}
+
+
+class Mimic:
+    """Plays its voice back, or with none, a hum."""
+
+    takes = "voice"
+    sample_rate = output_rate = 48_000
+    voice_samples = 24_000
+    outputs = {"heard": int, "draw": str}
+
+    def __call__(self, rows):
+        return [
+            {
+                "audio": row["audio"] if len(row["audio"]) else np.full(4800, 0.25),
+                "heard": len(row["audio"]),
+                "draw": str(row["seed"]),
+            }
+            for row in rows
+        ]
 
 
 class Echo:

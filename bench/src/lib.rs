@@ -5,6 +5,9 @@
 #![forbid(unsafe_code)]
 
 mod agreement;
+#[doc(hidden)]
+pub mod concurrency;
+mod inference;
 mod isolation;
 pub mod lazy;
 #[doc(hidden)]

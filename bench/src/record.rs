@@ -4,7 +4,7 @@
 
 use std::time::SystemTime;
 
-use pipeline_operators::{Features, Stage};
+use pipeline_operators::{Error, Features, Stage};
 use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
@@ -119,6 +119,13 @@ pub(crate) enum Status {
 }
 
 impl Status {
+    pub(crate) fn of_failure(error: &anyhow::Error) -> Self {
+        match error.downcast_ref() {
+            Some(Error::OutOfMemory(_)) => Self::Oom,
+            _ => Self::Error,
+        }
+    }
+
     pub(crate) fn all_went_well(mut all: impl Iterator<Item = Self> + Clone) -> bool {
         all.clone().any(|status| status == Self::Ok) && all.all(|status| status != Self::Error)
     }

@@ -44,6 +44,12 @@ pub struct Columns {
     /// The rows are prompts, and have no audio.
     #[doc(hidden)]
     pub are_prompts: bool,
+    /// Each prompt may name a file of the voice to speak in.
+    #[doc(hidden)]
+    pub have_voices: bool,
+    /// The location of the voice for prompts that name none.
+    #[doc(hidden)]
+    pub default_voice: Option<String>,
 }
 
 /// The rows of a dataset. Clones share their memory.

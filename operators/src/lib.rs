@@ -39,6 +39,7 @@ mod runtime;
 mod schedule;
 mod sql;
 mod stream;
+mod voice;
 mod wer;
 
 // This serves the benchmarks and `pipeline doctor`, and is no part of the stable interface.

@@ -56,6 +56,7 @@ pub struct PipelineBuilder {
     cache_limit: Option<u64>,
     cluster: Option<Cluster>,
     models: Option<Arc<Models>>,
+    is_voice: bool,
 }
 
 impl PipelineBuilder {
@@ -103,8 +104,13 @@ impl PipelineBuilder {
     }
 
     /// For plans that end in these loaded models. With no `features`, nothing will be decoded.
-    pub(crate) fn feeding(self, features: Option<Features>, models: Arc<Models>) -> Self {
-        Self { features, models: Some(models), ..self }
+    pub(crate) fn feeding(
+        self,
+        features: Option<Features>,
+        is_voice: bool,
+        models: Arc<Models>,
+    ) -> Self {
+        Self { features, is_voice, models: Some(models), ..self }
     }
 
     /// Starts the threads and, if eager, fills the cache. It needs a tokio runtime.
@@ -178,6 +184,7 @@ impl Pipeline {
             cache_limit: None,
             cluster: None,
             models: None,
+            is_voice: false,
         }
     }
 
@@ -274,6 +281,7 @@ impl Pipeline {
     fn decode(&self, rows: Plan, destination: Destination) -> PlanResult<Plan> {
         let decode = Decode {
             layout: self.layout(destination),
+            is_voice: self.settings.is_voice,
             prefetch_bytes: self.settings.prefetch_bytes,
         };
         Node::<Decode>::plan(decode, Some(rows))

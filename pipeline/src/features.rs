@@ -36,7 +36,7 @@ pub(crate) struct FeatureFlags {
     /// Keep at most this many frames of each clip [default: all; 23 in a benchmark with no INPUT]
     #[arg(long, value_name = "N")]
     max_length: Option<usize>,
-    /// Resample to this rate [default: 16000; native for ludwig]
+    /// Resample to this rate [default: 16000; native for ludwig, and for audio that a model makes]
     #[arg(long, value_name = "HZ|native", value_parser = parse_sample_rate)]
     sample_rate: Option<SampleRate>,
     /// Average the channels, or take one, counted from 0 [default: mean; 0 for ludwig]
@@ -53,6 +53,10 @@ impl FeatureFlags {
     pub(crate) fn for_job(&self, writes_audio: bool) -> Result<Option<Features>> {
         let default = if writes_audio { Preset::Waveform } else { Preset::Kaldi };
         self.are_given().then(|| self.features(default, true)).transpose()
+    }
+
+    pub(crate) fn names_a_rate(&self) -> bool {
+        self.sample_rate.is_some()
     }
 
     pub(crate) fn channel(&self) -> Channel {

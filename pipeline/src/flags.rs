@@ -23,7 +23,7 @@ pub(crate) fn token() -> Option<String> {
 #[command(next_help_heading = "Input")]
 #[group(skip)]
 pub(crate) struct ColumnFlags {
-    /// The manifest's column of audio paths [default: detected]
+    /// The manifest's column of audio paths, or of prompts' voices [default: detected]
     #[arg(long, value_name = "NAME", requires = "input")]
     audio_column: Option<String>,
     /// The manifest's column of transcripts [default: detected]

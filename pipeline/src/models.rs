@@ -1,5 +1,6 @@
 //! The flags that name models and place them.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Args, ValueEnum};
@@ -21,7 +22,7 @@ enum Weights {
 #[command(next_help_heading = "Model")]
 #[group(skip)]
 pub(crate) struct ModelFlags {
-    /// A name such as whisper-tiny, a hub id, a folder or python:MODULE:CLASS; repeat it to chain models
+    /// A name such as whisper-tiny or irodori, a hub id, a folder or python:MODULE:CLASS; repeat it to chain models
     #[arg(long, value_name = "MODEL")]
     model: Vec<String>,
     /// Random weights need no network, and are for timing only [default: real]
@@ -36,7 +37,19 @@ pub(crate) struct ModelFlags {
     /// Add `segments`: the text in parts, with the times of each
     #[arg(long)]
     timestamps: bool,
-    /// Generate exactly this many tokens, for timing
+    /// A diffusion model's sampling steps
+    #[arg(long, value_name = "N", value_parser = count_up_to(1 << 20))]
+    steps: Option<usize>,
+    /// The most speech to make for each row
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
+    seconds: Option<Duration>,
+    /// How strongly speech is steered by its text
+    #[arg(long, value_name = "SCALE", value_parser = parse_scale)]
+    text_guidance: Option<f64>,
+    /// How strongly speech is steered by its voice
+    #[arg(long, value_name = "SCALE", value_parser = parse_scale)]
+    speaker_guidance: Option<f64>,
+    /// Generate exactly this many tokens or frames, for timing
     #[arg(long, value_name = "N", value_parser = count_up_to(1 << 20))]
     forced_length: Option<usize>,
     /// Any other option of a model's, such as temperature=0.5; may be repeated
@@ -78,6 +91,10 @@ impl ModelFlags {
             ("language", self.language.clone()),
             ("timestamps", self.timestamps.then(|| "true".into())),
             ("forced_length", self.forced_length.map(|length| length.to_string())),
+            ("steps", self.steps.map(|steps| steps.to_string())),
+            ("seconds", self.seconds.map(|it| (it.as_nanos() as f64 / 1e9).to_string())),
+            ("text_guidance", self.text_guidance.map(|scale| scale.to_string())),
+            ("speaker_guidance", self.speaker_guidance.map(|scale| scale.to_string())),
         ];
         let mut spec = ModelSpec::new(default);
         spec.options = self.option.iter().cloned().collect();
@@ -133,6 +150,14 @@ impl ModelPlacementFlags {
     }
 }
 
+#[derive(Args)]
+#[group(skip)]
+pub(crate) struct VoiceFlag {
+    /// A recording of the voice to speak in, for rows that name none
+    #[arg(long, value_name = "FILE", help_heading = "Model")]
+    pub(crate) voice: Option<PathBuf>,
+}
+
 pub(crate) fn parse_features_on(text: &str) -> Result<FeaturesOn, &'static str> {
     match text {
         "cpu" => Ok(FeaturesOn::Cpu),
@@ -150,4 +175,9 @@ fn parse_option(text: &str) -> Result<(String, String), &'static str> {
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|seconds| (1e-3..=1e7).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.001 to 10000000")
+}
+
+fn parse_scale(text: &str) -> Result<f64, &'static str> {
+    let scale = text.parse().ok().filter(|scale: &f64| scale.is_finite() && *scale >= 0.0);
+    scale.ok_or("expected a number, 0 or more")
 }

@@ -7,8 +7,11 @@ use pipeline_operators::inference::{self, Inference, ModelUsage, PIECE_ROWS, Sit
 use pipeline_operators::{Cluster, Error, Manifest, Pipeline, Report, StageTimes};
 
 use super::options::{Layout, Mode, Options};
-use super::outputs::{Outputs, Tally};
+
 use super::record::Facts;
+use super::tally::Tally;
+use crate::inference::outputs::Outputs;
+use crate::inference::record::Memory;
 use crate::progress::Progress;
 
 /// A trial repeats its rows until it takes about this long.
@@ -171,14 +174,11 @@ impl Setup<'_> {
         let engines =
             feeder.processes().await?.into_iter().chain(self.model_site.processes().await?);
         let engines: BTreeMap<_, _> = engines.map(|it| (it.name, it.peak_memory_bytes)).collect();
-        facts.peak_memory_bytes =
-            engines.into_values().chain(models.iter().map(|it| it.peak_memory_bytes)).sum();
-        facts.peak_gpu_memory_bytes =
-            models.iter().filter_map(|it| it.peak_gpu_bytes).reduce(|a, b| a + b);
+        facts.memory = Memory::of(engines.into_values(), models);
         if self.inference.cards().iter().any(|card| card.device != pipeline_operators::Device::Cpu)
         {
             let hosts: BTreeMap<_, _> = self.model_site.gpus().await?.into_iter().collect();
-            facts.gpu_driver_memory_bytes =
+            facts.memory.gpu_driver_memory_bytes =
                 Some(hosts.values().flatten().map(|gpu| gpu.used_bytes).sum());
         }
         Ok(())

@@ -2,29 +2,33 @@
 
 mod measure;
 mod options;
-mod outputs;
+
 mod record;
 mod render;
 mod sites;
+mod tally;
 
 use std::collections::VecDeque;
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::Result;
-use indicatif::HumanDuration;
-use pipeline_operators::inference::{Inference, check_input_exists};
-use pipeline_operators::{Device, Error, Manifest, ModelSpec};
+
+use pipeline_operators::inference::{Inference, Voice, check_input_exists};
+use pipeline_operators::{Device, Manifest, ModelSpec};
 
 use self::measure::Setup;
 pub use self::options::{FeaturesOn, Mode, Options};
 use self::options::{Layout, Placement};
-use self::outputs::{Outputs, compare};
+
+use self::record::Outcome;
 pub use self::record::Record;
-use self::record::{Agreement, Outcome, Workload};
 pub use self::render::{problems, render};
 use self::sites::{Hosts, Sites};
-use crate::progress::{Progress, say};
+use crate::inference::budget::announce_cpu_time;
+use crate::inference::outputs::{Agreement, Outputs};
+use crate::inference::record::Workload;
+use crate::progress::Progress;
 use crate::record::{Head, Status};
 
 /// Unless the user says, a trial has at most this many different rows: as usual, and with `--quick`.
@@ -43,6 +47,7 @@ struct Loaded {
 
 struct Sweep<'a> {
     options: &'a Options,
+    voice: Option<Voice>,
     sites: Sites,
     /// The next placement uses it too, if it can.
     loaded: Option<Loaded>,
@@ -61,25 +66,28 @@ struct Sweep<'a> {
 /// If the input or the model is unusable. A placement that fails is a row of the record.
 pub async fn run(program: &Path, options: Options) -> Result<Record> {
     check_input_exists(&options.input)?;
+    let voice = options.voice.as_deref().map(Voice::open).transpose()?;
     let (head, sites) = (Head::new("placement"), Sites::start(program, &options).await?);
     let left = options
         .placements(if sites.gpus.is_empty() { Device::Cpu } else { Device::Cuda(None) })
         .into();
     let (loaded, manifest, abilities, results, outputs) = Default::default();
-    let mut sweep =
-        Sweep { options: &options, sites, loaded, manifest, abilities, results, outputs, left };
+    let mut sweep = Sweep {
+        options: &options,
+        voice,
+        sites,
+        loaded,
+        manifest,
+        abilities,
+        results,
+        outputs,
+        left,
+    };
     while let Some(placement) = sweep.left.pop_front() {
         sweep.add_result(&placement).await?;
     }
     sweep.unload().await;
-    let first = &options.models[0];
-    let workload = Workload {
-        input: options.input.display().to_string(),
-        models: options.models.iter().map(|spec| spec.name.clone()).collect(),
-        weights: if first.random_weights { "random" } else { "real" },
-        options: first.options.clone(),
-        seed: options.seed,
-    };
+    let workload = Workload::new(Some(&options.input), &options.models, options.seed, sweep.voice);
     let recommendation = render::recommendation(&sweep.results);
     Ok(Record { head, gpus: sweep.sites.gpus, workload, results: sweep.results, recommendation })
 }
@@ -93,12 +101,15 @@ impl Sweep<'_> {
                 (outcome.status, outcome.message) = (Status::Skipped, Some(reason.into()))
             }
             Err(error) => {
-                let is_memory = matches!(error.downcast_ref(), Some(Error::OutOfMemory(_)));
+                outcome.status = Status::of_failure(&error);
                 // Nothing has worked yet, so every placement would fail in this way.
-                if !is_memory && self.manifest.is_none() && placement.mode.layout == Layout::Local {
+                if outcome.status == Status::Error
+                    && self.manifest.is_none()
+                    && placement.mode.layout == Layout::Local
+                {
                     return Err(error);
                 }
-                outcome.status = if is_memory { Status::Oom } else { Status::Error };
+
                 outcome.message = Some(format!("{error:#}"));
                 self.unload().await;
             }
@@ -142,8 +153,7 @@ impl Sweep<'_> {
         let inference = site.load(specs.clone(), options.seed, options.channel).await?;
         let (load_s, cards) = (start.elapsed().as_secs_f64(), inference.cards());
         if self.manifest.is_none() {
-            let mut columns = options.columns.clone();
-            columns.are_prompts = !inference.reads_files();
+            let columns = inference.columns(&options.columns, self.voice.as_ref())?;
             let rows = options.n_samples.unwrap_or(GPU_ROWS[0]);
             self.manifest = Some(Manifest::open_for_models(&options.input, &columns, rows)?);
             self.abilities =
@@ -207,9 +217,7 @@ impl Sweep<'_> {
             .count();
         let announce = |each_s: f64| {
             if is_first && self.sites.gpus.is_empty() && !options.is_quick {
-                let total =
-                    HumanDuration(Duration::from_secs_f64(runnable as f64 * (each_s + load_s)));
-                say(&format!("With no GPU, this will take about {total}. --quick is shorter."));
+                announce_cpu_time(runnable as f64 * (each_s + load_s), false);
             }
         };
         let (outputs, replicas) =
@@ -236,15 +244,13 @@ impl Sweep<'_> {
         let reference =
             alike.or(earlier().next().filter(|_| !self.options.models[0].random_weights));
         let Some((against, theirs)) = reference else { return };
-        let (rows, differing) = compare(outputs, theirs);
-        outcome.facts.agreement =
-            Some(Agreement { against: *against, rows, equal: rows - differing.len() });
-        if let Some(name) = differing.first().filter(|_| outcome.is_exact() && alike.is_some()) {
-            let (count, other) = (differing.len(), &self.results[*against].mode);
-            outcome.message = Some(format!(
-                "{count} of {rows} outputs differ from {other}'s; the first is {name}"
-            ));
-            outcome.status = Status::Error;
+        let agreement = Agreement::of(outputs, theirs, *against);
+        if outcome.is_exact()
+            && alike.is_some()
+            && let Some(fault) = agreement.fault(&self.results[*against].mode)
+        {
+            (outcome.status, outcome.message) = (Status::Error, Some(fault));
         }
+        outcome.facts.agreement = Some(agreement);
     }
 }

@@ -76,6 +76,7 @@ pub struct Options {
     pub input: PathBuf,
     pub columns: Columns,
     pub channel: Channel,
+    pub voice: Option<PathBuf>,
     pub models: Vec<ModelSpec>,
     pub seed: u64,
     pub modes: Vec<Mode>,

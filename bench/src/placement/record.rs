@@ -7,6 +7,8 @@ use pipeline_operators::{Device, Precision, Stage};
 use serde::Serialize;
 
 use super::options::{FeaturesOn, Placement};
+use crate::inference::outputs::{Agreement, is_exact};
+use crate::inference::record::{Memory, Percentiles, Workload};
 use crate::record::{Head, Status};
 use crate::statistics::{median, spread};
 
@@ -26,16 +28,6 @@ impl Record {
     pub fn succeeded(&self) -> bool {
         Status::all_went_well(self.results.iter().map(|outcome| outcome.status))
     }
-}
-
-#[derive(Debug, Serialize)]
-pub(super) struct Workload {
-    pub(super) input: String,
-    pub(super) models: Vec<String>,
-    /// `real` or `random`.
-    pub(super) weights: &'static str,
-    pub(super) options: BTreeMap<String, String>,
-    pub(super) seed: u64,
 }
 
 /// One row of the table.
@@ -77,9 +69,8 @@ impl Outcome {
         }
     }
 
-    /// Then no rounding excuses a different output.
     pub(super) fn is_exact(&self) -> bool {
-        self.device == Device::Cpu && self.dtype.is_none_or(|dtype| dtype == Precision::F32)
+        is_exact(self.device, self.dtype)
     }
 }
 
@@ -98,9 +89,8 @@ pub(super) struct Facts {
     pub(super) fill_s: Option<f64>,
     pub(super) latency_s: Option<Percentiles>,
     pub(super) first_chunk_s: Option<Percentiles>,
-    pub(super) peak_memory_bytes: Option<u64>,
-    pub(super) peak_gpu_memory_bytes: Option<u64>,
-    pub(super) gpu_driver_memory_bytes: Option<u64>,
+    #[serde(flatten)]
+    pub(super) memory: Memory,
     /// The share of the time that the busiest model had no rows.
     pub(super) model_waiting: Option<f64>,
     /// The share of the decode threads' time that they worked.
@@ -108,21 +98,6 @@ pub(super) struct Facts {
     pub(super) limited_by: Option<String>,
     pub(super) agreement: Option<Agreement>,
     pub(super) stages: Vec<Stage>,
-}
-
-#[derive(Debug, Clone, Copy, Serialize)]
-pub(super) struct Percentiles {
-    pub(super) p50: f64,
-    pub(super) p90: f64,
-    pub(super) p99: f64,
-}
-
-#[derive(Debug, Serialize)]
-pub(super) struct Agreement {
-    /// The index of the result that it was checked against.
-    pub(super) against: usize,
-    pub(super) rows: usize,
-    pub(super) equal: usize,
 }
 
 /// All null for a placement that did not run. Failed rows are not samples.

@@ -21,6 +21,8 @@ pub(super) struct Delimited {
     delimiter: char,
     /// Blank if the file has no header.
     names: StringRecord,
+    /// Whether `""` or `,,` is a row, whose text is missing.
+    keeps_empty_rows: bool,
 }
 
 impl Delimited {
@@ -32,8 +34,13 @@ impl Delimited {
         };
         let Layout { delimiter, ref sample, .. } = layout;
         let names: Vec<&str> = layout.names.iter().collect();
-        let holds_paths =
-            |column| sample.iter().any(|cells| cells.get(column).is_some_and(is_audio_path));
+        let holds_paths = |column| {
+            let is_path = |cells: &StringRecord| cells.get(column).is_some_and(is_audio_path);
+            // The first prompt with a voice may be far down.
+            let (mut records, mut cells) = (Records::new(start, delimiter, 1), StringRecord::new());
+            let mut all = std::iter::from_fn(|| records.next(&mut cells).map(|_| is_path(&cells)));
+            sample.iter().any(is_path) || columns.have_voices && all.any(|is_path| is_path)
+        };
         let header = Header::find(&names, holds_paths, columns)?;
 
         let (mut records, mut cells) = (Records::new(start, delimiter, 1), StringRecord::new());
@@ -55,7 +62,8 @@ impl Delimited {
             }
         }
         let table = Table::new(&names, &kinds, &header, decimal_comma)?;
-        Ok((Self { delimiter, names: layout.names }, Head { header, table, data_start, rows }))
+        let syntax = Self { delimiter, names: layout.names, keeps_empty_rows: columns.have_voices };
+        Ok((syntax, Head { header, table, data_start, rows }))
     }
 
     /// The length of the rows that start in the first `lines` lines, if `text` shows where they end.
@@ -87,6 +95,7 @@ impl Delimited {
         let (delimiter, expected) = (self.delimiter, self.names.len());
         let mut records = Records::new(text, delimiter, first_line);
         let (mut cells, is_damaged) = (StringRecord::new(), text.contains(DAMAGE));
+        records.keeps_empty = self.keeps_empty_rows;
         while let Some(line) = records.next(&mut cells) {
             if is_header(&cells, &self.names) {
                 continue;
@@ -189,12 +198,14 @@ struct Records<'a> {
     /// Where in the text the reader started.
     reader_start: usize,
     lines: LineCounter<'a>,
+    keeps_empty: bool,
 }
 
 impl<'a> Records<'a> {
     fn new(text: &'a str, delimiter: char, first_line: u64) -> Self {
         let reader = Self::reader(text, delimiter);
-        Self { text, delimiter, reader, reader_start: 0, lines: LineCounter::new(text, first_line) }
+        let lines = LineCounter::new(text, first_line);
+        Self { text, delimiter, reader, reader_start: 0, lines, keeps_empty: false }
     }
 
     fn reader(text: &'a str, delimiter: char) -> Reader<Chain<&'a [u8], &'a [u8]>> {
@@ -224,7 +235,7 @@ impl<'a> Records<'a> {
     fn next(&mut self, cells: &mut StringRecord) -> Option<u64> {
         loop {
             let start = self.next_or_blank(cells)?;
-            if !fits(cells, 0) {
+            if self.keeps_empty || !fits(cells, 0) {
                 return Some(self.lines.line_at(start));
             }
         }

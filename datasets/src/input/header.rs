@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::folder::has_audio_extension;
 use super::rows::Row;
+use super::written::is_missing;
 use crate::manifest::Columns;
 
 /// Usual names, best first, as [`simplified`] spells them.
@@ -22,6 +23,33 @@ const AUDIO_NAMES: [&str; 13] = [
     "file",
     "audiofilename",
 ];
+const VOICE_NAMES: [&str; 21] = [
+    "refaudio",
+    "refaudiopath",
+    "refwav",
+    "refwavpath",
+    "referenceaudio",
+    "referenceaudiopath",
+    "referencewav",
+    "speakerwav",
+    "speakeraudio",
+    "promptaudio",
+    "promptwav",
+    "audioprompt",
+    "voicefile",
+    "voicepath",
+    "voicewav",
+    "voiceaudio",
+    "voiceprompt",
+    "referencevoice",
+    "refvoice",
+    "voice",
+    "reference",
+];
+/// These are voices only if they hold audio files, and otherwise mean something else.
+const LOOSE_VOICE_NAMES: [&str; 2] = ["ref", "speaker"];
+/// As `--audio-column`, it says that prompts name no voices.
+const NO_COLUMN: &str = "none";
 const TEXT_NAMES: [&str; 6] =
     ["text", "sentence", "transcript", "transcription", "normalizedtext", "caption"];
 const PROMPT_NAMES: [&str; 2] = ["prompt", "prompts"];
@@ -58,8 +86,11 @@ pub(super) fn names_main_column<'a>(
 /// The position of each column that we use.
 #[derive(Clone, Copy)]
 pub(super) struct Header {
-    /// `None` in a list of prompts.
+    /// Among prompts it is the voices, if there are any.
     pub(super) audio: Option<usize>,
+    pub(super) are_prompts: bool,
+    /// The column is named like one of voices, but was not seen to hold files.
+    may_hold_labels: bool,
     text: Option<usize>,
     id: Option<usize>,
     offset: Option<usize>,
@@ -88,6 +119,12 @@ impl Header {
                 .ok_or_else(|| format!("there is no column {name:?}; {}", listed())),
         };
         let usual = |names: &[&str]| names.iter().find_map(|name| position(name));
+        let is_unique = |column: usize| match names[column] {
+            name if name.is_empty() || names.iter().filter(|it| **it == name).count() == 1 => {
+                Ok(())
+            }
+            name => Err(format!("two columns are named {name:?}; rename one")),
+        };
         if columns.are_prompts {
             let text = named(&columns.text)?
                 .or(usual(&PROMPT_NAMES))
@@ -96,7 +133,32 @@ impl Header {
                     format!("no column of prompts found: {}; name one with --text-column", listed())
                 })?;
             let id = named(&columns.id)?.or(usual(&ID_NAMES));
-            return Ok(Self { audio: None, text: Some(text), id, offset: None, duration: None });
+            let is_free = |column: &usize| *column != text && Some(*column) != id;
+            let (audio, may_hold_labels) = match columns.audio.as_deref() {
+                _ if !columns.have_voices => (None, false),
+                Some(NO_COLUMN) if position(NO_COLUMN).is_none() => (None, false),
+                Some(_) => (named(&columns.audio)?, false),
+                None => {
+                    let all = [&VOICE_NAMES[..], &LOOSE_VOICE_NAMES, &AUDIO_NAMES].concat();
+                    let mut all = all.iter().filter_map(|name| position(name)).filter(is_free);
+                    match all.find(|&column| holds_paths(column)) {
+                        None => (usual(&VOICE_NAMES).or(position("audio")).filter(is_free), true),
+                        found => (found, false),
+                    }
+                }
+            };
+            audio.map_or(Ok(()), is_unique)?;
+            let [offset, duration] = ["offset", "duration"]
+                .map(|name| audio.and(position(name)).filter(|_| !may_hold_labels));
+            return Ok(Self {
+                audio,
+                are_prompts: true,
+                may_hold_labels,
+                text: Some(text),
+                id,
+                offset,
+                duration,
+            });
         }
         let usual_audio = || AUDIO_NAMES.iter().filter_map(|name| position(name));
         let audio = named(&columns.audio)?
@@ -105,13 +167,11 @@ impl Header {
             .ok_or_else(|| {
                 format!("no audio column found: {}; name one with --audio-column", listed())
             })?;
-        if !names[audio].is_empty()
-            && names.iter().filter(|name| **name == names[audio]).count() > 1
-        {
-            return Err(format!("two columns are named {:?}; rename one", names[audio]));
-        }
+        is_unique(audio)?;
         Ok(Self {
             audio: Some(audio),
+            are_prompts: false,
+            may_hold_labels: false,
             text: named(&columns.text)?.or(usual(&TEXT_NAMES)),
             id: named(&columns.id)?.or(usual(&ID_NAMES)),
             offset: position("offset"),
@@ -179,15 +239,23 @@ impl Header {
         let span = seconds("offset", self.offset)
             .and_then(|offset| Ok((offset, seconds("duration", duration)?)));
         let (offset, duration) = span.as_ref().copied().unwrap_or_default();
+        let audio =
+            self.audio.and_then(&cell).filter(|it| !self.are_prompts || !is_missing(it.trim()));
+        let label = audio.filter(|it| self.may_hold_labels && !is_audio_path(it));
+        let ignored = |label| {
+            format!(
+                "the voice {label:.60?} was ignored, as it is not the name of an audio file; if it is one, give --audio-column"
+            )
+        };
         Row {
             line: Some(line),
             id: self.id.and_then(&cell),
-            audio: self.audio.and_then(&cell),
+            audio: audio.filter(|_| label.is_none()),
             text: self.text.and_then(&cell),
             offset,
             duration,
             error: span.err(),
-            warnings: Vec::new(),
+            warnings: label.map(ignored).into_iter().collect(),
         }
     }
 }

@@ -99,6 +99,15 @@ impl Json {
         }
     }
 
+    /// How many rows start on the line that `text` leaves unfinished.
+    pub(super) fn rows_on_last_line(&self, text: &str) -> u64 {
+        let line_start = text.rfind('\n').map_or(0, |end| end + 1);
+        match self.shape {
+            Shape::Lines => 0,
+            _ => objects(text).filter(|object| object.start >= line_start).count() as u64,
+        }
+    }
+
     pub(super) fn read(
         &self,
         text: &str,
@@ -134,7 +143,9 @@ impl Json {
             }
         }
         let cell = |column: usize| cells[column].as_deref();
-        rows.push(Row { warnings, ..header.row(line, cell, false) }, cell);
+        let mut row = header.row(line, cell, false);
+        row.warnings.extend(warnings);
+        rows.push(row, cell);
     }
 }
 

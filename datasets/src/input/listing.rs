@@ -45,6 +45,7 @@ pub(super) struct Listing {
     /// At its start.
     text: Text,
     base: String,
+    default_voice: Option<String>,
     syntax: Syntax,
     head: Head,
     pub(super) estimated_rows: u64,
@@ -81,7 +82,9 @@ impl Listing {
             return Err("the manifest has no rows".into());
         }
         let estimated_rows = (head.rows as f64 / reading.fraction_read()).round() as u64;
-        Ok(Self { text, base: storage::parent(location).into(), syntax, head, estimated_rows })
+        let (base, default_voice) =
+            (storage::parent(location).into(), columns.default_voice.clone());
+        Ok(Self { text, base, default_voice, syntax, head, estimated_rows })
     }
 
     pub(super) fn schema(&self) -> SchemaRef {
@@ -114,7 +117,16 @@ impl Listing {
 
     pub(super) fn stretches(self: Arc<Self>, rows: usize) -> Stretches {
         let (text, to_skip) = (self.text.clone(), self.head.data_start);
-        Stretches { listing: self, text, rows, buffer: String::new(), used: 0, to_skip, line: 1 }
+        Stretches {
+            listing: self,
+            text,
+            rows,
+            buffer: String::new(),
+            used: 0,
+            to_skip,
+            line: 1,
+            rows_on_line: 0,
+        }
     }
 }
 
@@ -127,12 +139,15 @@ pub struct Stretch {
     listing: Arc<Listing>,
     pub(super) text: String,
     first_line: u64,
+    /// Those of earlier stretches.
+    rows_on_line: u64,
 }
 
 impl Stretch {
     pub(super) fn rows(&self) -> RecordBatch {
-        let Listing { base, syntax, head, .. } = &*self.listing;
-        let mut rows = RowsBuilder::new(base, &head.table);
+        let Listing { base, default_voice, syntax, head, .. } = &*self.listing;
+        let mut rows = RowsBuilder::new(base, &head.table)
+            .for_prompts(default_voice.as_deref(), (self.first_line, self.rows_on_line));
         match syntax {
             Syntax::Delimited(it) => it.read(&self.text, self.first_line, &head.header, &mut rows),
             Syntax::Json(it) => it.read(&self.text, self.first_line, &head.header, &mut rows),
@@ -151,12 +166,20 @@ pub(super) struct Stretches {
     /// The header's length, until it is passed.
     to_skip: usize,
     line: u64,
+    rows_on_line: u64,
 }
 
 impl Stretches {
     fn advance(&mut self, len: usize) -> String {
         let passed = self.buffer[self.used..][..len].to_string();
-        self.line += count_lines(&passed);
+        let lines = count_lines(&passed);
+        if let Syntax::Json(json) = &self.listing.syntax
+            && self.listing.head.header.are_prompts
+        {
+            let earlier = if lines == 0 { self.rows_on_line } else { 0 };
+            self.rows_on_line = earlier + json.rows_on_last_line(&passed);
+        }
+        self.line += lines;
         self.used += len;
         passed
     }
@@ -175,10 +198,11 @@ impl Stretches {
             };
             match cut {
                 Some(len) => {
-                    let (first_line, text) = (self.line, self.advance(len));
+                    let (first_line, rows_on_line, text) =
+                        (self.line, self.rows_on_line, self.advance(len));
                     if std::mem::take(&mut self.to_skip) == 0 {
                         let listing = Arc::clone(&self.listing);
-                        return Ok(Some(Stretch { listing, text, first_line }));
+                        return Ok(Some(Stretch { listing, text, first_line, rows_on_line }));
                     }
                 }
                 None if is_all => return Err("the file changed while it was being read".into()),

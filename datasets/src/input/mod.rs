@@ -97,7 +97,8 @@ impl Input {
                         format!("only a manifest has columns, so there is no column {name:?}");
                     return Err(fault(cause));
                 }
-                let stored = if file.is_none() { Stored::open(storage, &location)? } else { None };
+                let stored =
+                    if file.is_none() { Stored::open(storage, &location, columns)? } else { None };
                 match stored {
                     Some(stored) if !stored.has_audio && !columns.are_prompts => {
                         return Err(fault(

@@ -32,6 +32,9 @@ pub(super) struct RowsBuilder<'a> {
     /// What relative paths are relative to.
     base: &'a str,
     has_audio: bool,
+    default_voice: Option<&'a str>,
+    /// The line of the last prompt, and how many have been on it.
+    last_line: (u64, u64),
     ids: LargeStringBuilder,
     paths: LargeStringBuilder,
     texts: LargeStringBuilder,
@@ -50,6 +53,8 @@ impl<'a> RowsBuilder<'a> {
         Self {
             base,
             has_audio: table.has_audio,
+            default_voice: None,
+            last_line: (0, 0),
             ids,
             paths,
             texts,
@@ -62,30 +67,52 @@ impl<'a> RowsBuilder<'a> {
         }
     }
 
+    /// `earlier` is the first line, and how many rows of the pieces before are on it.
+    pub(super) fn for_prompts(self, default_voice: Option<&'a str>, earlier: (u64, u64)) -> Self {
+        Self { default_voice, last_line: earlier, ..self }
+    }
+
+    fn locate(&self, written: &str) -> Result<String, String> {
+        match written {
+            url if is_s3(url.trim()) => Ok(url.trim().into()),
+            url if is_url(url) => Err(format!("{url}: of URLs, only s3:// is supported")),
+            key if is_s3(self.base) && !key.starts_with('/') => Ok(join_key(self.base, key)),
+            _ => Ok(join_path(self.base, written)),
+        }
+    }
+
+    /// A prompt with no id has its line's number. A JSON array may have many on one line.
+    fn prompt_id(&mut self, row: &Row<'_>) -> String {
+        let (line, (last, count)) = (row.line.unwrap_or_default(), self.last_line);
+        self.last_line = (line, if line == last { count + 1 } else { 1 });
+        match (row.id.filter(|id| !id.trim().is_empty()), self.last_line.1) {
+            (Some(id), _) => id.into(),
+            (None, 1) => line.to_string(),
+            (None, place) => format!("{line}.{place}"),
+        }
+    }
+
     /// `cell` gives the row's value in each of the input's columns.
     pub(super) fn push<'c>(&mut self, mut row: Row<'_>, cell: impl Fn(usize) -> Option<&'c str>) {
+        let is_blank = row.text.is_none_or(|text| text.trim().is_empty());
         let path = match row.audio.filter(|audio| !audio.trim().is_empty()) {
-            None => Err("the audio path is empty or missing".to_string()),
-            Some(url) if is_s3(url.trim()) => Ok(url.trim().into()),
-            Some(url) if is_url(url) => Err(format!("{url}: of URLs, only s3:// is supported")),
-            Some(key) if is_s3(self.base) && !key.starts_with('/') => Ok(join_key(self.base, key)),
-            Some(written) => Ok(join_path(self.base, written)),
+            _ if is_blank && !self.has_audio => Err("the text is empty or missing".into()),
+            Some(written) => self.locate(written).map(Some),
+            None if self.has_audio => Err("the audio path is empty or missing".into()),
+            None => {
+                (row.offset, row.duration) = (None, None);
+                Ok(self.default_voice.map(String::from))
+            }
         };
         self.written.push(cell, &mut row.warnings);
-        let line = row.line.filter(|_| !self.has_audio).map(|line| line.to_string());
-        self.ids.append_value(row.id.or(row.audio).or(line.as_deref()).unwrap_or_default());
-        self.paths.append_option(path.as_ref().ok());
+        let prompt_id = (!self.has_audio).then(|| self.prompt_id(&row));
+        self.ids.append_value(prompt_id.as_deref().or(row.id).or(row.audio).unwrap_or_default());
+        self.paths.append_option(path.as_ref().ok().and_then(Option::as_ref));
         self.texts.append_option(row.text);
         self.lines.append_option(row.line);
         self.offsets.append_option(row.offset);
         self.durations.append_option(row.duration);
-        let is_blank = row.text.is_none_or(|text| text.trim().is_empty());
-        let lack = if self.has_audio {
-            path.err()
-        } else {
-            is_blank.then(|| "the text is empty or missing".into())
-        };
-        self.errors.append_option(row.error.or(lack));
+        self.errors.append_option(row.error.or(path.err()));
         self.warnings.append_option((!row.warnings.is_empty()).then(|| row.warnings.join("; ")));
     }
 

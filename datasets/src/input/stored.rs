@@ -12,13 +12,14 @@ use arrow::error::ArrowError;
 
 use super::column::{STORED, STORED_FIELDS, WARNING, WRITTEN};
 use super::rows::batch;
-use crate::column;
 use crate::error::{Error, Result};
 use crate::output::{Folder, Shard, Tally, table};
 use crate::storage::Storage;
+use crate::{Columns, column};
 
 pub(super) struct Stored {
     folder: Folder,
+    columns: Columns,
     shard_count: u64,
     schema: SchemaRef,
     /// `None` if the job wrote audio files.
@@ -31,7 +32,11 @@ pub(super) struct Stored {
 
 impl Stored {
     /// `None` if `location` is not a job's folder.
-    pub(super) fn open(storage: &Storage, location: &str) -> Result<Option<Self>> {
+    pub(super) fn open(
+        storage: &Storage,
+        location: &str,
+        columns: &Columns,
+    ) -> Result<Option<Self>> {
         let Some((folder, mut job)) = Folder::existing(storage, location)? else { return Ok(None) };
         let fault = |cause| Error::new(location, cause);
         let Some(totals) = folder.summary::<Tally>()? else {
@@ -41,13 +46,20 @@ impl Stored {
             return Err(fault("WebDataset shards can't be an input"));
         }
         let first = folder.required_shard(0)?;
+        if first.embeds_media() && !columns.are_prompts {
+            return Err(fault(
+                "its audio is inside its rows (--embed-media), where a job can't read it",
+            ));
+        }
         Ok(Some(Self {
-            schema: rows(&folder, &first)?.schema(),
+            schema: rows(&folder, &first, columns)?.schema(),
             shard_count: totals.shards,
-            features: first.has_features().then(|| job.settings["features"].take()),
+            features: (first.has_features() && !columns.have_voices)
+                .then(|| job.settings["features"].take()),
             has_audio: first.rows()?.column_by_name(table::NUM_FRAMES).is_some(),
             rows: totals.rows,
             digest: super::digest([job.id, totals.errors.to_string()]),
+            columns: columns.clone(),
             folder,
         }))
     }
@@ -57,15 +69,16 @@ impl Stored {
     }
 
     pub(super) fn shards(self: Arc<Self>) -> impl Iterator<Item = Result<RecordBatch>> {
-        (0..self.shard_count)
-            .map(move |index| rows(&self.folder, &self.folder.required_shard(index)?))
+        (0..self.shard_count).map(move |index| {
+            rows(&self.folder, &self.folder.required_shard(index)?, &self.columns)
+        })
     }
 }
 
-fn rows(folder: &Folder, shard: &Shard) -> Result<RecordBatch> {
+fn rows(folder: &Folder, shard: &Shard, columns: &Columns) -> Result<RecordBatch> {
     let table = shard.rows()?;
     let starts = shard.feature_ranges(&table)?.into_iter().map(|range| range.start);
-    convert(folder, shard, &table, starts.collect())
+    convert(folder, shard, &table, starts.collect(), columns)
         .map_err(|error| Error::new(shard.location(), error))
 }
 
@@ -74,6 +87,7 @@ fn convert(
     shard: &Shard,
     table: &RecordBatch,
     starts: UInt64Array,
+    columns: &Columns,
 ) -> std::result::Result<RecordBatch, ArrowError> {
     let len = table.num_rows();
     let text = |name| cast(&table[name], &DataType::LargeUtf8);
@@ -83,7 +97,11 @@ fn convert(
     let files = table.column_by_name(table::OUTPUT_PATH).map(|files| files.as_string::<i32>());
     let path =
         |row| files.map_or(shard.location().into(), |files| folder.location(files.value(row)));
-    let paths = (0..len).map(|row| errors.is_null(row).then(|| path(row)));
+    let paths = (0..len).map(|row| match columns.have_voices {
+        _ if errors.is_valid(row) => None,
+        true => columns.default_voice.clone(),
+        false => Some(path(row)),
+    });
     let stored: [ArrayRef; 5] = [
         Arc::new(UInt64Array::from_value(shard.size(), len)),
         Arc::new(starts),
@@ -92,9 +110,12 @@ fn convert(
         count(table::NUM_SAMPLES)?,
     ];
     let fields = table.schema_ref().fields().iter().enumerate();
-    let own = fields.filter(|(_, field)| !table::NAMES.contains(&field.name().as_str()));
+    let own = fields.filter(|(_, field)| {
+        !table::NAMES.contains(&field.name().as_str())
+            && !matches!(field.data_type(), DataType::Struct(_))
+    });
     let own: Vec<usize> = own.map(|(index, _)| index).collect();
-    let stored = shard.has_features().then(|| -> (_, ArrayRef) {
+    let stored = (shard.has_features() && !columns.have_voices).then(|| -> (_, ArrayRef) {
         (STORED, Arc::new(StructArray::from(batch(STORED_FIELDS.into_iter().zip(stored)))))
     });
     Ok(batch(

@@ -48,7 +48,7 @@ impl Kind {
 }
 
 /// In a column of numbers. In one of text, these stay as they are.
-fn is_missing(value: &str) -> bool {
+pub(super) fn is_missing(value: &str) -> bool {
     ["", "NA", "N/A", "#N/A", "NaN", "null", "None"]
         .iter()
         .any(|word| value.eq_ignore_ascii_case(word))
@@ -155,7 +155,7 @@ impl Table {
             };
             columns.push(Column { position, name, kind });
         }
-        Ok(Self { columns, decimal_comma, has_audio: header.audio.is_some() })
+        Ok(Self { columns, decimal_comma, has_audio: !header.are_prompts })
     }
 
     pub(super) fn name(&self, position: usize) -> Option<&str> {

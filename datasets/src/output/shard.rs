@@ -10,11 +10,14 @@ use arrow::datatypes::{Int64Type, SchemaRef};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use parquet::arrow::ProjectionMask;
-use parquet::arrow::arrow_reader::{ArrowReaderMetadata, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::arrow_reader::{
+    ArrowReaderMetadata, ParquetRecordBatchReader, ParquetRecordBatchReaderBuilder,
+};
 use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::metadata::{PageIndexPolicy, ParquetMetaDataReader};
 use parquet::file::reader::{ChunkReader, Length};
 
+use super::media::Media;
 use super::receipt::Receipt;
 use super::table::{NUM_FRAMES, RECEIPT_KEY, WRITER_NAME, features_column, io_error};
 use crate::error::{Error, Result};
@@ -22,6 +25,7 @@ use crate::storage::{Reader, Storage, if_present};
 
 /// A row group's small columns lie together, and one request fetches them all.
 const READ_AHEAD_BYTES: u64 = 64 << 10;
+const BATCH_ROWS: usize = 1024;
 
 pub struct Shard {
     location: String,
@@ -72,15 +76,45 @@ impl Shard {
         features_column(self.schema()).is_some()
     }
 
-    /// Every column but `features`.
+    pub fn embeds_media(&self) -> bool {
+        Media::find(self.schema()).is_some()
+    }
+
+    /// The leaf that holds the features, or the embedded files. Each column before it has one leaf.
+    fn payload_leaf(&self) -> Option<usize> {
+        let features = features_column(self.schema()).map(|(index, _)| index);
+        features.or(Media::find(self.schema()).map(|(_, index)| index))
+    }
+
+    fn reader(
+        &self,
+        leaves: impl IntoIterator<Item = usize>,
+        batch_size: usize,
+    ) -> ParquetResult<ParquetRecordBatchReader> {
+        let mask = ProjectionMask::leaves(self.metadata.parquet_schema(), leaves);
+        let (file, metadata) = (self.file.clone(), self.metadata.clone());
+        let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata);
+        builder.with_projection(mask).with_batch_size(batch_size).build()
+    }
+
+    /// The embedded file of each of [`Shard::rows`], read as it is asked for.
+    pub fn embedded_files(&self) -> Result<impl Iterator<Item = Result<Option<Bytes>>> + use<>> {
+        let (location, reader) = (self.location.clone(), self.reader(self.payload_leaf(), 1));
+        Ok(reader.map_err(io_error).map_err(Error::at(&self.location))?.map(move |row| {
+            let row = row.map_err(|error| Error::new(&location, error))?;
+            let file =
+                row.column(0).as_struct().column(0).as_binary::<i32>().iter().flatten().next();
+            Ok(file.map(Bytes::copy_from_slice))
+        }))
+    }
+
+    /// Everything but the features, or the bytes of embedded files.
     pub fn rows(&self) -> Result<RecordBatch> {
         let read = || -> ParquetResult<RecordBatch> {
-            let features = features_column(self.schema()).map(|(index, _)| index);
-            let others = (0..self.schema().fields().len()).filter(|&index| Some(index) != features);
-            let mask = ProjectionMask::roots(self.metadata.parquet_schema(), others);
-            let (file, metadata) = (self.file.clone(), self.metadata.clone());
-            let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata);
-            let reader = builder.with_projection(mask).build()?;
+            let (leaves, payload) =
+                (self.metadata.parquet_schema().num_columns(), self.payload_leaf());
+            let reader =
+                self.reader((0..leaves).filter(|&leaf| Some(leaf) != payload), BATCH_ROWS)?;
             let schema = reader.schema();
             Ok(concat_batches(&schema, &reader.collect::<std::result::Result<Vec<_>, _>>()?)?)
         };

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Field, SchemaRef};
 use bytes::Bytes;
 use parquet::arrow::ArrowWriter;
@@ -13,8 +13,10 @@ use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
+use parquet::schema::types::ColumnPath;
 
 use super::claim::Claim;
+use super::media::{self, Media};
 use super::pages::Pages;
 use super::receipt::Receipt;
 use crate::error::{Error, Result};
@@ -78,29 +80,61 @@ pub(super) fn io_error(error: ParquetError) -> io::Error {
 pub struct Encoder<W: Write + Send> {
     file: SerializedFileWriter<W>,
     factory: ArrowRowGroupWriterFactory,
+    schema: SchemaRef,
     features: Option<(usize, usize)>,
+    /// The place of the column of embedded files.
+    media: Option<usize>,
     /// Those of the open row group, less the one for features.
     columns: Vec<ArrowColumnWriter>,
     pages: Pages,
 }
 
 impl<W: Write + Send> Encoder<W> {
-    /// Every column but `features` must be flat.
+    /// Every column but `features` must be flat, or with no features, a [`Media`] column.
     pub fn new(out: W, schema: &SchemaRef) -> ParquetResult<Self> {
-        let properties = WriterProperties::builder()
+        let (media, schema) = (Media::find(schema), Arc::new(media::stored_schema(schema)));
+        // Some readers look for these in the footer, and not in the Arrow schema.
+        let notes =
+            schema.metadata().iter().map(|(key, value)| KeyValue::new(key.clone(), value.clone()));
+        let mut properties = WriterProperties::builder()
+            .set_key_value_metadata(Some(notes.collect()))
             .set_created_by(format!("{WRITER_NAME} version {}", env!("CARGO_PKG_VERSION")))
             .set_compression(Compression::SNAPPY)
             .set_dictionary_enabled(false)
             .set_statistics_enabled(EnabledStatistics::Chunk);
-        let writer = ArrowWriter::try_new(out, Arc::clone(schema), Some(properties.build()))?;
+        if let Some((media, _)) = media {
+            let files = ColumnPath::new(vec![media.column().into(), media::BYTES.into()]);
+            properties = properties
+                .set_column_compression(files.clone(), Compression::UNCOMPRESSED)
+                .set_column_statistics_enabled(files, EnabledStatistics::None);
+        }
+        let writer = ArrowWriter::try_new(out, Arc::clone(&schema), Some(properties.build()))?;
         let (file, factory) = writer.into_serialized_writer()?;
-        let features = features_column(schema);
-        Ok(Self { file, factory, features, columns: Vec::new(), pages: Pages::default() })
+        let (features, media) = (features_column(&schema), media.map(|(_, index)| index));
+        Ok(Self {
+            file,
+            factory,
+            schema,
+            features,
+            media,
+            columns: Vec::new(),
+            pages: Pages::default(),
+        })
     }
 
-    /// `rows` has every column but `features`, whose little-endian floats come apart.
-    pub fn write(&mut self, rows: &RecordBatch, features: Vec<Option<Bytes>>) -> ParquetResult<()> {
-        if rows.num_rows() == 0 {
+    /// Each row's little-endian floats, or its embedded file, come apart from `rows`.
+    pub fn write(&mut self, rows: &RecordBatch, payloads: Vec<Option<Bytes>>) -> ParquetResult<()> {
+        let Some(index) = self.media else { return self.append(rows.columns(), payloads) };
+        // One at a time, so that a row group ends as soon as it is full.
+        payloads.into_iter().enumerate().try_for_each(|(row, file)| {
+            let (_, mut columns, _) = rows.slice(row, 1).into_parts();
+            columns[index] = media::with_bytes(&columns[index], file.as_deref())?;
+            self.append(&columns, Vec::new())
+        })
+    }
+
+    fn append(&mut self, arrays: &[ArrayRef], features: Vec<Option<Bytes>>) -> ParquetResult<()> {
+        if arrays.iter().all(|array| array.is_empty()) {
             return Ok(());
         }
         if self.columns.is_empty() {
@@ -108,9 +142,13 @@ impl<W: Write + Send> Encoder<W> {
                 self.factory.create_column_writers(self.file.flushed_row_groups().len())?;
             self.features.map(|(index, _)| self.columns.remove(index));
         }
-        let columns = rows.schema_ref().fields().iter().zip(rows.columns());
-        for ((field, array), writer) in columns.zip(&mut self.columns) {
-            compute_leaves(field, array)?.iter().try_for_each(|leaf| writer.write(leaf))?;
+        let is_apart = |index| self.features.is_some_and(|(place, _)| place == index);
+        let fields = self.schema.fields().iter().enumerate().filter(|(index, _)| !is_apart(*index));
+        let mut writers = self.columns.iter_mut();
+        for ((_, field), array) in fields.zip(arrays) {
+            for (leaf, writer) in compute_leaves(field, array)?.iter().zip(&mut writers) {
+                writer.write(leaf)?;
+            }
         }
         if let Some((_, dim)) = self.features {
             features.into_iter().for_each(|floats| self.pages.push(floats, dim));
@@ -160,8 +198,8 @@ impl TableWriter {
     }
 
     /// See [`Encoder::write`].
-    pub fn write(&mut self, rows: &RecordBatch, features: Vec<Option<Bytes>>) -> Result<()> {
-        self.encoder.write(rows, features).map_err(io_error).map_err(Error::at(&self.location))
+    pub fn write(&mut self, rows: &RecordBatch, payloads: Vec<Option<Bytes>>) -> Result<()> {
+        self.encoder.write(rows, payloads).map_err(io_error).map_err(Error::at(&self.location))
     }
 
     pub fn commit(self, receipt: &Receipt, has_media: bool) -> Result<()> {

@@ -15,11 +15,15 @@ use super::settings::Settings;
 use crate::error::engine;
 use crate::nodes::write::Write;
 
+type Files = Box<dyn Iterator<Item = std::result::Result<Option<Bytes>, pipeline_datasets::Error>>>;
+
 pub(super) struct Earlier {
     pub(super) shard: Shard,
     table: RecordBatch,
     feature_ranges: Vec<Range<u64>>,
     tar: Option<TarReader>,
+    /// The embedded files from `next_row` on.
+    files: Option<Files>,
     next_row: usize,
     /// The positions of the failed rows from `next_row` on.
     failed: VecDeque<u32>,
@@ -34,7 +38,10 @@ impl Earlier {
         let table = shard.rows().map_err(engine)?;
         let has_tar = order.settings.has_tars() && shard.receipt.tally.bytes > 0;
         let tar = has_tar.then(|| TarReader::open(folder, order.blank.shard));
+        let files =
+            shard.embeds_media().then(|| shard.embedded_files()).transpose().map_err(engine)?;
         Ok(Self {
+            files: files.map(|files| Box::new(files) as Files),
             feature_ranges: shard.feature_ranges(&table).map_err(engine)?,
             tar: tar.transpose().map_err(engine)?,
             next_row: 0,
@@ -60,8 +67,9 @@ impl Earlier {
             let row = self.next_row;
             self.next_row += 1;
             let table = self.table.slice(row, 1);
+            let file = self.files.as_mut().and_then(Iterator::next).transpose().map_err(engine)?;
             if table[ERROR].is_null(0) {
-                let payloads = vec![self.payload(row, &order.settings)?];
+                let payloads = vec![file.map_or_else(|| self.payload(row, &order.settings), Ok)?];
                 return Ok(Some(Rows { table, positions: vec![0], payloads }));
             }
             let Some(position) = self.failed.pop_front() else {

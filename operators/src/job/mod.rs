@@ -38,6 +38,7 @@ use crate::fleet::{Fleet, Notices, Workers};
 use crate::inference::check_input_exists;
 use crate::nodes::infer::{Chain, check_options};
 use crate::runtime::threads::blocking;
+use crate::voice::Voice;
 
 #[derive(Clone)]
 enum Source {
@@ -66,18 +67,25 @@ pub struct Job {
     pub columns: Columns,
     /// `None` is the input's own if a job wrote it, a waveform for audio files, and otherwise Kaldi's.
     pub features: Option<Features>,
+    /// The rate in `features` is only a default, so audio that a model makes keeps its own.
+    #[doc(hidden)]
+    pub keeps_model_rate: bool,
     /// Models that each row passes through in turn. With any, Parquet has features only if asked.
     pub models: Vec<ModelSpec>,
     /// What models hear of a file with several channels.
     pub model_channel: Channel,
     /// With a row's id, it gives the seed that models use for that row.
     pub seed: u64,
+    /// For models that take a voice, that of the rows which name none.
+    pub voice: Option<PathBuf>,
     /// A SQL condition on the output's columns.
     pub filter: Option<String>,
     /// What is written.
     pub format: Format,
     /// Writes audio files instead of features. The formats that always do default to WAV.
     pub audio_format: Option<AudioFormat>,
+    /// Puts the audio files in the Parquet rows, as Hugging Face datasets reads them.
+    pub embed_media: bool,
     /// Input rows in a shard. `None` chooses by the input's size.
     pub shard_rows: Option<usize>,
     /// Rows decoded together. It has no effect on the result.
@@ -119,12 +127,15 @@ impl Job {
             output,
             columns: Columns::default(),
             features: None,
+            keeps_model_rate: false,
             models: Vec::new(),
             model_channel: Channel::Mean,
             seed: 0,
+            voice: None,
             filter: None,
             format: Format::Parquet,
             audio_format: None,
+            embed_media: false,
             shard_rows: None,
             batch_size: 32,
             max_errors: None,
@@ -148,6 +159,8 @@ impl Job {
         let (workers, writes_to_bucket) =
             (self.workers.clone(), self.output.to_str().is_some_and(is_s3));
         let start_fleet = || Fleet::start(&workers, writes_to_bucket, Arc::clone(&notices));
+        let voice = self.voice.clone();
+        let voice = blocking(move || voice.as_deref().map(Voice::open).transpose()).await?;
         // Only the models can say what the input must hold, and what the output will.
         let (mut fleet, mut chain) = (None, Chain::default());
         if !self.models.is_empty() {
@@ -159,7 +172,7 @@ impl Job {
             check_options(chain.models())?;
             chain.warnings().for_each(&*notices);
         }
-        let prepared = Arc::new(blocking(move || Prepared::open(self, chain)).await?);
+        let prepared = Arc::new(blocking(move || Prepared::open(self, chain, voice)).await?);
         let checked = Arc::clone(&prepared);
         if let Some(summary) = blocking(move || checked.finished()).await? {
             return Ok(summary);

@@ -10,10 +10,11 @@ use bytes::Bytes;
 use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result;
 use pipeline_audio::AudioFormat;
+use pipeline_datasets::input::unique_name;
 use pipeline_datasets::output::table::{
     ERROR, FEATURES, ID, OUTPUT_KEY, OUTPUT_PATH, SAMPLE_RATE, WARNING,
 };
-use pipeline_datasets::output::{media_path, sample_key, tar_name};
+use pipeline_datasets::output::{Media, media_path, sample_key, tar_name};
 use rayon::ThreadPool;
 use rayon::prelude::*;
 
@@ -32,7 +33,7 @@ impl AsRef<[u8]> for Floats {
 
 /// Rows on their way into a shard.
 pub(super) struct Rows {
-    /// Every column but `features`.
+    /// Every column but `features`, and of embedded files only the names.
     pub(super) table: RecordBatch,
     pub(super) positions: Vec<u32>,
     /// Little-endian floats, or an audio file. `None` in a row that failed.
@@ -109,24 +110,40 @@ impl Rows {
         Ok(())
     }
 
-    /// Adds the columns that say where each payload goes, if that is outside the table.
+    /// Adds the columns that name each payload, if it is a file.
     pub(super) fn address(&mut self, settings: &Settings, shard: u64) -> Result<()> {
-        let column = |name: &str, value: &dyn Fn(String) -> String| -> (String, ArrayRef) {
+        let names = |value: &dyn Fn(String) -> String| {
             let key = |row| sample_key(shard, self.positions[row], self.texts(ID).value(row));
             let values =
                 (0..self.len()).map(|row| self.payloads[row].is_some().then(|| value(key(row))));
-            (name.into(), Arc::new(StringArray::from_iter(values)))
+            StringArray::from_iter(values)
         };
+        let column = |name: &str, value: &dyn Fn(String) -> String| -> (String, ArrayRef) {
+            (name.into(), Arc::new(names(value)))
+        };
+        let (mut columns, place) = (named(&self.table), self.table.schema_ref().index_of(ERROR)?);
         let added = match settings.audio_format {
             _ if settings.has_tars() => {
                 vec![column(OUTPUT_PATH, &|_| tar_name(shard)), column(OUTPUT_KEY, &|key| key)]
+            }
+            Some(format) if settings.embed_media => {
+                let (ours, fields) = (Media::Audio.column(), self.table.schema_ref().fields());
+                let taken: Vec<&str> = fields.iter().map(|field| field.name().as_str()).collect();
+                for (name, _) in
+                    columns.iter_mut().filter(|(name, _)| name.eq_ignore_ascii_case(ours))
+                {
+                    *name = unique_name(name, &taken, |name| format!("input_{name}"));
+                }
+                vec![(
+                    ours.into(),
+                    Media::names(names(&|key| format!("{key}.{}", format.extension()))),
+                )]
             }
             Some(format) => {
                 vec![column(OUTPUT_PATH, &|key| media_path(shard, &key, format.extension()))]
             }
             None => return Ok(()),
         };
-        let (mut columns, place) = (named(&self.table), self.table.schema_ref().index_of(ERROR)?);
         columns.splice(place..place, added);
         self.table = batch(columns)?;
         Ok(())

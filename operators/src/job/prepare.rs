@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use arrow::array::AsArray;
 use datafusion::error::Result as PlanResult;
+use pipeline_audio::FeatureKind;
 use pipeline_datasets::column;
 use pipeline_datasets::input::{Identity, Input};
 use pipeline_datasets::output::{Export, Folder, JobFile, Lock, Receipt};
@@ -21,6 +22,7 @@ use super::{Job, Source, stages};
 use crate::error::{Error, Result};
 use crate::nodes::infer::Chain;
 use crate::runtime::threads::map_on_threads;
+use crate::voice::Voice;
 
 const FOOTERS_AT_ONCE: usize = 16;
 const FIRST_ROWS: usize = 64;
@@ -51,19 +53,32 @@ pub(super) struct Started {
 }
 
 impl Prepared {
-    pub(super) fn open(mut job: Job, chain: Chain) -> Result<Self> {
+    pub(super) fn open(mut job: Job, chain: Chain, voice: Option<Voice>) -> Result<Self> {
         if job.batch_size == 0 || job.shard_rows == Some(0) {
             return Err(Error::Settings("a batch and a shard must have at least 1 row".into()));
         }
         let storage = Storage::default();
         let output = locate(&job.output)
             .map_err(|cause| Error::Settings(format!("{}: {cause}", job.output.display())))?;
-        job.columns.are_prompts = !job.models.is_empty() && chain.file_features().is_none();
+        job.columns = chain.columns(&job.columns, voice.as_ref())?;
         let input = match &job.input {
             Source::Path(path) => Input::open(&storage, path, &job.columns)?,
             Source::Rows(rows) => Input::from_manifest(rows)?,
         };
-        let settings = Arc::new(Settings::of(&job, &chain, input.stored_features())?);
+        if let Some(features) = &mut job.features
+            && job.keeps_model_rate
+            && chain.makes_audio()
+            && features.kind == FeatureKind::Waveform
+        {
+            // A job that is under way at the default rate goes on at it.
+            let earlier =
+                Folder::existing(&storage, &output).ok().flatten().filter(|_| !job.overwrite);
+            let rate = earlier.and_then(|(_, file)| {
+                Settings::deserialize(file.settings).ok()?.features.sample_rate
+            });
+            features.sample_rate = rate.filter(|_| rate == features.sample_rate);
+        }
+        let settings = Arc::new(Settings::of(&job, &chain, voice, input.stored_features())?);
         let plan_filter = || -> PlanResult<Filter> {
             let decoded = stages::schema(input.schema(), &chain, &settings)?;
             Filter::plan(settings.filter.as_deref(), decoded)

@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 use super::Job;
 use crate::error::{Error, Result};
 use crate::nodes::infer::{Chain, Infer};
+use crate::voice::Voice;
 
 /// The flags that a refusal may name, as far as `--model`.
-const UP_TO_MODEL: usize = 12;
+const UP_TO_MODEL: usize = 13;
 
 /// What a job writes. Every format has a Parquet row for each input row, failed ones included.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,6 +46,8 @@ pub(crate) struct Settings {
     pub(super) features: Features,
     pub(super) format: Format,
     pub(super) audio_format: Option<AudioFormat>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) embed_media: bool,
     #[serde(rename = "where")]
     pub(super) filter: Option<String>,
     audio_column: Option<String>,
@@ -52,6 +55,8 @@ pub(crate) struct Settings {
     id_column: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     models: Vec<ModelSettings>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    voice: Option<Voice>,
     /// Neither features nor audio are written, so `features` means nothing.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_table_only: bool,
@@ -107,13 +112,18 @@ impl Settings {
     pub(super) fn of(
         job: &Job,
         chain: &Chain,
+        voice: Option<Voice>,
         mut stored: Option<&serde_json::Value>,
     ) -> Result<Self> {
         if let Some(heard) = chain.file_features() {
             stored_features(stored, Some(heard.clone()))?;
         }
         let is_waveform = job.features.as_ref().is_none_or(|it| it.kind == FeatureKind::Waveform);
-        let writes_audio = job.format.export().is_some() || chain.makes_audio() && is_waveform;
+        if job.embed_media && job.format != Format::Parquet {
+            return Err(Error::Settings("--embed-media is for --format parquet".into()));
+        }
+        let writes_audio =
+            job.format.export().is_some() || job.embed_media || chain.makes_audio() && is_waveform;
         let audio_format = job.audio_format.or(writes_audio.then_some(AudioFormat::Wav));
         let is_table_only = !job.models.is_empty()
             && job.features.is_none()
@@ -135,6 +145,7 @@ impl Settings {
             features,
             format: job.format,
             audio_format,
+            embed_media: job.embed_media,
             filter: job.filter.as_deref().map(|filter| filter.trim().into()),
             audio_column: job.columns.audio.clone(),
             text_column: job.columns.text.clone(),
@@ -143,6 +154,7 @@ impl Settings {
                 .models()
                 .map(|infer| ModelSettings::of(infer, job.model_channel))
                 .collect(),
+            voice,
             is_table_only,
         })
     }
@@ -153,7 +165,7 @@ impl Settings {
 
     /// Whether audio files lie loose in the folder.
     pub(super) fn has_media(&self) -> bool {
-        self.audio_format.is_some() && !self.has_tars()
+        self.audio_format.is_some() && !self.has_tars() && !self.embed_media
     }
 
     /// Each flag that differs from `earlier`, with both values. Empty only if they are equal.
@@ -174,7 +186,7 @@ impl Settings {
         changes
     }
 
-    fn flags(&self) -> [(&'static str, String); 18] {
+    fn flags(&self) -> [(&'static str, String); 20] {
         fn shown(value: impl Serialize) -> String {
             let value = serde_json::json!(value);
             if value.is_null() { "not given".into() } else { value.to_string() }
@@ -202,6 +214,7 @@ impl Settings {
             ("--max-length", shown(features.max_length)),
             ("--format", shown(self.format)),
             ("--audio-format", shown(self.audio_format)),
+            ("--embed-media", shown(self.embed_media)),
             ("--where", shown(&self.filter)),
             ("--audio-column", shown(&self.audio_column)),
             ("--text-column", shown(&self.text_column)),
@@ -212,6 +225,12 @@ impl Settings {
             ("--dtype", models(|it| shown(it.dtype))),
             ("the models' --channel", models(|it| shown(it.channel))),
             ("--seed", models(|it| shown(it.seed))),
+            (
+                "--voice",
+                self.voice
+                    .as_ref()
+                    .map_or(shown(()), |it| format!("{} (digest {:.8})", it.location, it.digest)),
+            ),
             ("the models' list of outputs", models(|it| shown(&it.outputs))),
         ]
     }

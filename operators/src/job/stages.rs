@@ -5,6 +5,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::error::Result;
+use pipeline_audio::Channel;
 
 use super::settings::Settings;
 use crate::nodes::decode::Decode;
@@ -23,7 +24,12 @@ pub(super) fn plan(
     if settings.is_table_only {
         return Ok(inferred);
     }
-    Node::<Decode>::plan(Decode::for_table(&settings.features, prefetch_bytes), Some(inferred))
+    let mut decode = Decode::for_table(&settings.features, prefetch_bytes);
+    if chain.makes_audio() {
+        // That is mono, and `--channel` was for what the models heard.
+        decode.layout.features.channel = Channel::Mean;
+    }
+    Node::<Decode>::plan(decode, Some(inferred))
 }
 
 /// Of the rows that reach the writer.

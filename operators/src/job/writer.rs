@@ -53,7 +53,7 @@ impl<'a> ShardWriter<'a> {
         let mut fields = no_rows.table.schema_ref().fields().to_vec();
         if settings.has_media() {
             claim.make_media_folder(shard).map_err(engine)?;
-        } else if !settings.has_tars() && !settings.is_table_only {
+        } else if !settings.has_tars() && !settings.is_table_only && !settings.embed_media {
             let place = no_rows.table.schema_ref().index_of(ERROR)?;
             fields.insert(place, Arc::new(features_field(settings.features.dim())));
         }

@@ -18,7 +18,7 @@ use tokio::sync::watch;
 
 use super::host;
 use super::process::{self, Process};
-use super::queue::{Limits, Waiting, take_batch};
+use super::queue::{Burst, Limits, Waiting, take_batch};
 use super::replica::{ModelUsage, Replica};
 use super::served::{Fault, State};
 
@@ -31,9 +31,12 @@ const FAILED_LOADS_TO_GIVE_UP: u32 = 3;
 /// What is halved if memory runs out before a model has said what its batch is.
 const ASSUMED_BATCH: usize = 128;
 const ROUNDING: f64 = 1e-6;
+/// The rest of a burst may itself be waiting, for the memory that the first rows hold.
+const BURST_PATIENCE: Duration = Duration::from_secs(10);
 
 pub(super) enum Event {
     Submit(Vec<Waiting>),
+    Expect(Option<Burst>),
     /// Some rows' sinks have closed.
     Abandoned,
     /// While held, replicas get every row and start on none.
@@ -60,6 +63,7 @@ pub(super) struct Dispatcher {
     retries: VecDeque<Vec<Waiting>>,
     suspects: VecDeque<Waiting>,
     is_held: bool,
+    burst: Option<Burst>,
     /// `None` once a row is done.
     early_deaths: Option<u32>,
     failed_loads: u32,
@@ -104,6 +108,7 @@ impl Dispatcher {
             retries,
             suspects,
             is_held: false,
+            burst: None,
             early_deaths: Some(0),
             failed_loads: 0,
         }
@@ -124,10 +129,8 @@ impl Dispatcher {
         self.start(first)?;
         let mut next_check = Instant::now();
         loop {
-            let due = self
-                .queue
-                .front()
-                .and_then(|it| self.spec.max_wait.checked_sub(it.since.elapsed()));
+            let due =
+                self.queue.front().and_then(|it| self.max_wait().checked_sub(it.since.elapsed()));
             match events.recv_timeout(due.unwrap_or(TICK).min(TICK)) {
                 Ok(Event::Stop) => {
                     process::let_exit(self.replicas.iter().map(|it| &it.process));
@@ -160,7 +163,13 @@ impl Dispatcher {
 
     fn handle(&mut self, event: Event) -> Result<(), Fault> {
         match event {
-            Event::Submit(rows) => self.queue.extend(rows),
+            Event::Submit(rows) => {
+                self.queue.extend(rows);
+                self.burst
+                    .iter_mut()
+                    .for_each(|it| it.submissions = it.submissions.saturating_sub(1));
+            }
+            Event::Expect(burst) => self.burst = burst,
             Event::Abandoned => {
                 let is_wanted = |row: &Waiting| !row.sink.is_closed();
                 self.queue.retain(is_wanted);
@@ -354,8 +363,19 @@ impl Dispatcher {
         self.start(device)
     }
 
+    fn max_wait(&self) -> Duration {
+        match self.burst {
+            None => self.spec.max_wait,
+            Some(Burst { submissions: 0, .. }) => Duration::ZERO,
+            Some(_) => BURST_PATIENCE,
+        }
+    }
+
     /// Sends one batch to the least loaded replica, if one is due and there is room.
     fn send_next(&mut self, flushes: bool) -> bool {
+        let has_waited =
+            self.queue.front().is_some_and(|row| row.since.elapsed() >= self.max_wait());
+        let even_batch = self.burst.and_then(|burst| burst.even_batch);
         let Self { spec, card: Some(card), replicas, queue, .. } = self else { return false };
         if queue.is_empty() && self.retries.is_empty() && self.suspects.is_empty() {
             return false;
@@ -363,7 +383,7 @@ impl Dispatcher {
         let loads = replicas.iter_mut().map(|replica| (replica.load(), replica));
         let open = loads.filter(|(load, it)| it.is_ready && (*load == 0.0 || !it.has_suspect));
         let Some((load, replica)) = open.min_by(|a, b| a.0.total_cmp(&b.0)) else { return false };
-        let rows = spec.batch_size.unwrap_or(card.batch_size);
+        let rows = even_batch.or(spec.batch_size).unwrap_or(card.batch_size);
         let limits = Limits { rows, seconds: spec.batch_seconds, tokens: spec.batch_tokens };
         // One batch more than its streams hold is on its way while they work.
         let (streams, has_suspect) = (card.streams as f64, !self.suspects.is_empty());
@@ -371,8 +391,9 @@ impl Dispatcher {
             self.suspects.pop_front_if(|_| load == 0.0).map(|row| vec![row])
         } else if load > streams + ROUNDING && !self.is_held {
             None
+        } else if even_batch.is_some() && !has_waited {
+            self.retries.pop_front()
         } else {
-            let has_waited = queue.front().is_some_and(|row| row.since.elapsed() >= spec.max_wait);
             let takes_part = flushes || has_waited && load < streams - ROUNDING && !self.is_held;
             self.retries.pop_front().or_else(|| take_batch(queue, limits, takes_part))
         };

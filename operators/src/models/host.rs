@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
-use pipeline_stage::protocol::cache_folder;
+use pipeline_stage::ModelSpec;
+use pipeline_stage::protocol::{Needs, cache_folder};
 use serde::{Deserialize, Serialize};
 
 const PROGRAM: &str = "pipeline-models";
@@ -69,6 +70,26 @@ pub fn models_program() -> Result<PathBuf, String> {
     (beside.into_iter().chain(installed).find(|path| path.is_file())).ok_or_else(|| {
         format!("{PROGRAM} is not installed; run scripts/setup-models in pipeline's source")
     })
+}
+
+/// What a built-in model will need on the CPU or on one GPU. No weights are fetched or read.
+///
+/// # Errors
+/// If there is no such model, or an option is wrong.
+pub fn needs(spec: &ModelSpec) -> Result<Needs, String> {
+    let ask = || -> Result<Needs, Box<dyn std::error::Error>> {
+        let mut command = Command::new(models_program()?);
+        command.arg("needs").arg(serde_json::to_string(spec)?).stdin(Stdio::null());
+        let output = command
+            .output()
+            .map_err(|error| format!("can't start {PROGRAM}: {error}; try `pipeline doctor`"))?;
+        match String::from_utf8_lossy(&output.stderr).trim() {
+            _ if output.status.success() => Ok(serde_json::from_slice(&output.stdout)?),
+            "" => Err(format!("{PROGRAM} ended with {}", output.status).into()),
+            cause => Err(cause.trim_start_matches("error: ").into()),
+        }
+    };
+    ask().map_err(|cause| format!("{}: {cause}", spec.name))
 }
 
 /// The interpreter for Python stages.

@@ -22,7 +22,7 @@ use datafusion::error::Result;
 use parking_lot::Mutex;
 use pipeline_stage::ModelSpec;
 
-pub(crate) use self::queue::{Delivery, Waiting};
+pub(crate) use self::queue::{Burst, Delivery, Waiting};
 pub use self::replica::ModelUsage;
 pub(crate) use self::served::Served;
 

@@ -17,6 +17,15 @@ pub(crate) enum Delivery {
     Restart(u64),
 }
 
+/// Rows that are known to be on their way, so that no batch need wait to see if more come.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Burst {
+    /// Those yet to come.
+    pub(crate) submissions: usize,
+    /// Waits for them all, and then deals them out in batches of this size.
+    pub(crate) even_batch: Option<usize>,
+}
+
 /// A row, from when it is submitted until its last chunk.
 pub(crate) struct Waiting {
     pub(crate) row: Row,

@@ -35,6 +35,7 @@ KINDS = {str: "text", int: "integer", float: "float", bool: "boolean", list: "fl
 FEATURE_DIMS = {"waveform": 1, "kaldi": 80, "lhotse": 80, "whisper": 80}
 DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 DEFAULT_BATCH_SIZE = 16
+VOICE_SECONDS = 30
 EXIT_SECONDS = 5
 LARGEST_F32 = 3.4028234e38
 
@@ -67,7 +68,8 @@ class Link:
         text, arrays = json.dumps(message, ensure_ascii=False).encode(errors="replace"), [*arrays]
         counts = [len(text), len(arrays), *(len(array) // 4 for array in arrays)]
         with self.sending, contextlib.suppress(OSError):
-            self.socket.sendall(b"".join([struct.pack(f"<{len(counts)}I", *counts), text, *arrays]))
+            for part in filter(None, [struct.pack(f"<{len(counts)}I", *counts) + text, *arrays]):
+                self.socket.sendall(part)
 
 
 def describe(error: BaseException) -> Json:
@@ -149,16 +151,20 @@ def build(spec: Json, threads: int) -> tuple[Any, Json]:
             "the types are str, int, float, bool and list"
         )
     takes = getattr(stage, "takes", "waveform")
-    if takes not in ["text", *FEATURE_DIMS]:
-        raise MisuseError(f"`takes` must be text or one of {', '.join(FEATURE_DIMS)}")
+    if takes not in ["text", "voice", *FEATURE_DIMS]:
+        raise MisuseError(f"`takes` must be text, voice or one of {', '.join(FEATURE_DIMS)}")
     audio = None
     if takes != "text":
         importlib.import_module("numpy")
+        features = "waveform" if takes == "voice" else takes
+        sample_rate = whole(stage, "sample_rate", 16_000)
         audio = {
-            "features": takes,
-            "dim": whole(stage, "feature_dim", FEATURE_DIMS[takes]),
-            "sample_rate": whole(stage, "sample_rate", 16_000),
+            "features": features,
+            "dim": whole(stage, "feature_dim", FEATURE_DIMS[features]),
+            "sample_rate": sample_rate,
         }
+        if takes == "voice":
+            audio["voice_samples"] = whole(stage, "voice_samples", VOICE_SECONDS * sample_rate)
     return stage, {
         "takes_audio": audio,
         "outputs": [[str(name), KINDS[kind]] for name, kind in outputs.items()],
@@ -219,7 +225,7 @@ def samples(audio: Any) -> bytes:
         array = array / 32768
     if array.squeeze().ndim > 1 or array.dtype.kind != "f":
         raise MisuseError(f"its audio should be mono floats, and is {array.dtype}{array.shape}")
-    return bytes(array.astype("<f4").tobytes())
+    return bytes(array.astype("<f4", copy=False).tobytes())
 
 
 class Runner:
@@ -303,7 +309,9 @@ class Runner:
             self.busy[stream] = (done, None)
 
     def row(self, sent: Json, audio: bytearray) -> Row:
-        row = {"seed": sent["seed"]} | sent["columns"]
+        row = sent["columns"]
+        if row.get("seed") in (None, ""):
+            row["seed"] = sent["seed"]
         if wanted := self.card["takes_audio"]:
             values = sys.modules["numpy"].frombuffer(audio, "<f4")
             is_waveform = wanted["features"] == "waveform"

@@ -15,7 +15,7 @@ use tokio::sync::mpsc::unbounded_channel;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
 use super::dispatch::{Dispatcher, Event};
-use super::queue::Waiting;
+use super::queue::{Burst, Waiting};
 use super::replica::ModelUsage;
 
 /// The most features that wait for each replica, or are in it.
@@ -146,6 +146,11 @@ impl Served {
 
     pub(crate) fn submit(&self, rows: Vec<Waiting>) {
         _ = self.events.send(Event::Submit(rows));
+    }
+
+    /// It stands until the next call.
+    pub(crate) fn expect(&self, burst: Option<Burst>) {
+        _ = self.events.send(Event::Expect(burst));
     }
 
     /// Cancels the rows whose sinks have closed.

@@ -27,13 +27,15 @@ pub(super) const MEASURES: [&str; 2] = [SAMPLE_RATE, NUM_SAMPLES];
 pub(crate) struct Decode {
     pub(crate) layout: Layout,
     pub(crate) prefetch_bytes: Option<usize>,
+    /// A row may then name no file, and only the start of a long one is decoded.
+    pub(crate) is_voice: bool,
 }
 
 impl Decode {
     /// For jobs and SQL.
     pub(crate) fn for_table(features: &Features, prefetch_bytes: Option<usize>) -> Self {
         let layout = Layout { features: features.clone(), destination: Destination::Table };
-        Self { layout, prefetch_bytes }
+        Self { layout, prefetch_bytes, is_voice: false }
     }
 }
 
@@ -57,6 +59,7 @@ impl Operator for Decode {
         let (input, limits) = (run.only_input()?, run.prefetch_limits(self.prefetch_bytes));
         let context = Arc::new(DecodeContext {
             layout: self.layout.clone(),
+            is_voice: self.is_voice,
             backlog: Backlog::new(limits.bytes / 2, run.resources.threads()),
             counts: FileCounts::new(&run),
             read_time: run.time(metric::READ),

@@ -28,6 +28,8 @@ const WORTH_HOLDING: usize = 1 << 20;
 const HEAD_BYTES: usize = 512;
 /// Most clips come whole in the first request for an object.
 const FIRST_REQUEST_BYTES: u64 = 1 << 20;
+/// Decoded past the part of a voice that is used, so that the resampler sees no edge there.
+const VOICE_MARGIN_S: f64 = 1.0;
 
 thread_local! {
     static DECODER: RefCell<Decoder> = RefCell::default();
@@ -36,6 +38,7 @@ thread_local! {
 /// What all the batches of one run share.
 pub(super) struct DecodeContext {
     pub(super) layout: Layout,
+    pub(super) is_voice: bool,
     pub(super) schema: SchemaRef,
     pub(super) resources: Arc<Resources>,
     pub(super) backlog: Arc<Backlog>,
@@ -83,6 +86,8 @@ pub(super) enum RowState {
     Stored(Stored),
     Decoded(Pooled<f32>, Measures),
     Written(Measures),
+    /// It has no voice.
+    Absent,
     Failed(String),
 }
 
@@ -91,7 +96,7 @@ impl RowState {
         match self {
             Self::Sized { frames, .. } | Self::Stored(Stored { frames, .. }) => *frames,
             Self::Decoded(_, measures) | Self::Written(measures) => measures.frames,
-            Self::Unread | Self::Undecoded { .. } | Self::Failed(_) => 0,
+            Self::Unread | Self::Undecoded { .. } | Self::Absent | Self::Failed(_) => 0,
         }
     }
 
@@ -146,6 +151,9 @@ impl<'a> Rows<'a> {
                 return RowState::Failed(error.into());
             }
             (Some(error), _) => return self.failure(row, error),
+            (None, _) if self.context.is_voice && !self.source.has_audio(row) => {
+                return RowState::Absent;
+            }
             (None, Some(stored)) => self.fetch_stored(row, stored),
             (None, None) => self.fetch_audio(row),
         };
@@ -312,8 +320,16 @@ impl<'a> Rows<'a> {
     }
 
     fn request(&self, row: usize) -> Request<'a> {
-        let mut request = Request::new(&self.context.layout.features);
+        let features = &self.context.layout.features;
+        let mut request = Request::new(features);
         request.span = self.source.span(row);
+        if let Some((samples, rate)) = features.max_length.zip(features.sample_rate)
+            && self.context.is_voice
+        {
+            let most = samples as f64 / f64::from(rate) + VOICE_MARGIN_S;
+            request.span.duration =
+                Some(request.span.duration.unwrap_or(most).clamp(f64::MIN, most));
+        }
         request.cancelled = Some(self.cancelled);
         request
     }

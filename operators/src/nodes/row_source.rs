@@ -7,7 +7,9 @@ use std::sync::OnceLock;
 use arrow::array::{
     Array, AsArray, Float64Array, LargeBinaryArray, LargeStringArray, RecordBatch, UInt64Array,
 };
+use arrow::buffer::ScalarBuffer;
 use arrow::datatypes::UInt64Type;
+use bytes::Bytes;
 use datafusion::error::Result;
 use datafusion::physical_plan::metrics::Count;
 use parking_lot::Mutex;
@@ -17,7 +19,7 @@ use pipeline_datasets::input::column::STORED;
 use pipeline_datasets::storage::{Opening, Reader, Storage, is_outage, is_s3};
 
 use super::Run;
-use super::infer::{FIRST_CHUNK_AT, GENERATED};
+use super::infer::{FIRST_CHUNK_AT, GENERATED, file_of};
 
 /// A file is read whole. This is also the most that a WAV header can describe.
 const MAX_FILE_BYTES: u64 = 4 << 30;
@@ -118,6 +120,10 @@ impl<'a> RowSource<'a> {
         self.rows.column_by_name(FIRST_CHUNK_AT).is_some()
     }
 
+    pub(super) fn has_audio(&self, row: usize) -> bool {
+        self.generated.is_some() || self.paths.is_valid(row)
+    }
+
     pub(super) fn is_remote(&self, row: usize) -> bool {
         self.errors.is_null(row) && self.generated.is_none() && is_s3(self.paths.value(row))
     }
@@ -154,7 +160,8 @@ impl<'a> RowSource<'a> {
     /// Opens an audio file. Opening an object also starts the requests for those that follow.
     pub(super) fn open(&self, row: usize) -> io::Result<Reader> {
         if let Some(files) = self.generated {
-            return Ok(Reader::of_bytes(files.value(row).to_vec().into()));
+            let file = ScalarBuffer::<u8>::from(file_of(files, row));
+            return Ok(Reader::of_bytes(Bytes::from_owner(file)));
         }
         let started = self.is_remote(row).then(|| {
             let mut ahead = self.ahead.lock();

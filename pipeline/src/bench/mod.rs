@@ -1,5 +1,6 @@
 //! `pipeline bench`.
 
+mod concurrency;
 mod placement;
 
 use std::path::PathBuf;
@@ -14,11 +15,11 @@ use crate::flags::{ClusterFlags, ColumnFlags, count_up_to, token};
 use crate::interrupt::until_stopped;
 use crate::say;
 
-/// Measure lazy decode beside eager decode, or a model under each placement
+/// Measure lazy decode beside eager decode, or a model under each placement or kind of concurrency
 #[derive(Args)]
 #[command(group = ArgGroup::new("which").args(["lazy", "eager", "modes"]).required(true).multiple(true))]
 #[command(
-    override_usage = "pipeline bench --lazy [OPTIONS] [INPUT]\n       pipeline bench placement [OPTIONS] <INPUT>",
+    override_usage = "pipeline bench --lazy [OPTIONS] [INPUT]\n       pipeline bench placement [OPTIONS] <INPUT>\n       pipeline bench concurrency [OPTIONS]",
     args_conflicts_with_subcommands = true,
     subcommand_negates_reqs = true,
     disable_help_subcommand = true,
@@ -100,6 +101,7 @@ pub(crate) struct Arguments {
 #[derive(Subcommand)]
 enum Named {
     Placement(placement::Arguments),
+    Concurrency(concurrency::Arguments),
 }
 
 impl Arguments {
@@ -143,8 +145,10 @@ impl Arguments {
 }
 
 pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
-    if let Some(Named::Placement(arguments)) = arguments.named {
-        return placement::run(arguments);
+    match arguments.named {
+        Some(Named::Placement(arguments)) => return placement::run(arguments),
+        Some(Named::Concurrency(arguments)) => return concurrency::run(arguments),
+        None => {}
     }
     let (json, options, program) = (arguments.json, arguments.options()?, std::env::current_exe()?);
     let record = match until_stopped(1, lazy::run(&program, options))? {

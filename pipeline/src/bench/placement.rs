@@ -11,7 +11,7 @@ use pipeline_operators::{Channel, Device};
 use crate::features::parse_channel;
 use crate::flags::{ClusterFlags, ColumnFlags, count_up_to};
 use crate::interrupt::until_stopped;
-use crate::models::{MAX_BATCH, MAX_COPIES, ModelFlags, parse_features_on};
+use crate::models::{MAX_BATCH, MAX_COPIES, ModelFlags, VoiceFlag, parse_features_on};
 
 /// Measure a model under each placement of decoding, features and inference
 #[derive(Args)]
@@ -77,6 +77,8 @@ pub(crate) struct Arguments {
     columns: ColumnFlags,
     #[command(flatten)]
     model: ModelFlags,
+    #[command(flatten)]
+    voice: VoiceFlag,
 }
 
 pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
@@ -85,6 +87,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         input: arguments.input,
         columns: arguments.columns.columns(),
         channel: arguments.channel,
+        voice: arguments.voice.voice,
         models: arguments.model.specs_or("whisper"),
         seed: arguments.model.seed(),
         modes: arguments.modes,

@@ -15,7 +15,7 @@ use self::display::Display;
 use crate::features::FeatureFlags;
 use crate::flags::{ColumnFlags, PlacementFlags, count_up_to};
 use crate::interrupt::until_stopped;
-use crate::models::{ModelFlags, ModelPlacementFlags};
+use crate::models::{ModelFlags, ModelPlacementFlags, VoiceFlag};
 use crate::{print, say};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -46,6 +46,7 @@ Examples:
   pipeline run clips/ --output tars --format webdataset --where 'duration BETWEEN 1 AND 30'
   pipeline run s3://speech/train.jsonl --output s3://speech/fbank --cluster a:50051,b:50051
   pipeline run train.csv --output checked --model openai/whisper-small --where 'wer(text, transcript) < 0.3'
+  pipeline run prompts.csv --output speech --model irodori --voice me.wav
   pipeline run job.toml --retry-errors")]
 pub(crate) struct Arguments {
     /// A folder of audio, a CSV, TSV or JSONL manifest, prompts, an earlier job's output, or a .toml job
@@ -59,6 +60,9 @@ pub(crate) struct Arguments {
     /// Write audio files instead of features [default: wav for nemo and lhotse]
     #[arg(long, value_name = "NAME")]
     audio_format: Option<AudioFormatName>,
+    /// Put the audio in the Parquet rows, as Hugging Face datasets reads it, instead of in _media/
+    #[arg(long)]
+    embed_media: bool,
     /// Keep only the rows that meet this condition, and those that fail
     #[arg(long = "where", value_name = "SQL")]
     filter: Option<String>,
@@ -88,6 +92,8 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
+    voice: VoiceFlag,
+    #[command(flatten)]
     model_placement: ModelPlacementFlags,
     #[command(flatten)]
     placement: PlacementFlags,
@@ -109,12 +115,15 @@ impl Arguments {
             AudioFormatName::Wav24 => AudioFormat::Wav24,
             AudioFormatName::Flac24 => AudioFormat::Flac24,
         });
-        let writes_audio =
-            job.audio_format.is_some() || matches!(job.format, Format::Nemo | Format::Lhotse);
+        job.embed_media = self.embed_media;
+        let writes_audio = job.audio_format.is_some()
+            || job.embed_media
+            || matches!(job.format, Format::Nemo | Format::Lhotse);
         if self.model.names_a_model() {
             job.models = self.model_placement.place(self.model.specs_or(""), self.batch_size);
             (job.seed, job.model_channel) = (self.model.seed(), self.features.channel());
             job.features = self.features.for_model_job(writes_audio)?;
+            job.keeps_model_rate = !self.features.names_a_rate();
         } else {
             ensure!(
                 !self.model.are_given() && !self.model_placement.are_given(),
@@ -125,6 +134,7 @@ impl Arguments {
         }
         job.columns = self.columns.columns();
         job.filter = self.filter;
+        job.voice = self.voice.voice;
         job.shard_rows = self.shard_rows;
         job.max_errors = self.max_errors;
         job.retry_errors = self.retry_errors;

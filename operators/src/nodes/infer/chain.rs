@@ -5,6 +5,7 @@ use std::sync::Arc;
 use datafusion::error::Result as PlanResult;
 use futures::future::try_join_all;
 use pipeline_audio::{Channel, FeatureKind, Features};
+use pipeline_datasets::Columns;
 use pipeline_datasets::output::table;
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::{AudioInput, Card, Preset, ValueKind};
@@ -15,6 +16,7 @@ use crate::error::{Error, Result};
 use crate::nodes::decode::Decode;
 use crate::nodes::{Node, Plan};
 use crate::runtime::Resources;
+use crate::voice::Voice;
 
 /// What one process says once it has loaded a chain's models.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -63,6 +65,7 @@ fn features(
         mel.is_one_window = input.features == Preset::Whisper;
     }
     (features.sample_rate, features.channel) = (Some(input.sample_rate), channel);
+    features.max_length = input.voice_samples;
     features.validate().map(|()| features)
 }
 
@@ -91,6 +94,11 @@ impl Chain {
             if let Some((name, _)) = card.outputs.iter().find(is_taken) {
                 return Err(fault(format!("an output can't be named {name:?}")));
             }
+            let is_odd_voice =
+                |it: &AudioInput| it.voice_samples.is_some() && it.features != Preset::Waveform;
+            if card.takes_audio.as_ref().is_some_and(is_odd_voice) {
+                return Err(fault("a voice must be taken as a waveform".into()));
+            }
             let input = card.takes_audio.as_ref().map(|input| features(input, channel));
             let input = input.transpose().map_err(|error| fault(error.to_string()))?;
             if card.makes_audio.is_some() {
@@ -111,13 +119,30 @@ impl Chain {
         })
     }
 
+    /// The first model that hears or makes audio.
+    fn first_with_audio(&self) -> Option<&(Option<Features>, Arc<Infer>)> {
+        self.0.iter().find(|(input, infer)| input.is_some() || infer.card.makes_audio.is_some())
+    }
+
     /// What is first decoded from the rows' own files. With none, the rows are prompts.
     pub(crate) fn file_features(&self) -> Option<&Features> {
-        let first = self
-            .0
-            .iter()
-            .find(|(input, infer)| input.is_some() || infer.card.makes_audio.is_some());
-        first?.0.as_ref()
+        self.first_with_audio().filter(|(_, infer)| !infer.takes_voice())?.0.as_ref()
+    }
+
+    /// How an input is to be read for these models.
+    pub(crate) fn columns(&self, named: &Columns, voice: Option<&Voice>) -> Result<Columns> {
+        let mut columns = named.clone();
+        columns.are_prompts = !self.0.is_empty() && self.file_features().is_none();
+        columns.have_voices = self.first_with_audio().is_some_and(|(_, infer)| infer.takes_voice());
+        columns.default_voice = voice.map(|voice| voice.location.clone());
+        if voice.is_some() && !columns.have_voices {
+            let cause = match self.models().any(Infer::takes_voice) {
+                true => "in this chain, the voice is the audio that an earlier model heard or made",
+                false => "no model here takes a voice",
+            };
+            return Err(Error::Settings(format!("--voice: {cause}")));
+        }
+        Ok(columns)
     }
 
     pub(crate) fn makes_audio(&self) -> bool {
@@ -135,8 +160,11 @@ impl Chain {
             if !std::mem::take(&mut is_decoded)
                 && let Some(features) = input
             {
-                plan =
-                    Node::<Decode>::plan(Decode::for_table(features, prefetch_bytes), Some(plan))?;
+                let decode = Decode {
+                    is_voice: infer.takes_voice(),
+                    ..Decode::for_table(features, prefetch_bytes)
+                };
+                plan = Node::<Decode>::plan(decode, Some(plan))?;
             }
             plan = Node::<Infer>::plan(Arc::clone(infer), Some(plan))?;
         }

@@ -7,6 +7,7 @@ use arrow::array::{
     LargeBinaryArray, LargeStringArray, ListBuilder, RecordBatch, StringArray, UInt32Array,
     UInt64Array, new_null_array,
 };
+use arrow::buffer::{Buffer, NullBuffer, OffsetBuffer};
 use arrow::datatypes::DataType;
 use datafusion::error::Result;
 use pipeline_datasets::column;
@@ -24,6 +25,7 @@ use crate::nodes::row_source::name_failure;
 const OUTPUT_PREFIX: &str = "model.";
 /// Audio that a model made, as a WAV file of floats. Later nodes read it in place of the row's own.
 pub(crate) const GENERATED: &str = "generated";
+pub(crate) const WAV_HEADER_BYTES: usize = 44;
 /// When the last model's first chunk came, as [`crate::nodes::stamp::now`] has it.
 pub(crate) const FIRST_CHUNK_AT: &str = "first_chunk_at";
 
@@ -69,14 +71,34 @@ fn values<'a>(kind: ValueKind, values: impl Iterator<Item = Option<&'a Value>>) 
     }
 }
 
-fn wav_of_floats(samples: &[f32], rate: u32) -> Vec<u8> {
+fn wav_header(samples: &[f32], rate: u32) -> Vec<u8> {
     let bytes = size_of_val(samples) as u32;
     // Format 3 and one channel; then four bytes to a frame, and 32 bits to a sample.
     let format =
         [16, 3 | 1 << 16, rate, rate.saturating_mul(4), 4 | 32 << 16].map(u32::to_le_bytes);
     let head =
         [b"RIFF", &(36 + bytes).to_le_bytes()[..], b"WAVEfmt ", format.as_flattened(), b"data"];
-    [&head.concat()[..], &bytes.to_le_bytes(), bytemuck::cast_slice(samples)].concat()
+    [&head.concat()[..], &bytes.to_le_bytes()].concat()
+}
+
+/// Each clip is copied once, and then freed.
+fn wav_files(clips: Vec<Option<Vec<f32>>>, rate: u32) -> LargeBinaryArray {
+    let size = |clip: &Vec<f32>| WAV_HEADER_BYTES + size_of_val(&clip[..]);
+    let offsets =
+        OffsetBuffer::<i64>::from_lengths(clips.iter().map(|it| it.as_ref().map_or(0, size)));
+    let nulls = NullBuffer::from_iter(clips.iter().map(Option::is_some));
+    let mut bytes = Vec::with_capacity(clips.iter().flatten().map(size).sum());
+    for clip in clips.into_iter().flatten() {
+        bytes.extend(wav_header(&clip, rate));
+        bytes.extend_from_slice(bytemuck::cast_slice(&clip));
+    }
+    LargeBinaryArray::new(offsets, Buffer::from_vec(bytes), Some(nulls))
+}
+
+/// One row of [`GENERATED`], with no copy.
+pub(crate) fn file_of(files: &LargeBinaryArray, row: usize) -> Buffer {
+    let (start, len) = (files.value_offsets()[row], files.value_length(row));
+    files.values().slice_with_length(start as usize, len as usize)
 }
 
 /// `outcomes` has one for each row.
@@ -100,6 +122,8 @@ pub(super) fn with_results(
             }
         };
     }
+    let take_clip = |it: &mut Outcome| it.error.is_none().then(|| std::mem::take(&mut it.audio));
+    let clips: Vec<_> = outcomes.iter_mut().map(take_clip).collect();
     let sound = || outcomes.iter().map(|outcome| Some(outcome).filter(|it| it.error.is_none()));
 
     let mut columns = named(rows);
@@ -119,15 +143,15 @@ pub(super) fn with_results(
         set(&mut columns, NUM_SAMPLES, new_null_array(&DataType::UInt64, len));
     }
     if let Some(rate) = card.makes_audio {
-        let files = sound().map(|it| Some(wav_of_floats(&it?.audio, rate)));
-        set(&mut columns, GENERATED, Arc::new(LargeBinaryArray::from_iter(files)));
+        let lengths =
+            UInt64Array::from_iter(clips.iter().map(|it| Some(it.as_ref()?.len() as u64)));
+        set(&mut columns, GENERATED, Arc::new(wav_files(clips, rate)));
         set(
             &mut columns,
             SAMPLE_RATE,
             Arc::new(UInt32Array::from_iter(sound().map(|it| it.map(|_| rate)))),
         );
-        let lengths = sound().map(|it| Some(it?.audio.len() as u64));
-        set(&mut columns, NUM_SAMPLES, Arc::new(UInt64Array::from_iter(lengths)));
+        set(&mut columns, NUM_SAMPLES, Arc::new(lengths));
     }
     for (name, kind) in &card.outputs {
         let array = values(*kind, sound().map(|it| it?.values.get(name)));

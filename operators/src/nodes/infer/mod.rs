@@ -15,20 +15,25 @@ use arrow::datatypes::SchemaRef;
 use datafusion::common::exec_err;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
-use futures::{FutureExt, StreamExt, TryStreamExt, stream};
+use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::Card;
 use serde::{Deserialize, Serialize};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 pub(crate) use self::chain::{Chain, Loaded, check_options, load_here};
-pub(crate) use self::columns::{FIRST_CHUNK_AT, GENERATED, data_type, outputs_of};
+pub(crate) use self::columns::{
+    FIRST_CHUNK_AT, GENERATED, WAV_HEADER_BYTES, data_type, file_of, outputs_of,
+};
 pub(crate) use self::submission::Submission;
 use super::{BatchStream, Operator, Run, required_input};
 use crate::layout::{FEATURES, FeatureView};
 
 /// Batches that have finished, and wait behind a slow one.
 const MAX_PENDING_BATCHES: usize = 1024;
+/// Audio is large, so a model that makes it stays within this many rows of its consumer, or within
+/// four times what keeps it busy.
+const MAX_PENDING_CLIPS: usize = 128;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Infer {
@@ -37,6 +42,13 @@ pub(crate) struct Infer {
     pub(crate) card: Card,
     /// With a row's id, it gives that row's seed.
     pub(crate) seed: u64,
+}
+
+impl Infer {
+    /// Whether its audio is a voice to speak in, which a row may lack.
+    pub(crate) fn takes_voice(&self) -> bool {
+        self.card.takes_audio.as_ref().is_some_and(|input| input.voice_samples.is_some())
+    }
 }
 
 /// Enough rows to fill every stream, with a batch on its way and another to choose from.
@@ -67,6 +79,8 @@ impl Operator for Infer {
             }
             let wanted = rows_wanted(&card, replicas).min(u32::MAX as usize >> 4);
             let room = Arc::new(Semaphore::new(wanted));
+            let most_clips = (4 * wanted).max(MAX_PENDING_CLIPS);
+            let clips = Arc::new(Semaphore::new(most_clips));
             // A later model's plan has started already, and may be waiting on this same model.
             let is_first = input.schema().index_of(FIRST_CHUNK_AT).is_err();
             let submit = async |rows: RecordBatch| {
@@ -83,9 +97,11 @@ impl Operator for Infer {
                 let (submitted, mut turn) =
                     (submitted, if is_first { served.turn_to_start().await } else { None });
                 while let Some(rows) = input.try_next().await? {
+                    let count = card.makes_audio.map_or(0, |_| rows.num_rows().min(most_clips));
+                    let lead = Arc::clone(&clips).acquire_many_owned(count as u32).await.ok();
                     let submission = submit(rows).await?;
                     turn.take();
-                    if submitted.send(submission).await.is_err() {
+                    if submitted.send((submission, lead)).await.is_err() {
                         break;
                     }
                 }
@@ -99,12 +115,15 @@ impl Operator for Infer {
 
 /// In order. Every pending batch takes its chunks as they come, so that their times are true.
 async fn deliver(
-    mut pending: mpsc::Receiver<Submission>,
+    mut pending: mpsc::Receiver<(Submission, Option<OwnedSemaphorePermit>)>,
     out: &mpsc::Sender<Result<RecordBatch>>,
 ) -> Result<()> {
     let pending = stream::poll_fn(move |context| pending.poll_recv(context));
-    let mut batches = pending.map(|it| it.finish().boxed()).buffered(MAX_PENDING_BATCHES).boxed();
-    while let Some(batch) = batches.try_next().await?
+    let finish = |(submission, lead): (Submission, _)| {
+        submission.finish().map_ok(|batch| (batch, lead)).boxed()
+    };
+    let mut batches = pending.map(finish).buffered(MAX_PENDING_BATCHES).boxed();
+    while let Some((batch, _lead)) = batches.try_next().await?
         && out.send(Ok(batch)).await.is_ok()
     {}
     Ok(())

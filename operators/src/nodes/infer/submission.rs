@@ -41,6 +41,7 @@ impl Outcome {
         self.error = self.error.take().or(chunk.error);
         self.warnings.extend(chunk.warning.filter(|it| !self.warnings.contains(it)));
         match self.audio.len() + chunk.audio.len() {
+            ..=MAX_SAMPLES if self.audio.is_empty() => self.audio = chunk.audio,
             ..=MAX_SAMPLES => self.audio.extend(chunk.audio),
             _ => self.error = Some(format!("it made over {MAX_SAMPLES} samples")),
         }
@@ -52,6 +53,15 @@ impl Outcome {
                 (earlier, value) => *earlier = value,
             }
         }
+    }
+}
+
+/// Models look for `seed`, and a spreadsheet's heading is as likely `Seed`.
+fn add_lower_case_seed(columns: &mut Values) {
+    const SEED: &str = "seed";
+    if let Some((_, seed)) = columns.iter().find(|(name, _)| name.eq_ignore_ascii_case(SEED)) {
+        let seed = seed.clone();
+        columns.entry(SEED).or_insert(seed);
     }
 }
 
@@ -95,14 +105,20 @@ impl Submission {
                     columns.insert(field.name().clone(), floats.value(index).into());
                 }
             }
+            if infer.takes_voice() {
+                add_lower_case_seed(&mut columns);
+            }
             let text = |name| columns.get(name).and_then(Value::as_str).unwrap_or_default();
             let seed =
                 XxHash3_128::oneshot_with_seed(infer.seed, text(column::ID).as_bytes()) as u32;
             let tokens = text(column::TEXT).len().div_ceil(BYTES_PER_TOKEN);
             let (audio, num_samples, seconds) = match &audio {
                 Some((features, rate)) => {
-                    let samples =
-                        rows[NUM_SAMPLES].as_primitive::<UInt64Type>().value(index) as usize;
+                    // A voice may be cut short, or absent.
+                    let samples = match infer.takes_voice() {
+                        true => features.lengths()[index],
+                        false => rows[NUM_SAMPLES].as_primitive::<UInt64Type>().value(index),
+                    } as usize;
                     (features.shared_row(index), samples, samples as f64 / f64::from(*rate))
                 }
                 None => (Vec::new().into(), 0, 0.0),

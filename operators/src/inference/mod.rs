@@ -1,4 +1,4 @@
-//! Models at one site, fed from a pipeline at another: what `pipeline bench placement` measures.
+//! Models at one site, fed from a pipeline at another: what the models' benchmarks measure.
 //!
 //! ```text
 //! client      Scan ─ Decode ─ Infer
@@ -7,11 +7,14 @@
 //! apart       Scan ─ Decode ═ Collect ═ Infer ═ Collect        ═ is the network
 //! ```
 
+mod requests;
+
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::buffer::Buffer;
 use arrow::datatypes::{UInt32Type, UInt64Type};
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::common::{exec_datafusion_err, internal_datafusion_err};
@@ -19,23 +22,25 @@ use datafusion::error::Result as PlanResult;
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt, stream};
 use pipeline_audio::{Channel, Features};
-use pipeline_datasets::column;
 use pipeline_datasets::output::json_rows;
 use pipeline_datasets::storage::Storage;
+use pipeline_datasets::{Columns, column};
 use pipeline_stage::ModelSpec;
-pub use pipeline_stage::protocol::{Card, VERSION as PROTOCOL_VERSION, Values};
+pub use pipeline_stage::protocol::{Card, Needs, VERSION as PROTOCOL_VERSION, Values};
 use serde::de::DeserializeOwned;
 
+pub use self::requests::Arrivals;
 use crate::cluster::Cluster;
 use crate::columns::batch;
 use crate::error::{Error, Result};
 use crate::fleet::loading;
 use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
 pub use crate::models::ModelUsage;
-pub use crate::models::host::{Gpu, gpus, models_program, python};
+pub use crate::models::host::{Gpu, gpus, models_program, needs, python};
 use crate::nodes::control::Command;
 use crate::nodes::infer::{
-    Chain, FIRST_CHUNK_AT, GENERATED, Submission, check_options, outputs_of,
+    Chain, FIRST_CHUNK_AT, GENERATED, Infer, Submission, WAV_HEADER_BYTES, check_options, file_of,
+    outputs_of,
 };
 use crate::nodes::stamp::{ARRIVED_AT, now};
 use crate::nodes::{BatchStream, Node};
@@ -44,10 +49,10 @@ use crate::placement::Placement;
 use crate::report::Report;
 use crate::runtime::Resources;
 use crate::runtime::process::{self, ProcessStatus};
+pub use crate::voice::Voice;
 
 /// The rows in each message to a worker that is apart from the decoding.
 pub const PIECE_ROWS: usize = 16;
-const WAV_HEADER_BYTES: usize = 44;
 
 /// One row, as its consumer received it.
 #[derive(Debug)]
@@ -58,8 +63,8 @@ pub struct Finished {
     pub values: Values,
     /// The audio that the last model heard or made.
     pub audio_s: f64,
-    /// The root mean square of any audio that was made.
-    pub loudness: Option<f64>,
+    /// Any audio that was made, as little-endian floats.
+    pub samples: Option<Buffer>,
     /// From its entering the plan.
     pub latency_s: f64,
     pub first_chunk_s: Option<f64>,
@@ -78,12 +83,9 @@ fn finished(rows: &RecordBatch) -> PlanResult<Vec<Finished>> {
     let text =
         |name, row| rows[name].is_valid(row).then(|| rows[name].as_string::<i64>().value(row));
     let rates = rows[SAMPLE_RATE].as_primitive::<UInt32Type>();
-    let loudness = |row| {
-        let file = rows.column_by_name(GENERATED)?.as_binary::<i64>().value(row);
-        let samples = file.get(WAV_HEADER_BYTES..)?.as_chunks().0;
-        let energy: f64 =
-            samples.iter().map(|&bytes| f64::from(f32::from_le_bytes(bytes)).powi(2)).sum();
-        Some((energy / samples.len() as f64).sqrt())
+    let samples = |row| {
+        let files = rows.column_by_name(GENERATED).filter(|files| files.is_valid(row))?;
+        Some(file_of(files.as_binary(), row).slice(WAV_HEADER_BYTES))
     };
     let row = |(row, json): (usize, String)| {
         let since_arrival =
@@ -95,7 +97,7 @@ fn finished(rows: &RecordBatch) -> PlanResult<Vec<Finished>> {
             values: serde_json::from_str(&json).map_err(|error| exec_datafusion_err!("{error}"))?,
             audio_s: count(NUM_SAMPLES, row)
                 .map_or(0.0, |samples| samples as f64 / f64::from(rates.value(row))),
-            loudness: loudness(row),
+            samples: samples(row),
             latency_s: since_arrival(received),
             first_chunk_s: count(FIRST_CHUNK_AT, row).map(since_arrival),
         })
@@ -161,6 +163,11 @@ pub fn reset_peak_memory() {
     process::reset_peak_memory(std::process::id());
 }
 
+/// What this process and its children could still take.
+pub fn available_memory() -> u64 {
+    process::available_memory()
+}
+
 /// A chain of models that are loaded at a site.
 pub struct Inference {
     site: Site,
@@ -179,15 +186,16 @@ impl Inference {
         self.chain.0.first()?.0.as_ref()
     }
 
-    /// Whether any of the models hears the rows' own files.
-    pub fn reads_files(&self) -> bool {
-        self.chain.file_features().is_some()
+    /// How an input is to be read for these models.
+    pub fn columns(&self, named: &Columns, voice: Option<&Voice>) -> Result<Columns> {
+        self.chain.columns(named, voice)
     }
 
     /// Builds a pipeline that feeds these models.
     pub async fn feeder(&self, builder: PipelineBuilder) -> Result<Pipeline> {
+        let is_voice = self.chain.models().next().is_some_and(Infer::takes_voice);
         builder
-            .feeding(self.features().cloned(), Arc::clone(&self.site.resources.models))
+            .feeding(self.features().cloned(), is_voice, Arc::clone(&self.site.resources.models))
             .build()
             .await
     }

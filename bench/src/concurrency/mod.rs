@@ -1,0 +1,244 @@
+//! `pipeline bench concurrency`: serial requests, batches, copies of a model or streams, on one device.
+
+mod measure;
+mod options;
+mod record;
+mod render;
+
+use std::io::Write;
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use pipeline_operators::inference::{self, Inference, Needs, Site, Voice};
+use pipeline_operators::{Channel, Manifest};
+
+use self::measure::Setup;
+use self::options::Strategy;
+pub use self::options::{Mode, Options};
+pub use self::record::Record;
+use self::record::{Facts, Outcome, Rates, Traffic};
+pub use self::render::{problems, render};
+use crate::inference::budget::{Budget, announce_cpu_time, cpu_row_s};
+use crate::inference::outputs::{Agreement, Outputs, is_exact};
+use crate::inference::record::{Memory, Workload};
+use crate::inference::trial::poisson_arrivals;
+use crate::progress::{Progress, say};
+use crate::record::{Head, Status};
+
+const BUILT_IN_PROMPTS: &str = include_str!("prompts.txt");
+/// Of a longer file, only so many are used unless `--requests` asks for more.
+const USUAL_PROMPTS: usize = 256;
+
+struct Sweep<'a> {
+    options: &'a Options,
+    prompts: &'a Path,
+    voice: Option<Voice>,
+    budget: Budget,
+    needs: Option<Needs>,
+    site: Site,
+    requests: usize,
+    times: Option<Vec<Duration>>,
+    /// The rows that will be tried.
+    runnable: usize,
+    /// Whether the user is yet to hear how long a CPU will take.
+    owes_estimate: bool,
+    /// Whether the model has loaded, and taken the prompts.
+    has_started: bool,
+    results: Vec<Outcome>,
+    /// The outputs that the others are checked against, and the index of their result.
+    reference: Option<(usize, Outputs)>,
+}
+
+/// # Errors
+/// If the prompts or the model are unusable. A strategy that fails is a row of the record.
+pub async fn run(mut options: Options) -> Result<Record> {
+    let (head, mut built_in) =
+        (Head::new("concurrency"), tempfile::Builder::new().suffix(".txt").tempfile()?);
+    built_in.write_all(BUILT_IN_PROMPTS.as_bytes())?;
+    let prompts = options.prompts.clone().unwrap_or(built_in.path().into());
+    let requests = options.request_count(count_prompts(&prompts, &options)?);
+    let voice = options.voice.as_deref().map(Voice::open).transpose()?;
+    let budget = Budget::of(options.model.device)?;
+    options.model.device = budget.device;
+    if let Some(needs) = Budget::needs(&options.model)? {
+        options.add_default_options(&needs.family);
+    }
+    let mut sweep = Sweep {
+        options: &options,
+        prompts: &prompts,
+        voice,
+        // Asked again, since it depends on the options.
+        needs: Budget::needs(&options.model)?,
+        site: Site::new(None, options.threads)?,
+        requests,
+        times: options.rate.map(|rate| poisson_arrivals(requests, rate, options.seed)),
+        runnable: 0,
+        owes_estimate: budget.gpu.is_none(),
+        budget,
+        has_started: false,
+        results: Vec::new(),
+        reference: None,
+    };
+    let strategies = options.strategies();
+    sweep.runnable = strategies.iter().filter(|it| sweep.obstacle(**it).is_none()).count();
+    let cores = head.machine.cores.min(options.threads.unwrap_or(usize::MAX));
+    if let Some(row_s) = sweep.needs.as_ref().and_then(|needs| cpu_row_s(needs, cores)) {
+        sweep.announce(row_s * requests as f64, 0.0);
+    }
+    for (index, &strategy) in strategies.iter().enumerate() {
+        let progress = Progress::new(format!("{}/{} {strategy}", index + 1, strategies.len()));
+        sweep.add_result(strategy, progress).await?;
+    }
+
+    let Sweep { mut results, budget, voice, site, .. } = sweep;
+    let workload = Traffic {
+        model: Workload::new(
+            options.prompts.as_deref(),
+            std::slice::from_ref(&options.model),
+            options.seed,
+            voice,
+        ),
+        requests,
+        rate: options.rate,
+        max_wait_s: options.rate.map(|_| options.model.max_wait.as_secs_f64()),
+        max_p99_s: options.max_p99_s,
+    };
+    record::add_speed_ups(&mut results);
+    let best = record::best(&results, &workload);
+    let recommendation = render::recommendation(&results, best, &workload);
+    let hosts = site.gpus().await?.into_iter().map(|(host, _)| host);
+    let gpus = hosts.zip(budget.gpu.map(|gpu| vec![gpu])).collect();
+    Ok(Record { head, gpus, workload, results, best, recommendation })
+}
+
+/// Only the loaded model can say whether the rows are prompts or audio, so either will do here.
+fn count_prompts(path: &Path, options: &Options) -> Result<usize> {
+    let mut as_prompts = options.columns.clone();
+    as_prompts.are_prompts = true;
+    let open = |columns| Manifest::open_for_models(path, columns, USUAL_PROMPTS);
+    Ok(open(&as_prompts).or_else(|error| open(&options.columns).map_err(|_| error))?.len())
+}
+
+impl Sweep<'_> {
+    /// Why a strategy is not worth loading the model for.
+    fn obstacle(&self, strategy: Strategy) -> Option<(Status, String)> {
+        let (width, requests) = (strategy.width(), self.requests);
+        if requests < width {
+            return Some((
+                Status::Skipped,
+                format!("it takes {width} requests to fill, and there are {requests}"),
+            ));
+        }
+        let spec = strategy.place(self.options.model.clone());
+        Some((Status::Oom, self.budget.shortfall(self.needs.as_ref()?, &spec)?))
+    }
+
+    /// `pass_s` is the time that all the requests take, one after another.
+    fn announce(&mut self, pass_s: f64, load_s: f64) {
+        if std::mem::take(&mut self.owes_estimate) && self.runnable > 0 {
+            let last_due = self.times.iter().flatten().last().map_or(0.0, Duration::as_secs_f64);
+            let each_s = load_s + pass_s + self.options.trial_count() as f64 * pass_s.max(last_due);
+            announce_cpu_time(self.runnable as f64 * each_s, self.options.is_quick);
+        }
+    }
+
+    async fn add_result(&mut self, strategy: Strategy, progress: Progress) -> Result<()> {
+        let mut facts = Facts::default();
+        let problem = match self.obstacle(strategy) {
+            Some(obstacle) => Some(obstacle),
+            None => match self.load_and_measure(strategy, progress, &mut facts).await {
+                Ok(outputs) => self.check(outputs, &mut facts).map(|fault| (Status::Error, fault)),
+                // Nothing has worked yet, so every strategy would fail in this way.
+                Err(error) if !self.has_started && Status::of_failure(&error) == Status::Error => {
+                    return Err(error);
+                }
+                Err(error) => {
+                    facts.trials.clear();
+                    Some((Status::of_failure(&error), format!("{error:#}")))
+                }
+            },
+        };
+        let (status, message) = problem.unzip();
+        let (status, device, rates) =
+            (status.unwrap_or_default(), self.budget.device, Rates::of(&facts.trials));
+        self.results.push(Outcome { strategy, status, message, device, rates, facts });
+        Ok(())
+    }
+
+    /// Each strategy has processes of its own, so that their peaks are its own.
+    async fn load_and_measure(
+        &mut self,
+        strategy: Strategy,
+        mut progress: Progress,
+        facts: &mut Facts,
+    ) -> Result<Outputs> {
+        inference::reset_peak_memory();
+        let (start, spec) = (Instant::now(), strategy.place(self.options.model.clone()));
+        let loading = self.site.load(vec![spec], self.options.seed, Channel::Mean);
+        let inference = progress.during("loading", loading).await?;
+        facts.load_s = Some(start.elapsed().as_secs_f64());
+        let outputs = self.measure(strategy, &inference, progress, facts).await;
+        inference.unload().await?;
+        outputs
+    }
+
+    async fn measure(
+        &mut self,
+        strategy: Strategy,
+        inference: &Inference,
+        progress: Progress,
+        facts: &mut Facts,
+    ) -> Result<Outputs> {
+        let (options, card) = (self.options, inference.cards().swap_remove(0));
+        let columns = inference.columns(&options.columns, self.voice.as_ref())?;
+        ensure!(
+            columns.are_prompts || options.prompts.is_some(),
+            "{} hears audio, so give it a folder or a manifest with --prompts",
+            options.model.name
+        );
+        let prompts = Manifest::open_for_models(self.prompts, &columns, self.requests)?;
+        if !std::mem::replace(&mut self.has_started, true) {
+            card.warnings
+                .iter()
+                .for_each(|it| say(&format!("warning: {}", crate::units::printable(it))));
+        }
+        ensure!(
+            (card.batch_size, card.streams) == (strategy.batch_size, strategy.streams),
+            "the model chose a batch of {} and {} streams instead",
+            card.batch_size,
+            card.streams
+        );
+        facts.dtype = card.precision;
+
+        let (times, requests, start) = (self.times.clone(), self.requests, Instant::now());
+        let mut setup =
+            Setup { strategy, inference, prompts, requests, times: times.as_deref(), progress };
+        let sound = setup.warm_up().await?;
+        self.announce(start.elapsed().as_secs_f64(), facts.load_s.unwrap_or_default());
+        setup.warm_up_other_sizes(&sound).await?;
+        facts.warm_up_s = Some(start.elapsed().as_secs_f64());
+        let (trials, mut outputs) = (options.trial_count(), Outputs::new());
+        for trial in 1..=trials {
+            outputs = setup.trial(format!("trial {trial} of {trials}"), facts).await?;
+        }
+        let engine = self.site.processes().await?.into_iter().map(|it| it.peak_memory_bytes);
+        facts.memory = Memory::of(engine, &inference.usage(false).await?);
+        facts.memory.gpu_driver_memory_bytes = self.budget.driver_bytes();
+        Ok(outputs)
+    }
+
+    /// Says what is wrong with a strategy's outputs, if anything is.
+    fn check(&mut self, outputs: Outputs, facts: &mut Facts) -> Option<String> {
+        if facts.trials.iter().any(|trial| trial.answered().next().is_none()) {
+            return Some(format!("every request failed: {}", facts.failures.first()?));
+        }
+        let Some((against, theirs)) = &self.reference else {
+            self.reference = Some((self.results.len(), outputs));
+            return None;
+        };
+        let agreement = facts.agreement.insert(Agreement::of(&outputs, theirs, *against));
+        let fault = agreement.fault(&self.results[*against].strategy.to_string());
+        fault.filter(|_| is_exact(self.budget.device, facts.dtype))
+    }
+}

@@ -1,0 +1,8 @@
+//! What the benchmarks of models share.
+
+pub(crate) mod budget;
+pub(crate) mod outputs;
+pub(crate) mod record;
+mod sketch;
+pub(crate) mod text;
+pub(crate) mod trial;

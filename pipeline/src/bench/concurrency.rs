@@ -1,0 +1,125 @@
+//! `pipeline bench concurrency`.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use clap::Args;
+use pipeline_bench::concurrency::{self, Mode, Options};
+use pipeline_operators::Device;
+
+use crate::flags::{ColumnFlags, count_up_to};
+use crate::interrupt::until_stopped;
+use crate::models::{MAX_BATCH, MAX_COPIES, ModelFlags, VoiceFlag};
+
+/// So that the requests of a batch are handed over side by side.
+const RUNTIME_THREADS: usize = 4;
+
+/// Measure serial requests, batches, copies of a model and streams, on one device
+#[derive(Args)]
+#[command(after_help = "\
+The model is irodori unless --model names another. It then runs with 30 steps, 30 seconds, text
+guidance 3 and no speaker guidance, unless flags say otherwise.
+
+Examples:
+  pipeline bench concurrency --weights random --quick
+  pipeline bench concurrency --modes serial,batch --batch-size 4,32 --json
+  pipeline bench concurrency --rate 8 --requests 200 --max-p99 1500
+  pipeline bench concurrency --model python:voices:Speaker --prompts prompts.csv")]
+pub(crate) struct Arguments {
+    /// Run only these: serial, batch, instances, instances_batch, streams, or their letters A to E
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    modes: Vec<Mode>,
+    /// A small sweep, few requests, short outputs and one trial
+    #[arg(long)]
+    quick: bool,
+    /// Name the best row among those whose p99 latency is within this
+    #[arg(long, value_name = "MS", value_parser = parse_positive)]
+    max_p99: Option<f64>,
+    /// Print one JSON record instead of the table
+    #[arg(long)]
+    json: bool,
+
+    /// Prompts as CSV, JSONL or one on each line [default: 16 short Japanese sentences]
+    #[arg(long = "prompts", value_name = "FILE", help_heading = "Workload")]
+    input: Option<PathBuf>,
+    /// Requests in each trial; the prompts repeat [default: every prompt, and twice the widest row]
+    #[arg(long, value_name = "N", value_parser = count_up_to(100_000), help_heading = "Workload")]
+    requests: Option<usize>,
+    /// Timed trials [default: 3]
+    #[arg(long, value_name = "N", value_parser = count_up_to(100_000), help_heading = "Workload")]
+    trials: Option<usize>,
+    /// Send this many requests a second, as Poisson arrivals [default: all at once]
+    #[arg(long, value_name = "R", value_parser = parse_positive, help_heading = "Workload")]
+    rate: Option<f64>,
+
+    /// B: rows in a batch [default: 1,2,4,8,16]
+    #[arg(long, visible_alias = "batch-sizes", value_name = "N,…", value_delimiter = ',', value_parser = count_up_to(MAX_BATCH), help_heading = "Sweeps")]
+    batch_size: Vec<usize>,
+    /// C: model processes [default: 1,2,4]
+    #[arg(long, visible_alias = "replicas", value_name = "N,…", value_delimiter = ',', value_parser = count_up_to(MAX_COPIES), help_heading = "Sweeps")]
+    instances: Vec<usize>,
+    /// D: processes, and rows in the batch of each [default: 2x4,2x8,4x4]
+    #[arg(long, value_name = "NxB,…", value_delimiter = ',', value_parser = parse_pair, help_heading = "Sweeps")]
+    instances_batch: Vec<(usize, usize)>,
+    /// E: streams that share one copy of the weights [default: 2,4]
+    #[arg(long, value_name = "N,…", value_delimiter = ',', value_parser = count_up_to(MAX_COPIES), help_heading = "Sweeps")]
+    streams: Vec<usize>,
+
+    /// The one device to measure: auto, cpu, cuda or cuda:N
+    #[arg(long, value_name = "NAME", default_value = "auto", help_heading = "Placement")]
+    device: Device,
+    /// Threads, which the model's processes divide among them [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = count_up_to(1024), help_heading = "Placement")]
+    threads: Option<usize>,
+
+    #[command(flatten)]
+    columns: ColumnFlags,
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    voice: VoiceFlag,
+}
+
+fn parse_positive(text: &str) -> Result<f64, &'static str> {
+    let number = text.parse().ok().filter(|number| (1e-3..=1e9).contains(number));
+    number.ok_or("expected a number from 0.001 to 1000000000")
+}
+
+fn parse_pair(text: &str) -> Result<(usize, usize), String> {
+    let (count, size) =
+        text.split_once(['x', 'X', '×']).ok_or("expected processes x batch size, as in 2x8")?;
+    Ok((count_up_to(MAX_COPIES)(count)?, count_up_to(MAX_BATCH)(size)?))
+}
+
+pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
+    let Ok([mut model]) = <[_; 1]>::try_from(arguments.model.specs_or("irodori")) else {
+        bail!("this benchmark measures one model, and --model names several");
+    };
+    model.device = arguments.device;
+    let options = Options {
+        model,
+        prompts: arguments.input,
+        columns: arguments.columns.columns(),
+        voice: arguments.voice.voice,
+        seed: arguments.model.seed(),
+        modes: arguments.modes,
+        batch_sizes: arguments.batch_size,
+        replicas: arguments.instances,
+        replicas_and_batch_sizes: arguments.instances_batch,
+        streams: arguments.streams,
+        requests: arguments.requests,
+        trials: arguments.trials,
+        rate: arguments.rate,
+        max_p99_s: arguments.max_p99.map(|milliseconds| milliseconds / 1e3),
+        is_quick: arguments.quick,
+        threads: arguments.threads,
+    };
+    let record = match until_stopped(RUNTIME_THREADS, concurrency::run(options))? {
+        Ok(record) => record,
+        Err(code) => return Ok(code),
+    };
+    let json = arguments.json;
+    let shown = if json { serde_json::to_string(&record)? } else { concurrency::render(&record) };
+    super::show(&shown, json.then(|| concurrency::problems(&record)), record.succeeded())
+}
