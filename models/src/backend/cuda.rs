@@ -16,6 +16,9 @@ type Fault = *const c_char;
 
 unsafe extern "C" {
     safe fn shim_use_new_stream(device: i32) -> Fault;
+    safe fn shim_record_event(event: &mut *mut c_void) -> Fault;
+    fn shim_await_event(event: *mut c_void) -> Fault;
+    fn shim_free_event(event: *mut c_void) -> Fault;
     safe fn shim_describe(device: i32, arch: &mut i32, cores: &mut i32, free: &mut usize) -> Fault;
     safe fn shim_peak_bytes(device: i32, resets: bool, bytes: &mut i64) -> Fault;
     safe fn shim_begin_graph(graph: &mut *mut c_void) -> Fault;
@@ -73,6 +76,30 @@ impl Gpu {
         let mut bytes = 0;
         check(shim_peak_bytes(self.index, resets, &mut bytes));
         bytes as u64
+    }
+}
+
+/// A point in this thread's stream.
+pub(crate) struct Event(*mut c_void);
+
+impl Event {
+    /// After all that has been queued so far.
+    pub(crate) fn now() -> Self {
+        let mut event = null_mut();
+        check(shim_record_event(&mut event));
+        Self(event)
+    }
+
+    pub(crate) fn wait(&self) {
+        // SAFETY: the event lives until `drop`.
+        check(unsafe { shim_await_event(self.0) });
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: nothing uses it again.
+        unsafe { shim_free_event(self.0) };
     }
 }
 

@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::cuda::Graph;
+use super::cuda::{Event, Graph};
 
 /// Each holds its activations' memory.
 const MOST_KEPT: usize = 8;
@@ -43,8 +43,8 @@ impl<const N: usize> Graphs<N> {
             let mut output = Tensor::new();
             let graph = Graph::capture(|| output = work(inputs.each_ref().map(|(own, _)| own)));
             if self.kept.len() == MOST_KEPT {
-                // Its last replay may still be running, and this waits for the stream.
-                _ = result.sum(None).double_value(&[]);
+                // Its last replay may still be running.
+                Event::now().wait();
                 self.kept.remove(0);
             }
             self.kept.push(Captured { graph, inputs, output });

@@ -10,7 +10,7 @@ use pipeline_stage::{ModelSpec, Precision};
 use tch::kind::Element;
 use tch::{Cuda, Device, Kind, Tensor};
 
-use self::cuda::Gpu;
+use self::cuda::{Event, Gpu};
 pub(crate) use self::frozen::Frozen;
 pub(crate) use self::graphs::Graphs;
 
@@ -110,6 +110,12 @@ impl Backend {
         tensor.internal_pin_memory(device).to_device_(device, tensor.kind(), true, false)
     }
 
+    /// Queues a copy to the host, so that other work can be queued before it is waited for.
+    pub(crate) fn download(self, tensor: &Tensor) -> Download {
+        let tensor = tensor.to_device_(Device::Cpu, tensor.kind(), true, false);
+        Download { tensor, copied: self.gpu.map(|_| Event::now()) }
+    }
+
     pub(crate) fn upload_slice<T: Element>(self, values: &[T]) -> Tensor {
         self.upload(&Tensor::from_slice(values))
     }
@@ -117,5 +123,18 @@ impl Backend {
     /// Waits for all of this process's work on the device.
     pub(crate) fn synchronize(self) {
         self.gpu.inspect(|gpu| Cuda::synchronize(gpu.index.into()));
+    }
+}
+
+/// A tensor that is on its way to the host.
+pub(crate) struct Download {
+    tensor: Tensor,
+    copied: Option<Event>,
+}
+
+impl Download {
+    pub(crate) fn wait(self) -> Tensor {
+        self.copied.inspect(Event::wait);
+        self.tensor
     }
 }

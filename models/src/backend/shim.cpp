@@ -32,6 +32,19 @@ const char *shim_use_new_stream(int device) GUARDED(
   c10::cuda::setCurrentCUDAStream(c10::cuda::getStreamFromPool(false, device));
 )
 
+const char *shim_record_event(void **event) GUARDED(
+  C10_CUDA_CHECK(cudaEventCreateWithFlags(reinterpret_cast<cudaEvent_t *>(event), cudaEventDisableTiming));
+  C10_CUDA_CHECK(cudaEventRecord(static_cast<cudaEvent_t>(*event), c10::cuda::getCurrentCUDAStream()));
+)
+
+const char *shim_await_event(void *event) GUARDED(
+  C10_CUDA_CHECK(cudaEventSynchronize(static_cast<cudaEvent_t>(event)));
+)
+
+const char *shim_free_event(void *event) GUARDED(
+  C10_CUDA_CHECK(cudaEventDestroy(static_cast<cudaEvent_t>(event)));
+)
+
 const char *shim_describe(int device, int *capability, int *processors, size_t *free_bytes) GUARDED(
   c10::cuda::CUDAGuard guard(device);
   cudaDeviceProp properties;

@@ -50,7 +50,7 @@ impl Codec {
         weights.ignore("decoder.wm_model.");
         let end = weights.under("decoder.wm_model.encoder_block.pre");
         let snake = Snake::new(&end.under(0), channels);
-        let last = Conv::new(&end.under(1), [channels, 1], TAPS, 1);
+        let last = Conv::to_mono(&end.under(1), channels, TAPS);
         let decoder = Half { first, stages, snake, last };
 
         let (encoder, mut channels) = (weights.under("encoder.block"), config.encoder_dim);
@@ -90,7 +90,7 @@ impl Codec {
             let inner = probe::noted("inner", self.from_latent.forward(latent).value());
             let start = first.forward(&inner).noted("stage");
             let signal = stages.iter().fold(start, |it, stage| stage.upsample(it).noted("stage"));
-            last.forward(&snake.forward(signal)).channels(1).tanh()
+            last.forward(&snake.forward(signal)).value().tanh()
         });
         wave.flatten(0, 1).narrow(0, 0, samples)
     }

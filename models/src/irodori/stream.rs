@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use pipeline_stage::protocol::{Chunk, Row};
 use pipeline_stage::serve::Model;
-use tch::{Device, Tensor};
+use tch::Tensor;
 
 use super::Irodori;
 use super::network::VOICE_FRAMES;
 use super::sampler::{PassGraphs, Sampler, noise};
 use super::tail::Moments;
-use crate::backend::Graphs;
+use crate::backend::{Download, Graphs};
 use crate::rows;
 
 struct Request {
@@ -36,12 +36,14 @@ pub(super) struct Stream {
     model: Arc<Irodori>,
     batch_size: usize,
     batch: Option<Batch>,
+    /// A row that is being decoded. The host takes it over once it has given the device more work.
+    leaving: Option<(Chunk, Download)>,
 }
 
 impl Stream {
     pub(super) fn new(model: Arc<Irodori>, batch_size: usize) -> Self {
         let (text_graphs, pass_graphs) = Default::default();
-        Self { text_graphs, pass_graphs, model, batch_size, batch: None }
+        Self { text_graphs, pass_graphs, model, batch_size, batch: None, leaving: None }
     }
 
     /// A row's ids, its seed, and any warning.
@@ -56,6 +58,26 @@ impl Stream {
             return Err("the voice has samples that are not finite".into());
         }
         Ok((ids, rows::seed(row)?, warning))
+    }
+
+    /// A step of the sampler, or after those the decoding of a row. Returns the row if it fails.
+    fn queue_work(&mut self) -> Option<Chunk> {
+        let (Batch { sampler, requests, moments }, model) = (self.batch.as_mut()?, &*self.model);
+        if !sampler.is_done(model) {
+            sampler.step(model, &mut self.pass_graphs);
+            return None;
+        }
+        let Request { key, warning, index } = requests.pop_front()?;
+        let moments = moments.get_or_insert_with(|| Moments::of(&sampler.latents));
+        self.leaving = samples_kept(model, &moments[index as usize]).map(|samples| {
+            let wave = model.codec.decode(&sampler.latents.get(index), samples);
+            (
+                Chunk { key, is_last: true, warning, ..Chunk::default() },
+                model.backend.download(&wave),
+            )
+        });
+        self.batch.take_if(|batch| batch.requests.is_empty());
+        self.leaving.is_none().then(|| rows::failure(key, rows::OVERFLOW.into()))
     }
 
     fn start(&mut self, texts: &[&[i64]], voices: &[&[f32]], seeds: &[i64]) -> Sampler {
@@ -105,27 +127,16 @@ impl Model for Stream {
     }
 
     fn step(&mut self) -> Vec<Chunk> {
-        let (Some(Batch { sampler, requests, moments }), model) = (&mut self.batch, &*self.model)
-        else {
-            return Vec::new();
-        };
-        if !sampler.is_done(model) {
-            sampler.step(model, &mut self.pass_graphs);
-            return Vec::new();
-        }
-        let moments = moments.get_or_insert_with(|| Moments::of(&sampler.latents));
-        let chunk = requests.pop_front().map(|Request { key, warning, index }| {
-            let Some(samples) = samples_kept(model, &moments[index as usize]) else {
-                return rows::failure(key, rows::OVERFLOW.into());
-            };
-            let wave = model.codec.decode(&sampler.latents.get(index), samples).to(Device::Cpu);
-            rows::with_audio(Chunk { key, is_last: true, warning, ..Chunk::default() }, &wave)
-        });
-        self.batch.take_if(|batch| batch.requests.is_empty());
-        Vec::from_iter(chunk)
+        let (earlier, failed) = (self.leaving.take(), self.queue_work());
+        // A CPU has done the work already.
+        let earlier =
+            earlier.or_else(|| self.leaving.take_if(|_| self.model.backend.gpu.is_none()));
+        let finished = earlier.map(|(chunk, wave)| rows::with_audio(chunk, &wave.wait()));
+        finished.into_iter().chain(failed).collect()
     }
 
     fn cancel(&mut self, key: u64) {
+        self.leaving.take_if(|(chunk, _)| chunk.key == key);
         self.batch.take_if(|batch| {
             batch.requests.retain(|request| request.key != key);
             batch.requests.is_empty()

@@ -10,10 +10,10 @@ use crate::layers::joint_attention::{Heads, Keys};
 
 /// Narrower heads are padded to this.
 pub(crate) const HEAD_WIDTH: i64 = 64;
-const QUERIES: i64 = 128;
-const THREADS: i64 = 256;
-/// Four stages of 64 keys and values, and the queries.
-const SHARED_LINES: i64 = 4 * 2 * 64 + QUERIES;
+const QUERIES: i64 = 64;
+const THREADS: i64 = 128;
+/// Three stages of 64 keys and values, and the queries.
+const SHARED_LINES: i64 = 3 * 2 * 64 + QUERIES;
 
 /// What prepares the keys, and the attention.
 pub(super) fn joint_kernels(kind: Kind, heads: Heads) -> Option<[Kernel; 2]> {

@@ -1,34 +1,39 @@
 // What lies between two products, each in one pass over memory. Parameters are floats.
 #define EPSILON __int_as_float(EPSILON_BITS)
 
-// total += gate × addend, and out = rms(total) × scale + shift. A block takes a row.
+// total += gate × addend, and out = rms(total) × scale + shift. A block takes ROWS rows.
 // The gate, the addend and the shift may be null.
+#define ROWS 2
 extern "C" __global__ void add_rms_norm(half_t *total, const half_t *addend, const float *gate,
-                                        const float *scale, const float *shift, half_t *out) {
+                                        const float *scale, const float *shift, half_t *out, number rows) {
   constexpr int WARPS = (WIDTH + 255) / 256;
-  __shared__ float shares[WARPS];
-  const int at = threadIdx.x * 8;
-  const number start = (number)(gridDim.x - 1 - blockIdx.x) * WIDTH + at;
+  __shared__ float shares[ROWS][WARPS];
+  const bool is_inside = threadIdx.x * 8 < WIDTH;
+  const int at = is_inside ? threadIdx.x * 8 : 0, first = (gridDim.x - 1 - blockIdx.x) * ROWS;
+  auto start = [&](int row) { return min((number)first + row, rows - 1) * WIDTH + at; };
   await_inputs();
-  Eight row = {}, times = {}, plus = {};
-  if (at < WIDTH) {
-    row = load(total + start);
-    times = load(scale + at);
-    if (shift) plus = load(shift + at);
-    if (addend) {
-      Eight more = load(addend + start), share = gate ? load(gate + at) : Eight{{1, 1, 1, 1, 1, 1, 1, 1}};
-      EACH row.at[i] += share.at[i] * more.at[i];
-      store(total + start, row);
-    }
+  uint4 raw[ROWS], more[ROWS] = {};
+  UNROLL for (int row = 0; row < ROWS; row++) {
+    raw[row] = *(const uint4 *)(total + start(row));
+    if (addend) more[row] = *(const uint4 *)(addend + start(row));
   }
-  float squares = lane_sum<32>(dot(row, row));
-  if (threadIdx.x % 32 == 0) shares[threadIdx.x / 32] = squares;
+  const Eight share = gate ? load(gate + at) : Eight{{1, 1, 1, 1, 1, 1, 1, 1}};
+  const Eight times = load(scale + at), plus = shift ? load(shift + at) : Eight{};
+  Eight sums[ROWS];
+  UNROLL for (int row = 0; row < ROWS; row++) {
+    EACH sums[row].at[i] = widen(raw[row]).at[i] + share.at[i] * widen(more[row]).at[i];
+    float squares = lane_sum<32>(is_inside ? dot(sums[row], sums[row]) : 0);
+    if (threadIdx.x % 32 == 0) shares[row][threadIdx.x / 32] = squares;
+  }
   __syncthreads();
-  squares = 0;
-  UNROLL for (int warp = 0; warp < WARPS; warp++) squares += shares[warp];
-  float factor = rsqrtf(squares / WIDTH + EPSILON);
-  EACH row.at[i] = row.at[i] * factor * times.at[i] + plus.at[i];
-  if (at < WIDTH) store(out + start, row);
+  UNROLL for (int row = 0; row < ROWS; row++) if (is_inside && first + row < rows) {
+    if (addend) store(total + start(row), sums[row]);
+    float squares = 0;
+    UNROLL for (int warp = 0; warp < WARPS; warp++) squares += shares[row][warp];
+    float factor = rsqrtf(squares / WIDTH + EPSILON);
+    EACH sums[row].at[i] = sums[row].at[i] * factor * times.at[i] + plus.at[i];
+    store(out + start(row), sums[row]);
+  }
 }
 
 // Blocks go from the end, which the product before has left in the cache.

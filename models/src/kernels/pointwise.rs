@@ -8,8 +8,9 @@ use crate::backend::cuda::Argument::{Number, Tensor as Data};
 use crate::backend::cuda::Kernel;
 
 const THREADS: i64 = 256;
-/// A row of a norm is one block.
-const MAX_NORM_WIDTH: i64 = 8192;
+/// A norm's block takes this many whole rows.
+const NORM_ROWS: i64 = 2;
+const MAX_NORM_WIDTH: i64 = 4096;
 
 pub(super) fn pointwise_kernel(
     kind: Kind,
@@ -41,10 +42,11 @@ pub(crate) fn add_rms_norm(
         shaped(scale, Kind::Float, &[width]),
         optional(shift, Kind::Float, &[width]),
         Data(&out),
+        Number(rows),
     ];
     Kernel { threads: 32 * blocks(width, 256) as u32, ..kernel }.launch(
         gpu,
-        [rows, 1, 1],
+        [blocks(rows, NORM_ROWS), 1, 1],
         &arguments,
     );
     Some(out)

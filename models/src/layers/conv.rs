@@ -2,7 +2,7 @@
 //!
 //! A signal is time × channels, with its channels padded by zeros to [`ALIGNMENT`].
 
-use tch::Tensor;
+use tch::{Kind, Tensor};
 
 use super::{ALIGNMENT, padded, round_up};
 use crate::backend::{Backend, Frozen};
@@ -26,6 +26,8 @@ pub(crate) struct Conv {
     padding: i64,
     /// Each step of the product is this many of the result.
     spread: i64,
+    /// Its result is one channel, in f32, which no snake can follow.
+    is_mono: bool,
 }
 
 /// The kernel with its norm folded in, in f32.
@@ -49,6 +51,10 @@ impl Conv {
         Self { dilation, padding: (taps - 1) * dilation / 2, ..conv }
     }
 
+    pub(crate) fn to_mono(weights: &Weights<'_>, inputs: i64, taps: i64) -> Self {
+        Self { is_mono: true, ..Self::new(weights, [inputs, 1], taps, 1) }
+    }
+
     /// It divides the length by `rate`, which is even.
     pub(crate) fn down(weights: &Weights<'_>, channels: [i64; 2], rate: i64) -> Self {
         Self { stride: rate, padding: rate / 2, ..Self::new(weights, channels, 2 * rate, 1) }
@@ -62,7 +68,7 @@ impl Conv {
             let kernel = kernel.unflatten(2, [2, rate]).flip(2).permute([3, 1, 2, 0]);
             padded(&kernel, &[rate, aligned(outputs), 2, aligned(inputs)]).flatten(0, 1)
         };
-        Self { padding: 1, spread: rate, ..Self::of(weights, outputs, by_phase) }
+        Self { spread: rate, ..Self::of(weights, outputs, by_phase) }
     }
 
     fn of(weights: &Weights<'_>, outputs: i64, weight: impl FnOnce() -> Tensor) -> Self {
@@ -75,23 +81,22 @@ impl Conv {
             dilation: 1,
             padding: 0,
             spread: 1,
+            is_mono: false,
         }
     }
 
     pub(crate) fn forward(&self, input: &Tensor) -> Convolved<'_> {
-        let (steps, [_, taps, inputs]) = (input.size()[0], self.shape());
+        let [_, taps, inputs] = self.shape();
         let input = match input.size()[1] == inputs {
             true => input.to_kind(self.backend.kind).contiguous(),
-            false => padded(input, &[steps, inputs]).to_kind(self.backend.kind),
+            false => padded(input, &[input.size()[0], inputs]).to_kind(self.backend.kind),
         };
-        let mut product = match taps {
-            1 => input.linear::<Tensor>(&self.weight.squeeze_dim(1), None),
-            _ => self.slide(&input),
+        let product = match (taps, self.spread) {
+            (1, _) => input.matmul(&self.tap(0)),
+            (_, 1) if self.is_mono => self.add_up_taps(&input),
+            (_, 1) => self.slide(&input),
+            _ => self.spread_out(&input),
         };
-        if self.spread > 1 {
-            let samples = product.view([(steps + 1) * self.spread, -1]);
-            product = samples.narrow(0, self.spread / 2, steps * self.spread);
-        }
         Convolved { conv: self, product, skip: None }
     }
 
@@ -99,17 +104,46 @@ impl Conv {
         self.weight.size().try_into().expect("it was built so")
     }
 
-    /// As an image of one line with its channels last, which is what cuDNN and oneDNN do fastest.
+    /// Inputs × outputs.
+    fn tap(&self, index: i64) -> Tensor {
+        self.weight.select(1, index).tr()
+    }
+
+    fn spread_out(&self, input: &Tensor) -> Tensor {
+        let steps = input.size()[0];
+        let product = self.backend.empty(&[steps + 1, self.shape()[0]]);
+        _ = product.get(steps).zero_();
+        _ = input.mm_out(&product.narrow(0, 0, steps), &self.tap(1));
+        _ = product.narrow(0, 1, steps).addmm_(input, &self.tap(0));
+        product.view([(steps + 1) * self.spread, -1]).narrow(
+            0,
+            self.spread / 2,
+            steps * self.spread,
+        )
+    }
+
+    /// With one output, the taps are a product's rows, which are then shifted and added.
+    fn add_up_taps(&self, input: &Tensor) -> Tensor {
+        let (steps, [_, taps, inputs]) = (input.size()[0], self.shape());
+        let each = padded(&self.weight.get(0), &[aligned(taps), inputs]).matmul(&input.tr());
+        let (each, pitch) = (each.constant_pad_nd([self.padding; 2]), steps + 2 * self.padding);
+        let shifted = each.as_strided([taps, steps], [pitch + self.dilation, 1], 0);
+        shifted.sum_dim_intlist(0, false, Kind::Float).unsqueeze(1)
+    }
+
+    /// As an image with its channels last, which is what cuDNN and oneDNN do fastest. cuDNN's best
+    /// kernels take no long dilation, so for one the image is three samples wide.
     fn slide(&self, input: &Tensor) -> Tensor {
-        let as_image = |rows: &Tensor| rows.unsqueeze(1).permute([0, 3, 1, 2]);
+        let across = if self.dilation % 9 == 0 && input.size()[0] % 3 == 0 { 3 } else { 1 };
+        let image = input.view([1, -1, across, input.size()[1]]).permute([0, 3, 1, 2]);
         let (is_transposed, tries_all, is_repeatable, uses_cudnn, allows_tf32) =
             (false, false, true, true, false);
-        let image = as_image(&input.unsqueeze(0)).internal_convolution::<Tensor>(
-            &as_image(&self.weight),
+        let image = image.internal_convolution::<Tensor>(
+            &self.weight.unsqueeze(2).permute([0, 3, 1, 2]),
             None,
-            [1, self.stride],
-            [0, self.padding],
-            [1, self.dilation],
+            [self.stride, 1],
+            [self.padding / across, 0],
+            [self.dilation / across, 1],
             is_transposed,
             [0, 0],
             1,

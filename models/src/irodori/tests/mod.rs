@@ -50,6 +50,7 @@ fn run(stream: &mut Stream, rows: Vec<Row>) -> Vec<Chunk> {
     while stream.room() == 0 {
         chunks.extend(stream.step());
     }
+    chunks.extend(stream.step());
     chunks.sort_by_key(|chunk| chunk.key);
     chunks
 }
