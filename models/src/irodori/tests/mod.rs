@@ -10,7 +10,7 @@ use super::tail::Moments;
 use super::*;
 use crate::backend::cuda::Gpu;
 
-const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/irodori");
+const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/irodori");
 
 fn fixture(path: &str) -> Value {
     serde_json::from_slice(&std::fs::read(format!("{TINY}{path}")).unwrap()).unwrap()

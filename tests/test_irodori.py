@@ -1,0 +1,157 @@
+"""Irodori through the command line. The crate's own tests hold its numbers to upstream's."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import soundfile
+import torch
+
+from checkpoints import cached_repository, generate, published
+from support import FIXTURES, pipeline, refusal, rows, run, write_csv
+
+TINY = FIXTURES / "irodori"
+SHORT = ("--model", TINY, "--dtype", "f32", "--steps", 3, "--seconds", 0.2)
+
+
+def waves(folder):
+    def read(row):
+        return row["output_path"] and soundfile.read(folder / row["output_path"])[0]
+
+    return {row["id"]: read(row) for row in rows(folder)}
+
+
+def are_alike(one, other):
+    return np.abs(one - other).max() < 1e-3
+
+
+@pytest.fixture
+def prompts(tmp_path):
+    noise = np.random.default_rng(0).uniform(-0.3, 0.3, (11025, 2))
+    soundfile.write(tmp_path / "声.flac", noise, 22050)
+    soundfile.write(tmp_path / "click.wav", noise[:100], 48000)
+    cases = {
+        "plain": ("雨が止んだ。", "", "7"),
+        "same": ("「雨が止んだ」", "", "7.0"),
+        "seed": ("雨が止んだ。", "", "8"),
+        "unseeded": ("雨が止んだ。", "", ""),
+        "voice": ("雨が止んだ。", "声.flac", "7"),
+        "long": ("雨が止んだ。" * 5000, "", ""),
+        "empty": ("", "", ""),
+        "marks": ("「。」", "", ""),
+        "lost": ("雨", "lost.wav", ""),
+        "click": ("雨", "click.wav", ""),
+        "word": ("雨", "", "seven"),
+    }
+    names = ("id", "text", "voice", "seed")
+    records = [dict(zip(names, (key, *case), strict=True)) for key, case in cases.items()]
+    return write_csv(tmp_path / "prompts.csv", records)
+
+
+def test_each_row_has_its_own_voice_seed_and_fault(prompts, out):
+    run(prompts, out, *SHORT)
+    table, audio = {row["id"]: row for row in rows(out)}, waves(out)
+    causes = {"empty": "empty", "marks": "not spoken", "lost": "lost.wav", "word": "seven"}
+    causes["click"] = "needs 1920"
+    assert {key for key, row in table.items() if row["error"]} == set(causes)
+    assert all(cause in table[key]["error"] for key, cause in causes.items())
+    assert [key for key, row in table.items() if row["warning"]] == ["long"]
+    assert "32 tokens" in table["long"]["warning"]
+    assert (table["plain"]["sample_rate"], len(audio["plain"])) == (48000, 9600)
+    alike = [key for key in table.keys() - causes if are_alike(audio[key], audio["plain"])]
+    assert sorted(alike) == ["plain", "same"]
+
+
+@pytest.mark.parametrize("flags", [["--batch-size", 4, "--streams", 2], ["--workers", 2]])
+def test_placement_changes_no_result(prompts, tmp_path, flags):
+    run(prompts, tmp_path / "one", *SHORT, "--batch-size", 1)
+    run(prompts, tmp_path / "other", *SHORT, *flags)
+    one, other = waves(tmp_path / "one"), waves(tmp_path / "other")
+    assert all(wave is other[key] or are_alike(wave, other[key]) for key, wave in one.items())
+
+
+def test_a_job_writes_upstreams_samples(tmp_path, out):
+    pieces = json.loads((TINY / "tokenizer.json").read_text())["model"]["vocab"]
+    ids = json.loads((TINY / "text_cases.json").read_text())["request_ids"]
+    record = {"id": "a", "text": "".join(pieces[it][0] for it in ids[2:]), "seed": 2}
+    run(write_csv(tmp_path / "a.csv", [record]), out, *SHORT[:4], "--steps", 30, "--seconds", 0.3)
+    golden = safetensors.torch.load_file(TINY / "golden.safetensors")["request.wave"][0]
+    assert np.abs(waves(out)["a"] - golden.numpy()).max() < 2e-4
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        (["steps=0"], "steps must be from 1"),
+        (["truncation_factor=nan"], "truncation_factor must be"),
+        (["guidance_mode=joint", "speaker_guidance=1"], "one scale"),
+        (["rescale_k=2"], "go together"),
+        (["language=ja"], "no option of"),
+    ],
+)
+def test_bad_options_are_refused(prompts, out, options, cause):
+    flags = [word for option in options for word in ("--option", option)]
+    assert cause in refusal("run", prompts, "--output", out, "--model", TINY, *flags)
+
+
+def test_a_damaged_checkpoint_is_refused_by_name(prompts, out, tmp_path):
+    folder = shutil.copytree(TINY, tmp_path / "model")
+    command = ("run", prompts, "--output", out, "--model", folder)
+    codec = torch.load(folder / "weights.pth")
+    (folder / "weights.pth").write_bytes((TINY / "weights.pth").read_bytes()[:500_000])
+    assert "weights.pth" in (error := refusal(*command)) and "cut short" in error
+
+    del codec["state_dict"]["decoder.model.0.bias"]
+    torch.save(codec, folder / "weights.pth")
+    assert "decoder.model.0.bias is missing" in refusal(*command)
+
+    (folder / "weights.pth").unlink()
+    assert "facebook/dacvae-watermarked" in refusal(*command)
+
+
+def test_a_codec_in_another_precision_and_order_loads_and_its_pickle_is_never_run(prompts, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(tmp_path / "ran"), "w")
+
+    folder = shutil.copytree(TINY, tmp_path / "model")
+    codec = torch.load(folder / "weights.pth")
+    for name, tensor in codec["state_dict"].items():
+        turned = tensor.double().transpose(0, -1).contiguous().transpose(0, -1)
+        codec["state_dict"][name] = torch.nn.Parameter(turned)
+    torch.save(codec | {"trap": Trap()}, folder / "weights.pth", pickle_protocol=4)
+    run(prompts, tmp_path / "ours", *SHORT)
+    run(prompts, tmp_path / "theirs", "--model", folder, *SHORT[2:])
+    assert are_alike(waves(tmp_path / "ours")["voice"], waves(tmp_path / "theirs")["voice"])
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_published_layout_loads_at_full_size(tmp_path, out):
+    config, tensors = (published("irodori", name) for name in ("config.json", "tensors.json"))
+    hub = tmp_path / "hub"
+    safetensors.torch.save_file(
+        generate(tensors["model"]),
+        cached_repository(hub, "Aratako/Irodori-TTS-500M") / "model.safetensors",
+        {"config_json": json.dumps(config["model"])},
+    )
+    torch.save(
+        {"state_dict": generate(tensors["codec"]), "metadata": {"kwargs": config["codec"]}},
+        cached_repository(hub, "facebook/dacvae-watermarked") / "weights.pth",
+    )
+    tokenizer = json.loads((TINY / "tokenizer.json").read_text())
+    pieces = tokenizer["model"]["vocab"]
+    pieces += [[f"w{it}", -20.0] for it in range(len(pieces), config["model"]["text_vocab_size"])]
+    place = cached_repository(hub, "llm-jp/llm-jp-3-150m")
+    (place / "tokenizer.json").write_text(json.dumps(tokenizer))
+
+    soundfile.write(tmp_path / "voice.wav", np.sin(np.arange(4000) / 9) / 4, 48000)
+    prompts = write_csv(tmp_path / "a.csv", [{"id": "a", "text": "雨w99573", "voice": "voice.wav"}])
+    flags = ("--output", out, "--model", "irodori", "--steps", 2, "--forced-length", 3)
+    try:
+        _, said = pipeline("run", prompts, *flags, env={"HF_HUB_CACHE": str(hub)})
+    finally:
+        shutil.rmtree(hub)
+    assert "extra tensors" not in said
+    assert len(waves(out)["a"]) == 3 * 1920 and waves(out)["a"].std() > 1e-3
