@@ -1,6 +1,7 @@
 """`pipeline bench concurrency`."""
 
 import json
+import os
 import statistics
 from collections import defaultdict
 
@@ -119,6 +120,19 @@ def test_waveforms_that_differ_fail_though_they_are_as_long_and_as_loud():
         result["status"] == "error" and "2 of 2 outputs differ from serial's" in result["message"]
     )
     assert result["agreement"]["same_length"] == 2 and result["agreement"]["largest_difference"] > 1
+
+
+def test_on_a_gpu_differences_are_only_reported_and_the_driver_is_asked(tmp_path):
+    driver = tmp_path / "nvidia-smi"
+    driver.write_text("#!/bin/sh\necho '900, 1, GPU-a, First'; echo '900, 2, GPU-b, Second'")
+    driver.chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "0,1"}
+    flags = [*stage("Noise", drift=True), "--modes", "A,D", "--device", "cuda:1", "--quick"]
+    found = record(*flags, env=env)
+    _, result = found["results"]
+    assert (result["status"], result["device"], result["agreement"]["equal"]) == ("ok", "cuda:1", 0)
+    assert result["gpu_driver_memory_bytes"] == 2 << 20
+    assert [gpu["name"] for gpus in found["gpus"].values() for gpu in gpus] == ["Second"]
 
 
 def test_a_model_that_cannot_fit_is_not_loaded_and_gets_its_default_options(tmp_path):

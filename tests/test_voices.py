@@ -66,7 +66,7 @@ def test_each_row_has_its_own_voice_or_its_own_error(data, out, flags):
     assert np.array_equal(long, soundfile.read(data / "voices/long.flac")[0][:24_000])
 
 
-@pytest.mark.parametrize("name", ["reference", "Ref Audio", "speaker_wav", "audio_filepath"])
+@pytest.mark.parametrize("name", ["reference", "Ref Audio", "voice_file", "audio_filepath"])
 def test_a_column_of_voices_is_found_however_far_down_they_start(data, out, name):
     source = prompts(data, name, [""] * 50 + ["voices/short.wav"], voice="alice")
     assert run(source, out, *MIMIC)["warnings"] == 0

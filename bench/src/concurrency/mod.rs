@@ -25,6 +25,7 @@ use crate::inference::record::{Memory, Workload};
 use crate::inference::trial::poisson_arrivals;
 use crate::progress::{Progress, say};
 use crate::record::{Head, Status};
+use crate::units::printable;
 
 const BUILT_IN_PROMPTS: &str = include_str!("prompts.txt");
 /// Of a longer file, only so many are used unless `--requests` asks for more.
@@ -199,9 +200,7 @@ impl Sweep<'_> {
         );
         let prompts = Manifest::open_for_models(self.prompts, &columns, self.requests)?;
         if !std::mem::replace(&mut self.has_started, true) {
-            card.warnings
-                .iter()
-                .for_each(|it| say(&format!("warning: {}", crate::units::printable(it))));
+            card.warnings.iter().for_each(|it| say(&format!("warning: {}", printable(it))));
         }
         ensure!(
             (card.batch_size, card.streams) == (strategy.batch_size, strategy.streams),

@@ -1,5 +1,7 @@
 //! What `pipeline bench concurrency` measured. `docs/concurrency.md` describes the JSON.
 
+use std::collections::BTreeMap;
+
 use pipeline_operators::inference::Gpu;
 use pipeline_operators::{Device, Precision};
 use serde::Serialize;
@@ -20,7 +22,7 @@ pub struct Record {
     #[serde(flatten)]
     pub(super) head: Head,
     /// By host.
-    pub(super) gpus: std::collections::BTreeMap<String, Vec<Gpu>>,
+    pub(super) gpus: BTreeMap<String, Vec<Gpu>>,
     pub(super) workload: Traffic,
     pub(super) results: Vec<Outcome>,
     /// The index of the best result.

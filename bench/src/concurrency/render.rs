@@ -44,7 +44,11 @@ pub(super) fn recommendation(
         ));
     };
     let (rate, p99) = best.score()?;
-    let gain = best.rates.speed_up.map_or(String::new(), |it| format!(", {it:.2}× serial"));
+    let gain = best
+        .rates
+        .speed_up
+        .filter(|_| best.strategy.width() > 1)
+        .map_or(String::new(), |it| format!(", {it:.2}× serial"));
     Some(format!(
         "The best{bound} is {}: {} requests/s{gain}, with a p99 of {}.",
         best.strategy,

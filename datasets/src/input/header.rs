@@ -23,31 +23,19 @@ const AUDIO_NAMES: [&str; 13] = [
     "file",
     "audiofilename",
 ];
-const VOICE_NAMES: [&str; 21] = [
+const VOICE_NAMES: [&str; 9] = [
     "refaudio",
-    "refaudiopath",
     "refwav",
-    "refwavpath",
     "referenceaudio",
-    "referenceaudiopath",
     "referencewav",
     "speakerwav",
-    "speakeraudio",
     "promptaudio",
     "promptwav",
-    "audioprompt",
-    "voicefile",
-    "voicepath",
-    "voicewav",
-    "voiceaudio",
-    "voiceprompt",
-    "referencevoice",
-    "refvoice",
     "voice",
     "reference",
 ];
-/// These are voices only if they hold audio files, and otherwise mean something else.
-const LOOSE_VOICE_NAMES: [&str; 2] = ["ref", "speaker"];
+/// A name that starts or ends with one of these is of voices only if its column holds audio files.
+const VOICE_WORDS: [&str; 4] = ["ref", "voice", "speaker", "prompt"];
 /// As `--audio-column`, it says that prompts name no voices.
 const NO_COLUMN: &str = "none";
 const TEXT_NAMES: [&str; 6] =
@@ -139,8 +127,15 @@ impl Header {
                 Some(NO_COLUMN) if position(NO_COLUMN).is_none() => (None, false),
                 Some(_) => (named(&columns.audio)?, false),
                 None => {
-                    let all = [&VOICE_NAMES[..], &LOOSE_VOICE_NAMES, &AUDIO_NAMES].concat();
-                    let mut all = all.iter().filter_map(|name| position(name)).filter(is_free);
+                    let has_voice_word = |&column: &usize| {
+                        VOICE_WORDS.iter().any(|word| {
+                            simple[column].starts_with(word) || simple[column].ends_with(word)
+                        })
+                    };
+                    let mut all = (VOICE_NAMES.iter().filter_map(|name| position(name)))
+                        .chain((0..names.len()).filter(has_voice_word))
+                        .chain(AUDIO_NAMES.iter().filter_map(|name| position(name)))
+                        .filter(is_free);
                     match all.find(|&column| holds_paths(column)) {
                         None => (usual(&VOICE_NAMES).or(position("audio")).filter(is_free), true),
                         found => (found, false),
