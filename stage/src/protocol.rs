@@ -81,6 +81,9 @@ pub struct Row {
     pub seed: u32,
     /// The audio's length, at the rate that the model asked for.
     pub num_samples: usize,
+    /// If the audio is several voices one after another, the length of each.
+    #[serde(default)]
+    pub voice_lengths: Vec<usize>,
     /// `id`, `text`, the input's own columns and the outputs of earlier stages.
     pub columns: Values,
     /// Frames × dim, or nothing.
@@ -136,6 +139,9 @@ pub struct AudioInput {
     /// have none, and comes with an empty array.
     #[serde(default)]
     pub voice_samples: Option<usize>,
+    /// How many voices a row may have after its first.
+    #[serde(default)]
+    pub extra_voices: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -181,6 +187,9 @@ pub struct Needs {
     pub row_bytes: u64,
     /// The arithmetic for one row, if that doesn't depend on what the model says.
     pub row_flops: Option<f64>,
+    /// The values of its `mode` option from slowest to fastest, and whether each runs on the device.
+    #[serde(default)]
+    pub modes: Vec<(String, bool)>,
 }
 
 /// Where `scripts/setup-models` installs.

@@ -40,9 +40,8 @@ const MODEL_ID: &str = "Aratako/Irodori-TTS-500M";
 const CODEC_ID: &str = "facebook/dacvae-watermarked";
 const CODEC: &str = "weights.pth";
 
-/// What `pipeline bench concurrency` finds best on an H100.
-const GPU_BATCH: usize = 4;
-const GPU_STREAMS: usize = 2;
+/// On an H100, more rows or streams gain under 1%.
+const GPU_BATCH: usize = 8;
 
 pub(crate) const FAMILY: Family = Family { check, needs, load };
 
@@ -209,13 +208,14 @@ fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
             dim: 1,
             sample_rate,
             voice_samples,
+            extra_voices: 0,
         }),
         outputs: Vec::new(),
         makes_audio: Some(sample_rate),
         device: spec.device,
         precision: Some(backend.precision()),
         batch_size,
-        streams: spec.streams.unwrap_or(backend.gpu.map_or(1, |_| GPU_STREAMS)),
+        streams: spec.streams.unwrap_or(1),
         is_continuous: false,
         can_make_features: false,
         revision,

@@ -49,5 +49,6 @@ pub(super) fn estimate(
         stream_bytes: (signals * signal) as u64 * bytes,
         row_bytes: (most * frames * (3 * hidden + 3 * width)) as u64 * bytes,
         row_flops: Some(passes as f64 * each_pass + 2.0 * frames as f64 * each_frame),
+        modes: Vec::new(),
     }
 }

@@ -175,7 +175,13 @@ fn load(spec: &ModelSpec, threads: usize, beat: &Beat) -> Result<Loaded> {
     let outputs =
         [TRANSCRIPT, LANGUAGE].into_iter().chain(model.settings.timestamps.then_some(SEGMENTS));
     let card = Card {
-        takes_audio: Some(AudioInput { features, dim, sample_rate: RATE, voice_samples: None }),
+        takes_audio: Some(AudioInput {
+            features,
+            dim,
+            sample_rate: RATE,
+            voice_samples: None,
+            extra_voices: 0,
+        }),
         outputs: outputs.map(|name| (name.into(), ValueKind::Text)).collect(),
         makes_audio: None,
         device: spec.device,

@@ -41,7 +41,7 @@ fn relative_error(actual: &Tensor, expected: &Tensor) -> f64 {
 
 fn row(key: u64, text: &str, audio: Vec<f32>) -> Row {
     let columns = [("text".into(), json!(text))].into_iter().collect();
-    Row { key, seed: key as u32, num_samples: audio.len(), columns, audio }
+    Row { key, seed: key as u32, num_samples: audio.len(), columns, audio, ..Row::default() }
 }
 
 /// In the order of their keys.

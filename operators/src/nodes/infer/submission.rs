@@ -123,13 +123,8 @@ impl Submission {
                 }
                 None => (Vec::new().into(), 0, 0.0),
             };
-            let row = Row {
-                key: first_key + index as u64,
-                seed,
-                num_samples,
-                columns,
-                audio: Vec::new(),
-            };
+            let row =
+                Row { key: first_key + index as u64, seed, num_samples, columns, ..Row::default() };
             let (since, sink) = (Instant::now(), sink.clone());
             let rows_left = errors.null_count() - waiting.len();
             let _places = places
