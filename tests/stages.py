@@ -152,6 +152,51 @@ class Mimic:
         ]
 
 
+class Speaker:
+    """Says `frames` tenths of a second of noise, a step at a time for all its rows."""
+
+    takes = "voice"
+    sample_rate = output_rate = 24_000
+
+    def __init__(
+        self,
+        mode="plain",
+        frames=4,
+        pause=0.0,
+        stall=0.0,
+        fits=1000,
+        log="",
+        stream=False,
+        timing=False,
+        voice_cache=True,
+        max_new_tokens=1000,
+        random_weights=False,
+    ):
+        if mode == "broken":
+            raise RuntimeError("no such mode")
+        self.mode, self.frames, self.fits = mode, min(frames, max_new_tokens), fits
+        self.pause, self.stall, self.stream, self.log = pause, stall, stream, log
+        self.facts = {}
+        if timing:
+            seconds = self.frames / (80 if mode == "fast" else 20)
+            self.facts = {"frames": self.frames, "generate_s": seconds, "codec_s": 9.0}
+            self.facts |= {"prompt_tokens": 7, "frame_bytes": 1e6, "device_bytes_per_s": 1e8}
+        self.outputs = {name: type(value) for name, value in self.facts.items()}
+        note(log, f"built {mode} stream={stream} voice_cache={voice_cache}")
+
+    def __call__(self, rows):
+        note(self.log, "batch " + ",".join(str(len(row["audio"])) for row in rows))
+        if len(rows) > self.fits:
+            raise MemoryError
+        draws = [np.random.default_rng([row["seed"], self.mode == "wrong"]) for row in rows]
+        steps, samples = (self.frames, 2400) if self.stream else (1, 2400 * self.frames)
+        yield 0, self.facts
+        for step in range(steps):
+            time.sleep(self.pause + self.stall * (step == 2 and len(rows) > 2))
+            for index, draw in enumerate(draws):
+                yield index, {"audio": draw.uniform(-0.5, 0.5, samples)}
+
+
 class Echo:
     takes = "text"
     outputs = {"seen": str}

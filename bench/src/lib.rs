@@ -14,10 +14,14 @@ pub mod lazy;
 pub mod placement;
 mod progress;
 mod record;
+#[doc(hidden)]
+pub mod rtf;
 mod statistics;
 #[doc(hidden)]
 pub mod units;
 
+#[doc(hidden)]
+pub use inference::record::ModelRecord;
 pub use isolation::exit_when_stdin_closes;
 #[doc(hidden)]
 pub use progress::say;

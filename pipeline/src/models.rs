@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::{Result, bail};
 use clap::{Args, ValueEnum};
 use pipeline_bench::placement::FeaturesOn;
 use pipeline_operators::{Device, ModelSpec, Precision};
@@ -22,7 +23,7 @@ enum Weights {
 #[command(next_help_heading = "Model")]
 #[group(skip)]
 pub(crate) struct ModelFlags {
-    /// A name such as whisper-tiny or irodori, a hub id, a folder or python:MODULE:CLASS; repeat it to chain models
+    /// A name such as whisper-tiny or vibevoice, a hub id, a folder or python:MODULE:CLASS; repeat it to chain models
     #[arg(long, value_name = "MODEL")]
     model: Vec<String>,
     /// Random weights need no network, and are for timing only [default: real]
@@ -49,13 +50,34 @@ pub(crate) struct ModelFlags {
     /// How strongly speech is steered by its voice
     #[arg(long, value_name = "SCALE", value_parser = parse_scale)]
     speaker_guidance: Option<f64>,
+    /// VibeVoice's diffusion steps for each frame
+    #[arg(long, value_name = "N", value_parser = count_up_to(1 << 20))]
+    ddpm_steps: Option<usize>,
+    /// How strongly VibeVoice is steered by its prompt
+    #[arg(long, value_name = "SCALE", value_parser = parse_scale)]
+    cfg_scale: Option<f64>,
+    /// How freely tokens are drawn; 0 takes the likeliest
+    #[arg(long, value_name = "T", value_parser = parse_scale)]
+    temperature: Option<f64>,
+    /// Draw among the likeliest tokens that add up to this probability
+    #[arg(long, value_name = "P", value_parser = parse_scale)]
+    top_p: Option<f64>,
+    /// Draw among this many of the likeliest tokens
+    #[arg(long, value_name = "N")]
+    top_k: Option<usize>,
+    /// What is said in the --voice recording, for a model that needs to know
+    #[arg(long, value_name = "TEXT")]
+    voice_text: Option<String>,
+    /// The most tokens or frames to generate for each row
+    #[arg(long, value_name = "N", value_parser = count_up_to(1 << 20))]
+    max_new: Option<usize>,
     /// Generate exactly this many tokens or frames, for timing
     #[arg(long, value_name = "N", value_parser = count_up_to(1 << 20))]
     forced_length: Option<usize>,
-    /// Any other option of a model's, such as temperature=0.5; may be repeated
+    /// Any other option of a model's, such as task=translate; may be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_option)]
     option: Vec<(String, String)>,
-    /// With a row's id, it gives that row's seed [default: 0]
+    /// With a row's id, it gives that row's seed [default: 0, or 42 in `bench streaming`]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// The most audio in a batch, with each row counted as its longest
@@ -82,7 +104,20 @@ impl ModelFlags {
     }
 
     pub(crate) fn seed(&self) -> u64 {
-        self.seed.unwrap_or(0)
+        self.seed_or(0)
+    }
+
+    pub(crate) fn seed_or(&self, default: u64) -> u64 {
+        self.seed.unwrap_or(default)
+    }
+
+    /// For a benchmark of one model on one device.
+    pub(crate) fn one_or(&self, default: &str, device: Device) -> Result<ModelSpec> {
+        let Ok([mut model]) = <[_; 1]>::try_from(self.specs_or(default)) else {
+            bail!("this benchmark measures one model, and --model names several");
+        };
+        model.device = device;
+        Ok(model)
     }
 
     /// The named models, or else `default`.
@@ -95,6 +130,13 @@ impl ModelFlags {
             ("seconds", self.seconds.map(|it| (it.as_nanos() as f64 / 1e9).to_string())),
             ("text_guidance", self.text_guidance.map(|scale| scale.to_string())),
             ("speaker_guidance", self.speaker_guidance.map(|scale| scale.to_string())),
+            ("ddpm_steps", self.ddpm_steps.map(|steps| steps.to_string())),
+            ("cfg_scale", self.cfg_scale.map(|scale| scale.to_string())),
+            ("temperature", self.temperature.map(|heat| heat.to_string())),
+            ("top_p", self.top_p.map(|share| share.to_string())),
+            ("top_k", self.top_k.map(|count| count.to_string())),
+            ("voice_text", self.voice_text.clone()),
+            ("max_new_tokens", self.max_new.map(|count| count.to_string())),
         ];
         let mut spec = ModelSpec::new(default);
         spec.options = self.option.iter().cloned().collect();
@@ -151,6 +193,18 @@ impl ModelPlacementFlags {
 }
 
 #[derive(Args)]
+#[command(next_help_heading = "Placement")]
+#[group(skip)]
+pub(crate) struct OneDeviceFlags {
+    /// The one device to measure: auto, cpu, cuda or cuda:N
+    #[arg(long, value_name = "NAME", default_value = "auto")]
+    pub(crate) device: Device,
+    /// Threads, which the model's processes divide among them [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
+    pub(crate) threads: Option<usize>,
+}
+
+#[derive(Args)]
 #[group(skip)]
 pub(crate) struct VoiceFlag {
     /// A recording of the voice to speak in, for rows that name none
@@ -164,6 +218,10 @@ pub(crate) fn parse_features_on(text: &str) -> Result<FeaturesOn, &'static str> 
         "gpu" | "cuda" => Ok(FeaturesOn::Gpu),
         _ => Err("expected cpu or gpu"),
     }
+}
+
+pub(crate) fn parse_text(text: &str) -> Result<String, &'static str> {
+    (!text.trim().is_empty()).then(|| text.into()).ok_or("expected something to say")
 }
 
 fn parse_option(text: &str) -> Result<(String, String), &'static str> {

@@ -41,6 +41,10 @@ pub struct ModelSpec {
     pub random_weights: bool,
     /// The model's own settings, such as `language`.
     pub options: BTreeMap<String, String>,
+    /// A benchmark's settings. They give way to `options`, and a model need not know them.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub offers: BTreeMap<String, String>,
     /// `None` is half precision on a GPU, and `F32` on a CPU.
     pub precision: Option<Precision>,
     /// Where it computes.
@@ -72,6 +76,7 @@ impl ModelSpec {
             name: with_whole_path(name),
             random_weights: false,
             options: BTreeMap::new(),
+            offers: BTreeMap::new(),
             precision: None,
             device: Device::Auto,
             features_on_device: false,
@@ -90,6 +95,15 @@ impl ModelSpec {
     #[must_use]
     pub fn renamed(self, name: &str) -> Self {
         Self { name: with_whole_path(name), ..self }
+    }
+
+    /// With its offers among its options.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_offers_taken(mut self) -> Self {
+        self.offers.append(&mut self.options);
+        std::mem::swap(&mut self.offers, &mut self.options);
+        self
     }
 
     /// Whether it names a Python class.

@@ -10,22 +10,22 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use pipeline_operators::inference::{self, Inference, Needs, Site, Voice};
-use pipeline_operators::{Channel, Manifest};
+use pipeline_operators::Manifest;
+use pipeline_operators::inference::{Needs, Voice};
 
 use self::measure::Setup;
 use self::options::Strategy;
 pub use self::options::{Mode, Options};
 pub use self::record::Record;
 use self::record::{Facts, Outcome, Rates, Traffic};
-pub use self::render::{problems, render};
-use crate::inference::budget::{Budget, announce_cpu_time, cpu_row_s};
+
+use crate::inference::budget::Budget;
 use crate::inference::outputs::{Agreement, Outputs, is_exact};
-use crate::inference::record::{Memory, Workload};
+use crate::inference::record::{Verdict, Workload};
+use crate::inference::stand::{Loaded, Stand};
 use crate::inference::trial::poisson_arrivals;
-use crate::progress::{Progress, say};
+use crate::progress::Progress;
 use crate::record::{Head, Status};
-use crate::units::printable;
 
 const BUILT_IN_PROMPTS: &str = include_str!("prompts.txt");
 /// Of a longer file, only so many are used unless `--requests` asks for more.
@@ -35,15 +35,12 @@ struct Sweep<'a> {
     options: &'a Options,
     prompts: &'a Path,
     voice: Option<Voice>,
-    budget: Budget,
+    stand: Stand,
     needs: Option<Needs>,
-    site: Site,
     requests: usize,
     times: Option<Vec<Duration>>,
     /// The rows that will be tried.
     runnable: usize,
-    /// Whether the user is yet to hear how long a CPU will take.
-    owes_estimate: bool,
     /// Whether the model has loaded, and taken the prompts.
     has_started: bool,
     results: Vec<Outcome>,
@@ -60,8 +57,8 @@ pub async fn run(mut options: Options) -> Result<Record> {
     let prompts = options.prompts.clone().unwrap_or(built_in.path().into());
     let requests = options.request_count(count_prompts(&prompts, &options)?);
     let voice = options.voice.as_deref().map(Voice::open).transpose()?;
-    let budget = Budget::of(options.model.device)?;
-    options.model.device = budget.device;
+    let stand = Stand::here(options.model.device, options.threads, options.is_quick)?;
+    options.model.device = stand.budget.device;
     if let Some(needs) = Budget::needs(&options.model)? {
         options.add_default_options(&needs.family);
     }
@@ -71,20 +68,18 @@ pub async fn run(mut options: Options) -> Result<Record> {
         voice,
         // Asked again, since it depends on the options.
         needs: Budget::needs(&options.model)?,
-        site: Site::new(None, options.threads)?,
+
         requests,
         times: options.rate.map(|rate| poisson_arrivals(requests, rate, options.seed)),
         runnable: 0,
-        owes_estimate: budget.gpu.is_none(),
-        budget,
+        stand,
         has_started: false,
         results: Vec::new(),
         reference: None,
     };
     let strategies = options.strategies();
     sweep.runnable = strategies.iter().filter(|it| sweep.obstacle(**it).is_none()).count();
-    let cores = head.machine.cores.min(options.threads.unwrap_or(usize::MAX));
-    if let Some(row_s) = sweep.needs.as_ref().and_then(|needs| cpu_row_s(needs, cores)) {
+    if let Some(row_s) = sweep.stand.cpu_row_s(sweep.needs.as_ref()) {
         sweep.announce(row_s * requests as f64, 0.0);
     }
     for (index, &strategy) in strategies.iter().enumerate() {
@@ -92,7 +87,7 @@ pub async fn run(mut options: Options) -> Result<Record> {
         sweep.add_result(strategy, progress).await?;
     }
 
-    let Sweep { mut results, budget, voice, site, .. } = sweep;
+    let Sweep { mut results, stand, voice, .. } = sweep;
     let workload = Traffic {
         model: Workload::new(
             options.prompts.as_deref(),
@@ -108,8 +103,7 @@ pub async fn run(mut options: Options) -> Result<Record> {
     record::add_speed_ups(&mut results);
     let best = record::best(&results, &workload);
     let recommendation = render::recommendation(&results, best, &workload);
-    let hosts = site.gpus().await?.into_iter().map(|(host, _)| host);
-    let gpus = hosts.zip(budget.gpu.map(|gpu| vec![gpu])).collect();
+    let gpus = stand.gpus().await?;
     Ok(Record { head, gpus, workload, results, best, recommendation })
 }
 
@@ -123,24 +117,24 @@ fn count_prompts(path: &Path, options: &Options) -> Result<usize> {
 
 impl Sweep<'_> {
     /// Why a strategy is not worth loading the model for.
-    fn obstacle(&self, strategy: Strategy) -> Option<(Status, String)> {
+    fn obstacle(&self, strategy: Strategy) -> Option<Verdict> {
         let (width, requests) = (strategy.width(), self.requests);
         if requests < width {
-            return Some((
+            return Some(Verdict::new(
                 Status::Skipped,
                 format!("it takes {width} requests to fill, and there are {requests}"),
             ));
         }
         let spec = strategy.place(self.options.model.clone());
-        Some((Status::Oom, self.budget.shortfall(self.needs.as_ref()?, &spec)?))
+        self.stand.obstacle(self.needs.as_ref(), &spec)
     }
 
     /// `pass_s` is the time that all the requests take, one after another.
     fn announce(&mut self, pass_s: f64, load_s: f64) {
-        if std::mem::take(&mut self.owes_estimate) && self.runnable > 0 {
+        if self.runnable > 0 {
             let last_due = self.times.iter().flatten().last().map_or(0.0, Duration::as_secs_f64);
             let each_s = load_s + pass_s + self.options.trial_count() as f64 * pass_s.max(last_due);
-            announce_cpu_time(self.runnable as f64 * each_s, self.options.is_quick);
+            self.stand.announce(self.runnable as f64 * each_s);
         }
     }
 
@@ -149,20 +143,17 @@ impl Sweep<'_> {
         let problem = match self.obstacle(strategy) {
             Some(obstacle) => Some(obstacle),
             None => match self.load_and_measure(strategy, progress, &mut facts).await {
-                Ok(outputs) => self.check(outputs, &mut facts).map(|fault| (Status::Error, fault)),
-                // Nothing has worked yet, so every strategy would fail in this way.
-                Err(error) if !self.has_started && Status::of_failure(&error) == Status::Error => {
-                    return Err(error);
+                Ok(outputs) => {
+                    self.check(outputs, &mut facts).map(|fault| Verdict::new(Status::Error, fault))
                 }
                 Err(error) => {
                     facts.trials.clear();
-                    Some((Status::of_failure(&error), format!("{error:#}")))
+                    Some(Verdict::of_failure(error, self.has_started)?)
                 }
             },
         };
-        let (status, message) = problem.unzip();
-        let (status, device, rates) =
-            (status.unwrap_or_default(), self.budget.device, Rates::of(&facts.trials));
+        let Verdict { status, message } = problem.unwrap_or_default();
+        let (device, rates) = (self.stand.budget.device, Rates::of(&facts.trials));
         self.results.push(Outcome { strategy, status, message, device, rates, facts });
         Ok(())
     }
@@ -174,24 +165,22 @@ impl Sweep<'_> {
         mut progress: Progress,
         facts: &mut Facts,
     ) -> Result<Outputs> {
-        inference::reset_peak_memory();
-        let (start, spec) = (Instant::now(), strategy.place(self.options.model.clone()));
-        let loading = self.site.load(vec![spec], self.options.seed, Channel::Mean);
-        let inference = progress.during("loading", loading).await?;
-        facts.load_s = Some(start.elapsed().as_secs_f64());
-        let outputs = self.measure(strategy, &inference, progress, facts).await;
-        inference.unload().await?;
+        let spec = strategy.place(self.options.model.clone());
+        let loaded = self.stand.load(spec, self.options.seed, &mut progress).await?;
+        facts.load_s = Some(loaded.load_s);
+        let outputs = self.measure(strategy, &loaded, progress, facts).await;
+        loaded.inference.unload().await?;
         outputs
     }
 
     async fn measure(
         &mut self,
         strategy: Strategy,
-        inference: &Inference,
+        loaded: &Loaded,
         progress: Progress,
         facts: &mut Facts,
     ) -> Result<Outputs> {
-        let (options, card) = (self.options, inference.cards().swap_remove(0));
+        let (options, Loaded { inference, card, .. }) = (self.options, loaded);
         let columns = inference.columns(&options.columns, self.voice.as_ref())?;
         ensure!(
             columns.are_prompts || options.prompts.is_some(),
@@ -199,15 +188,8 @@ impl Sweep<'_> {
             options.model.name
         );
         let prompts = Manifest::open_for_models(self.prompts, &columns, self.requests)?;
-        if !std::mem::replace(&mut self.has_started, true) {
-            card.warnings.iter().for_each(|it| say(&format!("warning: {}", printable(it))));
-        }
-        ensure!(
-            (card.batch_size, card.streams) == (strategy.batch_size, strategy.streams),
-            "the model chose a batch of {} and {} streams instead",
-            card.batch_size,
-            card.streams
-        );
+        self.has_started = true;
+        loaded.check_batch(strategy.batch_size, strategy.streams)?;
         facts.dtype = card.precision;
 
         let (times, requests, start) = (self.times.clone(), self.requests, Instant::now());
@@ -221,9 +203,7 @@ impl Sweep<'_> {
         for trial in 1..=trials {
             outputs = setup.trial(format!("trial {trial} of {trials}"), facts).await?;
         }
-        let engine = self.site.processes().await?.into_iter().map(|it| it.peak_memory_bytes);
-        facts.memory = Memory::of(engine, &inference.usage(false).await?);
-        facts.memory.gpu_driver_memory_bytes = self.budget.driver_bytes();
+        facts.memory = self.stand.memory(inference).await?;
         Ok(outputs)
     }
 
@@ -238,6 +218,6 @@ impl Sweep<'_> {
         };
         let agreement = facts.agreement.insert(Agreement::of(&outputs, theirs, *against));
         let fault = agreement.fault(&self.results[*against].strategy.to_string());
-        fault.filter(|_| is_exact(self.budget.device, facts.dtype))
+        fault.filter(|_| is_exact(self.stand.budget.device, facts.dtype))
     }
 }

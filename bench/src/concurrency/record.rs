@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::options::Strategy;
 use crate::inference::outputs::Agreement;
-use crate::inference::record::{Memory, Percentiles, Workload};
+use crate::inference::record::{Memory, ModelRecord, Percentiles, Workload};
 use crate::inference::text::NOISE;
 use crate::inference::trial::{Request, Trial};
 use crate::record::{Head, Status};
@@ -30,9 +30,16 @@ pub struct Record {
     pub(super) recommendation: Option<String>,
 }
 
-impl Record {
-    /// Whether something was measured and nothing went wrong. Running out of memory is a finding.
-    pub fn succeeded(&self) -> bool {
+impl ModelRecord for Record {
+    fn problems(&self) -> String {
+        super::render::problems(self)
+    }
+
+    fn render(&self) -> String {
+        super::render::render(self)
+    }
+
+    fn succeeded(&self) -> bool {
         Status::all_went_well(self.results.iter().map(|outcome| outcome.status))
     }
 }

@@ -80,27 +80,23 @@ fn cells(outcome: &Outcome) -> Vec<String> {
 }
 
 /// Why rows have no figures, and which requests failed.
-pub fn problems(record: &Record) -> String {
+pub(super) fn problems(record: &Record) -> String {
     let rows = record.results.iter();
     text::problems(rows.map(|it| {
         (it.strategy.to_string(), it.status, it.message.as_deref(), &it.facts.failures[..])
     }))
 }
 
-pub fn render(record: &Record) -> String {
+pub(super) fn render(record: &Record) -> String {
     let Record { head, gpus, workload, results, recommendation, .. } = record;
     let arrivals = workload
         .rate
         .map_or("in one burst".into(), |rate| format!("arriving at random, {rate} a second"));
-    let dtype = results
-        .iter()
-        .find_map(|it| it.facts.dtype)
-        .map_or(String::new(), |it| format!(" in {it}"));
     let title = format!(
-        "{}\n{} {arrivals}, on {}{dtype}",
+        "{}\n{} {arrivals}, {}",
         text::title(&workload.model, &head.machine, gpus.values().flatten()),
         counted(workload.requests as u64, "request"),
-        results[0].device
+        text::place(results[0].device, results.iter().find_map(|it| it.facts.dtype))
     );
     let is_marked =
         results.iter().any(|it| it.rates.latency_s.is_some() && !it.rates.too_few_for.is_empty());

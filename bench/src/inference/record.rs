@@ -4,12 +4,23 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use pipeline_operators::ModelSpec;
-use pipeline_operators::inference::{ModelUsage, Voice};
+use pipeline_operators::inference::{Card, ModelUsage, Voice};
 use serde::Serialize;
 
+use crate::record::Status;
 use crate::statistics::quantile;
 
 const QUOTED_FAILURES: usize = 10;
+
+/// What a benchmark of models measured. It serialises as the `--json` output.
+pub trait ModelRecord: Serialize {
+    /// Whether something was measured and nothing went wrong. Running out of memory is a finding.
+    fn succeeded(&self) -> bool;
+    /// Why results have no figures, and which rows failed.
+    fn problems(&self) -> String;
+    /// The table, with its problems.
+    fn render(&self) -> String;
+}
 
 #[derive(Debug, Serialize)]
 pub(crate) struct Workload {
@@ -37,6 +48,13 @@ impl Workload {
             options: models[0].options.clone(),
             voice: voice.map(|voice| voice.location),
             seed,
+        }
+    }
+
+    /// Counts the offers that the model took among the options.
+    pub(crate) fn add_offers(&mut self, spec: &ModelSpec, card: &Card) {
+        for (name, value) in spec.offers.iter().filter(|it| card.used_options.contains(it.0)) {
+            self.options.entry(name.clone()).or_insert(value.clone());
         }
     }
 }
@@ -78,6 +96,31 @@ impl Percentiles {
         let (mean, at) =
             (values.iter().sum::<f64>() / values.len() as f64, |it| quantile(values, it));
         Some(Self { mean, p50: at(0.5)?, p90: at(0.9)?, p99: at(0.99)? })
+    }
+}
+
+/// A result's status, and why that is not `ok`.
+#[derive(Debug, Default, Serialize)]
+pub(crate) struct Verdict {
+    pub(crate) status: Status,
+    pub(crate) message: Option<String>,
+}
+
+impl Verdict {
+    pub(crate) fn new(status: Status, message: impl Into<String>) -> Self {
+        Self { status, message: Some(message.into()) }
+    }
+
+    /// Until something has worked, an error is not one result's: all would fail in that way.
+    pub(crate) fn of_failure(error: anyhow::Error, has_started: bool) -> anyhow::Result<Self> {
+        match Status::of_failure(&error) {
+            Status::Error if !has_started => Err(error),
+            status => Ok(Self::new(status, format!("{error:#}"))),
+        }
+    }
+
+    pub(crate) fn is_ok(&self) -> bool {
+        self.status == Status::Ok
     }
 }
 

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use comfy_table::{CellAlignment, Table};
 use pipeline_operators::inference::Gpu;
+use pipeline_operators::{Device, Precision};
 
 use super::record::Workload;
 use crate::record::{Machine, Status};
@@ -22,7 +23,7 @@ pub(crate) fn title<'a>(
         "random" => "RANDOM weights, for timing only",
         _ => "real weights",
     };
-    let options = workload.options.iter().map(|(name, value)| format!(", {name} {value}"));
+    let options = workload.options.iter().map(|(name, value)| format!(", {name} {value:.40}"));
     let options: String =
         options.chain(workload.voice.iter().map(|it| format!(", voice {it}"))).collect();
     let cards: String = gpus.map(|gpu| format!(", {}", gpu.name)).collect();
@@ -32,6 +33,11 @@ pub(crate) fn title<'a>(
         format!("{}, {}{cards}", machine.cpu, counted(machine.cores as u64, "core")),
     ];
     lines.map(|line| printable(&line)).join("\n")
+}
+
+/// Such as `on cpu in f32`.
+pub(crate) fn place(device: Device, dtype: Option<Precision>) -> String {
+    format!("on {device}{}", dtype.map_or(String::new(), |dtype| format!(" in {dtype}")))
 }
 
 /// Columns from `first_figure` on are set to the right.

@@ -23,7 +23,7 @@ use self::options::{Layout, Placement};
 
 use self::record::Outcome;
 pub use self::record::Record;
-pub use self::render::{problems, render};
+
 use self::sites::{Hosts, Sites};
 use crate::inference::budget::announce_cpu_time;
 use crate::inference::outputs::{Agreement, Outputs};

@@ -96,14 +96,14 @@ fn cells(outcome: &Outcome) -> Vec<String> {
 }
 
 /// Why placements have no figures, and which rows failed.
-pub fn problems(record: &Record) -> String {
+pub(super) fn problems(record: &Record) -> String {
     let rows = record.results.iter();
     text::problems(
         rows.map(|it| (describe(it), it.status, it.message.as_deref(), &it.facts.failures[..])),
     )
 }
 
-pub fn render(record: &Record) -> String {
+pub(super) fn render(record: &Record) -> String {
     let Record { head, gpus, workload, results, recommendation } = record;
     let fill = |it: &Outcome| {
         let (fill, rate) = (it.facts.fill_s?, it.rates.samples_per_s_with_fill?);

@@ -79,7 +79,8 @@ pub fn models_program() -> Result<PathBuf, String> {
 pub fn needs(spec: &ModelSpec) -> Result<Needs, String> {
     let ask = || -> Result<Needs, Box<dyn std::error::Error>> {
         let mut command = Command::new(models_program()?);
-        command.arg("needs").arg(serde_json::to_string(spec)?).stdin(Stdio::null());
+        let spec = serde_json::to_string(&spec.clone().with_offers_taken())?;
+        command.arg("needs").arg(spec).stdin(Stdio::null());
         let output = command
             .output()
             .map_err(|error| format!("can't start {PROGRAM}: {error}; try `pipeline doctor`"))?;

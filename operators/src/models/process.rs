@@ -49,7 +49,7 @@ pub(super) struct Process {
 impl Process {
     /// `on_reply` gets `None` when no more will come.
     pub(super) fn start(
-        spec: ModelSpec,
+        mut spec: ModelSpec,
         threads: usize,
         on_reply: impl Fn(Option<Reply>) + Send + 'static,
     ) -> Result<Self, String> {
@@ -60,6 +60,7 @@ impl Process {
         } else {
             command = Command::new(host::models_program()?);
             command.arg("serve").envs(MALLOC_SETTINGS);
+            spec = spec.with_offers_taken();
         }
         let program = command.get_program().display().to_string();
         let start = || -> std::io::Result<Self> {

@@ -125,9 +125,10 @@ def build(spec: Json, threads: int) -> tuple[Any, Json]:
     stage_class = find_class(spec["name"])
     parameters = inspect.signature(stage_class).parameters
     takes_any = any(it.kind is it.VAR_KEYWORD for it in parameters.values())
+    offers = {name: text for name, text in spec.get("offers", {}).items() if name in parameters}
     options = {
         name: typed(text, parameters.get(name))
-        for name, text in spec["options"].items()
+        for name, text in (offers | spec["options"]).items()
         if takes_any or name in parameters
     }
     precision = spec["precision"] or ("f32" if spec["device"] == "cpu" else "f16")

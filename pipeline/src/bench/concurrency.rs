@@ -3,17 +3,13 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Args;
 use pipeline_bench::concurrency::{self, Mode, Options};
-use pipeline_operators::Device;
 
 use crate::flags::{ColumnFlags, count_up_to};
-use crate::interrupt::until_stopped;
-use crate::models::{MAX_BATCH, MAX_COPIES, ModelFlags, VoiceFlag};
 
-/// So that the requests of a batch are handed over side by side.
-const RUNTIME_THREADS: usize = 4;
+use crate::models::{MAX_BATCH, MAX_COPIES, ModelFlags, OneDeviceFlags, VoiceFlag};
 
 /// Measure serial requests, batches, copies of a model and streams, on one device
 #[derive(Args)]
@@ -66,13 +62,8 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "N,…", value_delimiter = ',', value_parser = count_up_to(MAX_COPIES), help_heading = "Sweeps")]
     streams: Vec<usize>,
 
-    /// The one device to measure: auto, cpu, cuda or cuda:N
-    #[arg(long, value_name = "NAME", default_value = "auto", help_heading = "Placement")]
-    device: Device,
-    /// Threads, which the model's processes divide among them [default: one for each core]
-    #[arg(long, value_name = "N", value_parser = count_up_to(1024), help_heading = "Placement")]
-    threads: Option<usize>,
-
+    #[command(flatten)]
+    place: OneDeviceFlags,
     #[command(flatten)]
     columns: ColumnFlags,
     #[command(flatten)]
@@ -93,12 +84,8 @@ fn parse_pair(text: &str) -> Result<(usize, usize), String> {
 }
 
 pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
-    let Ok([mut model]) = <[_; 1]>::try_from(arguments.model.specs_or("irodori")) else {
-        bail!("this benchmark measures one model, and --model names several");
-    };
-    model.device = arguments.device;
     let options = Options {
-        model,
+        model: arguments.model.one_or("irodori", arguments.place.device)?,
         prompts: arguments.input,
         columns: arguments.columns.columns(),
         voice: arguments.voice.voice,
@@ -113,13 +100,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         rate: arguments.rate,
         max_p99_s: arguments.max_p99.map(|milliseconds| milliseconds / 1e3),
         is_quick: arguments.quick,
-        threads: arguments.threads,
+        threads: arguments.place.threads,
     };
-    let record = match until_stopped(RUNTIME_THREADS, concurrency::run(options))? {
-        Ok(record) => record,
-        Err(code) => return Ok(code),
-    };
-    let json = arguments.json;
-    let shown = if json { serde_json::to_string(&record)? } else { concurrency::render(&record) };
-    super::show(&shown, json.then(|| concurrency::problems(&record)), record.succeeded())
+    super::measure(concurrency::run(options), arguments.json)
 }

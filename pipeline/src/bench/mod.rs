@@ -2,12 +2,14 @@
 
 mod concurrency;
 mod placement;
+mod rtf;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{ArgGroup, Args, Subcommand};
+use pipeline_bench::ModelRecord;
 use pipeline_bench::lazy::{self, Mode, Options};
 
 use crate::features::FeatureFlags;
@@ -15,11 +17,14 @@ use crate::flags::{ClusterFlags, ColumnFlags, count_up_to, token};
 use crate::interrupt::until_stopped;
 use crate::say;
 
-/// Measure lazy decode beside eager decode, or a model under each placement or kind of concurrency
+/// With one, it would be the limit when rows pass through this process side by side.
+const RUNTIME_THREADS: usize = 4;
+
+/// Measure lazy decode beside eager decode, or a model's throughput and latency
 #[derive(Args)]
 #[command(group = ArgGroup::new("which").args(["lazy", "eager", "modes"]).required(true).multiple(true))]
 #[command(
-    override_usage = "pipeline bench --lazy [OPTIONS] [INPUT]\n       pipeline bench placement [OPTIONS] <INPUT>\n       pipeline bench concurrency [OPTIONS]",
+    override_usage = "pipeline bench --lazy [OPTIONS] [INPUT]\n       pipeline bench placement [OPTIONS] <INPUT>\n       pipeline bench concurrency [OPTIONS]\n       pipeline bench rtf [OPTIONS]",
     args_conflicts_with_subcommands = true,
     subcommand_negates_reqs = true,
     disable_help_subcommand = true,
@@ -102,6 +107,7 @@ pub(crate) struct Arguments {
 enum Named {
     Placement(placement::Arguments),
     Concurrency(concurrency::Arguments),
+    Rtf(rtf::Arguments),
 }
 
 impl Arguments {
@@ -148,6 +154,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
     match arguments.named {
         Some(Named::Placement(arguments)) => return placement::run(arguments),
         Some(Named::Concurrency(arguments)) => return concurrency::run(arguments),
+        Some(Named::Rtf(arguments)) => return rtf::run(arguments),
         None => {}
     }
     let (json, options, program) = (arguments.json, arguments.options()?, std::env::current_exe()?);
@@ -157,6 +164,16 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
     };
     let shown = if json { serde_json::to_string(&record)? } else { lazy::render(&record) };
     show(&shown, json.then(|| lazy::problems(&record)), record.succeeded())
+}
+
+/// Runs a benchmark of models, and shows its record.
+fn measure(work: impl Future<Output = Result<impl ModelRecord>>, json: bool) -> Result<ExitCode> {
+    let record = match until_stopped(RUNTIME_THREADS, work)? {
+        Ok(record) => record,
+        Err(code) => return Ok(code),
+    };
+    let shown = if json { serde_json::to_string(&record)? } else { record.render() };
+    show(&shown, json.then(|| record.problems()), record.succeeded())
 }
 
 /// A table has its problems in it. Those of JSON go beside it, to standard error.

@@ -10,7 +10,7 @@ use pipeline_operators::{Channel, Device};
 
 use crate::features::parse_channel;
 use crate::flags::{ClusterFlags, ColumnFlags, count_up_to};
-use crate::interrupt::until_stopped;
+
 use crate::models::{MAX_BATCH, MAX_COPIES, ModelFlags, VoiceFlag, parse_features_on};
 
 /// Measure a model under each placement of decoding, features and inference
@@ -105,13 +105,5 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         credentials: arguments.running.credentials(),
         cluster: arguments.running.cluster,
     };
-    let record = match until_stopped(RUNTIME_THREADS, placement::run(&program, options))? {
-        Ok(record) => record,
-        Err(code) => return Ok(code),
-    };
-    let shown = if json { serde_json::to_string(&record)? } else { placement::render(&record) };
-    super::show(&shown, json.then(|| placement::problems(&record)), record.succeeded())
+    super::measure(placement::run(&program, options), json)
 }
-
-/// One would be the limit when it passes features from some workers to another.
-const RUNTIME_THREADS: usize = 4;

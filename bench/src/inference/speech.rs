@@ -1,0 +1,43 @@
+//! What the benchmarks share that have a speech model say one text.
+
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+use pipeline_operators::inference::Voice;
+use pipeline_operators::{Columns, Manifest, ModelSpec};
+use serde_json::json;
+
+use super::stand::Loaded;
+
+/// The model alone in one process and one stream, with settings of the benchmark's.
+pub(crate) fn place(model: &ModelSpec, batch_size: usize, offers: &[(&str, &str)]) -> ModelSpec {
+    let mut spec = model.clone();
+    (spec.batch_size, spec.replicas, spec.streams) = (Some(batch_size), Some(1), Some(1));
+    spec.halves_batch = false;
+    spec.offers.extend(offers.iter().map(|&(name, value)| (name.into(), value.into())));
+    spec
+}
+
+/// A cap would cut a forced length short.
+pub(crate) fn offer_cap(model: &mut ModelSpec, frames: usize) {
+    if !model.options.contains_key("forced_length") {
+        model.offers.insert("max_new_tokens".into(), frames.to_string());
+    }
+}
+
+/// The text as an input of one row, read as a job would read it.
+pub(crate) fn prompt(
+    name: &str,
+    Loaded { inference, card, .. }: &Loaded,
+    text: &str,
+    voice: Option<&Voice>,
+) -> Result<Manifest> {
+    let columns = inference.columns(&Columns::default(), voice)?;
+    ensure!(
+        columns.are_prompts && card.makes_audio.is_some(),
+        "this benchmark is for a model that makes audio from text, and {name} does not"
+    );
+    let mut file = tempfile::Builder::new().suffix(".jsonl").tempfile()?;
+    writeln!(file, "{}", json!({"text": text}))?;
+    Ok(Manifest::open_for_models(file.path(), &columns, 1)?)
+}

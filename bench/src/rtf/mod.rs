@@ -1,0 +1,230 @@
+//! `pipeline bench rtf`: one stream of a speech model, in each of its execution modes.
+
+mod measure;
+mod record;
+mod render;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, bail};
+use pipeline_operators::ModelSpec;
+use pipeline_operators::inference::{Needs, Voice};
+
+use self::measure::Speaker;
+pub use self::record::Record;
+use self::record::{Facts, FirstAudio, Outcome, Rates, Utterance};
+use crate::inference::budget::Budget;
+use crate::inference::outputs::{Agreement, Outputs, is_exact};
+use crate::inference::record::{Verdict, Workload};
+use crate::inference::speech;
+use crate::inference::stand::{Loaded, Stand};
+use crate::progress::Progress;
+use crate::record::{Head, Status};
+
+const TEXT: &str = "<|speaker:2|>The ferry leaves at seven, so pack the warm coats tonight and set an alarm before you go to sleep.";
+/// The one row of a model that has no modes.
+const DEFAULT_MODE: &str = "default";
+const OFFERS: [(&str, &str); 4] =
+    [("temperature", "0.7"), ("top_p", "0.9"), ("top_k", "50"), ("voice_cache", "false")];
+/// As usual, and with `--quick`.
+const MAX_FRAMES: [usize; 2] = [400, 16];
+const REPEATS: [usize; 2] = [3, 1];
+
+/// What is `None` or empty has its default.
+pub struct Options {
+    pub model: ModelSpec,
+    pub text: Option<String>,
+    pub voice: Option<PathBuf>,
+    pub seed: u64,
+    pub modes: Vec<String>,
+    pub warm_ups: Option<usize>,
+    pub runs: Option<usize>,
+    pub is_quick: bool,
+    pub threads: Option<usize>,
+}
+
+struct Ladder {
+    model: ModelSpec,
+    voice: Option<Voice>,
+    seed: u64,
+    stand: Stand,
+    workload: Utterance,
+    /// The loads that will be made.
+    loads: usize,
+    /// Whether the model has loaded, and taken the text.
+    has_started: bool,
+    results: Vec<Outcome>,
+    /// The outputs that the others are checked against, and the index of their result.
+    reference: Option<(usize, Outputs)>,
+}
+
+/// # Errors
+/// If the model, the voice or a mode's name is unusable. A mode that fails is a row of the record.
+pub async fn run(options: Options) -> Result<Record> {
+    let Options { model, seed, mut modes, is_quick, .. } = options;
+    let (head, voice) = (Head::new("rtf"), options.voice.as_deref().map(Voice::open).transpose()?);
+    let stand = Stand::here(model.device, options.threads, is_quick)?;
+    let mut model = speech::place(&model, 1, &OFFERS);
+    model.device = stand.budget.device;
+    speech::offer_cap(&mut model, MAX_FRAMES[usize::from(is_quick)]);
+    if let Some(mode) = model.options.remove("mode").filter(|_| modes.is_empty()) {
+        modes.push(mode);
+    }
+    let needs = Budget::needs(&model)?;
+    let modes = choose_modes(&model, needs.as_ref(), modes)?;
+    let workload = Utterance {
+        model: Workload::new(None, std::slice::from_ref(&model), seed, voice.clone()),
+        text: options.text.unwrap_or(TEXT.into()),
+        warm_ups: options.warm_ups.unwrap_or(REPEATS[usize::from(is_quick)]),
+        runs: options.runs.unwrap_or(REPEATS[usize::from(is_quick)]),
+    };
+    let loads = 1 + modes.iter().filter(|(_, can_run)| *can_run).count();
+    let (has_started, results, reference) = Default::default();
+    let mut ladder =
+        Ladder { model, voice, seed, stand, workload, loads, has_started, results, reference };
+    if let Some(row_s) = ladder.stand.cpu_row_s(needs.as_ref()) {
+        ladder.announce(row_s, 0.0);
+    }
+    for (index, (mode, can_run)) in modes.iter().enumerate() {
+        let progress = Progress::new(format!("{}/{} {mode}", index + 1, modes.len()));
+        ladder.add_result(mode, *can_run, progress).await?;
+    }
+    record::add_speed_ups(&mut ladder.results);
+    let best = record::best(&ladder.results);
+    let first_audio = match best {
+        Some(index) => Some(ladder.first_audio(ladder.results[index].mode.clone()).await?),
+        None => None,
+    };
+    let Ladder { stand, workload, results, .. } = ladder;
+    let recommendation = best.and_then(|index| render::recommendation(&results[index]));
+    Ok(Record {
+        head,
+        gpus: stand.gpus().await?,
+        workload,
+        results,
+        best,
+        first_audio,
+        recommendation,
+    })
+}
+
+/// Each mode, with whether it runs on the device. A Python stage can't say which it has.
+fn choose_modes(
+    model: &ModelSpec,
+    needs: Option<&Needs>,
+    asked: Vec<String>,
+) -> Result<Vec<(String, bool)>> {
+    let mut known = match needs {
+        Some(needs) => needs.modes.clone(),
+        None => asked.iter().map(|mode| (mode.clone(), true)).collect(),
+    };
+    if known.is_empty() {
+        known.push((DEFAULT_MODE.into(), true));
+    }
+    let names: Vec<&str> = known.iter().map(|(name, _)| name.as_str()).collect();
+    if let Some(unknown) = asked.iter().find(|mode| !names.contains(&mode.as_str())) {
+        bail!("{} has no mode {unknown:?}; it has {}", model.name, names.join(", "));
+    }
+    known.retain(|(name, _)| asked.is_empty() || asked.contains(name));
+    Ok(known)
+}
+
+impl Ladder {
+    fn spec(&self, mode: &str, offer: &str) -> ModelSpec {
+        let mut spec = speech::place(&self.model, 1, &[(offer, "true")]);
+        spec.options.extend((mode != DEFAULT_MODE).then(|| ("mode".into(), mode.into())));
+        spec
+    }
+
+    fn announce(&mut self, row_s: f64, load_s: f64) {
+        let rows = self.workload.warm_ups + self.workload.runs;
+        self.stand.announce(self.loads as f64 * (load_s + rows as f64 * row_s));
+    }
+
+    async fn add_result(&mut self, mode: &str, can_run: bool, progress: Progress) -> Result<()> {
+        let (spec, device) = (self.spec(mode, "timing"), self.stand.budget.device);
+        let obstacle = match can_run {
+            true => self.stand.obstacle(Budget::needs(&spec)?.as_ref(), &spec),
+            false if self.stand.budget.gpu.is_none() => {
+                Some(Verdict::new(Status::Skipped, "it needs a GPU"))
+            }
+            false => {
+                Some(Verdict::new(Status::Skipped, "it can't run on this GPU in this precision"))
+            }
+        };
+        let mut facts = Facts::default();
+        let verdict = match obstacle {
+            Some(obstacle) => obstacle,
+            None => match self.time(spec, progress, &mut facts).await {
+                Ok(outputs) => self.check(outputs, &mut facts),
+                Err(error) => Verdict::of_failure(error, self.has_started)?,
+            },
+        };
+        let rates = Rates::of(&facts);
+        self.results.push(Outcome { mode: mode.into(), verdict, device, rates, facts });
+        Ok(())
+    }
+
+    /// Leaves the model warm.
+    async fn ready<'a>(&mut self, loaded: &'a Loaded, progress: Progress) -> Result<Speaker<'a>> {
+        let Utterance { text, warm_ups, .. } = &self.workload;
+        let prompt = speech::prompt(&self.model.name, loaded, text, self.voice.as_ref())?;
+        self.has_started = true;
+        let mut speaker = Speaker { inference: &loaded.inference, prompt, progress };
+        for _ in 0..*warm_ups {
+            let row = speaker.say("warming up").await?;
+            self.announce(row.latency_s, loaded.load_s);
+        }
+        Ok(speaker)
+    }
+
+    async fn time(
+        &mut self,
+        spec: ModelSpec,
+        mut progress: Progress,
+        facts: &mut Facts,
+    ) -> Result<Outputs> {
+        let loaded = self.stand.load(spec, self.seed, &mut progress).await?;
+        (facts.load_s, facts.dtype) = (Some(loaded.load_s), loaded.card.precision);
+        self.workload.model.add_offers(&self.model, &loaded.card);
+        let measure = async {
+            let mut speaker = self.ready(&loaded, progress).await?;
+            let outputs = speaker.time(self.workload.runs, facts).await?;
+            facts.memory = self.stand.memory(&loaded.inference).await?;
+            anyhow::Ok(outputs)
+        };
+        let outputs = measure.await;
+        loaded.inference.unload().await?;
+        outputs
+    }
+
+    fn check(&mut self, outputs: Outputs, facts: &mut Facts) -> Verdict {
+        if let Some(failure) = facts.failures.first() {
+            return Verdict::new(Status::Error, format!("a run failed: {failure}"));
+        }
+        let Some((against, theirs)) = &self.reference else {
+            self.reference = Some((self.results.len(), outputs));
+            return Verdict::default();
+        };
+        let agreement = facts.agreement.insert(Agreement::of(&outputs, theirs, *against));
+        let fault = agreement.fault(&self.results[*against].mode);
+        let fault = fault.filter(|_| is_exact(self.stand.budget.device, facts.dtype));
+        fault.map_or_else(Verdict::default, |fault| Verdict::new(Status::Error, fault))
+    }
+
+    async fn first_audio(&mut self, mode: String) -> Result<FirstAudio> {
+        let mut progress = Progress::new(format!("{mode}, streaming"));
+        let measure = async {
+            let loaded =
+                self.stand.load(self.spec(&mode, "stream"), self.seed, &mut progress).await?;
+            let mut speaker = self.ready(&loaded, progress).await?;
+            speaker.listen(self.workload.runs).await
+        };
+        let (verdict, runs_s) = match measure.await {
+            Ok(Some(runs_s)) => (Verdict::default(), runs_s),
+            Ok(None) => (Verdict::new(Status::Skipped, "the model does not stream"), Vec::new()),
+            Err(error) => (Verdict::of_failure(error, true)?, Vec::new()),
+        };
+        Ok(FirstAudio::new(mode, verdict, runs_s))
+    }
+}

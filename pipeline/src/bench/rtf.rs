@@ -1,0 +1,64 @@
+//! `pipeline bench rtf`.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Args;
+use pipeline_bench::rtf::{self, Options};
+
+use crate::flags::count_up_to;
+use crate::models::{ModelFlags, OneDeviceFlags, VoiceFlag, parse_text};
+
+/// Measure one stream of a speech model in each of its execution modes
+#[derive(Args)]
+#[command(after_help = "\
+The model is audio8 unless --model names another. It runs with --max-new 400, --temperature 0.7,
+--top-p 0.9 and --top-k 50, unless flags say otherwise.
+
+Examples:
+  pipeline bench rtf --weights random --quick
+  pipeline bench rtf --modes eager,maxat --forced-length 150 --json
+  pipeline bench rtf --model python:voices:Speaker --text \"Good morning.\" --voice me.wav")]
+pub(crate) struct Arguments {
+    /// Run only these; Audio8 has stock, fast-ar, eager, graph, compile and maxat
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    modes: Vec<String>,
+    /// One warm-up, one run and at most 16 frames
+    #[arg(long)]
+    quick: bool,
+    /// Print one JSON record instead of the table
+    #[arg(long)]
+    json: bool,
+
+    /// What to say [default: an English sentence]
+    #[arg(long, value_parser = parse_text, help_heading = "Workload")]
+    text: Option<String>,
+    /// Runs of each mode that are not timed [default: 3]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16), help_heading = "Workload")]
+    warmup: Option<u16>,
+    /// Timed runs of each mode [default: 3]
+    #[arg(long, value_name = "N", value_parser = count_up_to(100_000), help_heading = "Workload")]
+    runs: Option<usize>,
+
+    #[command(flatten)]
+    place: OneDeviceFlags,
+    #[command(flatten)]
+    model: ModelFlags,
+    #[command(flatten)]
+    voice: VoiceFlag,
+}
+
+pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
+    let options = Options {
+        model: arguments.model.one_or("audio8", arguments.place.device)?,
+        text: arguments.text,
+        voice: arguments.voice.voice,
+        seed: arguments.model.seed(),
+        modes: arguments.modes,
+        warm_ups: arguments.warmup.map(usize::from),
+        runs: arguments.runs,
+        is_quick: arguments.quick,
+        threads: arguments.place.threads,
+    };
+    super::measure(rtf::run(options), arguments.json)
+}
