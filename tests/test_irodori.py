@@ -54,7 +54,7 @@ def test_each_row_has_its_own_voice_seed_and_fault(prompts, out):
     run(prompts, out, *SHORT)
     table, audio = {row["id"]: row for row in rows(out)}, waves(out)
     causes = {"empty": "empty", "marks": "not spoken", "lost": "lost.wav", "word": "seven"}
-    causes["click"] = "needs 1920"
+    causes["click"] = "needs 40 ms"
     assert {key for key, row in table.items() if row["error"]} == set(causes)
     assert all(cause in table[key]["error"] for key, cause in causes.items())
     assert [key for key, row in table.items() if row["warning"]] == ["long"]

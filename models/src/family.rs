@@ -9,7 +9,7 @@ use pipeline_stage::serve::Model;
 
 use crate::backend::Backend;
 use crate::weights::{Beat, Checkpoint, Files};
-use crate::{irodori, whisper};
+use crate::{audio8, irodori, whisper};
 
 /// A model whose weights are on its device.
 pub(crate) struct Loaded {
@@ -24,7 +24,13 @@ pub(crate) struct Loaded {
 /// What a checkpoint is, and any warning.
 type Checked = (String, Option<String>);
 
+const FAMILIES: [Family; 3] = [whisper::FAMILY, irodori::FAMILY, audio8::FAMILY];
+
 pub(crate) struct Family {
+    /// Whether this is one of its published models.
+    pub(crate) is_named: fn(&str) -> bool,
+    /// One that no other family's checkpoints have.
+    pub(crate) tensor: &'static str,
     /// Checks a checkpoint without its data.
     pub(crate) check: fn(&str) -> Result<Checked>,
     pub(crate) needs: fn(&ModelSpec) -> Result<Needs>,
@@ -35,19 +41,16 @@ pub(crate) struct Family {
 impl Family {
     /// A published model's name is enough, so that random weights need no network.
     pub(crate) fn of(name: &str, beat: &Beat) -> Result<Self> {
-        if irodori::is_named(name) {
-            return Ok(irodori::FAMILY);
-        }
-        if whisper::is_named(name) {
-            return Ok(whisper::FAMILY);
+        if let Some(family) = FAMILIES.into_iter().find(|family| (family.is_named)(name)) {
+            return Ok(family);
         }
         let files = Files::open(name, Arc::clone(beat))?;
         let config: serde_json::Value = files.json("config.json")?.unwrap_or_default();
-        let is_from_transformers = config.get("model_type").or(config.get("d_model")).is_some();
-        let is_irodori = !is_from_transformers
-            && Checkpoint::is_in(&files)?
-            && irodori::is_in(&Checkpoint::open(&files)?);
+        let is_told = config["model_type"] == "whisper" || !Checkpoint::is_in(&files)?;
+        let checkpoint = (!is_told).then(|| Checkpoint::open(&files)).transpose()?;
+        let holds =
+            |family: &Self| checkpoint.as_ref().is_some_and(|it| it.shape(family.tensor).is_some());
         // Whisper says what is wrong with anything else.
-        Ok(if is_irodori { irodori::FAMILY } else { whisper::FAMILY })
+        Ok(FAMILIES.into_iter().find(holds).unwrap_or(whisper::FAMILY))
     }
 }

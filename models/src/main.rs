@@ -3,6 +3,7 @@
 //! tch reports a fault, such as running out of memory, by panicking. The device's state is then
 //! unknown, so the engine is told and the process ends.
 
+mod audio8;
 mod backend;
 mod cpu;
 mod family;
@@ -13,6 +14,10 @@ mod layers;
 mod options;
 mod probe;
 mod rows;
+#[cfg(test)]
+mod testing;
+mod tokenizer;
+mod voices;
 mod weights;
 mod whisper;
 

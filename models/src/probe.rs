@@ -11,14 +11,14 @@ pub(crate) fn noted(name: &str, value: Tensor) -> Tensor {
 }
 
 #[cfg(test)]
-pub(crate) use self::recording::{note, record};
+pub(crate) use self::recording::{Notes, note, record};
 
 #[cfg(test)]
 mod recording {
     use std::cell::RefCell;
     use std::collections::HashMap;
 
-    use tch::{Device, Kind};
+    use tch::Kind;
 
     use super::Tensor;
 
@@ -30,13 +30,13 @@ mod recording {
     pub(crate) fn note(name: &str, value: impl FnOnce() -> Tensor) {
         NOTES.with_borrow_mut(|notes| {
             if let Some(notes) = notes {
-                let copy = value().to_device_(Device::Cpu, Kind::Float, false, true);
+                let copy = value().to_dtype(Kind::Float, false, true);
                 notes.entry(name.into()).or_default().push(copy);
             }
         });
     }
 
-    /// `work` must capture no graph that has notes in it.
+    /// Notes that become part of a graph are renewed whenever it is replayed.
     pub(crate) fn record<T>(work: impl FnOnce() -> T) -> (T, Notes) {
         NOTES.set(Some(Notes::new()));
         (work(), NOTES.take().unwrap())

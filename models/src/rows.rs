@@ -7,8 +7,9 @@ use tch::Tensor;
 pub(crate) const OVERFLOW: &str =
     "its values overflowed; less guidance, or --dtype bf16 or f32, may help";
 
-pub(crate) fn text(row: &Row) -> String {
-    match row.columns.get("text") {
+/// Empty if the row has no such column.
+pub(crate) fn column(row: &Row, name: &str) -> String {
+    match row.columns.get(name) {
         None | Some(Value::Null) => String::new(),
         Some(Value::String(text)) => text.clone(),
         Some(other) => other.to_string(),
@@ -17,17 +18,23 @@ pub(crate) fn text(row: &Row) -> String {
 
 /// The row's own `seed` if it has one, and otherwise the engine's.
 pub(crate) fn seed(row: &Row) -> Result<i64, String> {
-    let written = match row.columns.get("seed") {
-        None | Some(Value::Null) => String::new(),
-        Some(Value::String(text)) => text.trim().into(),
-        Some(other) => other.to_string(),
-    };
+    let written = column(row, "seed");
+    let written = written.trim();
     // pandas writes whole numbers as floats in a column that has gaps.
-    match written.strip_suffix(".0").unwrap_or(&written) {
+    match written.strip_suffix(".0").unwrap_or(written) {
         "" => Ok(row.seed.into()),
         digits => (digits.parse().or_else(|_| digits.parse::<u64>().map(u64::cast_signed)))
             .map_err(|_| format!("the seed {written:?} is no whole number of 64 bits")),
     }
+}
+
+pub(crate) fn check_voice(samples: &[f32]) -> Result<(), String> {
+    are_finite(samples).then_some(()).ok_or("the voice has samples that are not finite".into())
+}
+
+/// Folding has no early exit, and so is done with vectors.
+fn are_finite(samples: &[f32]) -> bool {
+    samples.iter().fold(true, |all, sample| all & sample.is_finite())
 }
 
 pub(crate) fn failure(key: u64, cause: String) -> Chunk {
@@ -37,8 +44,7 @@ pub(crate) fn failure(key: u64, cause: String) -> Chunk {
 /// `wave` is f32, on the host.
 pub(crate) fn with_audio(chunk: Chunk, wave: &Tensor) -> Chunk {
     let audio = crate::cpu::floats(wave);
-    // Folding has no early exit, and so is done with vectors.
-    match audio.iter().fold(true, |all, sample| all & sample.is_finite()) {
+    match are_finite(audio) {
         true => Chunk { audio: audio.into(), ..chunk },
         false => failure(chunk.key, OVERFLOW.into()),
     }

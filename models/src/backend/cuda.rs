@@ -9,6 +9,8 @@ use std::sync::{LazyLock, Mutex};
 
 use tch::Tensor;
 
+/// The first with asynchronous copies into shared memory, and with bf16.
+const AMPERE: i32 = 80;
 /// See `await_inputs` in `common.cu`.
 const HOPPER: i32 = 90;
 
@@ -20,6 +22,7 @@ unsafe extern "C" {
     fn shim_await_event(event: *mut c_void) -> Fault;
     fn shim_free_event(event: *mut c_void) -> Fault;
     safe fn shim_describe(device: i32, arch: &mut i32, cores: &mut i32, free: &mut usize) -> Fault;
+    safe fn shim_bytes_per_s(device: i32, rate: &mut f64) -> Fault;
     safe fn shim_peak_bytes(device: i32, resets: bool, bytes: &mut i64) -> Fault;
     safe fn shim_begin_graph(graph: &mut *mut c_void) -> Fault;
     fn shim_end_graph(graph: *mut c_void) -> Fault;
@@ -53,6 +56,8 @@ pub(crate) struct Gpu {
     /// 90 for an H100.
     pub(crate) capability: i32,
     pub(crate) processors: i32,
+    /// Whether ours run on it.
+    pub(crate) has_kernels: bool,
     /// Whether four warps can multiply together, as only Hopper's do.
     pub(crate) has_warpgroups: bool,
     /// When it was described.
@@ -64,12 +69,23 @@ impl Gpu {
         let mut gpu = Self { index: index as i32, ..Self::default() };
         let Self { index, capability, processors, free_bytes, .. } = &mut gpu;
         check(shim_describe(*index, capability, processors, free_bytes));
-        Self { has_warpgroups: gpu.capability == HOPPER, ..gpu }
+        Self {
+            has_kernels: gpu.capability >= AMPERE,
+            has_warpgroups: gpu.capability == HOPPER,
+            ..gpu
+        }
     }
 
     /// Gives this thread a stream of its own. Graphs can't be captured on the default one.
     pub(crate) fn use_new_stream(self) {
         check(shim_use_new_stream(self.index));
+    }
+
+    /// Its memory's nominal bandwidth.
+    pub(crate) fn bytes_per_s(self) -> f64 {
+        let mut rate = 0.0;
+        check(shim_bytes_per_s(self.index, &mut rate));
+        rate
     }
 
     pub(crate) fn peak_bytes(self, resets: bool) -> u64 {
@@ -135,7 +151,7 @@ impl Drop for Graph {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Kernel {
     pub(crate) name: &'static str,
-    pub(crate) sources: [&'static str; 3],
+    pub(crate) sources: Vec<&'static str>,
     pub(crate) constants: Vec<(&'static str, i64)>,
     pub(crate) threads: u32,
     pub(crate) shared_bytes: i32,
@@ -144,6 +160,8 @@ pub(crate) struct Kernel {
 /// Every parameter of a kernel is a pointer or a `long long`.
 pub(crate) enum Argument<'a> {
     Tensor(&'a Tensor),
+    /// One whose strides the caller has checked.
+    Strided(&'a Tensor),
     Null,
     Number(i64),
 }
@@ -180,6 +198,7 @@ impl Kernel {
                 assert!(tensor.is_contiguous() && tensor.device().is_cuda());
                 tensor.data_ptr() as u64
             }
+            Argument::Strided(tensor) => tensor.data_ptr() as u64,
             Argument::Null => 0,
             Argument::Number(number) => number as u64,
         };

@@ -14,9 +14,6 @@ use self::cuda::{Event, Gpu};
 pub(crate) use self::frozen::Frozen;
 pub(crate) use self::graphs::Graphs;
 
-/// The first with asynchronous copies into shared memory, and with bf16.
-const AMPERE: i32 = 80;
-
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Backend {
     pub(crate) gpu: Option<Gpu>,
@@ -51,7 +48,7 @@ impl Backend {
     pub(crate) fn planned(spec: &ModelSpec, on_gpu: Precision) -> Self {
         let is_gpu = matches!(spec.device, pipeline_stage::Device::Cuda(_));
         Self::on(
-            is_gpu.then_some(Gpu { capability: AMPERE, ..Gpu::default() }),
+            is_gpu.then_some(Gpu { has_kernels: true, ..Gpu::default() }),
             spec.precision,
             on_gpu,
         )
@@ -80,7 +77,12 @@ impl Backend {
 
     /// The GPU, if our own kernels can run on it in this precision.
     pub(crate) fn fused(self) -> Option<Gpu> {
-        self.gpu.filter(|gpu| gpu.capability >= AMPERE && self.kind != Kind::Float)
+        self.gpu.filter(|gpu| gpu.has_kernels && self.kind != Kind::Float)
+    }
+
+    /// The same device, without our own kernels.
+    pub(crate) fn plain(self) -> Self {
+        Self { gpu: self.gpu.map(|gpu| Gpu { has_kernels: false, ..gpu }), ..self }
     }
 
     /// The same device, in f32.
@@ -133,8 +135,12 @@ pub(crate) struct Download {
 }
 
 impl Download {
+    pub(crate) fn wait_for_it(&self) {
+        self.copied.as_ref().inspect(|copied| copied.wait());
+    }
+
     pub(crate) fn wait(self) -> Tensor {
-        self.copied.inspect(Event::wait);
+        self.wait_for_it();
         self.tensor
     }
 }

@@ -55,6 +55,14 @@ const char *shim_describe(int device, int *capability, int *processors, size_t *
   *processors = properties.multiProcessorCount;
 )
 
+const char *shim_bytes_per_s(int device, double *rate) GUARDED(
+  int kilohertz = 0;
+  int bits = 0;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&kilohertz, cudaDevAttrMemoryClockRate, device));
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&bits, cudaDevAttrGlobalMemoryBusWidth, device));
+  *rate = 2e3 * kilohertz * bits / 8;
+)
+
 const char *shim_peak_bytes(int device, bool resets, int64_t *bytes) GUARDED(
   *bytes = c10::cuda::CUDACachingAllocator::getDeviceStats(device).allocated_bytes[0].peak;
   if (resets) c10::cuda::CUDACachingAllocator::resetPeakStats(device);
@@ -98,7 +106,14 @@ const char *shim_compile(const char *source, const char *name, int capability, i
   cudaLibrary_t library;
   C10_CUDA_CHECK(cudaLibraryLoadData(&library, output.data(), nullptr, nullptr, 0, nullptr, nullptr, 0));
   C10_CUDA_CHECK(cudaLibraryGetKernel(reinterpret_cast<cudaKernel_t *>(kernel), library, name));
-  C10_CUDA_CHECK(cudaFuncSetAttribute(*kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+  if (!shared_bytes) return;
+  // Launches may differ in what they take. Kernels share a processor only if they split its memory alike.
+  int most = 0;
+  cudaFuncAttributes own;
+  C10_CUDA_CHECK(cudaDeviceGetAttribute(&most, cudaDevAttrMaxSharedMemoryPerBlockOptin, c10::cuda::current_device()));
+  C10_CUDA_CHECK(cudaFuncGetAttributes(&own, *kernel));
+  C10_CUDA_CHECK(cudaFuncSetAttribute(*kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, most - own.sharedSizeBytes));
+  C10_CUDA_CHECK(cudaFuncSetAttribute(*kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100));
 )
 
 const char *shim_launch(const void *kernel, const uint32_t *grid, uint32_t threads, int shared_bytes,

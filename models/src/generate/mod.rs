@@ -2,73 +2,107 @@
 //!
 //! Each row has a slot in caches that are allocated once. A step covers the slots in use, has fixed
 //! shapes and reads nothing back, so on a GPU it is one graph. The host looks only every few steps,
-//! to hand out what has ended, and those slots go to the next rows at once.
+//! to hand out what has been made, and the slots of rows that have ended go to the next at once.
 
 mod sampler;
 mod sequences;
+pub(crate) mod timing;
+mod tokens;
 
 use std::collections::HashMap;
+use std::sync::Once;
+use std::time::Instant;
 
 use pipeline_stage::protocol::{Chunk, Row};
 use pipeline_stage::serve::Model;
-use tch::Tensor;
 
 pub(crate) use self::sampler::Sampler;
 pub(crate) use self::sequences::{CHOSEN, Prompt, Sequences};
-use crate::backend::Backend;
-use crate::backend::cuda::Graph;
+pub(crate) use self::tokens::{TokenModel, Tokens};
+use crate::backend::cuda::{Event, Gpu, Graph};
+use crate::kernels::thin_product;
+use crate::rows;
 
 /// More would waste steps on rows that have ended, and fewer would leave a GPU waiting.
-const GPU_STEPS_BETWEEN_LOOKS: usize = 4;
+pub(crate) const GPU_STEPS_BETWEEN_LOOKS: usize = 4;
+const TUNING_STEPS: usize = 8;
+/// The part of a GPU's free memory that a default batch may take for its slots.
+const SLOT_MEMORY_SHARE: f64 = 0.3;
+
+/// A default batch size.
+pub(crate) fn slots_that_fit(gpu: Gpu, slot_bytes: usize, most: usize) -> usize {
+    1 << ((gpu.free_bytes as f64 * SLOT_MEMORY_SHARE) as usize / slot_bytes).clamp(1, most).ilog2()
+}
 
 /// What the loop needs of a model.
 pub(crate) trait Generator {
     /// A row, and how far it has got.
     type Task;
 
-    fn stop_token(&self) -> i64;
-    /// The most rows to prefill together.
-    fn prefill_limit(&self) -> usize;
-    fn open(&self, row: Row) -> Result<Self::Task, String>;
-    /// Readies `slots` for the tasks' next sequences.
-    fn prefill(&mut self, tasks: &[&Self::Task], slots: &Tensor) -> Vec<Prompt>;
-    /// For each row's next token. It must not wait for the device, nor vary its shapes.
-    fn logits(&self, sequences: &Sequences, any_is_special: bool) -> Tensor;
-    /// Takes a sequence that has ended. Unless the chunk is the last, the task gets another.
-    fn finish(&self, task: &mut Self::Task, tokens: &[i64]) -> Chunk;
+    /// The most rows to start together.
+    fn start_limit(&self) -> usize;
+    fn open(&mut self, row: Row) -> Result<Self::Task, String>;
+    /// Readies the slots of new rows, and says how many steps each may take.
+    fn start(&mut self, new: &mut [&mut Occupant<Self::Task>]);
+    /// For the first `slots` slots, of which any may be idle. As part of a graph, it must not wait
+    /// for the device, nor vary its shapes.
+    fn step(&mut self, slots: i64, any_is_special: bool);
+    /// After some steps.
+    fn look(&mut self, occupants: &mut [&mut Occupant<Self::Task>]) -> Vec<Chunk>;
+    /// What the last look began to fetch. The device has been given more work meanwhile.
+    fn deliver(&mut self, _occupants: &mut [&mut Occupant<Self::Task>]) -> Vec<Chunk> {
+        Vec::new()
+    }
+    /// Nothing more may be said of the row. It has no slot if that has been freed.
+    fn cancel(&mut self, key: u64, slot: Option<i64>);
 }
 
-struct Occupant<T> {
-    key: u64,
-    task: T,
-    steps_left: usize,
-    is_special: bool,
+pub(crate) struct Occupant<T> {
+    pub(crate) key: u64,
+    pub(crate) slot: i64,
+    pub(crate) task: T,
+    /// At most.
+    pub(crate) steps_left: usize,
+    /// Asks for the model's costlier kind of step.
+    pub(crate) is_special: bool,
+    /// Frees the slot.
+    pub(crate) has_ended: bool,
+}
+
+/// How the loop runs a model.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Pace {
+    pub(crate) slots: usize,
+    pub(crate) steps_between_looks: usize,
+    pub(crate) is_graphed: bool,
+    /// Whether to find the best setting of our kernels for this GPU. It needs graphs.
+    pub(crate) is_tuned: bool,
+    /// Whether a row may start before all those ahead of it have ended.
+    pub(crate) is_continuous: bool,
 }
 
 pub(crate) struct DecodeLoop<G: Generator> {
     /// By slots covered, and kind of step. They go before the tensors that they refer to.
     graphs: HashMap<(usize, bool), Graph>,
-    generator: G,
-    backend: Backend,
-    sampler: Sampler,
-    sequences: Sequences,
+    pub(crate) generator: G,
+    pace: Pace,
     slots: Vec<Option<Occupant<G::Task>>>,
+    /// Whether a step has run since all the slots were last free.
+    is_under_way: bool,
+    is_look_due: bool,
 }
 
 impl<G: Generator> DecodeLoop<G> {
-    /// `capacity` is the longest sequence.
-    pub(crate) fn new(
-        generator: G,
-        backend: Backend,
-        sampler: Sampler,
-        slots: usize,
-        capacity: i64,
-    ) -> Self {
-        let sequences = Sequences::new(backend, slots as i64, capacity);
-        let (graphs, slots) = (HashMap::new(), (0..slots).map(|_| None).collect());
-        let mut new = Self { graphs, generator, backend, sampler, sequences, slots };
+    pub(crate) fn new(generator: G, pace: Pace) -> Self {
+        static TUNED: Once = Once::new();
+        let (graphs, slots) = (HashMap::new(), (0..pace.slots).map(|_| None).collect());
+        let mut new =
+            Self { graphs, generator, pace, slots, is_under_way: false, is_look_due: false };
+        if pace.is_tuned {
+            TUNED.call_once(|| thin_product::tune(|| new.time_lone_steps()));
+        }
         // No row should wait for a capture.
-        for used in (1..=new.slots.len()).filter(|_| backend.gpu.is_some()) {
+        for used in (1..=pace.slots).filter(|_| pace.is_graphed) {
             if new.covering(used) == used {
                 new.run(used, false, 1);
             }
@@ -76,124 +110,118 @@ impl<G: Generator> DecodeLoop<G> {
         new
     }
 
+    fn time_lone_steps(&mut self) -> std::time::Duration {
+        let mut time = |steps| {
+            let start = Instant::now();
+            self.run(1, false, steps);
+            Event::now().wait();
+            start.elapsed()
+        };
+        time(2);
+        let took = time(TUNING_STEPS).min(time(TUNING_STEPS));
+        self.graphs.clear();
+        took
+    }
+
     /// Graphs come in few sizes.
     fn covering(&self, used: usize) -> usize {
-        self.backend.gpu.map_or(used, |_| used.next_power_of_two().min(self.slots.len()))
+        if self.pace.is_graphed { used.next_power_of_two().min(self.slots.len()) } else { used }
     }
 
     fn run(&mut self, slots: usize, any_is_special: bool, steps: usize) {
-        let Self { graphs, generator, backend, sampler, sequences, .. } = self;
-        let step = || {
-            let mut sequences = sequences.first(slots as i64);
-            let logits = generator.logits(&sequences, any_is_special);
-            let chosen = if sampler.is_greedy() {
-                logits.argmax(1, false)
-            } else {
-                // Choices within a prompt, such as a language, are never left to chance.
-                let is_free = sequences.added().ge(0).unsqueeze(1);
-                sampler.draw(&logits, &(sequences.present_noise() * is_free))
-            };
-            sequences.advance(&chosen, generator.stop_token());
-        };
+        let Self { graphs, generator, pace, .. } = self;
+        let mut step = || generator.step(slots as i64, any_is_special);
         for _ in 0..steps {
             match graphs.get(&(slots, any_is_special)) {
                 Some(graph) => graph.replay(),
                 None => {
                     step();
-                    graphs.extend(
-                        backend.gpu.map(|_| ((slots, any_is_special), Graph::capture(step))),
-                    );
+                    let graph = pace.is_graphed.then(|| Graph::capture(&mut step));
+                    graphs.extend(graph.map(|graph| ((slots, any_is_special), graph)));
                 }
             }
         }
     }
 
-    fn upload(&self, slots: &[usize]) -> Tensor {
-        self.backend.upload_slice(&slots.iter().map(|&slot| slot as i64).collect::<Vec<_>>())
+    fn run_occupants(&mut self) {
+        let occupants = || self.slots.iter().flatten();
+        let wanted = occupants().map(|it| it.steps_left).max().unwrap_or(0);
+        let (steps, used) = (wanted.min(self.pace.steps_between_looks), occupants().last());
+        if let Some(used) = used.map(|last| last.slot as usize + 1) {
+            self.run(self.covering(used), occupants().any(|it| it.is_special), steps);
+            self.is_under_way = true;
+        }
+        self.slots
+            .iter_mut()
+            .flatten()
+            .for_each(|it| it.steps_left = it.steps_left.saturating_sub(steps));
     }
 
-    /// Starts a sequence in each of these occupied slots.
-    fn start(&mut self, slots: &[usize]) {
-        for slots in slots.chunks(self.generator.prefill_limit()) {
-            let places = self.upload(slots);
-            let tasks: Vec<_> =
-                slots.iter().flat_map(|&slot| &self.slots[slot]).map(|it| &it.task).collect();
-            let prompts = self.generator.prefill(&tasks, &places);
-            self.sequences.start(self.backend, &places, &prompts);
-            for (&slot, prompt) in slots.iter().zip(prompts) {
-                let occupant = self.slots[slot].as_mut().expect("it is occupied");
-                occupant.steps_left = prompt.tokens.len() - 1 + prompt.limit;
-                occupant.is_special = prompt.is_special;
-            }
-        }
+    fn ask(&mut self, ask: fn(&mut G, &mut [&mut Occupant<G::Task>]) -> Vec<Chunk>) -> Vec<Chunk> {
+        let chunks = ask(&mut self.generator, &mut Vec::from_iter(self.slots.iter_mut().flatten()));
+        self.free(|occupant| occupant.has_ended);
+        chunks
+    }
+
+    fn free(&mut self, is_freed: impl Fn(&Occupant<G::Task>) -> bool) {
+        self.slots.iter_mut().for_each(|slot| _ = slot.take_if(|occupant| is_freed(occupant)));
+        self.is_under_way &= self.slots.iter().any(Option::is_some);
     }
 }
 
 impl<G: Generator> Model for DecodeLoop<G> {
     fn room(&self) -> usize {
-        self.slots.iter().filter(|slot| slot.is_none()).count().min(self.generator.prefill_limit())
+        let is_open = self.pace.is_continuous || !self.is_under_way;
+        self.slots
+            .iter()
+            .filter(|slot| is_open && slot.is_none())
+            .count()
+            .min(self.generator.start_limit())
     }
 
     fn admit(&mut self, rows: Vec<Row>) -> Vec<Chunk> {
-        let (mut refused, mut filled) = (Vec::new(), Vec::new());
-        let mut free = self.slots.iter_mut().enumerate().filter(|(_, slot)| slot.is_none());
+        let (mut refused, mut new) = (Vec::new(), Vec::new());
+        let mut free = (0..).zip(&mut self.slots).filter(|(_, place)| place.is_none());
         for row in rows {
             let key = row.key;
             match self.generator.open(row) {
                 Ok(task) => {
-                    let (index, slot) =
+                    let (slot, place) =
                         free.next().expect("no more rows come than there is room for");
-                    *slot = Some(Occupant { key, task, steps_left: 0, is_special: false });
-                    filled.push(index);
-                }
-                Err(cause) => {
-                    refused.push(Chunk {
+                    let (steps_left, is_special, has_ended) = Default::default();
+                    new.push(place.insert(Occupant {
                         key,
-                        is_last: true,
-                        error: Some(cause),
-                        ..Chunk::default()
-                    });
+                        slot,
+                        task,
+                        steps_left,
+                        is_special,
+                        has_ended,
+                    }));
                 }
+                Err(cause) => refused.push(rows::failure(key, cause)),
             }
         }
-        self.start(&filled);
+        if !new.is_empty() {
+            self.generator.start(&mut new);
+        }
         refused
     }
 
     fn step(&mut self) -> Vec<Chunk> {
-        let Some(last) = self.slots.iter().rposition(Option::is_some) else { return Vec::new() };
-        let occupants = || self.slots.iter().flatten();
-        let most = self.backend.gpu.map_or(1, |_| GPU_STEPS_BETWEEN_LOOKS);
-        let steps = occupants().map(|it| it.steps_left).max().unwrap_or(1).clamp(1, most);
-        self.run(self.covering(last + 1), occupants().any(|it| it.is_special), steps);
-        self.slots
-            .iter_mut()
-            .flatten()
-            .for_each(|it| it.steps_left = it.steps_left.saturating_sub(steps));
-
-        let is_live = self.sequences.liveness();
-        let mut ended: Vec<usize> =
-            (0..=last).filter(|&slot| self.slots[slot].is_some() && !is_live[slot]).collect();
-        if ended.is_empty() {
-            return Vec::new();
+        if !std::mem::take(&mut self.is_look_due) {
+            self.run_occupants();
+            let chunks = self.ask(G::deliver);
+            self.is_look_due = !chunks.is_empty();
+            if self.is_look_due {
+                return chunks;
+            }
         }
-        let mut chunks = Vec::new();
-        for (&slot, tokens) in ended.iter().zip(self.sequences.read(&self.upload(&ended))) {
-            let Occupant { key, task, .. } = self.slots[slot].as_mut().expect("it is occupied");
-            let chunk = Chunk { key: *key, ..self.generator.finish(task, &tokens) };
-            self.slots[slot].take_if(|_| chunk.is_last);
-            chunks.push(chunk);
-        }
-        ended.retain(|&slot| self.slots[slot].is_some());
-        self.start(&ended);
-        chunks
+        self.ask(G::look)
     }
 
     fn cancel(&mut self, key: u64) {
-        for (index, slot) in self.slots.iter_mut().enumerate() {
-            if slot.take_if(|occupant| occupant.key == key).is_some() {
-                _ = self.sequences.is_live.get(index as i64).fill_(0);
-            }
-        }
+        let slot = self.slots.iter().flatten().find(|it| it.key == key).map(|it| it.slot);
+        self.generator.cancel(key, slot);
+        self.free(|occupant| occupant.key == key);
     }
 }

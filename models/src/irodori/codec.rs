@@ -4,8 +4,8 @@ use tch::{Kind, Tensor};
 
 use super::config::CodecConfig;
 use crate::backend::Backend;
-use crate::layers::conv::{Conv, Snake};
-use crate::layers::dac::{Stage, TAPS, UNITS_REACH};
+use crate::layers::conv::{Conv, Convs, Padding, Snake};
+use crate::layers::dac::{Half, Stage, TAPS, UNITS_REACH};
 use crate::layers::round_up;
 use crate::probe;
 use crate::weights::Weights;
@@ -28,42 +28,36 @@ pub(super) struct Codec {
     to_latent: Conv,
 }
 
-struct Half {
-    first: Conv,
-    stages: Vec<Stage>,
-    snake: Snake,
-    last: Conv,
-}
-
 impl Codec {
     pub(super) fn new(weights: &Weights<'_>, config: &CodecConfig) -> Self {
         let (inner, latent_dim) = (config.inner_dim(), config.codebook_dim);
-        let (decoder, mut channels) = (weights.under("decoder.model"), config.decoder_dim);
+        let convs = Convs(weights.clone(), Padding::Centred);
+        let (decoder, mut channels) = (convs.under("decoder.model"), config.decoder_dim);
         let first = Conv::new(&decoder.under(0), [inner, channels], TAPS, 1);
         let mut stages = Vec::new();
         for (index, &rate) in (1..).zip(&config.decoder_rates) {
             stages.push(Stage::up(&decoder.under(index), channels, rate, UNITS));
-            WATERMARK.iter().for_each(|part| decoder.ignore(&format!("{index}.block.{part}.")));
+            WATERMARK.iter().for_each(|part| decoder.0.ignore(&format!("{index}.block.{part}.")));
             channels /= 2;
         }
         // The output layer is kept among the watermark's.
         weights.ignore("decoder.wm_model.");
-        let end = weights.under("decoder.wm_model.encoder_block.pre");
-        let snake = Snake::new(&end.under(0), channels);
+        let end = convs.under("decoder.wm_model.encoder_block.pre");
+        let snake = Snake::new(&end.0.under(0), channels);
         let last = Conv::to_mono(&end.under(1), channels, TAPS);
         let decoder = Half { first, stages, snake, last };
 
-        let (encoder, mut channels) = (weights.under("encoder.block"), config.encoder_dim);
+        let (encoder, mut channels) = (convs.under("encoder.block"), config.encoder_dim);
         let first = Conv::new(&encoder.under(0), [1, channels], TAPS, 1);
         let mut stages = Vec::new();
         for (index, &rate) in (1..).zip(&config.encoder_rates) {
             stages.push(Stage::down(&encoder.under(index), channels, rate));
             channels *= 2;
         }
-        let snake = Snake::new(&encoder.under(stages.len() + 1), channels);
+        let snake = Snake::new(&encoder.0.under(stages.len() + 1), channels);
         let last = Conv::new(&encoder.under(stages.len() + 2), [channels, inner], 3, 1);
         let quantizer =
-            |name, channels| Conv::new(&weights.under("quantizer").under(name), channels, 1, 1);
+            |name, channels| Conv::new(&convs.under("quantizer").under(name), channels, 1, 1);
         Self {
             backend: weights.backend,
             hop: config.hop(),
@@ -86,11 +80,7 @@ impl Codec {
         let (frames, wanted) = (latent.size()[0], round_up(samples, self.hop) / self.hop);
         let window = round_up(wanted + self.reach, WINDOW_STEP);
         let wave = self.in_windows(latent, (frames, wanted, window), |latent| {
-            let Half { first, stages, snake, last } = &self.decoder;
-            let inner = probe::noted("inner", self.from_latent.forward(latent).value());
-            let start = first.forward(&inner).noted("stage");
-            let signal = stages.iter().fold(start, |it, stage| stage.upsample(it).noted("stage"));
-            last.forward(&snake.forward(signal)).value().tanh()
+            self.decoder.decode(&probe::noted("inner", self.from_latent.forward(latent).value()))
         });
         wave.flatten(0, 1).narrow(0, 0, samples)
     }
@@ -102,10 +92,7 @@ impl Codec {
         let wave = wave.view([1, -1]).reflection_pad1d([0, frames * self.hop - len]).view([-1, 1]);
         let window = if frames < 4 * WINDOW_STEP { frames } else { 4 * WINDOW_STEP };
         self.in_windows(&wave, (frames, frames, window), |wave| {
-            let Half { first, stages, snake, last } = &self.encoder;
-            let start = first.forward(wave);
-            let signal = stages.iter().fold(start, |it, stage| stage.downsample(it).noted("stage"));
-            let inner = probe::noted("inner", last.forward(&snake.forward(signal)).value());
+            let inner = self.encoder.finish(self.encoder.downsample(wave)).noted("inner").value();
             self.to_latent.forward(&inner).noted("moments").channels(self.latent_dim)
         })
     }

@@ -29,10 +29,11 @@ use self::config::{CodecConfig, Config};
 use self::network::{EMBEDDING, Network, VOICE_FRAMES};
 use self::settings::Settings;
 use self::stream::Stream;
-use self::text::{TOKENIZER, Vocabulary};
+use self::text::Vocabulary;
 use crate::backend::Backend;
 use crate::family::{Family, Loaded};
 use crate::options::Options;
+use crate::tokenizer;
 use crate::weights::{self, Beat, Checkpoint, Files, Weights};
 
 const NAME: &str = "irodori";
@@ -43,7 +44,7 @@ const CODEC: &str = "weights.pth";
 /// On an H100, more rows or streams gain under 1%.
 const GPU_BATCH: usize = 8;
 
-pub(crate) const FAMILY: Family = Family { check, needs, load };
+pub(crate) const FAMILY: Family = Family { is_named, tensor: EMBEDDING, check, needs, load };
 
 /// What all streams share.
 struct Irodori {
@@ -57,12 +58,8 @@ struct Irodori {
     codec: Codec,
 }
 
-pub(crate) fn is_named(name: &str) -> bool {
+fn is_named(name: &str) -> bool {
     name == NAME || name == MODEL_ID
-}
-
-pub(crate) fn is_in(checkpoint: &Checkpoint<'_>) -> bool {
-    checkpoint.contains(EMBEDDING)
 }
 
 fn open(name: &str, beat: &Beat) -> Result<Files> {
@@ -104,7 +101,7 @@ fn check_fit(config: &Config, codec: &CodecConfig) -> Result<()> {
 }
 
 fn read_vocabulary(name: &str, config: &Config, beat: &Beat) -> Result<Vocabulary> {
-    let (files, place) = companion(name, TOKENIZER, &config.text_tokenizer_repo, beat)?;
+    let (files, place) = companion(name, tokenizer::FILE, &config.text_tokenizer_repo, beat)?;
     Vocabulary::read(&files, config).with_context(|| format!("the tokenizer {place}"))
 }
 
@@ -141,7 +138,7 @@ impl Irodori {
     fn random(spec: &ModelSpec, backend: Backend, options: &Options, beat: &Beat) -> Result<Self> {
         let (config, codec_config) = sizes(spec, beat)?;
         let settings = Settings::new(options, &codec_config)?;
-        let (times, vocabulary) = (settings.times(), Vocabulary::blank(&config));
+        let (times, vocabulary) = (settings.times(), Vocabulary::blank(&config)?);
         let (network, codec) = weights::random(backend, |weights| {
             let network = Network::new(weights, &config, settings.frames, &times);
             (network, Codec::new(weights, &codec_config))

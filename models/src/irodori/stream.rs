@@ -46,17 +46,22 @@ impl Stream {
         Self { text_graphs, pass_graphs, model, batch_size, batch: None, leaving: None }
     }
 
+    #[cfg(test)]
+    pub(super) fn latents(&self) -> Tensor {
+        self.batch.as_ref().unwrap().sampler.latents.shallow_clone()
+    }
+
     /// A row's ids, its seed, and any warning.
     fn open(&self, row: &Row) -> Result<(Vec<i64>, i64, Option<String>), String> {
         let Irodori { vocabulary, codec_config, .. } = &*self.model;
-        let (ids, warning) = vocabulary.encode(&rows::text(row))?;
+        let (ids, warning) = vocabulary.encode(&rows::column(row, "text"))?;
         let (samples, frame) = (row.audio.len(), codec_config.hop() as usize);
         if (1..frame).contains(&samples) {
-            return Err(format!("the voice has {samples} samples, and needs {frame} at least"));
+            let [has, needs] =
+                [samples, frame].map(|it| it * 1000 / codec_config.sample_rate as usize);
+            return Err(format!("the voice lasts {has} ms, and needs {needs} ms at least"));
         }
-        if row.audio.iter().any(|sample| !sample.is_finite()) {
-            return Err("the voice has samples that are not finite".into());
-        }
+        rows::check_voice(&row.audio)?;
         Ok((ids, rows::seed(row)?, warning))
     }
 

@@ -19,7 +19,7 @@ const SHARED_LINES: i64 = 3 * 2 * 64 + QUERIES;
 pub(super) fn joint_kernels(kind: Kind, heads: Heads) -> Option<[Kernel; 2]> {
     let source = include_str!("joint_attention.cu");
     let mut kernels =
-        ["prepare_keys", "joint_attention"].map(|name| kernel(kind, name, source, THREADS));
+        ["prepare_keys", "joint_attention"].map(|name| kernel(kind, name, &[source], THREADS));
     let constants = [
         ("HEADS", heads.count),
         ("HEAD_WIDTH", heads.width),

@@ -1,10 +1,13 @@
 //! Our CUDA kernels, compiled at run time. Each function returns `None` where its kernel can't run.
 //! Their twins in [`crate::layers`] are the fallback, and the tests' oracle.
 
+pub(crate) mod causal_attention;
+pub(crate) mod choose;
 pub(crate) mod joint_attention;
 pub(crate) mod pointwise;
 #[cfg(test)]
 mod tests;
+pub(crate) mod thin_product;
 
 use tch::{Kind, Tensor};
 
@@ -35,10 +38,10 @@ fn bits(value: f64) -> i64 {
     (value as f32).to_bits().into()
 }
 
-fn kernel(kind: Kind, name: &'static str, source: &'static str, threads: i64) -> Kernel {
+fn kernel(kind: Kind, name: &'static str, sources: &[&'static str], threads: i64) -> Kernel {
     Kernel {
         name,
-        sources: [include_str!("common.cu"), include_str!("tensor_cores.cu"), source],
+        sources: [&[include_str!("common.cu"), include_str!("tensor_cores.cu")], sources].concat(),
         constants: vec![("IS_BF16", (kind == Kind::BFloat16).into())],
         threads: threads as u32,
         shared_bytes: 0,
@@ -46,13 +49,13 @@ fn kernel(kind: Kind, name: &'static str, source: &'static str, threads: i64) ->
 }
 
 fn row_kernel(kind: Kind, name: &'static str, width: i64, normalizes: bool) -> Option<Kernel> {
-    let mut kernel = kernel(kind, name, ROWS, 32 * WARPS);
+    let mut kernel = kernel(kind, name, &[ROWS], 32 * WARPS);
     kernel.constants.extend([("WIDTH", width), ("NORMALIZES", normalizes.into())]);
     (width % 8 == 0 && width <= MAX_WIDTH).then_some(kernel)
 }
 
 fn cached_kernel(kind: Kind, head_width: i64) -> Option<Kernel> {
-    let mut kernel = kernel(kind, "cached_attention", CACHED_ATTENTION, 128);
+    let mut kernel = kernel(kind, "cached_attention", &[CACHED_ATTENTION], 128);
     kernel.constants.push(("HEAD_WIDTH", head_width));
     [32, 64, 128].contains(&head_width).then_some(kernel)
 }
@@ -62,7 +65,7 @@ fn memory_kernels(kind: Kind, width: i64) -> Option<[Kernel; 2]> {
     let stage_bytes = TILE * (width + 8) * 2;
     let stages = (TILE_BYTES / stage_bytes).min(4);
     let mut kernels = [("memory_attention", 256), ("join_parts", 32)]
-        .map(|(name, threads)| kernel(kind, name, MEMORY_ATTENTION, threads));
+        .map(|(name, threads)| kernel(kind, name, &[MEMORY_ATTENTION], threads));
     kernels.iter_mut().for_each(|it| it.constants.extend([("WIDTH", width), ("STAGES", stages)]));
     kernels[0].shared_bytes = (stages * stage_bytes) as i32;
     (width % 128 == 0 && stages >= 2).then_some(kernels)

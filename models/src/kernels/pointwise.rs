@@ -18,7 +18,7 @@ pub(super) fn pointwise_kernel(
     width: i64,
     epsilon: f64,
 ) -> Option<Kernel> {
-    let mut kernel = kernel(kind, name, include_str!("pointwise.cu"), THREADS);
+    let mut kernel = kernel(kind, name, &[include_str!("pointwise.cu")], THREADS);
     kernel.constants.extend([("WIDTH", width), ("EPSILON_BITS", bits(epsilon))]);
     (width % 8 == 0).then_some(kernel)
 }

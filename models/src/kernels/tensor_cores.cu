@@ -13,6 +13,13 @@ __device__ inline void multiply_add(float (&sum)[4], const unsigned (&a)[4], uns
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// Two such products, over 32 values of which each lane holds eight in a row. `upper` is the first
+// eight rows, and `right` a column.
+__device__ inline void multiply_chunk(float (&sum)[4], uint4 upper, uint4 lower, uint4 right) {
+  multiply_add(sum, {upper.x, lower.x, upper.y, lower.y}, right.x, right.y);
+  multiply_add(sum, {upper.z, lower.z, upper.w, lower.w}, right.z, right.w);
+}
+
 #define LOAD_MATRICES(variant, into, address)                                         \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" variant ".shared.b16 {%0,%1,%2,%3}, [%4];" \
                : "=r"(into[0]), "=r"(into[1]), "=r"(into[2]), "=r"(into[3]) : "r"(address) : "memory")

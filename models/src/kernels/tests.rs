@@ -1,9 +1,11 @@
 use tch::Device;
 
+use super::thin_product::{Ending, Norm};
 use super::*;
 use crate::backend::cuda::Gpu;
-use crate::layers::attention;
+use crate::layers::causal_attention::{Grouped, Places, Run, Site};
 use crate::layers::joint_attention::{self as joint, Heads, Keys};
+use crate::layers::{attention, rotary};
 
 const HALVES: [Kind; 2] = [Kind::Half, Kind::BFloat16];
 /// Whisper's sizes, from tiny to large, with their heads.
@@ -13,11 +15,18 @@ const SIZES: [(i64, i64); 5] = [(384, 6), (512, 8), (768, 12), (1024, 16), (1280
 #[cfg_attr(not(with_cuda), ignore = "this libtorch has no CUDA")]
 fn every_kernel_compiles_for_ampere_and_hopper() {
     for (kind, capability, width) in [(Kind::Half, 80, 384), (Kind::BFloat16, 90, 1280)] {
+        let grouped = Grouped { count: 12, key_count: 2, width: 128, pitch: 128, window: Some(9) };
+        let any = Tensor::new();
+        let norm = Norm { gains: &any, epsilon: 1e-5, modulation: Some([&any; 2]) };
         let others = [
             row_kernel(kind, "thin_linear", width, true),
             row_kernel(kind, "thin_linear", 4 * width, false),
             cached_kernel(kind, 64),
             pointwise::pointwise_kernel(kind, "swiglu", width, 1e-5),
+            causal_attention::causal_kernel(kind, "causal_attention", grouped),
+            choose::choose_kernel(kind, 4097, 10, (4096, width)),
+            thin_product::thin_kernel(kind, width, Some(norm), Ending::SwiGlu),
+            thin_product::thin_kernel(kind, 4 * width, None, Ending::Plain),
         ];
         let heads = Heads { count: 4, width: 64, pitch: 64, rotated: 2, epsilon: 1e-5 };
         let pairs = [memory_kernels(kind, width), joint_attention::joint_kernels(kind, heads)];
@@ -192,4 +201,75 @@ fn pointwise_kernels_match_plain_operations() {
         assert_close(&bent, &((&sum * exact(&scale)).sin().square() * exact(&gate) + &sum));
         assert_close(&kept.unwrap(), &sum);
     });
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn thin_products_match_plain_operations() {
+    tch::manual_seed(0);
+    let [ours, portable] = both_ways(Backend { gpu: Some(Gpu::describe(0)), kind: Kind::BFloat16 });
+    for (backend, rows, width, outputs) in
+        [(ours, 1, 896, 9728), (ours, 8, 1536, 17920), (portable, 3, 104, 1002)]
+    {
+        let (input, weight) =
+            (random(backend, &[rows, width]), random(backend, &[outputs, width]) / 32);
+        let (gains, bias) = (random(backend, &[width]), random(backend, &[outputs]));
+        let [shift, scale] = random(backend, &[rows, 2 * width]).chunk(2, 1).try_into().unwrap();
+        let rms = exact(&input)
+            * (exact(&input).square().mean_dim(1, true, None) + 0.1).rsqrt()
+            * exact(&gains);
+        let norm = Norm { gains: &gains, epsilon: 0.1, modulation: None };
+        let product = |norm, bias, ending| {
+            thin_product::product(backend, &input, norm, (&weight, bias), ending).unwrap()
+        };
+
+        let linear = rms.linear(&exact(&weight), Some(exact(&bias)));
+        assert_close(&product(Some(norm), Some(&bias), Ending::Gelu), &linear.gelu("none"));
+        let halves =
+            (rms * (exact(&scale) + 1) + exact(&shift)).matmul(&exact(&weight).tr()).chunk(2, 1);
+        let modulated = Norm { modulation: Some([&shift, &scale]), ..norm };
+        assert_close(
+            &product(Some(modulated), None, Ending::SwiGlu),
+            &(halves[0].silu() * &halves[1]),
+        );
+        let [total, gate] = [(); 2].map(|()| random(backend, &[rows, outputs]));
+        let sum = exact(&total) + exact(&gate) * exact(&input).matmul(&exact(&weight).tr());
+        assert_close(&product(None, None, Ending::Adds(&total, Some(&gate))), &sum);
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn causal_attention_matches_its_twin() {
+    tch::manual_seed(0);
+    let backend = Backend { gpu: Some(Gpu::describe(0)), kind: Kind::BFloat16 };
+    let run = |base, positions| Run { base, positions };
+    let several = [vec![run(0, 0..700), run(800, 0..1)], vec![run(0, 700..701), run(800, 1..3)]];
+    let ring = [vec![run(0, 0..850)], vec![run(0, 850..1300)]];
+    for (sizes, window, passes) in [
+        ([14, 2, 64], None, &several),
+        ([12, 2, 128], None, &several),
+        ([16, 8, 64], Some(128), &ring),
+    ] {
+        let heads = Grouped::new(backend, sizes, window);
+        let entries = random(backend, &[900, heads.entry_width()]) / 0.0;
+        let (twin_entries, turns) = (exact(&entries), rotary::turns(1e4, [sizes[2]; 2], 1300));
+        for runs in passes {
+            let [places, twin_places] =
+                [backend, Backend::CPU].map(|it| Places::of_runs(it, runs.clone()));
+            let site = Site {
+                heads,
+                entries: &entries,
+                places: &places,
+                turns: &turns.to(backend.device()),
+            };
+            let twin = Site { heads, entries: &twin_entries, places: &twin_places, turns: &turns };
+            let projected = random(
+                backend,
+                &[places.bases.size()[0], heads.query_width() + heads.entry_width()],
+            );
+            let expected = twin.attend(Backend::CPU, &twin.store(Backend::CPU, &exact(&projected)));
+            assert_close(&site.attend(backend, &site.store(backend, &projected)), &expected);
+        }
+    }
 }

@@ -14,6 +14,33 @@ fn aligned(channels: i64) -> i64 {
     round_up(channels, ALIGNMENT)
 }
 
+/// Where a convolution's zeros go.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Padding {
+    Centred,
+    /// All before the signal. Checkpoints keep such a convolution's tensors under `conv`.
+    Causal,
+}
+
+/// The weights of some convolutions, and their padding.
+#[derive(Clone)]
+pub(crate) struct Convs<'a>(pub(crate) Weights<'a>, pub(crate) Padding);
+
+impl<'a> Convs<'a> {
+    pub(crate) fn under(&self, part: impl std::fmt::Display) -> Self {
+        Self(self.0.under(part), self.1)
+    }
+
+    fn own(&self) -> Weights<'a> {
+        if self.1 == Padding::Causal { self.0.under("conv") } else { self.0.clone() }
+    }
+
+    /// How many of `total` zeros go before the signal.
+    fn before(&self, total: i64) -> i64 {
+        if self.1 == Padding::Causal { total } else { total / 2 }
+    }
+}
+
 pub(crate) struct Conv {
     backend: Backend,
     /// Outputs × taps × inputs.
@@ -22,7 +49,7 @@ pub(crate) struct Conv {
     bias: Frozen,
     stride: i64,
     dilation: i64,
-    /// Zeros on each side of the input.
+    /// Zeros before the input, or for a transposed one the samples that are dropped from its start.
     padding: i64,
     /// Each step of the product is this many of the result.
     spread: i64,
@@ -31,7 +58,7 @@ pub(crate) struct Conv {
 }
 
 /// The kernel with its norm folded in, in f32.
-fn folded(weights: &Weights<'_>, shape: [i64; 3]) -> Tensor {
+pub(crate) fn folded(weights: &Weights<'_>, shape: [i64; 3]) -> Tensor {
     let size = weights.exact().get("weight_g", &[shape[0], 1, 1]);
     let direction = weights.exact().get("weight_v", &shape);
     weights.derive(|| size / direction.norm_scalaropt_dim(2, [1, 2], true) * direction)
@@ -40,35 +67,45 @@ fn folded(weights: &Weights<'_>, shape: [i64; 3]) -> Tensor {
 impl Conv {
     /// It keeps the length.
     pub(crate) fn new(
-        weights: &Weights<'_>,
+        convs: &Convs<'_>,
         [inputs, outputs]: [i64; 2],
         taps: i64,
         dilation: i64,
     ) -> Self {
+        let weights = &convs.own();
         let kernel = folded(weights, [outputs, inputs, taps]);
         let shape = [aligned(outputs), taps, aligned(inputs)];
         let conv = Self::of(weights, outputs, || padded(&kernel.transpose(1, 2), &shape));
-        Self { dilation, padding: (taps - 1) * dilation / 2, ..conv }
+        Self { dilation, padding: convs.before((taps - 1) * dilation), ..conv }
     }
 
-    pub(crate) fn to_mono(weights: &Weights<'_>, inputs: i64, taps: i64) -> Self {
-        Self { is_mono: true, ..Self::new(weights, [inputs, 1], taps, 1) }
+    pub(crate) fn to_mono(convs: &Convs<'_>, inputs: i64, taps: i64) -> Self {
+        Self { is_mono: true, ..Self::new(convs, [inputs, 1], taps, 1) }
     }
 
     /// It divides the length by `rate`, which is even.
-    pub(crate) fn down(weights: &Weights<'_>, channels: [i64; 2], rate: i64) -> Self {
-        Self { stride: rate, padding: rate / 2, ..Self::new(weights, channels, 2 * rate, 1) }
+    pub(crate) fn down(convs: &Convs<'_>, channels: [i64; 2], rate: i64) -> Self {
+        Self {
+            stride: rate,
+            padding: convs.before(rate),
+            ..Self::new(convs, channels, 2 * rate, 1)
+        }
     }
 
     /// A transposed one, which multiplies the length by `rate`. A sample of its result has just two
     /// inputs, so it runs as two taps that give `rate` samples side by side.
-    pub(crate) fn up(weights: &Weights<'_>, [inputs, outputs]: [i64; 2], rate: i64) -> Self {
+    pub(crate) fn up(convs: &Convs<'_>, [inputs, outputs]: [i64; 2], rate: i64) -> Self {
+        let weights = &convs.own();
         let kernel = folded(weights, [inputs, outputs, 2 * rate]);
         let by_phase = || {
             let kernel = kernel.unflatten(2, [2, rate]).flip(2).permute([3, 1, 2, 0]);
             padded(&kernel, &[rate, aligned(outputs), 2, aligned(inputs)]).flatten(0, 1)
         };
-        Self { spread: rate, ..Self::of(weights, outputs, by_phase) }
+        Self {
+            spread: rate,
+            padding: rate - convs.before(rate),
+            ..Self::of(weights, outputs, by_phase)
+        }
     }
 
     fn of(weights: &Weights<'_>, outputs: i64, weight: impl FnOnce() -> Tensor) -> Self {
@@ -85,7 +122,7 @@ impl Conv {
         }
     }
 
-    pub(crate) fn forward(&self, input: &Tensor) -> Convolved<'_> {
+    pub(crate) fn forward(&self, input: &Tensor) -> Convolved {
         let [_, taps, inputs] = self.shape();
         let input = match input.size()[1] == inputs {
             true => input.to_kind(self.backend.kind).contiguous(),
@@ -97,7 +134,7 @@ impl Conv {
             (_, 1) => self.slide(&input),
             _ => self.spread_out(&input),
         };
-        Convolved { conv: self, product, skip: None }
+        Convolved { product, bias: self.bias.shallow_clone(), skip: None }
     }
 
     fn shape(&self) -> [i64; 3] {
@@ -115,11 +152,7 @@ impl Conv {
         _ = product.get(steps).zero_();
         _ = input.mm_out(&product.narrow(0, 0, steps), &self.tap(1));
         _ = product.narrow(0, 1, steps).addmm_(input, &self.tap(0));
-        product.view([(steps + 1) * self.spread, -1]).narrow(
-            0,
-            self.spread / 2,
-            steps * self.spread,
-        )
+        product.view([(steps + 1) * self.spread, -1]).narrow(0, self.padding, steps * self.spread)
     }
 
     /// With one output, the taps are a product's rows, which are then shifted and added.
@@ -152,18 +185,51 @@ impl Conv {
             uses_cudnn,
             allows_tf32,
         );
-        image.permute([0, 2, 3, 1]).flatten(0, 2).contiguous()
+        image
+            .permute([0, 2, 3, 1])
+            .flatten(0, 2)
+            .narrow(0, 0, input.size()[0] / self.stride)
+            .contiguous()
+    }
+}
+
+/// A causal convolution of each channel by itself, with no weight norm.
+pub(crate) struct Depthwise {
+    /// Taps × channels, in f32 like the bias.
+    weight: Frozen,
+    bias: Frozen,
+}
+
+impl Depthwise {
+    pub(crate) const TAPS: i64 = 7;
+
+    pub(crate) fn new(weights: &Weights<'_>, channels: i64) -> Self {
+        let kernel = weights.exact().get("weight", &[channels, 1, Self::TAPS]);
+        let weight = weights.derive(|| kernel.squeeze_dim(1).tr().contiguous());
+        Self { weight: weight.into(), bias: weights.exact().get("bias", &[channels]).into() }
+    }
+
+    pub(crate) fn forward(&self, signal: &Tensor) -> Tensor {
+        let windows = signal.constant_pad_nd([0, 0, Self::TAPS - 1, 0]).unfold(0, Self::TAPS, 1);
+        let sums = (windows.transpose(1, 2) * &*self.weight).sum_dim_intlist(1, false, None);
+        (sums + &*self.bias).to_kind(signal.kind())
     }
 }
 
 /// A convolution's result, less the additions that the next snake does in the same pass.
-pub(crate) struct Convolved<'a> {
-    conv: &'a Conv,
+pub(crate) struct Convolved {
     product: Tensor,
+    bias: Tensor,
     skip: Option<Tensor>,
 }
 
-impl Convolved<'_> {
+impl Convolved {
+    /// A signal that is complete already.
+    pub(crate) fn whole(signal: Tensor) -> Self {
+        let bias = Tensor::zeros([signal.size()[1]], (Kind::Float, signal.device()));
+        Self { product: signal, bias, skip: None }
+    }
+
     pub(crate) fn plus(self, skip: Tensor) -> Self {
         Self { skip: Some(skip), ..self }
     }
@@ -180,7 +246,7 @@ impl Convolved<'_> {
 
     /// The value's first `count` channels.
     pub(crate) fn channels(&self, count: i64) -> Tensor {
-        let mut sum = self.product.narrow(1, 0, count) + self.conv.bias.narrow(0, 0, count);
+        let mut sum = self.product.narrow(1, 0, count) + self.bias.narrow(0, 0, count);
         self.skip.as_ref().inspect(|skip| sum += skip.narrow(1, 0, count));
         sum
     }
@@ -188,6 +254,7 @@ impl Convolved<'_> {
 
 /// `x + sin²(αx) / α`, with an α for each channel.
 pub(crate) struct Snake {
+    backend: Backend,
     alpha: Frozen,
     inverse: Frozen,
 }
@@ -197,24 +264,25 @@ impl Snake {
         let stored = weights.exact().get("alpha", &[1, channels, 1]);
         let alpha = weights.derive(|| padded(&stored.flatten(0, 2), &[aligned(channels)]));
         Self {
+            backend: weights.backend,
             inverse: weights.derive(|| (&alpha + 1e-9).reciprocal()).into(),
             alpha: alpha.into(),
         }
     }
 
-    pub(crate) fn forward(&self, input: Convolved<'_>) -> Tensor {
+    pub(crate) fn forward(&self, input: Convolved) -> Tensor {
         self.apply(input, false).0
     }
 
     /// The result, and the input's value.
-    pub(crate) fn forward_keeping(&self, input: Convolved<'_>) -> (Tensor, Tensor) {
+    pub(crate) fn forward_keeping(&self, input: Convolved) -> (Tensor, Tensor) {
         let (out, kept) = self.apply(input, true);
         (out, kept.expect("it was asked for"))
     }
 
-    fn apply(&self, input: Convolved<'_>, keeps: bool) -> (Tensor, Option<Tensor>) {
-        let (Convolved { conv, product, skip }, backend) = (&input, input.conv.backend);
-        let parameters = [&*conv.bias, &self.alpha, &self.inverse];
+    fn apply(&self, input: Convolved, keeps: bool) -> (Tensor, Option<Tensor>) {
+        let (Convolved { product, bias, skip }, backend) = (&input, self.backend);
+        let parameters = [bias, &self.alpha, &self.inverse];
         pointwise::add_snake(backend, product, skip.as_ref(), parameters, keeps).unwrap_or_else(
             || {
                 let sum = input.value();

@@ -5,7 +5,7 @@
 use tch::{Kind, Tensor};
 
 use super::rms::rms;
-use super::{Linear, padded};
+use super::{Linear, pad_heads, padded, rotary};
 use crate::backend::{Backend, Frozen};
 use crate::kernels::joint_attention::{self as kernel, HEAD_WIDTH};
 use crate::weights::Weights;
@@ -37,16 +37,11 @@ impl Heads {
 
     /// A matrix whose rows are these heads' values, with their padding.
     pub(crate) fn pad(self, rows: &Tensor) -> Tensor {
-        let by_head = rows.unflatten(0, [self.count, self.width]);
-        padded(&by_head, &[self.count, self.pitch, rows.size()[1]]).flatten(0, 1)
+        pad_heads(rows, self.width, self.pitch)
     }
 
-    /// Positions × pairs × cosine and sine.
     pub(crate) fn turns(self, backend: Backend, positions: i64) -> Tensor {
-        let up_to = |end| Tensor::arange(end, (Kind::Double, tch::Device::Cpu));
-        let rates = (up_to(self.pitch / 2) * (-2.0 * ROTARY_BASE.ln() / self.width as f64)).exp();
-        let angles = up_to(positions).outer(&rates);
-        Tensor::stack(&[angles.cos(), angles.sin()], 2).to_kind(Kind::Float).to(backend.device())
+        rotary::turns(ROTARY_BASE, [self.width, self.pitch], positions).to(backend.device())
     }
 
     /// In f32. The last two axes of both are heads and their values.
@@ -119,8 +114,10 @@ pub(crate) fn plain(
     let parts = projected.view([sequences, -1, 4, count, pitch]);
     let (length, kind) = (parts.size()[1], projected.kind());
     let normed = heads.normed(&parts.narrow(2, 0, 2), gains);
-    let mut pairs = normed.narrow(3, 0, rotated).unflatten(4, [pitch / 2, 2]).view_as_complex();
-    pairs *= turns.narrow(0, 0, length).view_as_complex().view([length, 1, 1, -1]);
+    rotary::rotate(
+        &normed.narrow(3, 0, rotated),
+        &turns.narrow(0, 0, length).view([length, 1, 1, -1, 2]),
+    );
     let [query, mut key] = [0, 1].map(|part| normed.select(2, part).to_kind(kind));
     let mut value = parts.select(2, 2);
 

@@ -1,10 +1,13 @@
 //! The layers that models share. Activations are rows × width.
 
 pub(crate) mod attention;
+pub(crate) mod causal;
+pub(crate) mod causal_attention;
 pub(crate) mod conv;
 pub(crate) mod dac;
 pub(crate) mod joint_attention;
 mod rms;
+pub(crate) mod rotary;
 mod swiglu;
 
 use fearless_simd::Level;
@@ -14,6 +17,7 @@ pub(crate) use self::rms::RmsNorm;
 pub(crate) use self::swiglu::SwiGlu;
 use crate::backend::{Backend, Frozen};
 use crate::cpu;
+use crate::kernels::thin_product::{self, Ending, Norm};
 use crate::kernels::{self, Around};
 use crate::weights::Weights;
 
@@ -28,6 +32,11 @@ pub(crate) fn round_up(count: i64, step: i64) -> i64 {
 pub(crate) fn padded(tensor: &Tensor, shape: &[i64]) -> Tensor {
     let sizes = tensor.size().into_iter().zip(shape).rev();
     tensor.constant_pad_nd(sizes.flat_map(|(len, wanted)| [0, wanted - len]).collect::<Vec<_>>())
+}
+
+/// A matrix whose rows are heads of `width` values, with each head padded to `pitch`.
+pub(crate) fn pad_heads(rows: &Tensor, width: i64, pitch: i64) -> Tensor {
+    rows.unflatten(0, [-1, width]).constant_pad_nd([0, 0, 0, pitch - width]).flatten(0, 1)
 }
 
 pub(crate) struct Linear {
@@ -48,7 +57,12 @@ impl Linear {
     }
 
     pub(crate) fn unbiased(weights: &Weights<'_>, weight: impl FnOnce() -> Tensor) -> Self {
-        Self::of(weights, weights.derive(weight), Tensor::new())
+        Self::unpacked(weights, weights.derive(weight), Tensor::new())
+    }
+
+    /// On a CPU it runs on libtorch's threads. The bias may be undefined.
+    pub(crate) fn unpacked(weights: &Weights<'_>, weight: Tensor, bias: Tensor) -> Self {
+        Self { backend: weights.backend, weight: weight.into(), bias: bias.into(), simd: None }
     }
 
     pub(crate) fn of(weights: &Weights<'_>, weight: Tensor, bias: Tensor) -> Self {
@@ -75,6 +89,21 @@ impl Linear {
                 kernels::gelu(self.backend, &out).unwrap_or_else(|| out.gelu_("none"))
             }
         }
+    }
+
+    /// With our own kernel if there are few rows, as in a step of generation.
+    pub(crate) fn forward_few(&self, input: &Tensor) -> Tensor {
+        self.thin(input, None, Ending::Plain).unwrap_or_else(|| self.forward(input))
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.weight.numel() * self.backend.kind.elt_size_in_bytes()
+    }
+
+    /// For a few rows on a GPU.
+    fn thin(&self, input: &Tensor, norm: Option<Norm<'_>>, ending: Ending<'_>) -> Option<Tensor> {
+        let parameters = (&*self.weight, self.bias.defined().then_some(&*self.bias));
+        thin_product::product(self.backend, input, norm, parameters, ending)
     }
 
     fn parameters(&self) -> [&Tensor; 2] {

@@ -2,23 +2,45 @@
 
 use tch::{Kind, Tensor};
 
-use super::Residual;
+use super::{Linear, Residual};
 use crate::backend::Frozen;
 use crate::kernels::pointwise;
+use crate::kernels::thin_product::{Ending, Norm};
 use crate::weights::Weights;
 
 pub(crate) struct RmsNorm {
     scale: Frozen,
+    /// The same in the working precision, for thin products.
+    gains: Frozen,
     epsilon: f64,
 }
 
 impl RmsNorm {
     pub(crate) fn new(weights: &Weights<'_>, width: i64, epsilon: f64) -> Self {
-        Self { scale: weights.exact().get("weight", &[width]).into(), epsilon }
+        let scale = weights.exact().get("weight", &[width]);
+        let gains = weights.derive(|| scale.to_kind(weights.backend.kind)).into();
+        Self { scale: scale.into(), gains, epsilon }
     }
 
     pub(crate) fn of_total(&self, residual: &mut Residual) -> Tensor {
         residual.modulated(&self.scale, None, self.epsilon)
+    }
+
+    /// `linear(norm(total))`.
+    pub(crate) fn project(&self, residual: &mut Residual, linear: &Linear) -> Tensor {
+        self.thin(residual, linear, Ending::Plain)
+            .unwrap_or_else(|| linear.forward(&self.of_total(residual)))
+    }
+
+    /// The same and its ending as one kernel, if there are few rows.
+    pub(super) fn thin(
+        &self,
+        residual: &Residual,
+        linear: &Linear,
+        ending: Ending<'_>,
+    ) -> Option<Tensor> {
+        let norm = Norm { gains: &self.gains, epsilon: self.epsilon, modulation: None };
+        linear.thin(residual.addend.is_none().then_some(&residual.total)?, Some(norm), ending)
     }
 }
 
@@ -34,6 +56,13 @@ impl Residual {
     pub(crate) fn add_gated(&mut self, addend: Tensor, gate: Option<Tensor>) {
         assert!(self.addend.replace(addend).is_none());
         self.gate = gate;
+    }
+
+    /// `total += gate × linear(input)`. An RMS norm must come next.
+    pub(crate) fn add_product(&mut self, linear: &Linear, input: &Tensor, gate: Option<&Tensor>) {
+        if gate.is_some() || linear.thin(input, None, Ending::Adds(&self.total, None)).is_none() {
+            self.add_gated(linear.forward(input), gate.map(Tensor::shallow_clone));
+        }
     }
 
     /// `rms(total) × scale + shift`.

@@ -2,8 +2,10 @@
 
 use tch::Tensor;
 
-use super::{ALIGNMENT, Linear, padded, round_up};
+use super::{ALIGNMENT, Linear, Residual, RmsNorm, padded, round_up};
 use crate::kernels::pointwise;
+use crate::kernels::thin_product::Ending;
+use crate::probe;
 use crate::weights::Weights;
 
 pub(crate) struct SwiGlu {
@@ -14,9 +16,19 @@ pub(crate) struct SwiGlu {
 
 impl SwiGlu {
     pub(crate) fn new(weights: &Weights<'_>, width: i64, hidden: i64) -> Self {
-        let ups = ["w1.weight", "w3.weight"].map(|name| weights.get(name, &[hidden, width]));
+        Self::named(weights, ["w1", "w3", "w2"], width, hidden)
+    }
+
+    /// The names of the gate's, the other up and the down product.
+    pub(crate) fn named(
+        weights: &Weights<'_>,
+        [gate, up, down]: [&str; 3],
+        width: i64,
+        hidden: i64,
+    ) -> Self {
+        let ups = [gate, up].map(|name| weights.under(name).get("weight", &[hidden, width]));
         let (down, hidden) =
-            (weights.get("w2.weight", &[width, hidden]), round_up(hidden, ALIGNMENT));
+            (weights.under(down).get("weight", &[width, hidden]), round_up(hidden, ALIGNMENT));
         let up = || Tensor::cat(&ups.map(|up| padded(&up, &[hidden, width])), 0);
         Self {
             up: Linear::unbiased(weights, up),
@@ -24,10 +36,26 @@ impl SwiGlu {
         }
     }
 
+    pub(crate) fn bytes(&self) -> usize {
+        self.up.bytes() + self.down.bytes()
+    }
+
     pub(crate) fn forward(&self, input: &Tensor) -> Tensor {
+        self.down.forward(&self.hidden(input))
+    }
+
+    /// `total += gate × forward(norm(total))`.
+    pub(crate) fn add_to(&self, residual: &mut Residual, norm: &RmsNorm, gate: Option<&Tensor>) {
+        let hidden = norm
+            .thin(residual, &self.up, Ending::SwiGlu)
+            .unwrap_or_else(|| self.hidden(&norm.of_total(residual)));
+        probe::note("feed_forward", || self.down.forward(&hidden));
+        residual.add_product(&self.down, &hidden, gate);
+    }
+
+    fn hidden(&self, input: &Tensor) -> Tensor {
         let both = self.up.forward(input);
-        self.down
-            .forward(&pointwise::swiglu(self.up.backend, &both).unwrap_or_else(|| plain(&both)))
+        pointwise::swiglu(self.up.backend, &both).unwrap_or_else(|| plain(&both))
     }
 }
 

@@ -22,6 +22,7 @@ use tch::Tensor;
 use twox_hash::XxHash3_128;
 
 pub(crate) use self::files::Files;
+pub(crate) use self::hub::is_plain_name;
 use self::safetensors::{Entry, Header, read_header};
 use crate::backend::Backend;
 
@@ -65,10 +66,7 @@ impl<'a> Checkpoint<'a> {
         };
         let (mut entries, mut metadata) = (BTreeMap::new(), None);
         for (index, shard) in shards.iter().enumerate() {
-            ensure!(
-                hub::is_plain_name(shard),
-                "{INDEX} names {shard:?}, which is no file beside it"
-            );
+            ensure!(is_plain_name(shard), "{INDEX} names {shard:?}, which is no file beside it");
             let header = read_header(|len| files.head(shard, len)).context(shard.clone())?;
             metadata.get_or_insert(header.metadata);
             entries.extend(header.entries.into_iter().map(|(name, entry)| (name, (index, entry))));
@@ -89,8 +87,19 @@ impl<'a> Checkpoint<'a> {
         Ok(files.at_hand(INDEX).is_some() || files.has(SINGLE)? || files.has(INDEX)?)
     }
 
-    pub(crate) fn contains(&self, name: &str) -> bool {
-        self.entries.contains_key(name)
+    /// Gives each tensor the name that `rename` returns, or else leaves it out.
+    pub(crate) fn renamed(self, rename: impl Fn(&str) -> Option<String>) -> Self {
+        let entries =
+            self.entries.into_iter().filter_map(|(name, entry)| Some((rename(&name)?, entry)));
+        Self { entries: entries.collect(), ..self }
+    }
+
+    pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
+        self.entries.keys().map(String::as_str)
+    }
+
+    pub(crate) fn shape(&self, name: &str) -> Option<&[i64]> {
+        Some(&self.entries.get(name)?.1.shape)
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -180,6 +189,7 @@ enum Source<'a> {
 }
 
 /// The tensors whose names start in one way.
+#[derive(Clone)]
 pub(crate) struct Weights<'a> {
     source: &'a Source<'a>,
     pub(crate) backend: Backend,
@@ -193,7 +203,11 @@ impl Weights<'_> {
 
     /// The same tensors, in f32.
     pub(crate) fn exact(&self) -> Self {
-        Self { backend: self.backend.exact(), prefix: self.prefix.clone(), ..*self }
+        self.on(self.backend.exact())
+    }
+
+    pub(crate) fn on(&self, backend: Backend) -> Self {
+        Self { backend, ..self.clone() }
     }
 
     pub(crate) fn get(&self, name: &str, shape: &[i64]) -> Tensor {

@@ -26,7 +26,7 @@ use self::vocabulary::Vocabulary;
 
 use crate::backend::Backend;
 use crate::family::{Family, Loaded};
-use crate::generate::{DecodeLoop, Sampler};
+use crate::generate::{self, DecodeLoop, GPU_STEPS_BETWEEN_LOOKS, Pace, Sampler, Tokens};
 use crate::options::Options;
 use crate::weights::{self, Beat, Checkpoint, Files};
 
@@ -40,12 +40,11 @@ const CPU_BATCH: usize = 16;
 const GPU_BATCH: usize = 512;
 /// From this size, a second stream keeps a GPU busy while the host stages the other's rows.
 const TWO_STREAM_BATCH: usize = 64;
-/// The part of a GPU's free memory that the default batch may take for its slots.
-const SLOT_MEMORY_SHARE: f64 = 0.3;
 /// One stream for each core is fastest on a CPU, but a lone row should still get many cores.
 const CPU_STREAMS: usize = 4;
 
-pub(crate) const FAMILY: Family = Family { check, needs, load };
+pub(crate) const FAMILY: Family =
+    Family { is_named, tensor: "model.encoder.conv1.weight", check, needs, load };
 
 /// What all streams share.
 struct Whisper {
@@ -70,8 +69,7 @@ impl Whisper {
         let vectors = POSITIONS + 2 * self.config.decoder_layers * self.capacity();
         let bytes =
             (vectors * self.config.d_model) as usize * self.backend.kind.elt_size_in_bytes();
-        let slots = (gpu.free_bytes as f64 * SLOT_MEMORY_SHARE) as usize / bytes / streams;
-        1 << slots.clamp(1, GPU_BATCH).ilog2()
+        generate::slots_that_fit(gpu, bytes * streams, GPU_BATCH)
     }
 }
 
@@ -82,7 +80,7 @@ fn full_name(name: &str) -> String {
     Config::published(&id).map_or(name.into(), |_| id)
 }
 
-pub(crate) fn is_named(name: &str) -> bool {
+fn is_named(name: &str) -> bool {
     Config::published(&full_name(name)).is_some()
 }
 
@@ -197,7 +195,15 @@ fn load(spec: &ModelSpec, threads: usize, beat: &Beat) -> Result<Loaded> {
     };
     let new_stream = move || -> Box<dyn pipeline_stage::serve::Model> {
         let transcriber = Transcriber::new(Arc::clone(&model), batch_size as i64);
-        Box::new(DecodeLoop::new(transcriber, backend, sampler, batch_size, model.capacity()))
+        let tokens = Tokens::new(transcriber, backend, sampler, batch_size, model.capacity());
+        let pace = Pace {
+            slots: batch_size,
+            steps_between_looks: backend.gpu.map_or(1, |_| GPU_STEPS_BETWEEN_LOOKS),
+            is_graphed: backend.gpu.is_some(),
+            is_tuned: false,
+            is_continuous: true,
+        };
+        Box::new(DecodeLoop::new(tokens, pace))
     };
     let runs_on_rayon = backend.simd().is_some();
     Ok(Loaded { card, backend, runs_on_rayon, new_stream: Box::new(new_stream) })

@@ -10,7 +10,7 @@ use super::config::{POSITIONS, WINDOW_FRAMES};
 use super::log_mel::{HOP, WINDOW_SAMPLES};
 use super::{LANGUAGE, SEGMENTS, TRANSCRIPT, Whisper, segments};
 use crate::backend::cuda::Graph;
-use crate::generate::{CHOSEN, Generator, Prompt, Sequences};
+use crate::generate::{CHOSEN, Prompt, Sequences, TokenModel};
 use crate::layers::attention::Cache;
 
 const FRAMES_PER_SECOND: f64 = 100.0;
@@ -92,7 +92,7 @@ impl Transcriber {
     }
 }
 
-impl Generator for Transcriber {
+impl TokenModel for Transcriber {
     type Task = Task;
 
     fn stop_token(&self) -> i64 {

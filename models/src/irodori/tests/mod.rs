@@ -1,63 +1,26 @@
 mod golden;
 
-use pipeline_stage::protocol::{Chunk, Row};
+use pipeline_stage::protocol::Chunk;
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};
-use serde_json::{Value, json};
+use serde_json::json;
 use tch::{Device, Kind, Tensor};
 
 use super::tail::Moments;
 use super::*;
-use crate::backend::cuda::Gpu;
-
-const TINY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../fixtures/irodori");
-
-fn fixture(path: &str) -> Value {
-    serde_json::from_slice(&std::fs::read(format!("{TINY}{path}")).unwrap()).unwrap()
-}
-
-fn options(pairs: &[(&str, &str)]) -> Options {
-    Options::new(pairs.iter().map(|&(name, value)| (name.into(), value.into())).collect())
-}
+use crate::testing::*;
 
 fn tiny(backend: Backend, pairs: &[(&str, &str)]) -> Irodori {
     let (model, _, warnings) =
-        Irodori::stored(TINY, backend, &options(pairs), &weights::no_beat()).unwrap();
+        Irodori::stored(&fixture("irodori"), backend, &options(pairs), &weights::no_beat())
+            .unwrap();
     assert_eq!(warnings, [""; 0]);
     model
 }
 
-fn on_gpu(kind: Kind) -> Backend {
-    let gpu = Gpu::describe(0);
-    gpu.use_new_stream();
-    Backend { gpu: Some(gpu), kind }
-}
-
-/// The norm of the difference, over that of `expected`.
-fn relative_error(actual: &Tensor, expected: &Tensor) -> f64 {
-    let [actual, expected] = [actual, expected].map(|it| it.to(Device::Cpu).to_kind(Kind::Double));
-    ((actual - &expected).norm() / expected.norm()).double_value(&[])
-}
-
-fn row(key: u64, text: &str, audio: Vec<f32>) -> Row {
-    let columns = [("text".into(), json!(text))].into_iter().collect();
-    Row { key, seed: key as u32, num_samples: audio.len(), columns, audio, ..Row::default() }
-}
-
-/// In the order of their keys.
-fn run(stream: &mut Stream, rows: Vec<Row>) -> Vec<Chunk> {
-    let mut chunks = stream.admit(rows);
-    while stream.room() == 0 {
-        chunks.extend(stream.step());
-    }
-    chunks.extend(stream.step());
-    chunks.sort_by_key(|chunk| chunk.key);
-    chunks
-}
-
 #[test]
 fn text_is_normalized_and_tokenized_as_upstream_does() {
-    let (cases, model) = (fixture("/text_cases.json"), tiny(Backend::CPU, &[]));
+    let (cases, model) = (json_fixture("irodori/text_cases.json"), tiny(Backend::CPU, &[]));
     for case in cases["normalize"].as_array().unwrap() {
         let text = case["text"].as_str().unwrap();
         assert_eq!(text::normalize(text), case["normalized"]);
@@ -79,7 +42,7 @@ fn any_text_gives_ids_in_range_or_an_error() {
         let text: String =
             (0..len).map(|_| pieces[random.next_u32() as usize % pieces.len()]).collect();
         assert!(!text::normalize(&text).contains("………"));
-        for vocabulary in [&model.vocabulary, &Vocabulary::blank(&model.config)] {
+        for vocabulary in [&model.vocabulary, &Vocabulary::blank(&model.config).unwrap()] {
             let Ok((ids, warning)) = vocabulary.encode(&text) else {
                 assert_eq!(text::normalize(&text), "");
                 continue;
@@ -92,7 +55,7 @@ fn any_text_gives_ids_in_range_or_an_error() {
 
 #[test]
 fn the_built_in_sizes_are_the_published_ones() {
-    let published = fixture("-full/config.json");
+    let published = json_fixture("irodori-full/config.json");
     let model = Config::read(&json!({"config_json": published["model"].to_string()}));
     assert_eq!(model.unwrap(), Config::published());
     let codec = CodecConfig::read(&json!({"kwargs": published["codec"]}));
@@ -143,6 +106,25 @@ fn a_flat_tail_is_cut_unless_it_is_the_whole() {
     assert_eq!(stream::samples_kept(&model, &overflowed[0]), None);
 }
 
+#[test]
+fn a_row_ends_where_its_latent_goes_flat() {
+    let model = Arc::new(tiny(Backend::CPU, &[("seconds", "2"), ("steps", "1")]));
+    let mut stream = Stream::new(Arc::clone(&model), 2);
+    stream.admit(vec![row(0, "あ", Vec::new()), row(1, "い", Vec::new())]);
+    stream.step();
+    let latents = stream.latents();
+    _ = latents.get(1).slice(0, 7, None, 1).zero_();
+    let waves =
+        Vec::from_iter((0..2).flat_map(|_| stream.step()).map(|it| Tensor::from_slice(&it.audio)));
+    assert_eq!([waves[0].numel(), waves[1].numel()], [96_000, 7 * 1920]);
+    assert!(
+        largest_error(
+            &waves[1],
+            &model.codec.decode(&latents.get(1), 96_000).narrow(0, 0, 7 * 1920)
+        ) < 1e-5
+    );
+}
+
 fn rows_do_not_depend_on_their_neighbours(backend: Backend, limit: f64) {
     let model = Arc::new(tiny(backend, &[("seconds", "0.5"), ("steps", "4")]));
     let voice = |len| Vec::try_from(sampler::noise(3, &[len]) / 8).unwrap();
@@ -172,7 +154,8 @@ fn rows_do_not_depend_on_their_neighbours(backend: Backend, limit: f64) {
 
     stream.admit(vec![rows[0].clone(), rows[5].clone()]);
     stream.cancel(0);
-    assert_eq!(Vec::from_iter(run(&mut stream, Vec::new()).iter().map(|it| it.key)), [5]);
+    let rest = (0..8).flat_map(|_| stream.step());
+    assert_eq!(Vec::from_iter(rest.map(|it| it.key)), [5]);
 }
 
 #[test]
