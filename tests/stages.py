@@ -197,6 +197,60 @@ class Speaker:
                 yield index, {"audio": draw.uniform(-0.5, 0.5, samples)}
 
 
+class Cast:
+    """Plays its voices one after another, and says what it was given."""
+
+    takes = "voice"
+    max_voices = 4
+    sample_rate = output_rate = 48_000
+    voice_samples = 24_000
+    outputs = {"lengths": list, "levels": list, "said": str}
+
+    def __call__(self, rows):
+        return [
+            {
+                "audio": np.concatenate([*row["voices"], np.zeros(10)]),
+                "lengths": [len(voice) for voice in row["voices"]],
+                "levels": [float(voice[len(voice) // 2]) for voice in row["voices"]],
+                "said": row["text"],
+            }
+            for row in rows
+        ]
+
+
+class Narrator:
+    """Streams a ramp of as many chunks as its text's first word says. The second is a mishap."""
+
+    takes = "text"
+    output_rate = 24_000
+
+    def __init__(self, log=""):
+        self.log = log
+
+    @staticmethod
+    def chunk(step):
+        return (np.arange(3200, dtype=np.float32) + step % 20_000) / 32_768
+
+    def __call__(self, rows):
+        orders = [(row["text"] + " -").split() for row in rows]
+        try:
+            for step in range(max(int(order[0]) for order in orders)):
+                for index, (steps, mishap, *_) in enumerate(orders):
+                    if step < int(steps):
+                        yield index, self.chunk(step) * self.gain(mishap, int(steps) - step)
+                if step == 800:
+                    note(self.log, "under way")
+        finally:
+            note(self.log, "closed")
+
+    def gain(self, mishap, steps_left):
+        if steps_left == 2 and mishap in ("crash", "wait"):
+            if mishap not in Path(self.log).read_text():
+                note(self.log, mishap)
+                os.kill(os.getpid(), signal.SIGKILL) if mishap == "crash" else time.sleep(1000)
+        return {"nan": np.nan, "loud": 100}.get(mishap, 1) if steps_left == 2 else 1
+
+
 class Echo:
     takes = "text"
     outputs = {"seen": str}

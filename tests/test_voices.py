@@ -107,7 +107,7 @@ def test_the_default_voice_is_part_of_the_job(data, out):
     ("name", "content"),
     [
         ("a.csv", 'text\na\n""\n \nb\n'),
-        ("a.csv", "text,voice\na,\n,\n,voices/short.wav\nb,\n"),
+        ("a.csv", "text,voice\na,\n,voices/long.flac\n,voices/short.wav\nb,\n,\n"),
         ("a.jsonl", '{"text": "a"}\n{"text": null}\n{}\n{"text": "b"}\n'),
     ],
 )
@@ -162,3 +162,31 @@ def test_the_benchmarks_take_voices(data):
     modes = ["--modes", "model_only,lazy_local,eager_local,lazy_feed", "--epochs", 1]
     for result in results("placement", source, *modes):
         assert (result["status"], result["audio_s"]) == ("ok", pytest.approx(0.1 + 0.5))
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "heard", "warning"),
+    [
+        ("text,prompt\nsame,voices/short.wav", [], 12_000, None),
+        ("text,ref_text,voice\nsame,play a.wav,voices/short.wav", [], 12_000, None),
+        ("text,audio,ref_audio\nsame,voices/short.wav,", [], 0, None),
+        ("text,filename\nsame,to_be_made.wav", ["--voice", "voices/long.flac"], 24_000, None),
+        ("text,path,ref_wav,offset,duration\nsame,a.wav,voices/short.wav,0,0.1", [], 12_000, None),
+        ("text,ref_wav,offset,duration\nsame,voices/short.wav,0,0.1", [], 4800, None),
+        ("text,spk_wav\nsame,voices/short.wav", [], 0, "--audio-column"),
+    ],
+)
+def test_other_columns_are_not_mistaken_for_the_voice(data, out, content, flags, heard, warning):
+    (data / "a.csv").write_text(content)
+    run("a.csv", out, *MIMIC, *flags, cwd=data)
+    (row,) = rows(out)
+    assert (row["text"], row["heard"]) == ("same", heard)
+    assert warning in row["warning"] if warning else row["warning"] is None
+
+
+def test_what_spreadsheets_save_is_read_rightly_or_refused(data, out):
+    (data / "a.txt").write_text("text\tvoice\tseed\n雨\tvoices/short.wav\t7.0\n", "utf-16")
+    run(data / "a.txt", out, *MIMIC)
+    assert [(it["text"], it["heard"], it["draw"]) for it in rows(out)] == [("雨", 12_000, "7")]
+    (data / "a.csv").write_text("text\nこんにちは\n", "shift_jis")
+    assert "not UTF-8" in refusal("run", data / "a.csv", "--output", data / "o", *MIMIC)

@@ -18,10 +18,14 @@ mod record;
 pub mod rtf;
 mod statistics;
 #[doc(hidden)]
+pub mod streaming;
+#[doc(hidden)]
 pub mod units;
 
 #[doc(hidden)]
 pub use inference::record::ModelRecord;
+#[doc(hidden)]
+pub use inference::workers::Workers;
 pub use isolation::exit_when_stdin_closes;
 #[doc(hidden)]
 pub use progress::say;

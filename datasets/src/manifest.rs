@@ -47,9 +47,12 @@ pub struct Columns {
     /// Each prompt may name a file of the voice to speak in.
     #[doc(hidden)]
     pub have_voices: bool,
-    /// The location of the voice for prompts that name none.
+    /// How many voices a prompt may have after its first.
     #[doc(hidden)]
-    pub default_voice: Option<String>,
+    pub extra_voices: usize,
+    /// The locations of the voices for prompts that name none.
+    #[doc(hidden)]
+    pub default_voices: Vec<String>,
 }
 
 /// The rows of a dataset. Clones share their memory.

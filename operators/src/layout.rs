@@ -22,6 +22,8 @@ pub(crate) const FEATURES: &str = "features";
 pub(crate) const LENGTH: &str = "length";
 pub(crate) const SAMPLE_RATE: &str = "sample_rate";
 pub(crate) const NUM_SAMPLES: &str = "num_samples";
+/// If a row's features are several voices one after another, the length of each (`List<UInt64>`).
+pub(crate) const VOICE_LENGTHS: &str = "voice_lengths";
 
 /// One very long clip pads all its neighbours. Past this, that is an error, not a swap storm.
 /// It also keeps 32-bit offsets from overflowing.

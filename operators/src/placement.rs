@@ -42,6 +42,11 @@ impl Placement {
         self.cluster.as_ref().map_or(1, |cluster| cluster.task_workers().len())
     }
 
+    /// The processes that run its tasks.
+    pub(crate) fn workers(&self) -> usize {
+        self.cluster.as_ref().map_or(1, Cluster::worker_count)
+    }
+
     /// A leaf that differs by task.
     pub(crate) fn leaf(&self, mut variants: Vec<Plan>) -> Result<Plan> {
         if self.is_local() { Ok(variants.remove(0)) } else { Cluster::leaf(variants) }

@@ -1,6 +1,7 @@
-//! The voice for rows that name none.
+//! The voices for rows that name none.
 
-use std::path::Path;
+use std::fmt;
+use std::path::{Path, PathBuf};
 
 use pipeline_audio::{Decoder, Features, Request};
 use pipeline_datasets::storage::{Storage, locate};
@@ -9,24 +10,51 @@ use twox_hash::XxHash3_128;
 
 use crate::error::{Error, Result};
 
-/// Enough to tell that a voice is not the one that a job started with.
+/// Enough to tell that they are not those that a job started with.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Voices(Vec<Voice>);
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Voice {
+struct Voice {
     /// Its whole path, or its URL.
-    pub location: String,
-    pub(crate) digest: String,
+    location: String,
+    digest: String,
+}
+
+impl Voices {
+    /// Decodes each file once, since a bad one would fail every row.
+    pub fn open(paths: &[PathBuf]) -> Result<Self> {
+        let open = |path: &PathBuf| {
+            Voice::open(path)
+                .map_err(|cause| Error::Settings(format!("--voice {}: {cause}", path.display())))
+        };
+        paths.iter().map(open).collect::<Result<_>>().map(Self)
+    }
+
+    /// Whether none was given.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// In the order of the speakers.
+    pub fn locations(&self) -> Vec<String> {
+        self.0.iter().map(|voice| voice.location.clone()).collect()
+    }
 }
 
 impl Voice {
-    /// Decodes the file once, since a bad one would fail every row.
-    pub fn open(path: &Path) -> Result<Self> {
-        let open = || -> std::result::Result<Self, Box<dyn std::error::Error>> {
-            let location = locate(&path.canonicalize().unwrap_or(path.into()))?;
-            let file = Storage::default().open(&location)?;
-            let bytes = file.read_range(0..file.size())?;
-            Decoder::new().load(&bytes, &Request::new(&Features::waveform()))?;
-            Ok(Self { location, digest: format!("{:032x}", XxHash3_128::oneshot(&bytes)) })
-        };
-        open().map_err(|cause| Error::Settings(format!("--voice {}: {cause}", path.display())))
+    fn open(path: &Path) -> std::result::Result<Self, Box<dyn std::error::Error>> {
+        let location = locate(&path.canonicalize().unwrap_or(path.into()))?;
+        let file = Storage::default().open(&location)?;
+        let bytes = file.read_range(0..file.size())?;
+        Decoder::new().load(&bytes, &Request::new(&Features::waveform()))?;
+        Ok(Self { location, digest: format!("{:032x}", XxHash3_128::oneshot(&bytes)) })
+    }
+}
+
+impl fmt::Display for Voices {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let each = self.0.iter().map(|it| format!("{} (digest {:.8})", it.location, it.digest));
+        f.write_str(&each.collect::<Vec<_>>().join(" and "))
     }
 }

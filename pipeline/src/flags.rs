@@ -66,6 +66,15 @@ impl ClusterFlags {
         (credentials.token, credentials.authority) = (token(), self.tls_ca.clone());
         credentials
     }
+
+    /// For a benchmark: these, or else so many on this machine.
+    pub(crate) fn or_local(self, count: u16) -> pipeline_bench::Workers {
+        pipeline_bench::Workers {
+            count: count.into(),
+            credentials: self.credentials(),
+            urls: self.cluster,
+        }
+    }
 }
 
 #[derive(Args)]

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::{Args, ValueEnum};
 use pipeline_bench::placement::FeaturesOn;
 use pipeline_operators::{Device, ModelSpec, Precision};
@@ -116,6 +116,10 @@ impl ModelFlags {
         let Ok([mut model]) = <[_; 1]>::try_from(self.specs_or(default)) else {
             bail!("this benchmark measures one model, and --model names several");
         };
+        ensure!(
+            self.batch_seconds.is_none() && self.batch_tokens.is_none(),
+            "this benchmark sets the size of each batch, so it takes no --batch-seconds or --batch-tokens"
+        );
         model.device = device;
         Ok(model)
     }
@@ -207,9 +211,9 @@ pub(crate) struct OneDeviceFlags {
 #[derive(Args)]
 #[group(skip)]
 pub(crate) struct VoiceFlag {
-    /// A recording of the voice to speak in, for rows that name none
+    /// A recording of the voice to speak in, for rows that name none; repeat it for further speakers
     #[arg(long, value_name = "FILE", help_heading = "Model")]
-    pub(crate) voice: Option<PathBuf>,
+    pub(crate) voice: Vec<PathBuf>,
 }
 
 pub(crate) fn parse_features_on(text: &str) -> Result<FeaturesOn, &'static str> {

@@ -6,10 +6,10 @@ use pipeline_operators::inference::{Arrivals, Finished, Inference};
 use pipeline_operators::{Error, Manifest};
 
 use super::options::Strategy;
-use super::record::Facts;
+
 use crate::inference::outputs::{Output, Outputs};
 use crate::inference::record::quote_failure;
-use crate::inference::trial::{Request, Trial};
+use crate::inference::trial::{Facts, Request, Trial};
 use crate::progress::Progress;
 
 pub(super) struct Setup<'a> {
@@ -82,6 +82,7 @@ impl Setup<'_> {
                 last_chunk_s: arrival_s + row.latency_s,
                 audio_s: row.audio_s,
                 failed: row.error.is_some(),
+                chunks: Vec::new(),
             };
             row.error.iter().for_each(|error| quote_failure(&mut facts.failures, error));
             outputs.insert(format!("request {} ({})", number + 1, row.name), Output::of(row));

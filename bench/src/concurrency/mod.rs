@@ -11,19 +11,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use pipeline_operators::Manifest;
-use pipeline_operators::inference::{Needs, Voice};
+use pipeline_operators::inference::{Needs, Voices};
 
 use self::measure::Setup;
 use self::options::Strategy;
 pub use self::options::{Mode, Options};
 pub use self::record::Record;
-use self::record::{Facts, Outcome, Rates, Traffic};
+use self::record::{Outcome, Rates, Traffic};
 
 use crate::inference::budget::Budget;
-use crate::inference::outputs::{Agreement, Outputs, is_exact};
+use crate::inference::outputs::{Outputs, Reference, is_exact};
 use crate::inference::record::{Verdict, Workload};
 use crate::inference::stand::{Loaded, Stand};
-use crate::inference::trial::poisson_arrivals;
+use crate::inference::trial::{Facts, poisson_arrivals};
 use crate::progress::Progress;
 use crate::record::{Head, Status};
 
@@ -34,7 +34,7 @@ const USUAL_PROMPTS: usize = 256;
 struct Sweep<'a> {
     options: &'a Options,
     prompts: &'a Path,
-    voice: Option<Voice>,
+    voices: Voices,
     stand: Stand,
     needs: Option<Needs>,
     requests: usize,
@@ -44,20 +44,20 @@ struct Sweep<'a> {
     /// Whether the model has loaded, and taken the prompts.
     has_started: bool,
     results: Vec<Outcome>,
-    /// The outputs that the others are checked against, and the index of their result.
-    reference: Option<(usize, Outputs)>,
+    reference: Reference,
 }
 
 /// # Errors
 /// If the prompts or the model are unusable. A strategy that fails is a row of the record.
 pub async fn run(mut options: Options) -> Result<Record> {
+    options.check_sweeps()?;
     let (head, mut built_in) =
         (Head::new("concurrency"), tempfile::Builder::new().suffix(".txt").tempfile()?);
     built_in.write_all(BUILT_IN_PROMPTS.as_bytes())?;
     let prompts = options.prompts.clone().unwrap_or(built_in.path().into());
     let requests = options.request_count(count_prompts(&prompts, &options)?);
-    let voice = options.voice.as_deref().map(Voice::open).transpose()?;
-    let stand = Stand::here(options.model.device, options.threads, options.is_quick)?;
+    let voices = Voices::open(&options.voices)?;
+    let stand = Stand::here(options.model.device, options.threads, options.is_quick).await?;
     options.model.device = stand.budget.device;
     if let Some(needs) = Budget::needs(&options.model)? {
         options.add_default_options(&needs.family);
@@ -65,35 +65,34 @@ pub async fn run(mut options: Options) -> Result<Record> {
     let mut sweep = Sweep {
         options: &options,
         prompts: &prompts,
-        voice,
+        voices,
         // Asked again, since it depends on the options.
         needs: Budget::needs(&options.model)?,
-
         requests,
         times: options.rate.map(|rate| poisson_arrivals(requests, rate, options.seed)),
         runnable: 0,
         stand,
         has_started: false,
         results: Vec::new(),
-        reference: None,
+        reference: Reference::default(),
     };
     let strategies = options.strategies();
     sweep.runnable = strategies.iter().filter(|it| sweep.obstacle(**it).is_none()).count();
-    if let Some(row_s) = sweep.stand.cpu_row_s(sweep.needs.as_ref()) {
-        sweep.announce(row_s * requests as f64, 0.0);
+    if let Some((row_s, load_s)) = sweep.stand.cpu_times_s(sweep.needs.as_ref()) {
+        sweep.announce(row_s * requests as f64, load_s);
     }
     for (index, &strategy) in strategies.iter().enumerate() {
         let progress = Progress::new(format!("{}/{} {strategy}", index + 1, strategies.len()));
         sweep.add_result(strategy, progress).await?;
     }
 
-    let Sweep { mut results, stand, voice, .. } = sweep;
+    let Sweep { mut results, stand, voices, .. } = sweep;
     let workload = Traffic {
         model: Workload::new(
             options.prompts.as_deref(),
             std::slice::from_ref(&options.model),
             options.seed,
-            voice,
+            &voices,
         ),
         requests,
         rate: options.rate,
@@ -109,10 +108,13 @@ pub async fn run(mut options: Options) -> Result<Record> {
 
 /// Only the loaded model can say whether the rows are prompts or audio, so either will do here.
 fn count_prompts(path: &Path, options: &Options) -> Result<usize> {
-    let mut as_prompts = options.columns.clone();
-    as_prompts.are_prompts = true;
-    let open = |columns| Manifest::open_for_models(path, columns, USUAL_PROMPTS);
-    Ok(open(&as_prompts).or_else(|error| open(&options.columns).map_err(|_| error))?.len())
+    let open = |are_prompts, have_voices| {
+        let mut columns = options.columns.clone();
+        (columns.are_prompts, columns.have_voices) = (are_prompts, have_voices);
+        Manifest::open_for_models(path, &columns, USUAL_PROMPTS)
+    };
+    let as_prompts = open(true, true).or_else(|_| open(true, false));
+    Ok(as_prompts.or_else(|error| open(false, false).map_err(|_| error))?.len())
 }
 
 impl Sweep<'_> {
@@ -140,19 +142,17 @@ impl Sweep<'_> {
 
     async fn add_result(&mut self, strategy: Strategy, progress: Progress) -> Result<()> {
         let mut facts = Facts::default();
-        let problem = match self.obstacle(strategy) {
-            Some(obstacle) => Some(obstacle),
+        let Verdict { status, message } = match self.obstacle(strategy) {
+            Some(obstacle) => obstacle,
             None => match self.load_and_measure(strategy, progress, &mut facts).await {
-                Ok(outputs) => {
-                    self.check(outputs, &mut facts).map(|fault| Verdict::new(Status::Error, fault))
-                }
+                Ok(outputs) => self.check(strategy, outputs, &mut facts),
                 Err(error) => {
                     facts.trials.clear();
-                    Some(Verdict::of_failure(error, self.has_started)?)
+                    Verdict::of_failure(error, self.has_started)?
                 }
             },
         };
-        let Verdict { status, message } = problem.unwrap_or_default();
+
         let (device, rates) = (self.stand.budget.device, Rates::of(&facts.trials));
         self.results.push(Outcome { strategy, status, message, device, rates, facts });
         Ok(())
@@ -181,7 +181,7 @@ impl Sweep<'_> {
         facts: &mut Facts,
     ) -> Result<Outputs> {
         let (options, Loaded { inference, card, .. }) = (self.options, loaded);
-        let columns = inference.columns(&options.columns, self.voice.as_ref())?;
+        let columns = inference.columns(&options.columns, &self.voices)?;
         ensure!(
             columns.are_prompts || options.prompts.is_some(),
             "{} hears audio, so give it a folder or a manifest with --prompts",
@@ -207,17 +207,16 @@ impl Sweep<'_> {
         Ok(outputs)
     }
 
-    /// Says what is wrong with a strategy's outputs, if anything is.
-    fn check(&mut self, outputs: Outputs, facts: &mut Facts) -> Option<String> {
-        if facts.trials.iter().any(|trial| trial.answered().next().is_none()) {
-            return Some(format!("every request failed: {}", facts.failures.first()?));
+    fn check(&mut self, strategy: Strategy, outputs: Outputs, facts: &mut Facts) -> Verdict {
+        if let Some(verdict) = Verdict::if_all_failed(&facts.trials, &facts.failures) {
+            return verdict;
         }
-        let Some((against, theirs)) = &self.reference else {
-            self.reference = Some((self.results.len(), outputs));
-            return None;
-        };
-        let agreement = facts.agreement.insert(Agreement::of(&outputs, theirs, *against));
-        let fault = agreement.fault(&self.results[*against].strategy.to_string());
-        fault.filter(|_| is_exact(self.stand.budget.device, facts.dtype))
+        let (result, is_exact) = (
+            (self.results.len(), strategy.to_string()),
+            is_exact(self.stand.budget.device, facts.dtype),
+        );
+        let (agreement, verdict) = self.reference.check(result, outputs, is_exact);
+        facts.agreement = agreement;
+        verdict
     }
 }

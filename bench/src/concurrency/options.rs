@@ -70,7 +70,7 @@ pub struct Options {
     pub model: ModelSpec,
     pub prompts: Option<PathBuf>,
     pub columns: Columns,
-    pub voice: Option<PathBuf>,
+    pub voices: Vec<PathBuf>,
     pub seed: u64,
     pub modes: Vec<Mode>,
     pub batch_sizes: Vec<usize>,
@@ -136,6 +136,24 @@ impl Options {
     ) -> impl Iterator<Item = T> + use<T> {
         let default = if self.is_quick { quick } else { usual };
         Vec::from(if given.is_empty() { default } else { given }).into_iter()
+    }
+
+    /// A sweep that no chosen mode uses would be dropped in silence.
+    pub(super) fn check_sweeps(&self) -> anyhow::Result<()> {
+        let sweeps = [
+            (Mode::Batch, "--batch-size", self.batch_sizes.len()),
+            (Mode::Instances, "--instances", self.replicas.len()),
+            (Mode::InstancesBatch, "--instances-batch", self.replicas_and_batch_sizes.len()),
+            (Mode::Streams, "--streams", self.streams.len()),
+        ];
+        for (mode, flag, given) in sweeps {
+            let is_run = self.modes.is_empty() || self.modes.contains(&mode);
+            anyhow::ensure!(
+                is_run || given == 0,
+                "{flag} is for the mode {mode}, which --modes leaves out"
+            );
+        }
+        Ok(())
     }
 
     pub(super) fn strategies(&self) -> Vec<Strategy> {

@@ -2,17 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use pipeline_operators::Device;
 use pipeline_operators::inference::Gpu;
-use pipeline_operators::{Device, Precision};
 use serde::Serialize;
 
 use super::options::Strategy;
-use crate::inference::outputs::Agreement;
-use crate::inference::record::{Memory, ModelRecord, Percentiles, Workload};
+
+use crate::inference::record::{ModelRecord, Percentiles, Workload};
 use crate::inference::text::NOISE;
-use crate::inference::trial::{Request, Trial};
+use crate::inference::trial::{Facts, Request, Throughput, Trial};
 use crate::record::{Head, Status};
-use crate::statistics::{median, spread};
 
 /// With fewer requests than this, none need lie beyond the percentile.
 const REQUESTS_FOR: [(&str, u64); 3] = [("p50", 2), ("p90", 10), ("p99", 100)];
@@ -71,31 +70,11 @@ pub(super) struct Outcome {
     pub(super) facts: Facts,
 }
 
-/// What was observed.
-#[derive(Debug, Default, Serialize)]
-pub(super) struct Facts {
-    pub(super) dtype: Option<Precision>,
-    pub(super) load_s: Option<f64>,
-    pub(super) warm_up_s: Option<f64>,
-    #[serde(flatten)]
-    pub(super) memory: Memory,
-    pub(super) failures: Vec<String>,
-    pub(super) agreement: Option<Agreement>,
-    pub(super) trials: Vec<Trial>,
-}
-
 /// Derived from the trials. Failed requests are not samples, and have no latency.
 #[derive(Debug, Default, Serialize)]
 pub(super) struct Rates {
-    /// The requests in a trial, failed ones included.
-    pub(super) rows: u64,
-    /// The most in any trial.
-    pub(super) errors: u64,
-    pub(super) wall_s: Option<f64>,
-    pub(super) audio_s: Option<f64>,
-    pub(super) samples_per_s: Option<f64>,
-    pub(super) spread: Option<f64>,
-    pub(super) audio_s_per_s: Option<f64>,
+    #[serde(flatten)]
+    pub(super) throughput: Throughput,
     pub(super) latency_s: Option<Percentiles>,
     pub(super) first_chunk_s: Option<Percentiles>,
     /// The percentiles that a trial has too few requests for.
@@ -105,30 +84,21 @@ pub(super) struct Rates {
 
 impl Rates {
     pub(super) fn of(trials: &[Trial]) -> Self {
-        let Some(first) = trials.first() else { return Self::default() };
-        let each = |figure: &dyn Fn(&Trial) -> f64| trials.iter().map(figure).collect::<Vec<_>>();
-        let audio_s = |trial: &Trial| trial.answered().map(|it| it.audio_s).sum::<f64>();
         let waits = |until: fn(&Request) -> Option<f64>| {
             let all = trials.iter().flat_map(Trial::answered);
             Percentiles::of(
                 &all.filter_map(|it| Some(until(it)? - it.arrival_s)).collect::<Vec<_>>(),
             )
         };
-        let (rows, walls) = (first.requests.len() as u64, each(&|trial| trial.wall_s));
-        let answered =
-            trials.iter().map(|trial| trial.answered().count() as u64).min().unwrap_or(0);
+        let throughput = Throughput::of(trials);
+        let is_short =
+            |it: &&(_, u64)| !trials.is_empty() && throughput.rows - throughput.errors < it.1;
         Self {
-            rows,
-            errors: rows - answered,
-            wall_s: median(&walls),
-            audio_s: median(&each(&audio_s)),
-            samples_per_s: median(&each(&|trial| trial.answered().count() as f64 / trial.wall_s)),
-            spread: spread(&walls),
-            audio_s_per_s: median(&each(&|trial| audio_s(trial) / trial.wall_s)),
             latency_s: waits(|request| Some(request.last_chunk_s)),
             first_chunk_s: waits(|request| request.first_chunk_s),
-            too_few_for: REQUESTS_FOR.iter().filter(|it| answered < it.1).map(|it| it.0).collect(),
+            too_few_for: REQUESTS_FOR.iter().filter(is_short).map(|it| it.0).collect(),
             speed_up: None,
+            throughput,
         }
     }
 }
@@ -136,7 +106,7 @@ impl Rates {
 impl Outcome {
     /// Its requests a second and its p99, if they count.
     pub(super) fn score(&self) -> Option<(f64, f64)> {
-        let score = (self.rates.samples_per_s?, self.rates.latency_s?.p99);
+        let score = (self.rates.throughput.samples_per_s?, self.rates.latency_s?.p99);
         (self.status == Status::Ok).then_some(score)
     }
 }
@@ -172,6 +142,7 @@ mod tests {
                 last_chunk_s,
                 audio_s: 10.0,
                 failed,
+                chunks: Vec::new(),
             };
             Trial::of(vec![
                 request(0.0, 1.0, false),
@@ -180,8 +151,9 @@ mod tests {
             ])
         };
         let rates = Rates::of(&[trial(2.0), trial(9.0), trial(4.0)]);
-        assert_eq!((rates.rows, rates.errors, rates.wall_s), (3, 1, Some(4.0)));
-        assert_eq!((rates.samples_per_s, rates.audio_s_per_s), (Some(0.5), Some(5.0)));
+        let flow = &rates.throughput;
+        assert_eq!((flow.rows, flow.errors, flow.wall_s), (3, 1, Some(4.0)));
+        assert_eq!((flow.samples_per_s, flow.audio_s_per_s), (Some(0.5), Some(5.0)));
         assert_eq!(rates.latency_s.map(|it| (it.mean, it.p50)), Some((2.5, 1.0)));
         assert_eq!(rates.first_chunk_s.map(|it| it.p99), Some(0.25));
         assert_eq!(rates.too_few_for, ["p90", "p99"]);

@@ -59,14 +59,15 @@ pub(super) fn recommendation(
 
 fn cells(outcome: &Outcome) -> Vec<String> {
     let Outcome { strategy, rates, facts, .. } = outcome;
+    let flow = &rates.throughput;
     let cells = [
         Some(format!("{}. {strategy}", strategy.mode.letter())),
-        rates.wall_s.map(|_| count(rates.rows)),
-        rates.wall_s.map(|_| count(rates.errors)),
-        rates.wall_s.map(seconds),
-        rates.audio_s.filter(|&it| it > 0.0).map(number),
-        text::rate(outcome.status, rates.samples_per_s, rates.spread),
-        text::rate(Status::Ok, rates.audio_s_per_s.filter(|&it| it > 0.0), None),
+        flow.wall_s.map(|_| count(flow.rows)),
+        flow.wall_s.map(|_| count(flow.errors)),
+        flow.wall_s.map(seconds),
+        flow.audio_s.filter(|&it| it > 0.0).map(number),
+        text::rate(outcome.status, flow.samples_per_s, flow.spread),
+        text::rate(Status::Ok, flow.audio_s_per_s.filter(|&it| it > 0.0), None),
         rates.latency_s.map(|it| seconds(it.mean)),
         rates.latency_s.map(|it| percentile(outcome, "p50", it.p50)),
         rates.latency_s.map(|it| percentile(outcome, "p99", it.p99)),

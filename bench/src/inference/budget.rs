@@ -12,6 +12,8 @@ use crate::units::bytes;
 
 /// About half of an AVX2 core's peak in f32, which is what large matrix products reach.
 const CORE_FLOPS: f64 = 40e9;
+/// About what one core draws or converts.
+const LOADED_BYTES_PER_S: f64 = 200e6;
 
 /// The one device that a benchmark's model runs on.
 #[derive(Debug)]
@@ -22,11 +24,10 @@ pub(crate) struct Budget {
 }
 
 impl Budget {
-    /// Unless one is named, it is the first GPU if there is one.
-    pub(crate) fn of(asked: Device) -> Result<Self> {
+    /// Unless one is named, it is the first of the host's `gpus` if there is one.
+    pub(crate) fn of(asked: Device, gpus: Vec<Gpu>, free_host_bytes: Option<u64>) -> Result<Self> {
         let index = if let Device::Cuda(Some(index)) = asked { index } else { 0 };
-        let gpu =
-            (asked != Device::Cpu).then(inference::gpus).unwrap_or_default().into_iter().nth(index);
+        let gpu = gpus.into_iter().nth(index).filter(|_| asked != Device::Cpu);
         let (device, free_bytes) = match &gpu {
             // Some drivers don't say.
             Some(Gpu { total_bytes: 0, .. }) => (Device::Cuda(Some(index)), None),
@@ -34,7 +35,7 @@ impl Budget {
             None if matches!(asked, Device::Cuda(_)) => {
                 bail!("there is no cuda:{index} here; try --device cpu")
             }
-            None => (Device::Cpu, Some(inference::available_memory())),
+            None => (Device::Cpu, free_host_bytes),
         };
         Ok(Self { device, gpu, free_bytes })
     }
@@ -62,17 +63,12 @@ impl Budget {
             )
         })
     }
-
-    /// What the GPU's driver shows in use now, by every process.
-    pub(crate) fn driver_bytes(&self) -> Option<u64> {
-        let Device::Cuda(Some(index)) = self.device else { return None };
-        Some(inference::gpus().get(index)?.used_bytes)
-    }
 }
 
-/// A guess at one row's time on so many cores.
-pub(crate) fn cpu_row_s(needs: &Needs, cores: usize) -> Option<f64> {
-    Some(needs.row_flops? / (CORE_FLOPS * cores as f64))
+/// A guess at one row's time on so many cores, and at the time to load.
+pub(crate) fn cpu_times_s(needs: &Needs, cores: usize) -> Option<(f64, f64)> {
+    let row_s = needs.row_flops? / (CORE_FLOPS * cores as f64);
+    Some((row_s, needs.weight_bytes as f64 / LOADED_BYTES_PER_S))
 }
 
 pub(crate) fn announce_cpu_time(seconds: f64, is_quick: bool) {

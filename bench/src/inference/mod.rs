@@ -1,6 +1,7 @@
 //! What the benchmarks of models share.
 
 pub(crate) mod budget;
+pub(crate) mod listening;
 pub(crate) mod outputs;
 pub(crate) mod record;
 mod sketch;
@@ -8,3 +9,4 @@ pub(crate) mod speech;
 pub(crate) mod stand;
 pub(crate) mod text;
 pub(crate) mod trial;
+pub(crate) mod workers;

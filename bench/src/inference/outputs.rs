@@ -8,7 +8,9 @@ use pipeline_operators::{Device, Precision};
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::record::Verdict;
 use super::sketch::Sketch;
+use crate::record::Status;
 
 const TOLERANCE: f64 = 1e-3;
 
@@ -32,6 +34,11 @@ impl Output {
         let values =
             if row.error.is_none() { json!([row.values, row.audio_s]) } else { Value::Null };
         Self { values, audio: row.samples.map(|samples| Sketch::of(&samples)) }
+    }
+
+    /// `None` is a failure.
+    pub(super) fn of_audio(audio: Option<Sketch>) -> Self {
+        Self { values: audio.as_ref().map_or(Value::Null, |_| json!([])), audio }
     }
 }
 
@@ -82,6 +89,31 @@ impl Agreement {
         let (count, rows, name) =
             (self.rows - self.equal, self.rows, self.first_differing.as_ref()?);
         Some(format!("{count} of {rows} outputs differ from {other}'s; the first is {name}"))
+    }
+}
+
+/// The outputs that later results are checked against, with their result's index and name.
+#[derive(Default)]
+pub(crate) struct Reference(Option<(usize, String, Outputs)>);
+
+impl Reference {
+    /// The first outputs become the reference, and so do later ones that agree and have more rows.
+    pub(crate) fn check(
+        &mut self,
+        (index, name): (usize, String),
+        outputs: Outputs,
+        is_exact: bool,
+    ) -> (Option<Agreement>, Verdict) {
+        let Some((against, other, theirs)) = &self.0 else {
+            self.0 = Some((index, name, outputs));
+            return Default::default();
+        };
+        let agreement = Agreement::of(&outputs, theirs, *against);
+        let fault = agreement.fault(other).filter(|_| is_exact);
+        if fault.is_none() && outputs.len() > theirs.len() {
+            self.0 = Some((index, name, outputs));
+        }
+        (Some(agreement), fault.map(|it| Verdict::new(Status::Error, it)).unwrap_or_default())
     }
 }
 

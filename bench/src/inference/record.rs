@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use pipeline_operators::ModelSpec;
-use pipeline_operators::inference::{Card, ModelUsage, Voice};
+use pipeline_operators::inference::{Card, ModelUsage, Voices};
 use serde::Serialize;
 
+use super::trial::Trial;
 use crate::record::Status;
 use crate::statistics::quantile;
 
@@ -30,8 +31,10 @@ pub(crate) struct Workload {
     /// `real` or `random`.
     pub(super) weights: &'static str,
     pub(super) options: BTreeMap<String, String>,
-    pub(super) voice: Option<String>,
+    pub(crate) voice: Option<String>,
     seed: u64,
+    #[serde(skip)]
+    pub(super) is_one_text: bool,
 }
 
 impl Workload {
@@ -39,16 +42,22 @@ impl Workload {
         input: Option<&Path>,
         models: &[ModelSpec],
         seed: u64,
-        voice: Option<Voice>,
+        voices: &Voices,
     ) -> Self {
         Self {
             input: input.map(|path| path.display().to_string()),
             models: models.iter().map(|spec| spec.name.clone()).collect(),
             weights: if models[0].random_weights { "random" } else { "real" },
             options: models[0].options.clone(),
-            voice: voice.map(|voice| voice.location),
+            voice: (!voices.is_empty()).then(|| voices.locations().join(", ")),
             seed,
+            is_one_text: false,
         }
+    }
+
+    /// For a benchmark that has no input but one text.
+    pub(crate) fn of_text(model: &ModelSpec, seed: u64, voices: &Voices) -> Self {
+        Self { is_one_text: true, ..Self::new(None, std::slice::from_ref(model), seed, voices) }
     }
 
     /// Counts the offers that the model took among the options.
@@ -117,6 +126,12 @@ impl Verdict {
             Status::Error if !has_started => Err(error),
             status => Ok(Self::new(status, format!("{error:#}"))),
         }
+    }
+
+    pub(crate) fn if_all_failed(trials: &[Trial], failures: &[String]) -> Option<Self> {
+        let first =
+            failures.first().filter(|_| trials.iter().any(|it| it.answered().next().is_none()))?;
+        Some(Self::new(Status::Error, format!("every request failed: {first}")))
     }
 
     pub(crate) fn is_ok(&self) -> bool {

@@ -6,7 +6,7 @@
 const SUMS: usize = 1024;
 
 #[derive(Debug)]
-pub(super) struct Sketch {
+pub(crate) struct Sketch {
     samples: usize,
     sums: Vec<f32>,
 }
@@ -19,15 +19,25 @@ fn is_negated(index: u32) -> u32 {
 
 impl Sketch {
     /// Of little-endian floats.
-    pub(super) fn of(bytes: &[u8]) -> Self {
-        let (samples, mut sums) = (bytes.as_chunks().0, vec![0.0; SUMS]);
-        for (block, some) in samples.chunks(SUMS).enumerate() {
+    pub(crate) fn of(bytes: &[u8]) -> Self {
+        let mut sketch = Self { samples: 0, sums: vec![0.0; SUMS] };
+        sketch.add(bytes);
+        sketch
+    }
+
+    /// Adds the samples that come next.
+    pub(crate) fn add(&mut self, bytes: &[u8]) {
+        let mut samples = bytes.as_chunks().0;
+        while !samples.is_empty() {
+            let (start, sums) = (self.samples, &mut self.sums[self.samples % SUMS..]);
+            let some;
+            (some, samples) = samples.split_at(sums.len().min(samples.len()));
             for (place, (sum, &sample)) in sums.iter_mut().zip(some).enumerate() {
-                let sign = is_negated((block * SUMS + place) as u32) << 31;
+                let sign = is_negated((start + place) as u32) << 31;
                 *sum += f32::from_bits(u32::from_le_bytes(sample) ^ sign);
             }
+            self.samples += some.len();
         }
-        Self { samples: samples.len(), sums }
     }
 
     /// The size of the difference, as a share of the larger waveform's. `None` if their lengths
@@ -76,6 +86,18 @@ mod tests {
                 assert!((0.85..1.15).contains(&ratio), "{ratio} for {len} samples");
             }
             assert_eq!(distance(&tone, &tone), Some(0.0));
+        }
+    }
+
+    #[test]
+    fn a_sketch_does_not_depend_on_how_its_waveform_was_cut() {
+        let mut random = ChaCha8Rng::seed_from_u64(8);
+        let bytes: Vec<u8> =
+            (0..9000).flat_map(|_| (random.next_u32() as f32).to_le_bytes()).collect();
+        for _ in 0..20 {
+            let mut sketch = Sketch::of(&[]);
+            bytes.chunks(4 * (1 + random.next_u32() as usize % 4000)).for_each(|it| sketch.add(it));
+            assert_eq!(sketch.distance(&Sketch::of(&bytes)), Some(0.0));
         }
     }
 

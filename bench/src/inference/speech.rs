@@ -3,7 +3,7 @@
 use std::io::Write;
 
 use anyhow::{Result, ensure};
-use pipeline_operators::inference::Voice;
+use pipeline_operators::inference::Voices;
 use pipeline_operators::{Columns, Manifest, ModelSpec};
 use serde_json::json;
 
@@ -30,9 +30,9 @@ pub(crate) fn prompt(
     name: &str,
     Loaded { inference, card, .. }: &Loaded,
     text: &str,
-    voice: Option<&Voice>,
+    voices: &Voices,
 ) -> Result<Manifest> {
-    let columns = inference.columns(&Columns::default(), voice)?;
+    let columns = inference.columns(&Columns::default(), voices)?;
     ensure!(
         columns.are_prompts && card.makes_audio.is_some(),
         "this benchmark is for a model that makes audio from text, and {name} does not"

@@ -28,8 +28,9 @@ pub(crate) fn title<'a>(
         options.chain(workload.voice.iter().map(|it| format!(", voice {it}"))).collect();
     let cards: String = gpus.map(|gpu| format!(", {}", gpu.name)).collect();
     let input = workload.input.as_deref().unwrap_or("the built-in prompts");
+    let input = if workload.is_one_text { String::new() } else { format!(", on {input}") };
     let lines = [
-        format!("{} with {weights}{options}, on {input}", workload.models.join(" then ")),
+        format!("{} with {weights}{options}{input}", workload.models.join(" then ")),
         format!("{}, {}{cards}", machine.cpu, counted(machine.cores as u64, "core")),
     ];
     lines.map(|line| printable(&line)).join("\n")

@@ -14,7 +14,7 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use pipeline_operators::inference::{Inference, Voice, check_input_exists};
+use pipeline_operators::inference::{Inference, Voices, check_input_exists};
 use pipeline_operators::{Device, Manifest, ModelSpec};
 
 use self::measure::Setup;
@@ -37,6 +37,9 @@ const GPU_ROWS: [usize; 2] = [4096, 512];
 /// A GPU with small batches gets this many batches of rows, but no fewer than `MIN_GPU_ROWS`.
 const GPU_BATCHES: usize = 16;
 const MIN_GPU_ROWS: usize = 128;
+/// The same where audio is made, which takes far longer for each row.
+const SPEECH_BATCHES: usize = 2;
+const MIN_SPEECH_ROWS: usize = 8;
 
 struct Loaded {
     hosts: Hosts,
@@ -47,7 +50,8 @@ struct Loaded {
 
 struct Sweep<'a> {
     options: &'a Options,
-    voice: Option<Voice>,
+    workload: Workload,
+    voices: Voices,
     sites: Sites,
     /// The next placement uses it too, if it can.
     loaded: Option<Loaded>,
@@ -64,17 +68,23 @@ struct Sweep<'a> {
 ///
 /// # Errors
 /// If the input or the model is unusable. A placement that fails is a row of the record.
-pub async fn run(program: &Path, options: Options) -> Result<Record> {
+pub async fn run(program: &Path, mut options: Options) -> Result<Record> {
     check_input_exists(&options.input)?;
-    let voice = options.voice.as_deref().map(Voice::open).transpose()?;
+    let voices = Voices::open(&options.voices)?;
+    // A trial repeats its rows, and no result may be reused.
+    for model in &mut options.models {
+        model.offers.insert("voice_cache".into(), "false".into());
+    }
     let (head, sites) = (Head::new("placement"), Sites::start(program, &options).await?);
     let left = options
         .placements(if sites.gpus.is_empty() { Device::Cpu } else { Device::Cuda(None) })
         .into();
     let (loaded, manifest, abilities, results, outputs) = Default::default();
+    let workload = Workload::new(Some(&options.input), &options.models, options.seed, &voices);
     let mut sweep = Sweep {
         options: &options,
-        voice,
+        workload,
+        voices,
         sites,
         loaded,
         manifest,
@@ -87,9 +97,15 @@ pub async fn run(program: &Path, options: Options) -> Result<Record> {
         sweep.add_result(&placement).await?;
     }
     sweep.unload().await;
-    let workload = Workload::new(Some(&options.input), &options.models, options.seed, sweep.voice);
+
     let recommendation = render::recommendation(&sweep.results);
-    Ok(Record { head, gpus: sweep.sites.gpus, workload, results: sweep.results, recommendation })
+    Ok(Record {
+        head,
+        gpus: sweep.sites.gpus,
+        workload: sweep.workload,
+        results: sweep.results,
+        recommendation,
+    })
 }
 
 impl Sweep<'_> {
@@ -153,17 +169,14 @@ impl Sweep<'_> {
         let inference = site.load(specs.clone(), options.seed, options.channel).await?;
         let (load_s, cards) = (start.elapsed().as_secs_f64(), inference.cards());
         if self.manifest.is_none() {
-            let columns = inference.columns(&options.columns, self.voice.as_ref())?;
+            let columns = inference.columns(&options.columns, &self.voices)?;
             let rows = options.n_samples.unwrap_or(GPU_ROWS[0]);
             self.manifest = Some(Manifest::open_for_models(&options.input, &columns, rows)?);
             self.abilities =
                 Some((inference.features().is_some(), cards.iter().any(|it| it.can_make_features)));
+            specs.iter().zip(&cards).for_each(|(spec, card)| self.workload.add_offers(spec, card));
             if options.varies_settings() {
-                self.left.extend(placement.variations(
-                    cards[0].batch_size,
-                    cards[0].streams,
-                    options.is_quick,
-                ));
+                self.left.extend(placement.variations(&cards, options.is_quick));
             }
         }
         self.loaded = Some(Loaded { hosts: hosts.clone(), specs, inference, load_s });
@@ -196,6 +209,11 @@ impl Sweep<'_> {
         let rows = options.n_samples.unwrap_or(match placement.device {
             Device::Cpu => {
                 CPU_ROWS[usize::from(options.is_quick)].max(options.rows_to_fill(card.streams))
+            }
+            _ if inference.cards().iter().any(|it| it.makes_audio.is_some()) => {
+                let width = card.batch_size * card.streams * placement.replicas.unwrap_or(1);
+                (SPEECH_BATCHES * width)
+                    .clamp(MIN_SPEECH_ROWS, GPU_ROWS[usize::from(options.is_quick)])
             }
             _ => (GPU_BATCHES * card.batch_size)
                 .clamp(MIN_GPU_ROWS, GPU_ROWS[usize::from(options.is_quick)]),

@@ -4,8 +4,11 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use pipeline_operators::{Channel, Columns, Credentials, Device, ModelSpec};
+use pipeline_operators::inference::Card;
+use pipeline_operators::{Channel, Columns, Device, ModelSpec};
 use serde::Serialize;
+
+use crate::inference::workers::Workers;
 
 /// Where decoding and the model run.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -76,7 +79,7 @@ pub struct Options {
     pub input: PathBuf,
     pub columns: Columns,
     pub channel: Channel,
-    pub voice: Option<PathBuf>,
+    pub voices: Vec<PathBuf>,
     pub models: Vec<ModelSpec>,
     pub seed: u64,
     pub modes: Vec<Mode>,
@@ -90,9 +93,7 @@ pub struct Options {
     pub trials: Option<usize>,
     pub is_quick: bool,
     pub threads: Option<usize>,
-    pub workers: usize,
-    pub cluster: Vec<String>,
-    pub credentials: Credentials,
+    pub workers: Workers,
 }
 
 /// One row of the table. What is `None` is left to the model.
@@ -119,8 +120,9 @@ impl Placement {
         models.iter().cloned().map(placed).collect()
     }
 
-    /// Each differs from this one, whose batch size and streams came to these, in one way.
-    pub(super) fn variations(self, batch_size: usize, streams: usize, is_quick: bool) -> Vec<Self> {
+    /// Each differs from this one, whose models have these cards, in one way.
+    pub(super) fn variations(self, cards: &[Card], is_quick: bool) -> Vec<Self> {
+        let Card { batch_size, streams, .. } = cards[0];
         let is_on_cpu = self.device == Device::Cpu;
         let base = Self { mode: Mode::LAZY_LOCAL, ..self };
         let mut sizes = vec![1, batch_size / 4];
@@ -134,7 +136,13 @@ impl Placement {
         }
         all.push(Self { replicas: Some(2), ..base });
         all.push(Self { features_on: FeaturesOn::Gpu, device: Device::Cuda(None), ..base });
-        all.push(Self { device: if is_on_cpu { Device::Cuda(None) } else { Device::Cpu }, ..base });
+        // Speech on a CPU would take many times as long as all the rest.
+        if is_on_cpu || cards.iter().all(|card| card.makes_audio.is_none()) {
+            all.push(Self {
+                device: if is_on_cpu { Device::Cuda(None) } else { Device::Cpu },
+                ..base
+            });
+        }
         all
     }
 }

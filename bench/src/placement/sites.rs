@@ -25,14 +25,10 @@ impl Sites {
     pub(super) async fn start(program: &Path, options: &Options) -> Result<Self> {
         let uses_workers =
             options.modes.is_empty() || options.modes.iter().any(|it| it.layout != Layout::Local);
-        let threads = options.threads.unwrap_or(std::thread::available_parallelism()?.get());
-        let cluster = match options.workers {
-            _ if !uses_workers => None,
-            _ if !options.cluster.is_empty() => {
-                Some(Cluster::connect_with(&options.cluster, &options.credentials).await?)
-            }
-            0 => None,
-            count => Some(Cluster::spawn(program, count, threads.div_ceil(count)).await?),
+        let cluster = if uses_workers {
+            options.workers.start(program, options.threads).await?
+        } else {
+            None
         };
         let client = Site::new(None, options.threads)?;
         let mut sites = Self { client, cluster, gpu_counts: Vec::new(), gpus: BTreeMap::new() };

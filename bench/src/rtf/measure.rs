@@ -5,6 +5,7 @@ use pipeline_operators::Manifest;
 use pipeline_operators::inference::{Arrivals, Finished, Inference};
 
 use super::record::{Facts, Run};
+use crate::inference::listening::listen;
 use crate::inference::outputs::{Output, Outputs};
 use crate::inference::record::quote_failure;
 use crate::progress::Progress;
@@ -50,13 +51,17 @@ impl Speaker<'_> {
 
     /// Each run's time to first audio, or `None` if all of its audio came at once.
     pub(super) async fn listen(&mut self, runs: usize) -> Result<Option<Vec<f64>>> {
-        let mut times = Vec::new();
+        let (mut times, mut failures) = (Vec::new(), Vec::new());
         for run in 1..=runs {
-            let row = self.say(&format!("run {run} of {runs}")).await?;
-            if let Some(error) = row.error {
+            let listening = listen(self.inference, &self.prompt, 1, &mut failures);
+            let (trial, _) =
+                self.progress.during(&format!("run {run} of {runs}"), listening).await?;
+            if let Some(error) = failures.first() {
                 bail!("a run failed: {error}");
             }
-            times.push(row.first_chunk_s);
+            times.extend(
+                trial.requests.iter().map(|it| it.first_chunk_s.filter(|_| it.chunks.len() > 1)),
+            );
         }
         Ok(times.into_iter().collect())
     }

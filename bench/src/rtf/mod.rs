@@ -8,13 +8,13 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use pipeline_operators::ModelSpec;
-use pipeline_operators::inference::{Needs, Voice};
+use pipeline_operators::inference::{Needs, Voices};
 
 use self::measure::Speaker;
 pub use self::record::Record;
 use self::record::{Facts, FirstAudio, Outcome, Rates, Utterance};
 use crate::inference::budget::Budget;
-use crate::inference::outputs::{Agreement, Outputs, is_exact};
+use crate::inference::outputs::{Outputs, Reference, is_exact};
 use crate::inference::record::{Verdict, Workload};
 use crate::inference::speech;
 use crate::inference::stand::{Loaded, Stand};
@@ -34,7 +34,7 @@ const REPEATS: [usize; 2] = [3, 1];
 pub struct Options {
     pub model: ModelSpec,
     pub text: Option<String>,
-    pub voice: Option<PathBuf>,
+    pub voices: Vec<PathBuf>,
     pub seed: u64,
     pub modes: Vec<String>,
     pub warm_ups: Option<usize>,
@@ -45,7 +45,7 @@ pub struct Options {
 
 struct Ladder {
     model: ModelSpec,
-    voice: Option<Voice>,
+    voices: Voices,
     seed: u64,
     stand: Stand,
     workload: Utterance,
@@ -54,16 +54,15 @@ struct Ladder {
     /// Whether the model has loaded, and taken the text.
     has_started: bool,
     results: Vec<Outcome>,
-    /// The outputs that the others are checked against, and the index of their result.
-    reference: Option<(usize, Outputs)>,
+    reference: Reference,
 }
 
 /// # Errors
 /// If the model, the voice or a mode's name is unusable. A mode that fails is a row of the record.
 pub async fn run(options: Options) -> Result<Record> {
     let Options { model, seed, mut modes, is_quick, .. } = options;
-    let (head, voice) = (Head::new("rtf"), options.voice.as_deref().map(Voice::open).transpose()?);
-    let stand = Stand::here(model.device, options.threads, is_quick)?;
+    let (head, voices) = (Head::new("rtf"), Voices::open(&options.voices)?);
+    let stand = Stand::here(model.device, options.threads, is_quick).await?;
     let mut model = speech::place(&model, 1, &OFFERS);
     model.device = stand.budget.device;
     speech::offer_cap(&mut model, MAX_FRAMES[usize::from(is_quick)]);
@@ -73,7 +72,7 @@ pub async fn run(options: Options) -> Result<Record> {
     let needs = Budget::needs(&model)?;
     let modes = choose_modes(&model, needs.as_ref(), modes)?;
     let workload = Utterance {
-        model: Workload::new(None, std::slice::from_ref(&model), seed, voice.clone()),
+        model: Workload::of_text(&model, seed, &voices),
         text: options.text.unwrap_or(TEXT.into()),
         warm_ups: options.warm_ups.unwrap_or(REPEATS[usize::from(is_quick)]),
         runs: options.runs.unwrap_or(REPEATS[usize::from(is_quick)]),
@@ -81,9 +80,9 @@ pub async fn run(options: Options) -> Result<Record> {
     let loads = 1 + modes.iter().filter(|(_, can_run)| *can_run).count();
     let (has_started, results, reference) = Default::default();
     let mut ladder =
-        Ladder { model, voice, seed, stand, workload, loads, has_started, results, reference };
-    if let Some(row_s) = ladder.stand.cpu_row_s(needs.as_ref()) {
-        ladder.announce(row_s, 0.0);
+        Ladder { model, voices, seed, stand, workload, loads, has_started, results, reference };
+    if let Some((row_s, load_s)) = ladder.stand.cpu_times_s(needs.as_ref()) {
+        ladder.announce(row_s, load_s);
     }
     for (index, (mode, can_run)) in modes.iter().enumerate() {
         let progress = Progress::new(format!("{}/{} {mode}", index + 1, modes.len()));
@@ -156,7 +155,7 @@ impl Ladder {
         let verdict = match obstacle {
             Some(obstacle) => obstacle,
             None => match self.time(spec, progress, &mut facts).await {
-                Ok(outputs) => self.check(outputs, &mut facts),
+                Ok(outputs) => self.check(mode, outputs, &mut facts),
                 Err(error) => Verdict::of_failure(error, self.has_started)?,
             },
         };
@@ -168,7 +167,7 @@ impl Ladder {
     /// Leaves the model warm.
     async fn ready<'a>(&mut self, loaded: &'a Loaded, progress: Progress) -> Result<Speaker<'a>> {
         let Utterance { text, warm_ups, .. } = &self.workload;
-        let prompt = speech::prompt(&self.model.name, loaded, text, self.voice.as_ref())?;
+        let prompt = speech::prompt(&self.model.name, loaded, text, &self.voices)?;
         self.has_started = true;
         let mut speaker = Speaker { inference: &loaded.inference, prompt, progress };
         for _ in 0..*warm_ups {
@@ -198,18 +197,15 @@ impl Ladder {
         outputs
     }
 
-    fn check(&mut self, outputs: Outputs, facts: &mut Facts) -> Verdict {
+    fn check(&mut self, mode: &str, outputs: Outputs, facts: &mut Facts) -> Verdict {
         if let Some(failure) = facts.failures.first() {
             return Verdict::new(Status::Error, format!("a run failed: {failure}"));
         }
-        let Some((against, theirs)) = &self.reference else {
-            self.reference = Some((self.results.len(), outputs));
-            return Verdict::default();
-        };
-        let agreement = facts.agreement.insert(Agreement::of(&outputs, theirs, *against));
-        let fault = agreement.fault(&self.results[*against].mode);
-        let fault = fault.filter(|_| is_exact(self.stand.budget.device, facts.dtype));
-        fault.map_or_else(Verdict::default, |fault| Verdict::new(Status::Error, fault))
+        let is_exact = is_exact(self.stand.budget.device, facts.dtype);
+        let (agreement, verdict) =
+            self.reference.check((self.results.len(), mode.into()), outputs, is_exact);
+        facts.agreement = agreement;
+        verdict
     }
 
     async fn first_audio(&mut self, mode: String) -> Result<FirstAudio> {
@@ -222,7 +218,13 @@ impl Ladder {
         };
         let (verdict, runs_s) = match measure.await {
             Ok(Some(runs_s)) => (Verdict::default(), runs_s),
-            Ok(None) => (Verdict::new(Status::Skipped, "the model does not stream"), Vec::new()),
+            Ok(None) => (
+                Verdict::new(
+                    Status::Skipped,
+                    "the audio came as one chunk, so the model does not stream",
+                ),
+                Vec::new(),
+            ),
             Err(error) => (Verdict::of_failure(error, true)?, Vec::new()),
         };
         Ok(FirstAudio::new(mode, verdict, runs_s))

@@ -8,6 +8,7 @@ use super::header::{Header, is_audio_path, names_an_id, names_main_column};
 use super::listing::{Head, end_of_lines};
 use super::rows::RowsBuilder;
 use super::text::{DAMAGE, DAMAGED_ROW, LineCounter};
+use super::voices::names_audio;
 use super::written::{Kind, Table};
 use crate::manifest::Columns;
 
@@ -21,7 +22,7 @@ pub(super) struct Delimited {
     delimiter: char,
     /// Blank if the file has no header.
     names: StringRecord,
-    /// Whether `""` or `,,` is a row, whose text is missing.
+    /// Whether a lone `""` is a row, whose text is missing.
     keeps_empty_rows: bool,
 }
 
@@ -35,7 +36,9 @@ impl Delimited {
         let Layout { delimiter, ref sample, .. } = layout;
         let names: Vec<&str> = layout.names.iter().collect();
         let holds_paths = |column| {
-            let is_path = |cells: &StringRecord| cells.get(column).is_some_and(is_audio_path);
+            let is_path = |cells: &StringRecord| {
+                cells.get(column).is_some_and(|cell| names_audio(cell, columns))
+            };
             // The first prompt with a voice may be far down.
             let (mut records, mut cells) = (Records::new(start, delimiter, 1), StringRecord::new());
             let mut all = std::iter::from_fn(|| records.next(&mut cells).map(|_| is_path(&cells)));
@@ -235,7 +238,7 @@ impl<'a> Records<'a> {
     fn next(&mut self, cells: &mut StringRecord) -> Option<u64> {
         loop {
             let start = self.next_or_blank(cells)?;
-            if self.keeps_empty || !fits(cells, 0) {
+            if self.keeps_empty && cells.len() == 1 || !fits(cells, 0) {
                 return Some(self.lines.line_at(start));
             }
         }

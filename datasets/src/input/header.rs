@@ -4,11 +4,11 @@ use std::path::Path;
 
 use super::folder::has_audio_extension;
 use super::rows::Row;
-use super::written::is_missing;
+use super::voices::VoiceColumns;
 use crate::manifest::Columns;
 
 /// Usual names, best first, as [`simplified`] spells them.
-const AUDIO_NAMES: [&str; 13] = [
+pub(super) const AUDIO_NAMES: [&str; 13] = [
     "audiofilepath",
     "audiopath",
     "audio",
@@ -23,27 +23,16 @@ const AUDIO_NAMES: [&str; 13] = [
     "file",
     "audiofilename",
 ];
-const VOICE_NAMES: [&str; 9] = [
-    "refaudio",
-    "refwav",
-    "referenceaudio",
-    "referencewav",
-    "speakerwav",
-    "promptaudio",
-    "promptwav",
-    "voice",
-    "reference",
-];
-/// A name that starts or ends with one of these is of voices only if its column holds audio files.
-const VOICE_WORDS: [&str; 4] = ["ref", "voice", "speaker", "prompt"];
 /// As `--audio-column`, it says that prompts name no voices.
 const NO_COLUMN: &str = "none";
 const TEXT_NAMES: [&str; 6] =
     ["text", "sentence", "transcript", "transcription", "normalizedtext", "caption"];
 const PROMPT_NAMES: [&str; 2] = ["prompt", "prompts"];
+/// Beside voices, a `prompt` may be the recording or its transcript, so these come before it.
+const SPOKEN_NAMES: [&str; 2] = ["text", "script"];
 const ID_NAMES: [&str; 4] = ["id", "uttid", "utteranceid", "key"];
 
-fn simplified(name: &str) -> String {
+pub(super) fn simplified(name: &str) -> String {
     name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
 }
 
@@ -56,13 +45,18 @@ pub(super) fn names_an_id(name: &str) -> bool {
     name.split(|c: char| !c.is_alphanumeric()).any(|word| word.eq_ignore_ascii_case("id"))
 }
 
+fn prompt_names(columns: &Columns) -> Vec<&'static str> {
+    let first = if columns.have_voices { &SPOKEN_NAMES[..] } else { &[] };
+    [first, &PROMPT_NAMES, &TEXT_NAMES, &SPOKEN_NAMES].concat()
+}
+
 /// Whether a row of cells would do as a header.
 pub(super) fn names_main_column<'a>(
     mut cells: impl Iterator<Item = &'a str>,
     columns: &Columns,
 ) -> bool {
     let (named, usual) = match columns.are_prompts {
-        true => (&columns.text, [&PROMPT_NAMES[..], &TEXT_NAMES].concat()),
+        true => (&columns.text, prompt_names(columns)),
         false => (&columns.audio, AUDIO_NAMES.into()),
     };
     match named.as_deref().map(simplified) {
@@ -74,11 +68,10 @@ pub(super) fn names_main_column<'a>(
 /// The position of each column that we use.
 #[derive(Clone, Copy)]
 pub(super) struct Header {
-    /// Among prompts it is the voices, if there are any.
+    /// Prompts have none.
     pub(super) audio: Option<usize>,
     pub(super) are_prompts: bool,
-    /// The column is named like one of voices, but was not seen to hold files.
-    may_hold_labels: bool,
+    voices: VoiceColumns,
     text: Option<usize>,
     id: Option<usize>,
     offset: Option<usize>,
@@ -114,41 +107,25 @@ impl Header {
             name => Err(format!("two columns are named {name:?}; rename one")),
         };
         if columns.are_prompts {
-            let text = named(&columns.text)?
-                .or(usual(&PROMPT_NAMES))
-                .or(usual(&TEXT_NAMES))
-                .ok_or_else(|| {
+            let text =
+                named(&columns.text)?.or(usual(&prompt_names(columns))).ok_or_else(|| {
                     format!("no column of prompts found: {}; name one with --text-column", listed())
                 })?;
             let id = named(&columns.id)?.or(usual(&ID_NAMES));
-            let is_free = |column: &usize| *column != text && Some(*column) != id;
-            let (audio, may_hold_labels) = match columns.audio.as_deref() {
-                _ if !columns.have_voices => (None, false),
-                Some(NO_COLUMN) if position(NO_COLUMN).is_none() => (None, false),
-                Some(_) => (named(&columns.audio)?, false),
-                None => {
-                    let has_voice_word = |&column: &usize| {
-                        VOICE_WORDS.iter().any(|word| {
-                            simple[column].starts_with(word) || simple[column].ends_with(word)
-                        })
-                    };
-                    let mut all = (VOICE_NAMES.iter().filter_map(|name| position(name)))
-                        .chain((0..names.len()).filter(has_voice_word))
-                        .chain(AUDIO_NAMES.iter().filter_map(|name| position(name)))
-                        .filter(is_free);
-                    match all.find(|&column| holds_paths(column)) {
-                        None => (usual(&VOICE_NAMES).or(position("audio")).filter(is_free), true),
-                        found => (found, false),
-                    }
-                }
+            let is_free = |column: usize| column != text && Some(column) != id;
+            let voices = match columns.audio.as_deref() {
+                _ if !columns.have_voices => VoiceColumns::default(),
+                Some(NO_COLUMN) if position(NO_COLUMN).is_none() => VoiceColumns::default(),
+                Some(_) => VoiceColumns::only(named(&columns.audio)?),
+                None => VoiceColumns::find(names, is_free, holds_paths, columns)?,
             };
-            audio.map_or(Ok(()), is_unique)?;
-            let [offset, duration] = ["offset", "duration"]
-                .map(|name| audio.and(position(name)).filter(|_| !may_hold_labels));
+            voices.all().try_for_each(is_unique)?;
+            let [offset, duration] =
+                ["offset", "duration"].map(|name| position(name).filter(|_| voices.own_the_span));
             return Ok(Self {
-                audio,
+                audio: None,
                 are_prompts: true,
-                may_hold_labels,
+                voices,
                 text: Some(text),
                 id,
                 offset,
@@ -166,7 +143,7 @@ impl Header {
         Ok(Self {
             audio: Some(audio),
             are_prompts: false,
-            may_hold_labels: false,
+            voices: VoiceColumns::default(),
             text: named(&columns.text)?.or(usual(&TEXT_NAMES)),
             id: named(&columns.id)?.or(usual(&ID_NAMES)),
             offset: position("offset"),
@@ -197,6 +174,7 @@ impl Header {
 
     pub(super) fn is_text(&self, position: usize) -> bool {
         [self.audio, self.text, self.id].contains(&Some(position))
+            || self.voices.all().any(|it| it == position)
     }
 
     /// Whether the column is the row's `id` or `text`, and is called so.
@@ -234,23 +212,18 @@ impl Header {
         let span = seconds("offset", self.offset)
             .and_then(|offset| Ok((offset, seconds("duration", duration)?)));
         let (offset, duration) = span.as_ref().copied().unwrap_or_default();
-        let audio =
-            self.audio.and_then(&cell).filter(|it| !self.are_prompts || !is_missing(it.trim()));
-        let label = audio.filter(|it| self.may_hold_labels && !is_audio_path(it));
-        let ignored = |label| {
-            format!(
-                "the voice {label:.60?} was ignored, as it is not the name of an audio file; if it is one, give --audio-column"
-            )
-        };
+        let mut warnings = Vec::new();
+        let voices = self.voices.read(&cell, &mut warnings);
         Row {
             line: Some(line),
             id: self.id.and_then(&cell),
-            audio: audio.filter(|_| label.is_none()),
+            audio: self.audio.and_then(&cell),
             text: self.text.and_then(&cell),
             offset,
             duration,
-            error: span.err(),
-            warnings: label.map(ignored).into_iter().collect(),
+            error: span.err().or(voices.as_ref().err().cloned()),
+            voices: voices.unwrap_or_default(),
+            warnings,
         }
     }
 }

@@ -9,10 +9,11 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::header::{Header, is_audio_path};
+use super::header::Header;
 use super::listing::{Head, STRETCH_BYTES, end_of_lines};
 use super::rows::{Row, RowsBuilder};
 use super::text::{DAMAGE, DAMAGED_ROW, LineCounter};
+use super::voices::names_audio;
 use super::written::{Kind, Table};
 use crate::manifest::Columns;
 
@@ -67,7 +68,8 @@ impl Json {
                 });
                 let Some(text) = text else { continue };
                 kinds[column].widen(if is_quoted { Kind::Text } else { Kind::of(&text, false) });
-                holds_paths[column] = holds_paths[column] || is_audio_path(&audio_path(text));
+                holds_paths[column] =
+                    holds_paths[column] || names_audio(&audio_path(text), columns);
             }
         });
         if names.is_empty() {
@@ -254,7 +256,7 @@ fn parse(record: &str) -> Result<Vec<Field<'_>>, String> {
 }
 
 /// Hugging Face datasets write audio as `{"path": …}`.
-fn audio_path(text: Cow<'_, str>) -> Cow<'_, str> {
+pub(super) fn audio_path(text: Cow<'_, str>) -> Cow<'_, str> {
     let nested = || {
         let value = serde_json::from_str::<serde_json::Value>(&text).ok()?;
         Some(value["path"].as_str()?.to_string())

@@ -8,12 +8,12 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 
 use super::delimited::Delimited;
-use super::header::Header;
+use super::header::{Header, names_main_column};
 use super::json::{self, Json};
-use super::lines;
 use super::rows::RowsBuilder;
 use super::text::{Text, count_lines};
 use super::written::Table;
+use super::{lines, parquet};
 use crate::manifest::Columns;
 use crate::storage::{self, Reader};
 
@@ -45,7 +45,7 @@ pub(super) struct Listing {
     /// At its start.
     text: Text,
     base: String,
-    default_voice: Option<String>,
+    columns: Columns,
     syntax: Syntax,
     head: Head,
     pub(super) estimated_rows: u64,
@@ -53,7 +53,12 @@ pub(super) struct Listing {
 
 impl Listing {
     pub(super) fn open(reader: Reader, location: &str, columns: &Columns) -> Result<Self, String> {
-        let text = Text::open(reader)?;
+        let text =
+            Text::open(if columns.are_prompts { parquet::as_text(reader)? } else { reader })?;
+        // A wrong guess would be spoken as nonsense.
+        if text.is_legacy && columns.have_voices {
+            return Err("the text is not UTF-8; save it as that (in Excel, \"CSV UTF-8\")".into());
+        }
         let (mut reading, mut start) = (text.clone(), String::new());
         while !reading.is_at_end() && (start.len() < HEAD_BYTES || !start.contains(['\n', '}'])) {
             reading.read_more(&mut start)?;
@@ -70,8 +75,13 @@ impl Listing {
         let is_named_json = ["json", "jsonl", "ndjson"].iter().any(|known| extension == *known);
         let is_json = json::looks_like_json(&start) || columns.are_prompts && is_named_json;
         let is_table = ["csv", "tsv", "psv"].iter().any(|known| extension == *known);
-        let (syntax, head) = if columns.are_prompts && (extension == "txt" || !is_json && !is_table)
-        {
+        // Spreadsheets save tab-separated text as .txt.
+        let has_tabbed_header = start.lines().next().is_some_and(|line| {
+            line.contains('\t') && names_main_column(line.split('\t'), columns)
+        });
+        let is_list = (extension == "txt" || !is_json && !is_table)
+            && !(columns.have_voices && has_tabbed_header);
+        let (syntax, head) = if columns.are_prompts && is_list {
             (Syntax::Lines, lines::head(&start, columns)?)
         } else if is_json {
             Json::of(&start, columns).map(|(json, head)| (Syntax::Json(json), head))?
@@ -82,13 +92,15 @@ impl Listing {
             return Err("the manifest has no rows".into());
         }
         let estimated_rows = (head.rows as f64 / reading.fraction_read()).round() as u64;
-        let (base, default_voice) =
-            (storage::parent(location).into(), columns.default_voice.clone());
-        Ok(Self { text, base, default_voice, syntax, head, estimated_rows })
+        let (base, columns) = (storage::parent(location).into(), columns.clone());
+        Ok(Self { text, base, columns, syntax, head, estimated_rows })
     }
 
     pub(super) fn schema(&self) -> SchemaRef {
-        RowsBuilder::new(&self.base, &self.head.table).finish().schema()
+        RowsBuilder::new(&self.base, &self.head.table)
+            .for_prompts(&self.columns, (0, 0))
+            .finish()
+            .schema()
     }
 
     pub(super) fn audio_column(&self) -> Option<&str> {
@@ -145,9 +157,9 @@ pub struct Stretch {
 
 impl Stretch {
     pub(super) fn rows(&self) -> RecordBatch {
-        let Listing { base, default_voice, syntax, head, .. } = &*self.listing;
+        let Listing { base, columns, syntax, head, .. } = &*self.listing;
         let mut rows = RowsBuilder::new(base, &head.table)
-            .for_prompts(default_voice.as_deref(), (self.first_line, self.rows_on_line));
+            .for_prompts(columns, (self.first_line, self.rows_on_line));
         match syntax {
             Syntax::Delimited(it) => it.read(&self.text, self.first_line, &head.header, &mut rows),
             Syntax::Json(it) => it.read(&self.text, self.first_line, &head.header, &mut rows),

@@ -9,9 +9,11 @@ mod header;
 mod json;
 mod lines;
 mod listing;
+mod parquet;
 mod rows;
 mod stored;
 mod text;
+mod voices;
 mod written;
 
 use std::path::Path;
@@ -35,6 +37,8 @@ pub mod column {
     pub const WARNING: &str = "warning";
     /// A struct of the input's own columns.
     pub const WRITTEN: &str = "written";
+    /// Only among prompts that may have voices: a list of the locations of those after the first.
+    pub const MORE_VOICES: &str = "more_voices";
     /// Only where a row's path is a job's shard: a struct of the `UInt64` fields below.
     pub const STORED: &str = "stored";
     /// The fields of [`STORED`]. `start` is the offset of the row's floats in the shard.

@@ -4,16 +4,16 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayBuilder, ArrayRef, AsArray, Float64Builder, LargeStringBuilder, RecordBatch, StructArray,
-    UInt64Builder, new_null_array,
+    ArrayBuilder, ArrayRef, AsArray, Float64Builder, LargeStringBuilder, ListBuilder, RecordBatch,
+    StructArray, UInt64Builder, new_null_array,
 };
 use arrow::datatypes::{DataType, Field};
 use arrow::error::ArrowError;
 
-use super::column::{WARNING, WRITTEN};
+use super::column::{MORE_VOICES, WARNING, WRITTEN};
 use super::written::{Table, TableBuilder};
-use crate::column;
 use crate::storage::{is_s3, is_url};
+use crate::{Columns, column};
 
 /// One row, as its input wrote it.
 #[derive(Default)]
@@ -21,6 +21,8 @@ pub(super) struct Row<'a> {
     pub(super) line: Option<u64>,
     pub(super) id: Option<&'a str>,
     pub(super) audio: Option<&'a str>,
+    /// A prompt's, in place of `audio`.
+    pub(super) voices: Vec<String>,
     pub(super) text: Option<&'a str>,
     pub(super) offset: Option<f64>,
     pub(super) duration: Option<f64>,
@@ -32,7 +34,8 @@ pub(super) struct RowsBuilder<'a> {
     /// What relative paths are relative to.
     base: &'a str,
     has_audio: bool,
-    default_voice: Option<&'a str>,
+    /// Only where prompts may have voices.
+    voices: Option<(&'a Columns, ListBuilder<LargeStringBuilder>)>,
     /// The line of the last prompt, and how many have been on it.
     last_line: (u64, u64),
     ids: LargeStringBuilder,
@@ -53,7 +56,7 @@ impl<'a> RowsBuilder<'a> {
         Self {
             base,
             has_audio: table.has_audio,
-            default_voice: None,
+            voices: None,
             last_line: (0, 0),
             ids,
             paths,
@@ -68,8 +71,9 @@ impl<'a> RowsBuilder<'a> {
     }
 
     /// `earlier` is the first line, and how many rows of the pieces before are on it.
-    pub(super) fn for_prompts(self, default_voice: Option<&'a str>, earlier: (u64, u64)) -> Self {
-        Self { default_voice, last_line: earlier, ..self }
+    pub(super) fn for_prompts(self, columns: &'a Columns, earlier: (u64, u64)) -> Self {
+        let voices = columns.have_voices.then(|| (columns, ListBuilder::default()));
+        Self { voices, last_line: earlier, ..self }
     }
 
     fn locate(&self, written: &str) -> Result<String, String> {
@@ -78,6 +82,18 @@ impl<'a> RowsBuilder<'a> {
             url if is_url(url) => Err(format!("{url}: of URLs, only s3:// is supported")),
             key if is_s3(self.base) && !key.starts_with('/') => Ok(join_key(self.base, key)),
             _ => Ok(join_path(self.base, written)),
+        }
+    }
+
+    /// The locations of a prompt's voices: its own, or else the default ones.
+    fn locate_voices(&self, written: &[String]) -> Result<Vec<String>, String> {
+        let Some((columns, _)) = &self.voices else { return Ok(Vec::new()) };
+        match (written.len(), 1 + columns.extra_voices) {
+            (0, _) => Ok(columns.default_voices.clone()),
+            (count, most) if count > most => {
+                Err(format!("it names {count} voices, and the model takes {most} at most"))
+            }
+            _ => written.iter().map(|voice| self.locate(voice)).collect(),
         }
     }
 
@@ -95,15 +111,24 @@ impl<'a> RowsBuilder<'a> {
     /// `cell` gives the row's value in each of the input's columns.
     pub(super) fn push<'c>(&mut self, mut row: Row<'_>, cell: impl Fn(usize) -> Option<&'c str>) {
         let is_blank = row.text.is_none_or(|text| text.trim().is_empty());
+        let mut more_voices = Vec::new().into_iter();
         let path = match row.audio.filter(|audio| !audio.trim().is_empty()) {
             _ if is_blank && !self.has_audio => Err("the text is empty or missing".into()),
             Some(written) => self.locate(written).map(Some),
             None if self.has_audio => Err("the audio path is empty or missing".into()),
             None => {
-                (row.offset, row.duration) = (None, None);
-                Ok(self.default_voice.map(String::from))
+                if row.voices.is_empty() {
+                    (row.offset, row.duration) = (None, None);
+                }
+                self.locate_voices(&row.voices).map(|voices| {
+                    more_voices = voices.into_iter();
+                    more_voices.next()
+                })
             }
         };
+        if let Some((_, lists)) = &mut self.voices {
+            lists.append_value(more_voices.map(Some));
+        }
         self.written.push(cell, &mut row.warnings);
         let prompt_id = (!self.has_audio).then(|| self.prompt_id(&row));
         self.ids.append_value(prompt_id.as_deref().or(row.id).or(row.audio).unwrap_or_default());
@@ -118,7 +143,9 @@ impl<'a> RowsBuilder<'a> {
 
     pub(super) fn finish(mut self) -> RecordBatch {
         let rows = self.ids.len();
-        batch([
+        let voices =
+            self.voices.map(|(_, mut lists)| (MORE_VOICES, Arc::new(lists.finish()) as ArrayRef));
+        let columns = [
             (column::ID, Arc::new(self.ids.finish()) as ArrayRef),
             (column::PATH, Arc::new(self.paths.finish())),
             (column::TEXT, Arc::new(self.texts.finish())),
@@ -128,7 +155,8 @@ impl<'a> RowsBuilder<'a> {
             (column::ERROR, Arc::new(self.errors.finish())),
             (WARNING, Arc::new(self.warnings.finish())),
             (WRITTEN, Arc::new(self.written.finish(rows))),
-        ])
+        ];
+        batch(columns.into_iter().chain(voices))
     }
 }
 

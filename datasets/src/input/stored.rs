@@ -10,8 +10,9 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, SchemaRef};
 use arrow::error::ArrowError;
 
-use super::column::{STORED, STORED_FIELDS, WARNING, WRITTEN};
+use super::column::{MORE_VOICES, STORED, STORED_FIELDS, WARNING, WRITTEN};
 use super::rows::batch;
+use super::voices;
 use crate::error::{Error, Result};
 use crate::output::{Folder, Shard, Tally, table};
 use crate::storage::Storage;
@@ -99,7 +100,7 @@ fn convert(
         |row| files.map_or(shard.location().into(), |files| folder.location(files.value(row)));
     let paths = (0..len).map(|row| match columns.have_voices {
         _ if errors.is_valid(row) => None,
-        true => columns.default_voice.clone(),
+        true => columns.default_voices.first().cloned(),
         false => Some(path(row)),
     });
     let stored: [ArrayRef; 5] = [
@@ -131,6 +132,11 @@ fn convert(
             (WRITTEN, Arc::new(StructArray::from(table.project(&own)?))),
         ]
         .into_iter()
-        .chain(stored),
+        .chain(stored)
+        .chain(
+            columns
+                .have_voices
+                .then(|| (MORE_VOICES, voices::after_first(&columns.default_voices, len))),
+        ),
     ))
 }

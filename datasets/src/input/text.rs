@@ -20,6 +20,8 @@ pub(super) struct Text {
     has_bare_returns: bool,
     /// Once there is UTF-8 beyond ASCII, other bytes are damage and not Windows-1252.
     is_surely_utf8: bool,
+    /// Its head is neither UTF-8 nor UTF-16, so its encoding is a guess.
+    pub(super) is_legacy: bool,
 }
 
 impl Text {
@@ -44,11 +46,13 @@ impl Text {
             }
             refuse_mixed_encodings(head)?;
         }
+        let is_legacy = encoding == UTF_8
+            && str::from_utf8(&head).is_err_and(|error| error.error_len().is_some());
         let head = encoding.decode_without_bom_handling(&head).0;
         let bare_returns = head.matches('\r').count() - head.matches("\r\n").count();
         let has_bare_returns = bare_returns as u64 > count_lines(&*head);
         let (reader, position) = (Arc::new(reader), mark_len as u64);
-        Ok(Self { reader, position, encoding, has_bare_returns, is_surely_utf8: false })
+        Ok(Self { reader, position, encoding, has_bare_returns, is_surely_utf8: false, is_legacy })
     }
 
     pub(super) fn reader(&self) -> &Reader {

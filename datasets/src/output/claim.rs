@@ -1,6 +1,7 @@
 //! The right to write in a job's folder, which lasts as long as one run holds its lock.
 
-use std::io::{self, Write};
+use std::fs::File;
+use std::io::{self, Read, Write};
 
 use serde::{Deserialize, Serialize};
 
@@ -8,14 +9,26 @@ use super::export::Export;
 use super::folder::{Folder, INDEX, JOB_FILE, JobFile, MEDIA, SUMMARY, media_folder};
 use super::lock::{is_held, staging};
 use crate::error::{Error, Result};
-use crate::storage::{Draft, Storage};
+use crate::storage::{Draft, Storage, is_s3};
 
 /// A [`Claim`] on its way to a worker.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Pass {
     pub root: String,
     has_tars: bool,
     token: String,
+}
+
+impl Pass {
+    /// A file with no name, which is gone once it is closed, however the process ends. It is on the
+    /// job's own disk if there is one, since the system's temporary folder may be in memory.
+    pub fn scratch_file(&self, storage: &Storage) -> Result<File> {
+        let folder = match is_s3(&self.root) {
+            true => std::env::temp_dir().display().to_string(),
+            false => staging(&Claim::from_pass(storage, self)?),
+        };
+        tempfile::tempfile_in(&folder).map_err(Error::at(&folder))
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -96,10 +109,12 @@ impl Claim {
     }
 
     /// Writes a file that lasts once its shard is published. `name` is relative to the folder.
-    pub fn write_media(&self, name: &str, bytes: &[u8]) -> Result<()> {
+    pub fn write_media(&self, name: &str, mut bytes: impl Read) -> Result<()> {
         let location = self.folder.location(name);
         let mut draft = self.create(&location)?;
-        draft.write_all(bytes).and_then(|()| draft.publish_unsynced()).map_err(Error::at(&location))
+        io::copy(&mut bytes, &mut draft)
+            .and_then(|_| draft.publish_unsynced())
+            .map_err(Error::at(&location))
     }
 
     fn make_folder(&self, name: &str) -> Result<()> {

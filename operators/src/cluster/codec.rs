@@ -16,7 +16,7 @@ use serde_json::value::RawValue;
 use crate::nodes::cache::{CacheFill, CacheScan};
 use crate::nodes::control::Command;
 use crate::nodes::decode::Decode;
-use crate::nodes::infer::Infer;
+use crate::nodes::infer::{Infer, LiveInfer};
 use crate::nodes::info::AudioInfo;
 use crate::nodes::piece::PieceScan;
 use crate::nodes::scan::Scan;
@@ -25,7 +25,7 @@ use crate::nodes::write::Write;
 use crate::nodes::{Node, Operator, Plan};
 
 /// The only nodes that a worker runs.
-pub(super) const WORKER_NODES: [&str; 10] = [
+pub(super) const WORKER_NODES: [&str; 11] = [
     Scan::NAME,
     Decode::NAME,
     CacheFill::NAME,
@@ -35,6 +35,7 @@ pub(super) const WORKER_NODES: [&str; 10] = [
     AudioInfo::NAME,
     Write::NAME,
     Infer::NAME,
+    LiveInfer::NAME,
     Stamp::NAME,
 ];
 
@@ -58,6 +59,8 @@ impl PhysicalExtensionCodec for Codec {
             write(out, &node, info, None)
         } else if let Some(infer) = operator::<Infer>(&node) {
             write(out, &node, infer, None)
+        } else if let Some(live) = operator::<LiveInfer>(&node) {
+            write(out, &node, live, None)
         } else if operator::<Stamp>(&node).is_some() {
             write(out, &node, &(), None)
         } else if let Some(shard) = operator::<Write>(&node) {
@@ -102,6 +105,7 @@ impl PhysicalExtensionCodec for Codec {
             ),
             AudioInfo::NAME => Node::<AudioInfo>::plan(AudioInfo, input),
             Infer::NAME => Node::<Infer>::plan(parse::<Infer>(settings)?, input),
+            LiveInfer::NAME => Node::<LiveInfer>::plan(parse::<LiveInfer>(settings)?, input),
             Stamp::NAME => Node::<Stamp>::plan(Stamp, input),
             Write::NAME => Node::<Write>::plan(parse::<Write>(settings)?, input),
             Decode::NAME => Node::<Decode>::plan(parse::<Decode>(settings)?, input),

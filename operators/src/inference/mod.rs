@@ -7,6 +7,7 @@
 //! apart       Scan ─ Decode ═ Collect ═ Infer ═ Collect        ═ is the network
 //! ```
 
+mod listen;
 mod requests;
 
 use std::path::Path;
@@ -29,6 +30,7 @@ use pipeline_stage::ModelSpec;
 pub use pipeline_stage::protocol::{Card, Needs, VERSION as PROTOCOL_VERSION, Values};
 use serde::de::DeserializeOwned;
 
+pub use self::listen::Heard;
 pub use self::requests::Arrivals;
 use crate::cluster::Cluster;
 use crate::columns::batch;
@@ -36,6 +38,7 @@ use crate::error::{Error, Result};
 use crate::fleet::loading;
 use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
 pub use crate::models::ModelUsage;
+use crate::models::Route;
 pub use crate::models::host::{Gpu, gpus, models_program, needs, python};
 use crate::nodes::control::Command;
 use crate::nodes::infer::{
@@ -49,7 +52,7 @@ use crate::placement::Placement;
 use crate::report::Report;
 use crate::runtime::Resources;
 use crate::runtime::process::{self, ProcessStatus};
-pub use crate::voice::Voice;
+pub use crate::voice::Voices;
 
 /// The rows in each message to a worker that is apart from the decoding.
 pub const PIECE_ROWS: usize = 16;
@@ -187,8 +190,8 @@ impl Inference {
     }
 
     /// How an input is to be read for these models.
-    pub fn columns(&self, named: &Columns, voice: Option<&Voice>) -> Result<Columns> {
-        self.chain.columns(named, voice)
+    pub fn columns(&self, named: &Columns, voices: &Voices) -> Result<Columns> {
+        self.chain.columns(named, voices)
     }
 
     /// Builds a pipeline that feeds these models.
@@ -290,9 +293,9 @@ impl Inference {
             let served =
                 self.site.resources.models.get(&infer.spec, self.site.resources.threads())?;
             served.hold(true);
-            let all = (0..epochs)
-                .flat_map(|_| &batches)
-                .map(|rows| Submission::new(infer, &served, rows.clone(), Vec::new()));
+            let all = (0..epochs).flat_map(|_| &batches).map(|rows| {
+                Submission::new(infer, &served, rows.clone(), Vec::new(), &Route::Memory)
+            });
             let submissions = all.collect::<PlanResult<Vec<_>>>();
             served.usage(false).await;
             let start = Instant::now();

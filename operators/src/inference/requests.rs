@@ -33,7 +33,7 @@ pub enum Arrivals<'a> {
 }
 
 /// Request `number`. Past the last row they repeat, with new ids and so new seeds.
-fn request(prompts: &Manifest, number: usize) -> PlanResult<RecordBatch> {
+pub(super) fn request(prompts: &Manifest, number: usize) -> PlanResult<RecordBatch> {
     let (round, row) = (number / prompts.len(), number % prompts.len());
     let row = take_record_batch(prompts.rows(), &UInt32Array::from(vec![row as u32]))?;
     if round == 0 {

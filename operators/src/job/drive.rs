@@ -162,8 +162,9 @@ impl Driver<'_> {
         pace: Arc<Pace>,
     ) -> PlanResult<(Receipt, String)> {
         let Prepared { job, chain, settings, .. } = &*self.started.prepared;
+        let chain = stages::for_shard(chain, &task.order);
         let stages = |scan| {
-            let decoded = stages::plan(scan, chain, settings, Some(lane.prefetch_bytes()))?;
+            let decoded = stages::plan(scan, &chain, settings, Some(lane.prefetch_bytes()))?;
             Node::<Write>::plan(Arc::clone(&task.order), Some(decoded))
         };
         let mut replies = lane.placement().run_piece(&task.rows, job.batch_size, stages).await?;

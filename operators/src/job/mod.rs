@@ -7,6 +7,7 @@
 
 mod drive;
 mod filter;
+mod long_clips;
 mod merge;
 mod payload;
 mod prepare;
@@ -38,7 +39,7 @@ use crate::fleet::{Fleet, Notices, Workers};
 use crate::inference::check_input_exists;
 use crate::nodes::infer::{Chain, check_options};
 use crate::runtime::threads::blocking;
-use crate::voice::Voice;
+use crate::voice::Voices;
 
 #[derive(Clone)]
 enum Source {
@@ -76,8 +77,8 @@ pub struct Job {
     pub model_channel: Channel,
     /// With a row's id, it gives the seed that models use for that row.
     pub seed: u64,
-    /// For models that take a voice, that of the rows which name none.
-    pub voice: Option<PathBuf>,
+    /// For models that take a voice, those of the rows which name none, one for each speaker.
+    pub voices: Vec<PathBuf>,
     /// A SQL condition on the output's columns.
     pub filter: Option<String>,
     /// What is written.
@@ -131,7 +132,7 @@ impl Job {
             models: Vec::new(),
             model_channel: Channel::Mean,
             seed: 0,
-            voice: None,
+            voices: Vec::new(),
             filter: None,
             format: Format::Parquet,
             audio_format: None,
@@ -159,8 +160,8 @@ impl Job {
         let (workers, writes_to_bucket) =
             (self.workers.clone(), self.output.to_str().is_some_and(is_s3));
         let start_fleet = || Fleet::start(&workers, writes_to_bucket, Arc::clone(&notices));
-        let voice = self.voice.clone();
-        let voice = blocking(move || voice.as_deref().map(Voice::open).transpose()).await?;
+        let voices = self.voices.clone();
+        let voices = blocking(move || Voices::open(&voices)).await?;
         // Only the models can say what the input must hold, and what the output will.
         let (mut fleet, mut chain) = (None, Chain::default());
         if !self.models.is_empty() {
@@ -172,7 +173,7 @@ impl Job {
             check_options(chain.models())?;
             chain.warnings().for_each(&*notices);
         }
-        let prepared = Arc::new(blocking(move || Prepared::open(self, chain, voice)).await?);
+        let prepared = Arc::new(blocking(move || Prepared::open(self, chain, voices)).await?);
         let checked = Arc::clone(&prepared);
         if let Some(summary) = blocking(move || checked.finished()).await? {
             return Ok(summary);

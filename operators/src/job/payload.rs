@@ -77,20 +77,28 @@ impl Rows {
         self.table[name].as_string()
     }
 
-    /// Makes the floats audio files.
-    pub(super) fn encode(&mut self, format: AudioFormat, pool: &ThreadPool) -> Result<()> {
+    /// Makes the floats audio files. `write_apart` may write a row's file itself, and then says how
+    /// many samples it clipped.
+    pub(super) fn encode(
+        &mut self,
+        format: AudioFormat,
+        pool: &ThreadPool,
+        write_apart: impl Fn(&Self, usize) -> Result<Option<usize>> + Sync,
+    ) -> Result<()> {
         let rates = self.table[SAMPLE_RATE].as_primitive::<Int64Type>();
         let (ids, warnings) = (self.texts(ID), self.texts(WARNING));
         let encode = |(row, floats): (usize, &Option<Bytes>)| -> Result<_> {
             let mut notes: Vec<String> =
                 warnings.is_valid(row).then(|| warnings.value(row).into()).into_iter().collect();
+            let clipped_apart = write_apart(self, row)?;
             let file = floats
                 .as_ref()
+                .filter(|_| clipped_apart.is_none())
                 .map(|floats| format.encode(bytemuck::cast_slice(floats), rates.value(row) as u32));
             let file = file
                 .transpose()
                 .map_err(|error| exec_datafusion_err!("{}: {error}", ids.value(row)))?;
-            let clipped = file.as_ref().map_or(0, |file| file.clipped);
+            let clipped = file.as_ref().map(|file| file.clipped).or(clipped_apart).unwrap_or(0);
             notes.extend(
                 (clipped > 0).then(|| format!("{clipped} samples beyond full scale were clipped")),
             );

@@ -22,7 +22,7 @@ use super::{Job, Source, stages};
 use crate::error::{Error, Result};
 use crate::nodes::infer::Chain;
 use crate::runtime::threads::map_on_threads;
-use crate::voice::Voice;
+use crate::voice::Voices;
 
 const FOOTERS_AT_ONCE: usize = 16;
 const FIRST_ROWS: usize = 64;
@@ -53,14 +53,14 @@ pub(super) struct Started {
 }
 
 impl Prepared {
-    pub(super) fn open(mut job: Job, chain: Chain, voice: Option<Voice>) -> Result<Self> {
+    pub(super) fn open(mut job: Job, chain: Chain, voices: Voices) -> Result<Self> {
         if job.batch_size == 0 || job.shard_rows == Some(0) {
             return Err(Error::Settings("a batch and a shard must have at least 1 row".into()));
         }
         let storage = Storage::default();
         let output = locate(&job.output)
             .map_err(|cause| Error::Settings(format!("{}: {cause}", job.output.display())))?;
-        job.columns = chain.columns(&job.columns, voice.as_ref())?;
+        job.columns = chain.columns(&job.columns, &voices)?;
         let input = match &job.input {
             Source::Path(path) => Input::open(&storage, path, &job.columns)?,
             Source::Rows(rows) => Input::from_manifest(rows)?,
@@ -78,7 +78,7 @@ impl Prepared {
             });
             features.sample_rate = rate.filter(|_| rate == features.sample_rate);
         }
-        let settings = Arc::new(Settings::of(&job, &chain, voice, input.stored_features())?);
+        let settings = Arc::new(Settings::of(&job, &chain, voices, input.stored_features())?);
         let plan_filter = || -> PlanResult<Filter> {
             let decoded = stages::schema(input.schema(), &chain, &settings)?;
             Filter::plan(settings.filter.as_deref(), decoded)

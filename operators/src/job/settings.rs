@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::Job;
 use crate::error::{Error, Result};
 use crate::nodes::infer::{Chain, Infer};
-use crate::voice::Voice;
+use crate::voice::Voices;
 
 /// The flags that a refusal may name, as far as `--model`.
 const UP_TO_MODEL: usize = 13;
@@ -55,8 +55,8 @@ pub(crate) struct Settings {
     id_column: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     models: Vec<ModelSettings>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    voice: Option<Voice>,
+    #[serde(default, skip_serializing_if = "Voices::is_empty")]
+    voices: Voices,
     /// Neither features nor audio are written, so `features` means nothing.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_table_only: bool,
@@ -77,7 +77,7 @@ struct ModelSettings {
 }
 
 impl ModelSettings {
-    fn of(Infer { spec, card, seed }: &Infer, channel: Channel) -> Self {
+    fn of(Infer { spec, card, seed, .. }: &Infer, channel: Channel) -> Self {
         let weights =
             if spec.random_weights { "random" } else { card.revision.as_deref().unwrap_or("real") };
         Self {
@@ -112,7 +112,7 @@ impl Settings {
     pub(super) fn of(
         job: &Job,
         chain: &Chain,
-        voice: Option<Voice>,
+        voices: Voices,
         mut stored: Option<&serde_json::Value>,
     ) -> Result<Self> {
         if let Some(heard) = chain.file_features() {
@@ -154,7 +154,7 @@ impl Settings {
                 .models()
                 .map(|infer| ModelSettings::of(infer, job.model_channel))
                 .collect(),
-            voice,
+            voices,
             is_table_only,
         })
     }
@@ -225,12 +225,7 @@ impl Settings {
             ("--dtype", models(|it| shown(it.dtype))),
             ("the models' --channel", models(|it| shown(it.channel))),
             ("--seed", models(|it| shown(it.seed))),
-            (
-                "--voice",
-                self.voice
-                    .as_ref()
-                    .map_or(shown(()), |it| format!("{} (digest {:.8})", it.location, it.digest)),
-            ),
+            ("--voice", if self.voices.is_empty() { shown(()) } else { self.voices.to_string() }),
             ("the models' list of outputs", models(|it| shown(&it.outputs))),
         ]
     }

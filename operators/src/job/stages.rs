@@ -11,7 +11,17 @@ use super::settings::Settings;
 use crate::nodes::decode::Decode;
 use crate::nodes::infer::Chain;
 use crate::nodes::piece::PieceScan;
+use crate::nodes::write::Write;
 use crate::nodes::{Node, Plan};
+
+/// Audio that goes to files just as the model made it need not pass through memory.
+pub(super) fn for_shard(chain: &Chain, order: &Write) -> Chain {
+    let features = &order.settings.features;
+    match order.settings.has_media() && features.max_length.is_none() {
+        true => chain.clone().spooling(order.spool(), features.sample_rate),
+        false => chain.clone(),
+    }
+}
 
 /// What is written is decoded last: it may be audio that a model made, and is not held meanwhile.
 pub(super) fn plan(

@@ -13,7 +13,7 @@ use pipeline_datasets::output::table;
 
 use crate::columns::{Named, set};
 use crate::layout::{FEATURES, LENGTH, NUM_SAMPLES, SAMPLE_RATE};
-use crate::nodes::infer::outputs_of;
+use crate::nodes::infer::{SPOOLED, outputs_of};
 
 /// A row's place in its piece of the input (`UInt32`).
 pub(super) const POSITION: &str = "position";
@@ -67,7 +67,9 @@ pub(super) fn after_decoding(rows: &RecordBatch) -> Result<Named> {
     if let Some(features) = rows.column_by_name(FEATURES) {
         let (frame, offsets, frames, _) = features.as_list::<i32>().clone().into_parts();
         let features = ListArray::try_new(frame, offsets, frames, Some((!failed.values()).into()))?;
-        set(&mut columns, table::NUM_FRAMES, nullif(&count(LENGTH)?, &failed)?);
+        // Spooled clips pass Decode by, and each of their samples is a frame.
+        let frames = if rows.column_by_name(SPOOLED).is_some() { NUM_SAMPLES } else { LENGTH };
+        set(&mut columns, table::NUM_FRAMES, nullif(&count(frames)?, &failed)?);
         set(&mut columns, table::FEATURES, Arc::new(features));
     }
     set(&mut columns, table::ERROR, cast(&rows[column::ERROR], &DataType::Utf8)?);

@@ -15,10 +15,12 @@ use pipeline_datasets::output::{Claim, Receipt, TarWriter, json_rows, npy_header
 use pipeline_datasets::storage::is_s3;
 
 use super::filter::Filter;
+use super::long_clips::LongClips;
 use super::merge::Earlier;
 use super::payload::Rows;
 use crate::columns::{batch, named};
 use crate::error::engine;
+use crate::models::spool::Spool;
 use crate::nodes::write::{Step, Write};
 use crate::runtime::Resources;
 use crate::runtime::threads::map_on_threads;
@@ -31,6 +33,7 @@ pub(crate) struct ShardWriter<'a> {
     order: &'a Write,
     resources: &'a Resources,
     claim: Claim,
+    spool: Arc<Spool>,
     filter: Filter,
     table: TableWriter,
     tar: Option<TarWriter>,
@@ -71,6 +74,7 @@ impl<'a> ShardWriter<'a> {
                 .transpose()
                 .map_err(engine)?,
             step: Step::default(),
+            spool: resources.spools.open(&order.spool()),
             order,
             resources,
             claim,
@@ -84,12 +88,15 @@ impl<'a> ShardWriter<'a> {
     }
 
     pub(crate) fn push(&mut self, decoded: &RecordBatch) -> Result<()> {
-        let settings = &*self.order.settings;
+        let (settings, claim) = (&*self.order.settings, &self.claim);
         let mut rows = Rows::of(decoded, self.filter.keeps_after_decoding(decoded)?)?;
-        if let Some(format) = settings.audio_format {
-            rows.encode(format, &self.resources.pool)?;
-        }
         rows.address(settings, self.receipt.shard)?;
+        if let Some(format) = settings.audio_format {
+            let long = LongClips::take(decoded, &self.spool)?;
+            let write_apart = |rows: &Rows, row| long.write(rows, row, format, claim);
+            rows.encode(format, &self.resources.pool, write_apart)?;
+            self.receipt.tally.bytes += long.bytes_written();
+        }
         if settings.has_media() {
             self.write_media(&rows)?;
         }
@@ -155,7 +162,7 @@ impl<'a> ShardWriter<'a> {
         let files: Vec<_> = files.filter_map(|(name, bytes)| name.zip(bytes.as_ref())).collect();
         let (claim, threads) =
             (&self.claim, if is_s3(&self.order.pass.root) { UPLOADS_AT_ONCE } else { 1 });
-        map_on_threads(&files, threads, |(name, bytes)| claim.write_media(name, bytes))
+        map_on_threads(&files, threads, |(name, bytes)| claim.write_media(name, &bytes[..]))
             .map_err(engine)?;
         self.receipt.tally.bytes += files.iter().map(|(_, bytes)| bytes.len() as u64).sum::<u64>();
         Ok(())

@@ -21,6 +21,7 @@ use super::process::{self, Process};
 use super::queue::{Burst, Limits, Waiting, take_batch};
 use super::replica::{ModelUsage, Replica};
 use super::served::{Fault, State};
+use crate::runtime::backlog::{Backlog, Place};
 
 const TICK: Duration = Duration::from_millis(250);
 /// One death could be chance.
@@ -33,6 +34,8 @@ const ASSUMED_BATCH: usize = 128;
 const ROUNDING: f64 = 1e-6;
 /// The rest of a burst may itself be waiting, for the memory that the first rows hold.
 const BURST_PATIENCE: Duration = Duration::from_secs(10);
+/// A process waits once it is this far ahead of the dispatcher, as when a disk is slower than it.
+const UNHEARD_BYTES: usize = 16 << 20;
 
 pub(super) enum Event {
     Submit(Vec<Waiting>),
@@ -43,7 +46,7 @@ pub(super) enum Event {
     Hold(bool),
     Usage(bool, UnboundedSender<ModelUsage>),
     /// From the process with that serial. `None` is its end.
-    Reply(u64, Option<Reply>),
+    Reply(u64, Box<Option<Reply>>, Place),
     Stop,
 }
 
@@ -151,7 +154,16 @@ impl Dispatcher {
         let (mut spec, events) = (self.spec.clone(), self.events.clone());
         let serial = self.serials.next().unwrap_or_default();
         spec.device = device;
-        let on_reply = move |reply| _ = events.send(Event::Reply(serial, reply));
+        let unheard = Backlog::new(UNHEARD_BYTES, 2);
+        let on_reply = move |reply: Option<Reply>| {
+            let bytes = match &reply {
+                Some(Reply::Chunks { chunks }) => {
+                    chunks.iter().map(|it| size_of_val(&it.audio[..])).sum()
+                }
+                _ => 0,
+            };
+            _ = events.send(Event::Reply(serial, reply.into(), unheard.enter(bytes)));
+        };
         self.replicas.push(Replica::new(
             Process::start(spec, self.threads, on_reply)?,
             serial,
@@ -190,9 +202,9 @@ impl Dispatcher {
                 let ready = self.replicas.iter_mut().filter(|replica| replica.is_ready);
                 ready.for_each(|replica| replica.ask_usage(resets_peaks, asker.clone()));
             }
-            Event::Reply(serial, reply) => {
+            Event::Reply(serial, reply, _place) => {
                 if let Some(index) = self.replicas.iter().position(|it| it.serial == serial) {
-                    self.hear(index, reply)?;
+                    self.hear(index, *reply)?;
                 }
             }
             Event::Stop => {}

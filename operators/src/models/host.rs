@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
 use pipeline_stage::ModelSpec;
-use pipeline_stage::protocol::{Needs, cache_folder};
+use pipeline_stage::protocol::{Needs, VERSION, cache_folder};
 use serde::{Deserialize, Serialize};
 
 const PROGRAM: &str = "pipeline-models";
@@ -86,11 +86,22 @@ pub fn needs(spec: &ModelSpec) -> Result<Needs, String> {
             .map_err(|error| format!("can't start {PROGRAM}: {error}; try `pipeline doctor`"))?;
         match String::from_utf8_lossy(&output.stderr).trim() {
             _ if output.status.success() => Ok(serde_json::from_slice(&output.stdout)?),
+            _ if is_of_another_release() => {
+                Err(format!("{PROGRAM} is from another release; run scripts/setup-models").into())
+            }
             "" => Err(format!("{PROGRAM} ended with {}", output.status).into()),
             cause => Err(cause.trim_start_matches("error: ").into()),
         }
     };
     ask().map_err(|cause| format!("{}: {cause}", spec.name))
+}
+
+fn is_of_another_release() -> bool {
+    let protocol = || {
+        let info = Command::new(models_program().ok()?).arg("info").stdin(Stdio::null()).output();
+        serde_json::from_slice::<serde_json::Value>(&info.ok()?.stdout).ok()?["protocol"].as_u64()
+    };
+    protocol().is_some_and(|theirs| theirs != u64::from(VERSION))
 }
 
 /// The interpreter for Python stages.

@@ -13,6 +13,8 @@ mod process;
 mod queue;
 mod replica;
 mod served;
+mod sink;
+pub(crate) mod spool;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -22,9 +24,10 @@ use datafusion::error::Result;
 use parking_lot::Mutex;
 use pipeline_stage::ModelSpec;
 
-pub(crate) use self::queue::{Burst, Delivery, Waiting};
+pub(crate) use self::queue::{Burst, Waiting};
 pub use self::replica::ModelUsage;
 pub(crate) use self::served::Served;
+pub(crate) use self::sink::{Delivery, Outcome, Route, Sink};
 
 /// An unused model is unloaded after this long,
 const KEPT_IDLE: Duration = Duration::from_secs(600);

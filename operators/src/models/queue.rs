@@ -6,16 +6,11 @@ use std::time::Instant;
 use arrow::buffer::ScalarBuffer;
 use pipeline_stage::protocol::{Chunk, Row};
 use tokio::sync::OwnedSemaphorePermit;
-use tokio::sync::mpsc::UnboundedSender;
+
+use super::sink::Sink;
 
 /// Companions for the oldest row are sought among this many batches' worth of rows.
 const BATCHES_IN_VIEW: usize = 8;
-
-pub(crate) enum Delivery {
-    Chunk(Chunk),
-    /// The row is being tried again, so its chunks so far are void.
-    Restart(u64),
-}
 
 /// Rows that are known to be on their way, so that no batch need wait to see if more come.
 #[derive(Debug, Clone, Copy)]
@@ -33,7 +28,7 @@ pub(crate) struct Waiting {
     pub(crate) seconds: f64,
     pub(crate) tokens: usize,
     pub(crate) since: Instant,
-    pub(crate) sink: UnboundedSender<Delivery>,
+    pub(crate) sink: Sink,
     /// Processes that died with this row alone.
     pub(crate) deaths: u32,
     /// Its part of the limits on what waits. It is freed however slow the row's consumer is.
@@ -41,10 +36,8 @@ pub(crate) struct Waiting {
 }
 
 impl Waiting {
-    pub(super) fn fail(self, cause: String) {
-        let chunk =
-            Chunk { key: self.row.key, is_last: true, error: Some(cause), ..Chunk::default() };
-        _ = self.sink.send(Delivery::Chunk(chunk));
+    pub(super) fn fail(mut self, cause: String) {
+        self.sink.add(Chunk { error: Some(cause), ..Chunk::default() });
     }
 }
 
@@ -100,6 +93,7 @@ pub(super) fn take_batch(
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::models::Route;
 
     fn queue_of(seconds: impl IntoIterator<Item = f64>) -> VecDeque<Waiting> {
         let waiting = |(key, seconds)| Waiting {
@@ -108,7 +102,7 @@ mod tests {
             seconds,
             tokens: 0,
             since: Instant::now(),
-            sink: tokio::sync::mpsc::unbounded_channel().0,
+            sink: Sink::new(0, Route::Memory, tokio::sync::mpsc::unbounded_channel().0),
             deaths: 0,
             _places: Vec::new(),
         };

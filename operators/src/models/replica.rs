@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::process::Process;
-use super::queue::{Delivery, Waiting};
+use super::queue::Waiting;
 use crate::runtime::process;
 
 /// Loading may download or compile in silence, so it gets longer than a batch does.
@@ -102,11 +102,12 @@ impl Replica {
     }
 
     pub(super) fn deliver(&mut self, chunk: Chunk) {
-        let (key, is_last) = (chunk.key, chunk.is_last || chunk.error.is_some());
-        if let Some((waiting, ..)) = self.running.get(&key) {
-            _ = waiting.sink.send(Delivery::Chunk(Chunk { is_last, ..chunk }));
-        }
-        if is_last && let Some((_, share, sent)) = self.running.remove(&key) {
+        let (key, is_last) = (chunk.key, chunk.is_last);
+        let has_ended = self.running.get_mut(&key).is_some_and(|(it, ..)| it.sink.add(chunk));
+        if has_ended && let Some((_, share, sent)) = self.running.remove(&key) {
+            if !is_last {
+                self.process.send(Request::Cancel { keys: vec![key] }, Vec::new());
+            }
             self.load -= share;
             self.batches_s += share * sent.elapsed().as_secs_f64();
         }
@@ -115,9 +116,9 @@ impl Replica {
     /// Takes rows back, to be tried again.
     pub(super) fn recall(&mut self, is_chosen: impl Fn(u64) -> bool) -> Vec<Waiting> {
         let recalled = self.running.extract_if(.., |&key, _| is_chosen(key));
-        let restart = |(key, (waiting, share, _)): (u64, (Waiting, f64, _))| {
+        let restart = |(_, (mut waiting, share, _)): (u64, (Waiting, f64, _))| {
             self.load -= share;
-            _ = waiting.sink.send(Delivery::Restart(key));
+            waiting.sink.restart();
             waiting
         };
         recalled.map(restart).collect()

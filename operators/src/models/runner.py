@@ -15,6 +15,7 @@ import importlib
 import importlib.util
 import inspect
 import io
+import itertools
 import json
 import operator
 import os
@@ -166,6 +167,7 @@ def build(spec: Json, threads: int) -> tuple[Any, Json]:
         }
         if takes == "voice":
             audio["voice_samples"] = whole(stage, "voice_samples", VOICE_SECONDS * sample_rate)
+            audio["extra_voices"] = whole(stage, "max_voices", 1) - 1
     return stage, {
         "takes_audio": audio,
         "outputs": [[str(name), KINDS[kind]] for name, kind in outputs.items()],
@@ -318,6 +320,9 @@ class Runner:
             is_waveform = wanted["features"] == "waveform"
             row["audio"] = values if is_waveform else values.reshape(-1, wanted["dim"])
             row["sample_rate"] = wanted["sample_rate"]
+            if wanted.get("extra_voices"):
+                ends = [0, *itertools.accumulate(sent["voice_lengths"] or [len(values)])]
+                row["voices"] = [values[a:b] for a, b in itertools.pairwise(ends) if b > a]
         return sent["key"], row
 
     def call(self, rows: list[Row]) -> None:

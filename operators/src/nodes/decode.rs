@@ -15,7 +15,9 @@ use super::decode_job;
 use super::decode_row::DecodeContext;
 use super::row_source::{FileCounts, Requests};
 use super::{BatchStream, Operator, Run, required_input};
-use crate::layout::{Destination, LENGTH, Layout, NUM_SAMPLES, SAMPLE_RATE, features_field};
+use crate::layout::{
+    Destination, LENGTH, Layout, NUM_SAMPLES, SAMPLE_RATE, VOICE_LENGTHS, features_field,
+};
 use crate::report::metric;
 use crate::runtime::backlog::Backlog;
 use crate::runtime::window::prefetch;
@@ -27,7 +29,7 @@ pub(super) const MEASURES: [&str; 2] = [SAMPLE_RATE, NUM_SAMPLES];
 pub(crate) struct Decode {
     pub(crate) layout: Layout,
     pub(crate) prefetch_bytes: Option<usize>,
-    /// A row may then name no file, and only the start of a long one is decoded.
+    /// A row may then name no file or several, and only the start of a long one is decoded.
     pub(crate) is_voice: bool,
 }
 
@@ -52,6 +54,10 @@ impl Operator for Decode {
         let mut fields = required_input(input)?.fields().to_vec();
         fields.retain(|field| !MEASURES.contains(&field.name().as_str()));
         fields.extend(added.map(Arc::new));
+        if self.is_voice {
+            let length = Field::new_list_field(DataType::UInt64, true);
+            fields.push(Field::new_list(VOICE_LENGTHS, length, true).into());
+        }
         Ok(Arc::new(Schema::new(fields)))
     }
 

@@ -14,7 +14,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use arrow::array::{ArrayRef, LargeStringArray, RecordBatch, UInt32Array, UInt64Array};
+use arrow::array::{ArrayRef, LargeStringArray, ListArray, RecordBatch, UInt32Array, UInt64Array};
+use arrow::datatypes::UInt64Type;
 use datafusion::error::Result;
 use parking_lot::Mutex;
 use pipeline_datasets::column;
@@ -209,9 +210,13 @@ fn columns(
     columns.extend([
         Arc::new(UInt32Array::from_iter(measures.clone().map(|row| Some(row?.sample_rate))))
             as ArrayRef,
-        Arc::new(UInt64Array::from_iter(measures.map(|row| Some(row?.num_samples as u64)))),
+        Arc::new(UInt64Array::from_iter(measures.clone().map(|row| Some(row?.num_samples as u64)))),
         Arc::new(UInt64Array::from_iter_values(states.iter().map(|state| state.frames() as u64))),
         features,
     ]);
+    if context.is_voice {
+        let lists = measures.map(|row| Some(row?.voice_lengths.iter().map(|&it| Some(it as u64))));
+        columns.push(Arc::new(ListArray::from_iter_primitive::<UInt64Type, _, _>(lists)));
+    }
     Ok(RecordBatch::try_new(Arc::clone(&context.schema), columns)?)
 }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::physical_plan::metrics::Time;
-use pipeline_audio::{Clip, Decoder, Request};
+use pipeline_audio::{Clip, Decoder, Request, Span};
 use pipeline_datasets::storage::Reader;
 
 use super::row_source::{FileCounts, Requests, RowSource, Stored};
@@ -57,16 +57,18 @@ impl DecodeContext {
     }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Default)]
 pub(super) struct Measures {
     frames: usize,
     pub(super) sample_rate: u32,
     pub(super) num_samples: usize,
+    /// Empty unless it has several.
+    pub(super) voice_lengths: Vec<usize>,
 }
 
 impl From<Stored> for Measures {
     fn from(Stored { frames, sample_rate, num_samples, .. }: Stored) -> Self {
-        Self { frames, sample_rate, num_samples }
+        Self { frames, sample_rate, num_samples, ..Self::default() }
     }
 }
 
@@ -75,6 +77,8 @@ pub(super) enum RowState {
     /// Only decoding will tell its length.
     Undecoded {
         bytes: Pooled<u8>,
+        /// Each with its location.
+        more_voices: Vec<(String, Pooled<u8>)>,
         _place: Place,
     },
     /// With no `bytes`, they wait in the page cache.
@@ -146,6 +150,9 @@ impl<'a> Rows<'a> {
 
     /// Does the row's waiting for storage.
     pub(super) fn fetch(&self, row: usize) -> RowState {
+        if let Some((sample_rate, num_samples)) = self.source.spooled(row) {
+            return RowState::Written(Measures { sample_rate, num_samples, ..Measures::default() });
+        }
         let fetched = match (self.source.error(row), self.source.stored(row)) {
             (Some(error), _) if self.source.has_met_a_model() => {
                 return RowState::Failed(error.into());
@@ -175,11 +182,14 @@ impl<'a> Rows<'a> {
     }
 
     fn fetch_audio(&self, row: usize) -> io::Result<RowState> {
-        let (file, request) = (self.source.open(row)?, self.request(row));
-        let len = file.size() as usize;
-        self.context.counts.files_read.add(1);
-        self.context.counts.bytes_read.add(len);
-        self.fetched_bytes.fetch_add(len, Ordering::Relaxed);
+        let (file, request) = (self.source.open(row)?, self.request(self.source.span(row)));
+        let len = self.count(&file);
+        if self.context.is_voice
+            && let voices = self.source.more_voices(row)
+            && !voices.is_empty()
+        {
+            return self.fetch_voices(row, &file, voices);
+        }
         // Copying from the page cache is CPU work, and is cheapest on the thread that then decodes.
         let mut head = [0; HEAD_BYTES];
         if len > WORTH_REOPENING
@@ -194,8 +204,38 @@ impl<'a> Rows<'a> {
             Some(frames) if bytes.len() <= WORTH_HOLDING => {
                 RowState::Sized { frames, bytes: Some(bytes) }
             }
-            _ => RowState::Undecoded { bytes, _place: place },
+            _ => RowState::Undecoded { bytes, more_voices: Vec::new(), _place: place },
         })
+    }
+
+    fn fetch_voices(
+        &self,
+        row: usize,
+        first: &Reader,
+        others: Vec<String>,
+    ) -> io::Result<RowState> {
+        let _place = self.context.backlog.enter(first.size() as usize * (1 + others.len()));
+        let (bytes, mut more_voices) = (self.read(first)?, Vec::new());
+        for path in others {
+            let file = self.source.open_voice(&path).inspect(|file| _ = self.count(file));
+            match file.and_then(|file| self.read(&file)) {
+                Ok(bytes) => more_voices.push((path, bytes)),
+                Err(error) => {
+                    let cause = self.source.explain_at(&path, error);
+                    return Ok(RowState::Failed(self.source.failure_at(row, &path, cause)));
+                }
+            }
+        }
+        Ok(RowState::Undecoded { bytes, more_voices, _place })
+    }
+
+    /// Returns its size.
+    fn count(&self, file: &Reader) -> usize {
+        let len = file.size() as usize;
+        self.context.counts.files_read.add(1);
+        self.context.counts.bytes_read.add(len);
+        self.fetched_bytes.fetch_add(len, Ordering::Relaxed);
+        len
     }
 
     fn read(&self, file: &Reader) -> io::Result<Pooled<u8>> {
@@ -205,19 +245,45 @@ impl<'a> Rows<'a> {
 
     /// Decodes a row whose place in the batch is not yet known.
     pub(super) fn decode(&self, row: usize, state: &mut RowState, clock: &mut StageClock) {
-        let RowState::Undecoded { bytes, .. } = state else { return };
-        let decoded = self.extract(row, bytes, clock, |clip| {
-            let len = clip.frames() * self.context.layout.features.dim();
-            let mut values =
-                self.context.resources.row_buffers.take(len).map_err(|error| error.to_string())?;
-            self.decoded_bytes.fetch_add(size_of_val(&values[..]), Ordering::Relaxed);
+        let RowState::Undecoded { bytes, more_voices, .. } = state else { return };
+        let decoded = self.extract(self.source.span(row), bytes, clock, |clip| {
+            let mut values = self.buffer(clip.frames() * self.context.layout.features.dim())?;
             clip.write(&mut values);
             Ok(values)
         });
-        *state = decoded.map_or_else(
-            |cause| self.failure(row, cause),
-            |(values, measures)| RowState::Decoded(values, measures),
-        );
+        *state = match decoded {
+            Ok((values, measures)) if more_voices.is_empty() => RowState::Decoded(values, measures),
+            Ok(first) => {
+                self.join_voices(row, first, more_voices, clock).unwrap_or_else(RowState::Failed)
+            }
+            Err(cause) => self.failure(row, cause),
+        };
+    }
+
+    fn buffer(&self, len: usize) -> Result<Pooled<f32>, String> {
+        self.decoded_bytes.fetch_add(len * size_of::<f32>(), Ordering::Relaxed);
+        self.context.resources.row_buffers.take(len).map_err(|error| error.to_string())
+    }
+
+    /// Decodes the other voices, and puts them all one after another.
+    fn join_voices(
+        &self,
+        row: usize,
+        (first, mut measures): (Pooled<f32>, Measures),
+        others: &[(String, Pooled<u8>)],
+        clock: &mut StageClock,
+    ) -> Result<RowState, String> {
+        let mut all = first.to_vec();
+        measures.voice_lengths.push(all.len());
+        for (path, bytes) in others {
+            let decoded = self.extract(Span::default(), bytes, clock, |clip| Ok(clip.to_vec()));
+            let (samples, _) = decoded.map_err(|cause| self.source.failure_at(row, path, cause))?;
+            measures.voice_lengths.push(samples.len());
+            all.extend(samples);
+        }
+        let mut values = self.buffer(all.len()).map_err(|cause| self.source.failure(row, cause))?;
+        values.copy_from_slice(&all);
+        Ok(RowState::Decoded(values, Measures { frames: all.len(), ..measures }))
     }
 
     /// Fills the row's slot, and leaves it written or failed.
@@ -240,7 +306,7 @@ impl<'a> Rows<'a> {
             }
             RowState::Decoded(values, measures) => {
                 slot.frames().copy_from_slice(values);
-                Ok(*measures)
+                Ok(measures.clone())
             }
             _ => return slot.clear(),
         };
@@ -276,19 +342,19 @@ impl<'a> Rows<'a> {
             clip.write(slot.frames());
             Ok(())
         };
-        Ok(self.extract(row, &bytes, clock, write)?.1)
+        Ok(self.extract(self.source.span(row), &bytes, clock, write)?.1)
     }
 
     fn extract<T>(
         &self,
-        row: usize,
+        span: Span,
         bytes: &[u8],
         clock: &mut StageClock,
         write: impl FnOnce(&mut Clip<'_>) -> Result<T, String>,
     ) -> Result<(T, Measures), String> {
         DECODER.with_borrow_mut(|decoder| {
             let mut clip =
-                decoder.load(bytes, &self.request(row)).map_err(|error| error.to_string())?;
+                decoder.load(bytes, &self.request(span)).map_err(|error| error.to_string())?;
             let start = Instant::now();
             let written = write(&mut clip)?;
             clock.features += start.elapsed();
@@ -300,6 +366,7 @@ impl<'a> Rows<'a> {
                     frames: clip.frames(),
                     sample_rate: clip.sample_rate(),
                     num_samples: clip.num_samples(),
+                    voice_lengths: Vec::new(),
                 },
             ))
         })
@@ -319,10 +386,10 @@ impl<'a> Rows<'a> {
         stopwatch.stop(&parts, &context.batch_time);
     }
 
-    fn request(&self, row: usize) -> Request<'a> {
+    fn request(&self, span: Span) -> Request<'a> {
         let features = &self.context.layout.features;
         let mut request = Request::new(features);
-        request.span = self.source.span(row);
+        request.span = span;
         if let Some((samples, rate)) = features.max_length.zip(features.sample_rate)
             && self.context.is_voice
         {

@@ -8,18 +8,19 @@ use arrow::array::{
     Array, AsArray, Float64Array, LargeBinaryArray, LargeStringArray, RecordBatch, UInt64Array,
 };
 use arrow::buffer::ScalarBuffer;
-use arrow::datatypes::UInt64Type;
+use arrow::datatypes::{UInt32Type, UInt64Type};
 use bytes::Bytes;
 use datafusion::error::Result;
 use datafusion::physical_plan::metrics::Count;
 use parking_lot::Mutex;
 use pipeline_audio::Span;
 use pipeline_datasets::column;
-use pipeline_datasets::input::column::STORED;
+use pipeline_datasets::input::column::{MORE_VOICES, STORED};
 use pipeline_datasets::storage::{Opening, Reader, Storage, is_outage, is_s3};
 
 use super::Run;
-use super::infer::{FIRST_CHUNK_AT, GENERATED, file_of};
+use super::infer::{FIRST_CHUNK_AT, GENERATED, SPOOLED, file_of};
+use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
 
 /// A file is read whole. This is also the most that a WAV header can describe.
 const MAX_FILE_BYTES: u64 = 4 << 30;
@@ -124,6 +125,23 @@ impl<'a> RowSource<'a> {
         self.generated.is_some() || self.paths.is_valid(row)
     }
 
+    /// The locations of the row's voices after its first.
+    pub(super) fn more_voices(&self, row: usize) -> Vec<String> {
+        let lists = self.rows.column_by_name(MORE_VOICES).filter(|_| self.generated.is_none());
+        let Some(list) = lists.map(|lists| lists.as_list::<i32>().value(row)) else {
+            return Vec::new();
+        };
+        list.as_string::<i64>().iter().flatten().map(String::from).collect()
+    }
+
+    /// The rate and the length of a clip that waits on disk for the writer.
+    pub(super) fn spooled(&self, row: usize) -> Option<(u32, usize)> {
+        self.rows.column_by_name(SPOOLED)?.is_valid(row).then(|| {
+            let samples = self.rows[NUM_SAMPLES].as_primitive::<UInt64Type>().value(row);
+            (self.rows[SAMPLE_RATE].as_primitive::<UInt32Type>().value(row), samples as usize)
+        })
+    }
+
     pub(super) fn is_remote(&self, row: usize) -> bool {
         self.errors.is_null(row) && self.generated.is_none() && is_s3(self.paths.value(row))
     }
@@ -168,12 +186,12 @@ impl<'a> RowSource<'a> {
             ahead.start_from(row, self);
             ahead.0[row].take()
         });
-        let file = started.flatten().unwrap_or_else(|| self.start(row)).wait()?;
-        if file.size() > MAX_FILE_BYTES {
-            let limit = MAX_FILE_BYTES >> 30;
-            return Err(io::Error::other(format!("the file is over the limit of {limit} GiB")));
-        }
-        Ok(file)
+        within_limit(started.flatten().unwrap_or_else(|| self.start(row)).wait()?)
+    }
+
+    /// Opens one of [`Self::more_voices`].
+    pub(super) fn open_voice(&self, location: &str) -> io::Result<Reader> {
+        within_limit(self.storage.start_opening(location, self.head_bytes).wait()?)
     }
 
     pub(super) fn read_stored(
@@ -193,8 +211,12 @@ impl<'a> RowSource<'a> {
 
     /// The error's text. If it would befall any row, it also fails the batch: see [`Self::check`].
     pub(super) fn explain(&self, row: usize, error: io::Error) -> String {
+        self.explain_at(self.paths.value(row), error)
+    }
+
+    pub(super) fn explain_at(&self, path: &str, error: io::Error) -> String {
         if is_outage(&error) {
-            self.outage.get_or_init(|| format!("{}: {error}", self.paths.value(row)));
+            self.outage.get_or_init(|| format!("{path}: {error}"));
         }
         error.to_string()
     }
@@ -213,13 +235,31 @@ impl<'a> RowSource<'a> {
         self.counts.failed_rows.add(1);
         name_failure(self.rows, row, cause)
     }
+
+    /// The same, where the fault lies with another of the row's files.
+    pub(super) fn failure_at(&self, row: usize, path: &str, cause: impl Display) -> String {
+        self.counts.failed_rows.add(1);
+        name_line(self.rows, row, format_args!("{path}: {cause}"))
+    }
+}
+
+fn within_limit(file: Reader) -> io::Result<Reader> {
+    if file.size() > MAX_FILE_BYTES {
+        let limit = MAX_FILE_BYTES >> 30;
+        return Err(io::Error::other(format!("the file is over the limit of {limit} GiB")));
+    }
+    Ok(file)
 }
 
 /// A row's error: its line and its path, where it has them, and then the cause.
 pub(super) fn name_failure(rows: &RecordBatch, row: usize, cause: impl Display) -> String {
-    let (lines, paths) =
-        (rows[column::LINE].as_primitive::<UInt64Type>(), rows[column::PATH].as_string::<i64>());
-    let line = lines.is_valid(row).then(|| format!("line {}: ", lines.value(row)));
+    let paths = rows[column::PATH].as_string::<i64>();
     let path = paths.is_valid(row).then(|| format!("{}: ", paths.value(row)));
-    format!("{}{}{cause}", line.unwrap_or_default(), path.unwrap_or_default())
+    name_line(rows, row, format_args!("{}{cause}", path.unwrap_or_default()))
+}
+
+fn name_line(rows: &RecordBatch, row: usize, cause: impl Display) -> String {
+    let lines = rows[column::LINE].as_primitive::<UInt64Type>();
+    let line = lines.is_valid(row).then(|| format!("line {}: ", lines.value(row)));
+    format!("{}{cause}", line.unwrap_or_default())
 }

@@ -16,6 +16,7 @@ use tokio::runtime::Handle;
 use super::control::{reply, reply_schema};
 use super::{BatchStream, Operator, Run};
 use crate::job::{Settings, ShardWriter};
+use crate::models::spool::SpoolOrder;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -29,6 +30,12 @@ pub(crate) struct Write {
     pub(crate) retried: Option<Vec<u32>>,
     /// Some of the piece's files. A worker that can reach none of them is wrongly set up.
     pub(crate) probes: Vec<String>,
+}
+
+impl Write {
+    pub(crate) fn spool(&self) -> SpoolOrder {
+        SpoolOrder { pass: self.pass.clone(), shard: self.blank.shard }
+    }
 }
 
 /// What has reached the writer so far.

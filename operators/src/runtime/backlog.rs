@@ -1,4 +1,5 @@
-//! Keeps readers from getting far ahead of decoders within a batch of large files.
+//! Keeps readers from getting far ahead of decoders within a batch of large files,
+//! and a model from getting far ahead of its dispatcher.
 
 use std::sync::Arc;
 

@@ -18,6 +18,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 use self::buffers::Pool;
 use crate::error::{Error, Result};
 use crate::models::Models;
+use crate::models::spool::Spools;
 use crate::nodes::cache::{Cache, CacheKey};
 
 const MAX_THREADS: usize = 1024;
@@ -32,6 +33,7 @@ pub(crate) struct Resources {
     pub(crate) batch_buffers: Arc<Pool<f32>>,
     pub(crate) storage: Storage,
     pub(crate) models: Arc<Models>,
+    pub(crate) spools: Spools,
     pub(crate) caches: Mutex<HashMap<CacheKey, Arc<OnceLock<Cache>>>>,
 }
 
@@ -69,6 +71,7 @@ impl Resources {
             storage,
             models,
             caches: Mutex::default(),
+            spools: Spools::default(),
         }))
     }
 

@@ -88,7 +88,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         model: arguments.model.one_or("irodori", arguments.place.device)?,
         prompts: arguments.input,
         columns: arguments.columns.columns(),
-        voice: arguments.voice.voice,
+        voices: arguments.voice.voice,
         seed: arguments.model.seed(),
         modes: arguments.modes,
         batch_sizes: arguments.batch_size,

@@ -3,6 +3,7 @@
 mod concurrency;
 mod placement;
 mod rtf;
+mod streaming;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -24,7 +25,7 @@ const RUNTIME_THREADS: usize = 4;
 #[derive(Args)]
 #[command(group = ArgGroup::new("which").args(["lazy", "eager", "modes"]).required(true).multiple(true))]
 #[command(
-    override_usage = "pipeline bench --lazy [OPTIONS] [INPUT]\n       pipeline bench placement [OPTIONS] <INPUT>\n       pipeline bench concurrency [OPTIONS]\n       pipeline bench rtf [OPTIONS]",
+    override_usage = "pipeline bench --lazy [OPTIONS] [INPUT]\n       pipeline bench placement [OPTIONS] <INPUT>\n       pipeline bench concurrency [OPTIONS]\n       pipeline bench rtf [OPTIONS]\n       pipeline bench streaming [OPTIONS]",
     args_conflicts_with_subcommands = true,
     subcommand_negates_reqs = true,
     disable_help_subcommand = true,
@@ -108,6 +109,7 @@ enum Named {
     Placement(placement::Arguments),
     Concurrency(concurrency::Arguments),
     Rtf(rtf::Arguments),
+    Streaming(streaming::Arguments),
 }
 
 impl Arguments {
@@ -155,6 +157,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Named::Placement(arguments)) => return placement::run(arguments),
         Some(Named::Concurrency(arguments)) => return concurrency::run(arguments),
         Some(Named::Rtf(arguments)) => return rtf::run(arguments),
+        Some(Named::Streaming(arguments)) => return streaming::run(arguments),
         None => {}
     }
     let (json, options, program) = (arguments.json, arguments.options()?, std::env::current_exe()?);

@@ -36,7 +36,7 @@ pub(crate) struct Arguments {
     #[arg(long)]
     json: bool,
 
-    /// Use INPUT's first N rows [default: 32 on a CPU; from 128 to 4096 on a GPU]
+    /// Use INPUT's first N rows [default: 32 on a CPU; on a GPU 16 batches, or 2 of speech]
     #[arg(long, value_name = "N", value_parser = count_up_to(u32::MAX as usize), help_heading = "Workload")]
     n_samples: Option<usize>,
     /// Passes over the rows in each trial [default: enough for 3 seconds]
@@ -87,7 +87,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         input: arguments.input,
         columns: arguments.columns.columns(),
         channel: arguments.channel,
-        voice: arguments.voice.voice,
+        voices: arguments.voice.voice,
         models: arguments.model.specs_or("whisper"),
         seed: arguments.model.seed(),
         modes: arguments.modes,
@@ -101,9 +101,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         trials: arguments.trials,
         is_quick: arguments.quick,
         threads: arguments.threads,
-        workers: arguments.workers.into(),
-        credentials: arguments.running.credentials(),
-        cluster: arguments.running.cluster,
+        workers: arguments.running.or_local(arguments.workers),
     };
     super::measure(placement::run(&program, options), json)
 }

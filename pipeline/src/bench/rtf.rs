@@ -52,7 +52,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
     let options = Options {
         model: arguments.model.one_or("audio8", arguments.place.device)?,
         text: arguments.text,
-        voice: arguments.voice.voice,
+        voices: arguments.voice.voice,
         seed: arguments.model.seed(),
         modes: arguments.modes,
         warm_ups: arguments.warmup.map(usize::from),

@@ -65,7 +65,7 @@ pub(super) fn arguments(path: &Path) -> Result<Arguments> {
                         .with_context(|| format!("{key} must be text, or a list of texts"))?;
                     for text in texts.into_iter().rev() {
                         let text = if name == "model" { model_beside(path, text) } else { text };
-                        words.insert(0, flag(argument, text.into()));
+                        words.insert(0, flag(argument, beside(path, &name, text)));
                     }
                     continue;
                 }
@@ -77,10 +77,7 @@ pub(super) fn arguments(path: &Path) -> Result<Arguments> {
                 (true, _) => text_of(&value)
                     .with_context(|| format!("{key} must be text, a number or a list"))?,
             };
-            let text = match PATHS.contains(&&*name) && !text.contains("://") {
-                true => path.with_file_name("").join(text).into(),
-                false => OsString::from(text),
-            };
+            let text = beside(path, &name, text);
             if argument.is_positional() {
                 input = Some(text)
             } else {
@@ -98,6 +95,13 @@ pub(super) fn arguments(path: &Path) -> Result<Arguments> {
         Ok(Arguments::from_arg_matches(&matches)?)
     };
     read().with_context(|| path.display().to_string())
+}
+
+fn beside(job: &Path, key: &str, text: String) -> OsString {
+    match PATHS.contains(&key) && !text.contains("://") {
+        true => job.with_file_name("").join(text).into(),
+        false => text.into(),
+    }
 }
 
 fn is_repeated(argument: &Arg) -> bool {

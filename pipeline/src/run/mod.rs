@@ -134,7 +134,7 @@ impl Arguments {
         }
         job.columns = self.columns.columns();
         job.filter = self.filter;
-        job.voice = self.voice.voice;
+        job.voices = self.voice.voice;
         job.shard_rows = self.shard_rows;
         job.max_errors = self.max_errors;
         job.retry_errors = self.retry_errors;

@@ -13,10 +13,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{Infer, rows_wanted};
 use crate::error::{Error, Result};
+use crate::models::spool::SpoolOrder;
 use crate::nodes::decode::Decode;
 use crate::nodes::{Node, Plan};
 use crate::runtime::Resources;
-use crate::voice::Voice;
+use crate::voice::Voices;
 
 /// What one process says once it has loaded a chain's models.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -104,7 +105,7 @@ impl Chain {
             if card.makes_audio.is_some() {
                 channel = Channel::Mean;
             }
-            Ok((input, Arc::new(Infer { spec, card, seed })))
+            Ok((input, Arc::new(Infer { spec, card, seed, spool: None })))
         };
         specs.into_iter().zip(cards).map(stage).collect::<Result<_>>().map(Self)
     }
@@ -130,19 +131,41 @@ impl Chain {
     }
 
     /// How an input is to be read for these models.
-    pub(crate) fn columns(&self, named: &Columns, voice: Option<&Voice>) -> Result<Columns> {
+    pub(crate) fn columns(&self, named: &Columns, voices: &Voices) -> Result<Columns> {
         let mut columns = named.clone();
         columns.are_prompts = !self.0.is_empty() && self.file_features().is_none();
         columns.have_voices = self.first_with_audio().is_some_and(|(_, infer)| infer.takes_voice());
-        columns.default_voice = voice.map(|voice| voice.location.clone());
-        if voice.is_some() && !columns.have_voices {
+        columns.default_voices = voices.locations();
+        // Models after the first that makes audio take that as their voice.
+        let hearers = 1 + self.models().take_while(|it| it.card.makes_audio.is_none()).count();
+        let takers = self.models().take(hearers).filter(|it| it.takes_voice());
+        columns.extra_voices = takers
+            .filter_map(|it| Some(it.card.takes_audio.as_ref()?.extra_voices))
+            .min()
+            .unwrap_or(0);
+        if !voices.is_empty() && !columns.have_voices {
             let cause = match self.models().any(Infer::takes_voice) {
                 true => "in this chain, the voice is the audio that an earlier model heard or made",
                 false => "no model here takes a voice",
             };
             return Err(Error::Settings(format!("--voice: {cause}")));
         }
-        Ok(columns)
+        match (columns.default_voices.len(), 1 + columns.extra_voices) {
+            (count, most) if count > most => Err(Error::Settings(format!(
+                "--voice is given {count} times, and the model takes {most} at most"
+            ))),
+            _ => Ok(columns),
+        }
+    }
+
+    /// If the last model makes audio at a `rate` that will do, its long clips go to that spool.
+    pub(crate) fn spooling(mut self, spool: SpoolOrder, rate: Option<u32>) -> Self {
+        if let Some((_, last)) = self.0.last_mut()
+            && last.card.makes_audio.is_some_and(|own| rate.is_none_or(|rate| rate == own))
+        {
+            Arc::make_mut(last).spool = Some(spool);
+        }
+        self
     }
 
     pub(crate) fn makes_audio(&self) -> bool {

@@ -16,15 +16,18 @@ use pipeline_stage::protocol::ValueKind;
 use serde_json::Value;
 
 use super::Infer;
-use super::submission::Outcome;
+
 use crate::columns::{Named, batch, named, set};
-use crate::layout::{FEATURES, LENGTH, NUM_SAMPLES, SAMPLE_RATE};
+use crate::layout::{FEATURES, LENGTH, NUM_SAMPLES, SAMPLE_RATE, VOICE_LENGTHS};
+use crate::models::Outcome;
 use crate::nodes::row_source::name_failure;
 
 /// Comes before the name of each of a model's outputs.
 const OUTPUT_PREFIX: &str = "model.";
 /// Audio that a model made, as a WAV file of floats. Later nodes read it in place of the row's own.
 pub(crate) const GENERATED: &str = "generated";
+/// Where a clip was too long to hold, its number in the spool (`UInt64`). Its file above is empty.
+pub(crate) const SPOOLED: &str = "spooled";
 pub(crate) const WAV_HEADER_BYTES: usize = 44;
 /// When the last model's first chunk came, as [`crate::nodes::stamp::now`] has it.
 pub(crate) const FIRST_CHUNK_AT: &str = "first_chunk_at";
@@ -101,6 +104,28 @@ pub(crate) fn file_of(files: &LargeBinaryArray, row: usize) -> Buffer {
     files.values().slice_with_length(start as usize, len as usize)
 }
 
+/// Decode and Infer both name the row in its error, and both leave this column.
+fn errors_are_named(rows: &RecordBatch) -> bool {
+    rows.column_by_name(SAMPLE_RATE).is_some()
+}
+
+/// What was wrong with a row before the model, or else in it.
+pub(super) fn error_of(
+    infer: &Infer,
+    rows: &RecordBatch,
+    index: usize,
+    outcome: &Outcome,
+) -> Option<String> {
+    let errors = rows[column::ERROR].as_string::<i64>();
+    let is_silent = infer.card.makes_audio.is_some() && outcome.samples == 0;
+    match errors.is_valid(index).then(|| errors.value(index)) {
+        Some(error) if errors_are_named(rows) => Some(error.into()),
+        Some(error) => Some(name_failure(rows, index, error)),
+        None => (outcome.error.as_deref().or(is_silent.then_some("it made no audio")))
+            .map(|it| name_failure(rows, index, format_args!("{}: {it}", infer.spec.name))),
+    }
+}
+
 /// `outcomes` has one for each row.
 pub(super) fn with_results(
     infer: &Infer,
@@ -108,26 +133,15 @@ pub(super) fn with_results(
     mut outcomes: Vec<Outcome>,
 ) -> Result<RecordBatch> {
     let (card, len) = (&infer.card, rows.num_rows());
-    // Decode and Infer both name the row in its error, and both leave this column.
-    let errors_are_named = rows.column_by_name(SAMPLE_RATE).is_some();
-    let earlier_errors = rows[column::ERROR].as_string::<i64>().iter();
-    for (index, (outcome, earlier)) in outcomes.iter_mut().zip(earlier_errors).enumerate() {
-        let is_silent = card.makes_audio.is_some() && outcome.audio.is_empty();
-        let cause = outcome.error.take().or(is_silent.then(|| "it made no audio".into()));
-        outcome.error = match earlier {
-            Some(error) if errors_are_named => Some(error.into()),
-            Some(error) => Some(name_failure(rows, index, error)),
-            None => {
-                cause.map(|it| name_failure(rows, index, format_args!("{}: {it}", infer.spec.name)))
-            }
-        };
+    for (index, outcome) in outcomes.iter_mut().enumerate() {
+        outcome.error = error_of(infer, rows, index, outcome);
     }
     let take_clip = |it: &mut Outcome| it.error.is_none().then(|| std::mem::take(&mut it.audio));
     let clips: Vec<_> = outcomes.iter_mut().map(take_clip).collect();
     let sound = || outcomes.iter().map(|outcome| Some(outcome).filter(|it| it.error.is_none()));
 
     let mut columns = named(rows);
-    columns.retain(|(name, _)| ![FEATURES, LENGTH].contains(&name.as_str()));
+    columns.retain(|(name, _)| ![FEATURES, LENGTH, VOICE_LENGTHS].contains(&name.as_str()));
     let errors = LargeStringArray::from_iter(outcomes.iter().map(|it| it.error.as_ref()));
     set(&mut columns, column::ERROR, Arc::new(errors));
     let earlier = rows.column_by_name(WARNING).map(|it| it.as_string::<i64>());
@@ -138,13 +152,12 @@ pub(super) fn with_results(
         (!all.is_empty()).then(|| all.join("; "))
     });
     set(&mut columns, WARNING, Arc::new(LargeStringArray::from_iter(warnings)));
-    if !errors_are_named {
+    if !errors_are_named(rows) {
         set(&mut columns, SAMPLE_RATE, new_null_array(&DataType::UInt32, len));
         set(&mut columns, NUM_SAMPLES, new_null_array(&DataType::UInt64, len));
     }
     if let Some(rate) = card.makes_audio {
-        let lengths =
-            UInt64Array::from_iter(clips.iter().map(|it| Some(it.as_ref()?.len() as u64)));
+        let lengths = UInt64Array::from_iter(sound().map(|it| Some(it?.samples as u64)));
         set(&mut columns, GENERATED, Arc::new(wav_files(clips, rate)));
         set(
             &mut columns,
@@ -152,6 +165,9 @@ pub(super) fn with_results(
             Arc::new(UInt32Array::from_iter(sound().map(|it| it.map(|_| rate)))),
         );
         set(&mut columns, NUM_SAMPLES, Arc::new(lengths));
+    }
+    if infer.spool.is_some() {
+        set(&mut columns, SPOOLED, Arc::new(UInt64Array::from_iter(sound().map(|it| it?.spooled))));
     }
     for (name, kind) in &card.outputs {
         let array = values(*kind, sound().map(|it| it?.values.get(name)));

@@ -5,6 +5,7 @@
 
 mod chain;
 mod columns;
+mod live;
 mod submission;
 
 use std::fmt;
@@ -15,7 +16,7 @@ use arrow::datatypes::SchemaRef;
 use datafusion::common::exec_err;
 use datafusion::error::{DataFusionError, Result};
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
-use futures::{FutureExt, StreamExt, TryFutureExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt};
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::Card;
 use serde::{Deserialize, Serialize};
@@ -23,11 +24,14 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 pub(crate) use self::chain::{Chain, Loaded, check_options, load_here};
 pub(crate) use self::columns::{
-    FIRST_CHUNK_AT, GENERATED, WAV_HEADER_BYTES, data_type, file_of, outputs_of,
+    FIRST_CHUNK_AT, GENERATED, SPOOLED, WAV_HEADER_BYTES, data_type, file_of, outputs_of,
 };
+pub(crate) use self::live::{IS_LAST, LiveInfer, PLACE, SAMPLES};
 pub(crate) use self::submission::Submission;
 use super::{BatchStream, Operator, Run, required_input};
 use crate::layout::{FEATURES, FeatureView};
+use crate::models::spool::SpoolOrder;
+use crate::models::{Route, Served};
 
 /// Batches that have finished, and wait behind a slow one.
 const MAX_PENDING_BATCHES: usize = 1024;
@@ -42,12 +46,28 @@ pub(crate) struct Infer {
     pub(crate) card: Card,
     /// With a row's id, it gives that row's seed.
     pub(crate) seed: u64,
+    /// Where its long clips wait for a job's writer. With none, they are held in memory.
+    pub(crate) spool: Option<SpoolOrder>,
 }
 
 impl Infer {
     /// Whether its audio is a voice to speak in, which a row may lack.
     pub(crate) fn takes_voice(&self) -> bool {
         self.card.takes_audio.as_ref().is_some_and(|input| input.voice_samples.is_some())
+    }
+
+    /// Waits until the model has loaded. Also returns the number of replicas.
+    async fn ready(&self, served: &Served) -> Result<(Arc<Card>, usize)> {
+        let ((card, replicas), planned) = (served.ready().await?, &self.card);
+        if (&card.takes_audio, &card.outputs, card.makes_audio, &card.revision)
+            != (&planned.takes_audio, &planned.outputs, planned.makes_audio, &planned.revision)
+        {
+            return exec_err!(
+                "{} is not the same model here as where the job began",
+                self.spec.name
+            );
+        }
+        Ok((card, replicas))
     }
 }
 
@@ -67,16 +87,12 @@ impl Operator for Infer {
     fn execute(self: Arc<Self>, mut run: Run) -> Result<BatchStream> {
         let mut input = run.only_input()?;
         let served = run.resources.models.get(&self.spec, run.resources.threads())?;
+        let spool = self.spool.as_ref().map(|order| run.resources.spools.open(order));
+        let (storage, held) = (run.resources.storage.clone(), spool.clone());
         let mut builder = RecordBatchReceiverStreamBuilder::new(run.schema, 2);
         let sender = builder.tx();
         builder.spawn(async move {
-            let (card, replicas) = served.ready().await?;
-            let (planned, name) = (&self.card, &self.spec.name);
-            if (&card.takes_audio, &card.outputs, card.makes_audio, &card.revision)
-                != (&planned.takes_audio, &planned.outputs, planned.makes_audio, &planned.revision)
-            {
-                return exec_err!("{name} is not the same model here as where the job began");
-            }
+            let (card, replicas) = self.ready(&served).await?;
             let wanted = rows_wanted(&card, replicas).min(u32::MAX as usize >> 4);
             let room = Arc::new(Semaphore::new(wanted));
             let most_clips = (4 * wanted).max(MAX_PENDING_CLIPS);
@@ -90,7 +106,16 @@ impl Operator for Infer {
                     Arc::clone(&room).acquire_many_owned(rows.num_rows().min(wanted) as u32).await;
                 let memory =
                     served.room_for(features.map_or(0, |it| it.used_bytes()), replicas).await;
-                Submission::new(&self, &served, rows, count.into_iter().chain(memory).collect())
+                let route = spool
+                    .as_ref()
+                    .map_or(Route::Memory, |it| Route::Spool(Arc::clone(it), it.scratch(&storage)));
+                Submission::new(
+                    &self,
+                    &served,
+                    rows,
+                    count.into_iter().chain(memory).collect(),
+                    &route,
+                )
             };
             let (submitted, pending) = mpsc::channel(MAX_PENDING_BATCHES);
             let feed = async {
@@ -109,22 +134,18 @@ impl Operator for Infer {
             };
             tokio::try_join!(feed, deliver(pending, &sender)).map(drop)
         });
-        Ok(builder.build().boxed())
+        // The spool must last until the writer has opened it too.
+        Ok(builder.build().inspect(move |_| _ = held.is_some()).boxed())
     }
 }
 
-/// In order. Every pending batch takes its chunks as they come, so that their times are true.
+/// In order.
 async fn deliver(
     mut pending: mpsc::Receiver<(Submission, Option<OwnedSemaphorePermit>)>,
     out: &mpsc::Sender<Result<RecordBatch>>,
 ) -> Result<()> {
-    let pending = stream::poll_fn(move |context| pending.poll_recv(context));
-    let finish = |(submission, lead): (Submission, _)| {
-        submission.finish().map_ok(|batch| (batch, lead)).boxed()
-    };
-    let mut batches = pending.map(finish).buffered(MAX_PENDING_BATCHES).boxed();
-    while let Some((batch, _lead)) = batches.try_next().await?
-        && out.send(Ok(batch)).await.is_ok()
+    while let Some((submission, _lead)) = pending.recv().await
+        && out.send(Ok(submission.finish().await?)).await.is_ok()
     {}
     Ok(())
 }

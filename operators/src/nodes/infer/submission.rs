@@ -1,7 +1,7 @@
 //! One batch of a plan's rows, from when a model is given them until all their chunks have come.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::datatypes::{Float64Type, UInt64Type};
@@ -9,7 +9,7 @@ use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result;
 use pipeline_datasets::column;
 use pipeline_datasets::output::json_rows;
-use pipeline_stage::protocol::{Chunk, Row, Values};
+use pipeline_stage::protocol::{Row, Values};
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
@@ -17,52 +17,34 @@ use twox_hash::XxHash3_128;
 
 use super::Infer;
 use super::columns::{visible, with_results};
-use crate::layout::{FEATURES, FeatureView, NUM_SAMPLES};
-use crate::models::{Delivery, Served, Waiting};
-use crate::nodes::stamp::now;
+use crate::layout::{FEATURES, FeatureView, NUM_SAMPLES, VOICE_LENGTHS};
+use crate::models::{Delivery, Outcome, Route, Served, Sink, Waiting};
 
 const BYTES_PER_TOKEN: usize = 4;
-/// What a WAV header can describe, and some 12 hours at 24 kHz.
-const MAX_SAMPLES: usize = (1 << 30) - 64;
-
-/// A row's chunks, added up.
-#[derive(Default)]
-pub(super) struct Outcome {
-    pub(super) values: Values,
-    pub(super) audio: Vec<f32>,
-    pub(super) warnings: Vec<String>,
-    pub(super) error: Option<String>,
-    pub(super) first_chunk_at: Option<u64>,
-}
-
-impl Outcome {
-    fn add(&mut self, chunk: Chunk) {
-        self.first_chunk_at.get_or_insert_with(now);
-        self.error = self.error.take().or(chunk.error);
-        self.warnings.extend(chunk.warning.filter(|it| !self.warnings.contains(it)));
-        match self.audio.len() + chunk.audio.len() {
-            ..=MAX_SAMPLES if self.audio.is_empty() => self.audio = chunk.audio,
-            ..=MAX_SAMPLES => self.audio.extend(chunk.audio),
-            _ => self.error = Some(format!("it made over {MAX_SAMPLES} samples")),
-        }
-        for (name, value) in chunk.values {
-            match (self.values.entry(name).or_insert(Value::Null), value) {
-                (Value::String(text), Value::String(more)) => *text += &more,
-                (Value::Array(numbers), Value::Array(more)) => numbers.extend(more),
-                (_, Value::Null) => {}
-                (earlier, value) => *earlier = value,
-            }
-        }
-    }
-}
+const SEED: &str = "seed";
 
 /// Models look for `seed`, and a spreadsheet's heading is as likely `Seed`.
 fn add_lower_case_seed(columns: &mut Values) {
-    const SEED: &str = "seed";
     if let Some((_, seed)) = columns.iter().find(|(name, _)| name.eq_ignore_ascii_case(SEED)) {
         let seed = seed.clone();
         columns.entry(SEED).or_insert(seed);
     }
+}
+
+/// pandas writes a column of whole numbers as floats if it has gaps.
+fn make_seed_whole(columns: &mut Values) {
+    const EXACT: f64 = (1u64 << 53) as f64;
+    if let Some(seed) = columns.get_mut(SEED).filter(|seed| seed.is_f64())
+        && let Some(whole) = seed.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < EXACT)
+    {
+        *seed = (whole as i64).into();
+    }
+}
+
+fn voice_lengths(rows: &RecordBatch, row: usize) -> Vec<usize> {
+    let Some(lists) = rows.column_by_name(VOICE_LENGTHS) else { return Vec::new() };
+    let list = lists.as_list::<i32>().value(row);
+    list.as_primitive::<UInt64Type>().values().iter().map(|&len| len as usize).collect()
 }
 
 /// Dropping it unfinished cancels its rows.
@@ -70,8 +52,7 @@ pub(crate) struct Submission {
     infer: Arc<Infer>,
     served: Arc<Served>,
     /// Without their features, which are freed as the model finishes with them.
-    rows: RecordBatch,
-    first_key: u64,
+    pub(super) rows: RecordBatch,
     unfinished: usize,
     deliveries: UnboundedReceiver<Delivery>,
 }
@@ -83,6 +64,7 @@ impl Submission {
         served: &Arc<Served>,
         mut rows: RecordBatch,
         mut places: Vec<OwnedSemaphorePermit>,
+        route: &Route,
     ) -> Result<Self> {
         let ((sink, deliveries), first_key) =
             (unbounded_channel(), served.reserve_keys(rows.num_rows()));
@@ -93,6 +75,9 @@ impl Submission {
             .map(|it| (FeatureView::new(rows.clone()), it.sample_rate));
         let (errors, mut waiting) = (&rows[column::ERROR], Vec::new());
         let shown = visible(&rows)?;
+        // A listener's rows come all together, so there are no more to wait for.
+        let waited = if let Route::Live(_) = route { infer.spec.max_wait } else { Duration::ZERO };
+        let since = Instant::now().checked_sub(waited).unwrap_or_else(Instant::now);
         let descriptions = json_rows(&shown)?.into_iter().enumerate();
         for (index, json) in descriptions.filter(|(index, _)| errors.is_null(*index)) {
             let mut columns: Values =
@@ -108,6 +93,7 @@ impl Submission {
             if infer.takes_voice() {
                 add_lower_case_seed(&mut columns);
             }
+            make_seed_whole(&mut columns);
             let text = |name| columns.get(name).and_then(Value::as_str).unwrap_or_default();
             let seed =
                 XxHash3_128::oneshot_with_seed(infer.seed, text(column::ID).as_bytes()) as u32;
@@ -123,9 +109,15 @@ impl Submission {
                 }
                 None => (Vec::new().into(), 0, 0.0),
             };
-            let row =
-                Row { key: first_key + index as u64, seed, num_samples, columns, ..Row::default() };
-            let (since, sink) = (Instant::now(), sink.clone());
+            let row = Row {
+                key: first_key + index as u64,
+                seed,
+                num_samples,
+                voice_lengths: voice_lengths(&rows, index),
+                columns,
+                audio: Vec::new(),
+            };
+            let sink = Sink::new(index, route.clone(), sink.clone());
             let rows_left = errors.null_count() - waiting.len();
             let _places = places
                 .iter_mut()
@@ -140,23 +132,28 @@ impl Submission {
             infer: Arc::clone(infer),
             served: Arc::clone(served),
             rows,
-            first_key,
             unfinished,
             deliveries,
         })
+    }
+
+    /// Waits for a delivery, and takes up to `most` of those that have come. There are none at the end.
+    pub(super) async fn receive(&mut self, most: usize) -> Result<Vec<Delivery>> {
+        let mut some = Vec::new();
+        if self.unfinished > 0 && self.deliveries.recv_many(&mut some, most).await == 0 {
+            return Err(self.served.failure());
+        }
+        self.unfinished -= some.iter().filter(|it| matches!(it, Delivery::End(..))).count();
+        Ok(some)
     }
 
     pub(crate) async fn finish(mut self) -> Result<RecordBatch> {
         let mut outcomes: Vec<Outcome> =
             (0..self.rows.num_rows()).map(|_| Outcome::default()).collect();
         while self.unfinished > 0 {
-            match self.deliveries.recv().await.ok_or_else(|| self.served.failure())? {
-                Delivery::Restart(key) => {
-                    outcomes[(key - self.first_key) as usize] = Outcome::default()
-                }
-                Delivery::Chunk(chunk) => {
-                    self.unfinished -= usize::from(chunk.is_last);
-                    outcomes[(chunk.key - self.first_key) as usize].add(chunk);
+            for delivery in self.receive(outcomes.len()).await? {
+                if let Delivery::End(index, outcome) = delivery {
+                    outcomes[index] = outcome?;
                 }
             }
         }

@@ -1,0 +1,184 @@
+//! Where a row's chunks go. The dispatcher puts them there as they come, and never waits for a
+//! consumer, so a slow one holds up no other's rows.
+
+use std::sync::Arc;
+
+use datafusion::error::Result;
+use pipeline_stage::protocol::{Chunk, Values};
+use serde_json::Value;
+use tokio::sync::mpsc::UnboundedSender;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::spool::{BLOCK_SAMPLES, LongClip, Scratch, Spool};
+use crate::nodes::stamp::now;
+
+/// What a WAV header can describe, and some 12 hours at 24 kHz.
+const MAX_SAMPLES: usize = (1 << 30) - 64;
+/// A longer clip goes to the spool: 8 MiB, or 87 s at 24 kHz.
+const HELD_SAMPLES: usize = 1 << 21;
+/// What an unread chunk counts as. A tiny one still takes memory, and a huge one must get through.
+const CHUNK_BYTES: (usize, usize) = (256, 16 << 20);
+const FELL_BEHIND: &str = "it was cancelled, as its consumer fell too far behind";
+
+/// What becomes of a row's audio.
+#[derive(Clone)]
+pub(crate) enum Route {
+    Memory,
+    /// Memory too, unless it grows long.
+    Spool(Arc<Spool>, Arc<Scratch>),
+    /// It is passed on at once. The permits are the bytes that its consumer may leave unread.
+    Live(Arc<Semaphore>),
+}
+
+/// Each names its row by its index in the submission.
+pub(crate) enum Delivery {
+    Audio(usize, Vec<f32>, OwnedSemaphorePermit),
+    /// An error here is no fault of the row's, such as a full disk.
+    End(usize, Result<Outcome>),
+}
+
+/// A row's chunks, added up.
+#[derive(Default)]
+pub(crate) struct Outcome {
+    pub(crate) values: Values,
+    /// All that were made, wherever they went.
+    pub(crate) samples: usize,
+    pub(crate) audio: Vec<f32>,
+    /// The clip's number, if it is in the spool instead.
+    pub(crate) spooled: Option<u64>,
+    pub(crate) warnings: Vec<String>,
+    pub(crate) error: Option<String>,
+    pub(crate) first_chunk_at: Option<u64>,
+}
+
+pub(crate) struct Sink {
+    index: usize,
+    route: Route,
+    consumer: UnboundedSender<Delivery>,
+    so_far: Outcome,
+    long: Option<LongClip>,
+    /// The samples that a live consumer has been sent, in any attempt.
+    sent: usize,
+}
+
+impl Sink {
+    pub(crate) fn new(index: usize, route: Route, consumer: UnboundedSender<Delivery>) -> Self {
+        Self { index, route, consumer, so_far: Outcome::default(), long: None, sent: 0 }
+    }
+
+    pub(super) fn is_closed(&self) -> bool {
+        self.consumer.is_closed()
+    }
+
+    /// The row is being tried again, so its chunks so far are void.
+    pub(super) fn restart(&mut self) {
+        (self.so_far, self.long) = (Outcome::default(), None);
+    }
+
+    /// Says whether the row has ended, which may be before its last chunk.
+    pub(super) fn add(&mut self, chunk: Chunk) -> bool {
+        let outcome = &mut self.so_far;
+        outcome.first_chunk_at.get_or_insert_with(now);
+        outcome.error = chunk.error;
+        outcome.warnings.extend(chunk.warning.filter(|it| !outcome.warnings.contains(it)));
+        for (name, value) in chunk.values {
+            match (outcome.values.entry(name).or_insert(Value::Null), value) {
+                (Value::String(text), Value::String(more)) => *text += &more,
+                (Value::Array(numbers), Value::Array(more)) => numbers.extend(more),
+                (_, Value::Null) => {}
+                (earlier, value) => *earlier = value,
+            }
+        }
+        let kept = self.add_audio(chunk.audio, chunk.is_last);
+        let has_ended = chunk.is_last || self.so_far.error.is_some() || kept.is_err();
+        if has_ended {
+            let mut outcome = std::mem::take(&mut self.so_far);
+            if let (Route::Spool(spool, _), None) = (&self.route, &outcome.error) {
+                outcome.spooled = self.long.take().map(|clip| spool.put(clip));
+            }
+            _ = self.consumer.send(Delivery::End(self.index, kept.map(|()| outcome)));
+        }
+        has_ended
+    }
+
+    fn add_audio(&mut self, mut audio: Vec<f32>, is_last: bool) -> Result<()> {
+        let outcome = &mut self.so_far;
+        outcome.samples += audio.len();
+        match &self.route {
+            _ if outcome.error.is_some() => {}
+            // A row that is tried again has the same seed, so its listener goes on from where it was.
+            Route::Live(_) if outcome.samples <= self.sent => {}
+            Route::Live(room) => {
+                audio.drain(..audio.len() - (outcome.samples - self.sent));
+                self.sent = outcome.samples;
+                let bytes = size_of_val(&audio[..]).clamp(CHUNK_BYTES.0, CHUNK_BYTES.1);
+                match Arc::clone(room).try_acquire_many_owned(bytes as u32) {
+                    Ok(room) => _ = self.consumer.send(Delivery::Audio(self.index, audio, room)),
+                    Err(_) => outcome.error = Some(FELL_BEHIND.into()),
+                }
+            }
+            _ if outcome.samples > MAX_SAMPLES => {
+                outcome.error = Some(format!("it made over {MAX_SAMPLES} samples"));
+            }
+            _ if outcome.audio.is_empty() => outcome.audio = audio,
+            _ => outcome.audio.extend(audio),
+        }
+        if let Route::Spool(_, scratch) = &self.route
+            && outcome.samples > HELD_SAMPLES
+            && (is_last || outcome.audio.len() >= BLOCK_SAMPLES)
+        {
+            let held = std::mem::take(&mut outcome.audio);
+            // Decode finds these in a short clip. With no early exit, this vectorises.
+            if !held.iter().fold(true, |all, sample| all & sample.is_finite()) {
+                outcome.error.get_or_insert("it made a sample that is NaN or infinite".into());
+            }
+            self.long.get_or_insert_with(|| LongClip::new(scratch)).append(&held)?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::sync::mpsc::unbounded_channel;
+
+    use super::*;
+
+    fn chunk(samples: std::ops::Range<usize>) -> Chunk {
+        Chunk { audio: samples.map(|it| it as f32).collect(), ..Chunk::default() }
+    }
+
+    #[test]
+    fn a_listener_gets_each_sample_once_however_its_row_is_cut_and_tried_again() {
+        for seed in 1..100usize {
+            let (consumer, mut deliveries) = unbounded_channel();
+            let mut sink = Sink::new(0, Route::Live(Semaphore::new(1 << 20).into()), consumer);
+            for (attempt, len) in [seed * 37 % 500, seed * 101 % 500, 500].into_iter().enumerate() {
+                let step = 1 + (seed * 13 + attempt * 29) % 60;
+                sink.restart();
+                (0..len)
+                    .step_by(step)
+                    .for_each(|at| assert!(!sink.add(chunk(at..len.min(at + step)))));
+            }
+            let mut heard = Vec::new();
+            while let Ok(Delivery::Audio(_, audio, _)) = deliveries.try_recv() {
+                heard.extend(audio);
+            }
+            assert_eq!(heard, chunk(0..500).audio);
+        }
+    }
+
+    #[test]
+    fn only_what_is_unread_counts_against_a_listener() {
+        let (consumer, mut deliveries) = unbounded_channel();
+        let mut sink = Sink::new(0, Route::Live(Semaphore::new(8000).into()), consumer);
+        for _ in 0..10 {
+            assert!(!sink.add(chunk(0..1000)) && deliveries.try_recv().is_ok());
+        }
+        assert_eq!([(); 3].map(|()| sink.add(chunk(0..1000))), [false, false, true]);
+        let last = std::iter::from_fn(|| deliveries.try_recv().ok()).last();
+        assert!(
+            matches!(last, Some(Delivery::End(0, Ok(it))) if it.error.as_deref() == Some(FELL_BEHIND))
+        );
+    }
+}

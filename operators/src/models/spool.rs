@@ -1,0 +1,137 @@
+//! Long clips wait on disk between a model and a job's writer, which are in one process.
+//!
+//! The files have no names, so nothing is left behind however the process ends.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+
+use datafusion::error::Result;
+use parking_lot::Mutex;
+use pipeline_datasets::output::Pass;
+use pipeline_datasets::storage::Storage;
+use serde::{Deserialize, Serialize};
+
+use crate::error::engine;
+
+/// The most that is written or read at once, and so about what a long row holds in memory.
+pub(super) const BLOCK_SAMPLES: usize = 1 << 17;
+
+/// Names a shard's spool.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct SpoolOrder {
+    pub(crate) pass: Pass,
+    pub(crate) shard: u64,
+}
+
+/// Those that some plan in this process holds.
+#[derive(Default)]
+pub(crate) struct Spools(Mutex<Vec<Weak<Spool>>>);
+
+impl Spools {
+    pub(crate) fn open(&self, order: &SpoolOrder) -> Arc<Spool> {
+        let mut all = self.0.lock();
+        all.retain(|spool| spool.strong_count() > 0);
+        let is_ours =
+            |it: &Arc<Spool>| (&it.order.pass, it.order.shard) == (&order.pass, order.shard);
+        let known = all.iter().filter_map(Weak::upgrade).find(is_ours);
+        known.unwrap_or_else(|| {
+            let spool =
+                Arc::new(Spool { order: order.clone(), clips: Mutex::default(), next: 0.into() });
+            all.push(Arc::downgrade(&spool));
+            spool
+        })
+    }
+}
+
+/// One shard's finished clips, until its writer takes them.
+pub(crate) struct Spool {
+    order: SpoolOrder,
+    clips: Mutex<HashMap<u64, LongClip>>,
+    next: AtomicU64,
+}
+
+impl Spool {
+    pub(crate) fn scratch(&self, storage: &Storage) -> Arc<Scratch> {
+        let (pass, storage) = (self.order.pass.clone(), storage.clone());
+        Arc::new(Scratch { pass, storage, file: OnceLock::new(), end: 0.into() })
+    }
+
+    /// Returns the clip's number.
+    pub(super) fn put(&self, clip: LongClip) -> u64 {
+        let number = self.next.fetch_add(1, Ordering::Relaxed);
+        self.clips.lock().insert(number, clip);
+        number
+    }
+
+    pub(crate) fn take(&self, number: u64) -> Option<LongClip> {
+        self.clips.lock().remove(&number)
+    }
+}
+
+/// A file that is made when it is first needed. A batch's rows share one, so that few are open.
+pub(crate) struct Scratch {
+    pass: Pass,
+    storage: Storage,
+    file: OnceLock<File>,
+    end: AtomicU64,
+}
+
+impl Scratch {
+    fn new_file(&self) -> Result<File> {
+        self.pass.scratch_file(&self.storage).map_err(engine)
+    }
+
+    fn file(&self) -> Result<&File> {
+        match self.file.get() {
+            Some(file) => Ok(file),
+            None => self.new_file().map(|file| self.file.get_or_init(|| file)),
+        }
+    }
+}
+
+pub(crate) struct LongClip {
+    scratch: Arc<Scratch>,
+    /// Each one's offset in the file, and its samples.
+    blocks: Vec<(u64, usize)>,
+}
+
+impl LongClip {
+    pub(super) fn new(scratch: &Arc<Scratch>) -> Self {
+        Self { scratch: Arc::clone(scratch), blocks: Vec::new() }
+    }
+
+    pub(super) fn append(&mut self, samples: &[f32]) -> Result<()> {
+        for block in samples.chunks(BLOCK_SAMPLES) {
+            let offset = self.scratch.end.fetch_add(size_of_val(block) as u64, Ordering::Relaxed);
+            self.scratch.file()?.write_all_at(bytemuck::cast_slice(block), offset).map_err(
+                |error| {
+                    let root = &self.scratch.pass.root;
+                    io::Error::other(format!("{root}: can't keep a long clip on disk: {error}"))
+                },
+            )?;
+            self.blocks.push((offset, block.len()));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn samples(&self) -> usize {
+        self.blocks.iter().map(|(_, samples)| samples).sum()
+    }
+
+    pub(crate) fn blocks(&self) -> impl Iterator<Item = io::Result<Vec<f32>>> {
+        self.blocks.iter().map(|&(offset, samples)| {
+            let mut block = vec![0.0; samples];
+            self.scratch.file()?.read_exact_at(bytemuck::cast_slice_mut(&mut block), offset)?;
+            Ok(block)
+        })
+    }
+
+    /// An empty file on the same disk, with no name either.
+    pub(crate) fn file_beside(&self) -> Result<File> {
+        self.scratch.new_file()
+    }
+}
