@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use pipeline_stage::ModelSpec;
-use pipeline_stage::protocol::{Card, Needs};
+use pipeline_stage::protocol::{AudioInput, Card, Needs, Preset};
 use pipeline_stage::serve::Model;
 
 use crate::backend::Backend;
 use crate::weights::{Beat, Checkpoint, Files};
-use crate::{audio8, irodori, whisper};
+use crate::{audio8, irodori, vibevoice, whisper};
 
 /// A model whose weights are on its device.
 pub(crate) struct Loaded {
@@ -21,10 +21,56 @@ pub(crate) struct Loaded {
     pub(crate) new_stream: Box<dyn Fn() -> Box<dyn Model> + Send + Sync>,
 }
 
+/// A model, and what came with its weights.
+pub(crate) struct Stored<M> {
+    pub(crate) model: M,
+    pub(crate) revision: Option<String>,
+    pub(crate) warnings: Vec<String>,
+}
+
+/// For random weights.
+impl<M> From<M> for Stored<M> {
+    fn from(model: M) -> Self {
+        Self { model, revision: None, warnings: Vec::new() }
+    }
+}
+
+/// The start of a speaking model's card. It takes so many `voices`, of so many `samples`.
+pub(crate) fn speech_card(
+    spec: &ModelSpec,
+    backend: Backend,
+    sample_rate: u32,
+    [samples, voices]: [usize; 2],
+    usual_batch: usize,
+) -> Card {
+    let (voice_samples, extra_voices) = (Some(samples), voices - 1);
+    Card {
+        takes_audio: Some(AudioInput {
+            features: Preset::Waveform,
+            dim: 1,
+            sample_rate,
+            voice_samples,
+            extra_voices,
+        }),
+        outputs: Vec::new(),
+        makes_audio: Some(sample_rate),
+        device: spec.device,
+        precision: Some(backend.precision()),
+        batch_size: spec.batch_size.unwrap_or(usual_batch),
+        streams: spec.streams.unwrap_or(1),
+        is_continuous: false,
+        can_make_features: false,
+        revision: None,
+        sources: Vec::new(),
+        used_options: Vec::new(),
+        warnings: Vec::new(),
+    }
+}
+
 /// What a checkpoint is, and any warning.
 type Checked = (String, Option<String>);
 
-const FAMILIES: [Family; 3] = [whisper::FAMILY, irodori::FAMILY, audio8::FAMILY];
+const FAMILIES: [Family; 4] = [whisper::FAMILY, irodori::FAMILY, audio8::FAMILY, vibevoice::FAMILY];
 
 pub(crate) struct Family {
     /// Whether this is one of its published models.

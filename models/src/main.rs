@@ -17,6 +17,7 @@ mod rows;
 #[cfg(test)]
 mod testing;
 mod tokenizer;
+mod vibevoice;
 mod voices;
 mod weights;
 mod whisper;

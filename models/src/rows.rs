@@ -1,8 +1,10 @@
 //! What generating models read from a row, and how they end one.
 
+use std::sync::Mutex;
+
 use pipeline_stage::protocol::{Chunk, Row};
 use serde_json::Value;
-use tch::Tensor;
+use tch::{Device, Kind, Tensor};
 
 pub(crate) const OVERFLOW: &str =
     "its values overflowed; less guidance, or --dtype bf16 or f32, may help";
@@ -26,6 +28,22 @@ pub(crate) fn seed(row: &Row) -> Result<i64, String> {
         digits => (digits.parse().or_else(|_| digits.parse::<u64>().map(u64::cast_signed)))
             .map_err(|_| format!("the seed {written:?} is no whole number of 64 bits")),
     }
+}
+
+/// What PyTorch's generator draws on the CPU, so that a seed means the same on every device.
+pub(crate) fn noise(seed: i64, shape: &[i64]) -> Tensor {
+    static GENERATOR: Mutex<()> = Mutex::new(());
+    let _turn = GENERATOR.lock();
+    tch::manual_seed(seed);
+    Tensor::randn(shape, (Kind::Float, Device::Cpu))
+}
+
+pub(crate) fn voices(row: &Row) -> impl Iterator<Item = &[f32]> {
+    let mut rest = &row.audio[..];
+    let lengths = row.voice_lengths.iter().copied().chain([usize::MAX]);
+    lengths
+        .map_while(move |len| rest.split_off(..len.min(rest.len())))
+        .filter(|voice| !voice.is_empty())
 }
 
 pub(crate) fn check_voice(samples: &[f32]) -> Result<(), String> {

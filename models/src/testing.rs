@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use tch::{Device, Kind, Tensor};
 
 use crate::backend::Backend;
-use crate::backend::cuda::Gpu;
+use crate::backend::cuda::{Gpu, Graph};
 use crate::options::Options;
+use crate::probe::{Notes, record};
 
 pub(crate) fn fixture(path: &str) -> String {
     format!("{}/../fixtures/{path}", env!("CARGO_MANIFEST_DIR"))
@@ -69,11 +70,38 @@ pub(crate) fn run(stream: &mut impl Model, rows: Vec<Row>) -> Vec<Chunk> {
     whole.into_values().collect()
 }
 
+/// Takes the notes of one step after another, from a graph if there is to be one.
+pub(crate) struct Stepper {
+    is_graphed: bool,
+    graph: Option<(Graph, Notes)>,
+}
+
+impl Stepper {
+    pub(crate) fn new(is_graphed: bool) -> Self {
+        Self { is_graphed, graph: None }
+    }
+
+    pub(crate) fn run(&mut self, mut step: impl FnMut()) -> Notes {
+        let Some((graph, notes)) = &self.graph else {
+            let notes = record(&mut step).1;
+            self.graph = self.is_graphed.then(|| record(|| Graph::capture(step)));
+            return notes;
+        };
+        graph.replay();
+        notes
+            .iter()
+            .map(|(name, all)| (name.clone(), all.iter().map(Tensor::copy).collect()))
+            .collect()
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) enum Within {
     Largest(f64),
     /// See [`relative_error`].
     Relative(f64),
+    /// The largest difference, over the largest value.
+    OfPeak(f64),
 }
 
 /// In f32, and in half precision.
@@ -117,6 +145,9 @@ impl Golden {
         {
             Within::Largest(limit) => (largest_error(actual, expected), limit),
             Within::Relative(limit) => (relative_error(actual, expected), limit),
+            Within::OfPeak(limit) => {
+                (largest_error(actual, expected) / expected.abs().max().double_value(&[]), limit)
+            }
         };
         println!("{:?} {name} {error:.1e}", self.backend.kind);
         if error > limit || error.is_nan() {

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use pipeline_stage::protocol::{AudioInput, Card, Needs, Preset};
+use pipeline_stage::protocol::{Card, Needs};
 use pipeline_stage::serve::Model;
 use pipeline_stage::{ModelSpec, Precision};
 use tch::{Kind, Tensor};
@@ -30,7 +30,7 @@ use self::prompt::Prompter;
 use self::settings::{Generation, Settings};
 use self::speaker::Speaker;
 use crate::backend::Backend;
-use crate::family::{Family, Loaded};
+use crate::family::{self, Family, Loaded, Stored};
 use crate::generate::timing::Timing;
 use crate::generate::{self, DecodeLoop, GPU_STEPS_BETWEEN_LOOKS, Pace};
 use crate::options::Options;
@@ -147,13 +147,12 @@ impl Audio8 {
         Ok(Self { backend, config, settings, may_stop: false, prompter, network, codec })
     }
 
-    /// Also returns the weights' revision, and any warnings.
     fn stored(
         name: &str,
         backend: Backend,
         options: &Options,
         beat: &Beat,
-    ) -> Result<(Self, String, Vec<String>)> {
+    ) -> Result<Stored<Self>> {
         let files = open(name, beat)?;
         let (mut config, checkpoint) = (read_config(&files)?, Checkpoint::open(&files)?);
         let usual = files.json("generation_config.json")?.unwrap_or_default();
@@ -177,7 +176,8 @@ impl Audio8 {
             network,
             codec,
         };
-        Ok((model, revision + &codec_revision, warning.into_iter().chain(codec_warning).collect()))
+        let warnings = warning.into_iter().chain(codec_warning).collect();
+        Ok(Stored { model, revision: Some(revision + &codec_revision), warnings })
     }
 
     /// How much of a row's cache a step reads, when `filled` entries are in use.
@@ -218,41 +218,25 @@ impl Audio8 {
 fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
     let backend = Backend::new(spec.device, spec.precision, Precision::Bf16)?;
     let options = Options::new(spec.options.clone());
-    let (model, revision, warnings) = if spec.random_weights {
-        (Audio8::random(&spec.name, backend, &options, beat)?, None, Vec::new())
-    } else {
-        let (model, revision, warnings) = Audio8::stored(&spec.name, backend, &options, beat)?;
-        (model, Some(revision), warnings)
+    let Stored { model, revision, warnings } = match spec.random_weights {
+        true => Audio8::random(&spec.name, backend, &options, beat)?.into(),
+        false => Audio8::stored(&spec.name, backend, &options, beat)?,
     };
     let (Audio8 { config, settings, network, .. }, streams) = (&model, spec.streams.unwrap_or(1));
     let slot_bytes = streams * config.max_seq_len as usize * network.slow.entry_bytes();
     let usual =
         backend.gpu.map_or(CPU_BATCH, |gpu| generate::slots_that_fit(gpu, slot_bytes, GPU_BATCH));
-    let (batch_size, sample_rate) = (spec.batch_size.unwrap_or(usual), config.codec_sample_rate);
     // A voice can't be cut short of its transcript, so one that is too long must be seen to be.
-    let voice_samples = Some((config.max_seq_len * FRAME_SAMPLES) as usize);
+    let voice = [(config.max_seq_len * FRAME_SAMPLES) as usize, 1];
     let card = Card {
-        takes_audio: Some(AudioInput {
-            features: Preset::Waveform,
-            dim: 1,
-            sample_rate,
-            voice_samples,
-            extra_voices: 0,
-        }),
         outputs: Timing::outputs(settings.is_timed, backend),
-        makes_audio: Some(sample_rate),
-        device: spec.device,
-        precision: Some(backend.precision()),
-        batch_size,
-        streams,
         is_continuous: settings.is_continuous,
-        can_make_features: false,
         revision,
-        sources: Vec::new(),
         used_options: options.used(),
         warnings,
+        ..family::speech_card(spec, backend, config.codec_sample_rate, voice, usual)
     };
-    let model = Arc::new(model);
+    let (model, batch_size) = (Arc::new(model), card.batch_size);
     let new_stream = move || -> Box<dyn Model> { Box::new(model.stream(batch_size)) };
     Ok(Loaded { card, backend, runs_on_rayon: false, new_stream: Box::new(new_stream) })
 }

@@ -7,7 +7,7 @@ use super::mode::Mode;
 use super::stack::transformer;
 use crate::backend::Frozen;
 use crate::layers::causal::Transformer;
-use crate::layers::{ALIGNMENT, Linear, padded, round_up};
+use crate::layers::{Linear, aligned, padded};
 use crate::weights::Weights;
 
 pub(super) const FAST_EMBEDDINGS: &str = "fast_embeddings.weight";
@@ -46,10 +46,7 @@ impl Network {
         let candidates = weights.derive(|| weights.backend.upload_slice(&ids));
         let head = Linear::unbiased(&slow, || match mode.is_like_upstream() {
             true => embeddings.shallow_clone(),
-            false => padded(
-                &embeddings.index_select(0, &candidates),
-                &[round_up(size + 1, ALIGNMENT), dim],
-            ),
+            false => padded(&embeddings.index_select(0, &candidates), &[aligned(size + 1), dim]),
         });
         let fast_head = weights.get("fast_output.weight", &[size, dim]);
         Self {

@@ -22,7 +22,7 @@ const TRANSCRIPT_COLUMNS: [&str; 5] =
 /// Random weights never stop, so they are given as long as English takes.
 const RANDOM_FRAMES_PER_CHAR: f64 = 1.33;
 /// A stream's chunks double from the first size to the second. Each costs ten frames of context.
-const CHUNK_FRAMES: [i64; 2] = [4, 32];
+const CHUNK_FRAMES: [i64; 2] = [4, 24];
 /// More would only hold up the rows that are under way.
 const START_LIMIT: usize = 32;
 

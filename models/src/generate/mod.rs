@@ -44,6 +44,10 @@ pub(crate) trait Generator {
     fn open(&mut self, row: Row) -> Result<Self::Task, String>;
     /// Readies the slots of new rows, and says how many steps each may take.
     fn start(&mut self, new: &mut [&mut Occupant<Self::Task>]);
+    /// Whether a tensor that steps use has been replaced since this was last asked.
+    fn has_moved(&mut self) -> bool {
+        false
+    }
     /// For the first `slots` slots, of which any may be idle. As part of a graph, it must not wait
     /// for the device, nor vary its shapes.
     fn step(&mut self, slots: i64, any_is_special: bool);
@@ -203,6 +207,11 @@ impl<G: Generator> Model for DecodeLoop<G> {
         }
         if !new.is_empty() {
             self.generator.start(&mut new);
+        }
+        if self.generator.has_moved() && self.pace.is_graphed {
+            // One of them may still be running.
+            Event::now().wait();
+            self.graphs.clear();
         }
         refused
     }

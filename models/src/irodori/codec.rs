@@ -14,7 +14,8 @@ use crate::weights::Weights;
 const UNITS: [i64; 3] = [4, 5, 8];
 const WATERMARK: [i64; 4] = [3, 6, 7, 11];
 /// cuDNN plans anew for each length, so a window is a multiple of this where it can be.
-const WINDOW_STEP: i64 = 32;
+/// With it, every dilation divides its signal.
+const WINDOW_STEP: i64 = 30;
 
 pub(super) struct Codec {
     backend: Backend,
@@ -72,7 +73,7 @@ impl Codec {
 
     /// The frames that are worked on at once. It bounds the memory, and on a CPU suits the caches.
     pub(super) fn longest_window(backend: Backend) -> i64 {
-        backend.gpu.map_or(4 * WINDOW_STEP, |_| 24 * WINDOW_STEP)
+        backend.gpu.map_or(4 * WINDOW_STEP, |_| 25 * WINDOW_STEP)
     }
 
     /// The first `samples` samples, in f32. Frames that have no effect on them are not decoded.

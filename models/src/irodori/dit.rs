@@ -5,6 +5,7 @@ use tch::Tensor;
 use super::blocks::Block;
 use super::config::Config;
 use crate::backend::{Backend, Frozen};
+use crate::kernels::pointwise::Affine;
 use crate::layers::joint_attention::{Heads, Keys};
 use crate::layers::{Linear, Residual, RmsNorm};
 use crate::probe;
@@ -57,7 +58,10 @@ impl Dit {
             let mut add = |site, work: &dyn Fn(&Tensor) -> Tensor| {
                 let parts = modulation.get(layer).get(site);
                 let [shift, scale, gate] = [0, 1, 2].map(|part| parts.get(part));
-                let normed = residual.modulated(&scale, Some(&shift), self.heads.epsilon);
+                let normed = residual.rms_normed(
+                    Affine { scale: &scale, shift: Some(&shift), modulation: None },
+                    self.heads.epsilon,
+                );
                 residual.add_gated(work(&probe::noted("modulated", normed)), Some(gate));
             };
             let keys = Keys { spans, context: Some((context, layer)) };

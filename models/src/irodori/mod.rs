@@ -20,7 +20,7 @@ mod text;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use pipeline_stage::protocol::{AudioInput, Card, Needs, Preset};
+use pipeline_stage::protocol::{Card, Needs};
 use pipeline_stage::serve::Model;
 use pipeline_stage::{ModelSpec, Precision};
 
@@ -31,7 +31,7 @@ use self::settings::Settings;
 use self::stream::Stream;
 use self::text::Vocabulary;
 use crate::backend::Backend;
-use crate::family::{Family, Loaded};
+use crate::family::{self, Family, Loaded, Stored};
 use crate::options::Options;
 use crate::tokenizer;
 use crate::weights::{self, Beat, Checkpoint, Files, Weights};
@@ -66,16 +66,13 @@ fn open(name: &str, beat: &Beat) -> Result<Files> {
     Files::open(if name == NAME { MODEL_ID } else { name }, Arc::clone(beat))
 }
 
-/// Where one of the model's other files is: beside it, or else in the repository `id`.
-/// Also returns what to call it in an error.
 fn companion(name: &str, file: &str, id: &str, beat: &Beat) -> Result<(Files, String)> {
-    let own = open(name, beat)?;
-    match id == "." || !is_named(name) && own.has(file)? {
-        true => Ok((own, "in its own folder".into())),
-        false => {
-            Ok((Files::open(id, Arc::clone(beat)).context(id.to_string())?, format!("in {id}")))
-        }
-    }
+    Files::companion(
+        (id == "." || !is_named(name)).then(|| open(name, beat)).transpose()?,
+        file,
+        id,
+        beat,
+    )
 }
 
 /// The sizes, with no weights downloaded. A codec that is not at hand is the published one.
@@ -146,13 +143,12 @@ impl Irodori {
         Ok(Self { backend, config, codec_config, settings, times, vocabulary, network, codec })
     }
 
-    /// Also returns the weights' revision, and any warnings.
     fn stored(
         name: &str,
         backend: Backend,
         options: &Options,
         beat: &Beat,
-    ) -> Result<(Self, String, Vec<String>)> {
+    ) -> Result<Stored<Self>> {
         // A slip in an option should not cost a download.
         Settings::new(options, &CodecConfig::published())?;
         let files = open(name, beat)?;
@@ -178,18 +174,17 @@ impl Irodori {
         let (network, revision) = checkpoint.load(backend, beat, build)?;
         let model =
             Self { backend, config, codec_config, settings, times, vocabulary, network, codec };
-        Ok((model, revision + &codec_revision, warning.into_iter().chain(codec_warning).collect()))
+        let warnings = warning.into_iter().chain(codec_warning).collect();
+        Ok(Stored { model, revision: Some(revision + &codec_revision), warnings })
     }
 }
 
 fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
     let backend = Backend::new(spec.device, spec.precision, Precision::Bf16)?;
     let options = Options::new(spec.options.clone());
-    let (model, revision, mut warnings) = if spec.random_weights {
-        (Irodori::random(spec, backend, &options, beat)?, None, Vec::new())
-    } else {
-        let (model, revision, warnings) = Irodori::stored(&spec.name, backend, &options, beat)?;
-        (model, Some(revision), warnings)
+    let Stored { model, revision, mut warnings } = match spec.random_weights {
+        true => Irodori::random(spec, backend, &options, beat)?.into(),
+        false => Irodori::stored(&spec.name, backend, &options, beat)?,
     };
     let (frames, trained) = (model.settings.frames, model.config.fixed_target_latent_steps);
     warnings.extend(trained.filter(|&trained| frames > trained).map(|trained| {
@@ -197,30 +192,14 @@ fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
     }));
 
     let (sample_rate, hop) = (model.codec_config.sample_rate, model.codec_config.hop());
-    let voice_samples = Some((VOICE_FRAMES * hop) as usize);
-    let batch_size = spec.batch_size.unwrap_or(backend.gpu.map_or(1, |_| GPU_BATCH));
+    let (voice, usual) = ([(VOICE_FRAMES * hop) as usize, 1], backend.gpu.map_or(1, |_| GPU_BATCH));
     let card = Card {
-        takes_audio: Some(AudioInput {
-            features: Preset::Waveform,
-            dim: 1,
-            sample_rate,
-            voice_samples,
-            extra_voices: 0,
-        }),
-        outputs: Vec::new(),
-        makes_audio: Some(sample_rate),
-        device: spec.device,
-        precision: Some(backend.precision()),
-        batch_size,
-        streams: spec.streams.unwrap_or(1),
-        is_continuous: false,
-        can_make_features: false,
         revision,
-        sources: Vec::new(),
         used_options: options.used(),
         warnings,
+        ..family::speech_card(spec, backend, sample_rate, voice, usual)
     };
-    let model = Arc::new(model);
+    let (model, batch_size) = (Arc::new(model), card.batch_size);
     let new_stream =
         move || -> Box<dyn Model> { Box::new(Stream::new(Arc::clone(&model), batch_size)) };
     Ok(Loaded { card, backend, runs_on_rayon: false, new_stream: Box::new(new_stream) })

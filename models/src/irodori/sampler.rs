@@ -1,8 +1,6 @@
 //! The Euler sampler, which carries a batch of latents from noise to speech.
 
-use std::sync::Mutex;
-
-use tch::{Device, Kind, Tensor};
+use tch::Tensor;
 
 use super::Irodori;
 use super::guidance::{Conditions, Guidance};
@@ -14,14 +12,6 @@ use crate::layers::padded;
 const MAX_GRAPHED_ROWS: i64 = 3000;
 
 pub(super) type PassGraphs = Graphs<7>;
-
-/// What PyTorch's generator draws on the CPU, so that a seed means the same on every device.
-pub(super) fn noise(seed: i64, shape: &[i64]) -> Tensor {
-    static GENERATOR: Mutex<()> = Mutex::new(());
-    let _turn = GENERATOR.lock();
-    tch::manual_seed(seed);
-    Tensor::randn(shape, (Kind::Float, Device::Cpu))
-}
 
 /// The sequences of one pass through the DiT, on the device.
 struct Pass {

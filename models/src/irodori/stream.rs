@@ -9,7 +9,7 @@ use tch::Tensor;
 
 use super::Irodori;
 use super::network::VOICE_FRAMES;
-use super::sampler::{PassGraphs, Sampler, noise};
+use super::sampler::{PassGraphs, Sampler};
 use super::tail::Moments;
 use crate::backend::{Download, Graphs};
 use crate::rows;
@@ -94,7 +94,7 @@ impl Stream {
         };
         let texts = network.read(texts, &mut self.text_graphs);
         let requests: Vec<_> = texts.into_iter().zip(voices.iter().map(hear)).collect();
-        let draw = |&seed| noise(seed, &[settings.frames, config.latent_dim]);
+        let draw = |&seed| rows::noise(seed, &[settings.frames, config.latent_dim]);
         let noise = Tensor::stack(&seeds.iter().map(draw).collect::<Vec<_>>(), 0);
         Sampler::new(&self.model, &noise, &requests)
     }

@@ -35,6 +35,13 @@ __device__ inline void await_inputs() {
 #endif
 }
 
+// For threads that have slow work to do first. It is no substitute for the wait.
+__device__ inline void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 struct Eight {
   float at[8];
 };

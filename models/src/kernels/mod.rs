@@ -5,6 +5,7 @@ pub(crate) mod causal_attention;
 pub(crate) mod choose;
 pub(crate) mod joint_attention;
 pub(crate) mod pointwise;
+pub(crate) mod streaming;
 #[cfg(test)]
 mod tests;
 pub(crate) mod thin_product;
@@ -76,6 +77,18 @@ fn memory_kernels(kind: Kind, width: i64) -> Option<[Kernel; 2]> {
 fn shaped<'a>(tensor: &'a Tensor, kind: Kind, shape: &[i64]) -> Argument<'a> {
     assert_eq!((tensor.kind(), &tensor.size()[..]), (kind, shape));
     Data(tensor)
+}
+
+/// An argument whose rows are `pitch` apart.
+#[track_caller]
+fn by_row(tensor: Option<&Tensor>, kind: Kind, shape: [i64; 2], pitch: i64) -> Argument<'_> {
+    tensor.map_or(Null, |tensor| {
+        assert_eq!(
+            (tensor.kind(), tensor.size(), tensor.stride()),
+            (kind, shape.into(), vec![pitch, 1])
+        );
+        Argument::Strided(tensor)
+    })
 }
 
 #[track_caller]

@@ -2,10 +2,17 @@
 #define EPSILON __int_as_float(EPSILON_BITS)
 
 // total += gate × addend, and out = rms(total) × scale + shift. A block takes ROWS rows.
-// The gate, the addend and the shift may be null.
+// The gate, the addend and the shift may be null. With BY_ROW the gate and the shift have a row for
+// each, `pitch` apart and in half precision, and so does `more_scale`, which with 1 multiplies the scale.
 #define ROWS 2
-extern "C" __global__ void add_rms_norm(half_t *total, const half_t *addend, const float *gate,
-                                        const float *scale, const float *shift, half_t *out, number rows) {
+#if BY_ROW
+typedef half_t Varying;
+#else
+typedef float Varying;
+#endif
+extern "C" __global__ void add_rms_norm(half_t *total, const half_t *addend, const Varying *gate,
+                                        const float *scale, const Varying *shift, const Varying *more_scale,
+                                        half_t *out, number rows, number pitch) {
   constexpr int WARPS = (WIDTH + 255) / 256;
   __shared__ float shares[ROWS][WARPS];
   const bool is_inside = threadIdx.x * 8 < WIDTH;
@@ -17,11 +24,19 @@ extern "C" __global__ void add_rms_norm(half_t *total, const half_t *addend, con
     raw[row] = *(const uint4 *)(total + start(row));
     if (addend) more[row] = *(const uint4 *)(addend + start(row));
   }
-  const Eight share = gate ? load(gate + at) : Eight{{1, 1, 1, 1, 1, 1, 1, 1}};
-  const Eight times = load(scale + at), plus = shift ? load(shift + at) : Eight{};
+  auto varying = [&](const Varying *values, int row, float otherwise) {
+    Eight same;
+    EACH same.at[i] = otherwise;
+    return values ? load(values + (BY_ROW ? min((number)first + row, rows - 1) * pitch : 0) + at) : same;
+  };
+  Eight share[ROWS], times[ROWS], plus[ROWS];
+  UNROLL for (int row = 0; row < ROWS; row++) {
+    share[row] = varying(gate, row, 1), times[row] = load(scale + at), plus[row] = varying(shift, row, 0);
+    if (BY_ROW) EACH times[row].at[i] *= 1 + varying(more_scale, row, 0).at[i];
+  }
   Eight sums[ROWS];
   UNROLL for (int row = 0; row < ROWS; row++) {
-    EACH sums[row].at[i] = widen(raw[row]).at[i] + share.at[i] * widen(more[row]).at[i];
+    EACH sums[row].at[i] = widen(raw[row]).at[i] + share[row].at[i] * widen(more[row]).at[i];
     float squares = lane_sum<32>(is_inside ? dot(sums[row], sums[row]) : 0);
     if (threadIdx.x % 32 == 0) shares[row][threadIdx.x / 32] = squares;
   }
@@ -31,7 +46,7 @@ extern "C" __global__ void add_rms_norm(half_t *total, const half_t *addend, con
     float squares = 0;
     UNROLL for (int warp = 0; warp < WARPS; warp++) squares += shares[row][warp];
     float factor = rsqrtf(squares / WIDTH + EPSILON);
-    EACH sums[row].at[i] = sums[row].at[i] * factor * times.at[i] + plus.at[i];
+    EACH sums[row].at[i] = sums[row].at[i] * factor * times[row].at[i] + plus[row].at[i];
     store(out + start(row), sums[row]);
   }
 }

@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{bits, blocks, kernel, optional, shaped};
+use super::{bits, blocks, by_row, kernel, optional, shaped};
 use crate::backend::Backend;
 use crate::backend::cuda::Argument::{Number, Tensor as Data};
 use crate::backend::cuda::Kernel;
@@ -16,33 +16,55 @@ pub(super) fn pointwise_kernel(
     kind: Kind,
     name: &'static str,
     width: i64,
-    epsilon: f64,
+    (epsilon, by_row): (f64, bool),
 ) -> Option<Kernel> {
     let mut kernel = kernel(kind, name, &[include_str!("pointwise.cu")], THREADS);
-    kernel.constants.extend([("WIDTH", width), ("EPSILON_BITS", bits(epsilon))]);
+    kernel.constants.extend([
+        ("WIDTH", width),
+        ("EPSILON_BITS", bits(epsilon)),
+        ("BY_ROW", by_row.into()),
+    ]);
     (width % 8 == 0).then_some(kernel)
 }
 
-/// Adds `gate × addend` to `total` in place, and returns `rms(total) × scale + shift`.
+/// What follows an RMS norm.
+#[derive(Clone, Copy)]
+pub(crate) struct Affine<'a> {
+    /// For each column, in f32.
+    pub(crate) scale: &'a Tensor,
+    pub(crate) shift: Option<&'a Tensor>,
+    /// A shift, and a scale that is added to 1, for each row. Any gate must then have rows too.
+    pub(crate) modulation: Option<[&'a Tensor; 2]>,
+}
+
+/// Adds `gate × addend` to `total` in place, and returns its norm.
 pub(crate) fn add_rms_norm(
     backend: Backend,
     total: &Tensor,
     [addend, gate]: [Option<&Tensor>; 2],
-    (scale, shift): (&Tensor, Option<&Tensor>),
+    Affine { scale, shift, modulation }: Affine<'_>,
     epsilon: f64,
 ) -> Option<Tensor> {
     let (gpu, kind, (rows, width)) = (backend.fused()?, backend.kind, total.size2().ok()?);
-    let kernel = pointwise_kernel(kind, "add_rms_norm", width, epsilon)
+    let kernel = pointwise_kernel(kind, "add_rms_norm", width, (epsilon, modulation.is_some()))
         .filter(|_| width <= MAX_NORM_WIDTH)?;
-    let out = total.empty_like();
+    let (out, pitch) = (total.empty_like(), modulation.map_or(0, |[shift, _]| shift.stride()[0]));
+    let [gate, shift, more_scale] = match modulation {
+        Some([shift, scale]) => {
+            [gate, Some(shift), Some(scale)].map(|it| by_row(it, kind, [rows, width], pitch))
+        }
+        None => [gate, shift, None].map(|it| optional(it, Kind::Float, &[width])),
+    };
     let arguments = [
         shaped(total, kind, &[rows, width]),
         optional(addend, kind, &[rows, width]),
-        optional(gate, Kind::Float, &[width]),
+        gate,
         shaped(scale, Kind::Float, &[width]),
-        optional(shift, Kind::Float, &[width]),
+        shift,
+        more_scale,
         Data(&out),
         Number(rows),
+        Number(pitch),
     ];
     Kernel { threads: 32 * blocks(width, 256) as u32, ..kernel }.launch(
         gpu,
@@ -55,7 +77,8 @@ pub(crate) fn add_rms_norm(
 /// The SiLU of each row's first half, times its second.
 pub(crate) fn swiglu(backend: Backend, both: &Tensor) -> Option<Tensor> {
     let (gpu, kind, (rows, twice)) = (backend.fused()?, backend.kind, both.size2().ok()?);
-    let (kernel, width) = (pointwise_kernel(kind, "swiglu", twice / 2, 0.0)?, twice / 2);
+    let (kernel, width) =
+        (pointwise_kernel(kind, "swiglu", twice / 2, Default::default())?, twice / 2);
     let out = backend.empty(&[rows, width]);
     let arguments = [shaped(both, kind, &[rows, 2 * width]), Data(&out), Number(rows)];
     kernel.launch(gpu, [blocks(rows * width / 8, THREADS), 1, 1], &arguments);
@@ -71,7 +94,7 @@ pub(crate) fn add_snake(
     keeps: bool,
 ) -> Option<(Tensor, Option<Tensor>)> {
     let (gpu, kind, (rows, width)) = (backend.fused()?, backend.kind, product.size2().ok()?);
-    let kernel = pointwise_kernel(kind, "add_snake", width, 0.0)?;
+    let kernel = pointwise_kernel(kind, "add_snake", width, Default::default())?;
     let sum = keeps.then(|| product.shallow_clone());
     let out = if keeps { product.empty_like() } else { product.shallow_clone() };
     let arguments = [

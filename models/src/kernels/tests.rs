@@ -22,7 +22,12 @@ fn every_kernel_compiles_for_ampere_and_hopper() {
             row_kernel(kind, "thin_linear", width, true),
             row_kernel(kind, "thin_linear", 4 * width, false),
             cached_kernel(kind, 64),
-            pointwise::pointwise_kernel(kind, "swiglu", width, 1e-5),
+            pointwise::pointwise_kernel(kind, "swiglu", width, (1e-5, capability == 90)),
+            streaming::streaming_kernel(
+                kind,
+                32 * i64::from(capability - 79).min(8),
+                Some((30, 1e-5)),
+            ),
             causal_attention::causal_kernel(kind, "causal_attention", grouped),
             choose::choose_kernel(kind, 4097, 10, (4096, width)),
             thin_product::thin_kernel(kind, width, Some(norm), Ending::SwiGlu),
@@ -187,7 +192,13 @@ fn pointwise_kernels_match_plain_operations() {
         let sum = exact(&total) + exact(&addend) * exact(&gate);
         let rms = &sum * (sum.square().mean_dim(1, true, None) + 0.1).rsqrt();
         let pending = [Some(&addend), Some(&gate)];
-        let normed = pointwise::add_rms_norm(backend, &total, pending, (&scale, Some(&shift)), 0.1);
+        let normed = pointwise::add_rms_norm(
+            backend,
+            &total,
+            pending,
+            pointwise::Affine { scale: &scale, shift: Some(&shift), modulation: None },
+            0.1,
+        );
         assert_close(&normed.unwrap(), &(rms * exact(&scale) + exact(&shift)));
         assert_close(&total, &sum);
 

@@ -1,10 +1,12 @@
 // A linear layer for up to eight rows, with what comes before and after it.
 //
-// Such a layer's time is that of reading its weights. So a block brings all of its own into shared
-// memory while the kernels before it still run, and its warps then share out the WIDTH.
+// Such a layer's time is that of reading its weights. So one more warp brings all of a block's into
+// shared memory while the kernels before it still run, and the others then share out the WIDTH.
 //
 // A norm multiplies each row by one number, which can be done after the product. A shift is not so
 // multiplied, and goes through the tensor cores as eight more rows.
+// The kB that are fetched at once.
+#define HEAD_START 16
 #define WARPS 8
 #define THREADS 256
 #define CHUNKS ((WIDTH + THREADS - 1) / THREADS)
@@ -20,55 +22,53 @@ __device__ inline uint4 multiply_add(uint4 a, uint4 b, uint4 c) {
   return result;
 }
 
-// Starts to copy `count` lines to `to`, and then waits for them. The whole block takes part.
-struct Lines {
-  unsigned barrier;
-
-  template <class Source> __device__ Lines(unsigned to, int count, Source source) {
+// One warp copies `count` lines to `to`, and waits for them. On Hopper it takes `pace` cycles for
+// each kB, or the kernels that are running would find their own few reads queued behind all these.
+template <class Source> __device__ inline void fetch_lines(unsigned to, int count, int pace, Source source) {
 #if HAS_WARPGROUPS
-    __shared__ __align__(8) unsigned long long arrived;
-    barrier = (unsigned)__cvta_generic_to_shared(&arrived);
-    if (threadIdx.x == 0)
-      asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async.shared::cta;"
-                   "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(count * WIDTH * 2) : "memory");
-    __syncthreads();
+  __shared__ __align__(8) unsigned long long arrived;
+  const unsigned barrier = (unsigned)__cvta_generic_to_shared(&arrived), start = clock(), lane = threadIdx.x % 32;
+  if (lane == 0)
+    asm volatile("mbarrier.init.shared.b64 [%0], 1; fence.proxy.async.shared::cta;"
+                 "mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(count * WIDTH * 2) : "memory");
+  __syncwarp();
+  _Pragma("unroll 1") for (int line = 0; line < count; line++) {
+    while ((int)((unsigned)clock() - start) < (line * WIDTH / 512 - HEAD_START) * pace) __nanosleep(20);
     // Weights are read once, and should not push anything else out of the cache.
-    for (int line = threadIdx.x % 32 * WARPS + threadIdx.x / 32; line < count; line += THREADS)
+    if (lane == 0)
       asm volatile("{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy;"
                    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], policy;}"
                    ::"r"(to + line * LINE_PITCH), "l"(source(line)), "n"(WIDTH * 2), "r"(barrier) : "memory");
+  }
+  asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], 0; @!done bra again;}"
+               ::"r"(barrier) : "memory");
 #else
-    for (int piece = threadIdx.x; piece < count * (WIDTH / 8); piece += THREADS) {
-      const int line = piece / (WIDTH / 8), at = piece % (WIDTH / 8) * 8;
+  for (int line = 0; line < count; line++)
+    _Pragma("unroll 4") for (int at = threadIdx.x % 32 * 8; at < WIDTH; at += 256)
       copy_async(to + line * LINE_PITCH + at * 2, source(line) + at, true);
-    }
-    commit_copies();
+  asm volatile("cp.async.wait_all;" ::: "memory");
 #endif
-  }
-
-  __device__ void wait() const {
-#if HAS_WARPGROUPS
-    asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], 0; @!done bra again;}"
-                 ::"r"(barrier) : "memory");
-#else
-    await_copies<0>();
-#endif
-  }
-};
+}
 
 // A block takes `columns` of the outputs, and a thread finishes two of them for one row.
 // `shift`, `scale` and `gate` have rows that are `pitch` apart. The bias and the gate may be null.
-extern "C" __global__ void __launch_bounds__(THREADS, MODULATES ? 2 : WIDTH > 1024 ? 3 : 4)
+extern "C" __global__ void __launch_bounds__(THREADS + 32, MODULATES ? 2 : 3)
 thin_product(const half_t *input, const half_t *gains, const half_t *shift, const half_t *scale, const half_t *weight,
              const half_t *bias, const half_t *gate, half_t *out, number rows, number outputs, number columns, number pitch,
+             number pace,
              half_t *cache, const number *bases, const number *positions, const float *turns, number ring) {
   extern __shared__ __align__(128) char memory[];
   __shared__ float squares[WARPS][8];
   const int warp = threadIdx.x / 32, line = threadIdx.x % 32 / 4, quarter = threadIdx.x % 4;
   const int first = blockIdx.x * columns, count = min((int)columns, (int)outputs - first);
-  const Lines lines((unsigned)__cvta_generic_to_shared(memory), count, [&](int line) {
-    return weight + (number)(ENDING == SWIGLU ? (first + line) / 2 + line % 2 * (outputs / 2) : first + line) * WIDTH;
-  });
+  if (warp == WARPS) {
+    let_next_kernel_start();
+    fetch_lines((unsigned)__cvta_generic_to_shared(memory), count, pace, [&](int line) {
+      return weight + (number)(ENDING == SWIGLU ? (first + line) / 2 + line % 2 * (outputs / 2) : first + line) * WIDTH;
+    });
+    asm volatile("bar.arrive 1, %0;" ::"n"(THREADS + 32) : "memory");
+    return;
+  }
 #define FOR_CHUNKS UNROLL for (int chunk = 0, at = warp * 32 + quarter * 8; chunk < CHUNKS; chunk++, at += THREADS)
 
   uint4 times[CHUNKS] = {};
@@ -106,8 +106,7 @@ thin_product(const half_t *input, const half_t *gains, const half_t *shift, cons
   // For each warp, row and pair of columns: the product, and that of the shift.
   float2 *parts = (float2 *)(memory + (columns + (NORMALIZES ? 0 : rows)) * LINE_PITCH);
   const int pairs = columns / 2, each = rows * pairs * (1 + MODULATES);
-  lines.wait();
-  if (!NORMALIZES) asm volatile("cp.async.wait_all;" ::: "memory");
+  asm volatile("cp.async.wait_all; bar.sync 1, %0;" ::"n"(THREADS + 32) : "memory");
   _Pragma("unroll 1") for (int tile = 0; tile < count; tile += 8) {
     const char *weights = memory + min(tile + line, count - 1) * LINE_PITCH;
     float sums[2][4] = {};
@@ -119,7 +118,7 @@ thin_product(const half_t *input, const half_t *gains, const half_t *shift, cons
       parts[warp * each + (half * rows + line) * pairs + tile / 2 + quarter] =
           make_float2(sums[0][half * 2] + sums[1][half * 2], sums[0][half * 2 + 1] + sums[1][half * 2 + 1]);
   }
-  __syncthreads();
+  asm volatile("bar.sync 2, %0;" ::"n"(THREADS) : "memory");
   if (!finishes) return;
 
   float2 sums[2] = {};

@@ -1,14 +1,14 @@
 //! A linear layer for a few rows, fused with an RMS norm before it and with what follows it.
 
-use std::sync::atomic::{AtomicI64, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use tch::{Kind, Tensor};
 
 use super::causal_attention::{STORE, constants, places};
-use super::{bits, blocks, kernel, optional, shaped};
+use super::{bits, blocks, by_row, kernel, optional, shaped};
 use crate::backend::Backend;
-use crate::backend::cuda::Argument::{self, Null, Number, Strided};
+use crate::backend::cuda::Argument::{Null, Number};
 use crate::backend::cuda::{Gpu, Kernel};
 use crate::layers::causal_attention::Site;
 use crate::layers::round_up;
@@ -18,17 +18,18 @@ const THREADS: i64 = 256;
 /// With a norm, the input is kept in registers.
 const MAX_NORM_WIDTH: i64 = 4096;
 
-/// How many blocks a layer gives each processor, at least. Smaller blocks fit sooner beside those
-/// of the layers before, but each reads the whole input.
-static PARTS: AtomicI64 = AtomicI64::new(1);
+/// How many blocks a layer gives each processor at least, and the kernel's `pace`. Smaller blocks
+/// fit sooner beside those of the layers before, but each reads the whole input.
+const SETTINGS: [[i64; 2]; 5] = [[1, 100], [1, 0], [1, 125], [2, 0], [2, 150]];
+static CHOSEN: AtomicUsize = AtomicUsize::new(0);
 
 /// Keeps the setting with which `measure` is quickest. No result depends on it.
 pub(crate) fn tune(mut measure: impl FnMut() -> Duration) {
-    let quickest = [1, 2, 3, 4].into_iter().min_by_key(|&parts| {
-        PARTS.store(parts, Ordering::Relaxed);
+    let quickest = (0..SETTINGS.len()).min_by_key(|&index| {
+        CHOSEN.store(index, Ordering::Relaxed);
         measure()
     });
-    PARTS.store(quickest.unwrap_or(1), Ordering::Relaxed);
+    CHOSEN.store(quickest.unwrap_or(0), Ordering::Relaxed);
 }
 
 /// `rms(input) × gains × (1 + scale) + shift`, all in the input's precision.
@@ -58,7 +59,7 @@ pub(super) fn thin_kernel(
     ending: Ending<'_>,
 ) -> Option<Kernel> {
     let mut kernel =
-        kernel(kind, "thin_product", &[STORE, include_str!("thin_product.cu")], THREADS);
+        kernel(kind, "thin_product", &[STORE, include_str!("thin_product.cu")], THREADS + 32);
     let no_heads = [("HEADS", 1), ("KEY_HEADS", 1), ("PITCH", 1), ("HEAD_WIDTH", 1), ("WINDOW", 0)];
     let (number, heads) = match ending {
         Ending::Plain => (0, no_heads),
@@ -78,8 +79,13 @@ pub(super) fn thin_kernel(
 }
 
 /// The columns of a block and its shared memory, if that can hold enough of them.
-fn share(gpu: Gpu, [rows, width, outputs]: [i64; 3], norm: Option<Norm<'_>>) -> Option<(i64, i64)> {
-    let (parts, line_bytes) = (PARTS.load(Ordering::Relaxed), round_up(2 * width, 128) + 64);
+fn share(
+    gpu: Gpu,
+    parts: i64,
+    [rows, width, outputs]: [i64; 3],
+    norm: Option<Norm<'_>>,
+) -> Option<(i64, i64)> {
+    let line_bytes = round_up(2 * width, 128) + 64;
     let halves = 1 + i64::from(norm.is_some_and(|it| it.modulation.is_some()));
     let pair_bytes = 2 * (line_bytes + THREADS / 32 * rows * halves * 4);
     let input_bytes = if norm.is_some() { 0 } else { rows * line_bytes };
@@ -101,7 +107,8 @@ pub(crate) fn product(
     let (outputs, modulation) = (weight.size()[0], norm.and_then(|it| it.modulation));
     (rows <= MAX_ROWS && outputs % 2 == 0).then_some(())?;
     let kernel = thin_kernel(kind, width, norm, ending)?;
-    let (columns, bytes) = share(gpu, [rows, width, outputs], norm)?;
+    let [parts, pace] = SETTINGS[CHOSEN.load(Ordering::Relaxed)];
+    let (columns, bytes) = share(gpu, parts, [rows, width, outputs], norm)?;
     let (out, gate) = match ending {
         Ending::Adds(total, gate) => (total.view([rows, outputs]), gate),
         Ending::SwiGlu => (backend.empty(&[rows, outputs / 2]), None),
@@ -128,7 +135,7 @@ pub(crate) fn product(
         }
         _ => [Null, Null, Null, Null, Null],
     };
-    let numbers = [rows, outputs, columns, pitch].map(Number);
+    let numbers = [rows, outputs, columns, pitch, pace].map(Number);
     let arguments: Vec<_> = tensors.into_iter().chain(numbers).chain(stored).collect();
     Kernel { shared_bytes: bytes as i32, ..kernel }.launch(
         gpu,
@@ -136,16 +143,4 @@ pub(crate) fn product(
         &arguments,
     );
     Some(out)
-}
-
-/// An argument whose rows are `pitch` apart.
-#[track_caller]
-fn by_row(tensor: Option<&Tensor>, kind: Kind, shape: [i64; 2], pitch: i64) -> Argument<'_> {
-    tensor.map_or(Null, |tensor| {
-        assert_eq!(
-            (tensor.kind(), tensor.size(), tensor.stride()),
-            (kind, shape.into(), vec![pitch, 1])
-        );
-        Strided(tensor)
-    })
 }

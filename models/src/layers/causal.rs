@@ -5,6 +5,7 @@ use tch::Tensor;
 use super::causal_attention::{Grouped, Places, Site};
 use super::{Linear, Residual, RmsNorm, SwiGlu, pad_heads};
 use crate::backend::{Backend, Frozen};
+use crate::kernels::causal_attention;
 use crate::kernels::thin_product::Ending;
 use crate::probe;
 use crate::weights::Weights;
@@ -66,6 +67,12 @@ impl Transformer {
         Self { backend, heads, blocks, norm, turns }
     }
 
+    /// Whether our attention kernels run.
+    pub(crate) fn is_fused(&self) -> bool {
+        let Grouped { count, key_count, width, .. } = self.heads;
+        self.backend.fused().and(causal_attention::pitch(count, key_count, width)).is_some()
+    }
+
     /// Layers × entries × keys and values.
     pub(crate) fn cache(&self, entries: i64) -> Tensor {
         self.backend.empty(&[self.blocks.len() as i64, entries, self.heads.entry_width()])
@@ -89,15 +96,17 @@ impl Transformer {
             let scale = |branch: usize| scales.as_ref().map(|scales| &*scales[branch]);
             let site =
                 Site { heads: self.heads, entries: &cache.get(layer), places, turns: &self.turns };
-            let queries =
-                norms[0].thin(&residual, project, Ending::Stores(&site)).unwrap_or_else(|| {
+            let queries = norms[0]
+                .plain()
+                .thin(&residual, project, Ending::Stores(&site))
+                .unwrap_or_else(|| {
                     let normed = probe::noted("attention_norm", norms[0].of_total(&mut residual));
                     site.store(backend, &project.forward(&normed))
                 });
             let mixed = site.attend(backend, &queries);
             probe::note("attention", || out.forward(&mixed));
             residual.add_product(out, &mixed, scale(0));
-            mlp.add_to(&mut residual, &norms[1], scale(1));
+            mlp.add_to(&mut residual, norms[1].plain(), scale(1));
             probe::note("block", || residual.value());
         }
         residual

@@ -1,18 +1,14 @@
 //! One-dimensional convolutions with a weight norm, and the snake that follows them.
 //!
-//! A signal is time × channels, with its channels padded by zeros to [`ALIGNMENT`].
+//! A signal is time × channels, with its channels [`aligned`] by zeros.
 
 use tch::{Kind, Tensor};
 
-use super::{ALIGNMENT, padded, round_up};
+use super::{aligned, padded, round_up};
 use crate::backend::{Backend, Frozen};
 use crate::kernels::pointwise;
 use crate::probe;
 use crate::weights::Weights;
-
-fn aligned(channels: i64) -> i64 {
-    round_up(channels, ALIGNMENT)
-}
 
 /// Where a convolution's zeros go.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -64,6 +60,14 @@ pub(crate) fn folded(weights: &Weights<'_>, shape: [i64; 3]) -> Tensor {
     weights.derive(|| size / direction.norm_scalaropt_dim(2, [1, 2], true) * direction)
 }
 
+/// A transposed convolution's kernel, for twice its rate in taps. A sample of its result has just two
+/// inputs, so it can run as two taps that give `rate` samples side by side.
+pub(super) fn by_phase(kernel: &Tensor) -> Tensor {
+    let (inputs, outputs, taps) = kernel.size3().expect("it is a kernel");
+    let kernel = kernel.unflatten(2, [2, taps / 2]).flip(2).permute([3, 1, 2, 0]);
+    padded(&kernel, &[taps / 2, aligned(outputs), 2, aligned(inputs)]).flatten(0, 1)
+}
+
 impl Conv {
     /// It keeps the length.
     pub(crate) fn new(
@@ -92,19 +96,14 @@ impl Conv {
         }
     }
 
-    /// A transposed one, which multiplies the length by `rate`. A sample of its result has just two
-    /// inputs, so it runs as two taps that give `rate` samples side by side.
+    /// A transposed one, which multiplies the length by `rate`.
     pub(crate) fn up(convs: &Convs<'_>, [inputs, outputs]: [i64; 2], rate: i64) -> Self {
         let weights = &convs.own();
         let kernel = folded(weights, [inputs, outputs, 2 * rate]);
-        let by_phase = || {
-            let kernel = kernel.unflatten(2, [2, rate]).flip(2).permute([3, 1, 2, 0]);
-            padded(&kernel, &[rate, aligned(outputs), 2, aligned(inputs)]).flatten(0, 1)
-        };
         Self {
             spread: rate,
             padding: rate - convs.before(rate),
-            ..Self::of(weights, outputs, by_phase)
+            ..Self::of(weights, outputs, || by_phase(&kernel))
         }
     }
 
@@ -164,19 +163,36 @@ impl Conv {
         shifted.sum_dim_intlist(0, false, Kind::Float).unsqueeze(1)
     }
 
-    /// As an image with its channels last, which is what cuDNN and oneDNN do fastest. cuDNN's best
-    /// kernels take no long dilation, so for one the image is three samples wide.
+    /// As an image with its channels last, which is what cuDNN and oneDNN do fastest. With a dilation
+    /// cuDNN may choose a kernel that is 500 times slower, so the image is then that many samples wide.
     fn slide(&self, input: &Tensor) -> Tensor {
-        let across = if self.dilation % 9 == 0 && input.size()[0] % 3 == 0 { 3 } else { 1 };
-        let image = input.view([1, -1, across, input.size()[1]]).permute([0, 3, 1, 2]);
+        let (steps, channels, across) = (input.size()[0], input.size()[1], self.dilation);
+        let whole = match steps % across {
+            0 => input.shallow_clone(),
+            _ => padded(input, &[round_up(steps, across), channels]),
+        };
+        let (image, kernel, stride, padding) = match across {
+            1 => (
+                whole.view([1, 1, -1, channels]),
+                self.weight.unsqueeze(1),
+                [1, self.stride],
+                [0, self.padding],
+            ),
+            _ => (
+                whole.view([1, -1, across, channels]),
+                self.weight.unsqueeze(2),
+                [1, 1],
+                [self.padding / across, 0],
+            ),
+        };
         let (is_transposed, tries_all, is_repeatable, uses_cudnn, allows_tf32) =
             (false, false, true, true, false);
-        let image = image.internal_convolution::<Tensor>(
-            &self.weight.unsqueeze(2).permute([0, 3, 1, 2]),
+        let image = image.permute([0, 3, 1, 2]).internal_convolution::<Tensor>(
+            &kernel.permute([0, 3, 1, 2]),
             None,
-            [self.stride, 1],
-            [self.padding / across, 0],
-            [self.dilation / across, 1],
+            stride,
+            padding,
+            [1, 1],
             is_transposed,
             [0, 0],
             1,
@@ -185,11 +201,7 @@ impl Conv {
             uses_cudnn,
             allows_tf32,
         );
-        image
-            .permute([0, 2, 3, 1])
-            .flatten(0, 2)
-            .narrow(0, 0, input.size()[0] / self.stride)
-            .contiguous()
+        image.permute([0, 2, 3, 1]).flatten(0, 2).narrow(0, 0, steps / self.stride).contiguous()
     }
 }
 

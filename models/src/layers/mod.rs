@@ -8,6 +8,7 @@ pub(crate) mod dac;
 pub(crate) mod joint_attention;
 mod rms;
 pub(crate) mod rotary;
+pub(crate) mod streaming;
 mod swiglu;
 
 use fearless_simd::Level;
@@ -22,10 +23,14 @@ use crate::kernels::{self, Around};
 use crate::weights::Weights;
 
 /// Tensor cores and our kernels read eight values at a time, so widths are padded to this.
-pub(crate) const ALIGNMENT: i64 = 8;
+const ALIGNMENT: i64 = 8;
 
 pub(crate) fn round_up(count: i64, step: i64) -> i64 {
     (count + step - 1) / step * step
+}
+
+pub(crate) fn aligned(width: i64) -> i64 {
+    round_up(width, ALIGNMENT)
 }
 
 /// With zeros at the end of each axis, up to `shape`.
@@ -50,6 +55,15 @@ pub(crate) struct Linear {
 impl Linear {
     pub(crate) fn new(weights: &Weights<'_>, inputs: i64, outputs: i64) -> Self {
         Self::of(
+            weights,
+            weights.get("weight", &[outputs, inputs]),
+            weights.get("bias", &[outputs]),
+        )
+    }
+
+    /// The same, unpacked.
+    pub(crate) fn biased(weights: &Weights<'_>, inputs: i64, outputs: i64) -> Self {
+        Self::unpacked(
             weights,
             weights.get("weight", &[outputs, inputs]),
             weights.get("bias", &[outputs]),
@@ -133,7 +147,7 @@ pub(crate) struct Residual {
     backend: Backend,
     total: Tensor,
     addend: Option<Tensor>,
-    /// What the addend's columns are multiplied by, in f32. Only an RMS norm can follow one.
+    /// What the addend is multiplied by: a row in f32, or else one for each of its own. Only an RMS norm can follow one.
     gate: Option<Tensor>,
 }
 

@@ -4,7 +4,7 @@ use tch::{Kind, Tensor};
 
 use super::{Linear, Residual};
 use crate::backend::Frozen;
-use crate::kernels::pointwise;
+use crate::kernels::pointwise::{self, Affine};
 use crate::kernels::thin_product::{Ending, Norm};
 use crate::weights::Weights;
 
@@ -17,29 +17,62 @@ pub(crate) struct RmsNorm {
 
 impl RmsNorm {
     pub(crate) fn new(weights: &Weights<'_>, width: i64, epsilon: f64) -> Self {
-        let scale = weights.exact().get("weight", &[width]);
+        Self::of(weights, weights.exact().get("weight", &[width]), epsilon)
+    }
+
+    pub(crate) fn without_gains(weights: &Weights<'_>, width: i64, epsilon: f64) -> Self {
+        Self::of(weights, weights.backend.exact().zeros(&[width]) + 1, epsilon)
+    }
+
+    fn of(weights: &Weights<'_>, scale: Tensor, epsilon: f64) -> Self {
         let gains = weights.derive(|| scale.to_kind(weights.backend.kind)).into();
         Self { scale: scale.into(), gains, epsilon }
     }
 
+    pub(crate) fn plain(&self) -> Modulated<'_> {
+        Modulated(self, None)
+    }
+
+    /// With a shift, and a scale that is added to 1, for each row.
+    pub(crate) fn modulated<'a>(&'a self, modulation: [&'a Tensor; 2]) -> Modulated<'a> {
+        Modulated(self, Some(modulation))
+    }
+
     pub(crate) fn of_total(&self, residual: &mut Residual) -> Tensor {
-        residual.modulated(&self.scale, None, self.epsilon)
+        self.plain().of_total(residual)
+    }
+
+    pub(crate) fn project(&self, residual: &mut Residual, linear: &Linear) -> Tensor {
+        self.plain().project(residual, linear)
+    }
+}
+
+/// A norm, and any modulation after it.
+#[derive(Clone, Copy)]
+pub(crate) struct Modulated<'a>(&'a RmsNorm, Option<[&'a Tensor; 2]>);
+
+impl Modulated<'_> {
+    pub(super) fn of_total(self, residual: &mut Residual) -> Tensor {
+        residual.rms_normed(
+            Affine { scale: &self.0.scale, shift: None, modulation: self.1 },
+            self.0.epsilon,
+        )
     }
 
     /// `linear(norm(total))`.
-    pub(crate) fn project(&self, residual: &mut Residual, linear: &Linear) -> Tensor {
+    pub(crate) fn project(self, residual: &mut Residual, linear: &Linear) -> Tensor {
         self.thin(residual, linear, Ending::Plain)
             .unwrap_or_else(|| linear.forward(&self.of_total(residual)))
     }
 
     /// The same and its ending as one kernel, if there are few rows.
     pub(super) fn thin(
-        &self,
+        self,
         residual: &Residual,
         linear: &Linear,
         ending: Ending<'_>,
     ) -> Option<Tensor> {
-        let norm = Norm { gains: &self.gains, epsilon: self.epsilon, modulation: None };
+        let norm = Norm { gains: &self.0.gains, epsilon: self.0.epsilon, modulation: self.1 };
         linear.thin(residual.addend.is_none().then_some(&residual.total)?, Some(norm), ending)
     }
 }
@@ -60,27 +93,24 @@ impl Residual {
 
     /// `total += gate × linear(input)`. An RMS norm must come next.
     pub(crate) fn add_product(&mut self, linear: &Linear, input: &Tensor, gate: Option<&Tensor>) {
-        if gate.is_some() || linear.thin(input, None, Ending::Adds(&self.total, None)).is_none() {
+        let is_by_column = gate.is_some_and(|gate| gate.dim() == 1);
+        if is_by_column || linear.thin(input, None, Ending::Adds(&self.total, gate)).is_none() {
             self.add_gated(linear.forward(input), gate.map(Tensor::shallow_clone));
         }
     }
 
-    /// `rms(total) × scale + shift`.
-    pub(crate) fn modulated(
-        &mut self,
-        scale: &Tensor,
-        shift: Option<&Tensor>,
-        epsilon: f64,
-    ) -> Tensor {
+    pub(crate) fn rms_normed(&mut self, affine: Affine<'_>, epsilon: f64) -> Tensor {
         let pending = [self.addend.as_ref(), self.gate.as_ref()];
-        let fused =
-            pointwise::add_rms_norm(self.backend, &self.total, pending, (scale, shift), epsilon);
-        let normed = fused.unwrap_or_else(|| {
-            self.total = self.value();
-            let mut normed = rms(&self.total, scale.size()[0], epsilon) * scale;
-            shift.inspect(|&shift| normed += shift);
-            normed.to_kind(self.backend.kind)
-        });
+        let normed = pointwise::add_rms_norm(self.backend, &self.total, pending, affine, epsilon)
+            .unwrap_or_else(|| {
+                self.total = self.value();
+                let mut normed = rms(&self.total, affine.scale.size()[0], epsilon) * affine.scale;
+                affine.shift.inspect(|&shift| normed += shift);
+                if let Some([shift, scale]) = affine.modulation {
+                    normed = normed.addcmul(&normed, scale) + shift;
+                }
+                normed.to_kind(self.backend.kind)
+            });
         (self.addend, self.gate) = (None, None);
         normed
     }

@@ -2,7 +2,8 @@
 
 use tch::Tensor;
 
-use super::{ALIGNMENT, Linear, Residual, RmsNorm, padded, round_up};
+use super::rms::Modulated;
+use super::{Linear, Residual, aligned, padded};
 use crate::kernels::pointwise;
 use crate::kernels::thin_product::Ending;
 use crate::probe;
@@ -27,8 +28,7 @@ impl SwiGlu {
         hidden: i64,
     ) -> Self {
         let ups = [gate, up].map(|name| weights.under(name).get("weight", &[hidden, width]));
-        let (down, hidden) =
-            (weights.under(down).get("weight", &[width, hidden]), round_up(hidden, ALIGNMENT));
+        let (down, hidden) = (weights.under(down).get("weight", &[width, hidden]), aligned(hidden));
         let up = || Tensor::cat(&ups.map(|up| padded(&up, &[hidden, width])), 0);
         Self {
             up: Linear::unbiased(weights, up),
@@ -45,7 +45,12 @@ impl SwiGlu {
     }
 
     /// `total += gate × forward(norm(total))`.
-    pub(crate) fn add_to(&self, residual: &mut Residual, norm: &RmsNorm, gate: Option<&Tensor>) {
+    pub(crate) fn add_to(
+        &self,
+        residual: &mut Residual,
+        norm: Modulated<'_>,
+        gate: Option<&Tensor>,
+    ) {
         let hidden = norm
             .thin(residual, &self.up, Ending::SwiGlu)
             .unwrap_or_else(|| self.hidden(&norm.of_total(residual)));

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
@@ -24,6 +25,22 @@ impl Files {
             _ => bail!(
                 "this is no folder, no hub id such as openai/whisper-tiny, and no python:MODULE:CLASS"
             ),
+        }
+    }
+
+    /// Where one of a model's other files is: among its `own`, or else in the repository `id`.
+    /// Also returns what to call that in an error.
+    pub(crate) fn companion(
+        own: Option<Self>,
+        file: &str,
+        id: &str,
+        beat: &Beat,
+    ) -> Result<(Self, String)> {
+        match own {
+            Some(own) if id == "." || own.has(file)? => Ok((own, "in its own folder".into())),
+            _ => {
+                Ok((Self::open(id, Arc::clone(beat)).context(id.to_string())?, format!("in {id}")))
+            }
         }
     }
 

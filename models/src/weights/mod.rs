@@ -222,6 +222,7 @@ impl Weights<'_> {
                 let (mean, spread) = match shape {
                     _ if name.ends_with("norm.weight") || name.ends_with("alpha") => (1.0, 0.02),
                     _ if name.ends_with("weight_g") => (0.5, 0.02),
+                    [] => (0.2, 0.0),
                     [_] => (f64::from(name.ends_with("weight")), 0.02),
                     _ => (0.0, (shape[1..].iter().product::<i64>() as f64).powf(-0.5)),
                 };

@@ -22,7 +22,8 @@ const UP_RATES: [i64; 4] = [8, 8, 4, 2];
 /// The convolutions of either direction reach no further back than this many frames.
 const CONTEXT: i64 = 10;
 /// cuDNN plans anew for each length, so frames are padded to a multiple of this, or to half of it.
-const WINDOW_STEP: i64 = 32;
+/// With either, every dilation divides its signal.
+const WINDOW_STEP: i64 = 36;
 /// Of the encoder's transformer, in a frame.
 const INNER_STEPS: i64 = 4;
 
@@ -117,7 +118,7 @@ impl Codec {
 
     /// It bounds the memory, and on a CPU suits the caches.
     pub(super) fn longest_window(backend: Backend) -> i64 {
-        backend.gpu.map_or(2 * WINDOW_STEP, |_| 8 * WINDOW_STEP)
+        backend.gpu.map_or(2 * WINDOW_STEP, |_| 7 * WINDOW_STEP)
     }
 
     /// The lengths that the convolutions are run at, up to that for a chunk of `frames`.

@@ -27,14 +27,7 @@ impl Resample {
             true => (kernel.permute([2, 1, 0]).flatten(0, 1), bias.repeat([2])),
             false => (kernel.transpose(1, 2).flatten(1, 2), bias),
         });
-        let linear = |name, inputs, outputs| {
-            let part = block.under(name);
-            Linear::unpacked(
-                weights,
-                part.get("weight", &[outputs, inputs]),
-                part.get("bias", &[outputs]),
-            )
-        };
+        let linear = |name, inputs, outputs| Linear::biased(&block.under(name), inputs, outputs);
         Self {
             pairs: Linear::unpacked(weights, weight, bias),
             taken: if doubles { width } else { 2 * width },

@@ -5,7 +5,7 @@
 use super::*;
 use crate::audio8::codec::transform;
 use crate::audio8::sampler::Ranked;
-use crate::backend::cuda::Graph;
+
 use crate::probe::Notes;
 use crate::testing::Within::{Largest, Relative};
 
@@ -57,20 +57,10 @@ fn entrants(golden: &Golden, model: &Audio8, run: &str) -> [Entrant; 2] {
 
 /// Each frame's notes. Where the mode has a graph, they come from that.
 fn frames(slots: &mut Slots, mode: Mode, count: i64) -> Vec<Notes> {
-    let first = record(|| slots.step(2)).1;
-    let graph = mode.is_graphed().then(|| record(|| Graph::capture(|| slots.step(2))));
-    let mut all = vec![first];
+    let mut stepper = Stepper::new(mode.is_graphed());
+    let mut all = vec![stepper.run(|| slots.step(2))];
     for _ in 1..count {
-        let copy = |(name, values): (&String, &Vec<Tensor>)| {
-            (name.clone(), values.iter().map(Tensor::copy).collect())
-        };
-        let mut notes: Notes = match &graph {
-            Some((graph, notes)) => {
-                graph.replay();
-                notes.iter().map(copy).collect()
-            }
-            None => record(|| slots.step(2)).1,
-        };
+        let mut notes = stepper.run(|| slots.step(2));
         if mode == Mode::FastAr {
             // Its own graph was captured in the first frame, after a run without one.
             notes.insert(

@@ -11,7 +11,7 @@ use crate::probe::record;
 use crate::testing::*;
 
 fn tiny(backend: Backend, pairs: &[(&str, &str)]) -> Audio8 {
-    let (model, _, warnings) =
+    let Stored { model, warnings, .. } =
         Audio8::stored(&fixture("audio8"), backend, &options(pairs), &weights::no_beat()).unwrap();
     assert_eq!(warnings, [""; 0]);
     model
@@ -64,7 +64,7 @@ fn chunks_and_windows_leave_the_codec_s_result_as_it_is() {
     let parts = Vec::from_iter(parts.iter().map(|codes| codec.decode(&mut state, codes)));
     assert!(largest_error(&Tensor::cat(&parts, 0), &whole) < 1e-4);
 
-    // The convolutions of a voice's 64 frames are one window by themselves, and two as its end.
+    // A voice's last 54 frames are one window by themselves, and two as its end.
     let samples = Vec::<f32>::try_from(whole.narrow(0, 0, 84 * 2048)).unwrap();
     let stages =
         |samples| record(|| codec.encode(samples)).1.remove("convolved").unwrap().remove(0);
@@ -128,7 +128,7 @@ fn a_stream_s_chunks_start_small_and_a_fixed_batch_waits_for_its_last_row() {
     assert_eq!(order(&[]), [(1, 4), (2, 4), (0, 72)]);
     assert_eq!(order(&[("continuous", "false")]), [(1, 4), (0, 72), (2, 4)]);
     let first = order(&[("stream", "true")]).into_iter().filter(|it| it.0 == 0);
-    assert_eq!(Vec::from_iter(first.map(|it| it.1)), [4, 4, 8, 16, 32, 8]);
+    assert_eq!(Vec::from_iter(first.map(|it| it.1)), [4, 4, 8, 16, 24, 16]);
 }
 
 /// Each row's code for one book, with the same logits in every row and a seed of its own.

@@ -3,9 +3,10 @@
 use super::*;
 use crate::backend::Graphs;
 use crate::irodori::guidance::Conditions;
-use crate::irodori::sampler::{Sampler, noise};
+use crate::irodori::sampler::Sampler;
 use crate::layers::joint_attention::spans;
 use crate::probe::record;
+use crate::rows::noise;
 use crate::testing::Within::{Largest, Relative};
 
 /// The largest difference in f32, and the relative error in half precision. The latter are three

@@ -8,10 +8,11 @@ use tch::{Device, Kind, Tensor};
 
 use super::tail::Moments;
 use super::*;
+use crate::rows::noise;
 use crate::testing::*;
 
 fn tiny(backend: Backend, pairs: &[(&str, &str)]) -> Irodori {
-    let (model, _, warnings) =
+    let Stored { model, warnings, .. } =
         Irodori::stored(&fixture("irodori"), backend, &options(pairs), &weights::no_beat())
             .unwrap();
     assert_eq!(warnings, [""; 0]);
@@ -73,7 +74,7 @@ fn the_estimate_of_the_arithmetic_is_near_a_count_of_it() {
 #[test]
 fn windows_and_an_early_end_leave_the_codec_s_result_as_it_is() {
     let Irodori { codec, .. } = tiny(Backend::CPU, &[]);
-    let latent = sampler::noise(1, &[300, 10]);
+    let latent = noise(1, &[300, 10]);
     let wave = codec.decode(&latent, 300 * 1920);
     // A short piece is one window, and its middle is out of its ends' reach.
     for start in [0, 90, 200] {
@@ -95,14 +96,14 @@ fn windows_and_an_early_end_leave_the_codec_s_result_as_it_is() {
 #[test]
 fn a_flat_tail_is_cut_unless_it_is_the_whole() {
     let kept = |model: &Irodori, flat_from| {
-        let latent = sampler::noise(2, &[1, 50, 10]);
+        let latent = noise(2, &[1, 50, 10]);
         _ = latent.slice(1, flat_from, None, 1).zero_();
         stream::samples_kept(model, &Moments::of(&latent)[0])
     };
     let model = tiny(Backend::CPU, &[("seconds", "1.99")]);
     assert_eq!([0, 7, 50].map(|it| kept(&model, it).unwrap()), [95520, 7 * 1920, 95520]);
     assert_eq!(kept(&tiny(Backend::CPU, &[("forced_length", "50")]), 7), Some(96000));
-    let overflowed = Moments::of(&(sampler::noise(2, &[1, 50, 10]) / 0.0));
+    let overflowed = Moments::of(&(noise(2, &[1, 50, 10]) / 0.0));
     assert_eq!(stream::samples_kept(&model, &overflowed[0]), None);
 }
 
@@ -127,7 +128,7 @@ fn a_row_ends_where_its_latent_goes_flat() {
 
 fn rows_do_not_depend_on_their_neighbours(backend: Backend, limit: f64) {
     let model = Arc::new(tiny(backend, &[("seconds", "0.5"), ("steps", "4")]));
-    let voice = |len| Vec::try_from(sampler::noise(3, &[len]) / 8).unwrap();
+    let voice = |len| Vec::try_from(noise(3, &[len]) / 8).unwrap();
     let rows = vec![
         row(0, "あ", Vec::new()),
         row(1, &"いう".repeat(40), voice(9000)),

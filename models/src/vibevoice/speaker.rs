@@ -1,0 +1,199 @@
+//! VibeVoice as the decode loop sees it: scripts become prompts, and every frame is a chunk.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use pipeline_stage::protocol::{Chunk, Row};
+use tch::Tensor;
+
+use super::frames::{Entrant, Slots, Snapshot};
+use super::script::{Prompt, Script};
+use super::{RATE, VOICE_SAMPLES, VibeVoice};
+use crate::generate::timing::Timing;
+use crate::generate::{Generator, Occupant};
+use crate::rows;
+use crate::voices::VoiceCache;
+
+/// Random weights never stop, so they are given as long as English takes.
+const RANDOM_FRAMES_PER_CHAR: f64 = 0.5;
+/// More would only hold up the rows that are under way.
+const START_LIMIT: usize = 32;
+/// Sets a row's two kinds of noise apart.
+const VOICE_SEED: i64 = 0x5eed_70ce;
+
+pub(super) struct Task {
+    pub(super) prompt: Prompt,
+    /// Each one's samples, and the noise for its latent.
+    pub(super) voices: Vec<(Vec<f32>, Tensor)>,
+    /// For each step that it may take.
+    pub(super) noise: Tensor,
+    warning: Option<String>,
+    /// Whether the snapshot that is on its way was taken after it started.
+    is_in_snapshot: bool,
+    started: Instant,
+    timing: Timing,
+}
+
+pub(super) struct Speaker {
+    pub(super) slots: Slots,
+    model: Arc<VibeVoice>,
+    voices: VoiceCache,
+    snapshot: Option<Snapshot>,
+    pub(super) prepare: Duration,
+}
+
+impl Speaker {
+    pub(super) fn new(model: Arc<VibeVoice>, slots: usize) -> Self {
+        Self {
+            slots: Slots::new(Arc::clone(&model), slots as i64),
+            voices: VoiceCache::new(model.settings.keeps_voices),
+            model,
+            snapshot: None,
+            prepare: Duration::ZERO,
+        }
+    }
+
+    pub(super) fn entrant(&mut self, slot: i64, task: &mut Task) -> Entrant {
+        let VibeVoice { backend, network, .. } = &*self.model;
+        let embedded = network.embeddings.index_select(0, &backend.upload_slice(&task.prompt.ids));
+        for ((samples, noise), &start) in task.voices.drain(..).zip(&task.prompt.voice_starts) {
+            let mean = self
+                .voices
+                .get(&samples, |samples| network.encode_voice(&backend.upload_slice(samples)));
+            embedded
+                .narrow(0, start, mean.size()[0])
+                .copy_(&network.embed_voice(&mean, &backend.upload(&noise)));
+        }
+        Entrant { slot, embedded, noise: std::mem::take(&mut task.noise) }
+    }
+
+    /// The most steps for a prompt of `tokens`.
+    fn limit(&self, tokens: i64, text: &str) -> i64 {
+        let VibeVoice { config, settings, may_stop, .. } = &*self.model;
+        let usual = match may_stop {
+            true => tokens as f64 * settings.length_factor,
+            false => text.chars().count() as f64 * RANDOM_FRAMES_PER_CHAR,
+        };
+        let asked = settings
+            .forced_frames
+            .unwrap_or(settings.most_steps.unwrap_or(i64::MAX).min(usual as i64));
+        asked.clamp(1, config.language.max_position_embeddings - tokens)
+    }
+}
+
+impl Generator for Speaker {
+    type Task = Task;
+
+    fn start_limit(&self) -> usize {
+        self.model.backend.gpu.map_or(1, |_| START_LIMIT)
+    }
+
+    fn open(&mut self, row: Row) -> Result<Task, String> {
+        let (VibeVoice { config, prompter, .. }, started) = (&*self.model, Instant::now());
+        let (text, seed, width) =
+            (rows::column(&row, "text"), rows::seed(&row)?, config.acoustic.vae_dim);
+        let (script, warning) = Script::parse(&text)?;
+        rows::check_voice(&row.audio)?;
+        let voices: Vec<&[f32]> = rows::voices(&row).take(script.speakers()).collect();
+        let frames =
+            Vec::from_iter(voices.iter().map(|it| it.len().div_ceil(config.hop() as usize)));
+        let prompt = prompter.prompt(&script, &frames)?;
+
+        let is_cut = voices.iter().any(|voice| voice.len() >= VOICE_SAMPLES);
+        let cut = is_cut
+            .then(|| format!("only a voice's first {} s are used", VOICE_SAMPLES / RATE as usize));
+        let voice = |(index, (samples, &frames)): (i64, (&[f32], &usize))| {
+            let drawn =
+                rows::noise(seed.wrapping_add(VOICE_SEED * index), &[frames as i64 + 1, width]);
+            (samples.to_vec(), drawn.slice(0, 1, None, 1) * drawn.get(0).get(0))
+        };
+        let prompt_tokens = prompt.ids.len() as i64;
+        Ok(Task {
+            voices: (1..).zip(voices.into_iter().zip(&frames)).map(voice).collect(),
+            // PyTorch's draws depend on the length only in their last 16, so a limit changes no frame.
+            noise: rows::noise(seed, &[self.limit(prompt_tokens, &text) + 16, width])
+                .slice(0, 0, -16, 1),
+            prompt,
+            warning: [warning, cut]
+                .into_iter()
+                .flatten()
+                .reduce(|one, other| format!("{one}; {other}")),
+            is_in_snapshot: false,
+            started,
+            timing: Timing { prompt_tokens, ..Timing::default() },
+        })
+    }
+
+    fn start(&mut self, new: &mut [&mut Occupant<Task>]) {
+        let enter = |occupant: &mut &mut Occupant<Task>| {
+            occupant.steps_left = occupant.task.noise.size()[0] as usize;
+            self.entrant(occupant.slot, &mut occupant.task)
+        };
+        let entrants: Vec<Entrant> = new.iter_mut().map(enter).collect();
+        self.slots.start(&entrants);
+    }
+
+    fn has_moved(&mut self) -> bool {
+        std::mem::take(&mut self.slots.has_moved)
+    }
+
+    fn step(&mut self, slots: i64, _any_is_special: bool) {
+        self.slots.step(slots);
+    }
+
+    fn look(&mut self, occupants: &mut [&mut Occupant<Task>]) -> Vec<Chunk> {
+        self.snapshot = occupants.last().map(|last| self.slots.snapshot(last.slot + 1));
+        occupants.iter_mut().for_each(|occupant| occupant.task.is_in_snapshot = true);
+        // A CPU has done the work already.
+        if self.model.backend.gpu.is_none() { self.deliver(occupants) } else { Vec::new() }
+    }
+
+    fn deliver(&mut self, occupants: &mut [&mut Occupant<Task>]) -> Vec<Chunk> {
+        let Some((all, audio)) = self.snapshot.take().map(Snapshot::wait) else {
+            return Vec::new();
+        };
+        let (VibeVoice { backend, network, settings, may_stop, .. }, mut chunks) =
+            (&*self.model, Vec::new());
+        for occupant in occupants.iter_mut().filter(|it| it.task.is_in_snapshot) {
+            let (progress, task) = (all[occupant.slot as usize], &mut occupant.task);
+            let has_spoken =
+                std::mem::replace(&mut task.timing.frames, progress.frames) < progress.frames;
+            if progress.is_live && !has_spoken {
+                continue;
+            }
+            let mut chunk =
+                Chunk { key: occupant.key, is_last: !progress.is_live, ..Chunk::default() };
+            if chunk.is_last {
+                let cut = (*may_stop && !progress.has_stopped).then(|| {
+                    format!("the speech was cut off at the limit, after {} frames", progress.frames)
+                });
+                chunk.warning = [task.warning.take(), cut]
+                    .into_iter()
+                    .flatten()
+                    .reduce(|one, other| format!("{one}; {other}"));
+            }
+            if chunk.is_last && settings.is_timed {
+                let cached = network.language.entry_bytes()
+                    * (task.timing.prompt_tokens + progress.frames) as usize;
+                let (generate, frame_bytes) =
+                    (task.started.elapsed(), network.frame_bytes() + cached);
+                chunk.values =
+                    Timing { generate, prepare: self.prepare, frame_bytes, ..task.timing }
+                        .values(*backend);
+            }
+            if has_spoken {
+                chunk = rows::with_audio(chunk, &audio.get(occupant.slot));
+            }
+            occupant.has_ended = chunk.is_last;
+            if chunk.is_last {
+                self.slots.clear(occupant.slot);
+            }
+            chunks.push(chunk);
+        }
+        chunks
+    }
+
+    fn cancel(&mut self, _key: u64, slot: Option<i64>) {
+        slot.inspect(|&slot| self.slots.clear(slot));
+    }
+}
