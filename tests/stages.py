@@ -244,11 +244,12 @@ class Narrator:
             note(self.log, "closed")
 
     def gain(self, mishap, steps_left):
-        if steps_left == 2 and mishap in ("crash", "wait"):
-            if mishap not in Path(self.log).read_text():
-                note(self.log, mishap)
-                os.kill(os.getpid(), signal.SIGKILL) if mishap == "crash" else time.sleep(1000)
-        return {"nan": np.nan, "loud": 100}.get(mishap, 1) if steps_left == 2 else 1
+        if steps_left != 2:
+            return 1
+        if mishap in ("crash", "wait") and mishap not in Path(self.log).read_text():
+            note(self.log, mishap)
+            os.kill(os.getpid(), signal.SIGKILL) if mishap == "crash" else time.sleep(1000)
+        return {"nan": np.nan, "loud": 100}.get(mishap, 1)
 
 
 class Echo:

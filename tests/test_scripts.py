@@ -105,3 +105,12 @@ def test_every_placement_speaks_in_the_rows_own_voices(data, model):
     ] * 9
     assert [it["agreement"]["equal"] for it in found["results"][1:]] == [6] * 8
     assert found["workload"]["options"] == ({} if model == "Cast" else {"voice_cache": "false"})
+
+
+def test_large_voices_from_other_workers_still_fill_a_batch(data):
+    soundfile.write(data / "long.wav", np.zeros(240_000), 24_000)
+    source, log = write(data / "a.jsonl", [["long.wav"]] * 16), data / "log"
+    flags = ["--modes", "eager_split", "--batch-size", 16, "--epochs", 1, "--trials", 1]
+    command = ["bench", "placement", source, *stage("Speaker", log=log), *flags]
+    pipeline(*command, env={"CUDA_VISIBLE_DEVICES": ""})
+    assert [it.count("240000") for it in log.read_text().splitlines()[1:]] == [16, 16]

@@ -9,6 +9,8 @@ use serde_json::json;
 
 use super::stand::Loaded;
 
+pub(crate) const FRAME_CAP: &str = "max_new_tokens";
+
 /// The model alone in one process and one stream, with settings of the benchmark's.
 pub(crate) fn place(model: &ModelSpec, batch_size: usize, offers: &[(&str, &str)]) -> ModelSpec {
     let mut spec = model.clone();
@@ -21,7 +23,7 @@ pub(crate) fn place(model: &ModelSpec, batch_size: usize, offers: &[(&str, &str)
 /// A cap would cut a forced length short.
 pub(crate) fn offer_cap(model: &mut ModelSpec, frames: usize) {
     if !model.options.contains_key("forced_length") {
-        model.offers.insert("max_new_tokens".into(), frames.to_string());
+        model.offers.insert(FRAME_CAP.into(), frames.to_string());
     }
 }
 

@@ -69,7 +69,11 @@ pub async fn run(options: Options) -> Result<Record> {
     if let Some(mode) = model.options.remove("mode").filter(|_| modes.is_empty()) {
         modes.push(mode);
     }
-    let needs = Budget::needs(&model)?;
+    let needs = Budget::needs(&model).or_else(|_| {
+        // A small model may have no room for so many frames, and then has a lower cap of its own.
+        model.offers.remove(speech::FRAME_CAP);
+        Budget::needs(&model)
+    })?;
     let modes = choose_modes(&model, needs.as_ref(), modes)?;
     let workload = Utterance {
         model: Workload::of_text(&model, seed, &voices),
@@ -221,7 +225,7 @@ impl Ladder {
             Ok(None) => (
                 Verdict::new(
                     Status::Skipped,
-                    "the audio came as one chunk, so the model does not stream",
+                    "the audio came as one chunk, so it was not streamed",
                 ),
                 Vec::new(),
             ),

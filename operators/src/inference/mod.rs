@@ -8,6 +8,7 @@
 //! ```
 
 mod listen;
+mod relay;
 mod requests;
 
 use std::path::Path;
@@ -17,11 +18,11 @@ use std::time::{Duration, Instant};
 use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::buffer::Buffer;
 use arrow::datatypes::{UInt32Type, UInt64Type};
-use datafusion::common::runtime::SpawnedTask;
+
 use datafusion::common::{exec_datafusion_err, internal_datafusion_err};
 use datafusion::error::Result as PlanResult;
 use futures::future::try_join_all;
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, TryStreamExt};
 use pipeline_audio::{Channel, Features};
 use pipeline_datasets::output::json_rows;
 use pipeline_datasets::storage::Storage;
@@ -40,13 +41,13 @@ use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
 pub use crate::models::ModelUsage;
 use crate::models::Route;
 pub use crate::models::host::{Gpu, gpus, models_program, needs, python};
+use crate::nodes::Node;
 use crate::nodes::control::Command;
 use crate::nodes::infer::{
     Chain, FIRST_CHUNK_AT, GENERATED, Infer, Submission, WAV_HEADER_BYTES, check_options, file_of,
     outputs_of,
 };
 use crate::nodes::stamp::{ARRIVED_AT, now};
-use crate::nodes::{BatchStream, Node};
 use crate::pipeline::{Pipeline, PipelineBuilder};
 use crate::placement::Placement;
 use crate::report::Report;
@@ -254,27 +255,6 @@ impl Inference {
         let mut report = Report::of(&collected).await?;
         report.add_above(&plan, &collected);
         Ok((took, report))
-    }
-
-    /// Workers don't talk to each other, so decoded rows go by way of this process.
-    fn relay(&self, decoded: BatchStream) -> BatchStream {
-        let (placement, chain) = (Arc::clone(&self.site.placement), self.chain.clone());
-        let send = move |rows: RecordBatch| {
-            let (placement, chain) = (Arc::clone(&placement), chain.clone());
-            let task = SpawnedTask::spawn(async move {
-                let results = placement
-                    .run_piece(&rows, PIECE_ROWS, |scan| chain.plan(scan, true, None))
-                    .await?;
-                results.try_collect::<Vec<_>>().await
-            });
-            async {
-                let results =
-                    task.join().await.map_err(|error| exec_datafusion_err!("{error}"))??;
-                PlanResult::Ok(stream::iter(results).map(Ok))
-            }
-        };
-        let pieces = self.rows_wanted.div_ceil(PIECE_ROWS) + 1;
-        decoded.map_ok(send).try_buffer_unordered(pieces).try_flatten().boxed()
     }
 
     /// Times a lone model on this host, from when all its rows are in its process.
