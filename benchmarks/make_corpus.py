@@ -19,18 +19,10 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
+from sentences import VOICES, words
+
 FORMATS = ("wav", "flac", "mp3")
 MIN_SECONDS, MAX_SECONDS = 2.0, 15.0
-PHRASES = [
-    "the pilot,a farmer,my neighbour,the old doctor,our teacher,a young singer,the driver,"
-    "her brother",
-    "carried,painted,found,measured,repaired,borrowed,counted,opened,followed,described",
-    "seven green boxes,a wooden bridge,the broken clock,twelve silver coins,a heavy basket,"
-    "the yellow map",
-    "near the river,before sunrise,in the kitchen,after the storm,behind the station,"
-    "on a quiet street",
-]
-VOICES = ["en-us", "en-gb", "en-us+f3", "en-gb+f2", "en-us+m3", "en-gb-scotland"]
 LAME = (
     "lame --quiet -r -s 44.1 --bitwidth 16 --signed --little-endian -m m --cbr -b 128 -q 5 "
     "--noreplaygain -"
@@ -47,11 +39,9 @@ def speak(index: int) -> tuple[str, NDArray[np.float64]]:
     seconds = rng.uniform(MIN_SECONDS, MAX_SECONDS)
     voice, words_per_minute = rng.choice(VOICES), rng.randint(150, 190)
     count = max(3, round(seconds * words_per_minute / 60))
-    words: list[str] = []
-    while len(words) < count:
-        words += [*" ".join(rng.choice(part.split(",")) for part in PHRASES).split(), "and"]
+    drawn = words(rng, count)
     while True:
-        text = " ".join(words[:count])
+        text = " ".join(drawn[:count])
         command = ["espeak-ng", "-v", voice, "-s", str(words_per_minute), "--stdout", text]
         wav = subprocess.run(command, check=True, capture_output=True).stdout
         samples, rate = soundfile.read(io.BytesIO(wav), dtype="float64")

@@ -1,11 +1,12 @@
-"""Full-size checkpoints of random values, written by the libraries that wrote the published ones."""
+"""For the speech models: full-size files of random values, written as the published ones were."""
 
 import json
 import math
 
+import soundfile
 import torch
 
-from support import FIXTURES
+from support import FIXTURES, rows
 
 KINDS = {"F32": torch.float32, "BF16": torch.bfloat16}
 
@@ -19,11 +20,10 @@ def generate(listing):
     noise = torch.randn(1_000_003, generator=torch.Generator().manual_seed(0))
 
     def tensor(name, shape, dtype):
-        count = math.prod(shape)
-        values = noise.repeat(count // len(noise) + 1)[:count].view(shape)
-        is_gain = name.endswith(("norm.weight", "alpha", "weight_g", "original0"))
-        values = 0.5 + values / 50 if is_gain else values / math.sqrt(max(count / shape[0], 100))
-        return values.to(KINDS[dtype])
+        count, fan_in = math.prod(shape), max(math.prod(shape[1:]), 100)
+        is_gain = name.endswith(("norm.weight", "alpha", "weight_g", "original0", "scaling_factor"))
+        block = 0.5 + noise[:count] / 50 if is_gain else noise[:count] / math.sqrt(fan_in)
+        return block.to(KINDS[dtype]).repeat(math.ceil(count / len(block)))[:count].view(shape)
 
     return {name: tensor(name, it["shape"], it["dtype"]) for name, it in listing.items()}
 
@@ -35,3 +35,16 @@ def cached_repository(hub, name):
     (folder / "refs/main").write_text(commit)
     (folder / "snapshots" / commit).mkdir(parents=True)
     return folder / "snapshots" / commit
+
+
+def waves(folder):
+    """A job's audio by id, with None for a row that failed."""
+
+    def read(row):
+        return row["output_path"] and soundfile.read(folder / row["output_path"])[0]
+
+    return {row["id"]: read(row) for row in rows(folder)}
+
+
+def are_alike(one, other):
+    return one is other or (one.shape == other.shape and abs(one - other).max() < 1e-3)

@@ -9,22 +9,11 @@ import safetensors.torch
 import soundfile
 import torch
 
-from checkpoints import cached_repository, generate, published
+from checkpoints import are_alike, cached_repository, generate, published, waves
 from support import FIXTURES, pipeline, refusal, rows, run, write_csv
 
 TINY = FIXTURES / "irodori"
 SHORT = ("--model", TINY, "--dtype", "f32", "--steps", 3, "--seconds", 0.2)
-
-
-def waves(folder):
-    def read(row):
-        return row["output_path"] and soundfile.read(folder / row["output_path"])[0]
-
-    return {row["id"]: read(row) for row in rows(folder)}
-
-
-def are_alike(one, other):
-    return np.abs(one - other).max() < 1e-3
 
 
 @pytest.fixture
@@ -69,7 +58,7 @@ def test_placement_changes_no_result(prompts, tmp_path, flags):
     run(prompts, tmp_path / "one", *SHORT, "--batch-size", 1)
     run(prompts, tmp_path / "other", *SHORT, *flags)
     one, other = waves(tmp_path / "one"), waves(tmp_path / "other")
-    assert all(wave is other[key] or are_alike(wave, other[key]) for key, wave in one.items())
+    assert all(are_alike(wave, other[key]) for key, wave in one.items())
 
 
 def test_a_job_writes_upstreams_samples(tmp_path, out):
@@ -111,7 +100,9 @@ def test_a_damaged_checkpoint_is_refused_by_name(prompts, out, tmp_path):
     assert "facebook/dacvae-watermarked" in refusal(*command)
 
 
-def test_a_codec_in_another_precision_and_order_loads_and_its_pickle_is_never_run(prompts, tmp_path):
+def test_a_codec_in_another_precision_and_order_loads_and_its_pickle_is_never_run(
+    prompts, tmp_path
+):
     class Trap:
         def __reduce__(self):
             return open, (str(tmp_path / "ran"), "w")

@@ -161,7 +161,10 @@ impl<G: Generator> DecodeLoop<G> {
             .for_each(|it| it.steps_left = it.steps_left.saturating_sub(steps));
     }
 
-    fn ask(&mut self, ask: fn(&mut G, &mut [&mut Occupant<G::Task>]) -> Vec<Chunk>) -> Vec<Chunk> {
+    fn ask(
+        &mut self,
+        ask: impl Fn(&mut G, &mut [&mut Occupant<G::Task>]) -> Vec<Chunk>,
+    ) -> Vec<Chunk> {
         let chunks = ask(&mut self.generator, &mut Vec::from_iter(self.slots.iter_mut().flatten()));
         self.free(|occupant| occupant.has_ended);
         chunks

@@ -16,15 +16,17 @@ use crate::voices::VoiceCache;
 
 /// Random weights never stop, so they are given as long as English takes.
 const RANDOM_FRAMES_PER_CHAR: f64 = 0.5;
-/// More would only hold up the rows that are under way.
-const START_LIMIT: usize = 32;
+/// Enough to fill a GPU, which then works on them while the host opens the next.
+const START_LIMIT: usize = 8;
 /// Sets a row's two kinds of noise apart.
 const VOICE_SEED: i64 = 0x5eed_70ce;
 
 pub(super) struct Task {
     pub(super) prompt: Prompt,
-    /// Each one's samples, and the noise for its latent.
-    pub(super) voices: Vec<(Vec<f32>, Tensor)>,
+    /// It is kept for its voices.
+    row: Row,
+    /// For the latent of each that is used.
+    pub(super) voice_noise: Vec<Tensor>,
     /// For each step that it may take.
     pub(super) noise: Tensor,
     warning: Option<String>,
@@ -56,13 +58,16 @@ impl Speaker {
     pub(super) fn entrant(&mut self, slot: i64, task: &mut Task) -> Entrant {
         let VibeVoice { backend, network, .. } = &*self.model;
         let embedded = network.embeddings.index_select(0, &backend.upload_slice(&task.prompt.ids));
-        for ((samples, noise), &start) in task.voices.drain(..).zip(&task.prompt.voice_starts) {
+        let row = std::mem::take(&mut task.row);
+        for ((samples, noise), &start) in
+            rows::voices(&row).zip(&task.voice_noise).zip(&task.prompt.voice_starts)
+        {
             let mean = self
                 .voices
-                .get(&samples, |samples| network.encode_voice(&backend.upload_slice(samples)));
+                .get(samples, |samples| network.encode_voice(&backend.upload_slice(samples)));
             embedded
                 .narrow(0, start, mean.size()[0])
-                .copy_(&network.embed_voice(&mean, &backend.upload(&noise)));
+                .copy_(&network.embed_voice(&mean, &backend.upload(noise)));
         }
         Entrant { slot, embedded, noise: std::mem::take(&mut task.noise) }
     }
@@ -102,25 +107,23 @@ impl Generator for Speaker {
         let is_cut = voices.iter().any(|voice| voice.len() >= VOICE_SAMPLES);
         let cut = is_cut
             .then(|| format!("only a voice's first {} s are used", VOICE_SAMPLES / RATE as usize));
-        let voice = |(index, (samples, &frames)): (i64, (&[f32], &usize))| {
+        let voice = |(index, &frames): (i64, &usize)| {
             let drawn =
                 rows::noise(seed.wrapping_add(VOICE_SEED * index), &[frames as i64 + 1, width]);
-            (samples.to_vec(), drawn.slice(0, 1, None, 1) * drawn.get(0).get(0))
+            drawn.slice(0, 1, None, 1) * drawn.get(0).get(0)
         };
         let prompt_tokens = prompt.ids.len() as i64;
         Ok(Task {
-            voices: (1..).zip(voices.into_iter().zip(&frames)).map(voice).collect(),
+            voice_noise: (1..).zip(&frames).map(voice).collect(),
             // PyTorch's draws depend on the length only in their last 16, so a limit changes no frame.
             noise: rows::noise(seed, &[self.limit(prompt_tokens, &text) + 16, width])
                 .slice(0, 0, -16, 1),
             prompt,
-            warning: [warning, cut]
-                .into_iter()
-                .flatten()
-                .reduce(|one, other| format!("{one}; {other}")),
+            warning: joined([warning, cut]),
             is_in_snapshot: false,
             started,
             timing: Timing { prompt_tokens, ..Timing::default() },
+            row,
         })
     }
 
@@ -167,10 +170,7 @@ impl Generator for Speaker {
                 let cut = (*may_stop && !progress.has_stopped).then(|| {
                     format!("the speech was cut off at the limit, after {} frames", progress.frames)
                 });
-                chunk.warning = [task.warning.take(), cut]
-                    .into_iter()
-                    .flatten()
-                    .reduce(|one, other| format!("{one}; {other}"));
+                chunk.warning = joined([task.warning.take(), cut]);
             }
             if chunk.is_last && settings.is_timed {
                 let cached = network.language.entry_bytes()
@@ -196,4 +196,8 @@ impl Generator for Speaker {
     fn cancel(&mut self, _key: u64, slot: Option<i64>) {
         slot.inspect(|&slot| self.slots.clear(slot));
     }
+}
+
+fn joined(warnings: [Option<String>; 2]) -> Option<String> {
+    warnings.into_iter().flatten().reduce(|one, other| format!("{one}; {other}"))
 }

@@ -75,12 +75,8 @@ fn check_codec_encoder(golden: &Golden, model: &Irodori) {
         );
         if clip == 0 {
             golden.check_signal("enc0.encoder.block.1.block.0", &notes["unit"][0], ENCODER);
-            for stage in 2..=4 {
-                golden.check_signal(
-                    &format!("enc0.encoder.block.{stage}"),
-                    &notes["stage"][stage],
-                    ENCODER,
-                );
+            for (stage, ours) in notes["stage"].iter().enumerate().skip(2) {
+                golden.check_signal(&format!("enc0.encoder.block.{stage}"), ours, ENCODER);
             }
             golden.check_signal("enc0.encoder", &notes["inner"][0], ENCODER);
         }

@@ -127,7 +127,7 @@ fn task(golden: &Golden, speaker: &mut Speaker, run: &str, row: usize) -> speake
         .map(|voice| golden.get(&format!("voice.{voice}.raw")).try_into().unwrap());
     let script = cases["generation"]["scripts"][row].as_str().unwrap();
     let mut task = speaker.open(with_voices(row as u64, script, &Vec::from_iter(voices))).unwrap();
-    for ((_, noise), &voice) in task.voices.iter_mut().zip(VOICES[row]) {
+    for (noise, &voice) in task.voice_noise.iter_mut().zip(VOICES[row]) {
         let [gain, each, mask] =
             [&format!("{run}.voice_gain"), &format!("{run}.voice_noise"), "prompt.speech_masks"]
                 .map(|it| golden.get(it).get(voice));
@@ -177,7 +177,7 @@ fn check_run(golden: &Golden, run: &str, rows: &[usize]) {
 
     let (mut stepper, mut steps) = (Stepper::new(model.network.language.is_fused()), Vec::new());
     for step in 0..script.size()[0] {
-        slots.forced.as_mut().map(|forced| forced.copy_(&script.get(step)));
+        slots.forced.iter_mut().for_each(|forced| forced.copy_(&script.get(step)));
         let notes = stepper.run(|| slots.step(count));
         steps.push((notes, slots.snapshot(count).wait()));
     }
