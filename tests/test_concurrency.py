@@ -154,6 +154,7 @@ def test_a_model_that_cannot_fit_is_not_loaded_and_gets_its_default_options(tmp_
     [
         (["--modes", "fast"], "the modes are serial"),
         (["--rate", 0], "expected a number"),
+        (["--modes", "A", "--streams", 2], "--modes leaves out"),
         (["--instances-batch", 8], "as in 2x8"),
         (["--prompts", "missing.txt"], "missing.txt"),
         ([*stage("Noise"), "--steps", 3], "steps is no option"),
