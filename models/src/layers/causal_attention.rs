@@ -181,7 +181,10 @@ impl Site<'_> {
             window.map_or(is_seen.shallow_clone(), |it| is_seen.logical_and(&distances.lt(it)));
         let mask =
             is_seen.unsqueeze(2).expand([-1, -1, group, -1], false).flatten(1, 2).unsqueeze(1);
-        let (keys, values, scale) = (entries.get(0), entries.get(1), (width as f64).powf(-0.5));
+        // In half precision cuDNN would take this, and spend 0.1 s on a plan for each new length.
+        let (kind, scale) = (queries.kind(), (width as f64).powf(-0.5));
+        let [queries, entries] = [queries, entries].map(|it| it.to_kind(Kind::Float));
+        let (keys, values) = (entries.get(0), entries.get(1));
         let mixed = Tensor::scaled_dot_product_attention(
             &queries,
             &keys,
@@ -191,7 +194,8 @@ impl Site<'_> {
             false,
             scale,
             false,
-        );
+        )
+        .to_kind(kind);
         mixed.unflatten(2, [-1, group]).transpose(1, 2).reshape([-1, count * pitch])
     }
 }

@@ -183,6 +183,9 @@ impl Generator for Speaker {
             }
             if has_spoken {
                 chunk = rows::with_audio(chunk, &audio.get(occupant.slot));
+            } else if progress.frames == 0 {
+                chunk.error =
+                    Some("it made no audio; for timing, --forced-length makes it speak".into());
             }
             occupant.has_ended = chunk.is_last;
             if chunk.is_last {

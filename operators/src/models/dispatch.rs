@@ -36,6 +36,8 @@ const ROUNDING: f64 = 1e-6;
 const BURST_PATIENCE: Duration = Duration::from_secs(10);
 /// A process waits once it is this far ahead of the dispatcher, as when a disk is slower than it.
 const UNHEARD_BYTES: usize = 16 << 20;
+/// A batch's voices take tens of milliseconds to send, in which the model can start on the first.
+const VOICES_AT_ONCE: usize = 8;
 
 pub(super) enum Event {
     Submit(Vec<Waiting>),
@@ -412,7 +414,13 @@ impl Dispatcher {
         let Some(batch) = batch else { return false };
         let (is_continuous, equal_share) = (card.is_continuous, 1.0 / batch.len() as f64);
         replica.has_suspect = has_suspect;
-        replica.send(batch, |row| if is_continuous { limits.share(row) } else { equal_share });
+        let has_voices = card.takes_audio.as_ref().is_some_and(|it| it.voice_samples.is_some());
+        let is_long =
+            has_voices && !spec.is_python() && batch.iter().any(|it| !it.audio.is_empty());
+        let rows_at_once = if is_continuous && is_long { VOICES_AT_ONCE } else { usize::MAX };
+        replica.send(batch, rows_at_once, |row| {
+            if is_continuous { limits.share(row) } else { equal_share }
+        });
         true
     }
 }

@@ -88,12 +88,20 @@ impl Replica {
         (self.last_heard.elapsed() > allowed).then_some(allowed)
     }
 
-    pub(super) fn send(&mut self, batch: Vec<Waiting>, share: impl Fn(&Waiting) -> f64) {
+    /// Each message has `rows_at_once` of the rows.
+    pub(super) fn send(
+        &mut self,
+        batch: Vec<Waiting>,
+        rows_at_once: usize,
+        share: impl Fn(&Waiting) -> f64,
+    ) {
         if self.running.is_empty() {
             (self.last_heard, self.load) = (Instant::now(), 0.0);
         }
-        let (rows, arrays) = batch.iter().map(|it| (it.row.clone(), it.audio.clone())).unzip();
-        self.process.send(Request::Batch { rows }, arrays);
+        for part in batch.chunks(rows_at_once) {
+            let (rows, arrays) = part.iter().map(|it| (it.row.clone(), it.audio.clone())).unzip();
+            self.process.send(Request::Batch { rows }, arrays);
+        }
         for waiting in batch {
             let share = share(&waiting);
             self.load += share;

@@ -105,7 +105,10 @@ fn rows_do_not_depend_on_their_neighbours(backend: Backend, pairs: &[(&str, &str
         row(5, "<|vision_end|>", vec![0.0; 4000]),
     ];
     let alone = run(&mut model.stream(1), rows.clone());
-    assert_eq!(Vec::from_iter(alone.iter().filter(|it| it.error.is_some()).map(|it| it.key)), [2]);
+    assert!(
+        alone[2].error.is_some()
+            && alone.iter().all(|it| it.error.is_some() == it.audio.is_empty())
+    );
     assert!(alone.iter().filter(|it| !it.audio.is_empty()).count() >= 4);
     let mut stream = model.stream(3);
     stream.admit(vec![row(20, "gone", Vec::new())]);
