@@ -31,7 +31,7 @@ def prompts(tmp_path):
         "long": ("Rain again. " * 100, "", "", ""),
         "empty": ("", "", "", ""),
     }
-    names = ("id", "text", "ref_audio", "ref_text", "seed")
+    names = ("id", "text", "ref_audio", "Ref Text", "seed")
     records = [dict(zip(names, (key, *case), strict=True)) for key, case in cases.items()]
     return write_csv(tmp_path / "prompts.csv", records)
 
@@ -39,7 +39,7 @@ def prompts(tmp_path):
 def test_each_row_has_its_own_voice_seed_and_fault(prompts, out):
     run(prompts, out, *SHORT)
     table, audio = {row["id"]: row for row in rows(out)}, waves(out)
-    causes = {"untold": "transcript", "long_voice": "voice's frames", "long": "under 256"}
+    causes = {"untold": "transcript", "long_voice": "over 11 s", "long": "under 256"}
     causes["empty"] = "empty"
     assert {key for key, row in table.items() if row["error"]} == set(causes)
     assert all(cause in table[key]["error"] for key, cause in causes.items())
@@ -59,6 +59,18 @@ def test_placement_and_streaming_change_no_result(prompts, tmp_path):
     one, other = waves(tmp_path / "one"), waves(tmp_path / "other")
     assert all(are_alike(wave, other[key]) for key, wave in one.items())
     assert are_alike(one["untold"], one["voice"])
+
+
+def test_a_row_s_own_voice_never_gets_the_transcript_of_the_usual_one(prompts, out, tmp_path):
+    usual = shutil.copy(tmp_path / "me.flac", tmp_path / "usual.flac")
+    run(prompts, out, *SHORT, "--voice", usual, "--voice-text", "That is me.")
+    assert "transcript" in {row["id"]: row["error"] for row in rows(out)}["untold"]
+    assert are_alike(waves(out)["plain"], waves(out)["voice"])
+
+
+def test_a_forced_length_that_does_not_fit_fails_its_row(prompts, out):
+    run(prompts, out, "--model", TINY, "--forced-length", 250)
+    assert "250 are forced" in rows(out)[0]["error"]
 
 
 def test_a_codec_in_a_trainer_s_wrappers_loads(prompts, tmp_path):

@@ -34,6 +34,9 @@ def scripts(tmp_path):
         "quiet": (TALK, ["quiet.wav", "bo.flac"]),
         "swapped": (TALK, ["bo.flac", "ana.wav"]),
         "none": (TALK, []),
+        "second": ("Speaker 2: Yes.", ["ana.wav", "bo.flac"]),
+        "other_second": ("Speaker 2: Yes.", ["ana.wav", "ana.wav"]),
+        "few": (TALK, ["ana.wav"]),
         "bare": ("Ready?", ["ana.wav"]),
         "labelled": ("speaker 1 : Ready?\r\n", ["ana.wav", "bo.flac"]),
         "stray": (TALK + "\nReally.", []),
@@ -48,7 +51,8 @@ def test_each_row_has_its_own_speakers_voices_and_fault(scripts, out):
     table, audio = {row["id"]: row for row in rows(out)}, waves(out)
     errors = {key: row["error"] for key, row in table.items() if row["error"]}
     assert errors.keys() == {"crowd", "empty"} and "5 speakers" in errors["crowd"]
-    assert [key for key, row in table.items() if row["warning"]] == ["stray"]
+    assert [key for key, row in table.items() if row["warning"]] == ["few", "stray"]
+    assert table["few"]["warning"] == "speaker 2 has no voice"
     assert "line 3" in table["stray"]["warning"]
     assert (table["two"]["sample_rate"], len(audio["two"])) == (24_000, 3 * 3200)
     spoken = sorted(table.keys() - errors)

@@ -9,9 +9,11 @@ use tch::{Device, Kind, Tensor};
 pub(crate) const OVERFLOW: &str =
     "its values overflowed; less guidance, or --dtype bf16 or f32, may help";
 
-/// Empty if the row has no such column.
+/// Whatever its name's case, spaces and underscores. Empty if the row has no such column.
 pub(crate) fn column(row: &Row, name: &str) -> String {
-    match row.columns.get(name) {
+    let letters = |name: &str| name.replace(|c: char| !c.is_alphanumeric(), "").to_lowercase();
+    let alike = || row.columns.iter().find(|(own, _)| letters(own) == letters(name)).map(|it| it.1);
+    match row.columns.get(name).or_else(alike) {
         None | Some(Value::Null) => String::new(),
         Some(Value::String(text)) => text.clone(),
         Some(other) => other.to_string(),
@@ -53,6 +55,14 @@ pub(crate) fn check_voice(samples: &[f32]) -> Result<(), String> {
 /// Folding has no early exit, and so is done with vectors.
 fn are_finite(samples: &[f32]) -> bool {
     samples.iter().fold(true, |all, sample| all & sample.is_finite())
+}
+
+/// The most frames for a row that has `room` for so many. A forced length is never shortened.
+pub(crate) fn fit(frames: i64, is_forced: bool, room: i64) -> Result<i64, String> {
+    match is_forced && frames > room {
+        true => Err(format!("the prompt leaves room for {room} frames, and {frames} are forced")),
+        false => Ok(frames.min(room)),
+    }
 }
 
 pub(crate) fn failure(key: u64, cause: String) -> Chunk {

@@ -84,6 +84,9 @@ pub struct Row {
     /// If the audio is several voices one after another, the length of each.
     #[serde(default)]
     pub voice_lengths: Vec<usize>,
+    /// Whether the job has a voice for rows that name none, and this row has another.
+    #[serde(default)]
+    pub overrides_voice: bool,
     /// `id`, `text`, the input's own columns and the outputs of earlier stages.
     pub columns: Values,
     /// Frames × dim, or nothing.

@@ -10,6 +10,8 @@ use serde_json::json;
 use super::stand::Loaded;
 
 pub(crate) const FRAME_CAP: &str = "max_new_tokens";
+/// For quick runs. Under a cap alone, a model might end before its first frame.
+pub(crate) const FORCED_LENGTH: &str = "forced_length";
 
 /// The model alone in one process and one stream, with settings of the benchmark's.
 pub(crate) fn place(model: &ModelSpec, batch_size: usize, offers: &[(&str, &str)]) -> ModelSpec {
@@ -20,10 +22,10 @@ pub(crate) fn place(model: &ModelSpec, batch_size: usize, offers: &[(&str, &str)
     spec
 }
 
-/// A cap would cut a forced length short.
-pub(crate) fn offer_cap(model: &mut ModelSpec, frames: usize) {
-    if !model.options.contains_key("forced_length") {
-        model.offers.insert(FRAME_CAP.into(), frames.to_string());
+/// Offers a length under the name `option`, unless the user has asked for one of either kind.
+pub(crate) fn offer_length(model: &mut ModelSpec, option: &str, frames: usize) {
+    if ![FRAME_CAP, FORCED_LENGTH].iter().any(|&name| model.options.contains_key(name)) {
+        model.offers.insert(option.into(), frames.to_string());
     }
 }
 

@@ -65,7 +65,10 @@ pub async fn run(options: Options) -> Result<Record> {
     let stand = Stand::here(model.device, options.threads, is_quick).await?;
     let mut model = speech::place(&model, 1, &OFFERS);
     model.device = stand.budget.device;
-    speech::offer_cap(&mut model, MAX_FRAMES[usize::from(is_quick)]);
+    speech::offer_length(&mut model, speech::FRAME_CAP, MAX_FRAMES[usize::from(is_quick)]);
+    if is_quick {
+        speech::offer_length(&mut model, speech::FORCED_LENGTH, MAX_FRAMES[1]);
+    }
     if let Some(mode) = model.options.remove("mode").filter(|_| modes.is_empty()) {
         modes.push(mode);
     }

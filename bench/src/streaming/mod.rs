@@ -64,9 +64,8 @@ pub async fn run(program: &Path, options: Options) -> Result<Record> {
     let stand = Stand::new(cluster, !is_remote, model.device, threads, is_quick).await?;
     let mut model = speech::place(&model, 1, &OFFERS);
     model.device = stand.budget.device;
-    if is_quick && !model.options.contains_key(speech::FRAME_CAP) {
-        // Under a cap alone, a model might end before its first frame.
-        model.offers.insert("forced_length".into(), QUICK_FRAMES.to_string());
+    if is_quick {
+        speech::offer_length(&mut model, speech::FORCED_LENGTH, QUICK_FRAMES);
     }
     model
         .offers

@@ -47,7 +47,16 @@ pub(super) fn recommendation(
     }
     let finding = |(&mode, size): (&Mode, &Option<usize>)| match size {
         Some(size) => {
-            format!("{}, the largest batch that never runs dry is {size}.", caption(mode))
+            // A model that serves its rows in turn never runs dry either, and only this shows it.
+            let row = results.iter().find(|it| (it.mode, it.batch_size) == (mode, *size));
+            let wait = row
+                .and_then(|it| it.rates.first_audio_s)
+                .map(|it| format!(" Its last listener waits {} for a sound.", seconds(it.max)));
+            format!(
+                "{}, the largest batch that never runs dry is {size}.{}",
+                caption(mode),
+                wait.unwrap_or_default()
+            )
         }
         None => format!("{}, a stream runs dry or fails in every batch.", caption(mode)),
     };

@@ -155,7 +155,8 @@ impl Audio8 {
     ) -> Result<Stored<Self>> {
         let files = open(name, beat)?;
         let (mut config, checkpoint) = (read_config(&files)?, Checkpoint::open(&files)?);
-        let usual = files.json("generation_config.json")?.unwrap_or_default();
+        let usual = Generation::read(files.json("generation_config.json")?.unwrap_or_default())
+            .context("generation_config.json")?;
         let settings = Settings::new(options, &config, &usual, backend)?;
         let warning = checkpoint.check(|weights| Network::new(weights, &config, settings.mode))?;
         let prompter =

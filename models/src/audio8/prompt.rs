@@ -54,9 +54,7 @@ impl Prompter {
         let too_long = |count: String| {
             let of_voice = voice.map(|_| format!(", {frames} of them the voice's frames"));
             let of_voice = of_voice.unwrap_or_default();
-            format!(
-                "the prompt has {count} tokens{of_voice}, and must have under {limit}; split the text"
-            )
+            format!("the prompt has {count} tokens{of_voice}, and must have under {limit}")
         };
         // Each piece is tokenized by itself, as in training.
         let piece = |text: &str| match text.chars().nth(limit * MAX_TOKEN_CHARS) {
@@ -73,7 +71,7 @@ impl Prompter {
             None => head.extend(piece(TASK)?),
             Some(said) if said.is_empty() => {
                 return Err(
-                    "a voice needs its transcript, in a voice_text column or --voice-text".into()
+                    "a voice needs its transcript, in a voice_text column; that of --voice is --voice-text".into()
                 );
             }
             Some(said) => {

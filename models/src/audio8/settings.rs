@@ -1,6 +1,7 @@
 //! What the user asks of Audio8. The defaults are the checkpoint's.
 
 use anyhow::{Result, ensure};
+use pipeline_stage::protocol::Values;
 use serde::Deserialize;
 
 use super::config::Config;
@@ -26,6 +27,14 @@ pub(super) struct Generation {
 impl Default for Generation {
     fn default() -> Self {
         Self { do_sample: true, temperature: 0.7, top_p: 0.9, top_k: 50, max_new_tokens: 512 }
+    }
+}
+
+impl Generation {
+    /// transformers writes null for what is not set.
+    pub(super) fn read(mut json: Values) -> Result<Self> {
+        json.retain(|_, value| !value.is_null());
+        Ok(serde_json::from_value(json.into())?)
     }
 }
 

@@ -17,8 +17,15 @@ use crate::generate::{Generator, Occupant};
 use crate::rows;
 use crate::voices::VoiceCache;
 
-const TRANSCRIPT_COLUMNS: [&str; 5] =
-    ["voice_text", "ref_text", "reference_text", "ref_transcript", "prompt_text"];
+const TRANSCRIPT_COLUMNS: [&str; 7] = [
+    "voice_text",
+    "ref_text",
+    "reference_text",
+    "voice_transcript",
+    "ref_transcript",
+    "reference_transcript",
+    "prompt_text",
+];
 /// Random weights never stop, so they are given as long as English takes.
 const RANDOM_FRAMES_PER_CHAR: f64 = 1.33;
 /// A stream's chunks double from the first size to the second. Each costs ten frames of context.
@@ -118,12 +125,20 @@ impl Generator for Speaker {
             .map(|it| rows::column(&row, it))
             .find(|it| !it.trim().is_empty());
         let frames = row.audio.len().div_ceil(FRAME_SAMPLES as usize);
-        let voice = (frames > 0).then(|| (said.as_deref().unwrap_or(&settings.voice_text), frames));
+        if frames as i64 >= config.max_seq_len {
+            let seconds = config.max_seq_len * FRAME_SAMPLES / i64::from(config.codec_sample_rate);
+            return Err(format!(
+                "the voice is over {seconds} s long, which leaves no room for speech"
+            ));
+        }
+        let usual = if row.overrides_voice { "" } else { &settings.voice_text };
+        let voice = (frames > 0).then(|| (said.as_deref().unwrap_or(usual), frames));
         let prompt = prompter.prompt(&text, voice)?;
         rows::check_voice(&row.audio)?;
 
         let prompt_tokens = (prompt.head.len() + frames + prompt.tail.len()) as i64;
-        let mut limit = settings.limit.min(config.max_seq_len - prompt_tokens);
+        let mut limit =
+            rows::fit(settings.limit, settings.is_forced, config.max_seq_len - prompt_tokens)?;
         if !may_stop && !settings.is_forced {
             limit = limit.min((text.chars().count() as f64 * RANDOM_FRAMES_PER_CHAR).ceil() as i64);
         }

@@ -29,9 +29,14 @@ const TUNING_STEPS: usize = 8;
 /// The part of a GPU's free memory that a default batch may take for its slots.
 const SLOT_MEMORY_SHARE: f64 = 0.3;
 
+/// In bytes.
+pub(crate) fn slot_budget(gpu: Gpu) -> usize {
+    (gpu.free_bytes as f64 * SLOT_MEMORY_SHARE) as usize
+}
+
 /// A default batch size.
 pub(crate) fn slots_that_fit(gpu: Gpu, slot_bytes: usize, most: usize) -> usize {
-    1 << ((gpu.free_bytes as f64 * SLOT_MEMORY_SHARE) as usize / slot_bytes).clamp(1, most).ilog2()
+    1 << (slot_budget(gpu) / slot_bytes).clamp(1, most).ilog2()
 }
 
 /// What the loop needs of a model.

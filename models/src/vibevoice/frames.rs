@@ -10,12 +10,14 @@ use super::VibeVoice;
 use super::pool::Pool;
 use super::script::Token;
 use crate::backend::Download;
+use crate::generate;
 use crate::layers::causal_attention::{Places, Run};
 use crate::layers::streaming::FRESH;
 use crate::probe;
 
 /// A prompt of 300 tokens, with the most steps that it may take.
 pub(super) const USUAL_ENTRIES: i64 = 1536;
+const CPU_CACHE_BYTES: usize = 4 << 30;
 /// More would only take more memory.
 const PREFILL_TOKENS: i64 = 4096;
 
@@ -140,6 +142,16 @@ impl Slots {
             }
         }
         read(&mut parts);
+    }
+
+    /// How many more rows may start. Long scripts take turns rather than use up the memory.
+    pub(super) fn has_room_for(&self) -> usize {
+        let (VibeVoice { backend, network, .. }, used) = (&*self.model, self.pool.used());
+        let budget = backend.gpu.map_or(CPU_CACHE_BYTES, generate::slot_budget);
+        match used <= self.numbers.size()[1] * USUAL_ENTRIES {
+            true => usize::MAX,
+            false => usize::from(used as usize * network.language.entry_bytes() < budget),
+        }
     }
 
     fn grow(&mut self) {

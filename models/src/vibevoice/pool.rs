@@ -32,6 +32,10 @@ impl Pool {
         start
     }
 
+    pub(super) fn used(&self) -> i64 {
+        self.taken.iter().map(|range| range.end - range.start).sum()
+    }
+
     pub(super) fn free(&mut self, slot: usize) {
         self.taken[slot] = 0..0;
     }

@@ -20,7 +20,11 @@ pub(super) enum Token {
 
 /// Each line's speaker as the model numbers them, and its text.
 #[derive(Debug, PartialEq)]
-pub(super) struct Script<'a>(pub(super) Vec<(u32, &'a str)>);
+pub(super) struct Script<'a> {
+    pub(super) lines: Vec<(u32, &'a str)>,
+    /// What the user calls speaker 0.
+    first: u32,
+}
 
 fn labelled(line: &str) -> Option<(u32, &str)> {
     let (label, text) = line.split_once(':')?;
@@ -29,6 +33,15 @@ fn labelled(line: &str) -> Option<(u32, &str)> {
     let is_label =
         word.eq_ignore_ascii_case("speaker") && digits.bytes().all(|byte| byte.is_ascii_digit());
     Some((digits.parse().ok().filter(|_| is_label)?, text.trim_matches(is_blank)))
+}
+
+/// Such as `Speaker1:` or `**Speaker 1**:`.
+fn holds_a_label(text: &str) -> bool {
+    text.to_ascii_lowercase().split("speaker").skip(1).any(|rest| {
+        let number = rest.trim_start_matches([' ', '_']);
+        let after = number.trim_start_matches(char::is_numeric);
+        after.len() < number.len() && after.trim_start_matches([' ', '*']).starts_with([':', '：'])
+    })
 }
 
 impl<'a> Script<'a> {
@@ -40,10 +53,7 @@ impl<'a> Script<'a> {
                 speaker = said.0;
                 lines.push(said);
             } else if !line.is_empty() {
-                // Such as "Speaker1:", whose label would be read aloud.
-                let looks_labelled =
-                    line.get(..7).is_some_and(|it| it.eq_ignore_ascii_case("speaker"));
-                unlabelled.push((number, speaker, looks_labelled && line.contains([':', '：'])));
+                unlabelled.push((number, speaker));
                 lines.push((speaker, line));
             }
         }
@@ -51,26 +61,47 @@ impl<'a> Script<'a> {
             return Err("the text is empty".into());
         }
         let is_mixed = unlabelled.len() < lines.len();
-        let warning = unlabelled.iter().find(|it| is_mixed || it.2).map(|(number, speaker, _)| {
+        let warning = unlabelled.first().filter(|_| is_mixed).map(|(number, speaker)| {
             let more = unlabelled.len() - 1;
             let others = if more > 0 { format!(" (nor do {more} more)") } else { String::new() };
             format!(
                 "line {number} has no \"Speaker N:\"{others}, so speaker {speaker} says all of it"
             )
         });
+        let stray = lines.iter().any(|(_, text)| holds_a_label(text)).then(|| {
+            "a label is read aloud, since it is not \"Speaker N:\" at the start of a line".into()
+        });
         let lowest = u32::from(lines.iter().all(|&(speaker, _)| speaker > 0));
-        let script =
-            Self(lines.into_iter().map(|(speaker, text)| (speaker - lowest, text)).collect());
+        let script = Self {
+            lines: lines.into_iter().map(|(speaker, text)| (speaker - lowest, text)).collect(),
+            first: lowest,
+        };
         match script.speakers() {
-            ..=MAX_SPEAKERS => Ok((script, warning)),
+            ..=MAX_SPEAKERS => Ok((script, stray.or(warning))),
             count => {
                 Err(format!("the script has {count} speakers, and {MAX_SPEAKERS} is the most"))
             }
         }
     }
 
+    /// The first voice is speaker 0's, and so on, whether or not each of them has a line.
+    pub(super) fn voices_wanted(&self) -> usize {
+        self.lines.iter().map(|&(speaker, _)| speaker as usize + 1).max().unwrap_or(0)
+    }
+
+    /// A warning, if there are some `voices` but too few, or more than one for a script of many
+    /// lines that all go to one speaker.
+    pub(super) fn unmatched(&self, voices: usize) -> Option<String> {
+        let without =
+            self.lines.iter().find(|&&(speaker, _)| voices > 0 && speaker as usize >= voices);
+        let is_lone = voices > 1 && self.voices_wanted() == 1 && self.lines.len() > 1;
+        (without.map(|(speaker, _)| format!("speaker {} has no voice", speaker + self.first)))
+            .or(is_lone
+                .then(|| "one speaker has every line, so only the first voice is used".into()))
+    }
+
     pub(super) fn speakers(&self) -> usize {
-        BTreeSet::from_iter(self.0.iter().map(|&(speaker, _)| speaker)).len()
+        BTreeSet::from_iter(self.lines.iter().map(|&(speaker, _)| speaker)).len()
     }
 }
 
@@ -122,7 +153,7 @@ impl Prompter {
             add(&mut ids, "\n")?;
         }
         add(&mut ids, " Text input:\n")?;
-        for (speaker, text) in &script.0 {
+        for (speaker, text) in &script.lines {
             add(&mut ids, &format!(" Speaker {speaker}: {text}\n"))?;
         }
         add(&mut ids, " Speech output:\n")?;

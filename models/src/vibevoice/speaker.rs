@@ -73,7 +73,7 @@ impl Speaker {
     }
 
     /// The most steps for a prompt of `tokens`.
-    fn limit(&self, tokens: i64, text: &str) -> i64 {
+    fn limit(&self, tokens: i64, text: &str) -> Result<i64, String> {
         let VibeVoice { config, settings, may_stop, .. } = &*self.model;
         let usual = match may_stop {
             true => tokens as f64 * settings.length_factor,
@@ -82,7 +82,11 @@ impl Speaker {
         let asked = settings
             .forced_frames
             .unwrap_or(settings.most_steps.unwrap_or(i64::MAX).min(usual as i64));
-        asked.clamp(1, config.language.max_position_embeddings - tokens)
+        rows::fit(
+            asked.max(1),
+            settings.forced_frames.is_some(),
+            config.language.max_position_embeddings - tokens,
+        )
     }
 }
 
@@ -90,16 +94,17 @@ impl Generator for Speaker {
     type Task = Task;
 
     fn start_limit(&self) -> usize {
-        self.model.backend.gpu.map_or(1, |_| START_LIMIT)
+        self.slots.has_room_for().min(self.model.backend.gpu.map_or(1, |_| START_LIMIT))
     }
 
     fn open(&mut self, row: Row) -> Result<Task, String> {
         let (VibeVoice { config, prompter, .. }, started) = (&*self.model, Instant::now());
         let (text, seed, width) =
             (rows::column(&row, "text"), rows::seed(&row)?, config.acoustic.vae_dim);
-        let (script, warning) = Script::parse(&text)?;
+        let (script, slip) = Script::parse(&text)?;
         rows::check_voice(&row.audio)?;
-        let voices: Vec<&[f32]> = rows::voices(&row).take(script.speakers()).collect();
+        let voices: Vec<&[f32]> = rows::voices(&row).take(script.voices_wanted()).collect();
+        let unmatched = script.unmatched(rows::voices(&row).count());
         let frames =
             Vec::from_iter(voices.iter().map(|it| it.len().div_ceil(config.hop() as usize)));
         let prompt = prompter.prompt(&script, &frames)?;
@@ -116,10 +121,10 @@ impl Generator for Speaker {
         Ok(Task {
             voice_noise: (1..).zip(&frames).map(voice).collect(),
             // PyTorch's draws depend on the length only in their last 16, so a limit changes no frame.
-            noise: rows::noise(seed, &[self.limit(prompt_tokens, &text) + 16, width])
+            noise: rows::noise(seed, &[self.limit(prompt_tokens, &text)? + 16, width])
                 .slice(0, 0, -16, 1),
             prompt,
-            warning: joined([warning, cut]),
+            warning: joined([slip, unmatched, cut]),
             is_in_snapshot: false,
             started,
             timing: Timing { prompt_tokens, ..Timing::default() },
@@ -201,6 +206,6 @@ impl Generator for Speaker {
     }
 }
 
-fn joined(warnings: [Option<String>; 2]) -> Option<String> {
+fn joined<const N: usize>(warnings: [Option<String>; N]) -> Option<String> {
     warnings.into_iter().flatten().reduce(|one, other| format!("{one}; {other}"))
 }

@@ -173,6 +173,7 @@ impl Job {
             check_options(chain.models())?;
             chain.warnings().for_each(&*notices);
         }
+        let chain = chain.with_usual_voice(voices.locations().into_iter().next());
         let prepared = Arc::new(blocking(move || Prepared::open(self, chain, voices)).await?);
         let checked = Arc::clone(&prepared);
         if let Some(summary) = blocking(move || checked.finished()).await? {

@@ -43,7 +43,7 @@ fn prompts_are_upstream_s() {
         let text = case["script"].as_str().unwrap().replace("not a line", "");
         let (script, warning) = Script::parse(&text).unwrap();
         let lines = Vec::from_iter(
-            script.0.iter().map(|(speaker, text)| json!([speaker, format!(" {text}")])),
+            script.lines.iter().map(|(speaker, text)| json!([speaker, format!(" {text}")])),
         );
         assert_eq!((json!(lines), warning), (case["lines"].clone(), None));
         let lengths = case["voice_lengths"].as_array().unwrap().iter().take(script.speakers());
@@ -62,14 +62,15 @@ fn prompts_are_upstream_s() {
 
 #[test]
 fn a_line_with_no_label_is_spoken() {
-    assert_eq!(
-        Script::parse("one\r\ntwo: three"),
-        Ok((Script(vec![(0, "one"), (0, "two: three")]), None))
-    );
+    let (script, warning) = Script::parse("one\r\ntwo: three").unwrap();
+    assert_eq!((&script.lines[..], warning), (&[(0, "one"), (0, "two: three")][..], None));
+    assert_eq!([0, 1, 2].map(|it| script.unmatched(it).is_some()), [false, false, true]);
     let (script, warning) = Script::parse("one\nSpeaker 2: two\n\nthree").unwrap();
-    assert_eq!(script.0, [(0, "one"), (1, "two"), (1, "three")]);
+    assert_eq!(script.lines, [(0, "one"), (1, "two"), (1, "three")]);
     assert!(warning.unwrap().starts_with("line 1 has no \"Speaker N:\" (nor do 1 more)"));
-    assert!(Script::parse("Speaker1: one").unwrap().1.is_some());
+    for slip in ["Speaker1: a", "**Speaker 1:** a", "Speaker 1: a Speaker 2: b"] {
+        assert!(Script::parse(slip).unwrap().1.unwrap().contains("read aloud"));
+    }
     let five = (1..=5).map(|it| format!("Speaker {it}: a\n")).collect::<String>();
     assert!([&five, "", " \n", "Speaker 1:"].map(Script::parse).iter().all(Result::is_err));
 }
@@ -84,7 +85,7 @@ fn no_word_of_any_script_is_lost() {
             .map(|_| pieces[random.next_u32() as usize % pieces.len()])
             .collect();
         let kept = Script::parse(&text)
-            .map_or(0, |(script, _)| script.0.iter().map(|it| it.1.matches('w').count()).sum());
+            .map_or(0, |(script, _)| script.lines.iter().map(|it| it.1.matches('w').count()).sum());
         assert_eq!(kept, text.matches('w').count(), "{text:?}");
     }
 }

@@ -105,7 +105,7 @@ impl Chain {
             if card.makes_audio.is_some() {
                 channel = Channel::Mean;
             }
-            Ok((input, Arc::new(Infer { spec, card, seed, spool: None })))
+            Ok((input, Arc::new(Infer { spec, card, seed, spool: None, usual_voice: None })))
         };
         specs.into_iter().zip(cards).map(stage).collect::<Result<_>>().map(Self)
     }
@@ -156,6 +156,11 @@ impl Chain {
             ))),
             _ => Ok(columns),
         }
+    }
+
+    pub(crate) fn with_usual_voice(mut self, location: Option<String>) -> Self {
+        self.0.iter_mut().for_each(|(_, it)| Arc::make_mut(it).usual_voice.clone_from(&location));
+        self
     }
 
     /// If the last model makes audio at a `rate` that will do, its long clips go to that spool.

@@ -48,6 +48,8 @@ pub(crate) struct Infer {
     pub(crate) seed: u64,
     /// Where its long clips wait for a job's writer. With none, they are held in memory.
     pub(crate) spool: Option<SpoolOrder>,
+    /// Where the voice of rows that name none is.
+    pub(crate) usual_voice: Option<String>,
 }
 
 impl Infer {

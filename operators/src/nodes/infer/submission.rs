@@ -114,6 +114,9 @@ impl Submission {
                 seed,
                 num_samples,
                 voice_lengths: voice_lengths(&rows, index),
+                overrides_voice: infer.usual_voice.as_ref().is_some_and(|usual| {
+                    rows[column::PATH].as_string::<i64>().value(index) != usual
+                }),
                 columns,
                 audio: Vec::new(),
             };
