@@ -122,7 +122,7 @@ impl Dispatcher {
     pub(super) fn run(mut self, events: &Receiver<Event>) {
         if let Err(mut fault) = self.serve(events) {
             fault.cause = format!("{}: {}", self.spec.name, fault.cause);
-            // Before the rows' sinks close, so that whoever notices that finds the cause.
+
             self.state.send_replace(State::Failed(fault));
         }
     }

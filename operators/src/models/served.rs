@@ -86,7 +86,7 @@ impl Served {
             state.wait_for(|state| !matches!(state, State::Loading)).await.map(|it| it.clone());
         match settled {
             Ok(State::Ready { card, replicas, .. }) => Ok((card, replicas)),
-            _ => Err(self.failure()),
+            _ => Err(self.failure().await),
         }
     }
 
@@ -113,7 +113,9 @@ impl Served {
     }
 
     /// Why rows' sinks closed before their last chunks.
-    pub(crate) fn failure(&self) -> DataFusionError {
+    pub(crate) async fn failure(&self) -> DataFusionError {
+        // The rows that met the fault are dropped a moment before it is made known.
+        _ = self.state.clone().wait_for(|state| matches!(state, State::Failed(_))).await.map(drop);
         match self.fault() {
             Some(Fault { cause, is_out_of_memory: true }) => {
                 DataFusionError::ResourcesExhausted(cause)

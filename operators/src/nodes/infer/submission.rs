@@ -144,7 +144,7 @@ impl Submission {
     pub(super) async fn receive(&mut self, most: usize) -> Result<Vec<Delivery>> {
         let mut some = Vec::new();
         if self.unfinished > 0 && self.deliveries.recv_many(&mut some, most).await == 0 {
-            return Err(self.served.failure());
+            return Err(self.served.failure().await);
         }
         self.unfinished -= some.iter().filter(|it| matches!(it, Delivery::End(..))).count();
         Ok(some)
