@@ -65,8 +65,7 @@ fn open(name: &str, beat: &Beat) -> Result<Files> {
 }
 
 fn read_config(files: &Files) -> Result<Config> {
-    Config::read(&files.json("config.json")?.context("it has no config.json")?)
-        .context("config.json")
+    Config::read(&files.config()?).context("config.json")
 }
 
 /// With no network for a published model.

@@ -79,6 +79,10 @@ impl Files {
         }
     }
 
+    pub(crate) fn config(&self) -> Result<serde_json::Value> {
+        self.json("config.json")?.context("it has no config.json")
+    }
+
     pub(crate) fn json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let read = |path| -> Result<T> {
             Ok(serde_json::from_str(fs::read_to_string(path)?.trim_start_matches('\u{feff}'))?)

@@ -39,6 +39,12 @@ pub(crate) fn no_beat() -> Beat {
     Arc::new(|| ())
 }
 
+/// `start` is a weight file's first eight bytes.
+fn refuse_lfs_pointer(start: &[u8]) -> Result<()> {
+    ensure!(start != b"version ", "this is a Git LFS pointer; run `git lfs pull`");
+    Ok(())
+}
+
 /// The headers of a model's weight files.
 pub(crate) struct Checkpoint<'a> {
     files: &'a Files,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 use tch::{Kind, Tensor};
@@ -54,9 +54,7 @@ impl Entry {
 /// `head` gives as many of the file's first bytes as it is asked for, or all, and the file's size.
 pub(super) fn read_header(head: impl Fn(u64) -> Result<(Vec<u8>, u64)>) -> Result<Header> {
     let (start, size) = head(8)?;
-    if start == b"version " {
-        bail!("this is a Git LFS pointer; run `git lfs pull`");
-    }
+    super::refuse_lfs_pointer(&start)?;
     let json_bytes = start.try_into().map(u64::from_le_bytes).unwrap_or(u64::MAX);
     ensure!(
         json_bytes <= MAX_HEADER_BYTES.min(size),

@@ -2,7 +2,7 @@
 
 use std::io::{Read, Seek};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use zip::{CompressionMethod, ZipArchive};
 
@@ -17,9 +17,7 @@ const METADATA_BYTES: usize = 1 << 20;
 pub(super) fn read_header(mut file: impl Read + Seek) -> Result<Header> {
     let mut start = Vec::new();
     file.by_ref().take(8).read_to_end(&mut start)?;
-    if start == b"version " {
-        bail!("this is a Git LFS pointer; run `git lfs pull`");
-    }
+    super::refuse_lfs_pointer(&start)?;
     let size = file.seek(std::io::SeekFrom::End(0))?;
     let mut archive = ZipArchive::new(file)
         .context("this is no archive from torch.save (since PyTorch 1.6), or is cut short")?;

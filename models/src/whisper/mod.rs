@@ -85,7 +85,7 @@ fn is_named(name: &str) -> bool {
 }
 
 fn read_config(files: &Files) -> Result<Config> {
-    let json: serde_json::Value = files.json("config.json")?.context("it has no config.json")?;
+    let json = files.config()?;
     let family = json["model_type"].as_str().unwrap_or("whisper");
     ensure!(
         family == "whisper",
