@@ -54,6 +54,8 @@ pub(crate) fn speech_card(
         }),
         outputs: Vec::new(),
         makes_audio: Some(sample_rate),
+        makes_frames: false,
+        shape_columns: Vec::new(),
         device: spec.device,
         precision: Some(backend.precision()),
         batch_size: spec.batch_size.unwrap_or(usual_batch),

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::spec::{Device, ModelSpec, Precision};
 
 /// Goes up whenever a message changes.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 const MAX_JSON_BYTES: usize = 1 << 30;
 const MAX_ARRAYS: usize = 1 << 20;
 
@@ -104,8 +104,22 @@ pub struct Chunk {
     pub warning: Option<String>,
     /// Fails the row, and ends it.
     pub error: Option<String>,
-    #[serde(skip)]
+        #[serde(skip)]
     pub audio: Vec<f32>,
+    /// A row's whole picture or video, which comes once.
+    pub frames: Option<Frames>,
+}
+
+/// A picture, or a video's pictures.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Frames {
+    pub count: usize,
+    pub width: usize,
+    pub height: usize,
+    pub fps: f64,
+    /// Count × height × width × RGB.
+    #[serde(skip)]
+    pub pixels: Vec<u8>,
 }
 
 /// What a loaded model says of itself.
@@ -116,6 +130,12 @@ pub struct Card {
     pub outputs: Vec<(String, ValueKind)>,
     /// The rate of the audio that it makes, if it makes any.
     pub makes_audio: Option<u32>,
+    /// Whether it makes pictures or videos.
+    #[serde(default)]
+    pub makes_frames: bool,
+    /// Rows are best batched with those that have the same values in these columns.
+    #[serde(default)]
+    pub shape_columns: Vec<String>,
     pub device: Device,
     pub precision: Option<Precision>,
     pub batch_size: usize,

@@ -182,6 +182,8 @@ fn load(spec: &ModelSpec, threads: usize, beat: &Beat) -> Result<Loaded> {
         }),
         outputs: outputs.map(|name| (name.into(), ValueKind::Text)).collect(),
         makes_audio: None,
+        makes_frames: false,
+        shape_columns: Vec::new(),
         device: spec.device,
         precision: Some(backend.precision()),
         batch_size,
