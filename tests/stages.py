@@ -268,3 +268,64 @@ class Undeclared:
 class Broken(Shout):
     def __init__(self):
         raise RuntimeError("no weights")
+
+
+def scene(count, height, width, seed=0):
+    """Gradients that drift, with a bar of pure colours along the top."""
+    t, y, x = np.ogrid[:count, :height, :width]
+    waves = [np.sin((x + 2 * t + seed) / 17), np.cos((y - t) / 13), np.sin((x + y) / 23 + seed)]
+    frames = (127.5 + 120 * np.stack(np.broadcast_arrays(*waves), -1)).astype(np.uint8)
+    bars = np.array([[255, 0, 0], [0, 255, 0], [0, 0, 255], [0, 0, 0], [255, 255, 255]], np.uint8)
+    frames[:, : height // 4] = bars[np.arange(width) * 5 // width]
+    return frames
+
+
+class Painter:
+    """Paints `scene` at each row's size. Like Wan, it makes 4n + 1 frames."""
+
+    makes_frames = True
+    shape_columns = ["width", "height", "num_frames"]
+    outputs = {"batch_rows": int, "shapes": int, "denoise_s": float}
+    batch_size = 4
+
+    def __init__(self, width=48, height=32, num_frames=1, pause=0.0, log="", random_weights=False):
+        self.size = {"num_frames": num_frames, "height": height, "width": width}
+        self.pause, self.log = pause, log
+
+    def __call__(self, rows):
+        note(self.log, " ".join(row["id"] for row in rows))
+        time.sleep(self.pause)
+        if any(row["text"] == "raise" for row in rows):
+            raise ValueError("it was told to")
+        shapes = len({tuple(str(row.get(name)) for name in self.size) for row in rows})
+        facts = {"batch_rows": len(rows), "shapes": shapes, "denoise_s": self.pause}
+        return [facts | {"frames": self.paint(row), "fps": row.get("fps")} for row in rows]
+
+    def paint(self, row):
+        count, height, width = (int(row.get(name) or it) for name, it in self.size.items())
+        shape = ((count - 1) // 4 * 4 + 1, height, width)
+        random = np.random.default_rng(0)
+        ways = {
+            "noise": lambda: random.integers(0, 256, (*shape, 3), np.uint8),
+            "static": lambda: random.integers(0, 2, (*shape, 3), np.uint8) * 255,
+            "floats": lambda: scene(*shape) / 255,
+            "flat": lambda: scene(*shape)[0],
+            "planar": lambda: scene(*shape).transpose(0, 3, 1, 2),
+            "signed": lambda: scene(*shape) / 127.5 - 1,
+            "nan": lambda: scene(*shape) * np.nan,
+            "none": lambda: None,
+            "until mended": lambda: (
+                scene(*shape) if "mended" in Path(self.log).read_text() else None
+            ),
+        }
+        return ways.get(row["text"], lambda: scene(*shape, int(row["seed"]) % 100))()
+
+
+class Dots:
+    """It takes no time, so all that is measured is the engine's."""
+
+    makes_frames = True
+    dot = np.zeros((32, 32, 3), np.uint8)
+
+    def __call__(self, rows):
+        return [self.dot] * len(rows)

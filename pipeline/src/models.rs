@@ -24,7 +24,7 @@ enum Weights {
 #[group(skip)]
 pub(crate) struct ModelFlags {
     /// A name such as whisper-tiny or vibevoice, a hub id, a folder or python:MODULE:CLASS; repeat it to chain models
-    #[arg(long, value_name = "MODEL")]
+    #[arg(long, value_name = "MODEL", visible_alias = "model-path")]
     model: Vec<String>,
     /// Random weights need no network, and are for timing only [default: real]
     #[arg(long, value_name = "NAME")]
@@ -40,7 +40,26 @@ pub(crate) struct ModelFlags {
     timestamps: bool,
     /// A diffusion model's sampling steps
     #[arg(long, value_name = "N", value_parser = count_up_to(1 << 20))]
+    #[arg(visible_alias = "num-inference-steps")]
     steps: Option<usize>,
+    /// The width of a picture or video
+    #[arg(long, value_name = "PIXELS", value_parser = count_up_to(1 << 20))]
+    width: Option<usize>,
+    /// Its height
+    #[arg(long, value_name = "PIXELS", value_parser = count_up_to(1 << 20))]
+    height: Option<usize>,
+    /// A video's length; 1 makes a picture
+    #[arg(long, value_name = "N", value_parser = count_up_to(1 << 20))]
+    num_frames: Option<usize>,
+    /// A video's frames a second
+    #[arg(long, value_name = "RATE", value_parser = parse_fps)]
+    fps: Option<f64>,
+    /// How strongly a picture or video is steered by its prompt
+    #[arg(long, value_name = "SCALE", value_parser = parse_scale)]
+    guidance_scale: Option<f64>,
+    /// What it is steered away from
+    #[arg(long, value_name = "TEXT")]
+    negative_prompt: Option<String>,
     /// The most speech to make for each row
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds)]
     seconds: Option<Duration>,
@@ -77,7 +96,7 @@ pub(crate) struct ModelFlags {
     /// Any other option of a model's, such as task=translate; may be repeated
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_option)]
     option: Vec<(String, String)>,
-    /// With a row's id, it gives that row's seed [default: 0, or 42 in `bench streaming`]
+    /// With a row's id, it gives that row's seed [default: 0, or 42 in `bench streaming` and `bench throughput`]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     /// The most audio in a batch, with each row counted as its longest
@@ -101,6 +120,11 @@ impl ModelFlags {
 
     pub(crate) fn names_a_model(&self) -> bool {
         !self.model.is_empty()
+    }
+
+    /// As it was typed.
+    pub(crate) fn first_name(&self) -> Option<&str> {
+        self.model.first().map(String::as_str)
     }
 
     pub(crate) fn seed(&self) -> u64 {
@@ -131,6 +155,12 @@ impl ModelFlags {
             ("timestamps", self.timestamps.then(|| "true".into())),
             ("forced_length", self.forced_length.map(|length| length.to_string())),
             ("steps", self.steps.map(|steps| steps.to_string())),
+            ("width", self.width.map(|pixels| pixels.to_string())),
+            ("height", self.height.map(|pixels| pixels.to_string())),
+            ("num_frames", self.num_frames.map(|count| count.to_string())),
+            ("fps", self.fps.map(|rate| rate.to_string())),
+            ("guidance_scale", self.guidance_scale.map(|scale| scale.to_string())),
+            ("negative_prompt", self.negative_prompt.clone()),
             ("seconds", self.seconds.map(|it| (it.as_nanos() as f64 / 1e9).to_string())),
             ("text_guidance", self.text_guidance.map(|scale| scale.to_string())),
             ("speaker_guidance", self.speaker_guidance.map(|scale| scale.to_string())),
@@ -237,6 +267,11 @@ fn parse_option(text: &str) -> Result<(String, String), &'static str> {
 fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().filter(|seconds| (1e-3..=1e7).contains(seconds));
     seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.001 to 10000000")
+}
+
+fn parse_fps(text: &str) -> Result<f64, &'static str> {
+    let rate = text.parse().ok().filter(|rate| (0.01..=1000.0).contains(rate));
+    rate.ok_or("expected a number, from 0.01 to 1000")
 }
 
 fn parse_scale(text: &str) -> Result<f64, &'static str> {

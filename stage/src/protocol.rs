@@ -1,11 +1,12 @@
 //! The messages between the engine and a model process, whose standard input is their socket.
 //!
 //! ```text
-//! frame = u32 JSON bytes, u32 arrays, u32 floats for each array, JSON, the arrays' f32s
+//! frame = u32 JSON bytes, u32 arrays, u32 floats for each array, JSON, the arrays' f32s, pixels
 //! ```
 //!
 //! All of it is little-endian. The JSON is a [`Request`] or a [`Reply`], and there is one array for
-//! each of its rows or chunks. `operators/src/models/runner.py` is the other implementation.
+//! each of its rows or chunks. The pixels are those of each chunk that has [`Frames`], which say how
+//! many. `operators/src/models/runner.py` is the other implementation.
 
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::PathBuf;
@@ -104,10 +105,17 @@ pub struct Chunk {
     pub warning: Option<String>,
     /// Fails the row, and ends it.
     pub error: Option<String>,
-        #[serde(skip)]
+    #[serde(skip)]
     pub audio: Vec<f32>,
-    /// A row's whole picture or video, which comes once.
+    /// A row's whole picture or video, which comes once, with its last chunk.
     pub frames: Option<Frames>,
+}
+
+impl Chunk {
+    /// Of its audio and pixels.
+    pub fn bytes(&self) -> usize {
+        size_of_val(&self.audio[..]) + self.frames.as_ref().map_or(0, |it| it.pixels.len())
+    }
 }
 
 /// A picture, or a video's pictures.
@@ -120,6 +128,13 @@ pub struct Frames {
     /// Count × height × width × RGB.
     #[serde(skip)]
     pub pixels: Vec<u8>,
+}
+
+impl Frames {
+    /// The bytes that its size calls for.
+    pub fn bytes(&self) -> Option<usize> {
+        [self.count, self.height, self.width].into_iter().try_fold(3, usize::checked_mul)
+    }
 }
 
 /// What a loaded model says of itself.
@@ -232,11 +247,30 @@ pub fn send(out: &mut impl Write, message: &impl Serialize, arrays: &[&[f32]]) -
     arrays.iter().try_for_each(|array| out.write_all(bytemuck::cast_slice(array)))
 }
 
-pub fn receive<T: DeserializeOwned>(input: &mut impl Read) -> io::Result<(T, Vec<Vec<f32>>)> {
-    fn read<V: bytemuck::Pod>(input: &mut impl Read, len: usize) -> io::Result<Vec<V>> {
-        let mut values = bytemuck::try_zeroed_vec(len).map_err(|()| ErrorKind::OutOfMemory)?;
-        input.read_exact(bytemuck::cast_slice_mut(&mut values)).map(|()| values)
+/// With its chunks' audio and pixels, of which there must be as many as their frames say.
+pub fn send_reply(out: &mut impl Write, reply: &Reply) -> io::Result<()> {
+    let chunks = if let Reply::Chunks { chunks } = reply { &chunks[..] } else { &[] };
+    send(out, reply, &chunks.iter().map(|chunk| &chunk.audio[..]).collect::<Vec<_>>())?;
+    chunks.iter().flat_map(|chunk| &chunk.frames).try_for_each(|it| out.write_all(&it.pixels))
+}
+
+pub fn receive_reply(input: &mut impl Read) -> io::Result<Reply> {
+    let (mut reply, arrays) = receive(input)?;
+    if let Reply::Chunks { chunks } = &mut reply {
+        chunks.iter_mut().zip(arrays).for_each(|(chunk, audio)| chunk.audio = audio);
+        for frames in chunks.iter_mut().flat_map(|chunk| &mut chunk.frames) {
+            frames.pixels = read(input, frames.bytes().ok_or(ErrorKind::InvalidData)?)?;
+        }
     }
+    Ok(reply)
+}
+
+fn read<V: bytemuck::Pod>(input: &mut impl Read, len: usize) -> io::Result<Vec<V>> {
+    let mut values = bytemuck::try_zeroed_vec(len).map_err(|()| ErrorKind::OutOfMemory)?;
+    input.read_exact(bytemuck::cast_slice_mut(&mut values)).map(|()| values)
+}
+
+pub fn receive<T: DeserializeOwned>(input: &mut impl Read) -> io::Result<(T, Vec<Vec<f32>>)> {
     let counts = read::<u32>(input, 2)?;
     let (json_bytes, arrays) = (counts[0] as usize, counts[1] as usize);
     if json_bytes > MAX_JSON_BYTES || arrays > MAX_ARRAYS {
@@ -261,5 +295,21 @@ mod tests {
         assert_eq!(arrays, [vec![1.5, -2.0], vec![]]);
         assert!((0..bytes.len()).all(|len| receive::<Request>(&mut &bytes[..len]).is_err()));
         assert!(receive::<Request>(&mut &b"printed by mistake\n"[..]).is_err());
+    }
+
+    #[test]
+    fn each_chunk_gets_its_own_audio_and_pixels() {
+        let frames = |count: usize| {
+            let pixels = (0..count * 18).map(|it| (it * count) as u8).collect();
+            Some(Frames { count, width: 3, height: 2, fps: 16.0, pixels })
+        };
+        let parts = [(vec![], frames(1)), (vec![0.5], None), (vec![1.0, 2.0], frames(3))];
+        let chunks =
+            parts.clone().map(|(audio, frames)| Chunk { audio, frames, ..Chunk::default() });
+        let mut bytes = Vec::new();
+        send_reply(&mut bytes, &Reply::Chunks { chunks: chunks.into() }).unwrap();
+        let Ok(Reply::Chunks { chunks }) = receive_reply(&mut &bytes[..]) else { panic!() };
+        assert!(chunks.into_iter().map(|chunk| (chunk.audio, chunk.frames)).eq(parts));
+        assert!((0..bytes.len()).all(|len| receive_reply(&mut &bytes[..len]).is_err()));
     }
 }

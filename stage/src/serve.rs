@@ -12,15 +12,17 @@ use crate::protocol::{self, Chunk, Reply, Request, Row, Usage};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
 /// More than a socket's buffer holds.
-const LONG_CLIP_SAMPLES: usize = 1 << 16;
+const LARGE_CHUNK_BYTES: usize = 256 << 10;
 
 /// One stream of a model. It takes rows and emits chunks, a step at a time.
 pub trait Model {
-    /// How many rows it would take now. It must take some when it has none.
+    /// How many rows it would take now, and so how much of the next batch it gets; the rest stays
+    /// next in line. It must take some when it has none.
     fn room(&self) -> usize;
     /// Returns the last chunks of rows that it refuses.
     fn admit(&mut self, rows: Vec<Row>) -> Vec<Chunk>;
-    /// A short stretch of work. Rows are admitted and cancelled between steps.
+    /// A short stretch of work. Rows are admitted and cancelled between steps. It is called only
+    /// while some row has yet to get its last chunk, so no work can be left for afterwards.
     fn step(&mut self) -> Vec<Chunk>;
     fn cancel(&mut self, key: u64);
 }
@@ -75,12 +77,8 @@ impl Server {
 
     /// A failure is left for [`Server::listen`] to notice.
     pub fn reply(&self, reply: &Reply) {
-        let arrays = match reply {
-            Reply::Chunks { chunks } => chunks.iter().map(|chunk| &chunk.audio[..]).collect(),
-            _ => Vec::new(),
-        };
         let mut sent = self.sending.lock();
-        _ = protocol::send(&mut &self.socket, reply, &arrays);
+        _ = protocol::send_reply(&mut &self.socket, reply);
         *sent = Instant::now();
     }
 
@@ -132,10 +130,15 @@ impl Server {
         })
     }
 
-    /// A long clip goes by itself, so that its row doesn't wait for the rest of the batch.
+    /// A long clip or a video goes by itself, so that its row doesn't wait for the rest of the batch.
     fn send_chunks(&self, mut chunks: Vec<Chunk>) {
+        for chunk in &mut chunks {
+            if chunk.frames.take_if(|it| it.bytes() != Some(it.pixels.len())).is_some() {
+                chunk.error = Some("its pixels don't match its frames' size".into());
+            }
+        }
         while !chunks.is_empty() {
-            let long = chunks.iter().position(|chunk| chunk.audio.len() >= LONG_CLIP_SAMPLES);
+            let long = chunks.iter().position(|chunk| chunk.bytes() >= LARGE_CHUNK_BYTES);
             let rest = chunks.split_off(long.map_or(chunks.len(), |index| index + 1));
             self.reply(&Reply::Chunks { chunks: std::mem::replace(&mut chunks, rest) });
         }

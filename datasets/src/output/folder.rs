@@ -19,7 +19,7 @@ pub(super) const SUMMARY: &str = "_summary.json";
 pub(super) const MEDIA: &str = "_media";
 /// Beside tars, the Parquet files go in here.
 pub(super) const INDEX: &str = "_index";
-const MEDIA_EXTENSIONS: [&str; 2] = ["wav", "flac"];
+const MEDIA_EXTENSIONS: [&str; 4] = ["wav", "flac", "png", "mp4"];
 const MAX_NAME_FROM_ID: usize = 60;
 
 /// What a job is, fixed when it first runs.
@@ -109,7 +109,7 @@ impl Folder {
         Ok(names.iter().filter_map(|name| part_index(name, ".parquet")).collect())
     }
 
-    /// Whether a shard's tar is of the right size, or its audio files are all there.
+    /// Whether a shard's tar is of the right size, or its media files are all there.
     pub fn has_payload(&self, receipt: &Receipt) -> Result<bool> {
         let Receipt { shard, tally, .. } = receipt;
         if tally.bytes == 0 {

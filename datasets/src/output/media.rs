@@ -19,20 +19,35 @@ const HUGGING_FACE: &str = "huggingface";
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Media {
     Audio,
+    Image,
+    Video,
 }
 
 impl Media {
-    const ALL: [Self; 1] = [Self::Audio];
+    const ALL: [Self; 3] = [Self::Audio, Self::Image, Self::Video];
 
     pub fn column(self) -> &'static str {
         match self {
             Self::Audio => "audio",
+            Self::Image => "image",
+            Self::Video => "video",
         }
     }
 
     fn feature(self) -> &'static str {
         match self {
             Self::Audio => "Audio",
+            Self::Image => "Image",
+            Self::Video => "Video",
+        }
+    }
+
+    /// That of a file with this extension.
+    pub fn of(extension: &str) -> Self {
+        match extension {
+            "png" => Self::Image,
+            "mp4" => Self::Video,
+            _ => Self::Audio,
         }
     }
 
@@ -42,12 +57,14 @@ impl Media {
         Arc::new(StructArray::new(fields, vec![Arc::new(names)], nulls))
     }
 
-    /// A table's media, and the place of its column. An input's own columns are never structs.
-    pub(super) fn find(schema: &Schema) -> Option<(Self, usize)> {
-        Self::ALL.into_iter().find_map(|media| {
+    /// A table's media with their columns' places, in order. A row has a file in one at most. An
+    /// input's own columns are never structs.
+    pub(super) fn find(schema: &Schema) -> Vec<(Self, usize)> {
+        let found = Self::ALL.into_iter().filter_map(|media| {
             let (index, field) = schema.column_with_name(media.column())?;
             matches!(field.data_type(), DataType::Struct(_)).then_some((media, index))
-        })
+        });
+        found.collect()
     }
 }
 
@@ -60,15 +77,21 @@ fn stored_fields() -> Fields {
 
 /// A table's schema as its file has it. The library works out the other columns by itself.
 pub(super) fn stored_schema(table: &Schema) -> Schema {
-    let Some((media, index)) = Media::find(table) else { return table.clone() };
-    let mut fields = table.fields().to_vec();
-    fields[index] = Field::new_struct(media.column(), stored_fields(), true).into();
-    let info = json!({"info": {"features": {media.column(): {"_type": media.feature()}}}});
+    let (mut fields, mut features) = (table.fields().to_vec(), serde_json::Map::new());
+    for (media, index) in Media::find(table) {
+        fields[index] = Field::new_struct(media.column(), stored_fields(), true).into();
+        features.insert(media.column().into(), json!({"_type": media.feature()}));
+    }
+    if features.is_empty() {
+        return table.clone();
+    }
+    let info = json!({"info": {"features": features}});
     Schema::new_with_metadata(fields, HashMap::from([(HUGGING_FACE.into(), info.to_string())]))
 }
 
 /// One row of [`Media::names`] as it is stored.
 pub(super) fn with_bytes(name: &ArrayRef, file: Option<&[u8]>) -> Result<ArrayRef, ArrowError> {
+    let file = file.filter(|_| name.is_valid(0));
     let columns: Vec<ArrayRef> =
         vec![Arc::new(BinaryArray::from(vec![file])), Arc::clone(name.as_struct().column(0))];
     Ok(Arc::new(StructArray::try_new(stored_fields(), columns, name.nulls().cloned())?))

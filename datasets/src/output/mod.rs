@@ -2,7 +2,7 @@
 //!
 //! One shard is one Parquet file with a fixed name and a [`Receipt`] in its footer. Publishing that
 //! file is the commit, so a shard may be attempted any number of times, and nothing else records
-//! progress. Tars and audio files are published before the shard that lists them.
+//! progress. Tars and media files are published before the shard that lists them.
 
 mod claim;
 mod export;

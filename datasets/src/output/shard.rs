@@ -77,13 +77,14 @@ impl Shard {
     }
 
     pub fn embeds_media(&self) -> bool {
-        Media::find(self.schema()).is_some()
+        !Media::find(self.schema()).is_empty()
     }
 
-    /// The leaf that holds the features, or the embedded files. Each column before it has one leaf.
-    fn payload_leaf(&self) -> Option<usize> {
+    /// The leaves that hold the features, or the embedded files. Only a column of those has two.
+    fn payload_leaves(&self) -> Vec<usize> {
         let features = features_column(self.schema()).map(|(index, _)| index);
-        features.or(Media::find(self.schema()).map(|(_, index)| index))
+        let media = Media::find(self.schema()).into_iter().enumerate();
+        features.into_iter().chain(media.map(|(earlier, (_, index))| index + earlier)).collect()
     }
 
     fn reader(
@@ -99,12 +100,12 @@ impl Shard {
 
     /// The embedded file of each of [`Shard::rows`], read as it is asked for.
     pub fn embedded_files(&self) -> Result<impl Iterator<Item = Result<Option<Bytes>>> + use<>> {
-        let (location, reader) = (self.location.clone(), self.reader(self.payload_leaf(), 1));
+        let (location, reader) = (self.location.clone(), self.reader(self.payload_leaves(), 1));
         Ok(reader.map_err(io_error).map_err(Error::at(&self.location))?.map(move |row| {
             let row = row.map_err(|error| Error::new(&location, error))?;
-            let file =
-                row.column(0).as_struct().column(0).as_binary::<i32>().iter().flatten().next();
-            Ok(file.map(Bytes::copy_from_slice))
+            let cells = row.columns().iter().filter(|column| column.is_valid(0));
+            let mut files = cells.flat_map(|it| it.as_struct().column(0).as_binary::<i32>());
+            Ok(files.next().flatten().map(Bytes::copy_from_slice))
         }))
     }
 
@@ -112,9 +113,9 @@ impl Shard {
     pub fn rows(&self) -> Result<RecordBatch> {
         let read = || -> ParquetResult<RecordBatch> {
             let (leaves, payload) =
-                (self.metadata.parquet_schema().num_columns(), self.payload_leaf());
+                (self.metadata.parquet_schema().num_columns(), self.payload_leaves());
             let reader =
-                self.reader((0..leaves).filter(|&leaf| Some(leaf) != payload), BATCH_ROWS)?;
+                self.reader((0..leaves).filter(|leaf| !payload.contains(leaf)), BATCH_ROWS)?;
             let schema = reader.schema();
             Ok(concat_batches(&schema, &reader.collect::<std::result::Result<Vec<_>, _>>()?)?)
         };

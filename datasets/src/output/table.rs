@@ -46,6 +46,13 @@ pub const NAMES: [&str; 10] = [
     WARNING,
 ];
 
+pub const OUTPUT_WIDTH: &str = "output_width";
+pub const OUTPUT_HEIGHT: &str = "output_height";
+pub const OUTPUT_FRAMES: &str = "output_frames";
+pub const OUTPUT_FPS: &str = "output_fps";
+/// What describes the picture or video that a model made.
+pub const FRAME_COLUMNS: [&str; 4] = [OUTPUT_WIDTH, OUTPUT_HEIGHT, OUTPUT_FRAMES, OUTPUT_FPS];
+
 /// A page's size is a 32-bit number, and its levels can add half as much again.
 pub const MAX_ROW_BYTES: usize = 1280 << 20;
 pub(super) const RECEIPT_KEY: &str = "pipeline.receipt";
@@ -82,15 +89,15 @@ pub struct Encoder<W: Write + Send> {
     factory: ArrowRowGroupWriterFactory,
     schema: SchemaRef,
     features: Option<(usize, usize)>,
-    /// The place of the column of embedded files.
-    media: Option<usize>,
+    /// The places of the columns of embedded files.
+    media: Vec<usize>,
     /// Those of the open row group, less the one for features.
     columns: Vec<ArrowColumnWriter>,
     pages: Pages,
 }
 
 impl<W: Write + Send> Encoder<W> {
-    /// Every column but `features` must be flat, or with no features, a [`Media`] column.
+    /// Every column but `features` must be flat, or with no features, [`Media`] columns.
     pub fn new(out: W, schema: &SchemaRef) -> ParquetResult<Self> {
         let (media, schema) = (Media::find(schema), Arc::new(media::stored_schema(schema)));
         // Some readers look for these in the footer, and not in the Arrow schema.
@@ -102,7 +109,7 @@ impl<W: Write + Send> Encoder<W> {
             .set_compression(Compression::SNAPPY)
             .set_dictionary_enabled(false)
             .set_statistics_enabled(EnabledStatistics::Chunk);
-        if let Some((media, _)) = media {
+        for (media, _) in &media {
             let files = ColumnPath::new(vec![media.column().into(), media::BYTES.into()]);
             properties = properties
                 .set_column_compression(files.clone(), Compression::UNCOMPRESSED)
@@ -110,7 +117,8 @@ impl<W: Write + Send> Encoder<W> {
         }
         let writer = ArrowWriter::try_new(out, Arc::clone(&schema), Some(properties.build()))?;
         let (file, factory) = writer.into_serialized_writer()?;
-        let (features, media) = (features_column(&schema), media.map(|(_, index)| index));
+        let features = features_column(&schema);
+        let media = media.into_iter().map(|(_, index)| index).collect();
         Ok(Self {
             file,
             factory,
@@ -124,11 +132,15 @@ impl<W: Write + Send> Encoder<W> {
 
     /// Each row's little-endian floats, or its embedded file, come apart from `rows`.
     pub fn write(&mut self, rows: &RecordBatch, payloads: Vec<Option<Bytes>>) -> ParquetResult<()> {
-        let Some(index) = self.media else { return self.append(rows.columns(), payloads) };
+        if self.media.is_empty() {
+            return self.append(rows.columns(), payloads);
+        }
         // One at a time, so that a row group ends as soon as it is full.
         payloads.into_iter().enumerate().try_for_each(|(row, file)| {
             let (_, mut columns, _) = rows.slice(row, 1).into_parts();
-            columns[index] = media::with_bytes(&columns[index], file.as_deref())?;
+            for &index in &self.media {
+                columns[index] = media::with_bytes(&columns[index], file.as_deref())?;
+            }
             self.append(&columns, Vec::new())
         })
     }

@@ -8,6 +8,7 @@
 //! ```
 
 mod listen;
+mod offline;
 mod relay;
 mod requests;
 
@@ -17,21 +18,26 @@ use std::time::{Duration, Instant};
 
 use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::buffer::Buffer;
-use arrow::datatypes::{UInt32Type, UInt64Type};
+use arrow::datatypes::{Float64Type, UInt32Type, UInt64Type};
 
 use datafusion::common::{exec_datafusion_err, internal_datafusion_err};
 use datafusion::error::Result as PlanResult;
 use futures::future::try_join_all;
 use futures::{StreamExt, TryStreamExt};
 use pipeline_audio::{Channel, Features};
+use pipeline_datasets::input::column::WARNING;
 use pipeline_datasets::output::json_rows;
 use pipeline_datasets::storage::Storage;
 use pipeline_datasets::{Columns, column};
 use pipeline_stage::ModelSpec;
-pub use pipeline_stage::protocol::{Card, Needs, VERSION as PROTOCOL_VERSION, Values};
+pub use pipeline_stage::protocol::{
+    Card, Needs, VERSION as PROTOCOL_VERSION, Values, cache_folder,
+};
+pub use pipeline_video::extension as frames_extension;
 use serde::de::DeserializeOwned;
 
 pub use self::listen::Heard;
+pub use self::offline::Prompt;
 pub use self::requests::Arrivals;
 use crate::cluster::Cluster;
 use crate::columns::batch;
@@ -44,8 +50,8 @@ pub use crate::models::host::{Gpu, gpus, models_program, needs, python};
 use crate::nodes::Node;
 use crate::nodes::control::Command;
 use crate::nodes::infer::{
-    Chain, FIRST_CHUNK_AT, GENERATED, Infer, Submission, WAV_HEADER_BYTES, check_options, file_of,
-    outputs_of,
+    Chain, ENCODE_S, FIRST_CHUNK_AT, GENERATED, Infer, MEDIA, Submission, WAV_HEADER_BYTES,
+    check_options, file_of, outputs_of,
 };
 use crate::nodes::stamp::{ARRIVED_AT, now};
 use crate::pipeline::{Pipeline, PipelineBuilder};
@@ -64,11 +70,14 @@ pub struct Finished {
     /// Its line and its id, which tell it from all others.
     pub name: String,
     pub error: Option<String>,
+    pub warning: Option<String>,
     pub values: Values,
     /// The audio that the last model heard or made.
     pub audio_s: f64,
     /// Any audio that was made, as little-endian floats.
     pub samples: Option<Buffer>,
+    /// Any frames that were made, as a file, and the seconds that it took to encode.
+    pub media: Option<(Buffer, f64)>,
     /// From its entering the plan.
     pub latency_s: f64,
     pub first_chunk_s: Option<f64>,
@@ -91,6 +100,11 @@ fn finished(rows: &RecordBatch) -> PlanResult<Vec<Finished>> {
         let files = rows.column_by_name(GENERATED).filter(|files| files.is_valid(row))?;
         Some(file_of(files.as_binary(), row).slice(WAV_HEADER_BYTES))
     };
+    let media = |row| {
+        let files = rows.column_by_name(MEDIA).filter(|files| files.is_valid(row))?;
+        let encode_s = rows[ENCODE_S].as_primitive::<Float64Type>().value(row);
+        Some((file_of(files.as_binary(), row), encode_s))
+    };
     let row = |(row, json): (usize, String)| {
         let since_arrival =
             |time: u64| time.saturating_sub(count(ARRIVED_AT, row).unwrap_or(time)) as f64 / 1e9;
@@ -98,10 +112,12 @@ fn finished(rows: &RecordBatch) -> PlanResult<Vec<Finished>> {
         Ok(Finished {
             name: line.unwrap_or_default() + text(column::ID, row).unwrap_or_default(),
             error: text(column::ERROR, row).map(String::from),
+            warning: text(WARNING, row).map(String::from),
             values: serde_json::from_str(&json).map_err(|error| exec_datafusion_err!("{error}"))?,
             audio_s: count(NUM_SAMPLES, row)
                 .map_or(0.0, |samples| samples as f64 / f64::from(rates.value(row))),
             samples: samples(row),
+            media: media(row),
             latency_s: since_arrival(received),
             first_chunk_s: count(FIRST_CHUNK_AT, row).map(since_arrival),
         })

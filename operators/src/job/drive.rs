@@ -167,7 +167,9 @@ impl Driver<'_> {
             let decoded = stages::plan(scan, &chain, settings, Some(lane.prefetch_bytes()))?;
             Node::<Write>::plan(Arc::clone(&task.order), Some(decoded))
         };
-        let mut replies = lane.placement().run_piece(&task.rows, job.batch_size, stages).await?;
+        // A video may take minutes, so its file doesn't wait for those of other rows.
+        let batch_size = if settings.writes_frames { 1 } else { job.batch_size };
+        let mut replies = lane.placement().run_piece(&task.rows, batch_size, stages).await?;
         while let Some(reply) = replies.try_next().await? {
             match parse_reply(&reply)? {
                 WriteReply::Step(step) => {

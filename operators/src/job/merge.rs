@@ -89,15 +89,15 @@ impl Earlier {
         Ok(None)
     }
 
-    /// `None` for a loose audio file, which stays where it is.
+    /// `None` for a loose media file, which stays where it is.
     fn payload(&mut self, row: usize, settings: &Settings) -> Result<Option<Bytes>> {
         let Some(tar) = &mut self.tar else {
             let range = self.feature_ranges.get(row).cloned();
             return range.map(|range| self.shard.read(range).map_err(engine)).transpose();
         };
         let key = self.table[OUTPUT_KEY].as_string::<i32>().value(row);
-        let (extension, header_bytes) = match settings.audio_format {
-            Some(format) => (format.extension(), 0),
+        let (extension, header_bytes) = match settings.extension(&self.table, row) {
+            Some(extension) => (extension, 0),
             None => ("npy", npy_header(0, 0).len()),
         };
         let file = Bytes::from(tar.find(&format!("{key}.{extension}")).map_err(engine)?);

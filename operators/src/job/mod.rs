@@ -85,7 +85,7 @@ pub struct Job {
     pub format: Format,
     /// Writes audio files instead of features. The formats that always do default to WAV.
     pub audio_format: Option<AudioFormat>,
-    /// Puts the audio files in the Parquet rows, as Hugging Face datasets reads them.
+    /// Puts the audio, pictures or videos in the Parquet rows, as Hugging Face datasets reads them.
     pub embed_media: bool,
     /// Input rows in a shard. `None` chooses by the input's size.
     pub shard_rows: Option<usize>,

@@ -1,9 +1,9 @@
-//! Turns decoded rows into what a shard holds: small columns, and each row's floats or audio file.
+//! Turns decoded rows into what a shard holds: small columns, and each row's floats or media file.
 
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray};
-use arrow::buffer::ScalarBuffer;
+use arrow::buffer::Buffer;
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{Float32Type, Int64Type, UInt32Type};
 use bytes::Bytes;
@@ -21,13 +21,14 @@ use rayon::prelude::*;
 use super::settings::Settings;
 use super::table::{POSITION, after_decoding};
 use crate::columns::{batch, named};
+use crate::nodes::infer::{MEDIA, file_of};
 
-/// Lets a writer hold a row's floats without a copy.
-struct Floats(ScalarBuffer<f32>);
+/// Lets a writer hold a row's floats or file without a copy.
+struct Shared(Buffer);
 
-impl AsRef<[u8]> for Floats {
+impl AsRef<[u8]> for Shared {
     fn as_ref(&self) -> &[u8] {
-        self.0.inner()
+        &self.0
     }
 }
 
@@ -36,26 +37,31 @@ pub(super) struct Rows {
     /// Every column but `features`, and of embedded files only the names.
     pub(super) table: RecordBatch,
     pub(super) positions: Vec<u32>,
-    /// Little-endian floats, or an audio file. `None` in a row that failed.
+    /// Little-endian floats, or a media file. `None` in a row that failed.
     pub(super) payloads: Vec<Option<Bytes>>,
 }
 
 impl Rows {
-    /// The rows of Decode's output that `keeps` chooses, with their floats.
+    /// The rows of Decode's output that `keeps` chooses, with their floats or their frames' files.
     pub(super) fn of(decoded: &RecordBatch, keeps: Option<BooleanArray>) -> Result<Self> {
         let mut table = batch(after_decoding(decoded)?)?;
         let features =
             table.schema().index_of(FEATURES).ok().map(|index| table.remove_column(index));
         let floats = |frames: ArrayRef| {
             let floats = frames.as_fixed_size_list().values().as_primitive::<Float32Type>();
-            Bytes::from_owner(Floats(floats.values().clone()))
+            Bytes::from_owner(Shared(floats.values().inner().clone()))
         };
         let positions = decoded[POSITION].as_primitive::<UInt32Type>().values().iter();
         let frames = features.iter().flat_map(|it| it.as_list::<i32>().iter());
         let rows = positions.zip(frames.chain(std::iter::repeat(None))).enumerate();
+        // A later model may have failed the row.
+        let file = |row| {
+            let files = decoded.column_by_name(MEDIA).filter(|_| table[ERROR].is_null(row))?;
+            Some(Bytes::from_owner(Shared(file_of(files.as_binary(), row))))
+        };
         let (positions, payloads) = rows
             .filter(|(row, _)| keeps.as_ref().is_none_or(|keeps| keeps.value(*row)))
-            .map(|(_, (position, frames))| (*position, frames.map(floats)))
+            .map(|(row, (position, frames))| (*position, frames.map(floats).or_else(|| file(row))))
             .unzip();
         let table = match keeps {
             Some(keeps) => filter_record_batch(&table, &keeps)?,
@@ -120,37 +126,39 @@ impl Rows {
 
     /// Adds the columns that name each payload, if it is a file.
     pub(super) fn address(&mut self, settings: &Settings, shard: u64) -> Result<()> {
-        let names = |value: &dyn Fn(String) -> String| {
-            let key = |row| sample_key(shard, self.positions[row], self.texts(ID).value(row));
-            let values =
-                (0..self.len()).map(|row| self.payloads[row].is_some().then(|| value(key(row))));
-            StringArray::from_iter(values)
+        // From each file's key and extension.
+        let names = |value: &dyn Fn(String, &str) -> Option<String>| {
+            let name = |row: usize| {
+                self.payloads[row].as_ref()?;
+                let key = sample_key(shard, self.positions[row], self.texts(ID).value(row));
+                value(key, settings.extension(&self.table, row).unwrap_or_default())
+            };
+            StringArray::from_iter((0..self.len()).map(name))
         };
-        let column = |name: &str, value: &dyn Fn(String) -> String| -> (String, ArrayRef) {
-            (name.into(), Arc::new(names(value)))
+        let column = |name: &str, value: &dyn Fn(String, &str) -> String| -> (String, ArrayRef) {
+            (name.into(), Arc::new(names(&|key, extension| Some(value(key, extension)))))
         };
         let (mut columns, place) = (named(&self.table), self.table.schema_ref().index_of(ERROR)?);
-        let added = match settings.audio_format {
-            _ if settings.has_tars() => {
-                vec![column(OUTPUT_PATH, &|_| tar_name(shard)), column(OUTPUT_KEY, &|key| key)]
+        let embedded = |&media: &Media| -> (String, ArrayRef) {
+            let (ours, fields) = (media.column(), self.table.schema_ref().fields());
+            let taken: Vec<&str> = fields.iter().map(|field| field.name().as_str()).collect();
+            for (name, _) in columns.iter_mut().filter(|(name, _)| name.eq_ignore_ascii_case(ours))
+            {
+                *name = unique_name(name, &taken, |name| format!("input_{name}"));
             }
-            Some(format) if settings.embed_media => {
-                let (ours, fields) = (Media::Audio.column(), self.table.schema_ref().fields());
-                let taken: Vec<&str> = fields.iter().map(|field| field.name().as_str()).collect();
-                for (name, _) in
-                    columns.iter_mut().filter(|(name, _)| name.eq_ignore_ascii_case(ours))
-                {
-                    *name = unique_name(name, &taken, |name| format!("input_{name}"));
-                }
-                vec![(
-                    ours.into(),
-                    Media::names(names(&|key| format!("{key}.{}", format.extension()))),
-                )]
-            }
-            Some(format) => {
-                vec![column(OUTPUT_PATH, &|key| media_path(shard, &key, format.extension()))]
-            }
-            None => return Ok(()),
+            let file = |key, extension: &str| {
+                (Media::of(extension) == media).then(|| format!("{key}.{extension}"))
+            };
+            (ours.into(), Media::names(names(&file)))
+        };
+        let added = match settings.media() {
+            _ if settings.has_tars() => vec![
+                column(OUTPUT_PATH, &|_, _| tar_name(shard)),
+                column(OUTPUT_KEY, &|key, _| key),
+            ],
+            [] => return Ok(()),
+            kinds if settings.embed_media => kinds.iter().map(embedded).collect(),
+            _ => vec![column(OUTPUT_PATH, &|key, extension| media_path(shard, &key, extension))],
         };
         columns.splice(place..place, added);
         self.table = batch(columns)?;

@@ -27,9 +27,10 @@ use crate::voice::Voices;
 const FOOTERS_AT_ONCE: usize = 16;
 const FIRST_ROWS: usize = 64;
 
-/// Enough shards to share among workers, each a few seconds' work, and not too many files.
-fn default_shard_rows(rows: u64) -> usize {
-    (rows / 32).clamp(64, 1024).max(rows / 10_000) as usize
+/// Enough shards to share among workers, each a few seconds' work, and not too many files. A
+/// video takes far longer than a clip, and a job that is stopped loses its unfinished shards.
+fn default_shard_rows(rows: u64, writes_frames: bool) -> usize {
+    (rows / 32).clamp(if writes_frames { 8 } else { 64 }, 1024).max(rows / 10_000) as usize
 }
 
 /// A job whose input and settings are sound. Nothing has been written.
@@ -140,8 +141,10 @@ impl Prepared {
                     id: Uuid::new_v4().to_string(),
                     input: self.identity.clone(),
                     settings: serde_json::json!(*self.settings),
-                    shard_rows: (self.job.shard_rows)
-                        .unwrap_or(default_shard_rows(self.input.estimated_rows())),
+                    shard_rows: (self.job.shard_rows).unwrap_or(default_shard_rows(
+                        self.input.estimated_rows(),
+                        self.settings.writes_frames,
+                    )),
                     has_tars: self.settings.has_tars(),
                 };
                 claim.clear()?;

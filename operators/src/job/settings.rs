@@ -2,8 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::Int64Type;
 use pipeline_audio::{AudioFormat, Channel, FeatureKind, Features};
-use pipeline_datasets::output::Export;
+use pipeline_datasets::output::table::OUTPUT_FRAMES;
+use pipeline_datasets::output::{Export, Media};
 use pipeline_stage::Precision;
 use serde::{Deserialize, Serialize};
 
@@ -60,6 +63,9 @@ pub(crate) struct Settings {
     /// Neither features nor audio are written, so `features` means nothing.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) is_table_only: bool,
+    /// Each row's file is the picture or video that a model made.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) writes_frames: bool,
 }
 
 /// What decides a model's output, up to rounding. Its placement may change between runs.
@@ -122,13 +128,22 @@ impl Settings {
         if job.embed_media && job.format != Format::Parquet {
             return Err(Error::Settings("--embed-media is for --format parquet".into()));
         }
-        let writes_audio =
-            job.format.export().is_some() || job.embed_media || chain.makes_audio() && is_waveform;
+        let writes_frames = chain.makes_frames();
+        if writes_frames
+            && (job.features.is_some()
+                || job.audio_format.is_some()
+                || job.format.export().is_some())
+        {
+            return Err(Error::Settings("a model here makes pictures or videos, which are written with --format parquet or webdataset, and with no features or audio".into()));
+        }
+        let writes_audio = job.format.export().is_some()
+            || job.embed_media && !writes_frames
+            || chain.makes_audio() && is_waveform;
         let audio_format = job.audio_format.or(writes_audio.then_some(AudioFormat::Wav));
         let is_table_only = !job.models.is_empty()
             && job.features.is_none()
             && audio_format.is_none()
-            && job.format == Format::Parquet;
+            && (job.format == Format::Parquet || writes_frames);
         let mut default =
             if audio_format.is_some() { Features::waveform() } else { Features::kaldi() };
         if chain.makes_audio() {
@@ -156,6 +171,7 @@ impl Settings {
                 .collect(),
             voices,
             is_table_only,
+            writes_frames,
         })
     }
 
@@ -163,9 +179,25 @@ impl Settings {
         self.format == Format::WebDataset
     }
 
-    /// Whether audio files lie loose in the folder.
+    /// What the rows' files may be. None, if they have features or nothing.
+    pub(super) fn media(&self) -> &'static [Media] {
+        match self.audio_format {
+            Some(_) => &[Media::Audio],
+            None if self.writes_frames => &[Media::Image, Media::Video],
+            None => &[],
+        }
+    }
+
+    /// Whether those files lie loose in the folder.
     pub(super) fn has_media(&self) -> bool {
-        self.audio_format.is_some() && !self.has_tars() && !self.embed_media
+        !self.media().is_empty() && !self.has_tars() && !self.embed_media
+    }
+
+    /// That of the media file of a row of the output.
+    pub(super) fn extension(&self, table: &RecordBatch, row: usize) -> Option<&'static str> {
+        let count = || table[OUTPUT_FRAMES].as_primitive::<Int64Type>().value(row) as usize;
+        let of_frames = self.writes_frames.then(|| pipeline_video::extension(count()));
+        of_frames.or(self.audio_format.map(|format| format.extension()))
     }
 
     /// Each flag that differs from `earlier`, with both values. Empty only if they are equal.

@@ -33,7 +33,7 @@ pub struct Summary {
     pub audio_s: f64,
     /// How many shards there are.
     pub shards: u64,
-    /// The size of the shards, with their tars or audio files.
+    /// The size of the shards, with their tars or media files.
     pub bytes: u64,
     /// The errors of some of the first rows that failed.
     pub failures: Vec<String>,

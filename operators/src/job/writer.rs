@@ -207,10 +207,10 @@ fn append_samples(tar: &mut TarWriter, rows: &Rows, order: &Write) -> Result<()>
     columns.retain(|(name, _)| ![OUTPUT_PATH, OUTPUT_KEY, ERROR].contains(&name.as_str()));
     let (descriptions, dim) = (json_rows(&batch(columns)?)?, order.settings.features.dim());
     let samples = rows.texts(OUTPUT_KEY).iter().zip(&rows.payloads).zip(rows.texts(TEXT));
-    for (((key, payload), text), description) in samples.zip(descriptions) {
+    for (row, (((key, payload), text), description)) in samples.zip(descriptions).enumerate() {
         let Some((key, payload)) = key.zip(payload.as_ref()) else { continue };
-        let (extension, header) = match order.settings.audio_format {
-            Some(format) => (format.extension(), Vec::new()),
+        let (extension, header) = match order.settings.extension(&rows.table, row) {
+            Some(extension) => (extension, Vec::new()),
             None => ("npy", npy_header(payload.len() / (dim * size_of::<f32>()), dim)),
         };
         let files = [

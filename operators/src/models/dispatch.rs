@@ -8,14 +8,16 @@
 
 use std::collections::VecDeque;
 use std::io::Write;
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use pipeline_stage::protocol::{Card, Reply, Request};
+use pipeline_stage::protocol::{Card, Chunk, Reply, Request};
 use pipeline_stage::{Device, ModelSpec};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
 
+use super::encoders::Encoders;
 use super::host;
 use super::process::{self, Process};
 use super::queue::{Burst, Limits, Waiting, take_batch};
@@ -36,6 +38,8 @@ const ROUNDING: f64 = 1e-6;
 const BURST_PATIENCE: Duration = Duration::from_secs(10);
 /// A process waits once it is this far ahead of the dispatcher, as when a disk is slower than it.
 const UNHEARD_BYTES: usize = 16 << 20;
+/// It also waits once so many of its pixels are yet to be encoded.
+const UNENCODED_BYTES: usize = 256 << 20;
 /// A batch's voices take tens of milliseconds to send, in which the model can start on the first.
 const VOICES_AT_ONCE: usize = 8;
 
@@ -56,8 +60,11 @@ pub(super) struct Dispatcher {
     spec: ModelSpec,
     events: Sender<Event>,
     state: watch::Sender<State>,
-    /// For each replica.
     threads: usize,
+    /// For each replica.
+    threads_each: usize,
+    /// If the model makes frames.
+    encoders: Option<Encoders>,
     /// Replicas start once the first has loaded, so that a download or an error comes once.
     unstarted: Vec<Device>,
     replicas: Vec<Replica>,
@@ -105,6 +112,8 @@ impl Dispatcher {
             events,
             state,
             threads,
+            threads_each: threads,
+            encoders: None,
             unstarted,
             replicas,
             serials: 0..,
@@ -129,7 +138,7 @@ impl Dispatcher {
 
     fn serve(&mut self, events: &Receiver<Event>) -> Result<(), Fault> {
         self.unstarted = devices(&self.spec)?;
-        self.threads = (self.threads / self.unstarted.len()).max(1);
+        self.threads_each = (self.threads / self.unstarted.len()).max(1);
         let first = self.unstarted.remove(0);
         self.start(first)?;
         let mut next_check = Instant::now();
@@ -156,18 +165,17 @@ impl Dispatcher {
         let (mut spec, events) = (self.spec.clone(), self.events.clone());
         let serial = self.serials.next().unwrap_or_default();
         spec.device = device;
-        let unheard = Backlog::new(UNHEARD_BYTES, 2);
+        let [unheard, unencoded] = [UNHEARD_BYTES, UNENCODED_BYTES].map(|it| Backlog::new(it, 2));
         let on_reply = move |reply: Option<Reply>| {
-            let bytes = match &reply {
-                Some(Reply::Chunks { chunks }) => {
-                    chunks.iter().map(|it| size_of_val(&it.audio[..])).sum()
-                }
-                _ => 0,
-            };
-            _ = events.send(Event::Reply(serial, reply.into(), unheard.enter(bytes)));
+            let chunks =
+                if let Some(Reply::Chunks { chunks }) = &reply { &chunks[..] } else { &[] };
+            let has_frames = chunks.iter().any(|chunk| chunk.frames.is_some());
+            let backlog = if has_frames { &unencoded } else { &unheard };
+            let place = backlog.enter(chunks.iter().map(Chunk::bytes).sum());
+            _ = events.send(Event::Reply(serial, reply.into(), place));
         };
         self.replicas.push(Replica::new(
-            Process::start(spec, self.threads, on_reply)?,
+            Process::start(spec, self.threads_each, on_reply)?,
             serial,
             device,
             self.spec.batch_size,
@@ -204,9 +212,9 @@ impl Dispatcher {
                 let ready = self.replicas.iter_mut().filter(|replica| replica.is_ready);
                 ready.for_each(|replica| replica.ask_usage(resets_peaks, asker.clone()));
             }
-            Event::Reply(serial, reply, _place) => {
+            Event::Reply(serial, reply, place) => {
                 if let Some(index) = self.replicas.iter().position(|it| it.serial == serial) {
-                    self.hear(index, *reply)?;
+                    self.hear(index, *reply, &Arc::new(place))?;
                 }
             }
             Event::Stop => {}
@@ -214,7 +222,12 @@ impl Dispatcher {
         Ok(())
     }
 
-    fn hear(&mut self, index: usize, reply: Option<Reply>) -> Result<(), Fault> {
+    fn hear(
+        &mut self,
+        index: usize,
+        reply: Option<Reply>,
+        place: &Arc<Place>,
+    ) -> Result<(), Fault> {
         let replica = &mut self.replicas[index];
         if !matches!(reply, Some(Reply::Usage { .. })) {
             replica.last_heard = Instant::now();
@@ -226,9 +239,14 @@ impl Dispatcher {
                 if chunks.iter().any(|chunk| chunk.is_last) {
                     self.early_deaths = None;
                 }
-                chunks.into_iter().for_each(|chunk| replica.deliver(chunk));
+                let turn = self.encoders.as_ref().map(|encoders| (encoders, place));
+                chunks.into_iter().for_each(|chunk| replica.deliver(chunk, turn));
             }
-            Some(Reply::Ready { card }) => {
+            Some(Reply::Ready { mut card }) => {
+                if card.makes_frames && self.card.is_none() {
+                    Encoders::add_outputs(&mut card);
+                    self.encoders = Some(Encoders::new(self.threads)?);
+                }
                 (replica.is_ready, replica.batch_size, self.failed_loads) =
                     (true, Some(card.batch_size), 0);
                 // Later replicas would choose by the memory that earlier ones have left.

@@ -8,6 +8,7 @@
 //! ```
 
 mod dispatch;
+mod encoders;
 pub(crate) mod host;
 mod process;
 mod queue;
@@ -24,7 +25,7 @@ use datafusion::error::Result;
 use parking_lot::Mutex;
 use pipeline_stage::ModelSpec;
 
-pub(crate) use self::queue::{Burst, Waiting};
+pub(crate) use self::queue::{Burst, Waiting, shape_of};
 pub use self::replica::ModelUsage;
 pub(crate) use self::served::Served;
 pub(crate) use self::sink::{Delivery, Outcome, Route, Sink};

@@ -87,13 +87,7 @@ impl Process {
                 })
             })?;
             thread::Builder::new().name("model-reader".into()).spawn(move || {
-                while let Ok((mut reply, arrays)) = protocol::receive(&mut reader) {
-                    if let Reply::Chunks { chunks } = &mut reply {
-                        chunks
-                            .iter_mut()
-                            .zip(arrays)
-                            .for_each(|(chunk, audio)| chunk.audio = audio);
-                    }
+                while let Ok(reply) = protocol::receive_reply(&mut reader) {
                     on_reply(Some(reply));
                 }
                 on_reply(None);

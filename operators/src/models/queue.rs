@@ -1,10 +1,12 @@
 //! Rows that wait for a model, and how they are made into batches.
 
 use std::collections::VecDeque;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Instant;
 
 use arrow::buffer::ScalarBuffer;
-use pipeline_stage::protocol::{Chunk, Row};
+use pipeline_stage::protocol::{Card, Chunk, Row, Values};
+use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::sink::Sink;
@@ -27,6 +29,8 @@ pub(crate) struct Waiting {
     pub(crate) audio: ScalarBuffer<f32>,
     pub(crate) seconds: f64,
     pub(crate) tokens: usize,
+    /// Only rows that agree in it share a batch.
+    pub(crate) shape: u64,
     pub(crate) since: Instant,
     pub(crate) sink: Sink,
     /// Processes that died with this row alone.
@@ -39,6 +43,23 @@ impl Waiting {
     pub(super) fn fail(mut self, cause: String) {
         self.sink.add(Chunk { error: Some(cause), ..Chunk::default() });
     }
+}
+
+/// A digest of a row's values in the model's shape columns. As in the models, a column is found
+/// whatever its name's case, spaces and underscores, and `512`, `512.0` and `"512"` are the same.
+pub(crate) fn shape_of(card: &Card, columns: &Values) -> u64 {
+    let letters = |name: &str| name.replace(|c: char| !c.is_alphanumeric(), "").to_lowercase();
+    let mut digest = DefaultHasher::new();
+    for name in &card.shape_columns {
+        let alike = || columns.iter().find(|it| letters(it.0) == letters(name)).map(|it| it.1);
+        let written = match columns.get(name).or_else(alike) {
+            None | Some(Value::Null) => String::new(),
+            Some(Value::String(text)) => text.trim().into(),
+            Some(other) => other.to_string(),
+        };
+        written.parse::<f64>().map_or(written, |number| number.to_string()).hash(&mut digest);
+    }
+    digest.finish()
 }
 
 /// A batch is padded to its longest row, so each row counts as that long.
@@ -58,8 +79,9 @@ impl Limits {
     }
 }
 
-/// Takes the oldest row, with those nearest to it in length. Unless `takes_part`, they must fill a
-/// batch. A row that is over the budget by itself goes alone.
+/// Takes the oldest row, so that no shape starves, with those of its shape that are nearest to it in
+/// length. Unless `takes_part`, they must fill a batch. A row that is over the budget by itself
+/// goes alone.
 pub(super) fn take_batch(
     queue: &mut VecDeque<Waiting>,
     limits: Limits,
@@ -69,7 +91,8 @@ pub(super) fn take_batch(
     let length = |row: &Waiting| if row.seconds > 0.0 { row.seconds } else { row.tokens as f64 };
     let (oldest, in_view) =
         (length(queue.front()?), queue.len().min(limits.rows.saturating_mul(BATCHES_IN_VIEW)));
-    let mut nearest: Vec<usize> = (0..in_view).collect();
+    let mut nearest: Vec<usize> =
+        (0..in_view).filter(|&index| queue[index].shape == queue[0].shape).collect();
     let distance = |&index: &usize| (length(&queue[index]) - oldest).abs();
     nearest.sort_by(|a, b| distance(a).total_cmp(&distance(b)));
     let (mut count, mut widest) = (0, 0.0f64);
@@ -101,6 +124,7 @@ mod tests {
             audio: Vec::new().into(),
             seconds,
             tokens: 0,
+            shape: 0,
             since: Instant::now(),
             sink: Sink::new(0, Route::Memory, tokio::sync::mpsc::unbounded_channel().0),
             deaths: 0,
@@ -123,6 +147,16 @@ mod tests {
         };
         assert_eq!([next(false), next(false)], [Some(vec![0, 2]), Some(vec![1, 3])]);
         assert_eq!([next(false), next(true), next(true)], [None, Some(vec![4]), None]);
+    }
+
+    #[test]
+    fn a_batch_has_one_shape_and_a_rare_shape_keeps_its_turn() {
+        let (mut queue, limits) =
+            (queue_of([1.0; 8]), Limits { rows: 3, seconds: None, tokens: None });
+        queue.iter_mut().zip([1, 2, 1, 3, 1, 1, 3, 1]).for_each(|(row, shape)| row.shape = shape);
+        let keys = |batch: Vec<Waiting>| batch.iter().map(|it| it.row.key).collect::<Vec<_>>();
+        let batches = std::iter::from_fn(|| take_batch(&mut queue, limits, true).map(keys));
+        assert_eq!(batches.collect::<Vec<_>>(), [&[0, 2, 4][..], &[1], &[3, 6], &[5, 7]]);
     }
 
     #[test]

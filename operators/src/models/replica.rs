@@ -8,6 +8,7 @@ use pipeline_stage::protocol::{Chunk, Request, Usage};
 use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc::UnboundedSender;
 
+use super::encoders::Turn;
 use super::process::Process;
 use super::queue::Waiting;
 use crate::runtime::process;
@@ -109,9 +110,10 @@ impl Replica {
         }
     }
 
-    pub(super) fn deliver(&mut self, chunk: Chunk) {
+    pub(super) fn deliver(&mut self, chunk: Chunk, turn: Option<Turn<'_>>) {
         let (key, is_last) = (chunk.key, chunk.is_last);
-        let has_ended = self.running.get_mut(&key).is_some_and(|(it, ..)| it.sink.add(chunk));
+        let has_ended =
+            self.running.get_mut(&key).is_some_and(|(it, ..)| it.sink.add_encoding(chunk, turn));
         if has_ended && let Some((_, share, sent)) = self.running.remove(&key) {
             if !is_last {
                 self.process.send(Request::Cancel { keys: vec![key] }, Vec::new());

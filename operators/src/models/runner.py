@@ -37,6 +37,9 @@ FEATURE_DIMS = {"waveform": 1, "kaldi": 80, "lhotse": 80, "whisper": 80}
 DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 DEFAULT_BATCH_SIZE = 16
 VOICE_SECONDS = 30
+DEFAULT_FPS = 16
+# Pixels this far outside 0 to 1 are clipped. Any further, they are on another scale.
+OVERSHOOT = 0.25
 EXIT_SECONDS = 5
 LARGEST_F32 = 3.4028234e38
 
@@ -65,11 +68,12 @@ class Link:
         lengths = struct.unpack(f"<{count}I", self.read(4 * count))
         return json.loads(self.read(json_bytes)), [self.read(4 * length) for length in lengths]
 
-    def send(self, message: Json, arrays: Iterable[bytes] = ()) -> None:
+    def send(self, message: Json, arrays: Iterable[bytes] = (), pixels: Iterable[Any] = ()) -> None:
         text, arrays = json.dumps(message, ensure_ascii=False).encode(errors="replace"), [*arrays]
         counts = [len(text), len(arrays), *(len(array) // 4 for array in arrays)]
+        head = struct.pack(f"<{len(counts)}I", *counts) + text
         with self.sending, contextlib.suppress(OSError):
-            for part in filter(None, [struct.pack(f"<{len(counts)}I", *counts) + text, *arrays]):
+            for part in filter(None, [head, *arrays, *pixels]):
                 self.socket.sendall(part)
 
 
@@ -145,14 +149,18 @@ def build(spec: Json, threads: int) -> tuple[Any, Json]:
 
     outputs = getattr(stage, "outputs", None)
     rate = getattr(stage, "output_rate", None)
-    if outputs is None and rate is not None:
+    makes_frames = bool(getattr(stage, "makes_frames", False))
+    if outputs is None and (rate is not None or makes_frames):
         outputs = {}
     if not isinstance(outputs, Mapping) or not all(kind in KINDS for kind in outputs.values()):
         raise MisuseError(
             'it must name its columns, as in outputs = {"label": str}; '
             "the types are str, int, float, bool and list"
         )
-    takes = getattr(stage, "takes", "waveform")
+    shape = getattr(stage, "shape_columns", [])
+    if not isinstance(shape, (list, tuple)) or not all(isinstance(name, str) for name in shape):
+        raise MisuseError(f"`shape_columns` must be a list of names, not {shape!r:.60}")
+    takes = getattr(stage, "takes", "text" if makes_frames else "waveform")
     if takes not in ["text", "voice", *FEATURE_DIMS]:
         raise MisuseError(f"`takes` must be text, voice or one of {', '.join(FEATURE_DIMS)}")
     audio = None
@@ -172,6 +180,8 @@ def build(spec: Json, threads: int) -> tuple[Any, Json]:
         "takes_audio": audio,
         "outputs": [[str(name), KINDS[kind]] for name, kind in outputs.items()],
         "makes_audio": None if rate is None else whole(stage, "output_rate", 0),
+        "makes_frames": makes_frames,
+        "shape_columns": list(shape),
         "device": spec["device"],
         "precision": precision if "dtype" in parameters else None,
         "batch_size": spec["batch_size"] or whole(stage, "batch_size", DEFAULT_BATCH_SIZE),
@@ -229,6 +239,31 @@ def samples(audio: Any) -> bytes:
     if array.squeeze().ndim > 1 or array.dtype.kind != "f":
         raise MisuseError(f"its audio should be mono floats, and is {array.dtype}{array.shape}")
     return bytes(array.astype("<f4", copy=False).tobytes())
+
+
+def pictures(frames: Any, fps: Any) -> tuple[Json, memoryview]:
+    """Returns what describes them, and their pixels."""
+    numpy = importlib.import_module("numpy")
+    if hasattr(frames, "detach"):
+        frames = (frames.float() if frames.is_floating_point() else frames).detach().cpu()
+    array = numpy.asarray(frames)
+    is_bytes, is_shaped = array.dtype == numpy.uint8, array.ndim in (3, 4) and array.shape[-1] == 3
+    if not (is_shaped and array.size and (is_bytes or array.dtype.kind == "f")):
+        raise MisuseError(
+            "its frames should be uint8 or floats, shaped [frames, height, width, 3] or "
+            f"[height, width, 3], and are {array.dtype}{array.shape}"
+        )
+    if not is_bytes:
+        low, high = array.min(), array.max()
+        if not -OVERSHOOT <= low <= high <= 1 + OVERSHOOT:
+            raise MisuseError(f"its frames' floats should be from 0 to 1, not {low} to {high}")
+        array = (array.astype("f4", copy=False).clip(0, 1) * 255 + 0.5).astype(numpy.uint8)
+    fps = float(DEFAULT_FPS if fps in (None, "") else fps)
+    if not 0 < fps < LARGEST_F32:
+        raise MisuseError(f"its fps should be a number above 0, and is {fps}")
+    count, height, width, _ = (1, *array.shape)[-4:]
+    pixels = numpy.ascontiguousarray(array).reshape(-1).data
+    return {"count": count, "width": width, "height": height, "fps": fps}, pixels
 
 
 class Runner:
@@ -351,37 +386,46 @@ class Runner:
         self.emit([(key, {}, True) for key in keys])
 
     def emit(self, results: list[tuple[int, Any, bool]]) -> None:
-        chunks, arrays = [], []
+        chunks, arrays, all_pixels = [], [], []
         for key, result, is_last in results:
             if key not in self.unfinished:
                 continue
             try:
-                chunk, audio = self.chunk(result)
+                chunk, audio, pixels = self.chunk(result)
             except Exception as error:
-                chunk, audio = {"error": describe(error)["cause"], "is_last": True}, b""
+                chunk = {"error": describe(error)["cause"], "is_last": True}
+                audio, pixels = b"", None
             chunks.append(chunk | {"key": key, "is_last": is_last or chunk["is_last"]})
             arrays.append(audio)
+            all_pixels.append(pixels)
             if chunks[-1]["is_last"]:
                 self.unfinished.discard(key)
-        self.link.send({"type": "chunks", "chunks": chunks}, arrays)
+        self.link.send({"type": "chunks", "chunks": chunks}, arrays, all_pixels)
 
-    def chunk(self, result: Any) -> tuple[Json, bytes]:
+    def chunk(self, result: Any) -> tuple[Json, bytes, memoryview | None]:
         if isinstance(result, Exception):
             raise result
         kinds, makes_audio = dict(self.card["outputs"]), bool(self.card["makes_audio"])
+        makes_frames = self.card["makes_frames"]
         if not isinstance(result, Mapping):
-            names = [*kinds, *["audio"] * makes_audio]
+            names = [*kinds, *["audio"] * makes_audio, *["frames"] * makes_frames]
             if len(names) != 1:
                 raise MisuseError(f"each result should be a dict, not {result!r:.60}")
             result = {names[0]: result}
         rest = dict(result)
         audio = rest.pop("audio", None) if makes_audio else None
+        frames, pixels = None, None
+        if makes_frames:
+            made = rest.pop("frames", None)
+            fps = rest.get("fps") if "fps" in kinds else rest.pop("fps", None)
+            if made is not None:
+                frames, pixels = pictures(made, fps)
         is_last, warning = bool(rest.pop("is_last", False)), rest.pop("warning", None)
         if unknown := [name for name in rest if name not in kinds]:
             raise MisuseError(f"it returned {unknown[0]!r}, which is not among its outputs")
         values = {name: checked(name, kinds[name], value) for name, value in rest.items()}
         chunk = {"values": values, "is_last": is_last, "warning": warning and str(warning) or None}
-        return chunk, b"" if audio is None else samples(audio)
+        return chunk | {"frames": frames}, b"" if audio is None else samples(audio), pixels
 
 
 def main() -> None:

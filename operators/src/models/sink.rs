@@ -4,11 +4,12 @@
 use std::sync::Arc;
 
 use datafusion::error::Result;
-use pipeline_stage::protocol::{Chunk, Values};
+use pipeline_stage::protocol::{Chunk, Frames, Values};
 use serde_json::Value;
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use super::encoders::{Turn, add_file};
 use super::spool::{BLOCK_SAMPLES, LongClip, Scratch, Spool};
 use crate::nodes::stamp::now;
 
@@ -46,6 +47,9 @@ pub(crate) struct Outcome {
     pub(crate) audio: Vec<f32>,
     /// The clip's number, if it is in the spool instead.
     pub(crate) spooled: Option<u64>,
+    /// Its frames, as a PNG or an MP4.
+    pub(crate) file: Option<Vec<u8>>,
+    pub(crate) encode_s: f64,
     pub(crate) warnings: Vec<String>,
     pub(crate) error: Option<String>,
     pub(crate) first_chunk_at: Option<u64>,
@@ -57,13 +61,22 @@ pub(crate) struct Sink {
     consumer: UnboundedSender<Delivery>,
     so_far: Outcome,
     long: Option<LongClip>,
+    frames: Option<Frames>,
     /// The samples that a live consumer has been sent, in any attempt.
     sent: usize,
 }
 
 impl Sink {
     pub(crate) fn new(index: usize, route: Route, consumer: UnboundedSender<Delivery>) -> Self {
-        Self { index, route, consumer, so_far: Outcome::default(), long: None, sent: 0 }
+        Self {
+            index,
+            route,
+            consumer,
+            so_far: Outcome::default(),
+            long: None,
+            frames: None,
+            sent: 0,
+        }
     }
 
     pub(super) fn is_closed(&self) -> bool {
@@ -72,11 +85,17 @@ impl Sink {
 
     /// The row is being tried again, so its chunks so far are void.
     pub(super) fn restart(&mut self) {
-        (self.so_far, self.long) = (Outcome::default(), None);
+        (self.so_far, self.long, self.frames) = (Outcome::default(), None, None);
     }
 
     /// Says whether the row has ended, which may be before its last chunk.
     pub(super) fn add(&mut self, chunk: Chunk) -> bool {
+        self.add_encoding(chunk, None)
+    }
+
+    /// The same, for a model that may make frames. Their row is delivered once they are a file.
+    pub(super) fn add_encoding(&mut self, chunk: Chunk, turn: Option<Turn<'_>>) -> bool {
+        self.frames = chunk.frames.or(self.frames.take());
         let outcome = &mut self.so_far;
         outcome.first_chunk_at.get_or_insert_with(now);
         outcome.error = chunk.error;
@@ -96,7 +115,20 @@ impl Sink {
             if let (Route::Spool(spool, _), None) = (&self.route, &outcome.error) {
                 outcome.spooled = self.long.take().map(|clip| spool.put(clip));
             }
-            _ = self.consumer.send(Delivery::End(self.index, kept.map(|()| outcome)));
+            let (index, consumer) = (self.index, self.consumer.clone());
+            match self.frames.take().zip(turn).filter(|_| outcome.error.is_none()) {
+                Some((frames, (encoders, place))) => {
+                    let place = Arc::clone(place);
+                    encoders.spawn(move || {
+                        if !consumer.is_closed() {
+                            add_file(&mut outcome, frames);
+                        }
+                        drop(place);
+                        _ = consumer.send(Delivery::End(index, kept.map(|()| outcome)));
+                    });
+                }
+                None => _ = consumer.send(Delivery::End(index, kept.map(|()| outcome))),
+            }
         }
         has_ended
     }

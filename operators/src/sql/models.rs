@@ -23,7 +23,7 @@ use super::load_exec::BATCH_ROWS;
 use crate::columns::{batch, named, set};
 use crate::error::Result;
 use crate::fleet::{Fleet, Notices};
-use crate::nodes::infer::{Chain, GENERATED, check_options, data_type, outputs_of};
+use crate::nodes::infer::{Chain, GENERATED, MEDIA, check_options, data_type, outputs_of};
 
 const AUDIO: &str = "audio";
 
@@ -96,6 +96,7 @@ pub(super) fn fields(chain: &Chain) -> Fields {
         fields.push(Field::new(name, data_type(*kind), true));
     }
     fields.extend(chain.makes_audio().then(|| Field::new(AUDIO, DataType::LargeBinary, true)));
+    fields.extend(chain.makes_frames().then(|| Field::new(MEDIA, DataType::LargeBinary, true)));
     fields.extend([column::ERROR, WARNING].map(|name| Field::new(name, DataType::Utf8, true)));
     fields.into()
 }

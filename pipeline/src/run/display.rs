@@ -78,12 +78,13 @@ fn status(progress: &Progress, elapsed: Duration) -> String {
     let Progress { rows, resumed_rows, total_rows, errors, audio_s, .. } = *progress;
     let rate = (rows - resumed_rows) as f64 / elapsed.as_secs_f64().max(1e-3);
     let left = Duration::try_from_secs_f64((total_rows - rows) as f64 / rate);
+    let audio = (audio_s > 0.0).then(|| format!("{} h of audio, ", number(audio_s / 3600.0)));
     format!(
-        "{}/{} rows, {} rows/s, {} h of audio, {}, {} left",
+        "{}/{} rows, {} rows/s, {}{}, {} left",
         count(rows),
         count(total_rows),
         number(rate),
-        number(audio_s / 3600.0),
+        audio.unwrap_or_default(),
         counted(errors, "error"),
         left.map_or("?".into(), |left| format!("{:#}", HumanDuration(left))),
     )
@@ -91,11 +92,12 @@ fn status(progress: &Progress, elapsed: Duration) -> String {
 
 pub(super) fn outcome(summary: &Summary, output: &Path) -> String {
     let audio = match summary.audio_s {
-        ..360.0 => format!("{} s", number(summary.audio_s)),
-        long => format!("{} h", number(long / 3600.0)),
+        0.0 => String::new(),
+        ..360.0 => format!(" ({} s of audio)", number(summary.audio_s)),
+        long => format!(" ({} h of audio)", number(long / 3600.0)),
     };
     let holds = format!(
-        "{} holds {} ({audio} of audio) in {}, {}.",
+        "{} holds {}{audio} in {}, {}.",
         printable(&output.to_string_lossy()),
         counted(summary.rows, "row"),
         counted(summary.shards, "shard"),

@@ -47,6 +47,7 @@ Examples:
   pipeline run s3://speech/train.jsonl --output s3://speech/fbank --cluster a:50051,b:50051
   pipeline run train.csv --output checked --model openai/whisper-small --where 'wer(text, transcript) < 0.3'
   pipeline run prompts.csv --output speech --model irodori --voice me.wav
+  pipeline run prompts.txt --output videos --model wan --num-frames 33
   pipeline run job.toml --retry-errors")]
 pub(crate) struct Arguments {
     /// A folder of audio, a CSV, TSV or JSONL manifest, prompts, an earlier job's output, or a .toml job
@@ -60,7 +61,7 @@ pub(crate) struct Arguments {
     /// Write audio files instead of features [default: wav for nemo and lhotse]
     #[arg(long, value_name = "NAME")]
     audio_format: Option<AudioFormatName>,
-    /// Put the audio in the Parquet rows, as Hugging Face datasets reads it, instead of in _media/
+    /// Put audio, pictures or videos in the Parquet rows, as Hugging Face datasets reads them, instead of in _media/
     #[arg(long)]
     embed_media: bool,
     /// Keep only the rows that meet this condition, and those that fail

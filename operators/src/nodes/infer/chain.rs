@@ -82,6 +82,12 @@ impl Chain {
         seed: u64,
         mut channel: Channel,
     ) -> Result<Self> {
+        let media = cards.iter().flat_map(|it| [it.makes_frames, it.makes_audio.is_some()]);
+        if cards.iter().any(|it| it.makes_frames) && media.filter(|&is_made| is_made).count() > 1 {
+            return Err(Error::Settings(
+                "a row has one file, so where a model makes frames, no more frames or audio can be made".into(),
+            ));
+        }
         let stage = |(spec, card): (ModelSpec, Card)| {
             let fault = |cause: String| Error::Settings(format!("{}: {cause}", spec.name));
             let is_taken = |(name, kind): &&(String, ValueKind)| {
@@ -175,6 +181,10 @@ impl Chain {
 
     pub(crate) fn makes_audio(&self) -> bool {
         self.models().any(|infer| infer.card.makes_audio.is_some())
+    }
+
+    pub(crate) fn makes_frames(&self) -> bool {
+        self.models().any(|infer| infer.card.makes_frames)
     }
 
     /// If `is_decoded`, the first model's features are there already.

@@ -29,6 +29,9 @@ pub(crate) const GENERATED: &str = "generated";
 /// Where a clip was too long to hold, its number in the spool (`UInt64`). Its file above is empty.
 pub(crate) const SPOOLED: &str = "spooled";
 pub(crate) const WAV_HEADER_BYTES: usize = 44;
+/// Frames that a model made, as a PNG or an MP4 (`LargeBinary`), and the time that took (`Float64`).
+pub(crate) const MEDIA: &str = "media";
+pub(crate) const ENCODE_S: &str = "encode_s";
 /// When the last model's first chunk came, as [`crate::nodes::stamp::now`] has it.
 pub(crate) const FIRST_CHUNK_AT: &str = "first_chunk_at";
 
@@ -98,7 +101,7 @@ fn wav_files(clips: Vec<Option<Vec<f32>>>, rate: u32) -> LargeBinaryArray {
     LargeBinaryArray::new(offsets, Buffer::from_vec(bytes), Some(nulls))
 }
 
-/// One row of [`GENERATED`], with no copy.
+/// One row of [`GENERATED`] or [`MEDIA`], with no copy.
 pub(crate) fn file_of(files: &LargeBinaryArray, row: usize) -> Buffer {
     let (start, len) = (files.value_offsets()[row], files.value_length(row));
     files.values().slice_with_length(start as usize, len as usize)
@@ -117,11 +120,15 @@ pub(super) fn error_of(
     outcome: &Outcome,
 ) -> Option<String> {
     let errors = rows[column::ERROR].as_string::<i64>();
-    let is_silent = infer.card.makes_audio.is_some() && outcome.samples == 0;
+    let lack = match &infer.card {
+        card if card.makes_audio.is_some() && outcome.samples == 0 => Some("it made no audio"),
+        card if card.makes_frames && outcome.file.is_none() => Some("it made no frames"),
+        _ => None,
+    };
     match errors.is_valid(index).then(|| errors.value(index)) {
         Some(error) if errors_are_named(rows) => Some(error.into()),
         Some(error) => Some(name_failure(rows, index, error)),
-        None => (outcome.error.as_deref().or(is_silent.then_some("it made no audio")))
+        None => (outcome.error.as_deref().or(lack))
             .map(|it| name_failure(rows, index, format_args!("{}: {it}", infer.spec.name))),
     }
 }
@@ -165,6 +172,12 @@ pub(super) fn with_results(
             Arc::new(UInt32Array::from_iter(sound().map(|it| it.map(|_| rate)))),
         );
         set(&mut columns, NUM_SAMPLES, Arc::new(lengths));
+    }
+    if card.makes_frames {
+        let files = LargeBinaryArray::from_iter(sound().map(|it| it?.file.as_ref()));
+        let times = Float64Array::from_iter(sound().map(|it| Some(it?.encode_s)));
+        set(&mut columns, MEDIA, Arc::new(files));
+        set(&mut columns, ENCODE_S, Arc::new(times));
     }
     if infer.spool.is_some() {
         set(&mut columns, SPOOLED, Arc::new(UInt64Array::from_iter(sound().map(|it| it?.spooled))));

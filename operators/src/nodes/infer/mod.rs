@@ -24,7 +24,8 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 pub(crate) use self::chain::{Chain, Loaded, check_options, load_here};
 pub(crate) use self::columns::{
-    FIRST_CHUNK_AT, GENERATED, SPOOLED, WAV_HEADER_BYTES, data_type, file_of, outputs_of,
+    ENCODE_S, FIRST_CHUNK_AT, GENERATED, MEDIA, SPOOLED, WAV_HEADER_BYTES, data_type, file_of,
+    outputs_of,
 };
 pub(crate) use self::live::{IS_LAST, LiveInfer, PLACE, SAMPLES};
 pub(crate) use self::submission::Submission;
@@ -36,7 +37,7 @@ use crate::models::{Route, Served};
 /// Batches that have finished, and wait behind a slow one.
 const MAX_PENDING_BATCHES: usize = 1024;
 /// Audio is large, so a model that makes it stays within this many rows of its consumer, or within
-/// four times what keeps it busy.
+/// four times what keeps it busy. Videos are larger still, and get only the latter.
 const MAX_PENDING_CLIPS: usize = 128;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -97,7 +98,9 @@ impl Operator for Infer {
             let (card, replicas) = self.ready(&served).await?;
             let wanted = rows_wanted(&card, replicas).min(u32::MAX as usize >> 4);
             let room = Arc::new(Semaphore::new(wanted));
-            let most_clips = (4 * wanted).max(MAX_PENDING_CLIPS);
+            let most_clips =
+                (4 * wanted).max(if card.makes_frames { 0 } else { MAX_PENDING_CLIPS });
+            let makes_media = card.makes_frames || card.makes_audio.is_some();
             let clips = Arc::new(Semaphore::new(most_clips));
             // A later model's plan has started already, and may be waiting on this same model.
             let is_first = input.schema().index_of(FIRST_CHUNK_AT).is_err();
@@ -124,7 +127,7 @@ impl Operator for Infer {
                 let (submitted, mut turn) =
                     (submitted, if is_first { served.turn_to_start().await } else { None });
                 while let Some(rows) = input.try_next().await? {
-                    let count = card.makes_audio.map_or(0, |_| rows.num_rows().min(most_clips));
+                    let count = if makes_media { rows.num_rows().min(most_clips) } else { 0 };
                     let lead = Arc::clone(&clips).acquire_many_owned(count as u32).await.ok();
                     let submission = submit(rows).await?;
                     turn.take();

@@ -18,7 +18,7 @@ use twox_hash::XxHash3_128;
 use super::Infer;
 use super::columns::{visible, with_results};
 use crate::layout::{FEATURES, FeatureView, NUM_SAMPLES, VOICE_LENGTHS};
-use crate::models::{Delivery, Outcome, Route, Served, Sink, Waiting};
+use crate::models::{Delivery, Outcome, Route, Served, Sink, Waiting, shape_of};
 
 const BYTES_PER_TOKEN: usize = 4;
 const SEED: &str = "seed";
@@ -90,7 +90,7 @@ impl Submission {
                     columns.insert(field.name().clone(), floats.value(index).into());
                 }
             }
-            if infer.takes_voice() {
+            if infer.takes_voice() || infer.card.makes_frames {
                 add_lower_case_seed(&mut columns);
             }
             make_seed_whole(&mut columns);
@@ -109,6 +109,7 @@ impl Submission {
                 }
                 None => (Vec::new().into(), 0, 0.0),
             };
+            let shape = shape_of(&infer.card, &columns);
             let row = Row {
                 key: first_key + index as u64,
                 seed,
@@ -126,7 +127,17 @@ impl Submission {
                 .iter_mut()
                 .filter_map(|all| all.split(all.num_permits() / rows_left))
                 .collect();
-            waiting.push(Waiting { row, audio, seconds, tokens, since, sink, deaths: 0, _places });
+            waiting.push(Waiting {
+                row,
+                audio,
+                seconds,
+                tokens,
+                shape,
+                since,
+                sink,
+                deaths: 0,
+                _places,
+            });
         }
         let unfinished = waiting.len();
         served.submit(waiting);
