@@ -47,7 +47,7 @@ impl Stored {
             return Err(fault("WebDataset shards can't be an input"));
         }
         let first = folder.required_shard(0)?;
-        if first.embeds_media() && !columns.are_prompts {
+        if first.embeds_media() && !columns.are_prompts && !has_frames(first.schema()) {
             return Err(fault(
                 "its audio is inside its rows (--embed-media), where a job can't read it",
             ));
@@ -57,7 +57,8 @@ impl Stored {
             shard_count: totals.shards,
             features: (first.has_features() && !columns.have_voices)
                 .then(|| job.settings["features"].take()),
-            has_audio: first.rows()?.column_by_name(table::NUM_FRAMES).is_some(),
+            has_audio: first.rows()?.column_by_name(table::NUM_FRAMES).is_some()
+                && !has_frames(first.schema()),
             rows: totals.rows,
             digest: super::digest([job.id, totals.errors.to_string()]),
             columns: columns.clone(),
@@ -74,6 +75,11 @@ impl Stored {
             rows(&self.folder, &self.folder.required_shard(index)?, &self.columns)
         })
     }
+}
+
+/// Then its `num_frames` is its input's own: the length of video that a row asked for.
+fn has_frames(schema: &SchemaRef) -> bool {
+    table::FRAME_COLUMNS.iter().all(|name| schema.column_with_name(name).is_some())
 }
 
 fn rows(folder: &Folder, shard: &Shard, columns: &Columns) -> Result<RecordBatch> {
@@ -112,7 +118,8 @@ fn convert(
     ];
     let fields = table.schema_ref().fields().iter().enumerate();
     let own = fields.filter(|(_, field)| {
-        !table::NAMES.contains(&field.name().as_str())
+        (!table::NAMES.contains(&field.name().as_str())
+            || field.name() == table::NUM_FRAMES && has_frames(table.schema_ref()))
             && !matches!(field.data_type(), DataType::Struct(_))
     });
     let own: Vec<usize> = own.map(|(index, _)| index).collect();
