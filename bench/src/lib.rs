@@ -20,6 +20,8 @@ mod statistics;
 #[doc(hidden)]
 pub mod streaming;
 #[doc(hidden)]
+pub mod throughput;
+#[doc(hidden)]
 pub mod units;
 
 #[doc(hidden)]

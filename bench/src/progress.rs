@@ -24,6 +24,7 @@ pub(crate) struct Progress {
     step_start: Instant,
     next_report: Instant,
     bar: Option<ProgressBar>,
+    is_hidden: bool,
 }
 
 impl Progress {
@@ -37,7 +38,12 @@ impl Progress {
             step_start: now,
             next_report: now + QUIET_TIME,
             bar: None,
+            is_hidden: false,
         }
+    }
+
+    pub(crate) fn hidden_if(self, is_hidden: bool) -> Self {
+        Self { is_hidden, ..self }
     }
 
     /// Starts a step of `total` rows.
@@ -48,7 +54,7 @@ impl Progress {
     pub(crate) fn advance(&mut self, rows: u64) {
         self.done += rows;
         let now = Instant::now();
-        if now < self.next_report {
+        if now < self.next_report || self.is_hidden {
             return;
         }
         let Self { label, step, done, total, .. } = self;

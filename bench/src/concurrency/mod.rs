@@ -20,7 +20,7 @@ pub use self::record::Record;
 use self::record::{Outcome, Rates, Traffic};
 
 use crate::inference::budget::Budget;
-use crate::inference::outputs::{Outputs, Reference, is_exact};
+use crate::inference::outputs::{Outputs, Reference, check_comparable, is_exact};
 use crate::inference::record::{Verdict, Workload};
 use crate::inference::stand::{Loaded, Stand};
 use crate::inference::trial::{Facts, poisson_arrivals};
@@ -167,6 +167,7 @@ impl Sweep<'_> {
     ) -> Result<Outputs> {
         let spec = strategy.place(self.options.model.clone());
         let loaded = self.stand.load(spec, self.options.seed, &mut progress).await?;
+        check_comparable(&loaded.inference.cards())?;
         facts.load_s = Some(loaded.load_s);
         let outputs = self.measure(strategy, &loaded, progress, facts).await;
         loaded.inference.unload().await?;

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use pipeline_operators::inference::Finished;
+use anyhow::{Result, ensure};
+use pipeline_operators::inference::{Card, Finished};
 use pipeline_operators::{Device, Precision};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -20,6 +21,15 @@ pub(crate) type Outputs = BTreeMap<String, Output>;
 /// Then no rounding excuses a different output.
 pub(crate) fn is_exact(device: Device, dtype: Option<Precision>) -> bool {
     device == Device::Cpu && dtype.is_none_or(|dtype| dtype == Precision::F32)
+}
+
+/// Frames are not compared, so a benchmark that compares results could not vouch for them.
+pub(crate) fn check_comparable(cards: &[Card]) -> Result<()> {
+    ensure!(
+        cards.iter().all(|card| !card.makes_frames),
+        "a model that makes pictures or videos is measured by `pipeline bench throughput`"
+    );
+    Ok(())
 }
 
 pub(crate) struct Output {

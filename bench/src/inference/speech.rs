@@ -41,7 +41,11 @@ pub(crate) fn prompt(
         columns.are_prompts && card.makes_audio.is_some(),
         "this benchmark is for a model that makes audio from text, and {name} does not"
     );
+    one_row(&columns, text)
+}
+
+pub(crate) fn one_row(columns: &Columns, text: &str) -> Result<Manifest> {
     let mut file = tempfile::Builder::new().suffix(".jsonl").tempfile()?;
     writeln!(file, "{}", json!({"text": text}))?;
-    Ok(Manifest::open_for_models(file.path(), &columns, 1)?)
+    Ok(Manifest::open_for_models(file.path(), columns, 1)?)
 }

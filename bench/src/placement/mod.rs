@@ -26,7 +26,7 @@ pub use self::record::Record;
 
 use self::sites::{Hosts, Sites};
 use crate::inference::budget::announce_cpu_time;
-use crate::inference::outputs::{Agreement, Outputs};
+use crate::inference::outputs::{Agreement, Outputs, check_comparable};
 use crate::inference::record::Workload;
 use crate::progress::Progress;
 use crate::record::{Head, Status};
@@ -168,6 +168,7 @@ impl Sweep<'_> {
         let (start, site) = (Instant::now(), self.sites.site(hosts)?);
         let inference = site.load(specs.clone(), options.seed, options.channel).await?;
         let (load_s, cards) = (start.elapsed().as_secs_f64(), inference.cards());
+        check_comparable(&cards)?;
         if self.manifest.is_none() {
             let columns = inference.columns(&options.columns, &self.voices)?;
             let rows = options.n_samples.unwrap_or(GPU_ROWS[0]);

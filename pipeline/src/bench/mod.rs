@@ -4,6 +4,7 @@ mod concurrency;
 mod placement;
 mod rtf;
 mod streaming;
+mod throughput;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -25,7 +26,7 @@ const RUNTIME_THREADS: usize = 4;
 #[derive(Args)]
 #[command(group = ArgGroup::new("which").args(["lazy", "eager", "modes"]).required(true).multiple(true))]
 #[command(
-    override_usage = "pipeline bench --lazy [OPTIONS] [INPUT]\n       pipeline bench placement [OPTIONS] <INPUT>\n       pipeline bench concurrency [OPTIONS]\n       pipeline bench rtf [OPTIONS]\n       pipeline bench streaming [OPTIONS]",
+    override_usage = "pipeline bench --lazy [OPTIONS] [INPUT]\n       pipeline bench placement [OPTIONS] <INPUT>\n       pipeline bench concurrency [OPTIONS]\n       pipeline bench rtf [OPTIONS]\n       pipeline bench streaming [OPTIONS]\n       pipeline bench throughput [OPTIONS]",
     args_conflicts_with_subcommands = true,
     subcommand_negates_reqs = true,
     disable_help_subcommand = true,
@@ -110,6 +111,7 @@ enum Named {
     Concurrency(concurrency::Arguments),
     Rtf(rtf::Arguments),
     Streaming(streaming::Arguments),
+    Throughput(throughput::Arguments),
 }
 
 impl Arguments {
@@ -158,6 +160,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Named::Concurrency(arguments)) => return concurrency::run(arguments),
         Some(Named::Rtf(arguments)) => return rtf::run(arguments),
         Some(Named::Streaming(arguments)) => return streaming::run(arguments),
+        Some(Named::Throughput(arguments)) => return throughput::run(arguments),
         None => {}
     }
     let (json, options, program) = (arguments.json, arguments.options()?, std::env::current_exe()?);

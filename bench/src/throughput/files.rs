@@ -1,0 +1,166 @@
+//! Each request's result as a file. Its clock stops when that is written.
+
+use std::path::{Path, PathBuf};
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use pipeline_audio::AudioFormat;
+use pipeline_datasets::output::table::{OUTPUT_FRAMES, OUTPUT_HEIGHT, OUTPUT_WIDTH};
+use pipeline_operators::inference::{Finished, frames_extension};
+use serde::Serialize;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::text_file::sha256;
+
+/// Leaves room in a file's name for the rest.
+const MAX_NAME_FROM_ID: usize = 200;
+
+/// The time that a request spent in each. In the first three, which a model may report, that is its
+/// whole batch's time.
+#[derive(Debug, Clone, Copy, Default, Serialize)]
+pub(super) struct Stages {
+    pub(super) text: Option<f64>,
+    pub(super) denoise: Option<f64>,
+    pub(super) decode: Option<f64>,
+    pub(super) encode: Option<f64>,
+    pub(super) write: Option<f64>,
+}
+
+/// What became of a request.
+#[derive(Debug, Default)]
+pub(super) struct Answer {
+    pub(super) error: Option<String>,
+    pub(super) warning: Option<String>,
+    /// From the start of the run.
+    pub(super) arrival_s: f64,
+    pub(super) latency_s: f64,
+    pub(super) stages: Stages,
+    /// How many the model says that it worked on together.
+    pub(super) batch_rows: Option<u64>,
+    /// The width, height and frames that were made.
+    pub(super) size: Option<[u64; 3]>,
+    pub(super) audio_s: f64,
+    /// If the file is kept.
+    pub(super) path: Option<PathBuf>,
+    pub(super) sha256: Option<String>,
+}
+
+pub(super) enum Folder {
+    Kept(PathBuf),
+    Temporary(TempDir),
+}
+
+impl Folder {
+    pub(super) fn new(kept: Option<&Path>) -> Result<Self> {
+        let Some(path) = kept else { return Ok(Self::Temporary(TempDir::new()?)) };
+        let make = || {
+            std::fs::create_dir_all(path)?;
+            tempfile::tempfile_in(path)?;
+            path.canonicalize()
+        };
+        make().map(Self::Kept).with_context(|| format!("--save-output-dir {}", path.display()))
+    }
+
+    pub(super) fn kept(&self) -> Option<&Path> {
+        if let Self::Kept(path) = self { Some(path) } else { None }
+    }
+
+    /// `rate` is that of the model's audio. A model that makes no media has its outputs written as JSON.
+    pub(super) fn write(
+        &self,
+        stem: &str,
+        row: Finished,
+        rate: Option<u32>,
+        arrival: Instant,
+    ) -> Answer {
+        let seconds = |name| row.values.get(name).and_then(Value::as_f64);
+        let count = |name| row.values.get(name).and_then(Value::as_u64);
+        let size = || Some([count(OUTPUT_WIDTH)?, count(OUTPUT_HEIGHT)?, count(OUTPUT_FRAMES)?]);
+        let mut answer = Answer {
+            error: row.error.clone(),
+            warning: row.warning.clone(),
+            stages: Stages {
+                text: seconds("text_s"),
+                denoise: seconds("denoise_s"),
+                decode: seconds("decode_s"),
+                ..Stages::default()
+            },
+            batch_rows: count("batch_rows"),
+            size: size().filter(|_| row.media.is_some()),
+            audio_s: row.samples.as_ref().map_or(0.0, |_| row.audio_s),
+            ..Answer::default()
+        };
+        if answer.error.is_some() {
+            return Answer { latency_s: arrival.elapsed().as_secs_f64(), ..answer };
+        }
+        if let Err(error) = self.write_file(stem, &row, rate, arrival, &mut answer) {
+            (answer.error, answer.latency_s) =
+                (Some(format!("{error:#}")), arrival.elapsed().as_secs_f64());
+        }
+        answer
+    }
+
+    fn write_file(
+        &self,
+        stem: &str,
+        row: &Finished,
+        rate: Option<u32>,
+        arrival: Instant,
+        answer: &mut Answer,
+    ) -> Result<()> {
+        let made;
+        let start = Instant::now();
+        let (bytes, extension, encode_s) =
+            match (&row.media, answer.size, row.samples.as_ref().zip(rate)) {
+                (Some((file, encode_s)), Some([.., frames]), _) => {
+                    (&file[..], frames_extension(frames as usize), *encode_s)
+                }
+                (.., Some((samples, rate))) => {
+                    let floats: Vec<f32> =
+                        samples.as_chunks().0.iter().map(|it| f32::from_le_bytes(*it)).collect();
+                    made = AudioFormat::Wav.encode(&floats, rate)?.bytes;
+                    (&made[..], "wav", start.elapsed().as_secs_f64())
+                }
+                _ => {
+                    made = serde_json::to_vec(&row.values)?;
+                    (&made[..], "json", start.elapsed().as_secs_f64())
+                }
+            };
+        let folder = match self {
+            Self::Kept(path) => path,
+            Self::Temporary(folder) => folder.path(),
+        };
+        let (path, start) = (folder.join(format!("{stem}.{extension}")), Instant::now());
+        std::fs::write(&path, bytes).with_context(|| path.display().to_string())?;
+        answer.latency_s = arrival.elapsed().as_secs_f64();
+        (answer.stages.encode, answer.stages.write) =
+            (Some(encode_s), Some(start.elapsed().as_secs_f64()));
+        answer.sha256 = Some(sha256(bytes));
+        match self {
+            Self::Kept(_) => answer.path = Some(path),
+            Self::Temporary(_) => _ = std::fs::remove_file(path),
+        }
+        Ok(())
+    }
+}
+
+/// As SGLang names a request's file.
+pub(super) fn stem(index: usize, id: &str) -> String {
+    let parts = id.split(|c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c));
+    let name = parts.filter(|part| !part.is_empty()).collect::<Vec<_>>().join("_");
+    let name = Some(name.trim_matches(['.', '_'])).filter(|name| !name.is_empty());
+    format!("{index:05}-{:.MAX_NAME_FROM_ID$}", name.unwrap_or("request"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_id_makes_a_plain_name() {
+        let stems = ["a b/ c.1", "../..", "日本語", "_x_"].map(|id| stem(7, id));
+        assert_eq!(stems, ["00007-a_b_c.1", "00007-request", "00007-request", "00007-x"]);
+        assert!(stem(0, &"x".repeat(5000)).len() < 250);
+    }
+}

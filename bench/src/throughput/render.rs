@@ -1,0 +1,141 @@
+//! A record as text: SGLang's table, and after it what that has no rows for.
+
+use super::record::{Outcome, Record};
+use super::results::Line;
+use crate::inference::text;
+use crate::units::{count, counted, number, printable, seconds};
+
+const RULE_WIDTH: usize = 110;
+const DIVIDER_WIDTH: usize = 75;
+
+fn row(label: &str, value: &str, scale: &str) -> String {
+    format!("{:<45} {:<30}{scale}", format!("{label}:"), printable(value))
+}
+
+fn float(label: &str, value: f64) -> String {
+    row(label, &format!("{value:.2}"), "")
+}
+
+fn whole(label: &str, value: u64) -> String {
+    match value {
+        ..1000 => row(label, &value.to_string(), ""),
+        1000..1_000_000 => row(label, &format!("{:.2}", value as f64 / 1e3), "K"),
+        _ => row(label, &format!("{:.2}", value as f64 / 1e6), "M"),
+    }
+}
+
+fn table(Line { metadata, configuration, results }: &Line, dataset: &str) -> String {
+    let divider = || "-".repeat(DIVIDER_WIDTH);
+    let rows = [
+        format!("\n{:=^RULE_WIDTH$}", " Offline Throughput Benchmark Result "),
+        row("Model", &metadata.model_path, ""),
+        row("Dataset", dataset, ""),
+        row("Resolution", &configuration.resolution, ""),
+        whole("Num Inference Steps", configuration.num_inference_steps.as_u64().unwrap_or(0)),
+        divider(),
+        whole("Total Requests", results.num_requests),
+        whole("Successful Requests", results.successful_requests),
+        whole("Failed Requests", results.failed_requests),
+        float("Total Duration (seconds)", results.total_duration_seconds),
+        divider(),
+        whole("Frames Generated", results.total_frames_generated),
+        float("Megapixels Generated", results.total_pixels_generated as f64 / 1e6),
+        divider(),
+        float("Frame Throughput (frames/sec)", results.frames_per_second),
+        float("MP Throughput (MP/sec)", results.megapixels_per_second),
+        float("Requests Per Second", results.requests_per_second),
+        float("Latency Per Request (sec)", results.latency_per_request_seconds),
+        float("Request Latency Mean (sec)", results.request_latency_mean_seconds),
+        float("Request Latency Median (sec)", results.request_latency_median_seconds),
+        float("Peak Memory (MB)", results.peak_memory_mb),
+        "=".repeat(RULE_WIDTH),
+    ];
+    rows.join("\n")
+}
+
+fn findings(outcome: &Outcome, Line { metadata, results, .. }: &Line) -> String {
+    let mut lines = vec![format!(
+        "{} in {} {}{}.",
+        counted(outcome.rows, "request"),
+        if outcome.batches == 1 {
+            "1 batch".into()
+        } else {
+            format!("{} batches", count(outcome.batches as u64))
+        },
+        text::place(metadata.device, metadata.dtype),
+        results
+            .mean_batch_rows
+            .map_or(String::new(), |it| format!("; the model ran {} at a time", number(it))),
+    )];
+    if results.successful_requests > 0 {
+        let times = &results.stage_mean_seconds;
+        let stages = [
+            ("text", times.text),
+            ("denoising", times.denoise),
+            ("decoding", times.decode),
+            ("encoding", times.encode),
+            ("writing", times.write),
+        ];
+        let stages = stages
+            .into_iter()
+            .filter_map(|(name, time)| Some(format!("{name} {}", seconds(time?))));
+        lines.push(format!(
+            "A request's mean time in each stage: {}.",
+            stages.collect::<Vec<_>>().join(", ")
+        ));
+        lines.push(format!(
+            "From arrival to file written: {} at the median, and {} at the 99th percentile.",
+            seconds(results.request_latency_median_seconds),
+            seconds(results.request_latency_p99_seconds),
+        ));
+    }
+    if results.total_pixels_produced != results.total_pixels_generated {
+        lines.push(format!(
+            "The table counts what was asked for. The model made {} and {:.2} megapixels.",
+            counted(results.total_frames_produced, "frame"),
+            results.total_pixels_produced as f64 / 1e6,
+        ));
+    }
+    if results.total_audio_seconds > 0.0 {
+        lines.push(format!("The model made {} of audio.", seconds(results.total_audio_seconds)));
+    }
+    if outcome.cold_batches.is_some_and(|count| count > 0) {
+        lines.push("The warm-up was too slow to cover every shape and size of batch.".into());
+    }
+    lines.join("\n")
+}
+
+pub(super) fn problems(record: &Record) -> String {
+    let [Outcome { mode, verdict, failures, report, .. }] = &record.results;
+    let result = (mode.to_string(), verdict.status, verdict.message.as_deref(), &failures[..]);
+    let requests = report.iter().flat_map(|line| &line.results.request_results);
+    let mut warnings = requests.filter_map(|request| request.warning.as_deref());
+    let warning = warnings.next().map(|first| {
+        let count = counted(1 + warnings.count() as u64, "request");
+        format!("{count} had a warning, such as: {}", printable(first))
+    });
+    text::paragraphs([text::problems([result].into_iter()), warning.unwrap_or_default()])
+}
+
+pub(super) fn render(record: &Record) -> String {
+    let Record { head, gpus, workload, results: [outcome], dataset } = record;
+    let line = outcome.report.as_ref();
+    text::paragraphs([
+        line.map(|line| table(line, dataset)).unwrap_or_default(),
+        text::title(workload, &head.machine, gpus.values().flatten()),
+        line.map(|line| findings(outcome, line)).unwrap_or_default(),
+        problems(record),
+    ])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_scale_comes_after_the_padding_as_in_sglang() {
+        let cells = [999, 1500, 2_000_000].map(|value| whole("N", value)[46..].replace(' ', "."));
+        assert_eq!(cells[0], format!("{:.<30}", "999"));
+        assert_eq!(cells[1..], [format!("{:.<30}K", "1.50"), format!("{:.<30}M", "2.00")]);
+    }
+}
