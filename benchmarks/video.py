@@ -55,7 +55,7 @@ def measure(case: Case, options: argparse.Namespace, flags: list[str]) -> dict[s
         command += ["--model", options.model]
     else:
         command += ["--model", DIFFUSERS, "--dtype", options.peer_dtype]
-        command += ["--option", f"model={options.model}"] if options.model != "wan" else []
+        command += ["--option", f"checkpoint={options.model}"] if options.model != "wan" else []
     for name, value in zip(["--width", "--height", "--num-frames"], case.size, strict=True):
         command += [name, str(value)]
     command += ["--batch-size", str(case.batch), "--num-prompts", str(case.requests)]
@@ -113,7 +113,7 @@ def main() -> None:
     hardware, has_failures = set(), False
     for case in cases(options):
         record = measure(case, options, flags)
-        outcome = record["results"][0] if record else {"status": "error"}
+        outcome: dict[str, Any] = record["results"][0] if record else {"status": "error"}
         has_failures |= outcome["status"] != "ok" or outcome["errors"] > 0
         show(cells(case, outcome))
         if record:

@@ -24,6 +24,7 @@ from support import (
     wait_for_shards,
     write_csv,
 )
+from test_s3 import bucket, port  # noqa: F401
 
 PAINTER = stage("Painter")
 
@@ -160,6 +161,12 @@ def test_each_format_holds_the_same_files_after_a_retry(tmp_path, out, flags):
     assert [name[-3:] for name, _ in files] == ["png", "mp4", "mp4"]
     assert np.array_equal(decode(files[0][1]), scene(1, 32, 32))
     assert files[1][1] == files[2][1] and len(decode(files[1][1])) == 5
+
+
+def test_a_bucket_gets_the_same_files(mixed, bucket, tmp_path, out):  # noqa: F811
+    run(mixed, out, *PAINTER)
+    run(mixed, bucket / "out", *PAINTER, env=bucket.env)
+    assert media(bucket.download("out", tmp_path / "copy")) == media(out) != {}
 
 
 def test_a_jobs_output_can_be_prompts_again_and_is_no_audio(mixed, tmp_path, out):

@@ -4,6 +4,8 @@ import hashlib
 import json
 import random
 import re
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -11,7 +13,7 @@ from pathlib import Path
 import pytest
 import soundfile
 
-from support import pipeline, refusal, stage
+from support import FIXTURES, PIPELINE, ROOT, environment, pipeline, refusal, stage
 
 PAINTER = stage("Painter")
 KEYS = {
@@ -222,3 +224,28 @@ def test_any_model_that_generates_can_be_measured(tmp_path):
 )
 def test_mistakes_are_named(flags, cause):
     assert cause in refusal("bench", "throughput", *flags)
+
+
+def test_wan_batches_rounds_and_times_its_stages(tmp_path):
+    sizes = [{}, {"width": "wide"}, {}, {"width": 1 << 20}, {"width": 40, "num_frames": 8}]
+    requests = manifest(tmp_path, *({"prompt": "a kite"} | size for size in sizes))
+    flags = ["--model-path", FIXTURES / "wan", "--num-inference-steps", 2, "--device", "cpu"]
+    shown, err = pipeline("bench", "throughput", "--json", *flags, *requests, "--batch-size", 4)
+    found = json.loads(shown)["results"][0]["report"]["results"]
+    assert "With no GPU" in err and "1 request had a warning" in err
+    assert each("resolution_produced", found) == ["32x32x1", None, "32x32x1", None, "32x32x5"]
+    assert each("batch_rows", found) == [2, None, 2, None, 1]
+    assert (found["total_frames_generated"], found["total_frames_produced"]) == (10, 7)
+    assert all(seconds > 0 for seconds in found["stage_mean_seconds"].values())
+
+
+def test_the_comparison_has_its_three_rows():
+    script = [sys.executable, ROOT / "benchmarks/video.py", "--build", PIPELINE.parent]
+    flags = ["--peers=pipeline", "--requests=1", "--batch-sizes=2", "--batches=1"]
+    command = [*script, *flags, "--model", PAINTER[1], "--skip-warmup"]
+    shown = subprocess.check_output(command, env=environment(), text=True)
+    assert [line.split()[:4] for line in shown.splitlines()[1:4]] == [
+        ["32x32x1", "1", "pipeline", "1/1"],
+        ["32x32x1", "2", "pipeline", "2/2"],
+        ["512x512x13", "1", "pipeline", "1/1"],
+    ]

@@ -15,8 +15,8 @@ use crate::planes::{Planes, padded};
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
-/// The first is about 42 dB. The others are for frames of such noise that they outgrow their pixels,
-/// which the encoder refuses.
+/// Those after the first are for frames of such noise that they would outgrow their pixels, which
+/// the encoder refuses.
 const QUANTISERS: [u8; 3] = [20, 32, 44];
 /// It is fixed, so that a file is the same on any number of threads.
 const RUNS: usize = 8;

@@ -60,9 +60,10 @@ fn every_frame_comes_back_in_order_whatever_the_size() {
         for (frame, (played_size, luma)) in played.into_iter().enumerate() {
             let expected = 16.0 + f64::from(grey(frame)) * 219.0 / 255.0;
             assert_eq!(played_size, size);
+            // A block that the edge cuts rings a little. One frame is 45 from the next.
             let error = f64::from(luma) - expected;
             assert!(
-                error.abs() < 8.0,
+                error.abs() < 15.0,
                 "frame {frame} of {width}x{height}x{count} is off by {error}"
             );
         }
