@@ -76,7 +76,7 @@ pub(crate) struct Arguments {
     /// Delete what earlier jobs wrote in DIR, and nothing else, and start again
     #[arg(long, conflicts_with = "retry_errors")]
     overwrite: bool,
-    /// Input rows in each shard [default: from 64 to 1024, by the input's size]
+    /// Input rows in each shard [default: from 64, or 8 for videos, to 1024, by the input's size]
     #[arg(long, value_name = "N", value_parser = count_up_to(1 << 20))]
     shard_rows: Option<usize>,
     /// Rows decoded together, or the most in a model's batch [default: 32, or the model's]
