@@ -9,7 +9,7 @@ use pipeline_stage::serve::Model;
 
 use crate::backend::Backend;
 use crate::weights::{Beat, Checkpoint, Files};
-use crate::{audio8, irodori, vibevoice, whisper};
+use crate::{audio8, irodori, vibevoice, wan, whisper};
 
 /// A model whose weights are on its device.
 pub(crate) struct Loaded {
@@ -44,16 +44,21 @@ pub(crate) fn speech_card(
     usual_batch: usize,
 ) -> Card {
     let (voice_samples, extra_voices) = (Some(samples), voices - 1);
+    let voice =
+        AudioInput { features: Preset::Waveform, dim: 1, sample_rate, voice_samples, extra_voices };
     Card {
-        takes_audio: Some(AudioInput {
-            features: Preset::Waveform,
-            dim: 1,
-            sample_rate,
-            voice_samples,
-            extra_voices,
-        }),
-        outputs: Vec::new(),
+        takes_audio: Some(voice),
         makes_audio: Some(sample_rate),
+        ..card(spec, backend, usual_batch)
+    }
+}
+
+/// The start of any card: it takes text, and makes nothing.
+pub(crate) fn card(spec: &ModelSpec, backend: Backend, usual_batch: usize) -> Card {
+    Card {
+        takes_audio: None,
+        outputs: Vec::new(),
+        makes_audio: None,
         makes_frames: false,
         shape_columns: Vec::new(),
         device: spec.device,
@@ -72,7 +77,8 @@ pub(crate) fn speech_card(
 /// What a checkpoint is, and any warning.
 type Checked = (String, Option<String>);
 
-const FAMILIES: [Family; 4] = [whisper::FAMILY, irodori::FAMILY, audio8::FAMILY, vibevoice::FAMILY];
+const FAMILIES: [Family; 5] =
+    [whisper::FAMILY, irodori::FAMILY, audio8::FAMILY, vibevoice::FAMILY, wan::FAMILY];
 
 pub(crate) struct Family {
     /// Whether this is one of its published models.
@@ -93,8 +99,17 @@ impl Family {
             return Ok(family);
         }
         let files = Files::open(name, Arc::clone(beat))?;
+        if files.at_hand(wan::INDEX).is_some() {
+            return Ok(wan::FAMILY);
+        }
         let config: serde_json::Value = files.json("config.json")?.unwrap_or_default();
         let is_told = config["model_type"] == "whisper" || !Checkpoint::is_in(&files)?;
+        // diffusers keeps each part in a folder, and names a class in each part's config.
+        if is_told && config.is_null() && files.has(wan::INDEX)?
+            || config["_class_name"].is_string()
+        {
+            return Ok(wan::FAMILY);
+        }
         let checkpoint = (!is_told).then(|| Checkpoint::open(&files)).transpose()?;
         let holds =
             |family: &Self| checkpoint.as_ref().is_some_and(|it| it.shape(family.tensor).is_some());

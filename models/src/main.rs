@@ -19,6 +19,7 @@ mod testing;
 mod tokenizer;
 mod vibevoice;
 mod voices;
+mod wan;
 mod weights;
 mod whisper;
 

@@ -20,15 +20,18 @@ pub(crate) fn column(row: &Row, name: &str) -> String {
     }
 }
 
+/// pandas writes whole numbers as floats in a column that has gaps.
+pub(crate) fn without_decimals(written: &str) -> &str {
+    written.trim().strip_suffix(".0").unwrap_or(written.trim())
+}
+
 /// The row's own `seed` if it has one, and otherwise the engine's.
 pub(crate) fn seed(row: &Row) -> Result<i64, String> {
     let written = column(row, "seed");
-    let written = written.trim();
-    // pandas writes whole numbers as floats in a column that has gaps.
-    match written.strip_suffix(".0").unwrap_or(written) {
+    match without_decimals(&written) {
         "" => Ok(row.seed.into()),
         digits => (digits.parse().or_else(|_| digits.parse::<u64>().map(u64::cast_signed)))
-            .map_err(|_| format!("the seed {written:?} is no whole number of 64 bits")),
+            .map_err(|_| format!("the seed {:?} is no whole number of 64 bits", written.trim())),
     }
 }
 

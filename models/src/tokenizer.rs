@@ -45,18 +45,22 @@ impl Tokenizer {
 
     /// Control tokens that are typed in a text stay text.
     pub(crate) fn read(files: &Files, size: i64) -> Result<Self> {
-        let mut json: Value = files.json(FILE)?.with_context(|| format!("it has no {FILE}"))?;
+        Self::read_from(files, FILE, size)
+    }
+
+    pub(crate) fn read_from(files: &Files, name: &'static str, size: i64) -> Result<Self> {
+        let mut json: Value = files.json(name)?.with_context(|| format!("it has no {name}"))?;
         let added =
             json.get_mut("added_tokens").map(|it| std::mem::replace(it, Value::Array(Vec::new())));
         let added =
-            added.map(Vec::<Added>::deserialize).transpose().context(FILE)?.unwrap_or_default();
+            added.map(Vec::<Added>::deserialize).transpose().context(name)?.unwrap_or_default();
         // The library borrows from the text.
         let mut inner: tokenizers::Tokenizer =
-            serde_json::from_str(&json.to_string()).context(FILE)?;
+            serde_json::from_str(&json.to_string()).context(name)?;
         inner.with_padding(None).with_truncation(None).map_err(|error| anyhow!(error))?;
         let tokenizer = Self { source: Source::File(inner.into(), added), size };
         let own = tokenizer.len();
-        ensure!(own <= size, "{FILE} has {own} tokens, and the model {size}");
+        ensure!(own <= size, "{name} has {own} tokens, and the model {size}");
         Ok(tokenizer)
     }
 

@@ -18,7 +18,8 @@ type Fault = *const c_char;
 
 unsafe extern "C" {
     safe fn shim_use_new_stream(device: i32) -> Fault;
-    safe fn shim_record_event(event: &mut *mut c_void) -> Fault;
+    safe fn shim_record_event(event: &mut *mut c_void, is_timed: bool) -> Fault;
+    fn shim_time_events(start: *mut c_void, end: *mut c_void, milliseconds: &mut f32) -> Fault;
     fn shim_await_event(event: *mut c_void) -> Fault;
     fn shim_free_event(event: *mut c_void) -> Fault;
     safe fn shim_describe(device: i32, arch: &mut i32, cores: &mut i32, free: &mut usize) -> Fault;
@@ -101,9 +102,22 @@ pub(crate) struct Event(*mut c_void);
 impl Event {
     /// After all that has been queued so far.
     pub(crate) fn now() -> Self {
+        Self::record(false)
+    }
+
+    pub(super) fn record(is_timed: bool) -> Self {
         let mut event = null_mut();
-        check(shim_record_event(&mut event));
+        check(shim_record_event(&mut event, is_timed));
         Self(event)
+    }
+
+    /// Both must be timed. It waits for this one.
+    pub(super) fn seconds_since(&self, start: &Self) -> f64 {
+        let mut milliseconds = 0.0;
+        self.wait();
+        // SAFETY: events live until `drop`.
+        check(unsafe { shim_time_events(start.0, self.0, &mut milliseconds) });
+        f64::from(milliseconds) / 1e3
     }
 
     pub(crate) fn wait(&self) {

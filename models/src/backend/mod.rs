@@ -4,6 +4,8 @@ pub(crate) mod cuda;
 mod frozen;
 mod graphs;
 
+use std::time::Instant;
+
 use anyhow::{Result, bail};
 use fearless_simd::Level;
 use pipeline_stage::{ModelSpec, Precision};
@@ -54,7 +56,7 @@ impl Backend {
         )
     }
 
-    fn on(gpu: Option<Gpu>, precision: Option<Precision>, on_gpu: Precision) -> Self {
+    pub(crate) fn on(gpu: Option<Gpu>, precision: Option<Precision>, on_gpu: Precision) -> Self {
         let kind = match precision.or(gpu.map(|_| on_gpu)) {
             Some(Precision::F16) => Kind::Half,
             Some(Precision::Bf16) => Kind::BFloat16,
@@ -122,6 +124,10 @@ impl Backend {
         self.upload(&Tensor::from_slice(values))
     }
 
+    pub(crate) fn stamp(self) -> Stamp {
+        Stamp(Instant::now(), self.gpu.map(|_| Event::record(true)))
+    }
+
     /// Waits for all of this process's work on the device.
     pub(crate) fn synchronize(self) {
         self.gpu.inspect(|gpu| Cuda::synchronize(gpu.index.into()));
@@ -142,5 +148,17 @@ impl Download {
     pub(crate) fn wait(self) -> Tensor {
         self.wait_for_it();
         self.tensor
+    }
+}
+
+/// When the device gets to a point in its work. Taking one holds nothing up.
+pub(crate) struct Stamp(Instant, Option<Event>);
+
+impl Stamp {
+    pub(crate) fn seconds_since(&self, start: &Self) -> f64 {
+        match (&self.1, &start.1) {
+            (Some(end), Some(start)) => end.seconds_since(start),
+            _ => (self.0 - start.0).as_secs_f64(),
+        }
     }
 }

@@ -32,13 +32,17 @@ const char *shim_use_new_stream(int device) GUARDED(
   c10::cuda::setCurrentCUDAStream(c10::cuda::getStreamFromPool(false, device));
 )
 
-const char *shim_record_event(void **event) GUARDED(
-  C10_CUDA_CHECK(cudaEventCreateWithFlags(reinterpret_cast<cudaEvent_t *>(event), cudaEventDisableTiming));
+const char *shim_record_event(void **event, bool is_timed) GUARDED(
+  C10_CUDA_CHECK(cudaEventCreateWithFlags(reinterpret_cast<cudaEvent_t *>(event), is_timed ? 0 : cudaEventDisableTiming));
   C10_CUDA_CHECK(cudaEventRecord(static_cast<cudaEvent_t>(*event), c10::cuda::getCurrentCUDAStream()));
 )
 
 const char *shim_await_event(void *event) GUARDED(
   C10_CUDA_CHECK(cudaEventSynchronize(static_cast<cudaEvent_t>(event)));
+)
+
+const char *shim_time_events(void *start, void *end, float *milliseconds) GUARDED(
+  C10_CUDA_CHECK(cudaEventElapsedTime(milliseconds, static_cast<cudaEvent_t>(start), static_cast<cudaEvent_t>(end)));
 )
 
 const char *shim_free_event(void *event) GUARDED(

@@ -63,6 +63,11 @@ __device__ inline void store(half_t *to, const Eight &values) {
   *(uint4 *)to = make_uint4(pack(at[0], at[1]), pack(at[2], at[3]), pack(at[4], at[5]), pack(at[6], at[7]));
 }
 
+__device__ inline void store(float *to, const Eight &values) {
+  const float *at = values.at;
+  *(float4 *)to = make_float4(at[0], at[1], at[2], at[3]), *(float4 *)(to + 4) = make_float4(at[4], at[5], at[6], at[7]);
+}
+
 __device__ inline float dot(const Eight &a, const Eight &b) {
   float sum = 0;
   UNROLL for (int i = 0; i < 8; i++) sum += a.at[i] * b.at[i];
@@ -87,6 +92,9 @@ __device__ inline float gelu(float x) {
   float series = t * (0.1274148f + t * (-0.14224837f + t * (0.7107069f + t * (-0.72657603f + t * 0.5307027f))));
   return fmaxf(x, 0) - size * series * power_of_two(x * x * -0.72134752f);
 }
+
+// The form that is written with tanh.
+__device__ inline float tanh_gelu(float x) { return x * sigmoid(x * (1.59576912f + 0.07135482f * x * x)); }
 
 // Over each aligned group of LANES lanes, all of which must be in `mask`.
 template <int LANES> __device__ inline float lane_sum(float value, unsigned mask = ~0u) {

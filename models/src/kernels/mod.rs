@@ -5,10 +5,12 @@ pub(crate) mod causal_attention;
 pub(crate) mod choose;
 pub(crate) mod joint_attention;
 pub(crate) mod pointwise;
+pub(crate) mod span_attention;
 pub(crate) mod streaming;
 #[cfg(test)]
 mod tests;
 pub(crate) mod thin_product;
+pub(crate) mod video;
 
 use tch::{Kind, Tensor};
 

@@ -54,13 +54,14 @@ extern "C" __global__ void add_rms_norm(half_t *total, const half_t *addend, con
 // Blocks go from the end, which the product before has left in the cache.
 __device__ inline number piece_from_end() { return (number)(gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x; }
 
-// out = silu(left) × right, where a row of `both` is its left and then its right.
-extern "C" __global__ void swiglu(const half_t *both, half_t *out, number rows) {
+// out = silu(left) × right, or the same with a GELU, where a row of `both` is its left and then its right.
+extern "C" __global__ void swiglu(const half_t *both, half_t *out, number rows, number is_gelu) {
   const number piece = piece_from_end(), row = piece / (WIDTH / 8);
   await_inputs();
   if (row >= rows) return;
   Eight left = load(both + row * WIDTH + piece * 8), right = load(both + (row + 1) * WIDTH + piece * 8);
-  EACH left.at[i] *= sigmoid(left.at[i]) * right.at[i];
+  if (is_gelu) EACH left.at[i] = tanh_gelu(left.at[i]) * right.at[i];
+  else EACH left.at[i] *= sigmoid(left.at[i]) * right.at[i];
   store(out + piece * 8, left);
 }
 

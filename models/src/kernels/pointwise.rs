@@ -74,13 +74,14 @@ pub(crate) fn add_rms_norm(
     Some(out)
 }
 
-/// The SiLU of each row's first half, times its second.
-pub(crate) fn swiglu(backend: Backend, both: &Tensor) -> Option<Tensor> {
+/// The SiLU, or the tanh form of GELU, of each row's first half, times its second.
+pub(crate) fn swiglu(backend: Backend, both: &Tensor, is_gelu: bool) -> Option<Tensor> {
     let (gpu, kind, (rows, twice)) = (backend.fused()?, backend.kind, both.size2().ok()?);
     let (kernel, width) =
         (pointwise_kernel(kind, "swiglu", twice / 2, Default::default())?, twice / 2);
     let out = backend.empty(&[rows, width]);
-    let arguments = [shaped(both, kind, &[rows, 2 * width]), Data(&out), Number(rows)];
+    let arguments =
+        [shaped(both, kind, &[rows, 2 * width]), Data(&out), Number(rows), Number(is_gelu.into())];
     kernel.launch(gpu, [blocks(rows * width / 8, THREADS), 1, 1], &arguments);
     Some(out)
 }

@@ -5,7 +5,7 @@ use super::*;
 use crate::backend::cuda::Gpu;
 use crate::layers::causal_attention::{Grouped, Places, Run, Site};
 use crate::layers::joint_attention::{self as joint, Heads, Keys};
-use crate::layers::{attention, rotary};
+use crate::layers::{attention, rotary, span_attention as span};
 
 const HALVES: [Kind; 2] = [Kind::Half, Kind::BFloat16];
 /// Whisper's sizes, from tiny to large, with their heads.
@@ -32,6 +32,13 @@ fn every_kernel_compiles_for_ampere_and_hopper() {
             choose::choose_kernel(kind, 4097, 10, (4096, width)),
             thin_product::thin_kernel(kind, width, Some(norm), Ending::SwiGlu),
             thin_product::thin_kernel(kind, 4 * width, None, Ending::Plain),
+            span_attention::span_kernel(
+                kind,
+                span::Heads { count: 3, pitch: 128, scale: 0.1 },
+                511,
+            ),
+            video::video_kernel(kind, "norm_and_turn", [width, 32, 128], 1e-6),
+            video::video_kernel(Kind::Float, "add_pixel_norm", [96, 4, 8], 1e-12),
         ];
         let heads = Heads { count: 4, width: 64, pitch: 64, rotated: 2, epsilon: 1e-5 };
         let pairs = [memory_kernels(kind, width), joint_attention::joint_kernels(kind, heads)];
@@ -202,7 +209,7 @@ fn pointwise_kernels_match_plain_operations() {
         assert_close(&normed.unwrap(), &(rms * exact(&scale) + exact(&shift)));
         assert_close(&total, &sum);
 
-        let gated = pointwise::swiglu(backend, &Tensor::cat(&[&total, &addend], 1)).unwrap();
+        let gated = pointwise::swiglu(backend, &Tensor::cat(&[&total, &addend], 1), false).unwrap();
         assert_close(&gated, &(exact(&total).silu() * exact(&addend)));
 
         let sum = exact(&total) + exact(&addend) + exact(&shift);
@@ -282,5 +289,38 @@ fn causal_attention_matches_its_twin() {
             let expected = twin.attend(Backend::CPU, &twin.store(Backend::CPU, &exact(&projected)));
             assert_close(&site.attend(backend, &site.store(backend, &projected)), &expected);
         }
+    }
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn span_attention_matches_its_twin() {
+    for (kind, pitch) in HALVES.into_iter().cycle().zip([32, 64, 96, 128]) {
+        let backend = Backend { gpu: Some(Gpu::describe(0)), kind };
+        let (heads, lengths) = (span::Heads { count: 3, pitch, scale: 0.1 }, [1, 33, 130, 512]);
+        let (rows, width) = (lengths.iter().sum(), heads.width());
+        let (projected, queries) =
+            (random(backend, &[rows, 3 * width]), random(backend, &[rows, width]));
+        let (distances, entries) =
+            (random(backend.exact(), &[3, 1023]), random(backend, &[512, 2, 2, width]));
+        let both = |backend: Backend, place: fn(&Tensor) -> Tensor| {
+            let memory = |len| span::Memory {
+                entries: place(&entries).narrow(0, len - 1, 513 - len),
+                last_copies: len,
+            };
+            let within = span::Spans::new(backend, heads, lengths.map(|len| (len, None)));
+            let across =
+                span::Spans::new(backend, heads, lengths.map(|len| (len, Some(memory(len)))));
+            [
+                within.attend_within(&place(&projected), None),
+                within.attend_within(&place(&projected), Some(&place(&distances))),
+                across.attend(&place(&queries), 1),
+            ]
+        };
+        let expected = both(Backend::CPU, exact);
+        both(backend, Tensor::shallow_clone)
+            .iter()
+            .zip(&expected)
+            .for_each(|(ours, twin)| assert_close(ours, twin));
     }
 }

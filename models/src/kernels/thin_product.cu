@@ -13,7 +13,7 @@
 // Two lines together cover all the banks.
 #define LINE_PITCH ((WIDTH * 2 + 127) / 128 * 128 + 64)
 
-enum { PLAIN, ADDS, SWIGLU, GELU, STORES };
+enum { PLAIN, ADDS, SWIGLU, GELU, STORES, TANH_GELU };
 
 __device__ inline uint4 multiply_add(uint4 a, uint4 b, uint4 c) {
   uint4 result;
@@ -135,5 +135,6 @@ thin_product(const half_t *input, const half_t *gains, const half_t *shift, cons
   if (ENDING == STORES) stored.take(a, b);
   else if (ENDING == SWIGLU) out[(row * outputs + column) / 2] = (half_t)pack(a * sigmoid(a) * b, 0);
   else if (ENDING == GELU) *result = pack(gelu(a), gelu(b));
+  else if (ENDING == TANH_GELU) *result = pack(tanh_gelu(a), tanh_gelu(b));
   else *result = pack(unpack(before).x + unpack(share).x * a, unpack(before).y + unpack(share).y * b);
 }

@@ -48,6 +48,7 @@ pub(crate) enum Ending<'a> {
     Adds(&'a Tensor, Option<&'a Tensor>),
     SwiGlu,
     Gelu,
+    TanhGelu,
     /// As [`super::causal_attention::rotate_and_store`] does.
     Stores(&'a Site<'a>),
 }
@@ -67,6 +68,7 @@ pub(super) fn thin_kernel(
         Ending::SwiGlu => (2, no_heads),
         Ending::Gelu => (3, no_heads),
         Ending::Stores(site) => (4, constants(site.heads)?),
+        Ending::TanhGelu => (5, no_heads),
     };
     kernel.constants.extend(heads.into_iter().chain([
         ("WIDTH", width),
@@ -113,7 +115,7 @@ pub(crate) fn product(
         Ending::Adds(total, gate) => (total.view([rows, outputs]), gate),
         Ending::SwiGlu => (backend.empty(&[rows, outputs / 2]), None),
         Ending::Stores(site) => (backend.empty(&[rows, site.heads.query_width()]), None),
-        Ending::Plain | Ending::Gelu => (backend.empty(&[rows, outputs]), None),
+        Ending::Plain | Ending::Gelu | Ending::TanhGelu => (backend.empty(&[rows, outputs]), None),
     };
     let pitch = modulation.map(|[shift, _]| shift).or(gate).map_or(0, |it| it.stride()[0]);
     let strided = |tensor, width| by_row(tensor, kind, [rows, width], pitch);

@@ -6,15 +6,18 @@ pub(crate) mod causal_attention;
 pub(crate) mod conv;
 pub(crate) mod dac;
 pub(crate) mod joint_attention;
+mod modulated;
 mod rms;
 pub(crate) mod rotary;
+pub(crate) mod span_attention;
 pub(crate) mod streaming;
 mod swiglu;
+pub(crate) mod volume;
 
 use fearless_simd::Level;
 use tch::Tensor;
 
-pub(crate) use self::rms::RmsNorm;
+pub(crate) use self::rms::{RmsNorm, rms};
 pub(crate) use self::swiglu::SwiGlu;
 use crate::backend::{Backend, Frozen};
 use crate::cpu;
@@ -70,6 +73,15 @@ impl Linear {
         )
     }
 
+    /// Several of those that take one input, as one product.
+    pub(crate) fn joined(parts: &[Weights<'_>], inputs: i64, outputs: i64) -> Self {
+        let join = |name, shape: &[i64]| {
+            let each: Vec<Tensor> = parts.iter().map(|part| part.get(name, shape)).collect();
+            parts[0].derive(|| Tensor::cat(&each, 0))
+        };
+        Self::unpacked(&parts[0], join("weight", &[outputs, inputs]), join("bias", &[outputs]))
+    }
+
     pub(crate) fn unbiased(weights: &Weights<'_>, weight: impl FnOnce() -> Tensor) -> Self {
         Self::unpacked(weights, weights.derive(weight), Tensor::new())
     }
@@ -103,6 +115,14 @@ impl Linear {
                 kernels::gelu(self.backend, &out).unwrap_or_else(|| out.gelu_("none"))
             }
         }
+    }
+
+    /// For a layer that is [`Linear::biased`]. cuBLAS has this form of GELU as a product's ending.
+    pub(crate) fn forward_with_tanh_gelu(&self, input: &Tensor) -> Tensor {
+        self.thin(input, None, Ending::TanhGelu).unwrap_or_else(|| match self.backend.gpu {
+            Some(_) => self.bias.internal_addmm_activation(input, &self.weight.tr(), true),
+            None => self.forward(input).gelu_("tanh"),
+        })
     }
 
     /// With our own kernel if there are few rows, as in a step of generation.
@@ -147,7 +167,7 @@ pub(crate) struct Residual {
     backend: Backend,
     total: Tensor,
     addend: Option<Tensor>,
-    /// What the addend is multiplied by: a row in f32, or else one for each of its own. Only an RMS norm can follow one.
+    /// What the addend is multiplied by: a row in f32, or else one for each of its own. Only an RMS or a modulated norm can follow one.
     gate: Option<Tensor>,
 }
 

@@ -78,7 +78,7 @@ impl Modulated<'_> {
 }
 
 /// In f32. Only `width` values of a row count, and the rest are padding.
-pub(super) fn rms(rows: &Tensor, width: i64, epsilon: f64) -> Tensor {
+pub(crate) fn rms(rows: &Tensor, width: i64, epsilon: f64) -> Tensor {
     let rows = rows.to_kind(Kind::Float);
     let squares = rows.square().sum_dim_intlist(-1, true, None);
     rows * (squares / width + epsilon).rsqrt()

@@ -12,7 +12,7 @@ pub(crate) fn turns(base: f64, [width, pitch]: [i64; 2], positions: i64) -> Tens
 }
 
 /// In place, in f32. The turns must broadcast over the pairs of `heads`' last axis.
-pub(super) fn rotate(heads: &Tensor, turns: &Tensor) {
+pub(crate) fn rotate(heads: &Tensor, turns: &Tensor) {
     let mut pairs = heads.unflatten(-1, [-1, 2]).view_as_complex();
     pairs *= turns.view_as_complex();
 }

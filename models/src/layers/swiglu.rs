@@ -13,6 +13,7 @@ pub(crate) struct SwiGlu {
     /// `w1` and `w3` as one product.
     up: Linear,
     down: Linear,
+    is_gelu: bool,
 }
 
 impl SwiGlu {
@@ -33,7 +34,13 @@ impl SwiGlu {
         Self {
             up: Linear::unbiased(weights, up),
             down: Linear::unbiased(weights, || padded(&down, &[width, hidden])),
+            is_gelu: false,
         }
+    }
+
+    /// With the tanh form of GELU in place of the SiLU.
+    pub(crate) fn with_gelu(self) -> Self {
+        Self { is_gelu: true, ..self }
     }
 
     pub(crate) fn bytes(&self) -> usize {
@@ -51,8 +58,9 @@ impl SwiGlu {
         norm: Modulated<'_>,
         gate: Option<&Tensor>,
     ) {
-        let hidden = norm
-            .thin(residual, &self.up, Ending::SwiGlu)
+        let hidden = (!self.is_gelu)
+            .then(|| norm.thin(residual, &self.up, Ending::SwiGlu))
+            .flatten()
             .unwrap_or_else(|| self.hidden(&norm.of_total(residual)));
         probe::note("feed_forward", || self.down.forward(&hidden));
         residual.add_product(&self.down, &hidden, gate);
@@ -60,11 +68,9 @@ impl SwiGlu {
 
     fn hidden(&self, input: &Tensor) -> Tensor {
         let both = self.up.forward(input);
-        pointwise::swiglu(self.up.backend, &both).unwrap_or_else(|| plain(&both))
+        pointwise::swiglu(self.up.backend, &both, self.is_gelu).unwrap_or_else(|| {
+            let halves = both.chunk(2, 1);
+            (if self.is_gelu { halves[0].gelu("tanh") } else { halves[0].silu() }) * &halves[1]
+        })
     }
-}
-
-fn plain(both: &Tensor) -> Tensor {
-    let halves = both.chunk(2, 1);
-    halves[0].silu() * &halves[1]
 }

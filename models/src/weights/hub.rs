@@ -126,7 +126,8 @@ impl Repository {
                 fs::rename(&partial, &blob)?;
             }
             make_parent(&link)?;
-            let target = Path::new("../../blobs").join(&remote.etag);
+            let up = "../".repeat(2 + name.matches('/').count());
+            let target = Path::new(&up).join("blobs").join(&remote.etag);
             Ok(std::os::unix::fs::symlink(target, &link)
                 .or_else(|error| link.exists().then_some(()).ok_or(error))?)
         };

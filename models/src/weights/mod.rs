@@ -57,22 +57,31 @@ pub(crate) struct Checkpoint<'a> {
 
 impl<'a> Checkpoint<'a> {
     pub(crate) fn open(files: &'a Files) -> Result<Self> {
+        Self::open_in(files, "", SINGLE)
+    }
+
+    /// The file `name`, or the shards that its index lists. A `folder` ends in a slash.
+    pub(crate) fn open_in(files: &'a Files, folder: &str, name: &str) -> Result<Self> {
         #[derive(Deserialize)]
         struct Index {
             weight_map: BTreeMap<String, String>,
         }
-        let is_sharded = files.at_hand(SINGLE).is_none() && files.at_hand(INDEX).is_some();
-        let shards: Vec<String> = if !is_sharded && files.has(SINGLE)? {
-            vec![SINGLE.into()]
+        let (single, listing) = (format!("{folder}{name}"), format!("{folder}{name}.index.json"));
+        let is_sharded = files.at_hand(&single).is_none() && files.at_hand(&listing).is_some();
+        let shards: Vec<String> = if !is_sharded && files.has(&single)? {
+            vec![single]
         } else {
-            let index: Index = files.json(INDEX)?.with_context(|| {
-                format!("it has no {SINGLE}; transformers' save_pretrained writes that from other formats")
+            let index: Index = files.json(&listing)?.with_context(|| {
+                format!("it has no {single}; save_pretrained writes that from other formats")
             })?;
-            index.weight_map.into_values().collect::<BTreeSet<_>>().into_iter().collect()
+            let names = index.weight_map.into_values().collect::<BTreeSet<_>>();
+            if let Some(shard) = names.iter().find(|shard| !is_plain_name(shard)) {
+                bail!("{listing} names {shard:?}, which is no file beside it");
+            }
+            names.iter().map(|shard| format!("{folder}{shard}")).collect()
         };
         let (mut entries, mut metadata) = (BTreeMap::new(), None);
         for (index, shard) in shards.iter().enumerate() {
-            ensure!(is_plain_name(shard), "{INDEX} names {shard:?}, which is no file beside it");
             let header = read_header(|len| files.head(shard, len)).context(shard.clone())?;
             metadata.get_or_insert(header.metadata);
             entries.extend(header.entries.into_iter().map(|(name, entry)| (name, (index, entry))));
@@ -235,14 +244,16 @@ impl Weights<'_> {
                 backend.empty(shape).normal_(mean, spread)
             }
             Source::Files(checkpoint, shards, beat) => {
-                beat();
                 let (shard, entry) = &checkpoint.entries[&name];
-                let mut bytes = vec![0; (entry.data_offsets[1] - entry.data_offsets[0]) as usize];
-                if let Err(error) = shards[*shard].read_exact_at(&mut bytes, entry.data_offsets[0])
-                {
-                    panic!("{}: {error}", checkpoint.shards[*shard]);
-                }
-                entry.tensor(&bytes).to(backend.device()).to_kind(backend.kind)
+                let read = |start: u64, len: u64| {
+                    beat();
+                    let mut bytes = vec![0; len as usize];
+                    if let Err(error) = shards[*shard].read_exact_at(&mut bytes, start) {
+                        panic!("{}: {error}", checkpoint.shards[*shard]);
+                    }
+                    bytes
+                };
+                entry.load(backend, read)
             }
         }
     }

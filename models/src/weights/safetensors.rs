@@ -7,8 +7,12 @@ use serde::Deserialize;
 use serde_json::Value;
 use tch::{Kind, Tensor};
 
+use crate::backend::Backend;
+
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
+/// A tensor is read and converted so much at a time, as one may take gigabytes.
+const PIECE_BYTES: u64 = 16 << 20;
 
 #[derive(Debug, Deserialize)]
 pub(super) struct Entry {
@@ -39,11 +43,16 @@ impl Entry {
         }
     }
 
-    /// `bytes` are those between its offsets.
-    pub(super) fn tensor(&self, bytes: &[u8]) -> Tensor {
-        let kind = self.kind().unwrap_or(Kind::Float);
-        let len = (bytes.len() / kind.elt_size_in_bytes()) as i64;
-        let stored = Tensor::from_data_size(bytes, &[len], kind);
+    /// `read` gives so many of the file's bytes, from an offset.
+    pub(super) fn load(&self, backend: Backend, read: impl Fn(u64, u64) -> Vec<u8>) -> Tensor {
+        let (kind, [start, end]) = (self.kind().unwrap_or(Kind::Float), self.data_offsets);
+        let values = |bytes: u64| (bytes / kind.elt_size_in_bytes() as u64) as i64;
+        let stored = backend.empty(&[values(end - start)]);
+        for at in (start..end).step_by(PIECE_BYTES as usize) {
+            let len = PIECE_BYTES.min(end - at);
+            let piece = Tensor::from_data_size(&read(at, len), &[values(len)], kind);
+            stored.narrow(0, values(at - start), values(len)).copy_(&piece.to(backend.device()));
+        }
         match &self.strides {
             Some(strides) => stored.as_strided(&self.shape, strides, 0).contiguous(),
             None => stored.view(&self.shape[..]),

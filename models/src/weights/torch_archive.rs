@@ -176,7 +176,9 @@ mod tests {
     }
 
     fn tensor(file: &[u8], entry: &Entry) -> tch::Tensor {
-        entry.tensor(&file[entry.data_offsets[0] as usize..entry.data_offsets[1] as usize])
+        entry.load(crate::backend::Backend::CPU, |at, len| {
+            file[at as usize..][..len as usize].into()
+        })
     }
 
     #[test]

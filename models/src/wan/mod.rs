@@ -1,0 +1,190 @@
+//! Wan 2.1: text to pictures and video, by flow matching over a causal VAE's latent.
+
+mod conditions;
+mod config;
+mod decoding;
+mod dit;
+mod needs;
+mod prompt;
+mod sampler;
+mod settings;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod text_encoder;
+mod unipc;
+mod vae;
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use pipeline_stage::protocol::{Card, Needs, ValueKind};
+use pipeline_stage::serve::Model;
+use pipeline_stage::{ModelSpec, Precision};
+use tch::Kind;
+
+use self::config::Config;
+use self::dit::{Dit, PATCH_EMBEDDING};
+use self::prompt::Vocabulary;
+use self::settings::{SHAPE_COLUMNS, Settings};
+use self::stream::{Stream, TIMINGS};
+use self::text_encoder::TextEncoder;
+use self::vae::Vae;
+use crate::backend::Backend;
+use crate::family::{self, Family, Loaded, Stored};
+use crate::layers::span_attention::Memory;
+use crate::layers::volume::Arithmetic;
+use crate::options::Options;
+use crate::weights::{self, Beat, Checkpoint, Files};
+
+const NAME: &str = "wan";
+const MODEL_ID: &str = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers";
+/// What a pipeline of diffusers has in place of a config.
+pub(crate) const INDEX: &str = "model_index.json";
+
+/// The tokens that fill a GPU. Unless a batch size is given, a batch has no more, or else one row.
+const GPU_TOKENS: i64 = 4096;
+/// The fewest leave room for rows that are smaller than the job's own size.
+const GPU_BATCH: (usize, usize) = (4, 64);
+
+pub(crate) const FAMILY: Family = Family { is_named, tensor: PATCH_EMBEDDING, check, needs, load };
+
+/// What all streams share.
+struct Wan {
+    backend: Backend,
+    config: Config,
+    settings: Settings,
+    vocabulary: Vocabulary,
+    text_encoder: TextEncoder,
+    dit: Dit,
+    vae: Vae,
+}
+
+fn is_named(name: &str) -> bool {
+    name == NAME || name == MODEL_ID
+}
+
+fn open(name: &str, beat: &Beat) -> Result<Files> {
+    Files::open(if name == NAME { MODEL_ID } else { name }, Arc::clone(beat))
+}
+
+/// With no weights downloaded.
+fn sizes(name: &str, beat: &Beat) -> Result<Config> {
+    Ok(if is_named(name) { Config::default() } else { Config::read(&open(name, beat)?)?.0 })
+}
+
+/// Beside a transformer in half precision, f32 means what it does by default in PyTorch.
+fn vae_arithmetic(backend: Backend, settings: &Settings) -> Arithmetic {
+    let own = Backend::on(backend.gpu, Some(settings.vae_precision), Precision::F32);
+    Arithmetic { backend: own, allows_tf32: backend.kind != Kind::Float }
+}
+
+/// The text encoder's, the transformer's and the VAE's, each checked from its headers alone.
+fn checkpoints<'a>(
+    files: &'a Files,
+    config: &Config,
+) -> Result<([Checkpoint<'a>; 3], Vec<String>)> {
+    let text = Checkpoint::open_in(files, "text_encoder/", "model.safetensors")?;
+    // The two are one tensor, of which some files keep only this name.
+    let has_shared = text.shape("shared.weight").is_some();
+    let text = text.renamed(|name| match name {
+        "encoder.embed_tokens.weight" => (!has_shared).then(|| "shared.weight".into()),
+        _ => Some(name.into()),
+    });
+    let open = |folder| Checkpoint::open_in(files, folder, "diffusion_pytorch_model.safetensors");
+    let (dit, vae) = (open("transformer/")?, open("vae/")?);
+    let on_cpu = Arithmetic { backend: Backend::CPU, allows_tf32: false };
+    let warnings = [
+        text.check(|weights| TextEncoder::new(weights, &config.text)).context("text_encoder")?,
+        dit.check(|weights| Dit::new(weights, &config.dit)).context("transformer")?,
+        vae.check(|weights| Vae::new(weights, &config.vae, on_cpu)).context("vae")?,
+    ];
+    Ok(([text, dit, vae], warnings.into_iter().flatten().collect()))
+}
+
+fn check(name: &str) -> Result<(String, Option<String>)> {
+    let files = open(name, &weights::no_beat())?;
+    let (config, warning) = Config::read(&files)?;
+    let (checkpoints, mut warnings) = checkpoints(&files, &config)?;
+    Vocabulary::read(&files, &config.text)?;
+    warnings.extend(warning);
+    let (width, layers) = (config.dit.width(), config.dit.num_layers);
+    let tensors: usize = checkpoints.iter().map(Checkpoint::len).sum();
+    let what = format!("Wan, {width} wide, {layers} layers, {tensors} tensors");
+    Ok((what, (!warnings.is_empty()).then(|| warnings.join("; "))))
+}
+
+fn needs(spec: &ModelSpec) -> Result<Needs> {
+    let config = sizes(&spec.name, &weights::no_beat())?;
+    let settings = Settings::new(&Options::new(spec.options.clone()), &config)?;
+    let (shape, _) = settings.shape(&settings.usual, &config)?;
+    Ok(needs::estimate(Backend::planned(spec, Precision::Bf16), &config, &settings, shape))
+}
+
+impl Wan {
+    fn random(config: Config, backend: Backend, options: &Options) -> Result<Self> {
+        let (settings, vocabulary) =
+            (Settings::new(options, &config)?, Vocabulary::blank(&config.text)?);
+        let (text_encoder, dit, vae) = weights::random(backend, |weights| {
+            let vae = Vae::new(weights, &config.vae, vae_arithmetic(backend, &settings));
+            (TextEncoder::new(weights, &config.text), Dit::new(weights, &config.dit), vae)
+        });
+        Ok(Self { backend, config, settings, vocabulary, text_encoder, dit, vae })
+    }
+
+    fn stored(
+        name: &str,
+        backend: Backend,
+        options: &Options,
+        beat: &Beat,
+    ) -> Result<Stored<Self>> {
+        let files = open(name, beat)?;
+        let (config, warning) = Config::read(&files)?;
+        let settings = Settings::new(options, &config)?;
+        let ([text, dit, vae], mut warnings) = checkpoints(&files, &config)?;
+        warnings.extend(warning);
+        let (vocabulary, arithmetic) =
+            (Vocabulary::read(&files, &config.text)?, vae_arithmetic(backend, &settings));
+        let (text_encoder, first) =
+            text.load(backend, beat, |weights| TextEncoder::new(weights, &config.text))?;
+        let (dit, second) = dit.load(backend, beat, |weights| Dit::new(weights, &config.dit))?;
+        let (vae, third) =
+            vae.load(backend, beat, |weights| Vae::new(weights, &config.vae, arithmetic))?;
+        let model = Self { backend, config, settings, vocabulary, text_encoder, dit, vae };
+        Ok(Stored { model, revision: Some([first, second, third].concat()), warnings })
+    }
+
+    fn remember(&self, prompts: &[&[i64]]) -> Vec<Memory> {
+        let lengths: Vec<i64> = prompts.iter().map(|ids| ids.len() as i64).collect();
+        self.dit.text.remember(&self.text_encoder.encode(prompts), &lengths)
+    }
+}
+
+fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
+    let backend = Backend::new(spec.device, spec.precision, Precision::Bf16)?;
+    let options = Options::new(spec.options.clone());
+    let Stored { model, revision, mut warnings } = match spec.random_weights {
+        true => Wan::random(sizes(&spec.name, beat)?, backend, &options)?.into(),
+        false => Wan::stored(&spec.name, backend, &options, beat)?,
+    };
+    let (shape, rounded) = model.settings.shape(&model.settings.usual, &model.config)?;
+    warnings.extend(rounded);
+    let filling = ((GPU_TOKENS / shape.tokens()) as usize).clamp(GPU_BATCH.0, GPU_BATCH.1);
+    let kinds = [ValueKind::Float, ValueKind::Float, ValueKind::Float, ValueKind::Integer];
+    let timings = TIMINGS.map(String::from).into_iter().zip(kinds);
+    let card = Card {
+        outputs: timings.filter(|_| model.settings.is_timed).collect(),
+        makes_frames: true,
+        shape_columns: SHAPE_COLUMNS.map(String::from).into(),
+        revision,
+        used_options: options.used(),
+        warnings,
+        ..family::card(spec, backend, backend.gpu.map_or(1, |_| filling))
+    };
+    let most_tokens = spec.batch_size.map_or(GPU_TOKENS, |_| i64::MAX);
+    let (model, batch_size) = (Arc::new(model), card.batch_size);
+    let new_stream = move || -> Box<dyn Model> {
+        Box::new(Stream::new(Arc::clone(&model), batch_size, most_tokens))
+    };
+    Ok(Loaded { card, backend, runs_on_rayon: false, new_stream: Box::new(new_stream) })
+}
