@@ -8,6 +8,7 @@ use std::ptr::null_mut;
 use std::sync::{LazyLock, Mutex};
 
 use tch::Tensor;
+use torch_sys::C_tensor;
 
 /// The first with asynchronous copies into shared memory, and with bf16.
 const AMPERE: i32 = 80;
@@ -25,6 +26,12 @@ unsafe extern "C" {
     safe fn shim_describe(device: i32, arch: &mut i32, cores: &mut i32, free: &mut usize) -> Fault;
     safe fn shim_bytes_per_s(device: i32, rate: &mut f64) -> Fault;
     safe fn shim_peak_bytes(device: i32, resets: bool, bytes: &mut i64) -> Fault;
+    fn shim_linear_gelu(
+        out: *mut C_tensor,
+        input: *const C_tensor,
+        weight: *const C_tensor,
+        bias: *const C_tensor,
+    ) -> Fault;
     safe fn shim_begin_graph(graph: &mut *mut c_void) -> Fault;
     fn shim_end_graph(graph: *mut c_void) -> Fault;
     fn shim_replay_graph(graph: *mut c_void) -> Fault;
@@ -94,6 +101,17 @@ impl Gpu {
         check(shim_peak_bytes(self.index, resets, &mut bytes));
         bytes as u64
     }
+}
+
+/// A linear layer that ends in the tanh form of GELU, as one product of cuBLAS's.
+pub(crate) fn linear_gelu(input: &Tensor, [weight, bias]: [&Tensor; 2]) -> Tensor {
+    let mut out =
+        input.new_empty([input.size()[0], weight.size()[0]], (input.kind(), input.device()));
+    // SAFETY: each is the address of a tensor of libtorch's, which checks their shapes.
+    check(unsafe {
+        shim_linear_gelu(out.as_mut_ptr(), input.as_ptr(), weight.as_ptr(), bias.as_ptr())
+    });
+    out
 }
 
 /// A point in this thread's stream.

@@ -6,6 +6,7 @@
 
 #ifdef WITH_CUDA
 #include <ATen/cuda/CUDAGraph.h>
+#include <ATen/ops/_addmm_activation.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <nvrtc.h>
@@ -70,6 +71,12 @@ const char *shim_bytes_per_s(int device, double *rate) GUARDED(
 const char *shim_peak_bytes(int device, bool resets, int64_t *bytes) GUARDED(
   *bytes = c10::cuda::CUDACachingAllocator::getDeviceStats(device).allocated_bytes[0].peak;
   if (resets) c10::cuda::CUDACachingAllocator::resetPeakStats(device);
+)
+
+// tch's own binding of this passes its flag as another parameter, and so gives a ReLU.
+const char *shim_linear_gelu(void *out, const void *input, const void *weight, const void *bias) GUARDED(
+  auto tensor = [](const void *address) { return *static_cast<const at::Tensor *>(address); };
+  at::_addmm_activation_out(*static_cast<at::Tensor *>(out), tensor(bias), tensor(input), tensor(weight).t(), 1, 1, true);
 )
 
 const char *shim_begin_graph(void **graph) GUARDED(

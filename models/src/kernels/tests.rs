@@ -37,7 +37,7 @@ fn every_kernel_compiles_for_ampere_and_hopper() {
                 span::Heads { count: 3, pitch: 128, scale: 0.1 },
                 511,
             ),
-            video::video_kernel(kind, "norm_and_turn", [width, 32, 128], 1e-6),
+            video::video_kernel(kind, "norm_and_turn", [width, 160, 128], 1e-6),
             video::video_kernel(Kind::Float, "add_pixel_norm", [96, 4, 8], 1e-12),
         ];
         let heads = Heads { count: 4, width: 64, pitch: 64, rotated: 2, epsilon: 1e-5 };

@@ -1,7 +1,7 @@
 // What lies between a video model's products, each in one pass over memory. Parameters are floats.
 //
-// ROW_LANES lanes hold a row in their registers. Blocks go from the end, which the product before has
-// left in the cache.
+// ROW_LANES threads hold a row in their registers: some of a warp, or a whole block. Blocks go from
+// the end, which the product before has left in the cache.
 #define EPSILON __int_as_float(EPSILON_BITS)
 #define PIECES ((WIDTH / 8 + ROW_LANES - 1) / ROW_LANES)
 #define EACH_PIECE \
@@ -13,6 +13,19 @@ typedef half_t Value;
 #endif
 
 __device__ inline number row_from_end() { return ((number)(gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x) / ROW_LANES; }
+
+// Each use in a kernel has a TURN of its own.
+template <int TURN> __device__ inline float row_sum(float value) {
+  value = lane_sum<(ROW_LANES < 32 ? ROW_LANES : 32)>(value);
+#if ROW_LANES > 32
+  __shared__ float shares[ROW_LANES / 32];
+  if (threadIdx.x % 32 == 0) shares[threadIdx.x / 32] = value;
+  __syncthreads();
+  value = 0;
+  UNROLL for (int warp = 0; warp < ROW_LANES / 32; warp++) value += shares[warp];
+#endif
+  return value;
+}
 
 // total += gate × addend, and out = layer norm(total) × scale + shift. The gate and the addend may be
 // null. Every `length` rows, the gate goes on by `gate_pitch`, and the scale and the shift by `pitch`.
@@ -27,7 +40,10 @@ extern "C" __global__ void add_modulated_norm(half_t *total, const half_t *adden
     raw[piece] = *(const uint4 *)(total + row * WIDTH + at);
     if (addend) more[piece] = *(const uint4 *)(addend + row * WIDTH + at);
   }
-  Eight x[PIECES];
+  Eight x[PIECES], times, plus;
+  auto read_affine = [&](int at) { times = load(scale + sequence * pitch + at), plus = load(shift + sequence * pitch + at); };
+  // With registers to spare, nothing is left to be waited for after the sums.
+  if (PIECES == 1) EACH_PIECE read_affine(at);
   float sum = 0, squares = 0;
   EACH_PIECE {
     x[piece] = widen(raw[piece]);
@@ -37,14 +53,14 @@ extern "C" __global__ void add_modulated_norm(half_t *total, const half_t *adden
     EACH sum += x[piece].at[i] += share.at[i] * widen(more[piece]).at[i];
   }
   if (addend) EACH_PIECE store(total + row * WIDTH + at, x[piece]);
-  const float mean = lane_sum<ROW_LANES>(sum) / WIDTH;
+  const float mean = row_sum<0>(sum) / WIDTH;
   EACH_PIECE {
     EACH x[piece].at[i] -= mean;
     squares += dot(x[piece], x[piece]);
   }
-  const float factor = rsqrtf(lane_sum<ROW_LANES>(squares) / WIDTH + EPSILON);
+  const float factor = rsqrtf(row_sum<1>(squares) / WIDTH + EPSILON);
   EACH_PIECE {
-    const Eight times = load(scale + sequence * pitch + at), plus = load(shift + sequence * pitch + at);
+    if (PIECES > 1) read_affine(at);
     EACH x[piece].at[i] = x[piece].at[i] * factor * times.at[i] + plus.at[i];
   }
   EACH_PIECE store(out + row * WIDTH + at, x[piece]);
@@ -61,11 +77,10 @@ extern "C" __global__ void norm_and_turn(half_t *projected, const float *gains, 
   Eight x[PIECES];
   float squares = 0;
   EACH_PIECE x[piece] = load(own + at);
-  EACH_PIECE squares += dot(x[piece], x[piece]);
-  const float factor = rsqrtf(lane_sum<ROW_LANES>(squares) / WIDTH + EPSILON);
   EACH_PIECE {
     const Eight gain = load(gains + part * WIDTH + at);
-    EACH x[piece].at[i] *= factor * gain.at[i];
+    squares += dot(x[piece], x[piece]);
+    EACH x[piece].at[i] *= gain.at[i];
   }
   if (turns) EACH_PIECE {
     const Eight turn = load(turns + row % (unsigned)length * HEAD_WIDTH + at % HEAD_WIDTH), y = x[piece];
@@ -74,7 +89,11 @@ extern "C" __global__ void norm_and_turn(half_t *projected, const float *gains, 
       x[piece].at[i + 1] = y.at[i] * turn.at[i + 1] + y.at[i + 1] * turn.at[i];
     }
   }
-  EACH_PIECE store(own + at, x[piece]);
+  const float factor = rsqrtf(row_sum<0>(squares) / WIDTH + EPSILON);
+  EACH_PIECE {
+    EACH x[piece].at[i] *= factor;
+    store(own + at, x[piece]);
+  }
 }
 
 // With x = product + bias + skip, `sum` gets x and `out` gets silu(gains × x / ‖x‖). All but the product
@@ -96,7 +115,7 @@ extern "C" __global__ void add_pixel_norm(const Value *product, const float *bia
     squares += dot(x[piece], x[piece]);
   }
   if (sum && is_inside) EACH_PIECE store(sum + row * WIDTH + at, x[piece]);
-  const float factor = 1 / fmaxf(sqrtf(lane_sum<ROW_LANES>(squares)), EPSILON);
+  const float factor = 1 / fmaxf(sqrtf(row_sum<1>(squares)), EPSILON);
   const unsigned item = (unsigned)row / (unsigned)length;
   if (out && is_inside) EACH_PIECE {
     const Eight gain = load(gains + at);

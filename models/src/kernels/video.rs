@@ -4,13 +4,15 @@ use tch::{Kind, Tensor};
 
 use super::{bits, blocks, by_row, kernel, optional, shaped};
 use crate::backend::Backend;
-use crate::backend::cuda::Argument::{Null, Number, Strided};
-use crate::backend::cuda::Kernel;
+use crate::backend::cuda::Argument::{self, Null, Number, Strided};
+use crate::backend::cuda::{Gpu, Kernel};
 
 const THREADS: i64 = 128;
 const WARP: i64 = 32;
 /// A lane holds at most so many values.
 const LANE_VALUES: i64 = 160;
+/// So few rows can't fill a GPU, and are done soonest with a block for each.
+const FEW_ROWS: i64 = 1024;
 
 pub(super) fn video_kernel(
     kind: Kind,
@@ -18,7 +20,8 @@ pub(super) fn video_kernel(
     [width, lanes, head_width]: [i64; 3],
     epsilon: f64,
 ) -> Option<Kernel> {
-    let mut kernel = kernel(kind, name, &[include_str!("video.cu")], THREADS);
+    let mut kernel =
+        kernel(kind, name, &[include_str!("video.cu")], if lanes > WARP { lanes } else { THREADS });
     kernel.constants.extend([
         ("IS_FLOAT", (kind == Kind::Float).into()),
         ("WIDTH", width),
@@ -27,6 +30,15 @@ pub(super) fn video_kernel(
         ("EPSILON_BITS", bits(epsilon)),
     ]);
     (width % 8 == 0 && head_width % 8 == 0 && width <= lanes * LANE_VALUES).then_some(kernel)
+}
+
+fn lanes_for(rows: i64, width: i64) -> i64 {
+    if rows <= FEW_ROWS { WARP * blocks(width, 8 * WARP).min(16) } else { WARP }
+}
+
+fn launch(kernel: Kernel, gpu: Gpu, threads: i64, arguments: &[Argument<'_>]) {
+    let grid = [blocks(threads, kernel.threads.into()), 1, 1];
+    kernel.launch(gpu, grid, arguments);
 }
 
 /// Adds `gate × addend` to `total` in place, and returns its layer norm, times `scale` and plus
@@ -39,7 +51,8 @@ pub(crate) fn add_modulated_norm(
     (length, epsilon): (i64, f64),
 ) -> Option<Tensor> {
     let (gpu, kind, (rows, width)) = (backend.fused()?, backend.kind, total.size2().ok()?);
-    let kernel = video_kernel(kind, "add_modulated_norm", [width, WARP, 8], epsilon)?;
+    let lanes = lanes_for(rows, width);
+    let kernel = video_kernel(kind, "add_modulated_norm", [width, lanes, 8], epsilon)?;
     let layout = |values: &Tensor| (values.size()[0], values.stride()[0]);
     let ((gates, gate_pitch), (scales, pitch)) = (gate.map_or((1, 0), layout), layout(scale));
     assert!([gates, scales].iter().all(|&count| count == 1 || count * length == rows));
@@ -55,7 +68,7 @@ pub(crate) fn add_modulated_norm(
     let step = |count, pitch| if count == 1 { 0 } else { pitch };
     let numbers = [rows, length, step(gates, gate_pitch), step(scales, pitch)].map(Number);
     let arguments: Vec<_> = tensors.into_iter().chain(numbers).collect();
-    kernel.launch(gpu, [blocks(rows * WARP, THREADS), 1, 1], &arguments);
+    launch(kernel, gpu, rows * lanes, &arguments);
     Some(out)
 }
 
@@ -71,7 +84,8 @@ pub(crate) fn norm_and_turn(
     let (gpu, kind, (rows, pitch)) = (backend.fused()?, backend.kind, projected.size2().ok()?);
     let (parts, width) = gains.size2().ok().filter(|(parts, width)| parts * width <= pitch)?;
     let (length, pairs, _) = turns.map_or(Ok((1, 4, 2)), Tensor::size3).ok()?;
-    let kernel = video_kernel(kind, "norm_and_turn", [width, WARP, 2 * pairs], epsilon)?;
+    let lanes = lanes_for(rows, width);
+    let kernel = video_kernel(kind, "norm_and_turn", [width, lanes, 2 * pairs], epsilon)?;
     let tensors = [
         shaped(projected, kind, &[rows, pitch]),
         shaped(gains, Kind::Float, &[parts, width]),
@@ -79,7 +93,7 @@ pub(crate) fn norm_and_turn(
     ];
     let numbers = [rows, parts, pitch, length].map(Number);
     let arguments: Vec<_> = tensors.into_iter().chain(numbers).collect();
-    kernel.launch(gpu, [blocks(rows * parts * WARP, THREADS), 1, 1], &arguments);
+    launch(kernel, gpu, rows * parts * lanes, &arguments);
     Some(())
 }
 
@@ -112,6 +126,6 @@ pub(crate) fn add_pixel_norm(
     ];
     let numbers = [rows, rows / items, out.map_or(0, |out| out.stride()[0])].map(Number);
     let arguments: Vec<_> = tensors.into_iter().chain(numbers).collect();
-    kernel.launch(gpu, [blocks(rows * lanes, THREADS), 1, 1], &arguments);
+    launch(kernel, gpu, rows * lanes, &arguments);
     Some(())
 }

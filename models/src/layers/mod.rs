@@ -19,7 +19,7 @@ use tch::Tensor;
 
 pub(crate) use self::rms::{RmsNorm, rms};
 pub(crate) use self::swiglu::SwiGlu;
-use crate::backend::{Backend, Frozen};
+use crate::backend::{Backend, Frozen, cuda};
 use crate::cpu;
 use crate::kernels::thin_product::{self, Ending, Norm};
 use crate::kernels::{self, Around};
@@ -117,10 +117,10 @@ impl Linear {
         }
     }
 
-    /// For a layer that is [`Linear::biased`]. cuBLAS has this form of GELU as a product's ending.
+    /// For a layer that is [`Linear::biased`].
     pub(crate) fn forward_with_tanh_gelu(&self, input: &Tensor) -> Tensor {
         self.thin(input, None, Ending::TanhGelu).unwrap_or_else(|| match self.backend.gpu {
-            Some(_) => self.bias.internal_addmm_activation(input, &self.weight.tr(), true),
+            Some(_) => cuda::linear_gelu(input, self.parameters()),
             None => self.forward(input).gelu_("tanh"),
         })
     }

@@ -6,7 +6,7 @@ use super::super::unipc::{STATE, Schedule};
 use super::*;
 use crate::backend::cuda::Gpu;
 use crate::layers::volume::Past;
-use crate::probe::record;
+
 use crate::testing::Within::{Largest, Relative};
 
 const REQUEST: [(&str, &str); 5] = [

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use tch::Tensor;
 
 use super::*;
+use crate::probe::record;
 use crate::rows::noise;
 use crate::testing::*;
 
@@ -206,18 +207,22 @@ fn at_full_width_half_precision_agrees_with_f32() {
     (config.text.num_layers, config.text.vocab_size, config.dit.num_layers) = (2, 1000, 2);
     let made = |backend: Backend| {
         let model = Wan::random(config.clone(), backend, &options(&SMALL)).unwrap();
-        let sizes = [
-            json!({}),
-            json!({"width": 96, "num_frames": 5}),
-            json!({"width": 272, "height": 256, "num_frames": 5}),
-        ];
-        let rows = (0..).zip(&sizes).map(|(key, size)| row_with(key, size)).collect();
-        run(&mut Stream::new(model.into(), 1, i64::MAX), rows)
+        let sizes = [[32, 32, 1], [96, 32, 5], [272, 256, 5]];
+        let row = |(key, [width, height, frames]): (u64, [i64; 3])| {
+            row_with(
+                key,
+                &json!({"width": width, "height": height, "num_frames": frames, "guidance_scale": 1.1}),
+            )
+        };
+        let mut stream = Stream::new(model.into(), 1, i64::MAX);
+        let (chunks, mut notes) = record(|| run(&mut stream, (0..).zip(sizes).map(row).collect()));
+        [notes.remove("velocity").unwrap(), chunks.iter().map(colours).collect()]
     };
     let [exact, fast] = [on_gpu(Kind::Float).plain(), on_gpu(Kind::BFloat16)].map(made);
-    for (exact, fast) in exact.iter().zip(&fast) {
-        let error = relative_error(&colours(fast), &colours(exact));
-        println!("row {} is off by {error}", fast.key);
-        assert!(error < 0.1);
+    for ((exact, fast), limit) in exact.iter().zip(&fast).zip([0.012, 0.03]) {
+        let errors: Vec<f64> =
+            exact.iter().zip(fast).map(|(exact, fast)| relative_error(fast, exact)).collect();
+        println!("{errors:.4?}");
+        assert!(errors.len() >= 3 && errors.iter().all(|&error| error < limit));
     }
 }
