@@ -15,7 +15,7 @@ import pytest
 import torch
 from PIL import Image
 
-from checkpoints import cached_repository, published
+from checkpoints import cached_repository, mock_hub, published
 from support import FIXTURES, ROOT, pipeline, refusal, rows, run, write_csv
 
 TINY = FIXTURES / "wan"
@@ -191,6 +191,17 @@ def test_another_kind_of_model_is_refused_by_name(prompts, tmp_path, out, file, 
     config = shutil.copytree(TINY, tmp_path / "model") / file
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     assert cause in refusal("run", prompts, "--output", out, "--model", tmp_path / "model", *SMALL)
+
+
+def test_a_download_keeps_each_part_in_its_folder(prompts, tmp_path, out):
+    flags, env = ("--model", "someone/model", *SMALL), {"HF_HUB_CACHE": str(tmp_path / "hub")}
+    with mock_hub(TINY) as hub:
+        online = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_TOKEN": "secret"}
+        run(prompts, tmp_path / "first", *flags, env=env | online | {"HF_HUB_OFFLINE": "0"})
+    run(prompts, out, *flags, env=env)
+    name = "vae/diffusion_pytorch_model.safetensors"
+    [cached] = tmp_path.glob(f"hub/*/snapshots/*/{name}")
+    assert cached.read_bytes() == (TINY / name).read_bytes() and rows(out)[0]["output_path"]
 
 
 def write_hollow(path, tensors):

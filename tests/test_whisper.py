@@ -1,12 +1,10 @@
 """Whisper on tch, with the real whisper-tiny, against transformers."""
 
-import http.server
 import json
 import os
 import shutil
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +13,7 @@ import safetensors.numpy
 import soundfile
 import soxr
 
+from checkpoints import mock_hub
 from support import ROOT, pipeline, refusal, rows, run, sql, write_csv
 
 TINY = "openai/whisper-tiny"
@@ -202,43 +201,8 @@ def test_doctor_says_how_to_get_what_is_missing(tmp_path, corpus, out):
 
 @pytest.fixture
 def hub(checkpoint):
-    """Serves whisper-tiny as `someone/model`, and breaks off the first download of its weights."""
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            path = checkpoint / self.path.rsplit("/", 1)[-1]
-            is_known = self.path.startswith("/someone/model/")
-            is_known &= self.headers["authorization"] == "Bearer secret"
-            if not is_known or not path.exists():
-                self.send_error(404 if is_known else 401)
-                return None
-            size = path.stat().st_size
-            first, last = self.headers.get("range", "bytes=0-")[6:].split("-")
-            span = range(int(first), min(int(last or size) + 1, size))
-            self.send_response(206 if "range" in self.headers else 200)
-            self.send_header("x-repo-commit", "c" * 40)
-            self.send_header("etag", f'"{size}"')
-            self.send_header("content-length", len(span))
-            self.end_headers()
-            return path, span
-
-        def do_GET(self):
-            path, span = self.do_HEAD()
-            if len(span) > 100_000_000 and not server.has_broken:
-                server.has_broken, span = True, span[: len(span) // 2]
-            server.sent += len(span)
-            with path.open("rb") as file:
-                file.seek(span.start)
-                self.wfile.write(file.read(len(span)))
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.sent, server.has_broken = 0, False
-        threading.Thread(target=server.serve_forever).start()
+    with mock_hub(checkpoint) as server:
         yield server
-        server.shutdown()
 
 
 def test_a_download_resumes_and_fills_the_standard_cache(hub, checkpoint, speech, tmp_path, out):

@@ -18,6 +18,8 @@ use crate::spec::{Device, ModelSpec, Precision};
 
 /// Goes up whenever a message changes.
 pub const VERSION: u32 = 3;
+/// An option that tells a model that its spec's batch size is its own choice, and not the user's.
+pub const OWN_BATCH_SIZE: &str = "is_own_batch_size";
 const MAX_JSON_BYTES: usize = 1 << 30;
 const MAX_ARRAYS: usize = 1 << 20;
 

@@ -85,8 +85,10 @@ impl<'a> Run<'a> {
         self.progress.begin("timing".into(), batches.iter().map(|it| it.len() as u64).sum());
         let mut answers = self.pass(&batches, folder).await?;
         let answer = |(place, request): (usize, &Prompt)| {
-            let error = obstacle(request).map(|cause| format!("{}: {cause}", request.id));
-            answers.remove(&place).unwrap_or(Answer { error, ..Answer::default() })
+            let refusal =
+                || Answer { error: obstacle(request).map(String::from), ..Answer::default() };
+            let answer = answers.remove(&place).unwrap_or_else(refusal);
+            Answer { error: answer.error.map(|cause| format!("{}: {cause}", request.id)), ..answer }
         };
         Ok(self.requests.iter().enumerate().map(answer).collect())
     }

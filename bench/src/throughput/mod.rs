@@ -131,10 +131,10 @@ impl Dataset {
 }
 
 impl Benchmark {
-    /// Offers the model the largest of the requests' sizes that it takes and has room for, or else
-    /// says why there is none.
-    fn fit(&mut self) -> Result<(Option<Needs>, Option<Verdict>)> {
-        let Options { model, .. } = &mut self.options;
+    /// What the model needs for the largest of the requests' sizes that it takes and has room for,
+    /// or else why there is none.
+    fn fit(&self) -> Result<(Option<Needs>, Option<Verdict>)> {
+        let Options { model, .. } = &self.options;
         let Some(usual) = Budget::needs(model)? else { return Ok((None, None)) };
         let sizes = self.requests.all.iter().filter_map(requests::size);
         let sizes: BTreeSet<_> = sizes.map(|size| (size.iter().product::<u64>(), size)).collect();
@@ -147,7 +147,6 @@ impl Benchmark {
             let Ok(needs) = Budget::needs(&sized) else { continue };
             obstacle = self.stand.obstacle(needs.as_ref(), &sized);
             if obstacle.is_none() {
-                *model = sized;
                 return Ok((needs, None));
             }
         }

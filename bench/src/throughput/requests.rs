@@ -112,7 +112,8 @@ fn take_settings(Options { model, seed, is_quick, .. }: &mut Options) -> Result<
         Values::from_iter([("seed".into(), (*seed).into()), (OUTPUTS.into(), 1.into())]);
     for (option, setting, default) in DEFAULTS {
         let default = if *is_quick && setting == STEPS { QUICK_STEPS } else { default };
-        let text = model.options.remove(option).unwrap_or(default.into());
+        let by_setting = model.options.remove(setting);
+        let text = model.options.remove(option).or(by_setting).unwrap_or(default.into());
         let number: serde_json::Number = text
             .parse()
             .ok()
@@ -142,7 +143,11 @@ pub(super) fn size(request: &Prompt) -> Option<[u64; 3]> {
 
 /// Why it fails without reaching the model.
 pub(super) fn obstacle(request: &Prompt) -> Option<&'static str> {
-    if request.columns.contains_key(IMAGE) {
+    if request
+        .columns
+        .get(IMAGE)
+        .is_some_and(|paths| paths.as_array().is_none_or(|it| !it.is_empty()))
+    {
         return Some("it names an image, and this benchmark gives models only text");
     }
     (request.columns[OUTPUTS].as_f64() != Some(1.0)).then_some("num_outputs_per_prompt must be 1")

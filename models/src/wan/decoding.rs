@@ -47,7 +47,8 @@ impl Decoding {
     pub(super) fn step(&mut self, model: &Wan) -> Option<[Tensor; 2]> {
         let stretch = self.stretches.pop()?;
         self.past.start_stretch(self.stretches.is_empty());
-        let colours = model.vae.decode(&stretch, self.pixels.is_empty(), &mut self.past);
+        let colours =
+            model.vae.decode(&stretch, self.pixels.is_empty(), &mut self.past, &model.beat);
         let mut colours = colours.to_kind(Kind::Float).contiguous();
         self.checks += colours.flatten(1, -1).sum_dim_intlist(1, false, None);
         let mut levels = (probe::noted("video", colours.clamp_(-1, 1)) + 1) * 127.5;

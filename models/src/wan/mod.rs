@@ -18,7 +18,7 @@ mod vae;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use pipeline_stage::protocol::{Card, Needs, ValueKind};
+use pipeline_stage::protocol::{Card, Needs, OWN_BATCH_SIZE, ValueKind};
 use pipeline_stage::serve::Model;
 use pipeline_stage::{ModelSpec, Precision};
 use tch::Kind;
@@ -46,6 +46,9 @@ pub(crate) const INDEX: &str = "model_index.json";
 const GPU_TOKENS: i64 = 4096;
 /// The fewest leave room for rows that are smaller than the job's own size.
 const GPU_BATCH: (usize, usize) = (4, 64);
+/// Of prompts. Each takes half a megabyte while its keys are made.
+const TOKENS_AT_ONCE: usize = 2048;
+const SLOW_FLOPS: f64 = 2e15;
 
 pub(crate) const FAMILY: Family = Family { is_named, tensor: PATCH_EMBEDDING, check, needs, load };
 
@@ -58,6 +61,8 @@ struct Wan {
     text_encoder: TextEncoder,
     dit: Dit,
     vae: Vae,
+    /// On a CPU, one step can outlast the engine's patience.
+    beat: Beat,
 }
 
 fn is_named(name: &str) -> bool {
@@ -122,14 +127,23 @@ fn needs(spec: &ModelSpec) -> Result<Needs> {
 }
 
 impl Wan {
-    fn random(config: Config, backend: Backend, options: &Options) -> Result<Self> {
+    fn random(config: Config, backend: Backend, options: &Options, beat: &Beat) -> Result<Self> {
         let (settings, vocabulary) =
             (Settings::new(options, &config)?, Vocabulary::blank(&config.text)?);
         let (text_encoder, dit, vae) = weights::random(backend, |weights| {
             let vae = Vae::new(weights, &config.vae, vae_arithmetic(backend, &settings));
             (TextEncoder::new(weights, &config.text), Dit::new(weights, &config.dit), vae)
         });
-        Ok(Self { backend, config, settings, vocabulary, text_encoder, dit, vae })
+        Ok(Self {
+            backend,
+            config,
+            settings,
+            vocabulary,
+            text_encoder,
+            dit,
+            vae,
+            beat: Arc::clone(beat),
+        })
     }
 
     fn stored(
@@ -150,21 +164,55 @@ impl Wan {
         let (dit, second) = dit.load(backend, beat, |weights| Dit::new(weights, &config.dit))?;
         let (vae, third) =
             vae.load(backend, beat, |weights| Vae::new(weights, &config.vae, arithmetic))?;
-        let model = Self { backend, config, settings, vocabulary, text_encoder, dit, vae };
+        let model = Self {
+            backend,
+            config,
+            settings,
+            vocabulary,
+            text_encoder,
+            dit,
+            vae,
+            beat: Arc::clone(beat),
+        };
         Ok(Stored { model, revision: Some([first, second, third].concat()), warnings })
     }
 
     fn remember(&self, prompts: &[&[i64]]) -> Vec<Memory> {
-        let lengths: Vec<i64> = prompts.iter().map(|ids| ids.len() as i64).collect();
-        self.dit.text.remember(&self.text_encoder.encode(prompts), &lengths)
+        let mut tokens = 0;
+        let is_together = |last: &&[i64], next: &&[i64]| {
+            tokens += last.len();
+            let fits = tokens + next.len() <= TOKENS_AT_ONCE;
+            tokens *= usize::from(fits);
+            fits
+        };
+        let remember = |prompts: &[&[i64]]| {
+            let lengths: Vec<i64> = prompts.iter().map(|ids| ids.len() as i64).collect();
+            (self.beat)();
+            self.dit.text.remember(&self.text_encoder.encode(prompts), &lengths)
+        };
+        prompts.chunk_by(is_together).flat_map(remember).collect()
     }
+}
+
+/// Before the download, since the defaults are a GPU's.
+fn warn_if_slow(spec: &ModelSpec) -> Result<()> {
+    if let Some(flops) = needs(spec)?.row_flops.filter(|&flops| flops > SLOW_FLOPS) {
+        eprintln!(
+            "warning: each row is {:.0} TFLOP, which takes a CPU hours or days; try fewer --num-frames or --steps, or a smaller size",
+            flops / 1e12
+        );
+    }
+    Ok(())
 }
 
 fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
     let backend = Backend::new(spec.device, spec.precision, Precision::Bf16)?;
     let options = Options::new(spec.options.clone());
+    if backend.gpu.is_none() {
+        warn_if_slow(spec)?;
+    }
     let Stored { model, revision, mut warnings } = match spec.random_weights {
-        true => Wan::random(sizes(&spec.name, beat)?, backend, &options)?.into(),
+        true => Wan::random(sizes(&spec.name, beat)?, backend, &options, beat)?.into(),
         false => Wan::stored(&spec.name, backend, &options, beat)?,
     };
     let (shape, rounded) = model.settings.shape(&model.settings.usual, &model.config)?;
@@ -181,7 +229,8 @@ fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
         warnings,
         ..family::card(spec, backend, backend.gpu.map_or(1, |_| filling))
     };
-    let most_tokens = spec.batch_size.map_or(GPU_TOKENS, |_| i64::MAX);
+    let is_given = spec.batch_size.is_some() && !spec.options.contains_key(OWN_BATCH_SIZE);
+    let most_tokens = if is_given { i64::MAX } else { GPU_TOKENS };
     let (model, batch_size) = (Arc::new(model), card.batch_size);
     let new_stream = move || -> Box<dyn Model> {
         Box::new(Stream::new(Arc::clone(&model), batch_size, most_tokens))

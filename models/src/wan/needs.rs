@@ -49,11 +49,14 @@ pub(super) fn estimate(
         pixels *= 4;
     }
     let memory = PROMPT_TOKENS * 2 * dit.num_layers * width;
+    let row_bytes = (sequences * tokens * (dit.ffn_dim + 8 * width) + memory) * bytes;
+    let decoder_bytes = (kept + STRETCHES_AT_ONCE * stretch_values(vae, shape)) * vae_bytes;
     Needs {
         family: super::NAME.into(),
         weight_bytes: ((text_values + dit_values) * bytes + vae_values * vae_bytes * 4 / 3) as u64,
-        stream_bytes: ((kept + STRETCHES_AT_ONCE * stretch_values(vae, shape)) * vae_bytes) as u64,
-        row_bytes: ((sequences * tokens * (dit.ffn_dim + 8 * width) + memory) * bytes) as u64,
+        // A row is not denoised while it is decoded.
+        stream_bytes: (decoder_bytes - row_bytes).max(0) as u64,
+        row_bytes: row_bytes as u64,
         row_flops: Some(2.0 * products),
         modes: Vec::new(),
     }

@@ -15,6 +15,8 @@ use crate::rows;
 pub(super) const SHAPE_COLUMNS: [&str; 3] = ["width", "height", "num_frames"];
 pub(super) const SHIFTS: RangeInclusive<f64> = 0.01..=100.0;
 const MAX_SIDE: i64 = 4096;
+/// What the engine can write as MP4, either way up.
+const MAX_VIDEO: (i64, i64) = (3840, 2160);
 const MAX_FRAMES: i64 = 1025;
 /// A little over 1920 × 1088 × 121.
 const MAX_TOKENS: i64 = 1 << 18;
@@ -155,6 +157,10 @@ impl Settings {
         let (shape, asked) =
             (Shape { pixels, latent, patches }, format!("{width}x{height}x{frames}"));
         let (tokens, positions) = (shape.tokens(), config.dit.rope_max_seq_len);
+        let ((long, short), [_, tall_side, wide_side]) = (MAX_VIDEO, pixels);
+        let is_writable =
+            pixels[0] == 1 || tall_side.max(wide_side) <= long && tall_side.min(wide_side) <= short;
+        ensure!(is_writable, "{asked} is over the limit of {long}x{short} for a video");
         ensure!(tokens <= MAX_TOKENS, "{asked} is {tokens} tokens, over the limit of {MAX_TOKENS}");
         ensure!(
             patches.iter().all(|&count| count <= positions),

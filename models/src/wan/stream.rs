@@ -167,7 +167,7 @@ impl Stream {
                 None => self.decoding.push_front((tasks, decoding)),
             }
         } else if let Some((tasks, mut sampler)) = self.denoising.take() {
-            sampler.step(&model.dit, &mut self.graphs);
+            sampler.step(model, &mut self.graphs);
             let are_done: Vec<bool> =
                 (0..tasks.len()).map(|member| sampler.is_done(member)).collect();
             let mut is_done = are_done.iter();

@@ -6,7 +6,7 @@ use super::config::VaeConfig;
 use crate::backend::{Backend, Frozen};
 use crate::layers::volume::{Arithmetic, Clip, Conv, Past, PixelNorm};
 use crate::layers::{aligned, padded};
-use crate::weights::Weights;
+use crate::weights::{Beat, Weights};
 
 pub(super) const COLOURS: i64 = 3;
 const CUBE: [i64; 3] = [3, 3, 3];
@@ -169,7 +169,13 @@ impl Vae {
     }
 
     /// Colours that are not yet clamped to ±1. A video's first stretch is its first frame alone.
-    pub(super) fn decode(&self, stretch: &Tensor, is_first: bool, past: &mut Past) -> Tensor {
+    pub(super) fn decode(
+        &self,
+        stretch: &Tensor,
+        is_first: bool,
+        past: &mut Past,
+        beat: &Beat,
+    ) -> Tensor {
         let mut shape = stretch.size();
         shape[4] = aligned(shape[4]);
         let input = padded(&stretch.to_kind(self.backend.kind), &shape).contiguous();
@@ -177,7 +183,10 @@ impl Vae {
         let (first, attention, second) = &self.middle;
         clip = second.forward(attention.forward(first.forward(clip, past)), past);
         for level in &self.levels {
-            clip = level.residuals.iter().fold(clip, |clip, residual| residual.forward(clip, past));
+            for residual in &level.residuals {
+                beat();
+                clip = residual.forward(clip, past);
+            }
             match &level.doubles_time {
                 Some(_) if is_first => _ = past.next(),
                 Some(conv) => {

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use pipeline_stage::protocol::{Card, Chunk, Reply, Request};
+use pipeline_stage::protocol::{Card, Chunk, OWN_BATCH_SIZE, Reply, Request};
 use pipeline_stage::{Device, ModelSpec};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
@@ -250,7 +250,10 @@ impl Dispatcher {
                 (replica.is_ready, replica.batch_size, self.failed_loads) =
                     (true, Some(card.batch_size), 0);
                 // Later replicas would choose by the memory that earlier ones have left.
-                self.spec.batch_size.get_or_insert(card.batch_size);
+                if self.spec.batch_size.is_none() {
+                    self.spec.batch_size = Some(card.batch_size);
+                    self.spec.offers.insert(OWN_BATCH_SIZE.into(), "true".into());
+                }
                 self.spec.streams.get_or_insert(card.streams);
                 let card = self.card.get_or_insert(card).clone();
                 std::mem::take(&mut self.unstarted)

@@ -94,6 +94,9 @@ struct InertFlags {
     /// It must be 1
     #[arg(long, value_name = "N", default_value_t = 1)]
     num_outputs_per_prompt: i64,
+    /// It must be 1
+    #[arg(long, value_name = "N", default_value_t = 1)]
+    num_gpus: i64,
     /// Does nothing, as there is no checker
     #[arg(long)]
     disable_safety_checker: bool,
@@ -118,6 +121,7 @@ fn path(typed: Option<OsString>) -> Option<PathBuf> {
 pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
     let InertFlags { profile, num_profiled_timesteps, profile_all_stages, .. } = arguments.inert;
     ensure!(arguments.inert.num_outputs_per_prompt == 1, "--num-outputs-per-prompt must be 1");
+    ensure!(arguments.inert.num_gpus == 1, "--num-gpus must be 1, as this measures one device");
     if profile || profile_all_stages {
         say("warning: --profile writes no trace here; each stage's time is reported without it");
     }

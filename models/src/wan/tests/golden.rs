@@ -101,7 +101,7 @@ fn check_pass(model: &Wan, golden: &Golden) {
     let noise = dit::to_patches(&golden.input("noise").movedim(1, -1), &model.config.dit);
     let mut sampler =
         Sampler::new(model.backend, members, &noise, conditions::turns(model.backend, 32, PATCHES));
-    let notes = record(|| sampler.step(&model.dit, &mut Default::default())).1;
+    let notes = record(|| sampler.step(model, &mut Default::default())).1;
     let within = limit(1e-4, 0.02);
     golden.check("dit.tokens", &notes["tokens"][0], within);
     golden.check("dit.block0", &notes["tokens"][1], within);
@@ -115,7 +115,7 @@ fn check_decoder(model: &Wan, golden: &Golden) {
         let mut past = Past::default();
         let decode = |(index, stretch): (usize, &Tensor)| {
             past.start_stretch(index == cuts.len());
-            model.vae.decode(stretch, index == 0, &mut past).clamp(-1, 1)
+            model.vae.decode(stretch, index == 0, &mut past, &model.beat).clamp(-1, 1)
         };
         let frames: Vec<_> =
             latents.tensor_split_indices(cuts, 1).iter().enumerate().map(decode).collect();

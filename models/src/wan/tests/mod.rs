@@ -101,7 +101,14 @@ fn sizes_are_rounded_as_each_convention_does() {
     for conventions in ["sglang", "diffusers"] {
         assert_eq!(made(conventions, [832, 480, 81]).unwrap(), [832, 480, 81]);
         assert_eq!(made(conventions, [47, 17, 3]).unwrap(), [32, 16, 1]);
-        let refused = [[15, 32, 1], [32, 32, 0], [-32, 32, 1], [4096, 4096, 81], [i64::MAX, 32, 1]];
+        let refused = [
+            [15, 32, 1],
+            [32, 32, 0],
+            [-32, 32, 1],
+            [3840, 2160, 81],
+            [3856, 16, 5],
+            [i64::MAX, 32, 1],
+        ];
         assert!(refused.iter().all(|&size| made(conventions, size).is_err()));
     }
 }
@@ -206,7 +213,8 @@ fn at_full_width_half_precision_agrees_with_f32() {
     let mut config = Config::default();
     (config.text.num_layers, config.text.vocab_size, config.dit.num_layers) = (2, 1000, 2);
     let made = |backend: Backend| {
-        let model = Wan::random(config.clone(), backend, &options(&SMALL)).unwrap();
+        let model =
+            Wan::random(config.clone(), backend, &options(&SMALL), &weights::no_beat()).unwrap();
         let sizes = [[32, 32, 1], [96, 32, 5], [272, 256, 5]];
         let row = |(key, [width, height, frames]): (u64, [i64; 3])| {
             row_with(
@@ -219,7 +227,7 @@ fn at_full_width_half_precision_agrees_with_f32() {
         [notes.remove("velocity").unwrap(), chunks.iter().map(colours).collect()]
     };
     let [exact, fast] = [on_gpu(Kind::Float).plain(), on_gpu(Kind::BFloat16)].map(made);
-    for ((exact, fast), limit) in exact.iter().zip(&fast).zip([0.012, 0.03]) {
+    for ((exact, fast), limit) in exact.iter().zip(&fast).zip([0.012, 0.015]) {
         let errors: Vec<f64> =
             exact.iter().zip(fast).map(|(exact, fast)| relative_error(fast, exact)).collect();
         println!("{errors:.4?}");
