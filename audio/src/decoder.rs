@@ -47,12 +47,7 @@ impl<'a> Request<'a> {
         let rate = self.features.sample_rate.unwrap_or(native_rate);
         self.features.validate().ok()?;
         let samples = resampled_len(samples, native_rate, rate).ok()?;
-        let frames = frame_count(&self.features.kind, rate, samples).ok()?;
-        Some(self.crop(frames))
-    }
-
-    fn crop(&self, frames: usize) -> usize {
-        frames.min(self.features.max_length.unwrap_or(usize::MAX))
+        frame_count(self.features, rate, samples).ok()
     }
 
     pub(crate) fn check_cancelled(&self) -> Result<()> {
@@ -104,7 +99,7 @@ impl Decoder {
             (samples, start.elapsed() - decode_time)
         };
 
-        let frames = request.crop(frame_count(&features.kind, sample_rate, samples.len())?);
+        let frames = frame_count(features, sample_rate, samples.len())?;
         let extractor = self.extractors.get(&features.kind, sample_rate)?;
         let dim = features.dim();
         Ok(Clip { samples, sample_rate, frames, dim, extractor, decode_time, resample_time })

@@ -18,7 +18,8 @@ use self::fbank::Fbank;
 use self::recipe::{Recipe, framing};
 use self::whisper::Whisper;
 use crate::error::{Error, Result};
-use crate::spec::FeatureKind;
+use crate::resample::input_needed;
+use crate::spec::{FeatureKind, Features};
 
 /// A corpus has few rates; this only bounds the memory of one that has hundreds.
 const KEPT_PLANS: usize = 16;
@@ -29,8 +30,9 @@ pub fn simd_level() -> String {
     level.split('(').next().unwrap_or_default().to_lowercase()
 }
 
-/// The number of frames in a clip, which is an error if there are none.
-pub(crate) fn frame_count(kind: &FeatureKind, rate: u32, samples: usize) -> Result<usize> {
+/// The number of frames that a clip gives, after `max_length`. It is an error if there are none.
+pub(crate) fn frame_count(features: &Features, rate: u32, samples: usize) -> Result<usize> {
+    let kind = &features.kind;
     let frames = match kind {
         FeatureKind::WhisperMel(mel) => whisper::frame_count(mel, samples),
         _ => framing(kind, rate).map_or(samples, |framing| framing.count(samples)),
@@ -39,8 +41,24 @@ pub(crate) fn frame_count(kind: &FeatureKind, rate: u32, samples: usize) -> Resu
         0 => Err(Error::OutOfRange(format!(
             "too short for one frame: {samples} samples at {rate} Hz"
         ))),
-        frames => Ok(frames),
+        frames => Ok(frames.min(features.max_length.unwrap_or(usize::MAX))),
     }
+}
+
+/// How many of a clip's first samples, at its own rate, give the same features as all of it.
+/// `None` if the features depend on the whole clip.
+#[allow(dead_code)]
+pub(crate) fn samples_needed(features: &Features, native_rate: u32) -> Option<usize> {
+    let rate = features.sample_rate.unwrap_or(native_rate);
+    let samples = match &features.kind {
+        FeatureKind::WhisperMel(mel) => mel.is_one_window.then_some(whisper::WINDOW_SAMPLES)?,
+        FeatureKind::LudwigFbank(fbank) if fbank.normalize => return None,
+        kind => {
+            let frames = features.max_length?;
+            framing(kind, rate).map_or(frames, |framing| frames * framing.hop + framing.length)
+        }
+    };
+    Some(input_needed(samples, native_rate, rate))
 }
 
 pub(crate) enum Extractor {

@@ -9,7 +9,7 @@ use crate::spec::WhisperMel;
 
 pub(super) const FFT: usize = 400;
 pub(super) const HOP: usize = 160;
-const WINDOW_SAMPLES: usize = 480_000;
+pub(super) const WINDOW_SAMPLES: usize = 480_000;
 /// In decades below the peak.
 const RANGE: f32 = 8.0;
 

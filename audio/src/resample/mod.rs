@@ -27,6 +27,14 @@ pub(crate) fn resampled_len(samples: usize, from: u32, to: u32) -> Result<usize>
     check_length((samples as u64 * to + from / 2) / from)
 }
 
+/// How many first samples give the same first `outputs`, bit for bit, as a longer clip would.
+pub(crate) fn input_needed(outputs: usize, from: u32, to: u32) -> usize {
+    let (from, to) = (from as usize, to as usize);
+    // Rounding spreads over a block, so the last output's block must be whole.
+    let block = if from == to { 0 } else { vector::FILTERS_PER_BLOCK * input_block(from, to) };
+    outputs.saturating_mul(from).div_ceil(to).saturating_add(block)
+}
+
 enum Plan {
     Vector(Box<VectorResampler>),
     General(Box<Fft<f32>>),

@@ -14,7 +14,7 @@ use crate::vector::lanes::{Complex, Point, load, load_transposed, store_transpos
 use crate::vector::{self, Kernel, Scratch};
 
 /// A block is this many filters long. One filter's length of it is overlap.
-const FILTERS_PER_BLOCK: usize = 4;
+pub(super) const FILTERS_PER_BLOCK: usize = 4;
 /// Longer filters come from odd rates, and their blocks would not stay in cache.
 const MAX_FILTER: usize = 4096;
 
