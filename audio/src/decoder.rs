@@ -7,6 +7,7 @@ use crate::error::{Error, Result};
 use crate::features::{Extractor, Extractors, frame_count};
 use crate::formats;
 use crate::resample::{Resamplers, resampled_len};
+use crate::source::Source;
 use crate::spec::Features;
 
 /// Buffers above this many samples (32 MB) are freed, so one long file isn't paid for forever.
@@ -78,6 +79,14 @@ impl Decoder {
     /// # Errors
     /// Anything that would make the features wrong or empty: see [`Error`].
     pub fn load(&mut self, bytes: &[u8], request: &Request<'_>) -> Result<Clip<'_>> {
+        self.load_from(Source::of_bytes(bytes), request)
+    }
+
+    /// As [`Self::load`], reading only what the request needs of a ranged source.
+    ///
+    /// # Errors
+    /// As for [`Self::load`], or if the source can't be read.
+    pub fn load_from(&mut self, source: Source<'_>, request: &Request<'_>) -> Result<Clip<'_>> {
         let features = request.features;
         features.validate()?;
         request.check_cancelled()?;
@@ -87,7 +96,7 @@ impl Decoder {
         }
 
         let start = Instant::now();
-        let native_rate = formats::decode(bytes, request, &mut self.samples)?;
+        let (native_rate, warning) = formats::decode(source, request, &mut self.samples)?;
         let decode_time = start.elapsed();
 
         let sample_rate = features.sample_rate.unwrap_or(native_rate);
@@ -102,7 +111,16 @@ impl Decoder {
         let frames = frame_count(features, sample_rate, samples.len())?;
         let extractor = self.extractors.get(&features.kind, sample_rate)?;
         let dim = features.dim();
-        Ok(Clip { samples, sample_rate, frames, dim, extractor, decode_time, resample_time })
+        Ok(Clip {
+            samples,
+            sample_rate,
+            frames,
+            dim,
+            extractor,
+            decode_time,
+            resample_time,
+            warning,
+        })
     }
 }
 
@@ -115,9 +133,15 @@ pub struct Clip<'a> {
     extractor: &'a mut Extractor,
     decode_time: Duration,
     resample_time: Duration,
+    warning: Option<String>,
 }
 
 impl Clip<'_> {
+    /// What was wrong with the file, if it could be decoded all the same.
+    pub fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
+    }
+
     /// The number of samples after resampling, before `max_length` is applied.
     pub fn num_samples(&self) -> usize {
         self.samples.len()

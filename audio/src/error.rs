@@ -23,6 +23,9 @@ pub enum Error {
     /// The settings can't work, at all or at this clip's sample rate.
     #[error("{0}")]
     Settings(String),
+    /// The storage failed while a [`Ranged`](crate::Ranged) file was being read.
+    #[error("{0}")]
+    Unreadable(String),
     /// The request's cancellation flag was set.
     #[error("cancelled")]
     Cancelled,

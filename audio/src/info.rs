@@ -2,7 +2,8 @@
 
 use crate::decoder::Span;
 use crate::error::Result;
-use crate::formats;
+use crate::formats::{self, Effort};
+use crate::source::Source;
 
 /// A recording's format and length.
 #[derive(Debug, Clone, PartialEq)]
@@ -16,9 +17,39 @@ pub struct Info {
     pub channels: usize,
     /// In each channel.
     pub num_samples: u64,
+    /// `wav`, `flac`, `mp3`, `ogg`, `mp4`, `matroska` and the like.
+    pub container: &'static str,
+    /// Whether `num_samples` is what decoding gives. If not, it is an estimate.
+    pub is_exact: bool,
 }
 
 impl Info {
+    /// One whose length is exact.
+    pub(crate) fn new(
+        (container, codec): (&'static str, &'static str),
+        sample_rate: u32,
+        channels: usize,
+        num_samples: u64,
+    ) -> Self {
+        Self { codec, sample_rate, channels, num_samples, container, is_exact: true }
+    }
+
+    /// From a file's headers, with little read whatever its size. The length may be an estimate.
+    ///
+    /// # Errors
+    /// If the headers show that it can't be decoded.
+    pub fn probe(source: Source<'_>) -> Result<Self> {
+        formats::info(source, Effort::Headers)
+    }
+
+    /// With the exact length: from the headers if they prove it, and else by counting frames.
+    ///
+    /// # Errors
+    /// If what is read shows that it can't be decoded.
+    pub fn count(source: Source<'_>) -> Result<Self> {
+        formats::info(source, Effort::Exact)
+    }
+
     /// From the start of a file, if its header gives the length: PCM WAV and most FLAC.
     /// It doesn't prove that the rest can be decoded.
     pub fn from_head(head: &[u8], file_len: usize) -> Option<Self> {
@@ -30,7 +61,7 @@ impl Info {
     /// # Errors
     /// As for decoding it.
     pub fn from_file(bytes: &[u8]) -> Result<Self> {
-        formats::info(bytes)
+        Self::count(Source::of_bytes(bytes))
     }
 
     /// That of a part of the recording.

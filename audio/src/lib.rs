@@ -19,8 +19,10 @@ mod error;
 mod features;
 mod formats;
 mod framing;
+mod indexes;
 mod info;
 mod resample;
+mod source;
 mod spec;
 mod vector;
 
@@ -29,4 +31,5 @@ pub use encode::{AudioFormat, Encoded};
 pub use error::Error;
 pub use features::simd_level;
 pub use info::Info;
+pub use source::{Ranged, Source};
 pub use spec::{Channel, FeatureKind, Features, KaldiFbank, LudwigFbank, WhisperMel, Window};

@@ -1,8 +1,6 @@
 //! Everything that needs a codec, through symphonia, with the trimming and checks that it leaves out.
 
 use std::io::{Cursor, ErrorKind};
-use std::ops::Range;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use symphonia::core::codecs::audio::well_known as codec;
 use symphonia::core::codecs::audio::{AudioCodecId, AudioDecoder, AudioDecoderOptions};
@@ -12,65 +10,44 @@ use symphonia::core::formats::well_known::{FORMAT_ID_FLAC, FORMAT_ID_MP3, FORMAT
 use symphonia::core::formats::{FormatReader, TrackType};
 use symphonia::core::io::{MediaSource, MediaSourceStream, ReadOnlySource};
 
-use super::mp3::Mp3Decoder;
-use super::sink::{Block, Sink};
-use super::{check_length, check_rate, clamp_span, cut_short, mp4, sniff, span_samples};
+use super::mp3::frames::Mp3Decoder;
+use super::sink::Sink;
+use super::{check_rate, cut_short, mp4, sniff};
 use crate::decoder::Request;
 use crate::error::{Error, Result};
 use crate::info::Info;
+use crate::source::Source;
 use crate::spec::Features;
 
 /// Encoders disagree on whether an MP3 header counts the frame that holds it.
 const MP3_FRAME: u64 = 1152;
-/// A span that is never reached, so that every sample is counted and none is kept.
-const COUNT_ONLY: Range<u64> = u64::MAX..u64::MAX;
 
-pub(super) fn decode(bytes: &[u8], request: &Request<'_>, out: &mut Vec<f32>) -> Result<u32> {
-    let (info, wanted) = decode_streams(bytes, request, out, |stream| {
-        let wanted = span_samples(request.span, stream.rate)?;
-        check_length(stream.declared.unwrap_or(0).min(wanted.end).saturating_sub(wanted.start))?;
-        Ok(wanted)
-    })?;
-    let span = clamp_span(wanted, info.num_samples, info.sample_rate)?;
-    out.truncate((span.end - span.start) as usize);
-    Ok(info.sample_rate)
+pub(super) fn decode(source: Source<'_>, sink: &mut Sink<'_>) -> Result<()> {
+    decode_streams(source, sink).map(drop)
 }
 
-pub(super) fn info(bytes: &[u8]) -> Result<Info> {
-    let (features, nothing) = (Features::waveform(), |_: &Stream<'_>| Ok(COUNT_ONLY));
-    Ok(decode_streams(bytes, &Request::new(&features), &mut Vec::new(), nothing)?.0)
+pub(super) fn info(source: Source<'_>) -> Result<Info> {
+    let (features, mut nothing) = (Features::waveform(), Vec::new());
+    let mut request = Request::new(&features);
+    request.span.offset = 1e12;
+    decode_streams(source, &mut Sink::new(&request, &mut nothing))
 }
 
-/// Keeps the samples that `choose` wants. The length that it gives is of what was read to get them.
-fn decode_streams(
-    bytes: &[u8],
-    request: &Request<'_>,
-    out: &mut Vec<f32>,
-    choose: impl FnOnce(&Stream<'_>) -> Result<Range<u64>>,
-) -> Result<(Info, Range<u64>)> {
-    let decode = || {
-        let mut reader = open(bytes)?;
-        let mut stream = Stream::open(reader.as_ref(), bytes)?;
-        let (rate, wanted) = (stream.rate, choose(&stream)?);
-        let mut sink =
-            Sink { out, channel: request.features.channel, wanted, position: 0, channels: 0 };
-        // Ogg files joined end to end hold one stream after another.
-        while stream.decode(reader.as_mut(), request, &mut sink)? == Next::AnotherStream {
-            stream = Stream::open(reader.as_ref(), bytes)?;
-            if stream.rate != rate {
-                return Err(rate_changed(rate, stream.rate));
-            }
-        }
-        let codec = match &stream.decoder {
-            PacketDecoder::Mp3(_) => "mp3",
-            PacketDecoder::General(decoder) => decoder.codec_info().short_name,
-        };
-        let Sink { channels, position, wanted, .. } = sink;
-        Ok((Info { codec, sample_rate: rate, channels, num_samples: position }, wanted))
+fn decode_streams(source: Source<'_>, sink: &mut Sink<'_>) -> Result<Info> {
+    let bytes = source.read(0..source.len())?;
+    let bytes = sniff::without_tags(&bytes);
+    let mut reader = open(bytes)?;
+    let mut stream = Stream::open(reader.as_ref(), bytes)?;
+    // Ogg files joined end to end hold one stream after another.
+    while stream.decode(reader.as_mut(), sink)? == Next::AnotherStream {
+        stream = Stream::open(reader.as_ref(), bytes)?;
+    }
+    let codec = match &stream.decoder {
+        PacketDecoder::Mp3(_) => "mp3",
+        PacketDecoder::General(decoder) => decoder.codec_info().short_name,
     };
-    // Damaged files can trip assertions in the codecs.
-    catch_unwind(AssertUnwindSafe(decode))
-        .unwrap_or_else(|_| Err(Error::Corrupt("the decoder gave up on it".into())))
+    let names = (reader.format_info().short_name, codec);
+    Ok(Info::new(names, stream.rate, stream.channels, sink.position().max(0) as u64))
 }
 
 pub(super) fn open(bytes: &[u8]) -> Result<Box<dyn FormatReader + '_>> {
@@ -115,6 +92,7 @@ struct Stream<'a> {
     track_id: u32,
     codec: AudioCodecId,
     rate: u32,
+    channels: usize,
     /// Leading samples that the encoder added.
     delay: u64,
     /// Trailing samples that the encoder added.
@@ -175,6 +153,7 @@ impl<'a> Stream<'a> {
             track_id: track.id,
             codec: params.codec,
             rate,
+            channels,
             delay,
             padding,
             declared: track.num_frames.filter(|&frames| has_true_length && frames > 0),
@@ -182,16 +161,13 @@ impl<'a> Stream<'a> {
         })
     }
 
-    fn decode(
-        &mut self,
-        reader: &mut dyn FormatReader,
-        request: &Request<'_>,
-        sink: &mut Sink<'_>,
-    ) -> Result<Next> {
-        let (mut to_drop, mut next_timestamp) = (self.delay, None);
+    fn decode(&mut self, reader: &mut dyn FormatReader, sink: &mut Sink<'_>) -> Result<Next> {
+        let (wanted, mut next_timestamp) = (sink.start(self.rate)?, None);
+        sink.expect(self.declared.unwrap_or(0))?;
+        sink.seek(sink.position().saturating_sub_unsigned(self.delay));
         let next = loop {
-            request.check_cancelled()?;
-            if sink.position >= sink.wanted.end.saturating_add(self.padding).max(1) {
+            sink.check_cancelled()?;
+            if sink.is_full() && sink.position() as u64 - wanted.end >= self.padding {
                 return Ok(Next::Nothing);
             }
             let packet = match reader.next_packet() {
@@ -206,7 +182,7 @@ impl<'a> Stream<'a> {
             };
             let timestamp = packet.pts.get();
             if self.counts_samples && next_timestamp.is_some_and(|expected| timestamp > expected) {
-                let seconds = sink.position as f64 / f64::from(self.rate);
+                let seconds = sink.position() as f64 / f64::from(self.rate);
                 return Err(Error::Corrupt(format!(
                     "data is missing or damaged at {seconds:.2} s"
                 )));
@@ -214,50 +190,43 @@ impl<'a> Stream<'a> {
             let length = packet.trim_start.get() + packet.dur.get() + packet.trim_end.get();
             next_timestamp = Some(timestamp.saturating_add_unsigned(length));
 
-            let (block, rate) = match &mut self.decoder {
-                PacketDecoder::Mp3(decoder) if sink.wanted == COUNT_ONLY && sink.channels > 0 => {
-                    (Block::Interleaved(decoder.skip(&packet, sink.channels)?), self.rate)
+            match &mut self.decoder {
+                PacketDecoder::Mp3(decoder) => {
+                    let (block, rate) = decoder.decode(&packet)?;
+                    sink.start(rate)?;
+                    self.channels = block.channels;
+                    sink.push_interleaved(block.samples, block.channels)?;
                 }
-                PacketDecoder::Mp3(decoder) => decoder
-                    .decode(&packet)
-                    .map(|(block, rate)| (Block::Interleaved(block), rate))?,
                 PacketDecoder::General(decoder) => {
                     let buffer = decoder.decode(&packet).map_err(explain)?;
-                    let rate = buffer.spec().rate();
-                    (Block::Planar(buffer), rate)
+                    // Only the half-rate core was decoded.
+                    if self.codec == codec::CODEC_ID_AAC && buffer.spec().rate() != self.rate {
+                        return Err(Error::Unsupported("HE-AAC".into()));
+                    }
+                    sink.start(buffer.spec().rate())?;
+                    self.channels = buffer.num_planes();
+                    sink.push_planar(&buffer)?;
                 }
-            };
-            match rate {
-                rate if rate == self.rate => {}
-                // Only the half-rate core was decoded.
-                _ if self.codec == codec::CODEC_ID_AAC => {
-                    return Err(Error::Unsupported("HE-AAC".into()));
-                }
-                rate => return Err(rate_changed(self.rate, rate)),
             }
-            sink.push(&block, &mut to_drop)?;
         };
-        self.settle_length(&mut sink.position)?;
+        self.settle_length(sink)?;
         Ok(next)
     }
 
     /// Drops the padding if the header's length fits, and fails if samples are missing.
-    fn settle_length(&self, decoded: &mut u64) -> Result<()> {
+    fn settle_length(&self, sink: &mut Sink<'_>) -> Result<()> {
         let Some(declared) = self.declared else { return Ok(()) };
+        let decoded = sink.position().max(0) as u64;
         let slack = if self.codec == codec::CODEC_ID_MP3 { MP3_FRAME } else { 0 };
-        if *decoded + slack < declared {
-            return Err(cut_short(*decoded, declared));
+        if decoded + slack < declared {
+            return Err(cut_short(decoded, declared));
         }
         // Any more than this, and the header describes only the first of several joined files.
-        if *decoded <= declared + self.padding + slack {
-            *decoded = declared.min(*decoded);
+        if decoded <= declared + self.padding + slack {
+            sink.end_at(declared.min(decoded));
         }
         Ok(())
     }
-}
-
-fn rate_changed(from: u32, to: u32) -> Error {
-    Error::Unsupported(format!("the sample rate changes from {from} to {to} Hz"))
 }
 
 fn explain(error: CodecError) -> Error {

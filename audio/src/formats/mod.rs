@@ -1,6 +1,7 @@
 //! A file's bytes to mono samples at the file's own rate.
 
 mod compressed;
+mod flac;
 mod mp3;
 mod mp4;
 mod sink;
@@ -8,12 +9,15 @@ mod sniff;
 mod wav;
 
 use std::ops::Range;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fearless_simd::{Level, dispatch};
 
+use self::sink::Sink;
 use crate::decoder::{Request, Span};
 use crate::error::{Error, Result};
 use crate::info::Info;
+use crate::source::Source;
 use crate::spec::{Channel, SAMPLE_RATES};
 
 /// 18 hours at 16 kHz, and 4 GiB of floats.
@@ -21,16 +25,40 @@ const MAX_SAMPLES: u64 = 1 << 30;
 /// Float files on a 32-bit integer scale stay below this; much more overflows a power spectrum.
 const MAX_AMPLITUDE: f32 = 1e10;
 
-/// Fills the empty `out` with the requested span and channel, and returns the sample rate.
-pub(crate) fn decode(bytes: &[u8], request: &Request<'_>, out: &mut Vec<f32>) -> Result<u32> {
-    let body = sniff::without_tags(bytes);
-    match wav::Pcm::parse(body, body.len())? {
-        Some(pcm) => pcm.decode(body, request, out),
-        None => {
-            sniff::refuse_known_impostors(bytes)?;
-            compressed::decode(body, request, out)
-        }
+/// How much may be read to learn a recording's length.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Effort {
+    /// A bounded amount, near the file's ends. The length may be an estimate.
+    Headers,
+    /// Whatever gives the length that decoding would.
+    Exact,
+}
+
+/// Fills the empty `out` with the requested span and channel. Returns the rate, and any warning.
+pub(crate) fn decode(
+    source: Source<'_>,
+    request: &Request<'_>,
+    out: &mut Vec<f32>,
+) -> Result<(u32, Option<String>)> {
+    let bytes = source.read(0..source.len())?;
+    let body = sniff::without_tags(&bytes);
+    if let Some(pcm) = wav::Pcm::parse(body, body.len())? {
+        return Ok((pcm.decode(body, request, out)?, None));
     }
+    sniff::refuse_known_impostors(&bytes)?;
+    let (source, mut sink) = (sniff::after_tags(source)?, Sink::new(request, out));
+    contain_panics(|| match body {
+        _ if body.starts_with(b"fLaC") => flac::decode(source, &mut sink),
+        _ if sniff::is_mpeg_audio(body) => mp3::decode(source, &mut sink),
+        _ => compressed::decode(source, &mut sink),
+    })?;
+    sink.finish()
+}
+
+/// Damaged files can trip assertions in the codecs.
+fn contain_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|_| Err(Error::Corrupt("the decoder gave up on it".into())))
 }
 
 /// The sample count and rate that [`decode`] is sure to give, if the header proves them.
@@ -55,17 +83,23 @@ fn flac_info(head: &[u8]) -> Option<Info> {
         .filter(|block| block.first().is_some_and(|kind| kind & 0x7f == 0))?;
     let bits = u64::from_be_bytes(*block.get(14..)?.first_chunk()?);
     let (sample_rate, num_samples) = ((bits >> 44) as u32, bits & ((1 << 36) - 1));
-    let info =
-        Info { codec: "flac", sample_rate, channels: (bits >> 41 & 7) as usize + 1, num_samples };
+    let info = Info::new(("flac", "flac"), sample_rate, (bits >> 41 & 7) as usize + 1, num_samples);
     (num_samples > 0 && check_rate(sample_rate).is_ok()).then_some(info)
 }
 
-pub(crate) fn info(bytes: &[u8]) -> Result<Info> {
-    let body = sniff::without_tags(bytes);
-    match wav::Pcm::parse(body, body.len())? {
-        Some(pcm) => Ok(pcm.info()),
-        None => sniff::refuse_known_impostors(bytes).and_then(|()| compressed::info(body)),
+pub(crate) fn info(source: Source<'_>, effort: Effort) -> Result<Info> {
+    let bytes = source.read(0..source.len())?;
+    let body = sniff::without_tags(&bytes);
+    if let Some(pcm) = wav::Pcm::parse(body, body.len())? {
+        return Ok(pcm.info());
     }
+    sniff::refuse_known_impostors(&bytes)?;
+    let source = sniff::after_tags(source)?;
+    contain_panics(|| match body {
+        _ if body.starts_with(b"fLaC") => flac::info(source, effort),
+        _ if sniff::is_mpeg_audio(body) => mp3::info(source, effort),
+        _ => compressed::info(source),
+    })
 }
 
 pub(crate) fn span_length(span: Span, total: u64, rate: u32) -> Result<u64> {

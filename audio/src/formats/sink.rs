@@ -1,4 +1,4 @@
-//! Collects the wanted span of the wanted channels out of a codec's packets.
+//! Collects the wanted span of the wanted channels out of a format's samples.
 
 use std::ops::Range;
 
@@ -6,97 +6,169 @@ use symphonia::core::audio::conv::IntoSample;
 use symphonia::core::audio::sample::Sample;
 use symphonia::core::audio::{Audio, AudioBuffer, GenericAudioBufferRef};
 
-use super::{check_finite, check_length, chosen_channels};
-use crate::error::Result;
-use crate::spec::Channel;
+use super::{check_finite, check_length, check_rate, chosen_channels, clamp_span, span_samples};
+use crate::decoder::Request;
+use crate::error::{Error, Result};
 
-pub(super) struct Interleaved<'a> {
-    pub(super) samples: &'a [f32],
-    pub(super) channels: usize,
+/// Positions count the recording's samples in one channel, from 0, after any encoder delay.
+pub(crate) struct Sink<'a> {
+    out: &'a mut Vec<f32>,
+    request: &'a Request<'a>,
+    rate: Option<u32>,
+    wanted: Range<u64>,
+    /// That of the next sample to be pushed. It is negative within an encoder's delay.
+    position: i64,
+    warnings: Vec<String>,
 }
 
-/// One packet's samples.
-pub(super) enum Block<'a> {
-    Planar(GenericAudioBufferRef<'a>),
-    Interleaved(Interleaved<'a>),
-}
+impl<'a> Sink<'a> {
+    pub(super) fn new(request: &'a Request<'a>, out: &'a mut Vec<f32>) -> Self {
+        Self { out, request, rate: None, wanted: 0..0, position: 0, warnings: Vec::new() }
+    }
 
-pub(super) struct Sink<'a> {
-    pub(super) out: &'a mut Vec<f32>,
-    pub(super) channel: Channel,
-    pub(super) wanted: Range<u64>,
-    /// Samples of the recording seen so far.
-    pub(super) position: u64,
-    /// In the last packet.
-    pub(super) channels: usize,
-}
-
-impl Sink<'_> {
-    /// The first `to_drop` samples, counted down over calls, are no part of the recording.
-    pub(super) fn push(&mut self, block: &Block<'_>, to_drop: &mut u64) -> Result<()> {
-        let (length, channel_count) = match block {
-            Block::Planar(buffer) => (buffer.frames(), buffer.num_planes()),
-            Block::Interleaved(block) => (block.samples.len() / block.channels, block.channels),
-        };
-        let dropped = (*to_drop).min(length as u64);
-        *to_drop -= dropped;
-        let (start, end) = (self.position, self.position + length as u64 - dropped);
-        (self.position, self.channels) = (end, channel_count);
-        let index = |sample: u64| (dropped + sample.clamp(start, end) - start) as usize;
-        let (frames, filled) = (index(self.wanted.start)..index(self.wanted.end), self.out.len());
-        check_length((filled + frames.len()) as u64)?;
-        let channels = chosen_channels(self.channel, channel_count)?;
-        match block {
-            Block::Interleaved(block) => self.mix_interleaved(block, channels, frames),
-            Block::Planar(GenericAudioBufferRef::U8(buffer)) => self.mix(buffer, channels, frames),
-            Block::Planar(GenericAudioBufferRef::U16(buffer)) => self.mix(buffer, channels, frames),
-            Block::Planar(GenericAudioBufferRef::U24(buffer)) => self.mix(buffer, channels, frames),
-            Block::Planar(GenericAudioBufferRef::U32(buffer)) => self.mix(buffer, channels, frames),
-            Block::Planar(GenericAudioBufferRef::S8(buffer)) => self.mix(buffer, channels, frames),
-            Block::Planar(GenericAudioBufferRef::S16(buffer)) => self.mix(buffer, channels, frames),
-            Block::Planar(GenericAudioBufferRef::S24(buffer)) => self.mix(buffer, channels, frames),
-            Block::Planar(GenericAudioBufferRef::S32(buffer)) => self.mix(buffer, channels, frames),
-            Block::Planar(GenericAudioBufferRef::F32(buffer)) => self.mix(buffer, channels, frames),
-            Block::Planar(GenericAudioBufferRef::F64(buffer)) => self.mix(buffer, channels, frames),
+    /// Says the rate before any samples, and again wherever it might change. Returns the wanted
+    /// positions, which may lie past the recording's end.
+    pub(super) fn start(&mut self, rate: u32) -> Result<Range<u64>> {
+        match self.rate {
+            Some(first) if first != rate => return Err(rate_changed(first, rate)),
+            Some(_) => {}
+            None => {
+                check_rate(rate)?;
+                (self.rate, self.wanted) = (Some(rate), span_samples(self.request.span, rate)?);
+            }
         }
+        Ok(self.wanted.clone())
+    }
+
+    /// Refuses at once a recording of `total` samples if too many of them are wanted.
+    pub(super) fn expect(&self, total: u64) -> Result<()> {
+        check_length(total.min(self.wanted.end).saturating_sub(self.wanted.start)).map(drop)
+    }
+
+    pub(super) fn position(&self) -> i64 {
+        self.position
+    }
+
+    /// Says where the next sample lies: below 0 to drop a delay, or wherever a seek landed, which
+    /// must not be past the next wanted sample.
+    pub(super) fn seek(&mut self, position: i64) {
+        self.position = position;
+    }
+
+    /// Says that the recording has `total` samples. Any that were pushed after those are padding.
+    pub(super) fn end_at(&mut self, total: u64) {
+        self.position = total.min(i64::MAX as u64) as i64;
+        self.out.truncate(total.saturating_sub(self.wanted.start).min(usize::MAX as u64) as usize);
+    }
+
+    /// Whether every wanted sample has been pushed.
+    pub(super) fn is_full(&self) -> bool {
+        self.position > 0 && self.position as u64 >= self.wanted.end
+    }
+
+    pub(super) fn check_cancelled(&self) -> Result<()> {
+        self.request.check_cancelled()
+    }
+
+    /// Reports a fault that the samples survive. It reaches the row's `warning`.
+    pub(super) fn warn(&mut self, warning: impl Into<String>) {
+        const MOST_WARNINGS: usize = 4;
+        let warning = warning.into();
+        if self.warnings.len() < MOST_WARNINGS && !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
+    }
+
+    /// Takes a block of `frames` samples in each of `channels`. If some are wanted, `append` gets
+    /// those frames and the channels to average, and appends one finite value for each frame.
+    #[inline(always)]
+    pub(super) fn push(
+        &mut self,
+        (frames, channels): (usize, usize),
+        append: impl FnOnce(Range<usize>, Range<usize>, &mut Vec<f32>),
+    ) -> Result<()> {
+        let start = i128::from(self.position);
+        self.position = self.position.saturating_add_unsigned(frames as u64);
+        let index = |sample: u64| (i128::from(sample) - start).clamp(0, frames as i128) as usize;
+        let kept = index(self.wanted.start)..index(self.wanted.end);
+        if !kept.is_empty() {
+            check_length((self.out.len() + kept.len()) as u64)?;
+            append(kept, chosen_channels(self.request.features.channel, channels)?, self.out);
+        }
+        Ok(())
+    }
+
+    /// As [`Self::push`], for values that might be NaN or infinite.
+    #[inline(always)]
+    pub(super) fn push_floats(
+        &mut self,
+        shape: (usize, usize),
+        append: impl FnOnce(Range<usize>, Range<usize>, &mut Vec<f32>),
+    ) -> Result<()> {
+        let filled = self.out.len();
+        self.push(shape, append)?;
         check_finite(&self.out[filled..])
     }
 
-    /// MP3, the one codec that interleaves, has one channel or two.
-    fn mix_interleaved(
-        &mut self,
-        block: &Interleaved<'_>,
-        channels: Range<usize>,
-        frames: Range<usize>,
-    ) {
-        if block.channels == 1 {
-            return self.out.extend_from_slice(&block.samples[frames]);
-        }
-        let pairs = block.samples.as_chunks::<2>().0[frames].iter();
-        match channels.len() {
-            1 => self.out.extend(pairs.map(|pair| pair[channels.start])),
-            _ => self.out.extend(pairs.map(|[left, right]| (left + right) / 2.0)),
-        }
+    pub(super) fn push_interleaved(&mut self, samples: &[f32], channels: usize) -> Result<()> {
+        self.push_floats((samples.len() / channels, channels), |frames, chosen, out| {
+            let samples = &samples[frames.start * channels..frames.end * channels];
+            match (channels, chosen.len()) {
+                (1, _) => out.extend_from_slice(samples),
+                (2, 2) => out.extend(samples.as_chunks().0.iter().map(|[a, b]| (a + b) / 2.0)),
+                (_, count) => out.extend(
+                    (samples.chunks_exact(channels))
+                        .map(|frame| frame[chosen.clone()].iter().sum::<f32>() / count as f32),
+                ),
+            }
+        })
     }
 
-    fn mix<S: Sample + IntoSample<f32>>(
-        &mut self,
-        buffer: &AudioBuffer<S>,
-        channels: Range<usize>,
-        frames: Range<usize>,
-    ) {
-        let (start, count) = (self.out.len(), channels.len());
-        let mut planes = channels
-            .filter_map(|channel| buffer.plane(channel))
-            .map(|plane| &plane[frames.clone()]);
-        self.out
-            .extend(planes.next().unwrap_or_default().iter().map(|&sample| sample.into_sample()));
-        let sums = &mut self.out[start..];
-        for plane in planes {
-            sums.iter_mut().zip(plane).for_each(|(sum, &sample)| *sum += sample.into_sample());
-        }
-        if count > 1 {
-            sums.iter_mut().for_each(|sum| *sum /= count as f32);
-        }
+    /// Takes what one of symphonia's codecs decoded.
+    pub(super) fn push_planar(&mut self, buffer: &GenericAudioBufferRef<'_>) -> Result<()> {
+        use GenericAudioBufferRef::{F32, F64, S8, S16, S24, S32, U8, U16, U24, U32};
+        let shape = (buffer.frames(), buffer.num_planes());
+        self.push_floats(shape, |frames, chosen, out| match buffer {
+            U8(buffer) => mix(buffer, frames, chosen, out),
+            U16(buffer) => mix(buffer, frames, chosen, out),
+            U24(buffer) => mix(buffer, frames, chosen, out),
+            U32(buffer) => mix(buffer, frames, chosen, out),
+            S8(buffer) => mix(buffer, frames, chosen, out),
+            S16(buffer) => mix(buffer, frames, chosen, out),
+            S24(buffer) => mix(buffer, frames, chosen, out),
+            S32(buffer) => mix(buffer, frames, chosen, out),
+            F32(buffer) => mix(buffer, frames, chosen, out),
+            F64(buffer) => mix(buffer, frames, chosen, out),
+        })
+    }
+
+    /// The rate and the warnings. Unless the sink is full, its position is the recording's length.
+    pub(super) fn finish(self) -> Result<(u32, Option<String>)> {
+        let rate = self.rate.unwrap_or(1);
+        clamp_span(self.wanted, self.position.max(0) as u64, rate)?;
+        Ok((rate, (!self.warnings.is_empty()).then(|| self.warnings.join("; "))))
+    }
+}
+
+pub(super) fn rate_changed(from: u32, to: u32) -> Error {
+    Error::Unsupported(format!("the sample rate changes from {from} to {to} Hz"))
+}
+
+fn mix<S: Sample + IntoSample<f32>>(
+    buffer: &AudioBuffer<S>,
+    frames: Range<usize>,
+    channels: Range<usize>,
+    out: &mut Vec<f32>,
+) {
+    let (start, count) = (out.len(), channels.len());
+    let mut planes =
+        channels.filter_map(|channel| buffer.plane(channel)).map(|plane| &plane[frames.clone()]);
+    out.extend(planes.next().unwrap_or_default().iter().map(|&sample| sample.into_sample()));
+    let sums = &mut out[start..];
+    for plane in planes {
+        sums.iter_mut().zip(plane).for_each(|(sum, &sample)| *sum += sample.into_sample());
+    }
+    if count > 1 {
+        sums.iter_mut().for_each(|sum| *sum /= count as f32);
     }
 }

@@ -1,8 +1,22 @@
 //! What a file's first and last bytes say about it.
 
 use crate::error::{Error, Result};
+use crate::source::Source;
 
 const ID3V1_LEN: usize = 128;
+
+/// What follows any leading ID3v2 tags.
+pub(super) fn after_tags(mut source: Source<'_>) -> Result<Source<'_>> {
+    while let [b'I', b'D', b'3', _, _, flags, a, b, c, d] = *source.read(0..10)? {
+        let size = [a, b, c, d].iter().fold(0, |size, byte| size << 7 | u64::from(byte & 0x7f));
+        let end = size + if flags & 0x10 == 0 { 10 } else { 20 };
+        if end > source.len() {
+            break;
+        }
+        source = source.slice(end..u64::MAX);
+    }
+    Ok(source)
+}
 
 /// The audio between a leading ID3v2 tag and, for FLAC, a trailing ID3v1 tag.
 pub(super) fn without_tags(mut bytes: &[u8]) -> &[u8] {

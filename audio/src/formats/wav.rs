@@ -91,12 +91,7 @@ impl Pcm {
             Encoding::MuLaw => "mulaw",
             _ => "pcm",
         };
-        Info {
-            codec,
-            sample_rate: rate,
-            channels,
-            num_samples: (self.data.len() / frame_bytes) as u64,
-        }
+        Info::new(("wav", codec), rate, channels, (self.data.len() / frame_bytes) as u64)
     }
 
     /// Float files are left out, because a NaN can still fail them.
@@ -257,27 +252,5 @@ fn mix<const WIDTH: usize>(
         (_, count) => out.extend(samples.chunks_exact(channels).map(|frame| {
             frame[chosen.clone()].iter().map(|&sample| convert(sample)).sum::<f32>() / count as f32
         })),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::formats::{compressed, decode};
-    use crate::spec::Features;
-
-    #[test]
-    fn every_g711_code_matches_symphonia_even_in_a_piped_file() {
-        let features = Features::waveform();
-        for tag in [TAG_A_LAW, TAG_MU_LAW] {
-            let mut file = b"RIFF\x26\x01\0\0WAVEfmt \x12\0\0\0".to_vec();
-            file.extend([tag, 1, 8000, 0, 8000, 0, 1, 8, 0].map(u16::to_le_bytes).as_flattened());
-            file.extend(b"data\0\x01\0\0".iter().copied().chain(0..=255));
-            let (mut expected, mut actual) = (Vec::new(), Vec::new());
-            compressed::decode(&file, &Request::new(&features), &mut expected).unwrap();
-            file[42..46].fill(0xff);
-            decode(&file, &Request::new(&features), &mut actual).unwrap();
-            assert_eq!((actual.len(), actual), (256, expected));
-        }
     }
 }

@@ -4,10 +4,14 @@
 use nanomp3_core::{DecodeError, Decoder, MAX_SAMPLES_PER_FRAME};
 use symphonia::core::packet::Packet;
 
-use super::sink::Interleaved;
 use crate::error::{Error, Result};
 
-pub(super) struct Mp3Decoder<'a> {
+pub(crate) struct Interleaved<'a> {
+    pub(crate) samples: &'a [f32],
+    pub(crate) channels: usize,
+}
+
+pub(crate) struct Mp3Decoder<'a> {
     /// The file after the last frame, or all of it at first.
     rest: &'a [u8],
     has_started: bool,
@@ -16,7 +20,7 @@ pub(super) struct Mp3Decoder<'a> {
 }
 
 impl<'a> Mp3Decoder<'a> {
-    pub(super) fn new(file: &'a [u8]) -> Self {
+    pub(crate) fn new(file: &'a [u8]) -> Self {
         Self {
             rest: file,
             has_started: false,
@@ -40,18 +44,8 @@ impl<'a> Mp3Decoder<'a> {
         Ok(())
     }
 
-    /// As many samples as the frame has, without decoding it.
-    pub(super) fn skip(&mut self, packet: &Packet, channels: usize) -> Result<Interleaved<'_>> {
-        self.check_gap(&packet.data)?;
-        let is_mpeg_1 = packet.data.get(1).is_some_and(|byte| byte & 0x18 == 0x18);
-        Ok(Interleaved {
-            samples: &self.samples[..channels * if is_mpeg_1 { 1152 } else { 576 }],
-            channels,
-        })
-    }
-
     /// All of a frame's samples, untrimmed, and their rate.
-    pub(super) fn decode(&mut self, packet: &Packet) -> Result<(Interleaved<'_>, u32)> {
+    pub(crate) fn decode(&mut self, packet: &Packet) -> Result<(Interleaved<'_>, u32)> {
         self.check_gap(&packet.data)?;
         let (info, frames) = match self.decoder.decode(&packet.data, &mut self.samples).1 {
             Ok(info) => (info, info.samples_produced),
