@@ -34,6 +34,7 @@ mod models;
 mod nodes;
 mod pipeline;
 mod placement;
+mod recording;
 mod report;
 mod runtime;
 mod schedule;
@@ -55,6 +56,8 @@ pub use pipeline::{Pipeline, PipelineBuilder};
 pub use pipeline_audio::{AudioFormat, Channel, FeatureKind, Features};
 pub use pipeline_datasets::{Columns, Manifest};
 pub use pipeline_stage::{Device, ModelSpec, Precision};
+#[doc(hidden)]
+pub use recording::Recording;
 pub use report::{Report, Stage, StageTimes};
 pub use runtime::process::ProcessStatus;
 pub use sql::{Failures, Results, query, query_with_models};

@@ -3,12 +3,13 @@
 use std::fs::File;
 use std::io::{self, ErrorKind, Read};
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
 use std::time::SystemTime;
 
 use bytes::Bytes;
 use rustix::fs::{Mode, OFlags};
+use twox_hash::XxHash3_128;
 
 use super::s3::{Object, Part, Pending};
 
@@ -53,6 +54,8 @@ enum Source {
     File(File, Option<SystemTime>),
     Object(Object, Part),
     Memory(Bytes),
+    /// Within another, from this offset.
+    Member(Box<Reader>, u64),
 }
 
 impl Reader {
@@ -71,6 +74,29 @@ impl Reader {
         Self { size: bytes.len() as u64, source: Source::Memory(bytes) }
     }
 
+    /// A stretch of this file as a file of its own, such as a member of a tar.
+    pub fn member(self, range: Range<u64>) -> io::Result<Self> {
+        if range.start > range.end || range.end > self.size {
+            return Err(io::Error::other("truncated: the archive ends before this member does"));
+        }
+        let source = Source::Member(Box::new(self), range.start);
+        Ok(Self { size: range.end - range.start, source })
+    }
+
+    /// A hash that is the same each time these very bytes are opened.
+    pub fn identity(&self) -> Option<u128> {
+        let name = match &self.source {
+            Source::File(file, modified) => {
+                let it = file.metadata().ok()?;
+                format!("{:?}", (it.dev(), it.ino(), it.ctime(), it.ctime_nsec(), modified))
+            }
+            Source::Object(object, head) => format!("{} {}", object.name(), head.version.as_ref()?),
+            Source::Memory(_) => return None,
+            Source::Member(whole, start) => format!("{} {start}", whole.identity()?),
+        };
+        Some(XxHash3_128::oneshot_with_seed(self.size, name.as_bytes()))
+    }
+
     pub fn size(&self) -> u64 {
         self.size
     }
@@ -80,6 +106,10 @@ impl Reader {
         let (object, head) = match &self.source {
             Source::File(file, _) => return file.read_exact_at(buffer, offset),
             Source::Object(object, head) => (object, head),
+            Source::Member(..) if offset.saturating_add(buffer.len() as u64) > self.size => {
+                return Err(ErrorKind::UnexpectedEof.into());
+            }
+            Source::Member(whole, start) => return whole.read_at(buffer, start + offset),
             Source::Memory(bytes) => {
                 return bytes.get(offset as usize..).unwrap_or_default().read_exact(buffer);
             }

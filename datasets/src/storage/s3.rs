@@ -180,6 +180,10 @@ impl Object {
         self.store
     }
 
+    pub(super) fn name(&self) -> String {
+        format!("{}/{}", self.store, self.key)
+    }
+
     async fn retrying<T, F: Future<Output = object_store::Result<T>>>(
         self,
         request: impl Fn(Self) -> F,
