@@ -1,11 +1,13 @@
 //! A file's bytes to mono samples at the file's own rate.
 
+mod bits;
 mod compressed;
 mod flac;
 mod mp3;
 mod mp4;
 mod sink;
 mod sniff;
+mod trailers;
 mod wav;
 
 use std::ops::Range;

@@ -45,6 +45,11 @@ impl<'a> Sink<'a> {
         check_length(total.min(self.wanted.end).saturating_sub(self.wanted.start)).map(drop)
     }
 
+    /// For a codec that mixes its channels itself.
+    pub(super) fn channel(&self) -> crate::spec::Channel {
+        self.request.features.channel
+    }
+
     pub(super) fn position(&self) -> i64 {
         self.position
     }

@@ -123,7 +123,7 @@ pub(crate) fn store_transposed<S: Simd, const L: usize>(
 
 /// Transposes a square of values, by `log2(L)` perfect shuffles.
 #[inline(always)]
-fn transpose<S: Simd, const L: usize>(rows: [S::f32s; L]) -> [S::f32s; L] {
+pub(crate) fn transpose<S: Simd, const L: usize>(rows: [S::f32s; L]) -> [S::f32s; L] {
     // Spelt out, because the compiler would keep a loop, and with it the rows in memory.
     let rows = shuffle::<S, L>(shuffle::<S, L>(rows));
     let rows = if L >= 8 { shuffle::<S, L>(rows) } else { rows };
