@@ -13,12 +13,14 @@ pub(crate) enum Edges {
     Mirror,
     /// Frames are centred on their hops, and there is silence around the clip.
     Silence,
+    /// Frames are centred on the starts of their hops, and there is silence around the clip.
+    Centred,
     /// The last frame may be short. It is filled with its own mean, so the rest is zero once the
     /// mean is removed.
     ShortLast,
 }
 
-/// Lengths are in samples.
+/// Lengths are in samples. Only centred frames may be shorter than their hop.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Framing {
     pub(crate) length: usize,
@@ -28,8 +30,10 @@ pub(crate) struct Framing {
 
 impl Framing {
     pub(crate) fn count(&self, samples: usize) -> usize {
-        let overlap = self.length - self.hop;
+        let overlap = self.length.saturating_sub(self.hop);
         match self.edges {
+            Edges::Centred if samples == 0 => 0,
+            Edges::Centred => 1 + (samples - self.length % 2) / self.hop,
             Edges::Snip => samples.saturating_sub(overlap) / self.hop,
             Edges::Mirror => (samples + self.hop / 2) / self.hop,
             Edges::Silence => samples.div_ceil(self.hop),
@@ -37,11 +41,17 @@ impl Framing {
         }
     }
 
+    /// A clip that is cut off after this many samples still has the same first `frames`.
+    pub(crate) fn reach(&self, frames: usize) -> usize {
+        frames * self.hop + self.length
+    }
+
     /// Where frame `index` starts, which can be before the clip does.
     #[inline(always)]
     fn start(&self, index: usize) -> isize {
         let lead = match self.edges {
             Edges::Mirror | Edges::Silence => self.length / 2 - self.hop / 2,
+            Edges::Centred => self.length / 2,
             Edges::Snip | Edges::ShortLast => 0,
         };
         (index * self.hop) as isize - lead as isize
@@ -70,7 +80,7 @@ impl Framing {
                     out[n] = samples[at as usize];
                 }
             }
-            Edges::Silence => {
+            Edges::Silence | Edges::Centred => {
                 out[..before].fill(0.0);
                 out[after..length].fill(0.0);
             }

@@ -32,4 +32,7 @@ pub use error::Error;
 pub use features::simd_level;
 pub use info::Info;
 pub use source::{Ranged, Source};
-pub use spec::{Channel, FeatureKind, Features, KaldiFbank, LudwigFbank, WhisperMel, Window};
+pub use spec::{
+    Channel, FeatureKind, Features, KaldiFbank, KaldiFrames, KaldiMfcc, LibrosaMel, LudwigFbank,
+    LudwigType, WhisperMel, Window,
+};

@@ -53,7 +53,9 @@ pub use error::Error;
 pub use fleet::Workers;
 pub use job::{ErrorLimit, Event, Format, Job, Progress, RunSummary, Summary};
 pub use pipeline::{Pipeline, PipelineBuilder};
-pub use pipeline_audio::{AudioFormat, Channel, FeatureKind, Features};
+pub use pipeline_audio::{
+    AudioFormat, Channel, FeatureKind, Features, KaldiFbank, LudwigType, Window,
+};
 pub use pipeline_datasets::{Columns, Manifest};
 pub use pipeline_stage::{Device, ModelSpec, Precision};
 #[doc(hidden)]

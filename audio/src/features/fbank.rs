@@ -1,72 +1,35 @@
-//! The steps of a filter bank that span a whole clip, around the kernel that does the frames.
+//! A filter bank over a whole clip, around the kernel that does the frames.
 
-use fearless_simd::{Level, dispatch};
+use fearless_simd::Level;
 
 use super::kernel::VectorKernel;
 use super::recipe::Recipe;
-use super::scalar::ScalarKernel;
-
-enum Kernel {
-    Vector(VectorKernel),
-    Scalar(ScalarKernel),
-}
+use crate::framing::Framing;
 
 pub(crate) struct Fbank {
     recipe: Recipe,
-    kernel: Kernel,
-    emphasised: Vec<f32>,
+    kernel: VectorKernel,
+    prepared: Vec<f32>,
 }
 
 impl Fbank {
-    /// With no `level`, the scalar kernel runs.
-    pub(super) fn new(recipe: Recipe, level: Option<Level>) -> Self {
-        let kernel = match level.and_then(|level| VectorKernel::new(&recipe, level)) {
-            Some(kernel) => Kernel::Vector(kernel),
-            None => Kernel::Scalar(ScalarKernel::new(&recipe)),
-        };
-        Self { recipe, kernel, emphasised: Vec::new() }
+    pub(super) fn new(recipe: Recipe, level: Level) -> Self {
+        Self { kernel: VectorKernel::new(&recipe, level), recipe, prepared: Vec::new() }
     }
 
     pub(super) fn extract(&mut self, samples: &[f32], out: &mut [f32]) {
-        if !self.recipe.normalize {
-            return self.log_mel(samples, out);
+        let mut samples = samples;
+        if let Some(preparation) = self.recipe.preparation {
+            let frames = out.len() / self.recipe.mel.len();
+            preparation.apply(samples, self.recipe.framing, frames, &mut self.prepared);
+            samples = &self.prepared;
         }
-        // The statistics cover the frames that are cropped away too.
-        let bands = self.recipe.mel.len();
-        let mut all = vec![0.0; self.recipe.framing.count(samples.len()) * bands];
-        self.log_mel(samples, &mut all);
-        for band in 0..bands {
-            let column = || all[band..].iter().step_by(bands).map(|&value| f64::from(value));
-            let frames = column().len() as f64;
-            let mean = column().sum::<f64>() / frames;
-            // Ludwig gives NaN for a single frame; this gives zero.
-            let variance =
-                column().map(|value| (value - mean).powi(2)).sum::<f64>() / (frames - 1.0).max(1.0);
-            for (out, value) in out[band..].iter_mut().step_by(bands).zip(column()) {
-                *out = ((value - mean) / (variance.sqrt() + 1e-10)) as f32;
-            }
-        }
+        self.kernel.run(&self.recipe, samples, out);
     }
 
-    fn log_mel(&mut self, samples: &[f32], out: &mut [f32]) {
-        let mut samples = samples;
-        if let Some(coefficient) = self.recipe.clip_emphasis {
-            let framing = self.recipe.framing;
-            let needed = out.len() / self.recipe.mel.len() * framing.hop + framing.length;
-            let used = &samples[..needed.min(samples.len())];
-            self.emphasised.clear();
-            self.emphasised.push(used[0]);
-            let rest = used[1..]
-                .iter()
-                .zip(used)
-                .map(|(sample, previous)| sample - coefficient * previous);
-            dispatch!(Level::new(), _ => self.emphasised.extend(rest));
-            samples = &self.emphasised;
-        }
-        match &mut self.kernel {
-            Kernel::Vector(kernel) => kernel.run(&self.recipe, samples, out),
-            Kernel::Scalar(kernel) => kernel.run(&self.recipe, samples, out),
-        }
+    /// What the frames of `samples`, which were extracted last, were cut from, and how.
+    pub(super) fn last_input<'a>(&'a self, samples: &'a [f32]) -> (Framing, &'a [f32]) {
+        (self.recipe.framing, self.recipe.preparation.map_or(samples, |_| &self.prepared))
     }
 }
 
@@ -75,50 +38,72 @@ mod tests {
     use rand_chacha::ChaCha8Rng;
     use rand_chacha::rand_core::{RngCore, SeedableRng};
 
+    use super::super::scalar;
     use super::*;
-    use crate::spec::Features;
+    use crate::spec::{FeatureKind, Features, KaldiFbank, LudwigFbank, Window};
     use crate::vector::levels;
 
+    fn random_recipe(case: usize, below: &mut impl FnMut(usize) -> usize) -> Recipe {
+        let rates = [1000, 2000, 8000, 10000, 11025, 11200, 16000, 22050, 24000, 44100, 48000];
+        let windows = [Window::Povey, Window::Hamming, Window::Hann, Window::Rectangular];
+        let (bands, rate, window) = (1 + below(100), rates[below(11)], windows[below(4)]);
+        let window_s = [0.025, 0.04, 0.002 + below(400) as f64 / 1e4][below(3)];
+        let shift_s = (window_s * [0.4, 0.5, 0.33, 1.0][below(4)]).max(0.001);
+        match (case % 3, Features::librosa().kind) {
+            (0, FeatureKind::LibrosaMel(mut mel)) => {
+                mel.fft_points = [400, 1024, 2 + below(40), 2 + below(1200)][below(4)];
+                mel.window_length = Some(mel.fft_points - below(mel.fft_points / 2));
+                (mel.bands, mel.window, mel.decibels) = (bands, window, true);
+                mel.hop_length = 20 + below(600);
+                Recipe::librosa(&mel, rate)
+            }
+            (1, _) => {
+                let fbank = LudwigFbank { bands, window_s, shift_s, window, ..Default::default() };
+                Recipe::ludwig(&fbank, rate)
+            }
+            _ => {
+                let mut fbank =
+                    KaldiFbank { bands, snip_edges: below(2) == 0, ..Default::default() };
+                let frames = &mut fbank.frames;
+                (frames.window_s, frames.shift_s, frames.window) = (window_s, shift_s, window);
+                frames.dither = [0.0, 0.1][below(2)];
+                Recipe::kaldi(&fbank, rate)
+            }
+        }
+        .unwrap()
+    }
+
     #[test]
-    fn every_instruction_set_agrees_with_the_scalar_kernel() {
+    fn every_instruction_set_agrees_with_the_literal_recipe_at_any_fft_size() {
         let levels = levels();
         let mut random = ChaCha8Rng::seed_from_u64(1);
-        let mut vector_cases = 0;
-        for case in 0..150 {
-            let mut below = |limit: usize| random.next_u32() as usize % limit;
-            let preset = [Features::ludwig, Features::kaldi, Features::lhotse][case % 3]();
-            let features = preset.with_dim(1 + below(100)).unwrap();
-            let rate = [1000, 2000, 8000, 10000, 11025, 11200, 16000, 22050, 24000, 44100, 48000]
-                [below(11)];
+        let mut below = |limit: usize| random.next_u32() as usize % limit;
+        let mut compared = 0;
+        for case in 0..300 {
+            let recipe = random_recipe(case, &mut below);
             let longest = [100, 1000, 20_000][below(3)];
             let length = 1 + below(longest);
             let samples: Vec<f32> =
                 (0..length).map(|_| below(2000) as f32 / 1000.0 - 0.9).collect();
-
-            let recipe = Recipe::of(&features.kind, rate).unwrap().unwrap();
-            let values = recipe.framing.count(length) * features.dim();
-            if values == 0 {
-                continue;
-            }
-            let mut expected = vec![f32::NAN; values];
-            Fbank::new(recipe.clone(), None).extract(&samples, &mut expected);
+            let Some(expected) = scalar::filter_bank(&recipe, &samples) else { continue };
+            compared += 1;
             for &level in &levels {
-                let mut fbank = Fbank::new(recipe.clone(), Some(level));
-                vector_cases += usize::from(matches!(fbank.kernel, Kernel::Vector(_)));
-                let mut actual = vec![f32::NAN; values];
+                let mut fbank = Fbank::new(recipe.clone(), level);
+                let mut actual = vec![f32::NAN; expected.len()];
                 // Twice, since the second run meets the first one's leftovers.
                 fbank.extract(&samples, &mut actual);
                 fbank.extract(&samples, &mut actual);
                 for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
-                    // The log magnifies rounding in bands with next to no energy.
-                    let tolerance = 1e-4 + 1e-4 * (-expected / 2.0).exp();
+                    // As amplitudes, since the log magnifies rounding in bands with no energy.
+                    let [got, want] = [actual, expected].map(|log| (log / 2.0).exp());
                     assert!(
-                        (actual - expected).abs() < tolerance.min(0.05),
-                        "{features} at {rate} Hz, {length} samples, {level:?}: value {index} is {actual}, not {expected}"
+                        (got - want).abs() < 5e-5 * (1.0 + want),
+                        "case {case}, {:?}, {length} samples, {level:?}: value {index} is {actual}, not {expected}",
+                        recipe.framing
                     );
                 }
             }
         }
-        assert!(vector_cases > 100);
+        assert!(compared > 200);
     }
 }

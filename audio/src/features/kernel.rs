@@ -14,6 +14,7 @@ use fearless_simd::prelude::*;
 
 use super::mel::MelBank;
 use super::recipe::Recipe;
+use crate::vector::any_power::AnyPowerSpectrum;
 use crate::vector::lanes::{ln, load, load_transposed, prefetch, store_transposed};
 use crate::vector::power::PowerSpectrum;
 use crate::vector::{self, Kernel, Scratch};
@@ -27,9 +28,14 @@ struct Tap {
     weights: [f32; 2],
 }
 
+enum Spectrum {
+    Usual(PowerSpectrum),
+    Any(AnyPowerSpectrum),
+}
+
 pub(super) struct VectorKernel {
     level: Level,
-    spectrum: PowerSpectrum,
+    spectrum: Spectrum,
     /// For each band, the bins that no earlier band covers.
     filters: Vec<Vec<Tap>>,
     signal: Scratch,
@@ -39,22 +45,25 @@ pub(super) struct VectorKernel {
 }
 
 impl VectorKernel {
-    /// Returns `None` for FFT sizes that [`PowerSpectrum`] lacks.
-    pub(super) fn new(recipe: &Recipe, level: Level) -> Option<Self> {
-        // A frame's first sample is emphasised against its true predecessor, so it must not count.
-        debug_assert!(recipe.frame_emphasis == 0.0 || recipe.window[0] == 0.0);
-        let spectrum = PowerSpectrum::new(recipe.fft_size, &recipe.window)?;
-        let stretch = STRETCH * recipe.framing.hop + recipe.fft_size;
-        Some(Self {
+    pub(super) fn new(recipe: &Recipe, level: Level) -> Self {
+        let (size, window) = (recipe.fft_size, &recipe.window);
+        let (vectors, filters, spectrum) = match PowerSpectrum::new(size, window) {
+            Some(it) => (it.vectors(), taps(&recipe.mel, |bin| it.slot(bin)), Spectrum::Usual(it)),
+            None => {
+                let it = AnyPowerSpectrum::new(size, window);
+                (it.vectors(), taps(&recipe.mel, |bin| bin), Spectrum::Any(it))
+            }
+        };
+        let stretch = STRETCH * recipe.framing.hop + size;
+        Self {
             level,
-            filters: taps(&recipe.mel, &spectrum)?,
-            power: Scratch::new(spectrum.vectors()),
             spectrum,
+            filters,
+            power: Scratch::new(vectors),
             signal: Scratch::new(stretch),
             sums: Scratch::new(2 * stretch.div_ceil(recipe.framing.hop)),
-
             edge_stretches: Scratch::new(stretch),
-        })
+        }
     }
 
     pub(super) fn run(&mut self, recipe: &Recipe, samples: &[f32], out: &mut [f32]) {
@@ -62,19 +71,23 @@ impl VectorKernel {
     }
 }
 
-fn taps(mel: &MelBank, spectrum: &PowerSpectrum) -> Option<Vec<Vec<Tap>>> {
+fn taps(mel: &MelBank, slot: impl Fn(usize) -> usize) -> Vec<Vec<Tap>> {
     let mut filters: Vec<Vec<Tap>> = mel.iter().map(|_| Vec::new()).collect();
     let mut first_cover = std::collections::HashMap::new();
     for (band, weights) in mel.iter().enumerate() {
         for &(bin, weight) in weights {
-            let (owner, index) = *first_cover.entry(bin).or_insert_with(|| {
-                filters[band].push(Tap { slot: spectrum.slot(bin) as u32, weights: [0.0; 2] });
-                (band, filters[band].len() - 1)
-            });
-            *filters[owner][index].weights.get_mut(band - owner)? = weight;
+            let (owner, index) = match first_cover.get(&bin) {
+                Some(&(owner, index)) if owner + 1 == band => (owner, index),
+                _ => {
+                    filters[band].push(Tap { slot: slot(bin) as u32, weights: [0.0; 2] });
+                    first_cover.insert(bin, (band, filters[band].len() - 1));
+                    (band, filters[band].len() - 1)
+                }
+            };
+            filters[owner][index].weights[band - owner] = weight;
         }
     }
-    Some(filters)
+    filters
 }
 
 struct Clip<'a> {
@@ -95,6 +108,8 @@ impl Kernel for Clip<'_> {
         let cut =
             |piece: usize| piece / 2 * framing.hop + piece % 2 * (framing.length % framing.hop);
         let frame_pieces = 2 * (framing.length / framing.hop) + 1;
+        // A frame's first sample is emphasised against itself, which matters if the window keeps it.
+        let restarts_emphasis = recipe.frame_emphasis != 0.0 && recipe.window[0] != 0.0;
 
         for (group, out) in out.chunks_mut(L * STRETCH * bands).enumerate() {
             let (first, frames) = (group * L * STRETCH, out.len() / bands);
@@ -120,20 +135,29 @@ impl Kernel for Clip<'_> {
                 }
                 let removed = if recipe.removes_mean { 1.0 - recipe.frame_emphasis } else { 0.0 };
                 let offset = sum / framing.length as f32 * removed;
+                let frame = &mut signal[step * framing.hop..];
+                if restarts_emphasis {
+                    for (first, lane) in frame[0].iter_mut().zip(&lanes) {
+                        *first = lane[step * framing.hop] * (1.0 - recipe.frame_emphasis);
+                    }
+                }
                 // A batch is too large for the cache, and waiting for it would add a sixth.
                 let mut rows = out.chunks(steps * bands);
-                kernel.spectrum.compute(
-                    simd,
-                    &signal[step * framing.hop..],
-                    offset,
-                    power,
-                    #[inline(always)]
-                    || {
-                        for row in rows.by_ref().take(L.div_ceil(PowerSpectrum::PAUSES)) {
-                            prefetch(simd, &row[..bands]);
-                        }
-                    },
-                );
+                match &kernel.spectrum {
+                    Spectrum::Usual(spectrum) => spectrum.compute(
+                        simd,
+                        frame,
+                        offset,
+                        power,
+                        #[inline(always)]
+                        || {
+                            for row in rows.by_ref().take(L.div_ceil(PowerSpectrum::PAUSES)) {
+                                prefetch(simd, &row[..bands]);
+                            }
+                        },
+                    ),
+                    Spectrum::Any(spectrum) => spectrum.compute(simd, frame, offset, power),
+                }
                 log_mel_out(simd, power, &kernel.filters, recipe, out, steps * bands);
             }
         }
@@ -192,8 +216,10 @@ fn log_mel_out<S: Simd, const L: usize>(
             }
             *band = energy;
         }
-        for band in &mut bands {
-            *band = ln::<S>(band.max(recipe.log_floor));
+        if let Some(floor) = recipe.log_floor {
+            for band in &mut bands {
+                *band = ln::<S>(band.max(floor));
+            }
         }
         store_transposed::<S, L>(bands, tile_filters.len(), &mut out[tile * L..], stride);
     }

@@ -40,12 +40,15 @@ pub(super) fn ludwig(bands: usize, fft_size: usize, rate: f64) -> MelBank {
     (0..bands).map(triangle).collect()
 }
 
-/// Triangles of unit area that are straight in Hz, on Slaney's scale, up to half the rate.
-pub(super) fn slaney(bands: usize, fft_size: usize, rate: f64) -> MelBank {
+/// Triangles of unit area that are straight in Hz, on Slaney's scale.
+pub(super) fn slaney(bands: usize, fft_size: usize, rate: f64, edges_hz: (f64, f64)) -> MelBank {
     // The scale is linear up to 15 mel, at 1 kHz, and logarithmic from there.
     let per_mel = 6.4f64.ln() / 27.0;
-    let top = 15.0 + (rate / 2000.0).ln() / per_mel;
-    let corner = |index: usize| match top * index as f64 / (bands + 1) as f64 {
+    let [bottom, top] = [edges_hz.0, edges_hz.1].map(|hz| match hz {
+        ..1000.0 => hz * 3.0 / 200.0,
+        _ => 15.0 + (hz / 1000.0).ln() / per_mel,
+    });
+    let corner = |index: usize| match bottom + (top - bottom) * index as f64 / (bands + 1) as f64 {
         mel @ ..15.0 => mel * 200.0 / 3.0,
         mel => 1000.0 * ((mel - 15.0) * per_mel).exp(),
     };

@@ -1,51 +1,36 @@
-//! A recipe followed literally, a frame at a time, for any FFT size.
+//! A recipe followed literally, a frame at a time: the vector kernel's oracle.
 
-use std::sync::Arc;
-
-use realfft::num_complex::Complex32;
-use realfft::{RealFftPlanner, RealToComplex};
+use realfft::RealFftPlanner;
 
 use super::recipe::Recipe;
 
-pub(super) struct ScalarKernel {
-    fft: Arc<dyn RealToComplex<f32>>,
-    frame: Vec<f32>,
-    spectrum: Vec<Complex32>,
-    scratch: Vec<Complex32>,
-}
-
-impl ScalarKernel {
-    pub(super) fn new(recipe: &Recipe) -> Self {
-        let fft = RealFftPlanner::new().plan_fft_forward(recipe.fft_size);
-        Self {
-            frame: fft.make_input_vec(),
-            spectrum: fft.make_output_vec(),
-            scratch: fft.make_scratch_vec(),
-            fft,
-        }
+/// `None` if the clip has no frames.
+pub(super) fn filter_bank(recipe: &Recipe, samples: &[f32]) -> Option<Vec<f32>> {
+    let frames = Some(recipe.framing.count(samples.len())).filter(|&frames| frames > 0)?;
+    let mut prepared = samples.to_vec();
+    if let Some(preparation) = recipe.preparation {
+        preparation.apply(samples, recipe.framing, frames, &mut prepared);
     }
-
-    pub(super) fn run(&mut self, recipe: &Recipe, samples: &[f32], out: &mut [f32]) {
-        for (index, bands) in out.chunks_exact_mut(recipe.mel.len()).enumerate() {
-            let (frame, padding) = self.frame.split_at_mut(recipe.framing.length);
-            recipe.framing.copy(samples, index..index + 1, frame);
-            padding.fill(0.0);
-            let sum = if recipe.removes_mean { frame.iter().sum() } else { 0.0 };
-            let mean = sum / frame.len() as f32;
-            let mut previous = frame[0] - mean;
-            for (sample, weight) in frame.iter_mut().zip(&recipe.window) {
-                let centred = *sample - mean;
-                *sample = (centred - recipe.frame_emphasis * previous) * weight;
-                previous = centred;
-            }
-            self.fft
-                .process_with_scratch(&mut self.frame, &mut self.spectrum, &mut self.scratch)
-                .expect("the plan made these buffers");
-            for (value, taps) in bands.iter_mut().zip(&recipe.mel) {
-                let energy: f32 =
-                    taps.iter().map(|&(bin, weight)| weight * self.spectrum[bin].norm_sqr()).sum();
-                *value = (energy + recipe.log_offset).max(recipe.log_floor).ln();
-            }
+    let fft = RealFftPlanner::new().plan_fft_forward(recipe.fft_size);
+    let (mut spectrum, mut out) = (fft.make_output_vec(), Vec::new());
+    for index in 0..frames {
+        let mut padded = fft.make_input_vec();
+        let frame = &mut padded[..recipe.framing.length];
+        recipe.framing.copy(&prepared, index..index + 1, frame);
+        let sum = if recipe.removes_mean { frame.iter().sum() } else { 0.0 };
+        let mean = sum / frame.len() as f32;
+        let mut previous = frame[0] - mean;
+        for (sample, weight) in frame.iter_mut().zip(&recipe.window) {
+            let centred = *sample - mean;
+            *sample = (centred - recipe.frame_emphasis * previous) * weight;
+            previous = centred;
         }
+        fft.process(&mut padded, &mut spectrum).unwrap();
+        out.extend(recipe.mel.iter().map(|taps| {
+            let energy: f32 =
+                taps.iter().map(|&(bin, weight)| weight * spectrum[bin].norm_sqr()).sum();
+            recipe.log_floor.map_or(energy, |floor| (energy + recipe.log_offset).max(floor).ln())
+        }));
     }
+    Some(out)
 }

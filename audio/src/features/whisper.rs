@@ -5,10 +5,12 @@ use std::f32::consts::LOG10_E;
 use fearless_simd::{Level, dispatch};
 
 use super::fbank::Fbank;
+use crate::framing::{Edges, Framing};
 use crate::spec::WhisperMel;
 
-pub(super) const FFT: usize = 400;
-pub(super) const HOP: usize = 160;
+const FFT: usize = 400;
+const HOP: usize = 160;
+pub(super) const FRAMING: Framing = Framing { length: FFT, hop: HOP, edges: Edges::Snip };
 pub(super) const WINDOW_SAMPLES: usize = 480_000;
 /// In decades below the peak.
 const RANGE: f32 = 8.0;

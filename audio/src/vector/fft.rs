@@ -71,6 +71,27 @@ impl Fft {
         Some(Self { passes, positions })
     }
 
+    /// The smallest transform of `points` or more that is a multiple of 8.
+    pub(crate) fn at_least(points: usize) -> Self {
+        let is_smooth = |size: &usize| {
+            let divided = |mut rest: usize, radix: usize| {
+                while rest.is_multiple_of(radix) {
+                    rest /= radix;
+                }
+                rest
+            };
+            RADICES.into_iter().fold(*size, divided) == 1
+        };
+        let mut sizes = (points.next_multiple_of(8)..).step_by(8).filter(is_smooth);
+        sizes.find_map(Self::new).expect("powers of two never run out")
+    }
+
+    /// Where the transform leaves each frequency.
+    #[inline(always)]
+    pub(crate) fn positions(&self) -> &[u32] {
+        &self.positions
+    }
+
     pub(crate) fn points(&self) -> usize {
         self.positions.len()
     }

@@ -6,6 +6,7 @@
 //! `L` is always the instruction set's own lane count. Functions are `inline(always)` because code
 //! gets an instruction set only by being inlined into the function that dispatched.
 
+pub(crate) mod any_power;
 mod butterfly;
 pub(crate) mod fft;
 pub(crate) mod lanes;

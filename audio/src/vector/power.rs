@@ -129,7 +129,11 @@ fn position(fft: &Fft, pitch: usize, frequency: usize) -> usize {
 
 /// The powers of bins `k` and `n - k`, from those points of the complex transform.
 #[inline(always)]
-fn untangle<S: Simd>(low: Complex<S>, high: Complex<S>, twiddle: [f32; 2]) -> (S::f32s, S::f32s) {
+pub(super) fn untangle<S: Simd>(
+    low: Complex<S>,
+    high: Complex<S>,
+    twiddle: [f32; 2],
+) -> (S::f32s, S::f32s) {
     let even = Complex::<S> { re: low.re + high.re, im: low.im - high.im };
     let (odd, [cos, sin]) = (Complex::<S> { re: low.im + high.im, im: high.re - low.re }, twiddle);
     // even ± twiddle·odd, as fused multiply-adds, since the butterflies keep the adders busy.

@@ -1,8 +1,12 @@
 //! The flags that say what to compute from each clip.
 
+mod parameters;
+
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use pipeline_operators::{Channel, Features};
+use pipeline_operators::{Channel, FeatureKind, Features};
+
+use self::parameters::ParameterFlags;
 
 /// What Ludwig's lazy-decode benchmark uses.
 const LUDWIG_BENCHMARK_DIM: usize = 8;
@@ -14,7 +18,9 @@ enum Preset {
     Ludwig,
     Kaldi,
     Lhotse,
+    Mfcc,
     Whisper,
+    Librosa,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -30,10 +36,10 @@ pub(crate) struct FeatureFlags {
     /// What to compute [default: kaldi; ludwig in a benchmark with no INPUT]
     #[arg(long, value_name = "NAME")]
     features: Option<Preset>,
-    /// Mel bands [default: 80; 8 in a benchmark with no INPUT]
+    /// Mel bands, or cepstra for mfcc [default: 80; 13 for mfcc; 8 in a benchmark with no INPUT]
     #[arg(long, value_name = "N")]
     feature_dim: Option<usize>,
-    /// Keep at most this many frames of each clip [default: all; 23 in a benchmark with no INPUT]
+    /// Keep at most this many frames of each clip; ludwig also pads to it [default: all; 23 in a benchmark with no INPUT]
     #[arg(long, value_name = "N")]
     max_length: Option<usize>,
     /// Resample to this rate [default: 16000; native for ludwig, and for audio that a model makes]
@@ -42,6 +48,8 @@ pub(crate) struct FeatureFlags {
     /// Average the channels, or take one, counted from 0 [default: mean; 0 for ludwig]
     #[arg(long, value_name = "mean|N", value_parser = parse_channel)]
     channel: Option<Channel>,
+    #[command(flatten)]
+    parameters: ParameterFlags,
 }
 
 impl FeatureFlags {
@@ -52,7 +60,7 @@ impl FeatureFlags {
     /// `None` leaves the choice to the job.
     pub(crate) fn for_job(&self, writes_audio: bool) -> Result<Option<Features>> {
         let default = if writes_audio { Preset::Waveform } else { Preset::Kaldi };
-        self.are_given().then(|| self.features(default, true)).transpose()
+        self.are_given().then(|| self.stored(default)).transpose()
     }
 
     pub(crate) fn names_a_rate(&self) -> bool {
@@ -67,13 +75,21 @@ impl FeatureFlags {
     pub(crate) fn for_model_job(&self, writes_samples: bool) -> Result<Option<Features>> {
         let asks = writes_samples && self.are_given()
             || *self != Self { channel: self.channel, ..Self::default() };
-        let default = if self.feature_dim.is_some() { Preset::Kaldi } else { Preset::Waveform };
-        asks.then(|| self.features(default, true)).transpose()
+        let has_bands = self.feature_dim.is_some() || self.parameters != ParameterFlags::default();
+        let default = if has_bands { Preset::Kaldi } else { Preset::Waveform };
+        asks.then(|| self.stored(default)).transpose()
     }
 
     /// With no input, the defaults are those of Ludwig's benchmark.
     pub(crate) fn for_benchmark(&self, has_input: bool) -> Result<Features> {
         self.features(if has_input { Preset::Kaldi } else { Preset::Ludwig }, has_input)
+    }
+
+    /// A job has no batches to pad, so it pads Ludwig's rows.
+    fn stored(&self, default: Preset) -> Result<Features> {
+        let mut features = self.features(default, true)?;
+        features.is_padded = features.fixed_length().is_some();
+        Ok(features)
     }
 
     fn features(&self, default: Preset, has_input: bool) -> Result<Features> {
@@ -83,19 +99,27 @@ impl FeatureFlags {
             Preset::Ludwig => Features::ludwig(),
             Preset::Kaldi => Features::kaldi(),
             Preset::Lhotse => Features::lhotse(),
+            Preset::Mfcc => Features::mfcc(),
             Preset::Whisper => Features::whisper(),
+            Preset::Librosa => Features::librosa(),
         };
-        let like_ludwig = !has_input && preset != Preset::Waveform;
-        if let Some(dim) = self.feature_dim.or(like_ludwig.then_some(LUDWIG_BENCHMARK_DIM)) {
-            features = features.with_dim(dim)?;
-        }
-        features.max_length = self.max_length.or(like_ludwig.then_some(LUDWIG_BENCHMARK_LENGTH));
         features.channel = self.channel.unwrap_or(features.channel);
         features.sample_rate = match self.sample_rate {
             Some(SampleRate::Hertz(rate)) => Some(rate),
             Some(SampleRate::Native) => None,
             None => features.sample_rate,
         };
+        self.parameters.apply(preset, &mut features)?;
+
+        let like_ludwig = !has_input && preset != Preset::Waveform;
+        let has_bands = !matches!(features.kind, FeatureKind::Ludwig(..));
+        let default_dim = (like_ludwig && has_bands).then_some(LUDWIG_BENCHMARK_DIM);
+        if let Some(dim) = self.feature_dim.or(default_dim) {
+            features = features.with_dim(dim)?;
+        }
+        // `with_dim` raises the bands to the cepstra's number, and a flag wins over that.
+        self.parameters.apply_mel_bands(&mut features);
+        features.max_length = self.max_length.or(like_ludwig.then_some(LUDWIG_BENCHMARK_LENGTH));
         Ok(features)
     }
 }
