@@ -10,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,10 +22,10 @@ from make_corpus import FORMATS, make_corpus
 from measure_peer import CHECKED_ROWS, read_manifest
 
 OUR_MODES = ("lazy_local", "lazy_cluster", "bare_loop")
-PEER_MULTIPLE = {"wav": 15.0, "flac": 3.0, "mp3": 2.3}
-# The mean absolute difference in log energy. Lossless files differ only by rounding. MP3 files
+PEER_MULTIPLE = {"wav": 15.0, "flac": 4.5, "mp3": 3.5, "mp3_48k": 3.5}
+# The mean absolute difference in log energy. Lossless files differ only by rounding. The others
 # are resampled, and resamplers differ near 8 kHz.
-TOLERANCE = {"wav": 1e-4, "flac": 1e-4, "mp3": 0.03}
+TOLERANCE = {"wav": 1e-4, "flac": 1e-4, "mp3": 0.03, "mp3_48k": 0.03, "opus": 0.03}
 
 Figures = dict[str, Any]
 
@@ -75,24 +76,54 @@ def worst_difference(ours: list[Frames], saved: Path) -> float:
     return float(np.max([np.abs(a - b).mean() for a, b in pairs]))
 
 
-def measure_format(build: Path, corpus: Path, rows: int, peers: list[str]) -> dict[str, Result]:
-    results = {mode: Result([]) for mode in OUR_MODES}
+def cycled_manifest(corpus: Path, rows: int, manifest: Path) -> Path:
+    clips = read_manifest(corpus / "manifest.csv")
+    with manifest.open("w", newline="") as file:
+        cycled = (clips[index % len(clips)] for index in range(rows))
+        csv.writer(file).writerows([("path", "text"), *cycled])
+    return manifest
+
+
+def run_peer(peer: str, epochs: int, manifests: list[Path], saved: Path) -> Iterator[Figures]:
+    """One process measures every manifest. It waits while the caller has a result."""
+    script = Path(__file__).with_name("measure_peer.py")
+    command = [sys.executable, str(script), peer, str(epochs), str(saved)]
+    pipe = subprocess.PIPE
+    with (
+        tempfile.TemporaryFile("w+", errors="replace") as log,
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, text=True) as process,
+    ):
+        assert process.stdin and process.stdout
+        for manifest in manifests:
+            print(f"{manifest.stem}: {peer}", file=sys.stderr)
+            print(manifest, file=process.stdin, flush=True)
+            if not (line := process.stdout.readline()):
+                log.seek(0)
+                sys.exit(f"{peer} failed on {manifest.stem}:\n{log.read()[-4000:]}")
+            yield json.loads(line)
+
+
+def measure_formats(options: argparse.Namespace, corpus: Path) -> dict[str, dict[str, Result]]:
+    modes = tuple(mode for mode in OUR_MODES if mode == "lazy_local" or mode in options.modes)
+    results = {name: {mode: Result([]) for mode in modes} for name in options.formats}
     with tempfile.TemporaryDirectory() as folder:
-        scratch = Path(folder)
-        manifest, clips = scratch / "manifest.csv", read_manifest(corpus / "manifest.csv")
-        with manifest.open("w", newline="") as file:
-            cycled = (clips[index % len(clips)] for index in range(rows))
-            csv.writer(file).writerows([("path", "text"), *cycled])
-        ours, saved = our_features(build, manifest, scratch), scratch / "peer.npz"
-        for peer in peers:
-            print(f"{corpus.name}: {peer}", file=sys.stderr)
-            script = Path(__file__).with_name("measure_peer.py")
-            line = output_of(sys.executable, script, peer, manifest, saved).splitlines()[-1]
-            results[peer] = Result([json.loads(line)], worst_difference(ours, saved))
-            # We run after every peer, so that a machine whose speed drifts favours nobody.
-            job = ["--features", "lhotse", "--shuffle", "--epochs", "1"]
-            for run in run_ours(build, OUR_MODES, manifest, *job):
-                results[run["mode"]].runs.append(run)
+        scratch, saved = Path(folder), Path(folder) / "peer.npz"
+        manifests = [
+            cycled_manifest(corpus / name, options.rows, scratch / f"{name}.csv")
+            for name in results
+        ]
+        ours = {manifest: our_features(options.build, manifest, scratch) for manifest in manifests}
+        for peer in options.peers if manifests else []:
+            peer_runs = run_peer(peer, options.epochs, manifests, saved)
+            for peer_run, manifest in zip(peer_runs, manifests, strict=True):
+                of_format = results[manifest.stem]
+                of_format[peer] = Result([peer_run], worst_difference(ours[manifest], saved))
+                # We run after every peer, so that a machine whose speed drifts favours nobody.
+                job = ["--features", "lhotse", "--shuffle", "--epochs", "1"]
+                for run in run_ours(options.build, modes, manifest, *job):
+                    of_format[run["mode"]].runs.append(run)
+                rates = peer_run["samples_per_s"], of_format["lazy_local"].runs[-1]["samples_per_s"]
+                print("  {:,.0f} samples/s; lazy_local {:,.0f}".format(*rates), file=sys.stderr)
     return results
 
 
@@ -118,15 +149,14 @@ def share_of_bare_loop(results: dict[str, Result]) -> float:
     return float(statistics.median(a["samples_per_s"] / b["samples_per_s"] for a, b in pairs))
 
 
-def ratios(name: str, results: dict[str, Result]) -> list[tuple[str, float, float]]:
+def ratios(name: str, results: dict[str, Result]) -> list[tuple[str, float, float | None]]:
     """Each ratio's label, value and target."""
     best = max(results.keys() - OUR_MODES, key=lambda peer: results[peer].rate)
     multiple = results["lazy_local"].rate / results[best].rate
-    found = [
-        (f"{name}: lazy_local / best peer ({best})", multiple, PEER_MULTIPLE[name]),
-        (f"{name}: lazy_local / bare_loop", share_of_bare_loop(results), 0.9),
-    ]
-    if name == "flac" and "ray" in results:
+    found = [(f"{name}: lazy_local / best peer ({best})", multiple, PEER_MULTIPLE.get(name))]
+    if "bare_loop" in results:
+        found.append((f"{name}: lazy_local / bare_loop", share_of_bare_loop(results), 0.9))
+    if name == "flac" and results.keys() >= {"lazy_cluster", "ray"}:
         multiple = results["lazy_cluster"].rate / results["ray"].rate
         found.append(("flac: lazy_cluster / ray", multiple, 2.5))
     return found
@@ -146,25 +176,34 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", choices=LOADERS, default=list(LOADERS))
     parser.add_argument("--clips", type=int, default=400, help="distinct clips in the corpus")
     parser.add_argument("--rows", type=int, default=800, help="rows in an epoch")
+    parser.add_argument("--epochs", type=int, default=3, help="a peer's timed epochs")
+    parser.add_argument(
+        "--modes",
+        nargs="+",
+        choices=OUR_MODES,
+        default=OUR_MODES,
+        help="ours to run; lazy_local always does, and the default workload needs bare_loop",
+    )
     options = parser.parse_args()
 
     corpus = options.cache.resolve() / f"corpus-{options.clips}"
-    make_corpus(corpus, options.clips)
+    make_corpus(corpus, options.clips, options.formats)
     all_ratios, disagreeing = [], []
-    for name in options.formats:
-        results = measure_format(options.build, corpus / name, options.rows, options.peers)
+    for name, results in measure_formats(options, corpus).items():
         print_table(name, results)
         all_ratios += ratios(name, results)
         for peer in options.peers:
             if not (results[peer].difference or 0.0) <= TOLERANCE[name]:
                 disagreeing.append(f"{peer} on {name}")
-    default = measure_default_workload(options.build)
-    print_table("default workload", default)
-    all_ratios.append(("default: lazy_local / bare_loop", share_of_bare_loop(default), 0.7))
+    if "bare_loop" in options.modes:
+        default = measure_default_workload(options.build)
+        print_table("default workload", default)
+        all_ratios.append(("default: lazy_local / bare_loop", share_of_bare_loop(default), 0.7))
 
     print("\n| ratio | measured | target | |\n|---|--:|--:|---|")
     for label, value, target in all_ratios:
-        print(f"| {label} | {value:.3f} | {target:g} | {'met' if value >= target else 'missed'} |")
+        verdict = f"{target:g} | {'met' if value >= target else 'missed'}" if target else "|"
+        print(f"| {label} | {value:.3f} | {verdict} |")
     if disagreeing:
         sys.exit(f"features disagree with ours: {', '.join(disagreeing)}")
 

@@ -1,7 +1,7 @@
 """The benchmark's job in each peer, in the fastest form that we found for it.
 
-The job: shuffle, decode, resample to 16 kHz, compute lhotse's 80-band fbank, and hand over padded
-batches of 32 with lengths and texts. Nothing decoded is kept between epochs.
+The job: shuffle, decode, average the channels, resample to 16 kHz, compute lhotse's 80-band fbank,
+and hand over padded batches of 32 with lengths and texts. Nothing decoded is kept between epochs.
 Each peer is imported only when it runs, so that none pays for another.
 """
 
@@ -27,6 +27,14 @@ Epochs = Callable[[], Iterable[Batch]]  # Each call starts one shuffled epoch.
 _extractor: Any = None
 
 
+def mean_of(channels: Any) -> Any:
+    """Of one channel or two. numpy's `mean` is several times slower across interleaved ones."""
+    if len(channels) == 1:
+        return channels[0]
+    left, right = channels
+    return (left + right) * 0.5
+
+
 def featurize(path: str) -> Frames:
     global _extractor
     if _extractor is None:
@@ -34,7 +42,9 @@ def featurize(path: str) -> Frames:
 
         _extractor = lhotse.Fbank()
     channels, rate = soundfile.read(path, dtype="float32", always_2d=True)
-    samples = channels[:, 0] if rate == RATE else soxr.resample(channels[:, 0], rate, RATE)
+    samples = mean_of(channels.T)
+    if rate != RATE:
+        samples = soxr.resample(samples, rate, RATE)
     frames: Frames = _extractor.extract(samples, RATE)
     return frames
 
@@ -119,9 +129,16 @@ def with_lhotse(rows: list[Row]) -> Epochs:
     for index, (path, text) in enumerate(rows):
         name = str(index)
         cut = lhotse.Recording.from_file(path, recording_id=name).to_cut()
-        cut.supervisions = [lhotse.SupervisionSegment(name, name, 0, cut.duration, text=text)]
+        cut.supervisions = [
+            lhotse.SupervisionSegment(name, name, 0, cut.duration, cut.channel, text=text)
+        ]
         cuts.append(cut if cut.sampling_rate == RATE else cut.resample(RATE))
-    strategy = OnTheFlyFeatures(lhotse.Fbank(), use_batch_extract=False)
+
+    # Its own downmix, `to_mono`, would decode every clip once and keep it.
+    def downmix(audio: Any) -> Any:
+        return audio if audio.ndim == 1 else mean_of(audio)
+
+    strategy = OnTheFlyFeatures(lhotse.Fbank(), [downmix], use_batch_extract=False)
     sampler = SimpleCutSampler(lhotse.CutSet.from_cuts(cuts), max_cuts=BATCH_SIZE, shuffle=True)
     dataset = K2SpeechRecognitionDataset(input_strategy=strategy)
     loader = data_loader(dataset, sampler=sampler, batch_size=None)

@@ -1,7 +1,9 @@
-"""Time one peer in this process: measure_peer.py PEER MANIFEST FEATURES.npz
+"""Time one peer in this process: measure_peer.py PEER EPOCHS FEATURES.npz
 
-A warm-up epoch over the first rows gives the time to first batch, and its features are saved for
-checking. Timed epochs follow. Prints one line of JSON. Everything stays on this host.
+Each line of stdin names a manifest, and is answered with a line of JSON. A warm-up epoch over its
+first rows has its features saved for checking, and timed epochs follow. The time to first batch and
+the memory are those of a fresh process, so only the first manifest has them.
+Everything stays on this host.
 """
 
 import os
@@ -27,6 +29,7 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 
 import contextlib
 import csv
+import gc
 import json
 import statistics
 import sys
@@ -42,7 +45,6 @@ import psutil
 from loaders import LOADERS, Epochs, Row, start_ray
 
 CHECKED_ROWS = 128
-TIMED_EPOCHS = 3
 
 
 class MemoryWatch(threading.Thread):
@@ -51,10 +53,11 @@ class MemoryWatch(threading.Thread):
     def __init__(self) -> None:
         super().__init__(daemon=True)
         self.peak_bytes = 0
+        self.finished = threading.Event()
 
     def run(self) -> None:
         me = psutil.Process()
-        while True:
+        while not self.finished.is_set():
             total = 0
             for process in [me, *me.children(recursive=True)]:
                 with contextlib.suppress(psutil.Error):
@@ -94,12 +97,13 @@ def time_epoch(epochs: Epochs, rows: int) -> float:
     return rows / (time.perf_counter() - start)
 
 
-def measure(peer: str, rows: list[Row], features: Path) -> dict[str, float]:
+def measure(peer: str, rows: list[Row], features: Path, count: int) -> dict[str, float | None]:
     first_batch_s = warm_up(peer, rows, features)
     memory = MemoryWatch()
     memory.start()
     epochs = LOADERS[peer](rows)
-    rates = [time_epoch(epochs, len(rows)) for _ in range(TIMED_EPOCHS)]
+    rates = [time_epoch(epochs, len(rows)) for _ in range(count)]
+    memory.finished.set()
     return {
         "samples_per_s": statistics.median(rates),
         "first_batch_s": first_batch_s,
@@ -108,19 +112,24 @@ def measure(peer: str, rows: list[Row], features: Path) -> dict[str, float]:
 
 
 def main() -> None:
-    peer, manifest, features = sys.argv[1:]
-    with (
-        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
-        contextlib.redirect_stdout(sys.stderr),
-    ):
+    peer, epochs, features = sys.argv[1:]
+    # Whatever the peers print, even from C, must stay out of the answers.
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         try:
             if peer == "ray":
                 start_ray(Path(scratch))
-            result = measure(peer, read_manifest(Path(manifest)), Path(features))
+            for index, line in enumerate(sys.stdin):
+                rows = read_manifest(Path(line.rstrip("\n")))
+                result = measure(peer, rows, Path(features), int(epochs))
+                if index:
+                    result.update(first_batch_s=None, peak_memory_bytes=None)
+                gc.collect()  # Ends the loaders' workers.
+                print(json.dumps(result), file=answers, flush=True)
         finally:
             if peer == "ray" and "ray" in sys.modules:
                 sys.modules["ray"].shutdown()
-    print(json.dumps(result))
 
 
 if __name__ == "__main__":
