@@ -160,7 +160,7 @@ def test_failed_reads_are_reported(corpus):
     [
         ("", "empty"),
         ("SELEC 1", "SELEC"),
-        ("SELECT fbank(path, 'mfcc') FROM m", "'kaldi'"),
+        ("SELECT fbank(path, 'plp') FROM m", "'kaldi'"),
         ("SELECT fbank(path, 'kaldi', 0) FROM m", "feature dim"),
         ("SELECT decode(path, length(id)) FROM m", "constant"),
         ("SELECT decode(1)", "takes a path"),

@@ -153,6 +153,9 @@ pub enum Preset {
     Waveform,
     Kaldi,
     Lhotse,
+    Mfcc,
+    Ludwig,
+    Librosa,
     Whisper,
     /// Whisper's, of any length, and with the silence after a short clip left as one frame.
     WhisperUnpadded,

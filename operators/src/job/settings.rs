@@ -100,12 +100,18 @@ pub(crate) fn stored_features(
     let Some(stored) = stored else { return Ok(asked) };
     let stored = Features::deserialize(stored)
         .map_err(|error| Error::Settings(format!("the input's features are unknown: {error}")))?;
-    match asked.filter(|asked| *asked != stored) {
-        Some(asked) => Err(Error::Settings(format!(
-            "the input holds features already ({stored}), so it can't give others ({asked})"
-        ))),
-        None => Ok(Some(stored)),
+    let Some(mut asked) = asked else { return Ok(Some(stored)) };
+    asked.is_padded = stored.is_padded;
+    if asked == stored {
+        return Ok(Some(stored));
     }
+    let (mut held, mut wanted) = (stored.to_string(), asked.to_string());
+    if held == wanted {
+        (held, wanted) = (format!("{:?}", stored.kind), format!("{:?}", asked.kind));
+    }
+    Err(Error::Settings(format!(
+        "the input holds features already ({held}), so it can't give others ({wanted})"
+    )))
 }
 
 impl Settings {

@@ -33,7 +33,8 @@ Json = dict[str, Any]
 Row = tuple[int, Json]
 
 KINDS = {str: "text", int: "integer", float: "float", bool: "boolean", list: "floats"}
-FEATURE_DIMS = {"waveform": 1, "kaldi": 80, "lhotse": 80, "whisper": 80}
+MELS = ["kaldi", "lhotse", "ludwig", "whisper", "librosa"]
+FEATURE_DIMS = {"waveform": 1, "mfcc": 13} | dict.fromkeys(MELS, 80)
 DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 DEFAULT_BATCH_SIZE = 16
 VOICE_SECONDS = 30

@@ -61,6 +61,9 @@ impl Work {
                     None | Some("kaldi") => Features::kaldi(),
                     Some("lhotse") => Features::lhotse(),
                     Some("ludwig") => Features::ludwig(),
+                    Some("mfcc") => Features::mfcc(),
+                    Some("whisper") => Features::whisper(),
+                    Some("librosa") => Features::librosa(),
                     Some(_) => return Err(misused()),
                 };
                 let bands =

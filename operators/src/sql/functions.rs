@@ -52,7 +52,9 @@ impl Function {
         match self {
             Self::AudioInfo => "audio_info(audio)",
             Self::Decode => "decode(audio [, 16000 | 'native' [, 'mean' | 0]])",
-            Self::Fbank => "fbank(audio | decode(…) [, 'kaldi' | 'lhotse' | 'ludwig' [, 80]])",
+            Self::Fbank => {
+                "fbank(audio | decode(…) [, 'kaldi' | 'lhotse' | 'ludwig' | 'mfcc' | 'whisper' | 'librosa' [, 80]])"
+            }
             Self::DecodeError => "decode_error(audio | decode(…) | fbank(…))",
             Self::Infer => "infer(audio | text [, 'model'])",
             Self::Transcribe => "transcribe(audio [, 'model'])",

@@ -73,6 +73,7 @@ pub(super) fn arguments(path: &Path) -> Result<Arguments> {
                     bail!("{key} takes one value, not a list")
                 }
                 (true, Value::Array(items)) if items.is_empty() => continue,
+                (true, Value::Boolean(truth)) if name == "snip-edges" => truth.to_string(),
                 (true, Value::String(text)) if text.is_empty() => bail!("{key} is empty"),
                 (true, _) => text_of(&value)
                     .with_context(|| format!("{key} must be text, a number or a list"))?,

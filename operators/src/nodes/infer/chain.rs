@@ -59,6 +59,9 @@ fn features(
         Preset::Waveform => Features::waveform(),
         Preset::Kaldi => Features::kaldi(),
         Preset::Lhotse => Features::lhotse(),
+        Preset::Mfcc => Features::mfcc(),
+        Preset::Ludwig => Features::ludwig(),
+        Preset::Librosa => Features::librosa(),
         Preset::Whisper | Preset::WhisperUnpadded => Features::whisper(),
     };
     let mut features = preset.with_dim(input.dim)?;
