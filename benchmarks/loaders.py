@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 BATCH_SIZE, RATE, BANDS = 32, 16000, 80
 CORES = len(os.sched_getaffinity(0))
+SFC_SET_ORIGINAL_SAMPLERATE = 0x1500
 
 Row = tuple[str, str]  # A path and a text.
 Frames = NDArray[np.float32]
@@ -35,13 +36,29 @@ def mean_of(channels: Any) -> Any:
     return (left + right) * 0.5
 
 
+def read_opus(file: soundfile.SoundFile) -> Frames:
+    """libopus can decode at 16 kHz, which is a quarter faster than resampling afterwards.
+
+    soundfile has no name for that, so libsndfile is called directly.
+    """
+    library, ffi, handle = soundfile._snd, soundfile._ffi, file._file
+    library.sf_command(handle, SFC_SET_ORIGINAL_SAMPLERATE, ffi.new("int*", RATE), 4)
+    channels = np.zeros((round(file.frames * RATE / file.samplerate), file.channels), np.float32)
+    library.sf_readf_float(handle, ffi.from_buffer("float[]", channels), len(channels))
+    return channels
+
+
 def featurize(path: str) -> Frames:
     global _extractor
     if _extractor is None:
         import lhotse
 
         _extractor = lhotse.Fbank()
-    channels, rate = soundfile.read(path, dtype="float32", always_2d=True)
+    with soundfile.SoundFile(path) as file:
+        if file.subtype == "OPUS":
+            channels, rate = read_opus(file), RATE
+        else:
+            channels, rate = file.read(dtype="float32", always_2d=True), file.samplerate
     samples = mean_of(channels.T)
     if rate != RATE:
         samples = soxr.resample(samples, rate, RATE)
