@@ -31,7 +31,7 @@ pub(crate) fn resampled_len(samples: usize, from: u32, to: u32) -> Result<usize>
 pub(crate) fn input_needed(outputs: usize, from: u32, to: u32) -> usize {
     let (from, to) = (from as usize, to as usize);
     // Rounding spreads over a block, so the last output's block must be whole.
-    let block = if from == to { 0 } else { vector::FILTERS_PER_BLOCK * input_block(from, to) };
+    let block = if from == to { 0 } else { vector::MOST_FILTERS * input_block(from, to) };
     outputs.saturating_mul(from).div_ceil(to).saturating_add(block)
 }
 

@@ -11,14 +11,18 @@ use realfft::num_complex::Complex32;
 use crate::framing::{Edges, Framing};
 use crate::vector::fft::{Fft, unit};
 use crate::vector::lanes::{Complex, Point, load, load_transposed, store_transposed};
-use crate::vector::{self, Kernel, Scratch};
+use crate::vector::{self, Kernel, MAX_LANES, Scratch};
 
-/// A block is this many filters long. One filter's length of it is overlap.
-pub(super) const FILTERS_PER_BLOCK: usize = 4;
+/// A block is this many filters long, at least and at most. One filter's length of it is overlap.
+const FEWEST_FILTERS: usize = 4;
+pub(super) const MOST_FILTERS: usize = 7;
+/// An output block of 8 × 3 × 5 × 7 points, whose transform needs no twiddle factors. Where the
+/// rates allow it, it measured a tenth faster than the shortest block, and no other did better.
+const BEST_BLOCK: usize = 1680;
 /// Longer filters come from odd rates, and their blocks would not stay in cache.
 const MAX_FILTER: usize = 4096;
 
-/// The weights of `a·p + b·conj(q)`. Splitting or joining a real spectrum takes this form.
+/// The weights of `a·p + b·conj(q)`. Splitting a real spectrum takes this form.
 #[derive(Clone, Copy)]
 struct Mix([Complex32; 2]);
 
@@ -38,15 +42,28 @@ impl Mix {
 struct Bin {
     /// The two points of the forward transform that hold it.
     points: [u32; 2],
+    /// Its point of the inverse transform.
+    place: u32,
     split_and_filter: Mix,
-    /// Makes its point of the inverse transform, out of it and the mirrored bin.
-    join: Mix,
+    /// The factor with which it and the mirrored bin are joined into their two points.
+    join: [f32; 2],
+}
+
+impl Bin {
+    #[inline(always)]
+    fn read<S: Simd, const L: usize>(&self, simd: S, input: &[Point<L>]) -> Complex<S> {
+        let [p, q] = self.points;
+        self.split_and_filter
+            .apply(Complex::load(simd, &input[p as usize]), Complex::load(simd, &input[q as usize]))
+    }
 }
 
 pub(super) struct VectorResampler {
     level: Level,
     framing: Framing,
     forward: Fft,
+    /// The point of the forward transform that takes each pair of samples.
+    places: Vec<u32>,
     inverse: Fft,
     bins: Vec<Bin>,
     /// The vectors that hold a block's output after the inverse transform, without the overlap.
@@ -67,8 +84,11 @@ impl VectorResampler {
         if span_in.max(span_out) > MAX_FILTER {
             return None;
         }
-        let (size_in, size_out) = (FILTERS_PER_BLOCK * span_in, FILTERS_PER_BLOCK * span_out);
-        let (forward, inverse) = (Fft::new(size_in / 2)?, Fft::new(size_out / 2)?);
+        let (size_in, size_out) = block_sizes(span_in, span_out);
+        let (forward, mut places) = Fft::prime_factor(size_in / 2)?;
+        let (inverse, bin_places) = Fft::prime_factor(size_out / 2)?;
+        // What lies past a block's end goes to a spare point.
+        places.resize(places.len().next_multiple_of(MAX_LANES / 2), forward.points() as u32);
 
         // The response to an impulse in the middle of a block is the filter, delayed by half a block.
         let mut impulse = vec![0.0; size_in];
@@ -85,8 +105,10 @@ impl VectorResampler {
                 (turned(k as f64 / size_in as f64), turned(-(k as f64) / size_out as f64));
             Bin {
                 points: [k, forward.points().saturating_sub(k)].map(|k| forward.position(k) as u32),
+                // The Nyquist bin has no point of its own, so it goes to a spare one.
+                place: bin_places.get(k).copied().unwrap_or(k as u32),
                 split_and_filter: Mix([gain * (1.0 - split), gain * (1.0 + split)]),
-                join: Mix([1.0 + join, 1.0 - join]),
+                join: [join.re, join.im],
             }
         };
         let bins = (0..=inverse.points()).map(bin).collect();
@@ -97,6 +119,7 @@ impl VectorResampler {
             framing: Framing { length: size_in, hop: size_in - span_in, edges: Edges::Silence },
             kept: (span_out / 2..size_out - span_out / 2).map(slot).collect(),
             forward,
+            places,
             inverse,
             bins,
             input: Scratch::new(size_in),
@@ -113,6 +136,13 @@ impl VectorResampler {
     }
 }
 
+fn block_sizes(span_in: usize, span_out: usize) -> (usize, usize) {
+    let fits = (FEWEST_FILTERS * span_out..=MOST_FILTERS * span_out).contains(&BEST_BLOCK)
+        && (BEST_BLOCK * span_in).is_multiple_of(2 * span_out);
+    let size_out = if fits { BEST_BLOCK } else { FEWEST_FILTERS * span_out };
+    (size_out * span_in / span_out, size_out)
+}
+
 struct Clip<'a> {
     resampler: &'a mut VectorResampler,
     samples: &'a [f32],
@@ -125,6 +155,7 @@ impl Kernel for Clip<'_> {
         let VectorResampler {
             framing,
             forward,
+            places,
             inverse,
             bins,
             kept,
@@ -137,12 +168,12 @@ impl Kernel for Clip<'_> {
         for (group, out) in self.out.chunks_mut(L * kept.len()).enumerate() {
             let indices = group * L..group * L + out.len() / kept.len();
             let blocks = framing.lanes::<L>(self.samples, indices, 1, edge_blocks);
-            for (tile, columns) in
-                input.as_chunks_mut::<L>().0[..framing.length.div_ceil(L)].iter_mut().enumerate()
-            {
+            let points = input.as_chunks_mut().0;
+            for tile in 0..framing.length.div_ceil(L) {
                 let samples = load_transposed(simd, &blocks, tile * L);
-                for n in 0..L {
-                    samples[n].store_slice(&mut columns[n]);
+                for (n, &place) in places[tile * L / 2..][..L / 2].iter().enumerate() {
+                    Complex::<S> { re: samples[2 * n], im: samples[2 * n + 1] }
+                        .store(&mut points[place as usize]);
                 }
             }
             forward.transform(simd, input.as_chunks_mut().0);
@@ -167,20 +198,15 @@ fn filter<S: Simd, const L: usize>(
     input: &[Point<L>],
     output: &mut [Point<L>],
 ) {
-    let last = bins.len() - 1;
-    for k in 0..=last / 2 {
-        let pair = [&bins[k], &bins[last - k]];
-        let mut values = [Complex::load(simd, &input[0]); 2];
-        for (value, Bin { points: [p, q], split_and_filter, .. }) in values.iter_mut().zip(pair) {
-            *value = split_and_filter.apply(
-                Complex::load(simd, &input[*p as usize]),
-                Complex::load(simd, &input[*q as usize]),
-            );
-        }
-        // The Nyquist bin has no point of its own: it lands just past the transform's last.
-        for (side, point) in [k, last - k].into_iter().enumerate() {
-            let Complex { re, im } = pair[side].join.apply(values[side], values[1 - side]);
-            Complex::<S> { re: im, im: re }.store(&mut output[point]);
-        }
+    for (low, high) in bins[..bins.len().div_ceil(2)].iter().zip(bins.iter().rev()) {
+        let (x, y) = (low.read(simd, input), high.read(simd, input));
+        let even = Complex::<S> { re: x.re + y.re, im: x.im - y.im };
+        let (odd, [cos, sin]) = (Complex::<S> { re: x.re - y.re, im: x.im + y.im }, low.join);
+        // `even + join·odd`, and the conjugate of `even - join·odd`, with their parts swapped.
+        let re = odd.re.mul_add(cos, odd.im.mul_add(-sin, even.re));
+        let im = odd.re.mul_add(sin, odd.im.mul_add(cos, even.im));
+        Complex::<S> { re: im, im: re }.store(&mut output[low.place as usize]);
+        Complex::<S> { re: even.im.mul_add(-2.0, im), im: even.re.mul_sub(2.0, re) }
+            .store(&mut output[high.place as usize]);
     }
 }

@@ -30,6 +30,15 @@ pub(super) fn butterfly<S: Simd, const RADIX: usize>(
                 even[3].plus_scaled(third, FRAC_1_SQRT_2),
             );
         }
+        [a, b, c, d, e, f, g, h, i] => {
+            let thirds = [roots[0], roots[3 % RADIX], roots[6 % RADIX]];
+            let (p, q) = (odd([*a, *d, *g], &thirds), odd([*b, *e, *h], &thirds));
+            let r = odd([*c, *f, *i], &thirds);
+            let [once, twice, four_times] = [roots[1], roots[2 % RADIX], roots[4 % RADIX]];
+            [*a, *d, *g] = odd([p[0], q[0], r[0]], &thirds);
+            [*b, *e, *h] = odd([p[1], q[1].rotated(once), r[1].rotated(twice)], &thirds);
+            [*c, *f, *i] = odd([p[2], q[2].rotated(twice), r[2].rotated(four_times)], &thirds);
+        }
         _ => return odd(x, roots),
     }
     x

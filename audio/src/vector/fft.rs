@@ -41,7 +41,7 @@ pub(super) struct Pass {
     pub(super) radix: usize,
     pub(super) stride: usize,
     roots: Vec<[f32; 2]>,
-    /// `radix` factors for each step along the stride.
+    /// `radix` factors for each step along the stride, or none if all would be 1.
     twiddles: Vec<[f32; 2]>,
 }
 
@@ -53,36 +53,60 @@ pub(crate) struct Fft {
 impl Fft {
     /// Returns `None` if `points` has a prime factor above 7.
     pub(crate) fn new(points: usize) -> Option<Self> {
-        let (mut block, mut passes) = (points, Vec::new());
-        while block > 1 {
-            let radix = RADICES.into_iter().find(|&radix| block.is_multiple_of(radix))?;
-            let roots = (0..radix).map(|n| unit(n as f64 / radix as f64)).collect();
-            let twiddles =
-                (0..block).map(|n| unit((n / radix * (n % radix)) as f64 / block as f64)).collect();
-            block /= radix;
-            passes.push(Pass { radix, stride: block, roots, twiddles });
+        Some(Self::of_axes(&[radices(points, &RADICES)?]))
+    }
+
+    /// Good's algorithm, which needs no twiddle factors between the powers of different primes.
+    /// It takes its input in an order of its own, so it comes with the place of each sample.
+    pub(crate) fn prime_factor(points: usize) -> Option<(Self, Vec<u32>)> {
+        let lengths = [3, 2, 7, 5].map(|prime| power_within(points, prime));
+        if lengths.iter().product::<usize>() != points {
+            return None;
         }
-        let digit = |(rest, at): (usize, usize), pass: &Pass| {
-            (rest / pass.radix, at + rest % pass.radix * pass.stride)
+        let axis = |length: &usize| match length {
+            // A pass of 2 would do little for its trip through memory.
+            16 => Some(vec![4, 4]),
+            128 => Some(vec![8, 4, 4]),
+            _ => radices(*length, &[9, 8, 4, 2, 3, 5, 7]),
         };
-        let positions = (0..points)
-            .map(|frequency| passes.iter().fold((frequency, 0), digit).1 as u32)
-            .collect();
-        Some(Self { passes, positions })
+        let fft = Self::of_axes(&lengths.iter().map(axis).collect::<Option<Vec<_>>>()?);
+        let mut places = vec![0; points];
+        for place in 0..points {
+            let along = |(rest, sample): (usize, usize), length: &usize| {
+                (rest / length, sample + rest % length * (points / length))
+            };
+            places[lengths.iter().rev().fold((place, 0), along).1 % points] = place as u32;
+        }
+        Some((fft, places))
+    }
+
+    /// A transform along each axis of an array, given their radices. Their lengths are coprime.
+    fn of_axes(axes: &[Vec<usize>]) -> Self {
+        let points: usize = axes.iter().flatten().product();
+        let (mut block, mut passes, mut positions) = (points, Vec::new(), vec![0; points]);
+        for radices in axes {
+            let length: usize = radices.iter().product();
+            let (inner, mut done) = (block / length, 1);
+            for &radix in radices {
+                let stride = block / radix;
+                let roots = (0..radix).map(|n| unit(n as f64 / radix as f64)).collect();
+                let twiddle = |n: usize| {
+                    unit((n / radix / inner * (n % radix)) as f64 / (block / inner) as f64)
+                };
+                let twiddles = (0..block).filter(|_| stride > inner).map(twiddle).collect();
+                for (frequency, position) in positions.iter_mut().enumerate() {
+                    *position += (frequency % length / done % radix * stride) as u32;
+                }
+                passes.push(Pass { radix, stride, roots, twiddles });
+                (block, done) = (stride, done * radix);
+            }
+        }
+        Self { passes, positions }
     }
 
     /// The smallest transform of `points` or more that is a multiple of 8.
     pub(crate) fn at_least(points: usize) -> Self {
-        let is_smooth = |size: &usize| {
-            let divided = |mut rest: usize, radix: usize| {
-                while rest.is_multiple_of(radix) {
-                    rest /= radix;
-                }
-                rest
-            };
-            RADICES.into_iter().fold(*size, divided) == 1
-        };
-        let mut sizes = (points.next_multiple_of(8)..).step_by(8).filter(is_smooth);
+        let mut sizes = (points.next_multiple_of(8)..).step_by(8);
         sizes.find_map(Self::new).expect("powers of two never run out")
     }
 
@@ -129,13 +153,35 @@ impl Fft {
     }
 }
 
+/// Splits `points` into `choices`, the earlier ones first.
+fn radices(mut points: usize, choices: &[usize]) -> Option<Vec<usize>> {
+    let mut radices = Vec::new();
+    while points > 1 {
+        let radix = *choices.iter().find(|&&radix| points.is_multiple_of(radix))?;
+        radices.push(radix);
+        points /= radix;
+    }
+    Some(radices)
+}
+
+/// The greatest power of `prime` that divides `number`.
+fn power_within(number: usize, prime: usize) -> usize {
+    match number.is_multiple_of(prime) {
+        true => prime * power_within(number / prime, prime),
+        false => 1,
+    }
+}
+
 impl Pass {
     /// Not inlined, so that each instruction set has one copy of the butterflies.
     #[inline(never)]
     fn run<S: Simd, const L: usize>(&self, simd: S, points: &mut [Point<L>]) {
         simd.vectorize(
             #[inline(always)]
-            || with_radix!(self.radix, self, run_radix(simd, points)),
+            || match self.radix {
+                9 => self.run_radix::<S, L, 9>(simd, points),
+                radix => with_radix!(radix, self, run_radix(simd, points)),
+            },
         );
     }
 
@@ -145,6 +191,22 @@ impl Pass {
         simd: S,
         points: &mut [Point<L>],
     ) {
+        if self.stride > 1 && self.twiddles.is_empty() {
+            for block in points.chunks_exact_mut(RADIX * self.stride) {
+                let rows = self.rows::<L, RADIX>(block, self.stride);
+                for step in 0..self.stride {
+                    let mut x = [Complex::load(simd, &rows[0][step]); RADIX];
+                    for row in 1..RADIX {
+                        x[row] = Complex::load(simd, &rows[row][step]);
+                    }
+                    let y = butterfly(x, self.roots());
+                    for row in 0..RADIX {
+                        y[row].store(&mut rows[row][step]);
+                    }
+                }
+            }
+            return;
+        }
         if self.stride > 1 {
             for block in points.chunks_exact_mut(RADIX * self.stride) {
                 self.run_block::<S, L, RADIX>(
@@ -173,14 +235,7 @@ impl Pass {
         pitch: usize,
         read: impl Fn(&Point<L>, usize, usize) -> Complex<S>,
     ) {
-        // Slices of one known length let the compiler drop the loop's bounds checks.
-        let mut rows = [(); RADIX].map(|()| <&mut [Point<L>]>::default());
-        let mut rest = block;
-        for row in &mut rows {
-            let whole;
-            (whole, rest) = rest.split_at_mut(pitch);
-            *row = &mut whole[..self.stride];
-        }
+        let rows = self.rows::<L, RADIX>(block, pitch);
         let (roots, twiddles) =
             (self.roots(), &self.twiddles.as_chunks::<RADIX>().0[..self.stride]);
         for (step, twiddles) in twiddles.iter().enumerate() {
@@ -194,6 +249,23 @@ impl Pass {
                 y[row].rotated(twiddles[row]).store(&mut rows[row][step]);
             }
         }
+    }
+
+    /// Slices of one known length let the compiler drop a loop's bounds checks.
+    #[inline(always)]
+    fn rows<'a, const L: usize, const RADIX: usize>(
+        &self,
+        block: &'a mut [Point<L>],
+        pitch: usize,
+    ) -> [&'a mut [Point<L>]; RADIX] {
+        let mut rows = [(); RADIX].map(|()| <&mut [Point<L>]>::default());
+        let mut rest = block;
+        for row in &mut rows {
+            let whole;
+            (whole, rest) = rest.split_at_mut(pitch);
+            *row = &mut whole[..self.stride];
+        }
+        rows
     }
 
     /// The transform of one of the last pass's blocks, which needs no twiddle factors.

@@ -98,6 +98,17 @@ pub(crate) fn load_transposed<S: Simd, const L: usize>(
     start: usize,
 ) -> [S::f32s; L] {
     let mut rows = [S::f32s::splat(simd, 0.0); L];
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = simd.level().as_avx2().filter(|_| L == 8) {
+        let mut sources = [&[0.0; 8]; 8];
+        for (source, lane) in sources.iter_mut().zip(lanes) {
+            *source = &lane[start..start + 8].as_chunks().0[0];
+        }
+        for (row, column) in rows.iter_mut().zip(&super::avx2::load_transposed(avx2, sources)) {
+            *row = S::f32s::from_slice(simd, column.as_slice());
+        }
+        return rows;
+    }
     for (row, lane) in rows.iter_mut().zip(lanes) {
         *row = S::f32s::from_slice(simd, &lane[start..start + L]);
     }
@@ -124,6 +135,17 @@ pub(crate) fn store_transposed<S: Simd, const L: usize>(
 /// Transposes a square of values, by `log2(L)` perfect shuffles.
 #[inline(always)]
 pub(crate) fn transpose<S: Simd, const L: usize>(rows: [S::f32s; L]) -> [S::f32s; L] {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(avx2) = rows[0].token().level().as_avx2().filter(|_| L == 8) {
+        let (mut out, mut square) = (rows, [fearless_simd::f32x8::splat(avx2, 0.0); 8]);
+        for (slot, row) in square.iter_mut().zip(&rows) {
+            *slot = fearless_simd::f32x8::from_slice(avx2, row.as_slice());
+        }
+        for (row, column) in out.iter_mut().zip(&super::avx2::transpose(avx2, square)) {
+            *row = S::f32s::from_slice(row.token(), column.as_slice());
+        }
+        return out;
+    }
     // Spelt out, because the compiler would keep a loop, and with it the rows in memory.
     let rows = shuffle::<S, L>(shuffle::<S, L>(rows));
     let rows = if L >= 8 { shuffle::<S, L>(rows) } else { rows };

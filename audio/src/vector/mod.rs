@@ -7,6 +7,8 @@
 //! gets an instruction set only by being inlined into the function that dispatched.
 
 pub(crate) mod any_power;
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod butterfly;
 pub(crate) mod fft;
 pub(crate) mod lanes;
@@ -15,7 +17,7 @@ pub(crate) mod power;
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
-const MAX_LANES: usize = 16;
+pub(crate) const MAX_LANES: usize = 16;
 const CACHE_LINE: usize = 64;
 
 /// Work that is written once, for any instruction set and its lane count.
