@@ -194,6 +194,7 @@ impl Pass {
         if self.stride > 1 && self.twiddles.is_empty() {
             for block in points.chunks_exact_mut(RADIX * self.stride) {
                 let rows = self.rows::<L, RADIX>(block, self.stride);
+                #[expect(clippy::needless_range_loop, reason = "it steps along every row")]
                 for step in 0..self.stride {
                     let mut x = [Complex::load(simd, &rows[0][step]); RADIX];
                     for row in 1..RADIX {
