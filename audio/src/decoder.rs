@@ -4,11 +4,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
-use crate::features::{Extractor, Extractors, frame_count};
-use crate::formats;
+use crate::features::{Extractor, Extractors, frame_count, samples_needed};
+use crate::formats::{self, rescale};
 use crate::resample::{Resamplers, resampled_len};
 use crate::source::Source;
-use crate::spec::Features;
+use crate::spec::{Channel, Features};
 
 /// Buffers above this many samples (32 MB) are freed, so one long file isn't paid for forever.
 const KEPT_SAMPLES: usize = 8 << 20;
@@ -30,6 +30,8 @@ pub struct Request<'a> {
     pub features: &'a Features,
     /// The part of the recording to use.
     pub span: Span,
+    /// A channel to take, whatever the features say.
+    pub channel: Option<usize>,
     /// Once set, decoding stops at the next packet with [`Error::Cancelled`].
     pub cancelled: Option<&'a AtomicBool>,
 }
@@ -37,7 +39,7 @@ pub struct Request<'a> {
 impl<'a> Request<'a> {
     /// Asks for the features of a whole recording.
     pub fn new(features: &'a Features) -> Self {
-        Self { features, span: Span::default(), cancelled: None }
+        Self { features, span: Span::default(), channel: None, cancelled: None }
     }
 
     /// The number of frames that a file will give, where its `head` and length make that certain.
@@ -49,6 +51,17 @@ impl<'a> Request<'a> {
         self.features.validate().ok()?;
         let samples = resampled_len(samples, native_rate, rate).ok()?;
         frame_count(self.features, rate, samples).ok()
+    }
+
+    /// Whether a long recording's end can go undecoded.
+    #[doc(hidden)]
+    pub fn may_stop_early(&self) -> bool {
+        let is_bounded = || samples_needed(self.features, 16_000).is_some();
+        self.span.duration.is_some() || self.features.validate().is_ok() && is_bounded()
+    }
+
+    pub(crate) fn channel(&self) -> Channel {
+        self.channel.map_or(self.features.channel, Channel::Index)
     }
 
     pub(crate) fn check_cancelled(&self) -> Result<()> {
@@ -96,7 +109,8 @@ impl Decoder {
         }
 
         let start = Instant::now();
-        let (native_rate, warning) = formats::decode(source, request, &mut self.samples)?;
+        let (decoded, length) = formats::decode(source, request, &mut self.samples)?;
+        let (native_rate, warning) = (decoded.rate, decoded.warning);
         let decode_time = start.elapsed();
 
         let sample_rate = features.sample_rate.unwrap_or(native_rate);
@@ -108,11 +122,14 @@ impl Decoder {
             (samples, start.elapsed() - decode_time)
         };
 
-        let frames = frame_count(features, sample_rate, samples.len())?;
+        // `samples` may be only the start of the span.
+        let num_samples = rescale(length, native_rate.into(), sample_rate) as usize;
+        let frames = frame_count(features, sample_rate, num_samples)?;
         let extractor = self.extractors.get(&features.kind, sample_rate)?;
         let dim = features.dim();
         Ok(Clip {
             samples,
+            num_samples,
             sample_rate,
             frames,
             dim,
@@ -127,6 +144,7 @@ impl Decoder {
 /// A decoded clip, whose features can be written wherever the caller wants them.
 pub struct Clip<'a> {
     samples: &'a [f32],
+    num_samples: usize,
     sample_rate: u32,
     frames: usize,
     dim: usize,
@@ -144,7 +162,7 @@ impl Clip<'_> {
 
     /// The number of samples after resampling, before `max_length` is applied.
     pub fn num_samples(&self) -> usize {
-        self.samples.len()
+        self.num_samples
     }
 
     /// The rate after resampling.

@@ -97,6 +97,31 @@ impl<'a> Source<'a> {
     }
 }
 
+/// The start of a file. Reading past it fails.
+pub(crate) struct Head<'a> {
+    pub(crate) bytes: &'a [u8],
+    pub(crate) file_len: usize,
+}
+
+impl Head<'_> {
+    pub(crate) fn source(&self) -> Source<'_> {
+        match self.bytes.get(..self.file_len) {
+            Some(whole) => Source::of_bytes(whole),
+            None => Source::ranged(self),
+        }
+    }
+}
+
+impl Ranged for Head<'_> {
+    fn size(&self) -> u64 {
+        self.file_len as u64
+    }
+
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
+        io::Read::read_exact(&mut self.bytes.get(offset as usize..).unwrap_or_default(), buffer)
+    }
+}
+
 /// A buffered view that moves over a source.
 pub(crate) struct Window<'a> {
     source: Source<'a>,

@@ -81,7 +81,6 @@ fn scaling(kind: &FeatureKind) -> Option<Scaling> {
 
 /// How many of a clip's first samples, at its own rate, give the same features as all of it.
 /// `None` if the features depend on the whole clip.
-#[allow(dead_code)]
 pub(crate) fn samples_needed(features: &Features, native_rate: u32) -> Option<usize> {
     let rate = features.sample_rate.unwrap_or(native_rate);
     let samples = match &features.kind {

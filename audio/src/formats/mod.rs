@@ -1,29 +1,36 @@
 //! A file's bytes to mono samples at the file's own rate.
 
 mod bits;
-mod compressed;
+mod codec;
+mod fields;
 mod flac;
 mod mp3;
-mod mp4;
+mod packets;
+mod raw;
 mod sink;
 mod sniff;
 mod trailers;
-mod wav;
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use fearless_simd::{Level, dispatch};
 
-use self::sink::Sink;
+pub(crate) use self::fields::rescale;
+use self::packets::{adts::Adts, caf::Caf, matroska::Matroska, mp4::Mp4, ogg::Ogg};
+use self::raw::Raw;
+use self::sink::{Extent, Sink};
+use self::sniff::Kind;
 use crate::decoder::{Request, Span};
 use crate::error::{Error, Result};
 use crate::info::Info;
-use crate::source::Source;
+use crate::source::{Head, Source};
 use crate::spec::{Channel, SAMPLE_RATES};
 
 /// 18 hours at 16 kHz, and 4 GiB of floats.
 const MAX_SAMPLES: u64 = 1 << 30;
+/// Microphone arrays reach a few hundred.
+const MAX_CHANNELS: u64 = 1024;
 /// Float files on a 32-bit integer scale stay below this; much more overflows a power spectrum.
 const MAX_AMPLITUDE: f32 = 1e10;
 
@@ -36,25 +43,113 @@ pub(crate) enum Effort {
     Exact,
 }
 
-/// Fills the empty `out` with the requested span and channel. Returns the rate, and any warning.
+/// What a header of WAV or CAF turns out to hold.
+enum Layout {
+    Raw(Raw),
+    /// In these bytes.
+    Mpeg(Range<u64>),
+    CafPackets,
+}
+
+/// A recognised file.
+enum Reader<'a> {
+    Raw(Source<'a>, Raw),
+    Coded {
+        source: Source<'a>,
+        decode: fn(Source<'_>, &mut Sink<'_>) -> Result<()>,
+        info: fn(Source<'_>, Effort) -> Result<Info>,
+    },
+}
+
+impl<'a> Reader<'a> {
+    fn open(source: Source<'a>) -> Result<Self> {
+        let (kind, source) = sniff::recognise(source)?;
+        let mpeg = |source| Self::Coded { source, decode: mp3::decode, info: mp3::info };
+        let of_layout = |layout| match layout {
+            Layout::Raw(raw) => Self::Raw(source, raw),
+            Layout::Mpeg(range) => mpeg(source.slice(range)),
+            Layout::CafPackets => Self::of_packets::<Caf>(source),
+        };
+        Ok(match kind {
+            Kind::Wav => of_layout(raw::wav::parse(source)?),
+            Kind::Caf => of_layout(raw::caf::parse(source)?),
+            Kind::Aiff => Self::Raw(source, raw::aiff::parse(source)?),
+            Kind::Au => Self::Raw(source, raw::au::parse(source)?),
+            Kind::Sphere => Self::Raw(source, raw::sphere::parse(source)?),
+            Kind::Flac => Self::Coded { source, decode: flac::decode, info: flac::info },
+            Kind::Mpeg => mpeg(source),
+            Kind::Adts => Self::of_packets::<Adts>(source),
+            Kind::Matroska => Self::of_packets::<Matroska>(source),
+            Kind::Mp4 => Self::of_packets::<Mp4>(source),
+            Kind::Ogg => Self::of_packets::<Ogg>(source),
+            Kind::Unknown => match mp3::info(source, Effort::Headers) {
+                Ok(_) => mpeg(source),
+                Err(error @ Error::Unreadable(_)) => return Err(error),
+                Err(_) => return Err(sniff::not_audio(source)),
+            },
+        })
+    }
+
+    fn of_packets<D: packets::Demuxer>(source: Source<'a>) -> Self {
+        Self::Coded { source, decode: packets::decode::<D>, info: packets::info::<D> }
+    }
+
+    fn decode(&self, request: &Request<'_>, extent: Extent, out: &mut Vec<f32>) -> Result<Decoded> {
+        let mut sink = Sink::new(request, extent, out);
+        match self {
+            Self::Raw(source, raw) => raw.decode(*source, &mut sink)?,
+            Self::Coded { source, decode, .. } => decode(*source, &mut sink)?,
+        }
+        sink.finish()
+    }
+
+    fn info(&self, effort: Effort) -> Result<Info> {
+        match self {
+            Self::Raw(_, raw) => Ok(raw.info()),
+            Self::Coded { source, info, .. } => info(*source, effort),
+        }
+    }
+
+    /// Completes what is known of a span whose start was decoded. Its last sample is decoded too,
+    /// which proves the header's length and shows a cut.
+    fn measure(&self, request: &Request<'_>, start: &Decoded) -> Result<Decoded> {
+        let total = self.info(Effort::Exact)?.num_samples;
+        let span = clamp_span(span_samples(request.span, start.rate)?, total, start.rate)?;
+        let mut last = Vec::new();
+        let end = self.decode(request, Extent::From(span.end - 1), &mut last)?;
+        let length = Some(span.end - 1 - span.start + last.len() as u64);
+        Ok(Decoded { length, warning: start.warning.clone().or(end.warning), rate: start.rate })
+    }
+}
+
+/// What decoding found, apart from the samples.
+pub(crate) struct Decoded {
+    pub(crate) rate: u32,
+    /// The span's. It is unknown while only its start has been decoded.
+    length: Option<u64>,
+    pub(crate) warning: Option<String>,
+}
+
+/// Fills the empty `out` with the requested span and channel, or with as much of its start as the
+/// features need. Returns the whole span's length too.
 pub(crate) fn decode(
     source: Source<'_>,
     request: &Request<'_>,
     out: &mut Vec<f32>,
-) -> Result<(u32, Option<String>)> {
-    let bytes = source.read(0..source.len())?;
-    let body = sniff::without_tags(&bytes);
-    if let Some(pcm) = wav::Pcm::parse(body, body.len())? {
-        return Ok((pcm.decode(body, request, out)?, None));
-    }
-    sniff::refuse_known_impostors(&bytes)?;
-    let (source, mut sink) = (sniff::after_tags(source)?, Sink::new(request, out));
-    contain_panics(|| match body {
-        _ if body.starts_with(b"fLaC") => flac::decode(source, &mut sink),
-        _ if sniff::is_mpeg_audio(body) => mp3::decode(source, &mut sink),
-        _ => compressed::decode(source, &mut sink),
-    })?;
-    sink.finish()
+) -> Result<(Decoded, u64)> {
+    contain_panics(|| {
+        let reader = Reader::open(source)?;
+        let mut decoded = reader.decode(request, Extent::Needed, out)?;
+        if decoded.length.is_none() {
+            // Whatever stands in the way of a short cut, the long way gives the verdict.
+            decoded = reader.measure(request, &decoded).or_else(|_| {
+                out.clear();
+                reader.decode(request, Extent::From(0), out)
+            })?;
+        }
+        let length = decoded.length.unwrap_or_default();
+        Ok((decoded, length))
+    })
 }
 
 /// Damaged files can trip assertions in the codecs.
@@ -69,39 +164,34 @@ pub(crate) fn certain_length(
     file_len: usize,
     request: &Request<'_>,
 ) -> Option<(usize, u32)> {
-    wav::Pcm::parse(head, file_len).ok()??.certain_length(request)
+    sniff::by_mark(head).filter(|&kind| kind == Kind::Wav)?;
+    let head = Head { bytes: head, file_len };
+    let Ok(Layout::Raw(raw)) = raw::wav::parse(head.source()) else { return None };
+    let info = raw.always_decodes().then(|| raw.info())?.within(request.span).ok()?;
+    chosen_channels(request.channel(), info.channels).ok()?;
+    Some((check_length(info.num_samples).ok()?, info.sample_rate))
 }
 
 pub(crate) fn info_from_head(head: &[u8], file_len: usize) -> Option<Info> {
-    let pcm = || wav::Pcm::parse(head, file_len).ok()?.map(|pcm| pcm.info());
-    flac_info(head).or_else(pcm)
+    match sniff::by_mark(head)? {
+        Kind::Flac => flac_info(head),
+        Kind::Wav => match raw::wav::parse(Head { bytes: head, file_len }.source()).ok()? {
+            Layout::Raw(raw) => Some(raw.info()),
+            _ => None,
+        },
+        _ => None,
+    }
 }
 
-/// FLAC's first block holds the rate, the channels less one, the depth and the length, in 20, 3,
-/// 5 and 36 bits. A piped file's length is 0.
+/// FLAC's first block, which a piped file leaves with a length of 0.
 fn flac_info(head: &[u8]) -> Option<Info> {
-    let block = head
-        .strip_prefix(b"fLaC")
-        .filter(|block| block.first().is_some_and(|kind| kind & 0x7f == 0))?;
-    let bits = u64::from_be_bytes(*block.get(14..)?.first_chunk()?);
-    let (sample_rate, num_samples) = ((bits >> 44) as u32, bits & ((1 << 36) - 1));
-    let info = Info::new(("flac", "flac"), sample_rate, (bits >> 41 & 7) as usize + 1, num_samples);
-    (num_samples > 0 && check_rate(sample_rate).is_ok()).then_some(info)
+    let stream = codec::Stream::flac(head).ok().filter(|_| head[4] & 0x7f == 0)?;
+    let length = fields::be(head, 21, 5).ok()? & ((1 << 36) - 1);
+    (length > 0).then(|| Info::new(("flac", "flac"), stream.rate, stream.channels, length))
 }
 
 pub(crate) fn info(source: Source<'_>, effort: Effort) -> Result<Info> {
-    let bytes = source.read(0..source.len())?;
-    let body = sniff::without_tags(&bytes);
-    if let Some(pcm) = wav::Pcm::parse(body, body.len())? {
-        return Ok(pcm.info());
-    }
-    sniff::refuse_known_impostors(&bytes)?;
-    let source = sniff::after_tags(source)?;
-    contain_panics(|| match body {
-        _ if body.starts_with(b"fLaC") => flac::info(source, effort),
-        _ if sniff::is_mpeg_audio(body) => mp3::info(source, effort),
-        _ => compressed::info(source),
-    })
+    contain_panics(|| Reader::open(source)?.info(effort))
 }
 
 pub(crate) fn span_length(span: Span, total: u64, rate: u32) -> Result<u64> {
@@ -110,7 +200,9 @@ pub(crate) fn span_length(span: Span, total: u64, rate: u32) -> Result<u64> {
 
 pub(crate) fn check_length(samples: u64) -> Result<usize> {
     if samples > MAX_SAMPLES {
-        return Err(Error::Limit(format!("the clip has more than {MAX_SAMPLES} samples")));
+        return Err(Error::Limit(format!(
+            "the clip has more than {MAX_SAMPLES} samples; read it in spans, or with --segment"
+        )));
     }
     Ok(samples as usize)
 }
@@ -121,6 +213,14 @@ fn check_rate(rate: u32) -> Result<()> {
     }
     let (low, high) = SAMPLE_RATES.into_inner();
     Err(Error::Limit(format!("the sample rate is {rate} Hz, outside {low} to {high}")))
+}
+
+fn check_channels(count: u64) -> Result<usize> {
+    match count {
+        0 => Err(Error::Corrupt("the header says there are 0 channels".into())),
+        1..=MAX_CHANNELS => Ok(count as usize),
+        _ => Err(Error::Limit(format!("there are {count} channels, more than {MAX_CHANNELS}"))),
+    }
 }
 
 fn check_finite(samples: &[f32]) -> Result<()> {

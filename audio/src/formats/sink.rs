@@ -6,15 +6,34 @@ use symphonia::core::audio::conv::IntoSample;
 use symphonia::core::audio::sample::Sample;
 use symphonia::core::audio::{Audio, AudioBuffer, GenericAudioBufferRef};
 
-use super::{check_finite, check_length, check_rate, chosen_channels, clamp_span, span_samples};
+use super::{
+    Decoded, check_finite, check_length, check_rate, chosen_channels, clamp_span, span_samples,
+};
 use crate::decoder::Request;
 use crate::error::{Error, Result};
+use crate::features::samples_needed;
+use crate::spec::Channel;
+
+/// Stopping early costs a seek to the end, which takes about as long as decoding this many.
+const FEWEST_KEPT: usize = 1 << 15;
+
+/// How much of the requested span is decoded.
+#[derive(Clone, Copy)]
+pub(super) enum Extent {
+    /// As much of its start as the features need.
+    Needed,
+    /// All that lies at this position or later.
+    From(u64),
+}
 
 /// Positions count the recording's samples in one channel, from 0, after any encoder delay.
 pub(crate) struct Sink<'a> {
     out: &'a mut Vec<f32>,
     request: &'a Request<'a>,
+    extent: Extent,
     rate: Option<u32>,
+    /// Whether `wanted` ends before the span does.
+    is_cut: bool,
     wanted: Range<u64>,
     /// That of the next sample to be pushed. It is negative within an encoder's delay.
     position: i64,
@@ -22,8 +41,9 @@ pub(crate) struct Sink<'a> {
 }
 
 impl<'a> Sink<'a> {
-    pub(super) fn new(request: &'a Request<'a>, out: &'a mut Vec<f32>) -> Self {
-        Self { out, request, rate: None, wanted: 0..0, position: 0, warnings: Vec::new() }
+    pub(super) fn new(request: &'a Request<'a>, extent: Extent, out: &'a mut Vec<f32>) -> Self {
+        let (wanted, warnings) = (0..0, Vec::new());
+        Self { out, request, extent, rate: None, is_cut: false, wanted, position: 0, warnings }
     }
 
     /// Says the rate before any samples, and again wherever it might change. Returns the wanted
@@ -34,7 +54,16 @@ impl<'a> Sink<'a> {
             Some(_) => {}
             None => {
                 check_rate(rate)?;
-                (self.rate, self.wanted) = (Some(rate), span_samples(self.request.span, rate)?);
+                let span = span_samples(self.request.span, rate)?;
+                self.wanted = match self.extent {
+                    Extent::From(start) => start.max(span.start)..span.end,
+                    Extent::Needed => {
+                        let needed = samples_needed(self.request.features, rate);
+                        let most = needed.map_or(u64::MAX, |it| it.max(FEWEST_KEPT) as u64);
+                        span.start..span.end.min(span.start.saturating_add(most))
+                    }
+                };
+                (self.rate, self.is_cut) = (Some(rate), self.wanted.end < span.end);
             }
         }
         Ok(self.wanted.clone())
@@ -46,12 +75,8 @@ impl<'a> Sink<'a> {
     }
 
     /// For a codec that mixes its channels itself.
-    pub(super) fn channel(&self) -> crate::spec::Channel {
-        self.request.features.channel
-    }
-
-    pub(super) fn position(&self) -> i64 {
-        self.position
+    pub(super) fn channel(&self) -> Channel {
+        self.request.channel()
     }
 
     /// Says where the next sample lies: below 0 to drop a delay, or wherever a seek landed, which
@@ -98,7 +123,7 @@ impl<'a> Sink<'a> {
         let kept = index(self.wanted.start)..index(self.wanted.end);
         if !kept.is_empty() {
             check_length((self.out.len() + kept.len()) as u64)?;
-            append(kept, chosen_channels(self.request.features.channel, channels)?, self.out);
+            append(kept, chosen_channels(self.request.channel(), channels)?, self.out);
         }
         Ok(())
     }
@@ -131,27 +156,37 @@ impl<'a> Sink<'a> {
 
     /// Takes what one of symphonia's codecs decoded.
     pub(super) fn push_planar(&mut self, buffer: &GenericAudioBufferRef<'_>) -> Result<()> {
+        self.push_part(buffer, 0..buffer.frames())
+    }
+
+    pub(super) fn push_part(
+        &mut self,
+        buffer: &GenericAudioBufferRef<'_>,
+        part: Range<usize>,
+    ) -> Result<()> {
         use GenericAudioBufferRef::{F32, F64, S8, S16, S24, S32, U8, U16, U24, U32};
-        let shape = (buffer.frames(), buffer.num_planes());
-        self.push_floats(shape, |frames, chosen, out| match buffer {
-            U8(buffer) => mix(buffer, frames, chosen, out),
-            U16(buffer) => mix(buffer, frames, chosen, out),
-            U24(buffer) => mix(buffer, frames, chosen, out),
-            U32(buffer) => mix(buffer, frames, chosen, out),
-            S8(buffer) => mix(buffer, frames, chosen, out),
-            S16(buffer) => mix(buffer, frames, chosen, out),
-            S24(buffer) => mix(buffer, frames, chosen, out),
-            S32(buffer) => mix(buffer, frames, chosen, out),
-            F32(buffer) => mix(buffer, frames, chosen, out),
-            F64(buffer) => mix(buffer, frames, chosen, out),
+        let within = |frames: Range<usize>| part.start + frames.start..part.start + frames.end;
+        self.push_floats((part.len(), buffer.num_planes()), |frames, chosen, out| match buffer {
+            U8(buffer) => mix(buffer, within(frames), chosen, out),
+            U16(buffer) => mix(buffer, within(frames), chosen, out),
+            U24(buffer) => mix(buffer, within(frames), chosen, out),
+            U32(buffer) => mix(buffer, within(frames), chosen, out),
+            S8(buffer) => mix(buffer, within(frames), chosen, out),
+            S16(buffer) => mix(buffer, within(frames), chosen, out),
+            S24(buffer) => mix(buffer, within(frames), chosen, out),
+            S32(buffer) => mix(buffer, within(frames), chosen, out),
+            F32(buffer) => mix(buffer, within(frames), chosen, out),
+            F64(buffer) => mix(buffer, within(frames), chosen, out),
         })
     }
 
-    /// The rate and the warnings. Unless the sink is full, its position is the recording's length.
-    pub(super) fn finish(self) -> Result<(u32, Option<String>)> {
+    /// Unless the sink is full, its position must be the recording's length.
+    pub(super) fn finish(self) -> Result<Decoded> {
+        let length = (!self.is_cut || !self.is_full()).then_some(self.out.len() as u64);
         let rate = self.rate.unwrap_or(1);
         clamp_span(self.wanted, self.position.max(0) as u64, rate)?;
-        Ok((rate, (!self.warnings.is_empty()).then(|| self.warnings.join("; "))))
+        let warning = (!self.warnings.is_empty()).then(|| self.warnings.join("; "));
+        Ok(Decoded { rate, length, warning })
     }
 }
 

@@ -14,11 +14,14 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use arrow::array::{ArrayRef, LargeStringArray, ListArray, RecordBatch, UInt32Array, UInt64Array};
+use arrow::array::{
+    ArrayRef, AsArray, LargeStringArray, ListArray, RecordBatch, UInt32Array, UInt64Array,
+};
 use arrow::datatypes::UInt64Type;
 use datafusion::error::Result;
 use parking_lot::Mutex;
 use pipeline_datasets::column;
+use pipeline_datasets::input::column::WARNING;
 use pipeline_datasets::output::table::MAX_ROW_BYTES;
 
 use super::decode::MEASURES;
@@ -205,6 +208,16 @@ fn columns(
     });
     let mut columns = named(input);
     set(&mut columns, column::ERROR, Arc::new(LargeStringArray::from_iter(errors)));
+    if let Some(earlier) = input.column_by_name(WARNING)
+        && measures.clone().flatten().any(|row| row.warning.is_some())
+    {
+        let both = earlier.as_string::<i64>().iter().zip(measures.clone()).map(|(earlier, row)| {
+            let ours = row.and_then(|row| row.warning.as_deref());
+            Some(earlier.into_iter().chain(ours).collect::<Vec<_>>().join("; "))
+                .filter(|it| !it.is_empty())
+        });
+        set(&mut columns, WARNING, Arc::new(LargeStringArray::from_iter(both)));
+    }
     columns.retain(|(name, _)| !MEASURES.contains(&name.as_str()));
     let mut columns: Vec<ArrayRef> = columns.into_iter().map(|(_, array)| array).collect();
     columns.extend([

@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::physical_plan::metrics::Time;
-use pipeline_audio::{Clip, Decoder, Request, Span};
+use pipeline_audio::{Clip, Decoder, Request, Source, Span};
 use pipeline_datasets::storage::Reader;
 
 use super::row_source::{FileCounts, Requests, RowSource, Stored};
 use crate::layout::{Layout, Slot};
+use crate::recording::Recording;
 use crate::runtime::Resources;
 use crate::runtime::backlog::{Backlog, Place};
 use crate::runtime::buffers::Pooled;
@@ -24,6 +25,13 @@ use crate::runtime::timing::Stopwatch;
 const WORTH_REOPENING: usize = 64 << 10;
 /// A larger file is decoded at once, instead of being held until its batch is laid out.
 const WORTH_HOLDING: usize = 1 << 20;
+/// Files above these sizes are read by range: for a span that starts late, for one that may end
+/// early, and for all of the file.
+const RANGED_FOR_OFFSET: u64 = 128 << 10;
+const RANGED_FOR_START: u64 = 4 << 20;
+const RANGED_FOR_ALL: u64 = 64 << 20;
+/// What such a file counts for while it waits, which also bounds how many are open.
+const RANGED_WEIGHT: usize = 4 << 20;
 /// Enough for a WAV header, unless it is long with tags.
 const HEAD_BYTES: usize = 512;
 /// Most clips come whole in the first request for an object.
@@ -64,6 +72,7 @@ pub(super) struct Measures {
     pub(super) num_samples: usize,
     /// Empty unless it has several.
     pub(super) voice_lengths: Vec<usize>,
+    pub(super) warning: Option<String>,
 }
 
 impl From<Stored> for Measures {
@@ -72,13 +81,19 @@ impl From<Stored> for Measures {
     }
 }
 
+/// A file, ready for the decoder.
+pub(super) enum Audio {
+    Held(Pooled<u8>),
+    Ranged(Box<Recording>),
+}
+
 pub(super) enum RowState {
     Unread,
     /// Only decoding will tell its length.
     Undecoded {
-        bytes: Pooled<u8>,
+        audio: Audio,
         /// Each with its location.
-        more_voices: Vec<(String, Pooled<u8>)>,
+        more_voices: Vec<(String, Audio)>,
         _place: Place,
     },
     /// With no `bytes`, they wait in the page cache.
@@ -182,71 +197,80 @@ impl<'a> Rows<'a> {
     }
 
     fn fetch_audio(&self, row: usize) -> io::Result<RowState> {
-        let (file, request) = (self.source.open(row)?, self.request(self.source.span(row)));
-        let len = self.count(&file);
+        let (file, request) = (self.source.open(row)?, self.request_for(row));
+        let weight = self.count(&file, &request);
         if self.context.is_voice
             && let voices = self.source.more_voices(row)
             && !voices.is_empty()
         {
-            return self.fetch_voices(row, &file, voices);
+            return self.fetch_voices(row, (file, weight), voices);
         }
         // Copying from the page cache is CPU work, and is cheapest on the thread that then decodes.
-        let mut head = [0; HEAD_BYTES];
+        let (mut head, len) = ([0; HEAD_BYTES], file.size() as usize);
         if len > WORTH_REOPENING
             && file.read_head_if_cached(&mut head)
             && let Some(frames) = request.known_frames(&head, len)
         {
             return Ok(RowState::Sized { frames, bytes: None });
         }
-        let place = self.context.backlog.enter(len);
-        let bytes = self.read(&file)?;
-        Ok(match request.known_frames(&bytes, bytes.len()) {
-            Some(frames) if bytes.len() <= WORTH_HOLDING => {
-                RowState::Sized { frames, bytes: Some(bytes) }
-            }
-            _ => RowState::Undecoded { bytes, more_voices: Vec::new(), _place: place },
+        let _place = self.context.backlog.enter(weight);
+        Ok(match self.read(file, &request)? {
+            Audio::Held(bytes) if len <= WORTH_HOLDING => match request.known_frames(&bytes, len) {
+                Some(frames) => RowState::Sized { frames, bytes: Some(bytes) },
+                None => {
+                    RowState::Undecoded { audio: Audio::Held(bytes), more_voices: vec![], _place }
+                }
+            },
+            audio => RowState::Undecoded { audio, more_voices: Vec::new(), _place },
         })
     }
 
     fn fetch_voices(
         &self,
         row: usize,
-        first: &Reader,
+        (first, weight): (Reader, usize),
         others: Vec<String>,
     ) -> io::Result<RowState> {
-        let _place = self.context.backlog.enter(first.size() as usize * (1 + others.len()));
-        let (bytes, mut more_voices) = (self.read(first)?, Vec::new());
+        let _place = self.context.backlog.enter(weight * (1 + others.len()));
+        let (audio, mut more_voices) = (self.read(first, &self.request_for(row))?, Vec::new());
+        let request = self.request(Span::default());
         for path in others {
-            let file = self.source.open_voice(&path).inspect(|file| _ = self.count(file));
-            match file.and_then(|file| self.read(&file)) {
-                Ok(bytes) => more_voices.push((path, bytes)),
+            let file = self.source.open_voice(&path).inspect(|file| _ = self.count(file, &request));
+            match file.and_then(|file| self.read(file, &request)) {
+                Ok(audio) => more_voices.push((path, audio)),
                 Err(error) => {
                     let cause = self.source.explain_at(&path, error);
                     return Ok(RowState::Failed(self.source.failure_at(row, &path, cause)));
                 }
             }
         }
-        Ok(RowState::Undecoded { bytes, more_voices, _place })
+        Ok(RowState::Undecoded { audio, more_voices, _place })
     }
 
-    /// Returns its size.
-    fn count(&self, file: &Reader) -> usize {
-        let len = file.size() as usize;
+    /// Returns the memory that it will take. What is read by range is counted once that is known.
+    fn count(&self, file: &Reader, request: &Request<'_>) -> usize {
         self.context.counts.files_read.add(1);
+        if is_ranged(file, request) {
+            return RANGED_WEIGHT;
+        }
+        let len = file.size() as usize;
         self.context.counts.bytes_read.add(len);
         self.fetched_bytes.fetch_add(len, Ordering::Relaxed);
         len
     }
 
-    fn read(&self, file: &Reader) -> io::Result<Pooled<u8>> {
+    fn read(&self, file: Reader, request: &Request<'_>) -> io::Result<Audio> {
+        if is_ranged(&file, request) {
+            return Ok(Audio::Ranged(Recording::new(file).into()));
+        }
         let mut bytes = self.context.resources.file_buffers.take(file.size() as usize)?;
-        file.read_at(&mut bytes, 0).map(|()| bytes)
+        file.read_at(&mut bytes, 0).map(|()| Audio::Held(bytes))
     }
 
     /// Decodes a row whose place in the batch is not yet known.
     pub(super) fn decode(&self, row: usize, state: &mut RowState, clock: &mut StageClock) {
-        let RowState::Undecoded { bytes, more_voices, .. } = state else { return };
-        let decoded = self.extract(self.source.span(row), bytes, clock, |clip| {
+        let RowState::Undecoded { audio, more_voices, .. } = state else { return };
+        let decoded = self.extract(row, &self.request_for(row), audio, clock, |clip| {
             let mut values = self.buffer(clip.frames() * self.context.layout.features.dim())?;
             clip.write(&mut values);
             Ok(values)
@@ -270,14 +294,18 @@ impl<'a> Rows<'a> {
         &self,
         row: usize,
         (first, mut measures): (Pooled<f32>, Measures),
-        others: &[(String, Pooled<u8>)],
+        others: &[(String, Audio)],
         clock: &mut StageClock,
     ) -> Result<RowState, String> {
         let mut all = first.to_vec();
         measures.voice_lengths.push(all.len());
-        for (path, bytes) in others {
-            let decoded = self.extract(Span::default(), bytes, clock, |clip| Ok(clip.to_vec()));
-            let (samples, _) = decoded.map_err(|cause| self.source.failure_at(row, path, cause))?;
+        let request = self.request(Span::default());
+        for (path, audio) in others {
+            let decoded = self.extract(row, &request, audio, clock, |clip| Ok(clip.to_vec()));
+            let (samples, other) =
+                decoded.map_err(|cause| self.source.failure_at(row, path, cause))?;
+            let warning = other.warning.map(|warning| format!("{path}: {warning}"));
+            measures.warning = measures.warning.or(warning);
             measures.voice_lengths.push(samples.len());
             all.extend(samples);
         }
@@ -325,12 +353,13 @@ impl<'a> Rows<'a> {
         slot: &mut Slot<'_>,
         clock: &mut StageClock,
     ) -> Result<Measures, String> {
-        let bytes = match bytes {
-            Some(bytes) => bytes,
+        let request = self.request_for(row);
+        let audio = match bytes {
+            Some(bytes) => Audio::Held(bytes),
             None if self.is_cancelled() => return Err("cancelled".into()),
             None => {
                 let start = Instant::now();
-                let read = self.source.open(row).and_then(|file| self.read(&file));
+                let read = self.source.open(row).and_then(|file| self.read(file, &request));
                 clock.read += start.elapsed();
                 read.map_err(|error| self.source.explain(row, error))?
             }
@@ -342,19 +371,28 @@ impl<'a> Rows<'a> {
             clip.write(slot.frames());
             Ok(())
         };
-        Ok(self.extract(self.source.span(row), &bytes, clock, write)?.1)
+        Ok(self.extract(row, &request, &audio, clock, write)?.1)
     }
 
     fn extract<T>(
         &self,
-        span: Span,
-        bytes: &[u8],
+        row: usize,
+        request: &Request<'_>,
+        audio: &Audio,
         clock: &mut StageClock,
         write: impl FnOnce(&mut Clip<'_>) -> Result<T, String>,
     ) -> Result<(T, Measures), String> {
         DECODER.with_borrow_mut(|decoder| {
-            let mut clip =
-                decoder.load(bytes, &self.request(span)).map_err(|error| error.to_string())?;
+            let source = match audio {
+                Audio::Held(bytes) => Source::of_bytes(bytes),
+                Audio::Ranged(recording) => recording.source(),
+            };
+            let clip = decoder.load_from(source, request);
+            if let Audio::Ranged(recording) = audio {
+                self.context.counts.bytes_read.add(recording.bytes_read());
+                recording.take_fault().map_or(Ok(()), |it| Err(self.source.explain(row, it)))?;
+            }
+            let mut clip = clip.map_err(|error| error.to_string())?;
             let start = Instant::now();
             let written = write(&mut clip)?;
             clock.features += start.elapsed();
@@ -367,6 +405,7 @@ impl<'a> Rows<'a> {
                     sample_rate: clip.sample_rate(),
                     num_samples: clip.num_samples(),
                     voice_lengths: Vec::new(),
+                    warning: clip.warning().map(String::from),
                 },
             ))
         })
@@ -384,6 +423,12 @@ impl<'a> Rows<'a> {
             (&context.features_time, clock.features),
         ];
         stopwatch.stop(&parts, &context.batch_time);
+    }
+
+    fn request_for(&self, row: usize) -> Request<'a> {
+        let mut request = self.request(self.source.span(row));
+        request.channel = self.source.channel(row);
+        request
     }
 
     fn request(&self, span: Span) -> Request<'a> {
@@ -404,4 +449,11 @@ impl<'a> Rows<'a> {
     pub(super) fn failure(&self, row: usize, cause: impl Display) -> RowState {
         RowState::Failed(self.source.failure(row, cause))
     }
+}
+
+fn is_ranged(file: &Reader, request: &Request<'_>) -> bool {
+    let size = file.size();
+    size > RANGED_FOR_ALL
+        || size > RANGED_FOR_START && request.may_stop_early()
+        || size > RANGED_FOR_OFFSET && request.span.offset > 0.0
 }

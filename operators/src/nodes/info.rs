@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::row_source::{FileCounts, RowSource};
 use super::{BatchStream, Operator, Run};
+use crate::recording::Recording;
 use crate::runtime::Resources;
 use crate::runtime::window::prefetch;
 
@@ -81,15 +82,16 @@ fn read(
     source.error(row).map_or(Ok(()), Err)?;
     let file = source.open(row).map_err(|error| source.explain(row, error))?;
     counts.files_read.add(1);
-    let first = |bytes| {
-        let read = file.read_range(0..bytes).map_err(|error| source.explain(row, error));
-        read.inspect(|bytes| counts.bytes_read.add(bytes.len()))
-    };
-    let info = match Info::from_head(&first(HEAD_BYTES)?, file.size() as usize) {
+    let head = file.read_range(0..HEAD_BYTES).map_err(|error| source.explain(row, error))?;
+    counts.bytes_read.add(head.len());
+    let info = match Info::from_head(&head, file.size() as usize) {
         Some(info) => Ok(info),
         None => {
-            let bytes = first(file.size())?;
-            resources.pool.install(|| Info::from_file(&bytes))
+            let recording = Recording::new(file);
+            let info = resources.pool.install(|| Info::count(recording.source()));
+            counts.bytes_read.add(recording.bytes_read());
+            recording.take_fault().map_or(Ok(()), |error| Err(source.explain(row, error)))?;
+            info
         }
     };
     info.and_then(|info| info.within(source.span(row))).map_err(|error| error.to_string())

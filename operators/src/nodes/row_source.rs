@@ -22,10 +22,10 @@ use super::Run;
 use super::infer::{FIRST_CHUNK_AT, GENERATED, SPOOLED, file_of};
 use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
 
-/// A file is read whole. This is also the most that a WAV header can describe.
-const MAX_FILE_BYTES: u64 = 4 << 30;
 /// How many objects of a batch are requested before they are needed.
 const OBJECTS_AHEAD: usize = 32;
+/// A span that starts late needs little of its object's start but the header.
+const SPAN_HEAD_BYTES: u64 = 128 << 10;
 
 #[derive(Clone)]
 pub(super) struct FileCounts {
@@ -157,6 +157,13 @@ impl<'a> RowSource<'a> {
         Span { offset: seconds(self.offsets).unwrap_or(0.0), duration: seconds(self.durations) }
     }
 
+    /// The row's own choice, which outranks the features'.
+    pub(super) fn channel(&self, row: usize) -> Option<usize> {
+        let channels = self.rows.column_by_name("channel").filter(|_| self.generated.is_none())?;
+        let channels = channels.as_primitive_opt::<UInt32Type>()?;
+        channels.is_valid(row).then(|| channels.value(row) as usize)
+    }
+
     pub(super) fn stored(&self, row: usize) -> Option<Stored> {
         let [shard_bytes, start, frames, rate, samples] =
             self.stored?.map(|field| field.value(row));
@@ -172,7 +179,8 @@ impl<'a> RowSource<'a> {
     }
 
     fn start(&self, row: usize) -> Opening {
-        self.storage.start_opening(self.paths.value(row), self.head_bytes)
+        let most = if self.span(row).offset > 0.0 { SPAN_HEAD_BYTES } else { u64::MAX };
+        self.storage.start_opening(self.paths.value(row), self.head_bytes.min(most))
     }
 
     /// Opens an audio file. Opening an object also starts the requests for those that follow.
@@ -186,12 +194,12 @@ impl<'a> RowSource<'a> {
             ahead.start_from(row, self);
             ahead.0[row].take()
         });
-        within_limit(started.flatten().unwrap_or_else(|| self.start(row)).wait()?)
+        started.flatten().unwrap_or_else(|| self.start(row)).wait()
     }
 
     /// Opens one of [`Self::more_voices`].
     pub(super) fn open_voice(&self, location: &str) -> io::Result<Reader> {
-        within_limit(self.storage.start_opening(location, self.head_bytes).wait()?)
+        self.storage.start_opening(location, self.head_bytes).wait()
     }
 
     pub(super) fn read_stored(
@@ -241,14 +249,6 @@ impl<'a> RowSource<'a> {
         self.counts.failed_rows.add(1);
         name_line(self.rows, row, format_args!("{path}: {cause}"))
     }
-}
-
-fn within_limit(file: Reader) -> io::Result<Reader> {
-    if file.size() > MAX_FILE_BYTES {
-        let limit = MAX_FILE_BYTES >> 30;
-        return Err(io::Error::other(format!("the file is over the limit of {limit} GiB")));
-    }
-    Ok(file)
 }
 
 /// A row's error: its line and its path, where it has them, and then the cause.

@@ -1,6 +1,5 @@
 //! Native MPEG audio streams: MP3, and layers I and II.
 
-pub(super) mod frames;
 mod header;
 mod layer3;
 mod part;

@@ -1,25 +1,17 @@
 //! Files as real tools write and damage them: each is decoded right or refused by name.
 
+mod headers;
+mod packets;
+mod spans;
+
 use std::fs;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
 
-use pipeline_audio::{AudioFormat, Channel, Decoder, Error, Features, Info, Request, Span};
+use pipeline_audio::{AudioFormat, Channel, Decoder, Error, Features, Info, Request, Source, Span};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{RngCore, SeedableRng};
 use serde_json::Value;
-
-/// Sound files that we can't decode, and what the refusal says.
-const REFUSED: [(&str, &str); 8] = [
-    ("sphere_pcm.WAV", "SPHERE"),
-    ("aiff_s16.aiff", "AIFF"),
-    ("aiff_form_size_long.aif", "AIFF"),
-    ("opus_from_16k.opus", "Opus"),
-    ("opus_stereo.webm", "Opus"),
-    ("opus_browser.webm", "Opus"),
-    ("alac.m4a", "Apple Lossless"),
-    ("flac_min_block_zero.flac", "block length"),
-];
 
 fn fixture(name: &str) -> Vec<u8> {
     fs::read(Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/inputs").join(name)).unwrap()
@@ -48,6 +40,24 @@ fn samples(bytes: &[u8], channel: Channel, span: Span) -> Result<(Vec<f32>, u32)
 
 fn whole(bytes: &[u8]) -> Result<(Vec<f32>, u32), Error> {
     samples(bytes, Channel::Mean, Span::default())
+}
+
+fn warning(bytes: &[u8]) -> Option<String> {
+    let features = Features::waveform();
+    Decoder::new().load(bytes, &Request::new(&features)).ok()?.warning().map(String::from)
+}
+
+fn refusal(bytes: &[u8]) -> String {
+    whole(bytes).map(|(samples, _)| samples.len()).unwrap_err().to_string()
+}
+
+fn position(bytes: &[u8], mark: &[u8]) -> usize {
+    bytes.windows(mark.len()).position(|found| found == mark).unwrap()
+}
+
+fn span(start: usize, length: usize, rate: u32) -> Span {
+    let seconds = |samples: usize| samples as f64 / f64::from(rate);
+    Span { offset: seconds(start), duration: Some(seconds(length)) }
 }
 
 fn loudest(samples: &[f32]) -> usize {
@@ -82,23 +92,21 @@ fn check_samples(expect: &Value, mut samples: Vec<f32>, rate: u32) -> Result<(),
 }
 
 fn check(entry: &Value) -> Result<(), String> {
-    let file = entry["file"].as_str().unwrap();
-    let refusal = REFUSED.iter().find(|(name, _)| file.ends_with(name));
-    match (whole(&fixture(file)), refusal) {
-        (Ok(_), Some(_)) => Err("is listed as refused, but decodes".into()),
-        (Ok(_), _) if entry["outcome"] == "error" || entry["warn"] == true => {
-            Err("decodes in silence".into())
+    let bytes = fixture(entry["file"].as_str().unwrap());
+    let names_cause = |message: String| {
+        let mut causes = entry["error"]["any_of"].as_array().into_iter().flatten();
+        let is_named = causes.any(|cause| message.to_lowercase().contains(cause.as_str().unwrap()));
+        is_named.then_some(()).ok_or(message)
+    };
+    match whole(&bytes) {
+        Ok(_) if entry["outcome"] == "error" => Err("decodes".into()),
+        Ok((samples, rate)) => {
+            if entry["warn"] == true {
+                names_cause(warning(&bytes).unwrap_or("decodes in silence".into()))?;
+            }
+            check_samples(&entry["expect"], samples, rate)
         }
-        (Ok((samples, rate)), _) => check_samples(&entry["expect"], samples, rate),
-        (Err(error), Some((_, name))) if error.to_string().contains(name) => Ok(()),
-        (Err(error), _) => {
-            let message = error.to_string().to_lowercase();
-            let mut causes = entry["error"]["any_of"].as_array().into_iter().flatten();
-            causes
-                .any(|cause| message.contains(cause.as_str().unwrap()))
-                .then_some(())
-                .ok_or(message)
-        }
+        Err(error) => names_cause(error.to_string()),
     }
 }
 
@@ -122,8 +130,7 @@ fn a_span_is_a_slice_of_the_whole_recording() {
         for _ in 0..4 {
             let start = random.next_u32() as usize % all.len();
             let length = 1 + random.next_u32() as usize % all.len();
-            let seconds = |samples: usize| samples as f64 / f64::from(rate);
-            let span = Span { offset: seconds(start), duration: Some(seconds(length)) };
+            let span = span(start, length, rate);
             let (part, _) = samples(&bytes, Channel::Mean, span).unwrap();
             assert!(
                 part == all[start..all.len().min(start + length)],
@@ -182,7 +189,9 @@ fn mutated_files_never_panic_or_give_non_finite_samples() {
             if below(4) == 0 {
                 bytes.truncate(below(bytes.len()));
             }
+            let probe = Info::probe(Source::of_bytes(&bytes));
             if let Ok((samples, _)) = whole(&bytes) {
+                assert!(probe.is_ok(), "{}", entry["file"]);
                 assert!(!samples.is_empty() && samples.iter().all(|sample| sample.is_finite()));
             }
         }
@@ -208,6 +217,8 @@ fn info_gives_the_length_that_decoding_does() {
         let Ok((samples, rate)) = whole(&bytes) else { continue };
         let info = Info::from_file(&bytes).unwrap();
         assert_eq!((info.num_samples, info.sample_rate), (samples.len() as u64, rate), "{name}");
+        let probe = Info::probe(Source::of_bytes(&bytes)).unwrap();
+        assert!(probe == info || !probe.is_exact, "{name}");
         let channel = |index| self::samples(&bytes, Channel::Index(index), Span::default());
         assert!(channel(info.channels - 1).is_ok() && channel(info.channels).is_err(), "{name}");
         if let Some(quick) = Info::from_head(&bytes[..bytes.len().min(4096)], bytes.len()) {
@@ -216,7 +227,7 @@ fn info_gives_the_length_that_decoding_does() {
         }
         decoded += 1;
     }
-    assert!(decoded > 40 && from_head > 15, "{decoded}, {from_head}");
+    assert!(decoded > 50 && from_head > 15, "{decoded}, {from_head}");
 }
 
 #[test]
