@@ -144,3 +144,35 @@ fn restore_together<S: Simd, const L: usize, const ORDER: usize>(
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rand_chacha::ChaCha8Rng;
+    use rand_chacha::rand_core::{RngCore, SeedableRng};
+
+    use super::*;
+
+    #[test]
+    fn every_instruction_set_restores_the_loudest_samples() {
+        let mut random = ChaCha8Rng::seed_from_u64(1);
+        let mut signed = |bits: u32| random.next_u32() as i32 >> (32 - bits);
+        let (mut subframes, mut expected) = (Vec::new(), Vec::new());
+        for order in 0..=MAX_ORDER {
+            let samples: Vec<i32> = (0..100 - order).map(|_| signed(NARROW_BITS + 1)).collect();
+            let weights = std::array::from_fn(|age| if age < order { signed(15) } else { 0 });
+            let (mut values, len, shift) = (samples.clone(), samples.len(), 15 - order as u32 % 4);
+            for at in order..len {
+                values[at] -= predict(&samples[..at], &weights, shift) as i32;
+            }
+            subframes.push(Subframe { values, len, order, weights, shift, wasted: 0 });
+            expected.push(samples);
+        }
+        for level in vector::levels() {
+            let mut restored = subframes.clone();
+            i32::restore(level, &mut restored);
+            for (subframe, expected) in restored.iter().zip(&expected) {
+                assert_eq!(subframe.values[..subframe.len], expected[..], "{level:?}");
+            }
+        }
+    }
+}

@@ -194,3 +194,31 @@ impl Granule<'_> {
         mixed
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::vector::levels;
+
+    fn decode(level: Level, mut bytes: &[u8]) -> Vec<f32> {
+        let (mut decoder, mut all) = (Layer3::new(level, Channel::Mean), Vec::new());
+        let emit = &mut |samples: &[f32]| all.extend_from_slice(samples);
+        while let Some(header) = Header::parse(bytes) {
+            let frame = bytes.split_off(..header.unpadded_len() + header.padding()).unwrap();
+            decoder.decode(header, frame, emit).unwrap();
+        }
+        decoder.finish(emit);
+        all
+    }
+
+    #[test]
+    fn every_instruction_set_agrees() {
+        let bytes = include_bytes!("../../../../../fixtures/inputs/audio/mp3_vbr_no_xing.mp3");
+        let expected = decode(Level::new(), bytes);
+        for level in levels() {
+            let actual = decode(level, bytes);
+            assert_eq!(actual.len(), 46_080);
+            assert!(actual.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-6), "{level:?}");
+        }
+    }
+}
