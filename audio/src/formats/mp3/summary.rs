@@ -18,7 +18,14 @@ pub(super) struct Summary {
 }
 
 impl Summary {
+    /// For a frame that follows others. Sound can hold the same four letters by chance, but it
+    /// has side information.
     #[inline]
+    pub(super) fn parse_later(header: Header, frame: &[u8]) -> Option<Self> {
+        let side = frame.get(header.len()..4 + header.side_len())?;
+        side.iter().all(|&byte| byte == 0).then(|| Self::parse(header, frame))?
+    }
+
     pub(super) fn parse(header: Header, frame: &[u8]) -> Option<Self> {
         if header.layer() != 3 {
             return None;

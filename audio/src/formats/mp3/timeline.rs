@@ -55,7 +55,8 @@ impl Cursor {
             let (gap, frame) = scan.next(self.last.as_ref())?;
             let Some(frame) = frame else { return Ok((None, self.finish(gap)?)) };
             let (header, bytes) = (frame.header, scan.bytes(&frame)?);
-            let summary = Summary::parse(header, bytes);
+            let parse = if self.last.is_some() { Summary::parse_later } else { Summary::parse };
+            let summary = parse(header, bytes);
             if let Some(last) = self.last {
                 if last.header.rate() != header.rate() {
                     return Err(rate_changed(last.header.rate(), header.rate()));
@@ -114,7 +115,7 @@ impl Cursor {
             match scan.next(Some(&last))? {
                 (_, Some(next))
                     if next.offset == last.end()
-                        && Summary::parse(next.header, scan.bytes(&next)?).is_none() =>
+                        && Summary::parse_later(next.header, scan.bytes(&next)?).is_none() =>
                 {
                     last = next;
                 }
