@@ -11,7 +11,8 @@ use symphonia::core::io::Monitor;
 /// The files in the folder that `variable` names, with their bytes.
 fn files(variable: &str, is_wanted: impl Fn(&str) -> bool) -> Vec<(PathBuf, Vec<u8>)> {
     let folder = std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set"));
-    let mut paths: Vec<_> = fs::read_dir(folder).unwrap().map(|file| file.unwrap().path()).collect();
+    let mut paths: Vec<_> =
+        fs::read_dir(folder).unwrap().map(|file| file.unwrap().path()).collect();
     paths.retain(|path| is_wanted(&path.file_name().unwrap().to_string_lossy()));
     paths.sort();
     assert!(!paths.is_empty(), "{variable} holds no test files");
@@ -46,7 +47,8 @@ fn flac_gives_the_samples_that_were_hashed() {
 
 /// The first channel of a 44.1 kHz stream that switches between one channel and two.
 fn first_channel(mut stream: &[u8], mut samples: &[i16]) -> Vec<i16> {
-    const KILOBITS: [usize; 15] = [0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320];
+    const KILOBITS: [usize; 15] =
+        [0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320];
     let mut first = Vec::new();
     while let [_, _, rate, mode, ..] = *stream {
         let channels = if mode >> 6 == 3 { 1 } else { 2 };

@@ -39,7 +39,8 @@ fn signed(random: &mut Random, bits: usize) -> i64 {
 
 fn write_residual(out: &mut Writer, random: &mut Random, residual: &[i64], order: usize) {
     let len = residual.len() + order;
-    let orders: Vec<_> = (0..5).filter(|n| len % (1 << n) == 0 && len >> n > order).collect();
+    let orders: Vec<_> =
+        (0..5).filter(|n| len.is_multiple_of(1 << n) && len >> n > order).collect();
     let (partition_order, mut rest) = (random.pick(&orders), residual);
     let widest =
         |values: &[i64]| 64 - values.iter().fold(0, |all, v| all | v.abs()).leading_zeros();
