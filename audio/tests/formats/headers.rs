@@ -71,6 +71,7 @@ fn bytes_that_a_wav_header_does_not_count_are_reported() {
     let joined = wav(1236, 1200).repeat(2);
     for (file, frames, cause) in [
         (wav(136, 100), 600, "counts only 100 of 1200"),
+        (wav(1236, 600), 600, "counts only 600 of 1200"),
         (wav(1036, 1000), 500, "200 bytes past the end"),
         (joined, 600, "another WAV file"),
     ] {

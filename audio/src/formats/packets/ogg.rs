@@ -297,9 +297,14 @@ impl Demuxer for Ogg {
         let len = input.source.len();
         let tail = input.source.read(len.saturating_sub(LONGEST_PAGE as u64)..len)?;
         let page = |at: usize| Page::parse(&tail[at..], 0).filter(|it| it.is_intact(&tail[at..]));
-        let mut pages = (0..tail.len()).rev().filter_map(page);
-        let last =
-            pages.find(|page| page.serial == self.pages.page.serial && page.granule.is_some());
+        let pages: Vec<Page> = (0..tail.len()).rev().filter_map(page).collect();
+        let is_ours = |page: &Page| page.serial == self.pages.page.serial;
+        // The links of a chain may share a serial number. Then it has too few pages for the file.
+        let longest = pages.iter().map(|page| page.end).max().unwrap_or(0);
+        let fills_file = |page: &&Page| {
+            2 * longest * (1 + u64::from(page.sequence)) >= len || !pages.iter().all(is_ours)
+        };
+        let last = pages.iter().find(|it| is_ours(it) && it.granule.is_some()).filter(fills_file);
         let skipped = self.origin + self.stream.delay;
         Ok(last.and_then(|page| page.granule?.checked_sub(skipped)))
     }

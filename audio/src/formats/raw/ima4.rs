@@ -1,4 +1,4 @@
-//! QuickTime's IMA ADPCM. symphonia rounds its steps as for WAV, which leaves errors at -39 dB.
+//! QuickTime's IMA ADPCM. It rounds its steps otherwise than WAV's, which symphonia overlooks.
 
 pub(super) const BLOCK_BYTES: usize = 34;
 pub(super) const BLOCK_FRAMES: usize = 64;

@@ -10,6 +10,9 @@ const MAX_HEADER_BYTES: u64 = 1 << 20;
 
 pub(crate) fn parse(source: Source<'_>) -> Result<Raw> {
     let lacks = |name: &str| Error::Corrupt(format!("the SPHERE header has no valid {name}"));
+    if source.len() < 32 {
+        return Err(ends_early("SPHERE"));
+    }
     let start = String::from_utf8_lossy(&source.read(0..32)?).into_owned();
     let size = start.split_whitespace().nth(1).and_then(|size| size.parse().ok());
     let size = size.filter(|&size| size <= MAX_HEADER_BYTES).ok_or_else(|| lacks("size"))?;

@@ -10,6 +10,8 @@ use crate::formats::codec::pcm::{Encoding, Order};
 use crate::formats::fields::{be, le, tag};
 use crate::source::Source;
 
+/// So few bytes after the samples are taken for tags or padding.
+const SMALL_TRAILER: u64 = 4096;
 const TAG_EXTENSIBLE: u64 = 0xfffe;
 
 /// How a kind of file lays out its chunks.
@@ -157,20 +159,22 @@ fn data_size(
         return Ok((declared + ((rest - declared) >> 32 << 32), None));
     }
     let surplus = rest.saturating_sub(declared);
-    if surplus <= 8 || file_size == len && surplus < declared {
+    if surplus <= 8 || file_size == len && surplus < declared.min(SMALL_TRAILER) {
         return Ok((declared, None));
     }
     let end = start + declared;
-    let next = source.read(end..end + 4096)?;
+    let next = source.read(end..end + SMALL_TRAILER)?;
     let is_tag =
         |at: usize| [&b"ID3"[..], b"TAG", b"APETAG"].iter().any(|it| next[at..].starts_with(it));
     let next_chunk = dialect.after(source, &Chunk { id: *b"data", body: start, size: declared })?;
-    let is_padding = surplus <= 4096 && next.iter().all(|&byte| byte == 0);
+    let is_padding = surplus <= SMALL_TRAILER && next.iter().all(|&byte| byte == 0);
     Ok(if next.starts_with(b"RIFF") {
         (declared, Some("another WAV file follows this one's end, and was left out".into()))
     } else if is_padding || is_tag(0) || is_tag(1) || dialect.is_chunk(source, next_chunk)? {
         (declared, None)
-    } else if surplus > declared {
+    } else if surplus >= declared
+        || file_size == len && !next[1..4].iter().all(u8::is_ascii_alphabetic)
+    {
         let cause = format!("the WAV header counts only {declared} of {rest} bytes; all were read");
         (rest, Some(cause))
     } else {
