@@ -130,4 +130,7 @@ def test_max_length_only_crops(tmp_path, kind):
     whole = decode(tmp_path, records, f"--features={kind}")
     cropped = decode(tmp_path, records, f"--features={kind}", "--max-length=150")
     for row, start in zip(whole, cropped, strict=True):
-        assert (start["num_samples"], start["features"]) == (row["num_samples"], row["features"][:150])
+        assert (start["num_samples"], start["features"]) == (
+            row["num_samples"],
+            row["features"][:150],
+        )

@@ -298,6 +298,9 @@ impl Demuxer for Ogg {
         let tail = input.source.read(len.saturating_sub(LONGEST_PAGE as u64)..len)?;
         let page = |at: usize| Page::parse(&tail[at..], 0).filter(|it| it.is_intact(&tail[at..]));
         let pages: Vec<Page> = (0..tail.len()).rev().filter_map(page).collect();
+        if pages.iter().any(|page| page.flags & FIRST != 0) {
+            return Ok(None);
+        }
         let is_ours = |page: &Page| page.serial == self.pages.page.serial;
         // The links of a chain may share a serial number. Then it has too few pages for the file.
         let longest = pages.iter().map(|page| page.end).max().unwrap_or(0);
