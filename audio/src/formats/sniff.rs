@@ -119,7 +119,8 @@ pub(super) fn by_mark(head: &[u8]) -> Option<Kind> {
         (b"\x1a\x45\xdf\xa3", ..) => Kind::Matroska,
         (_, b"ftyp" | b"styp" | b"moov" | b"moof" | b"mdat", _) => Kind::Mp4,
         ([0, ..], b"wide" | b"free" | b"skip", _) => Kind::Mp4,
-        ([0xff, 0xf0 | 0xf1 | 0xf8 | 0xf9, ..], ..) => Kind::Adts,
+        // With 0xf8 it might be a bare FLAC frame, so that takes a run of frames to tell.
+        ([0xff, 0xf0 | 0xf1 | 0xf9, ..], ..) => Kind::Adts,
         // That is how UTF-16 text starts.
         ([0xff, 0xfe, _, 0], ..) => return None,
         ([0xff, second @ 0xe0..=0xff, ..], ..) if second & 6 != 0 => Kind::Mpeg,

@@ -94,7 +94,7 @@ impl Encoding {
         let short = |sample: i16| f32::from(sample) / 32768.0;
         let long = |sample: i32| sample as f32 * (1.0 / (1u32 << 31) as f32);
         let longest = |sample: i64| sample as f32 * (1.0 / (1u64 << 63) as f32);
-        dispatch!(Level::new(), _ => match self {
+        match self {
             U8 => mix(data, layout, out, |[byte]| (f32::from(byte) - 128.0) / 128.0),
             ALaw => mix(data, layout, out, a_law),
             MuLaw => mix(data, layout, out, mu_law),
@@ -111,7 +111,7 @@ impl Encoding {
             Float(4, Big) => mix(data, layout, out, f32::from_be_bytes),
             Float(_, Little) => mix(data, layout, out, |b| f64::from_le_bytes(b) as f32),
             Float(_, Big) => mix(data, layout, out, |b| f64::from_be_bytes(b) as f32),
-        });
+        }
     }
 }
 
@@ -131,7 +131,6 @@ fn mu_law([byte]: [u8; 1]) -> f32 {
 }
 
 /// Appends the mean of the `chosen` channels of each frame.
-#[inline(always)]
 fn mix<const WIDTH: usize>(
     data: &[u8],
     (channels, chosen): (usize, Range<usize>),
@@ -141,7 +140,7 @@ fn mix<const WIDTH: usize>(
     let samples = data.as_chunks::<WIDTH>().0;
     let stereo = samples.as_chunks::<2>().0;
     // Mono and stereo get loops of a fixed shape, which the compiler vectorises.
-    match (channels, chosen.len()) {
+    dispatch!(Level::new(), _ => match (channels, chosen.len()) {
         (1, _) => out.extend(samples.iter().map(|&sample| convert(sample))),
         (2, 2) => {
             out.extend(stereo.iter().map(|&[left, right]| (convert(left) + convert(right)) / 2.0))
@@ -149,5 +148,5 @@ fn mix<const WIDTH: usize>(
         (_, count) => out.extend(samples.chunks_exact(channels).map(|frame| {
             frame[chosen.clone()].iter().map(|&sample| convert(sample)).sum::<f32>() / count as f32
         })),
-    }
+    })
 }
