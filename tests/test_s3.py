@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import boto3
 import numpy as np
@@ -15,6 +16,7 @@ import pytest
 import soundfile
 from moto.server import ThreadedMotoServer
 
+import corpora
 from kills import contents
 from support import ROOT, finish, pipeline, refusal, rows, run, sql, start, wait_until, write_csv
 
@@ -45,7 +47,7 @@ class Bucket:
         return f"s3://{self.name}/{key}"
 
     def upload(self, folder, prefix):
-        for path in folder.rglob("*.*"):
+        for path in filter(Path.is_file, folder.rglob("*")):
             key = f"{prefix}/{path.relative_to(folder)}"
             self.client.put_object(Bucket=self.name, Key=key, Body=path.read_bytes())
 
@@ -239,3 +241,26 @@ def test_a_missing_bucket_is_named(corpus, bucket, out):
     for source, output in [("s3://absent/train.csv", out), (corpus.manifest, "s3://absent/out")]:
         message = refusal("run", source, "--output", output, env=bucket.env)
         assert "s3://absent" in message and "no such bucket" in message
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "kaldi",
+        "common_voice",
+        "ljspeech",
+        "librispeech",
+        "gzipped_csv",
+        "webdataset",
+        "folder_of_gzipped_tars",
+        "hugging_face_shards",
+        "hugging_face_on_disk",
+    ],
+)
+def test_corpora_and_shards_are_read_from_a_bucket(name, bucket, tmp_path, out):
+    root = tmp_path / "corpus"
+    root.mkdir()
+    source = bucket / corpora.LAYOUTS[name](root).relative_to(tmp_path)
+    bucket.upload(root, "corpus")
+    corpora.check(corpora.decode(source, out, env=bucket.env))
+    assert corpora.inspect(source, "--segment", 0.2, env=bucket.env)["rows"] == 12

@@ -24,6 +24,11 @@ impl Error {
         move |error| Self { is_outage: is_outage(&error), ..Self::new(location, error) }
     }
 
+    /// For a caller that names the location itself.
+    pub(crate) fn into_cause(self, location: &str) -> String {
+        if self.location == location { self.cause } else { self.to_string() }
+    }
+
     #[doc(hidden)]
     pub fn is_outage(&self) -> bool {
         self.is_outage

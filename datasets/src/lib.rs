@@ -11,9 +11,13 @@ mod tones;
 #[doc(hidden)]
 pub mod input;
 #[doc(hidden)]
+pub mod inspect;
+#[doc(hidden)]
 pub mod output;
 #[doc(hidden)]
 pub mod storage;
+#[doc(hidden)]
+pub mod threads;
 
 pub use epoch::epoch_order;
 pub use error::Error;

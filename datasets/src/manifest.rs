@@ -7,8 +7,8 @@ use arrow::compute::{concat_batches, take_record_batch};
 
 use crate::epoch::epoch_order;
 use crate::error::Error;
-use crate::input::Input;
 use crate::input::column::{WARNING, WRITTEN};
+use crate::input::{Input, ReadOptions};
 use crate::storage::Storage;
 
 const PIECE_ROWS: usize = 1 << 16;
@@ -18,6 +18,7 @@ pub mod column {
     /// The row's id as written, or else its path as written.
     pub const ID: &str = "id";
     /// The audio file's absolute path or `s3://` URL. Null if the row names none.
+    /// For audio inside a tar or a table, `#` and its place there come after that file's path.
     pub const PATH: &str = "path";
     /// The transcript, if any.
     pub const TEXT: &str = "text";
@@ -53,6 +54,9 @@ pub struct Columns {
     /// The locations of the voices for prompts that name none.
     #[doc(hidden)]
     pub default_voices: Vec<String>,
+    /// The input's other flags.
+    #[doc(hidden)]
+    pub options: ReadOptions,
 }
 
 /// The rows of a dataset. Clones share their memory.
@@ -63,8 +67,8 @@ pub struct Manifest {
 }
 
 impl Manifest {
-    /// Reads a folder, one audio file, a CSV, TSV, JSONL or JSON manifest, or the features that a
-    /// job wrote. Any of them may be at an `s3://` URL.
+    /// Reads a folder, a pattern, one audio file, a manifest, a corpus, tar shards, or the features
+    /// that a job wrote; `docs/inputs.md` lists them. Any of them may be at an `s3://` URL.
     ///
     /// # Errors
     /// If the input can't be read, has no audio column or has no rows.
@@ -106,7 +110,7 @@ impl Manifest {
         let is_kept = |&index: &usize| !dropped.contains(&&**schema.field(index).name());
         let kept: Vec<usize> = (0..schema.fields().len()).filter(is_kept).collect();
         let (mut pieces, mut count) = (Vec::new(), 0);
-        for piece in input.pieces(PIECE_ROWS) {
+        for piece in input.pieces(rows.clamp(1, PIECE_ROWS)) {
             let piece = piece?.rows().project(&kept).map_err(|error| fault(&error))?;
             count += piece.num_rows();
             pieces.push(piece);

@@ -34,7 +34,6 @@ mod models;
 mod nodes;
 mod pipeline;
 mod placement;
-mod recording;
 mod report;
 mod runtime;
 mod schedule;
@@ -56,10 +55,12 @@ pub use pipeline::{Pipeline, PipelineBuilder};
 pub use pipeline_audio::{
     AudioFormat, Channel, FeatureKind, Features, KaldiFbank, LudwigType, Window,
 };
-pub use pipeline_datasets::{Columns, Manifest};
-pub use pipeline_stage::{Device, ModelSpec, Precision};
 #[doc(hidden)]
-pub use recording::Recording;
+pub use pipeline_datasets::storage::Recording;
+pub use pipeline_datasets::{Columns, Manifest};
+#[doc(hidden)]
+pub use pipeline_datasets::{input, inspect};
+pub use pipeline_stage::{Device, ModelSpec, Precision};
 pub use report::{Report, Stage, StageTimes};
 pub use runtime::process::ProcessStatus;
 pub use sql::{Failures, Results, query, query_with_models};

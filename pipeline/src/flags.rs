@@ -32,14 +32,43 @@ pub(crate) struct ColumnFlags {
     /// The manifest's column of ids [default: detected]
     #[arg(long, value_name = "NAME", requires = "input")]
     id_column: Option<String>,
+    /// The folder, or s3:// prefix, that relative paths start from [default: the manifest's]
+    #[arg(long, value_name = "DIR", requires = "input")]
+    audio_root: Option<String>,
+    /// The manifest's encoding, such as windows-1251, shift_jis or gbk [default: detected]
+    #[arg(long, value_name = "NAME", requires = "input")]
+    encoding: Option<String>,
+    /// What is between cells: a character, or tab, space or none [default: detected]
+    #[arg(long, value_name = "CHAR", requires = "input")]
+    delimiter: Option<String>,
+    /// Take every quote in a CSV or TSV file as text
+    #[arg(long, requires = "input")]
+    literal_quotes: bool,
+    /// Look for no corpus layout: a folder is its audio files, and lhotse's recordings are whole
+    #[arg(long, requires = "input")]
+    plain: bool,
+    /// Cut longer recordings into rows of this length
+    #[arg(long, value_name = "SECONDS", requires = "input")]
+    segment: Option<String>,
 }
 
 impl ColumnFlags {
-    pub(crate) fn columns(self) -> Columns {
+    pub(crate) fn columns(self) -> Result<Columns> {
         let mut columns = Columns::default();
         (columns.audio, columns.text, columns.id) =
             (self.audio_column, self.text_column, self.id_column);
-        columns
+        let options = [
+            ("--audio-root", self.audio_root),
+            ("--encoding", self.encoding),
+            ("--delimiter", self.delimiter),
+            ("--literal-quotes", self.literal_quotes.then(String::new)),
+            ("--plain", self.plain.then(String::new)),
+            ("--segment", self.segment),
+        ];
+        for (flag, value) in options.into_iter().filter_map(|(flag, it)| Some((flag, it?))) {
+            columns.options.set(flag, &value).map_err(anyhow::Error::msg)?;
+        }
+        Ok(columns)
     }
 }
 

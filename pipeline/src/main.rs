@@ -6,6 +6,7 @@ mod bench;
 mod doctor;
 mod features;
 mod flags;
+mod inspect;
 mod interrupt;
 mod models;
 mod run;
@@ -33,6 +34,7 @@ struct Cli {
 enum Command {
     Bench(Box<bench::Arguments>),
     Run(Box<run::Arguments>),
+    Inspect(Box<inspect::Arguments>),
     Sql(Box<sql::Arguments>),
     Worker(worker::Arguments),
     Doctor(doctor::Arguments),
@@ -45,6 +47,7 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Bench(arguments) => bench::run(*arguments),
         Command::Run(arguments) => run::run(*arguments),
+        Command::Inspect(arguments) => inspect::run(*arguments),
         Command::Sql(arguments) => sql::run(*arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Worker(arguments) => worker::run(arguments).map(|()| ExitCode::SUCCESS),
@@ -57,11 +60,12 @@ fn main() -> ExitCode {
     })
 }
 
-/// A codec that panics on a damaged file is caught, and reported as that row's error.
+/// A library that panics on a damaged file is caught, and reported as that file's error.
 fn hide_codec_panics() {
     let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        if !panic.location().is_some_and(|location| location.file().contains("symphonia")) {
+        let is_codec = panic.location().is_some_and(|it| it.file().contains("symphonia"));
+        if !is_codec && !pipeline_operators::input::catches_panics() {
             report(panic);
         }
     }));

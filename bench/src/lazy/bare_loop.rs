@@ -4,13 +4,15 @@
 //! order, no batch, no padding and no hand-over, so nothing could train on it.
 
 use std::cell::RefCell;
-use std::fs::{self, File};
-use std::io::Read;
+use std::fs;
 use std::ops::Range;
 
 use anyhow::{Result, bail, ensure};
-use arrow::array::{Array, AsArray, Float64Array, LargeStringArray};
+use arrow::array::{Array, AsArray, Float64Array, LargeStringArray, UInt32Array};
 use pipeline_audio::{Decoder, Features, Request, Span};
+use pipeline_datasets::input::column::CHANNEL;
+use pipeline_datasets::input::container;
+use pipeline_datasets::storage::Storage;
 use pipeline_datasets::{Manifest, column, epoch_order};
 use rayon::prelude::*;
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -29,6 +31,8 @@ pub(super) struct BareLoop {
     paths: LargeStringArray,
     offsets: Float64Array,
     durations: Float64Array,
+    channels: Option<UInt32Array>,
+    storage: Storage,
     /// Why a row can't be opened, found beforehand so that the loop needs no such checks.
     faults: Vec<Option<String>>,
 }
@@ -46,7 +50,10 @@ impl BareLoop {
             if let Some(error) = error {
                 bail!("{error}");
             }
-            ensure!(fs::metadata(path.unwrap_or_default())?.is_file(), "not a regular file");
+            ensure!(
+                fs::metadata(container(path.unwrap_or_default()))?.is_file(),
+                "not a regular file"
+            );
             Ok(())
         };
         let faults = paths.iter().zip(rows[column::ERROR].as_string::<i64>());
@@ -61,6 +68,8 @@ impl BareLoop {
             paths,
             offsets: rows[column::OFFSET].as_primitive().clone(),
             durations: rows[column::DURATION].as_primitive().clone(),
+            channels: rows.column_by_name(CHANNEL).map(|it| it.as_primitive().clone()),
+            storage: Storage::default(),
         })
     }
 
@@ -99,16 +108,17 @@ impl BareLoop {
             bail!("{fault}");
         }
         SCRATCH.with_borrow_mut(|(decoder, bytes, values)| {
-            // As many system calls as the engine makes.
-            let mut file = File::open(self.paths.value(row))?;
-            let bytes = at_least(bytes, file.metadata()?.len() as usize);
-            file.read_exact(bytes)?;
+            let file = self.storage.open(self.paths.value(row))?;
+            let bytes = at_least(bytes, file.size() as usize);
+            file.read_at(bytes, 0)?;
             let seconds = |column: &Float64Array| column.is_valid(row).then(|| column.value(row));
             let mut request = Request::new(&self.features);
             request.span = Span {
                 offset: seconds(&self.offsets).unwrap_or(0.0),
                 duration: seconds(&self.durations),
             };
+            let channels = self.channels.as_ref().filter(|it| it.is_valid(row));
+            request.channel = channels.map(|it| it.value(row) as usize);
             let mut clip = decoder.load(bytes, &request)?;
             let values = at_least(values, clip.frames() * self.features.dim());
             clip.write(values);

@@ -3,6 +3,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use anyhow::{Context, Result, ensure};
+use pipeline_operators::input::ReadOptions;
 use pipeline_operators::{Cluster, Columns, Credentials, Features, Manifest};
 use serde::{Deserialize, Serialize};
 
@@ -80,6 +81,9 @@ pub struct Options {
     pub audio_column: Option<String>,
     pub text_column: Option<String>,
     pub id_column: Option<String>,
+    #[doc(hidden)]
+    #[serde(default)]
+    pub reading: ReadOptions,
     pub n_samples: Option<usize>,
     pub features: Features,
     /// If not, an input that a job wrote brings its own.
@@ -112,6 +116,7 @@ impl Options {
             audio_column: None,
             text_column: None,
             id_column: None,
+            reading: ReadOptions::default(),
             n_samples: None,
             features,
             features_are_given: true,
@@ -147,6 +152,7 @@ impl Options {
         columns.audio.clone_from(&self.audio_column);
         columns.text.clone_from(&self.text_column);
         columns.id.clone_from(&self.id_column);
+        columns.options.clone_from(&self.reading);
         let input = self.input.as_ref().context("there is no input")?;
         Ok(Manifest::open_head(input, &columns, self.n_samples.unwrap_or(usize::MAX))?)
     }

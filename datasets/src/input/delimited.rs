@@ -6,6 +6,7 @@ use csv::{Reader, ReaderBuilder, StringRecord};
 
 use super::header::{Header, is_audio_path, names_an_id, names_main_column};
 use super::listing::{Head, end_of_lines};
+use super::options::NO_DELIMITER;
 use super::rows::RowsBuilder;
 use super::text::{DAMAGE, DAMAGED_ROW, LineCounter};
 use super::voices::names_audio;
@@ -17,9 +18,23 @@ const DELIMITERS: [char; 4] = [',', '\t', ';', '|'];
 const HEAD_ROWS: usize = 40;
 /// A quote that is still open after this much is a stray one.
 const MAX_QUOTED_BYTES: usize = 4 << 20;
+const PATHS_TRIED: usize = 16;
+
+/// What a double quote at the start of a cell means.
+#[derive(Clone, Copy, PartialEq)]
+enum Quotes {
+    /// It encloses the cell, if the row is well formed that way.
+    Enclose,
+    /// It is text, unless some are doubled, as when pandas has saved the file again.
+    TextUnlessDoubled,
+    Text,
+}
 
 pub(super) struct Delimited {
-    delimiter: char,
+    pub(super) delimiter: char,
+    quotes: Quotes,
+    /// Paths are relative to `clips/`, as Common Voice's are.
+    pub(super) has_clips_folder: bool,
     /// Blank if the file has no header.
     names: StringRecord,
     /// Whether a lone `""` is a row, whose text is missing.
@@ -27,13 +42,44 @@ pub(super) struct Delimited {
 }
 
 impl Delimited {
-    pub(super) fn of(start: &str, columns: &Columns) -> Result<(Self, Head), String> {
-        let layouts =
-            DELIMITERS.into_iter().rev().map(|delimiter| Layout::under(start, delimiter, columns));
-        let Some(layout) = layouts.flatten().max_by_key(Layout::plausibility) else {
+    /// `exists` says whether a path, as the manifest would write it, is a file.
+    pub(super) fn of(
+        start: &str,
+        exists: &dyn Fn(&str) -> bool,
+        columns: &Columns,
+    ) -> Result<(Self, Head), String> {
+        let named = columns.options.delimiter;
+        let delimiters =
+            named.into_iter().chain(DELIMITERS.into_iter().rev().filter(|_| named.is_none()));
+        let layouts = delimiters.filter_map(|delimiter| Layout::under(start, delimiter, columns));
+        let Some(mut layout) = layouts.max_by_key(Layout::plausibility) else {
             return Err("the manifest is empty".into());
         };
+        // A file's name may hold a comma.
+        if layout.evidence == Evidence::AudioPaths
+            && named.is_none()
+            && let Some(list) = Layout::under(start, NO_DELIMITER, columns)
+            && list.sample.iter().all(|cells| is_audio_path(&cells[0]))
+            && (list.sample.iter().find(|cells| cells[0].contains(layout.delimiter)))
+                .is_none_or(|cells| exists(&cells[0]))
+            && list.evidence == Evidence::AudioPaths
+        {
+            layout = list;
+        }
         let Layout { delimiter, ref sample, .. } = layout;
+        let has = |name| layout.names.iter().any(|it| it.trim().eq_ignore_ascii_case(name));
+        let is_common_voice = has("sentence") && has("path");
+        let quotes = match () {
+            _ if columns.options.literal_quotes => Quotes::Text,
+            _ if is_common_voice
+                && has("client_id")
+                && delimiter == '\t'
+                && !start.starts_with('"') =>
+            {
+                Quotes::TextUnlessDoubled
+            }
+            _ => Quotes::Enclose,
+        };
         let names: Vec<&str> = layout.names.iter().collect();
         let holds_paths = |column| {
             let is_path = |cells: &StringRecord| {
@@ -44,9 +90,28 @@ impl Delimited {
             let mut all = std::iter::from_fn(|| records.next(&mut cells).map(|_| is_path(&cells)));
             sample.iter().any(is_path) || columns.have_voices && all.any(|is_path| is_path)
         };
-        let header = Header::find(&names, holds_paths, columns)?;
+        let hint = |cause| match names[..] {
+            [only] if only.contains([' ', ':']) => format!("{cause}, or give the --delimiter"),
+            _ => cause,
+        };
+        let mut header = Header::find(&names, holds_paths, columns).map_err(hint)?;
+        let audio = header.audio.unwrap_or_default();
+        if layout.rows_above_data == 0 && names.len() == 2 {
+            let is_sentence = |cells: &StringRecord| {
+                cells
+                    .get(1 - audio)
+                    .is_some_and(|cell| cell.trim().contains(' ') && !is_audio_path(cell))
+            };
+            header = header.or_text(sample.iter().any(is_sentence).then_some(1 - audio));
+        }
+        let paths = || sample.iter().take(PATHS_TRIED).filter_map(|cells| cells.get(audio));
+        let has_clips_folder = is_common_voice
+            && header.audio.is_some()
+            && paths().any(|path| !path.contains('/') && exists(&format!("clips/{path}")))
+            && !paths().any(exists);
 
         let (mut records, mut cells) = (Records::new(start, delimiter, 1), StringRecord::new());
+        records.quotes = quotes;
         for _ in 0..layout.rows_above_data {
             records.next(&mut cells);
         }
@@ -65,8 +130,23 @@ impl Delimited {
             }
         }
         let table = Table::new(&names, &kinds, &header, decimal_comma)?;
-        let syntax = Self { delimiter, names: layout.names, keeps_empty_rows: columns.have_voices };
+        let syntax = Self {
+            delimiter,
+            quotes,
+            has_clips_folder,
+            names: layout.names,
+            keeps_empty_rows: columns.have_voices,
+        };
         Ok((syntax, Head { header, table, data_start, rows }))
+    }
+
+    pub(super) fn kind(&self) -> &'static str {
+        match self.delimiter {
+            _ if self.has_clips_folder => "Common Voice",
+            NO_DELIMITER => "list of paths",
+            '\t' => "TSV",
+            _ => "CSV",
+        }
     }
 
     /// The length of the rows that start in the first `lines` lines, if `text` shows where they end.
@@ -81,6 +161,7 @@ impl Delimited {
         let in_view = &text[..text.floor_char_boundary(end + MAX_QUOTED_BYTES)];
         let (mut records, mut cells) =
             (Records::new(in_view, self.delimiter, 1), StringRecord::new());
+        records.quotes = self.quotes;
         while records.end_of_line() < end && records.next_or_blank(&mut cells).is_some() {}
         let end = records.end_of_line().max(end);
         // The last row may run on past what was in view.
@@ -98,7 +179,7 @@ impl Delimited {
         let (delimiter, expected) = (self.delimiter, self.names.len());
         let mut records = Records::new(text, delimiter, first_line);
         let (mut cells, is_damaged) = (StringRecord::new(), text.contains(DAMAGE));
-        records.keeps_empty = self.keeps_empty_rows;
+        (records.keeps_empty, records.quotes) = (self.keeps_empty_rows, self.quotes);
         while let Some(line) = records.next(&mut cells) {
             if is_header(&cells, &self.names) {
                 continue;
@@ -202,13 +283,22 @@ struct Records<'a> {
     reader_start: usize,
     lines: LineCounter<'a>,
     keeps_empty: bool,
+    quotes: Quotes,
 }
 
 impl<'a> Records<'a> {
     fn new(text: &'a str, delimiter: char, first_line: u64) -> Self {
         let reader = Self::reader(text, delimiter);
         let lines = LineCounter::new(text, first_line);
-        Self { text, delimiter, reader, reader_start: 0, lines, keeps_empty: false }
+        Self {
+            text,
+            delimiter,
+            reader,
+            reader_start: 0,
+            lines,
+            keeps_empty: false,
+            quotes: Quotes::Enclose,
+        }
     }
 
     fn reader(text: &'a str, delimiter: char) -> Reader<Chain<&'a [u8], &'a [u8]>> {
@@ -253,9 +343,15 @@ impl<'a> Records<'a> {
             return None;
         }
         let written = &self.text[start..self.offset()];
-        if written.contains('"') && !self.is_well_formed(written, cells) {
+        let may_enclose = || match self.quotes {
+            Quotes::Enclose => true,
+            Quotes::TextUnlessDoubled => written.contains("\"\""),
+            Quotes::Text => false,
+        };
+        if written.contains('"') && !(may_enclose() && self.is_well_formed(written, cells)) {
             let line = &rest[..rest.find(['\r', '\n']).unwrap_or(rest.len())];
-            *cells = line.split(self.delimiter).map(unquoted).collect();
+            let bare = |cell| if self.quotes == Quotes::Enclose { unquoted(cell) } else { cell };
+            *cells = line.split(self.delimiter).map(bare).collect();
             self.reader_start = start + line.len();
             self.reader = Self::reader(&self.text[self.reader_start..], self.delimiter);
         }
@@ -264,6 +360,16 @@ impl<'a> Records<'a> {
 
     /// Whether writing `cells` out again would give `written`.
     fn is_well_formed(&self, mut written: &str, cells: &StringRecord) -> bool {
+        // Lines that each have the same tabs are rows, between two stray quotes.
+        let tabs = || {
+            written.trim_end_matches(['\r', '\n']).lines().map(|line| line.matches('\t').count())
+        };
+        if self.delimiter == '\t'
+            && cells.iter().any(|cell| cell.contains('\t') && cell.contains('\n'))
+            && tabs().all(|count| count + 1 == cells.len())
+        {
+            return false;
+        }
         cells.iter().all(|cell| {
             // Two stray quotes on different lines make one cell of the rows between them.
             let holds_rows = || {

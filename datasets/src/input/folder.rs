@@ -3,13 +3,18 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
 use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
 use walkdir::{DirEntry, WalkDir};
 
-use super::rows::{Row, RowsBuilder};
+use super::rows::{Row, RowsBuilder, ids};
+use super::source::{Description, Pieces, Source};
+use super::tars::has_tar_extension;
 use super::text::BLOCK_BYTES;
 use super::written::Table;
+use super::{digest, slices};
 use crate::output::JOB_FILE;
 use crate::storage::{Reader, Storage, if_present, is_s3, parent};
 
@@ -18,6 +23,8 @@ const AUDIO_EXTENSIONS: [&str; 26] = [
     "wav", "flac", "mp3", "ogg", "oga", "m4a", "m4b", "mp4", "aac", "wave", "rf64", "mka", "webm",
     "opus", "aif", "aiff", "aifc", "caf", "au", "sph", "w64", "wma", "amr", "mp2", "mov", "mkv",
 ];
+
+const TABLE_EXTENSIONS: [&str; 4] = [".parquet", ".arrow", ".arrows", ".feather"];
 
 pub(super) fn has_audio_extension(path: &Path) -> bool {
     let extension = path.extension().unwrap_or_default();
@@ -37,63 +44,110 @@ pub(super) fn open_file(storage: &Storage, location: &str) -> Result<Option<Read
             Ok(metadata) if metadata.is_dir() => Ok(None),
             Ok(metadata) if metadata.is_file() => open().map(Some),
             Ok(_) => return Err("an input must be a regular file, not a pipe or a device".into()),
-            Err(_) if location.contains('*') => {
-                return Err("patterns are not expanded; give the folder".into());
-            }
             Err(error) => Err(error),
         }
     };
     opened.map_err(|error| error.to_string())
 }
 
-struct Found {
+#[derive(Clone)]
+pub(super) struct Found {
     /// Relative to the folder.
-    name: String,
-    size: u64,
-    error: Option<String>,
+    pub(super) name: String,
+    /// Of a local file that is not audio, 0 until it is measured.
+    pub(super) size: u64,
+    pub(super) error: Option<String>,
 }
 
-/// The rows and their files' sizes. With a `file_size`, `root` is a single file.
-pub(super) fn read(
+impl Found {
+    /// What can't be read may be a folder of audio.
+    pub(super) fn is_audio(&self) -> bool {
+        self.error.is_some() || has_audio_extension(Path::new(&self.name))
+    }
+
+    pub(super) fn is_shard(&self) -> bool {
+        let name = self.name.rsplit('/').next().unwrap_or_default();
+        let is_table = TABLE_EXTENSIONS.iter().any(|it| name.trim_end_matches(".gz").ends_with(it));
+        // Hugging Face datasets leaves its caches beside the shards.
+        (is_table || has_tar_extension(name)) && !name.starts_with("cache-")
+    }
+
+    pub(super) fn measure(&mut self, root: &str) {
+        if !is_s3(root) {
+            self.size = fs::metadata(Path::new(root).join(&self.name)).map_or(0, |it| it.len());
+        }
+    }
+}
+
+/// Audio files with their sizes, or rows that were read earlier.
+pub(super) struct Files {
+    kind: &'static str,
+    rows: RecordBatch,
+    sizes: Arc<[u64]>,
+    pub(super) notes: Vec<String>,
+}
+
+impl Files {
+    pub(super) fn new(kind: &'static str, base: &str, files: Vec<Found>) -> Self {
+        let (table, sizes) = (Table::of_paths(), files.iter().map(|file| file.size).collect());
+        let mut rows = RowsBuilder::new(base, &table);
+        for Found { name, error, .. } in files {
+            let path = format!("{}/{name}", base.trim_end_matches('/'));
+            let row = Row { id: Some(&name), audio: Some(&path), error, ..Row::default() };
+            rows.push(row, |_| Some(&path));
+        }
+        Self { kind, rows: rows.finish(), sizes, notes: Vec::new() }
+    }
+
+    pub(super) fn of_rows(rows: RecordBatch) -> Self {
+        Self { kind: "rows", rows, sizes: Arc::default(), notes: Vec::new() }
+    }
+}
+
+impl Source for Files {
+    fn description(&self) -> Description {
+        let (kind, carried_audio) = (self.kind, Some(crate::column::PATH.into()));
+        Description { kind, carried_audio, notes: self.notes.clone(), ..Description::default() }
+    }
+
+    fn schema(&self) -> SchemaRef {
+        self.rows.schema()
+    }
+
+    fn estimated_rows(&self) -> u64 {
+        self.rows.num_rows() as u64
+    }
+
+    fn fingerprint(&self) -> Result<(u64, &'static str, String), String> {
+        Ok((self.estimated_rows(), "files", digest(ids(&self.rows))))
+    }
+
+    fn pieces(self: Arc<Self>, rows: usize) -> Pieces {
+        Box::new(slices(self.rows.clone(), Arc::clone(&self.sizes), rows).map(Ok))
+    }
+}
+
+/// Every file below `root`, sorted. `is_wanted` is asked of each name, and of each folder on the way.
+pub(super) fn list(
     storage: &Storage,
     root: &str,
-    file_size: Option<u64>,
-) -> Result<(RecordBatch, Vec<u64>), String> {
-    let (table, mut sizes) = (Table::of_paths(), Vec::new());
-    let base = if file_size.is_some() { parent(root) } else { root };
-    let mut rows = RowsBuilder::new(base, &table);
-    let mut push = |Found { name, size, error }| {
-        let path = format!("{}/{name}", base.trim_end_matches('/'));
-        let row = Row { id: Some(&name), audio: Some(&path), error, ..Row::default() };
-        rows.push(row, |_| Some(&path));
-        sizes.push(size);
-    };
-    match file_size {
-        Some(size) => {
-            let name = root.rsplit('/').next().unwrap_or(root).into();
-            push(Found { name, size, error: None });
-        }
-        None if is_s3(root) => objects(storage, root)?.into_iter().for_each(push),
-        None => files(Path::new(root), push)?,
+    is_wanted: &dyn Fn(&str) -> bool,
+) -> Result<Vec<Found>, String> {
+    let mut found = Vec::new();
+    match is_s3(root) {
+        true => found.extend(objects(storage, root)?.into_iter().filter(|it| is_wanted(&it.name))),
+        false => files(Path::new(root), is_wanted, |file| found.push(file))?,
     }
-    if sizes.is_empty() {
-        let what =
-            if is_s3(root) { "no such object, and below it are" } else { "the folder holds" };
-        return Err(format!(
-            "{what} no audio files (.wav, .flac, .mp3, .ogg, .m4a, .aac and the like)"
-        ));
-    }
-    Ok((rows.finish(), sizes))
+    Ok(found)
 }
 
 fn objects(storage: &Storage, root: &str) -> Result<Vec<Found>, String> {
     let listing = storage.object(root).and_then(|prefix| prefix.descendants());
     let mut objects = listing.map_err(|error| error.to_string())?;
     let jobs = objects.iter().filter_map(|(name, _)| name.strip_suffix(JOB_FILE));
-    let jobs: Vec<String> = jobs.map(String::from).collect();
+    let jobs: Vec<String> = jobs.filter(|job| !job.is_empty()).map(String::from).collect();
     objects.retain(|(name, _)| {
-        has_audio_extension(Path::new(name))
-            && !name.split('/').any(|part| part.starts_with('.'))
+        !name.split('/').any(|part| part.starts_with('.'))
             && !jobs.iter().any(|job| name.starts_with(job))
     });
     // As a folder is walked, so that a copy in a bucket has the same order.
@@ -101,12 +155,19 @@ fn objects(storage: &Storage, root: &str) -> Result<Vec<Found>, String> {
     Ok(objects.into_iter().map(|(name, size)| Found { name, size, error: None }).collect())
 }
 
-fn files(root: &Path, mut push: impl FnMut(Found)) -> Result<(), String> {
+fn files(
+    root: &Path,
+    is_wanted: &dyn Fn(&str) -> bool,
+    mut push: impl FnMut(Found),
+) -> Result<(), String> {
     let is_listed = |entry: &DirEntry| {
         // This also leaves out the `._` twins that macOS adds to archives.
         let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
         let is_job = entry.file_type().is_dir() && entry.path().join(JOB_FILE).exists();
-        entry.depth() == 0 || !(is_hidden || is_job)
+        // The walk joins names to the root as it was given.
+        let name = &entry.path().as_os_str().as_encoded_bytes()[root.as_os_str().len()..];
+        let is_wanted = || is_wanted(String::from_utf8_lossy(name).trim_start_matches('/'));
+        entry.depth() == 0 || !(is_hidden || is_job) && is_wanted()
     };
     let mut push = |path: &Path, size, error: Option<String>| {
         let name = path.strip_prefix(root).unwrap_or(path);
@@ -119,6 +180,9 @@ fn files(root: &Path, mut push: impl FnMut(Found)) -> Result<(), String> {
         match entry {
             Ok(entry) if !entry.file_type().is_dir() && has_audio_extension(entry.path()) => {
                 push(entry.path(), entry.metadata().map_or(0, |file| file.len()), None);
+            }
+            Ok(entry) if entry.file_type().is_file() && entry.path().to_str().is_some() => {
+                push(entry.path(), 0, None)
             }
             Ok(_) => {}
             Err(error) => match (error.path(), error.io_error()) {

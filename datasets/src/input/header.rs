@@ -4,6 +4,7 @@ use std::path::Path;
 
 use super::folder::has_audio_extension;
 use super::rows::Row;
+use super::source::Roles;
 use super::voices::VoiceColumns;
 use crate::manifest::Columns;
 
@@ -25,7 +26,8 @@ pub(super) const AUDIO_NAMES: [&str; 13] = [
 ];
 /// As `--audio-column`, it says that prompts name no voices.
 const NO_COLUMN: &str = "none";
-const TEXT_NAMES: [&str; 6] =
+pub(crate) const NO_AUDIO_COLUMN: &str = "no audio column found";
+pub(super) const TEXT_NAMES: [&str; 6] =
     ["text", "sentence", "transcript", "transcription", "normalizedtext", "caption"];
 const PROMPT_NAMES: [&str; 2] = ["prompt", "prompts"];
 /// Beside voices, a `prompt` may be the recording or its transcript, so these come before it.
@@ -137,7 +139,7 @@ impl Header {
             .or_else(|| usual_audio().chain(0..names.len()).find(|&column| holds_paths(column)))
             .or_else(|| usual_audio().next())
             .ok_or_else(|| {
-                format!("no audio column found: {}; name one with --audio-column", listed())
+                format!("{NO_AUDIO_COLUMN}: {}; name one with --audio-column", listed())
             })?;
         is_unique(audio)?;
         Ok(Self {
@@ -164,8 +166,28 @@ impl Header {
         *role.get_or_insert(position) == position && is_carried
     }
 
-    pub(super) fn has_spans(&self) -> bool {
-        self.offset.is_some()
+    pub(super) fn without_spans(self) -> Self {
+        Self { offset: None, duration: None, ..self }
+    }
+
+    /// For a file with no header, whose columns have no names to go by.
+    pub(super) fn or_text(self, text: Option<usize>) -> Self {
+        Self { text: self.text.or(text), ..self }
+    }
+
+    pub(super) fn roles(&self, names: &[&str]) -> Roles {
+        let name = |position: usize| match names[position].trim() {
+            "" => format!("column_{}", position + 1),
+            name => name.into(),
+        };
+        Roles {
+            id: self.id.map(name),
+            audio: self.audio.or(self.voices.all().next()).map(name),
+            text: self.text.map(name),
+            offset: self.offset.map(name),
+            duration: self.offset.and(self.duration).map(name),
+            all: (0..names.len()).map(name).collect(),
+        }
     }
 
     pub(super) fn is_seconds(&self, position: usize) -> bool {
@@ -200,8 +222,13 @@ impl Header {
             else {
                 return Ok(None);
             };
+            // Where commas part the cells too, `1,500` may be fifteen hundred.
+            let is_decimal = decimal_comma
+                || written
+                    .split_once(',')
+                    .is_some_and(|(whole, rest)| whole == "0" || rest.len() != 3);
             let number =
-                if decimal_comma { written.replace(',', ".").parse() } else { written.parse() };
+                if is_decimal { written.replace(',', ".").parse() } else { written.parse() };
             number
                 .map(Some)
                 .map_err(|_| format!("the {name} {written:?} is not a number of seconds"))
@@ -224,6 +251,7 @@ impl Header {
             error: span.err().or(voices.as_ref().err().cloned()),
             voices: voices.unwrap_or_default(),
             warnings,
+            ..Row::default()
         }
     }
 }

@@ -1,7 +1,6 @@
 //! JSON objects: one on each line, or in an array, or indented one after another.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
 use std::fmt;
 use std::ops::Range;
 
@@ -10,11 +9,11 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 use super::header::Header;
+use super::lhotse::Lhotse;
 use super::listing::{Head, STRETCH_BYTES, end_of_lines};
-use super::rows::{Row, RowsBuilder};
+use super::records::{Field, Keys, Record, with_own_names};
+use super::rows::RowsBuilder;
 use super::text::{DAMAGE, DAMAGED_ROW, LineCounter};
-use super::voices::names_audio;
-use super::written::{Kind, Table};
 use crate::manifest::Columns;
 
 pub(super) fn looks_like_json(text: &str) -> bool {
@@ -35,50 +34,51 @@ enum Shape {
 
 pub(super) struct Json {
     shape: Shape,
-    /// The keys in the manifest's head, and their order.
-    columns: HashMap<String, usize>,
+    /// Those in the manifest's head.
+    keys: Keys,
+    lhotse: Option<Lhotse>,
+}
+
+/// Calls `visit` with each object's line and fields.
+pub(super) fn for_each_object(text: &str, visit: impl FnMut(u64, Result<Vec<Field<'_>>, String>)) {
+    Shape::of(text).for_each_object(text, 1, visit);
+}
+
+/// Which of lhotse's manifests it is, if any.
+pub(super) fn dialect(start: &str) -> Option<Lhotse> {
+    let mut first = objects(start).take(3).map(|at| without_bare_nan(&start[at]));
+    first.find_map(|object| Some(Lhotse::of(&parse(&object).ok()?)))?
 }
 
 impl Json {
-    pub(super) fn of(start: &str, columns: &Columns) -> Result<(Self, Head), String> {
-        let first_object = objects(start).next().map_or("", |range| &start[range]);
-        let shape = match start.trim_start().as_bytes() {
-            [b'[', ..] => Shape::Array,
-            _ if first_object.contains('\n') && parse(&without_bare_nan(first_object)).is_ok() => {
-                Shape::Indented
-            }
-            _ => Shape::Lines,
-        };
-        let mut json = Self { shape, columns: HashMap::new() };
-        let (mut names, mut kinds, mut holds_paths) = (Vec::new(), Vec::new(), Vec::new());
+    pub(super) fn of(
+        start: &str,
+        lhotse: Option<Lhotse>,
+        columns: &Columns,
+    ) -> Result<(Self, Head), String> {
+        let (mut json, mut keys) =
+            (Self { shape: Shape::of(start), keys: Keys::default(), lhotse }, Keys::default());
         let (mut rows, mut first_fault) = (0, None);
-        shape.for_each_object(start, 1, |line, object| {
+        json.for_each_record(start, 1, |Record { line, fields, error, .. }| {
             rows += 1;
-            let fields = object.unwrap_or_else(|cause| {
-                first_fault.get_or_insert(format!("line {line}: {cause}"));
-                Vec::new()
-            });
-            for Field { key, text, is_quoted } in fields {
-                let column = json.columns.get(&*key).copied().unwrap_or_else(|| {
-                    json.columns.insert(key.to_string(), names.len());
-                    names.push(key.into_owned());
-                    kinds.push(Kind::Empty);
-                    holds_paths.push(false);
-                    names.len() - 1
-                });
-                let Some(text) = text else { continue };
-                kinds[column].widen(if is_quoted { Kind::Text } else { Kind::of(&text, false) });
-                holds_paths[column] =
-                    holds_paths[column] || names_audio(&audio_path(text), columns);
-            }
+            first_fault = first_fault.take().or(line.zip(error));
+            keys.learn(fields, columns);
         });
-        if names.is_empty() {
-            return Err(first_fault.unwrap_or("the manifest has no rows".into()));
+        if keys.is_empty() {
+            let fault = first_fault.map(|(line, cause)| format!("line {line}: {cause}"));
+            return Err(fault.unwrap_or("the manifest has no rows".into()));
         }
-        let names: Vec<&str> = names.iter().map(String::as_str).collect();
-        let header = Header::find(&names, |column| holds_paths[column], columns)?;
-        let table = Table::new(&names, &kinds, &header, false)?;
+        let (header, mut table) = match json.lhotse {
+            Some(_) => keys.columns(&with_own_names(columns), true)?,
+            None => keys.columns(columns, true)?,
+        };
+        (table.has_channels, json.keys) = (json.lhotse.is_some(), keys);
         Ok((json, Head { header, table, data_start: 0, rows }))
+    }
+
+    pub(super) fn kind(&self) -> &'static str {
+        let own = if self.shape == Shape::Lines { "JSON lines" } else { "JSON" };
+        self.lhotse.as_ref().map_or(own, Lhotse::kind)
     }
 
     /// The length of the first `rows` rows, if `text` shows where they end.
@@ -117,41 +117,33 @@ impl Json {
         header: &Header,
         rows: &mut RowsBuilder,
     ) {
-        self.shape.for_each_object(text, first_line, |line, object| match object {
-            Ok(fields) => self.push(line, fields, header, rows),
-            Err(cause) => {
-                rows.push(Row { line: Some(line), error: Some(cause), ..Row::default() }, |_| None);
-            }
-        });
+        self.for_each_record(text, first_line, |record| self.keys.push(record, header, rows));
     }
 
-    fn push(&self, line: u64, fields: Vec<Field<'_>>, header: &Header, rows: &mut RowsBuilder) {
-        let (mut cells, mut warnings) = (vec![None; self.columns.len()], Vec::new());
-        let mut header = *header;
-        for Field { key, text, .. } in fields {
-            match (self.columns.get(&*key), text) {
-                (_, None) => {}
-                (Some(&at), Some(text)) if Some(at) == header.audio => {
-                    cells[at] = Some(audio_path(text))
-                }
-                (Some(&at), text) => cells[at] = text,
-                (None, Some(text)) => {
-                    if !header.adopt(&key, cells.len()) {
-                        warnings
-                            .push(format!("{key} is {text:?}, and earlier rows have no such key"));
-                    }
-                    cells.push(Some(text));
-                }
-            }
-        }
-        let cell = |column: usize| cells[column].as_deref();
-        let mut row = header.row(line, cell, false);
-        row.warnings.extend(warnings);
-        rows.push(row, cell);
+    fn for_each_record(&self, text: &str, first_line: u64, mut visit: impl FnMut(Record<'_>)) {
+        self.shape.for_each_object(text, first_line, |line, object| {
+            let record = match (object, &self.lhotse) {
+                (Ok(fields), None) => Record { fields, ..Record::default() },
+                (Ok(fields), Some(lhotse)) => lhotse.flatten(&fields),
+                (Err(cause), _) => Record { error: Some(cause), ..Record::default() },
+            };
+            visit(Record { line: Some(line), ..record });
+        });
     }
 }
 
 impl Shape {
+    fn of(start: &str) -> Self {
+        let first_object = objects(start).next().map_or("", |range| &start[range]);
+        match start.trim_start().as_bytes() {
+            [b'[', ..] => Self::Array,
+            _ if first_object.contains('\n') && parse(&without_bare_nan(first_object)).is_ok() => {
+                Self::Indented
+            }
+            _ => Self::Lines,
+        }
+    }
+
     fn for_each_object(
         self,
         text: &str,
@@ -204,13 +196,6 @@ fn objects(text: &str) -> impl Iterator<Item = Range<usize>> {
     })
 }
 
-struct Field<'a> {
-    key: Cow<'a, str>,
-    /// `None` for null. Anything but a string stays as written, so a long id keeps its digits.
-    text: Option<Cow<'a, str>>,
-    is_quoted: bool,
-}
-
 #[derive(Deserialize)]
 struct Borrowed<'a>(#[serde(borrow)] Cow<'a, str>);
 
@@ -228,7 +213,7 @@ impl<'a> Visitor<'a> for Fields {
     }
 }
 
-fn parse(record: &str) -> Result<Vec<Field<'_>>, String> {
+pub(super) fn parse(record: &str) -> Result<Vec<Field<'_>>, String> {
     let explain = |error: serde_json::Error| {
         if record.contains(DAMAGE) {
             return DAMAGED_ROW.into();

@@ -1,6 +1,5 @@
 //! A text manifest: how it is laid out, judging by its head, and where it may be cut.
 
-use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -10,18 +9,21 @@ use arrow::datatypes::SchemaRef;
 use super::delimited::Delimited;
 use super::header::{Header, names_main_column};
 use super::json::{self, Json};
-use super::rows::RowsBuilder;
-use super::text::{Text, count_lines};
+use super::lhotse::{Lhotse, open_twin, recordings};
+use super::ljspeech::LjSpeech;
+use super::options::delimiter_name;
+use super::rows::{RowsBuilder, locate};
+use super::source::{Description, Pieces, Source};
+use super::text::{MAX_ROW_BYTES, Reading, Text, count_lines, overlong};
 use super::written::Table;
-use super::{lines, parquet};
+use super::{Piece, digest, lines};
 use crate::manifest::Columns;
-use crate::storage::{self, Reader};
+use crate::storage::{self, Reader, Storage};
 
 /// Columns and their types are told from this much: some 50,000 rows.
 const HEAD_BYTES: usize = 8 << 20;
 /// A stretch ends with the row that passes this size.
 pub(super) const STRETCH_BYTES: usize = 32 << 20;
-const MAX_ROW_BYTES: usize = 64 << 20;
 /// A longer manifest's digest is of samples, and a job checks the rest shard by shard.
 const WHOLLY_DIGESTED_BYTES: u64 = 256 << 20;
 const DIGEST_SAMPLES: u64 = 16;
@@ -38,40 +40,55 @@ pub(super) struct Head {
 enum Syntax {
     Delimited(Delimited),
     Json(Json),
+    LjSpeech(LjSpeech),
     Lines,
 }
 
 pub(super) struct Listing {
-    /// At its start.
     text: Text,
     base: String,
     columns: Columns,
     syntax: Syntax,
     head: Head,
-    pub(super) estimated_rows: u64,
+    estimated_rows: u64,
+    /// The digest of another file that its rows draw on.
+    companion: Option<String>,
+    /// The kind of file that the text was made from.
+    original: Option<&'static str>,
+}
+
+/// Whole lines from the start of a text, and the share of it that they are.
+fn read_head(text: &Text) -> Result<(String, f64), String> {
+    let (mut reading, mut start) = (text.start(), String::new());
+    while !reading.is_at_end() && (start.len() < HEAD_BYTES || !start.contains(['\n', '}'])) {
+        reading.read_more(&mut start)?;
+        if start.len() > MAX_ROW_BYTES {
+            return Err(overlong(1));
+        }
+    }
+    if let Some(end) =
+        start.rfind('\n').filter(|&end| !reading.is_at_end() && end > start.len() / 2)
+    {
+        start.truncate(end + 1);
+    }
+    Ok((start, reading.fraction_read()))
 }
 
 impl Listing {
-    pub(super) fn open(reader: Reader, location: &str, columns: &Columns) -> Result<Self, String> {
-        let text =
-            Text::open(if columns.are_prompts { parquet::as_text(reader)? } else { reader })?;
+    pub(super) fn open(
+        storage: &Storage,
+        reader: Arc<Reader>,
+        location: &str,
+        columns: &Columns,
+    ) -> Result<Self, String> {
+        let text = Text::open(reader, columns)?;
         // A wrong guess would be spoken as nonsense.
         if text.is_legacy && columns.have_voices {
-            return Err("the text is not UTF-8; save it as that (in Excel, \"CSV UTF-8\")".into());
+            return Err("the text is not UTF-8; save it as that (in Excel, \"CSV UTF-8\"), or give --encoding".into());
         }
-        let (mut reading, mut start) = (text.clone(), String::new());
-        while !reading.is_at_end() && (start.len() < HEAD_BYTES || !start.contains(['\n', '}'])) {
-            reading.read_more(&mut start)?;
-            if start.len() > MAX_ROW_BYTES {
-                return Err(overlong(1));
-            }
-        }
-        if let Some(end) =
-            start.rfind('\n').filter(|&end| !reading.is_at_end() && end > start.len() / 2)
-        {
-            start.truncate(end + 1);
-        }
-        let extension = Path::new(location).extension().unwrap_or_default().to_ascii_lowercase();
+        let (start, fraction_read) = read_head(&text)?;
+        let name = Path::new(location.trim_end_matches(".gz"));
+        let extension = name.extension().unwrap_or_default().to_ascii_lowercase();
         let is_named_json = ["json", "jsonl", "ndjson"].iter().any(|known| extension == *known);
         let is_json = json::looks_like_json(&start) || columns.are_prompts && is_named_json;
         let is_table = ["csv", "tsv", "psv"].iter().any(|known| extension == *known);
@@ -80,56 +97,105 @@ impl Listing {
             line.contains('\t') && names_main_column(line.split('\t'), columns)
         });
         let is_list = (extension == "txt" || !is_json && !is_table)
-            && !(columns.have_voices && has_tabbed_header);
+            && !(columns.have_voices && has_tabbed_header)
+            && columns.options.delimiter.is_none();
+        let (mut base, mut companion) = (columns.options.base(storage::parent(location)), None);
+        let exists = |path: &str| locate(&base, path).is_ok_and(|it| storage.open(&it).is_ok());
+        let may_be_corpus = !columns.are_prompts && !columns.options.plain;
         let (syntax, head) = if columns.are_prompts && is_list {
             (Syntax::Lines, lines::head(&start, columns)?)
         } else if is_json {
-            Json::of(&start, columns).map(|(json, head)| (Syntax::Json(json), head))?
+            let mut lhotse = json::dialect(&start).filter(|_| !columns.are_prompts);
+            match &mut lhotse {
+                Some(Lhotse::Recordings) if may_be_corpus => {
+                    if let Some((file, twin)) =
+                        open_twin(storage, location, "recordings", "supervisions")?
+                    {
+                        let plain =
+                            Columns { options: columns.options.as_plain(), ..columns.clone() };
+                        return Self::open(storage, file, &twin, &plain)
+                            .map_err(|it| format!("{twin}: {it}"));
+                    }
+                }
+                Some(Lhotse::Supervisions(known)) => match recordings(storage, location, columns) {
+                    Ok((recordings, digest)) => (*known, companion) = (recordings, Some(digest)),
+                    Err(_) if Json::of(&start, None, columns).is_ok() => lhotse = None,
+                    Err(cause) => return Err(cause),
+                },
+                _ => {}
+            }
+            Json::of(&start, lhotse, columns).map(|(json, head)| (Syntax::Json(json), head))?
+        } else if may_be_corpus
+            && columns.options.delimiter.is_none_or(|it| it == '|')
+            && let Some((it, head)) =
+                LjSpeech::of(&start, name.ends_with("metadata.csv"), &exists, columns)?
+        {
+            (Syntax::LjSpeech(it), head)
         } else {
-            Delimited::of(&start, columns).map(|(it, head)| (Syntax::Delimited(it), head))?
+            let (it, head) = Delimited::of(&start, &exists, columns)?;
+            if it.has_clips_folder {
+                base += "/clips";
+            }
+            (Syntax::Delimited(it), head)
         };
-        if head.rows == 0 && reading.is_at_end() {
+        let is_blank = start.len() > head.data_start && start[head.data_start..].trim().is_empty();
+        if head.rows == 0 && (fraction_read == 1.0 || is_blank) {
             return Err("the manifest has no rows".into());
         }
-        let estimated_rows = (head.rows as f64 / reading.fraction_read()).round() as u64;
-        let (base, columns) = (storage::parent(location).into(), columns.clone());
-        Ok(Self { text, base, columns, syntax, head, estimated_rows })
+        let (estimated_rows, columns) =
+            ((head.rows as f64 / fraction_read).round() as u64, columns.clone());
+        Ok(Self { text, base, columns, syntax, head, estimated_rows, companion, original: None })
     }
 
-    pub(super) fn schema(&self) -> SchemaRef {
+    pub(super) fn converted_from(self, kind: &'static str) -> Self {
+        Self { original: Some(kind), ..self }
+    }
+}
+
+impl Source for Listing {
+    fn description(&self) -> Description {
+        let (kind, delimiter) = match &self.syntax {
+            Syntax::Delimited(it) => (it.kind(), Some(it.delimiter)),
+            Syntax::Json(it) => (it.kind(), None),
+            Syntax::LjSpeech(_) => ("LJSpeech", Some('|')),
+            Syntax::Lines => ("list of prompts", None),
+        };
+        let mut description =
+            self.head.table.description(self.original.unwrap_or(kind), &self.base);
+        description.delimiter = delimiter.map(delimiter_name);
+        if self.original.is_none() {
+            self.text.describe(&mut description);
+        }
+        description
+    }
+
+    fn schema(&self) -> SchemaRef {
         RowsBuilder::new(&self.base, &self.head.table)
             .for_prompts(&self.columns, (0, 0))
             .finish()
             .schema()
     }
 
-    pub(super) fn audio_column(&self) -> Option<&str> {
-        self.head.table.name(self.head.header.audio?)
+    fn estimated_rows(&self) -> u64 {
+        self.estimated_rows
     }
 
-    pub(super) fn has_spans(&self) -> bool {
-        self.head.header.has_spans()
-    }
-
-    pub(super) fn size(&self) -> u64 {
-        self.text.reader().size()
-    }
-
-    pub(super) fn digest(&self) -> io::Result<String> {
-        let (size, reader) = (self.size(), self.text.reader());
+    fn fingerprint(&self) -> Result<(u64, &'static str, String), String> {
+        let (size, reader) = (self.text.reader().size(), self.text.reader());
         let block = 1 << 20;
         let (step, len) = match size {
             ..=WHOLLY_DIGESTED_BYTES => (16 * block, 16 * block),
             _ => ((size - block) / (DIGEST_SAMPLES - 1), block),
         };
-        let digest_at = |start| Ok(super::digest([reader.read_range(start..start + len)?]));
-        let digests: io::Result<Vec<_>> = (0..size).step_by(step as usize).map(digest_at).collect();
-        Ok(super::digest(digests?))
+        let digest_at = |start| reader.read_range(start..start + len).map(|bytes| digest([bytes]));
+        let digests: Result<Vec<_>, _> = (0..size).step_by(step as usize).map(digest_at).collect();
+        let digests = digests.map_err(|error| error.to_string())?;
+        Ok((size, "bytes", digest(digests.iter().chain(&self.companion))))
     }
 
-    pub(super) fn stretches(self: Arc<Self>, rows: usize) -> Stretches {
-        let (text, to_skip) = (self.text.clone(), self.head.data_start);
-        Stretches {
+    fn pieces(self: Arc<Self>, rows: usize) -> Pieces {
+        let (text, to_skip) = (self.text.start(), self.head.data_start);
+        let stretches = Stretches {
             listing: self,
             text,
             rows,
@@ -138,12 +204,9 @@ impl Listing {
             to_skip,
             line: 1,
             rows_on_line: 0,
-        }
+        };
+        Box::new(stretches.map(|stretch| stretch.map(Piece::Text)))
     }
-}
-
-fn overlong(line: u64) -> String {
-    format!("a row at or after line {line} is over the limit of {} MiB", MAX_ROW_BYTES >> 20)
 }
 
 /// Whole rows of a manifest, as text.
@@ -163,15 +226,16 @@ impl Stretch {
         match syntax {
             Syntax::Delimited(it) => it.read(&self.text, self.first_line, &head.header, &mut rows),
             Syntax::Json(it) => it.read(&self.text, self.first_line, &head.header, &mut rows),
+            Syntax::LjSpeech(it) => it.read(&self.text, self.first_line, &head.header, &mut rows),
             Syntax::Lines => lines::read(&self.text, self.first_line, &head.header, &mut rows),
         }
         rows.finish()
     }
 }
 
-pub(super) struct Stretches {
+struct Stretches {
     listing: Arc<Listing>,
-    text: Text,
+    text: Reading,
     rows: usize,
     buffer: String,
     used: usize,
@@ -206,7 +270,7 @@ impl Stretches {
                 _ if self.to_skip > 0 => Some(self.to_skip).filter(|&len| len <= rest.len()),
                 Syntax::Delimited(it) => it.cut(rest, self.rows, is_all),
                 Syntax::Json(it) => it.cut(rest, self.rows, is_all)?,
-                Syntax::Lines => end_of_lines(rest, self.rows, is_all),
+                Syntax::Lines | Syntax::LjSpeech(_) => end_of_lines(rest, self.rows, is_all),
             };
             match cut {
                 Some(len) => {

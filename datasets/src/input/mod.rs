@@ -3,15 +3,32 @@
 //! Opening looks only at the head of a manifest. Where pieces end depends only on the input, so a
 //! resumed job finds the same ones, and a piece is parsed only if its rows are wanted.
 
+mod columnar;
+mod command;
+mod cursor;
 mod delimited;
+mod detect;
 mod folder;
+mod gzip;
 mod header;
 mod json;
+mod kaldi;
+mod lhotse;
+mod librispeech;
 mod lines;
 mod listing;
-mod parquet;
+mod ljspeech;
+mod options;
+pub(crate) mod packed;
+mod pattern;
+pub(crate) mod probe;
+mod records;
 mod rows;
+mod segment;
+mod series;
+mod source;
 mod stored;
+mod tars;
 mod text;
 mod voices;
 mod written;
@@ -24,8 +41,16 @@ use arrow::datatypes::SchemaRef;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
 
-use self::listing::{Listing, Stretch};
-use self::stored::Stored;
+pub use self::columnar::catches_panics;
+use self::folder::Files;
+pub(crate) use self::header::NO_AUDIO_COLUMN;
+use self::listing::Stretch;
+pub use self::options::ReadOptions;
+pub use self::packed::container;
+pub use self::pattern::is_pattern;
+use self::segment::Segments;
+use self::source::Source;
+pub use self::source::{Description, Roles};
 pub use self::written::{misfit_opening, unique_name};
 use crate::error::{Error, Result};
 use crate::manifest::{Columns, Manifest};
@@ -37,6 +62,8 @@ pub mod column {
     pub const WARNING: &str = "warning";
     /// A struct of the input's own columns.
     pub const WRITTEN: &str = "written";
+    /// Only where rows may choose one channel of their file: its index (`UInt32`).
+    pub const CHANNEL: &str = "channel";
     /// Only among prompts that may have voices: a list of the locations of those after the first.
     pub const MORE_VOICES: &str = "more_voices";
     /// Only where a row's path is a job's shard: a struct of the `UInt64` fields below.
@@ -66,17 +93,10 @@ fn digest<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> String {
 }
 
 #[derive(Clone)]
-enum Source {
-    Manifest(Arc<Listing>),
-    /// A folder's files with their sizes, or rows that were read earlier.
-    Rows(RecordBatch, Arc<[u64]>),
-    Stored(Arc<Stored>),
-}
-
-#[derive(Clone)]
 pub struct Input {
     location: String,
-    source: Source,
+    source: Arc<dyn Source>,
+    description: Arc<Description>,
 }
 
 impl std::fmt::Debug for Input {
@@ -88,108 +108,73 @@ impl std::fmt::Debug for Input {
 impl Input {
     pub fn open(storage: &Storage, path: &Path, columns: &Columns) -> Result<Self> {
         let location = storage::locate(path).map_err(|cause| Error::new(path.display(), cause))?;
-        let fault = |cause: String| Error::new(path.display(), cause);
-        let is_audio = folder::has_audio_extension(Path::new(&location));
-        let source = match folder::open_file(storage, &location).map_err(fault)? {
-            Some(reader) if !is_audio => Source::Manifest(Arc::new(
-                Listing::open(reader, &location, columns).map_err(fault)?,
-            )),
-            file => {
-                let names = [&columns.audio, &columns.text, &columns.id];
-                if let Some(name) = names.into_iter().flatten().next() {
-                    let cause =
-                        format!("only a manifest has columns, so there is no column {name:?}");
-                    return Err(fault(cause));
+        let open = || {
+            let source = detect::input(storage, &location, columns)?;
+            match columns.options.segment {
+                None => Ok(source),
+                Some(_) if columns.are_prompts || source.stored_features().is_some() => {
+                    Err("--segment cuts recordings, and these rows are prompts or features".into())
                 }
-                let stored =
-                    if file.is_none() { Stored::open(storage, &location, columns)? } else { None };
-                match stored {
-                    Some(stored) if !stored.has_audio && !columns.are_prompts => {
-                        return Err(fault(
-                            "the job that wrote it kept neither features nor audio; `pipeline sql` can filter its table".into(),
-                        ));
-                    }
-                    Some(stored) => Source::Stored(Arc::new(stored)),
-                    None if columns.are_prompts => {
-                        return Err(fault(
-                            "the model reads text; give a CSV, TSV, JSONL or .txt file of prompts"
-                                .into(),
-                        ));
-                    }
-                    None => {
-                        let size = file.map(|file| file.size());
-                        let (rows, sizes) =
-                            folder::read(storage, &location, size).map_err(fault)?;
-                        Source::Rows(rows, sizes.into())
-                    }
-                }
+                Some(seconds) => Ok(Arc::new(Segments::open(storage, source, seconds)?) as _),
             }
         };
-        Ok(Self { location, source })
+        let source = open().map_err(|cause: String| Error::new(path.display(), cause))?;
+        Ok(Self::of(location, source))
     }
 
     pub fn from_manifest(manifest: &Manifest) -> Result<Self> {
         let location = "rows in memory".to_string();
         let rows = rows::with_path_as_written(manifest.rows())
             .map_err(|error| Error::new(&location, error))?;
-        Ok(Self { location, source: Source::Rows(rows, Arc::default()) })
+        Ok(Self::of(location, Arc::new(Files::of_rows(rows))))
+    }
+
+    fn of(location: String, source: Arc<dyn Source>) -> Self {
+        Self { location, description: source.description().into(), source }
     }
 
     pub fn location(&self) -> &str {
         &self.location
     }
 
+    pub fn description(&self) -> &Description {
+        &self.description
+    }
+
     /// That of every piece.
     pub fn schema(&self) -> SchemaRef {
-        match &self.source {
-            Source::Manifest(listing) => listing.schema(),
-            Source::Rows(rows, _) => rows.schema(),
-            Source::Stored(stored) => stored.schema(),
-        }
+        self.source.schema()
     }
 
     /// Which of the input's own columns names the audio.
     pub fn audio_column(&self) -> Option<&str> {
-        match &self.source {
-            Source::Manifest(listing) => listing.audio_column(),
-            Source::Rows(..) => Some(crate::column::PATH),
-            Source::Stored(_) => None,
-        }
+        self.description.carried_audio.as_deref()
     }
 
     /// Whether rows are parts of their files.
     pub fn has_spans(&self) -> bool {
-        matches!(&self.source, Source::Manifest(listing) if listing.has_spans())
+        self.description.columns.offset.is_some()
+            || self.description.segment.is_some()
+            || self.schema().index_of(column::CHANNEL).is_ok()
     }
 
     /// If the input is a job's features, that job's `features` setting.
     pub fn stored_features(&self) -> Option<&serde_json::Value> {
-        let Source::Stored(stored) = &self.source else { return None };
-        stored.features.as_ref()
+        self.source.stored_features()
     }
 
-    /// Exact, except for a long manifest.
+    /// Exact, except for a long manifest, many shards or segments.
     pub fn estimated_rows(&self) -> u64 {
-        match &self.source {
-            Source::Manifest(listing) => listing.estimated_rows,
-            Source::Rows(rows, _) => rows.num_rows() as u64,
-            Source::Stored(stored) => stored.rows,
-        }
+        self.source.estimated_rows()
     }
 
     pub fn identity(&self) -> Result<Identity> {
-        let (size, unit, digest) = match &self.source {
-            Source::Manifest(listing) => {
-                let digest = listing.digest().map_err(Error::at(&self.location))?;
-                (listing.size(), "bytes", digest)
-            }
-            Source::Rows(rows, _) => (rows.num_rows() as u64, "files", digest(rows::ids(rows))),
-            Source::Stored(stored) => (stored.rows, "rows", stored.digest.clone()),
-        };
+        let (size, unit, digest) =
+            self.source.fingerprint().map_err(|cause| Error::new(&self.location, cause))?;
         // A manifest may itself be a link, and its paths are relative to where the link is.
         let path = Path::new(&self.location);
-        let real = match (&self.source, path.parent().zip(path.file_name())) {
-            (Source::Manifest(_), Some((folder, name))) => {
+        let real = match path.parent().zip(path.file_name()) {
+            Some((folder, name)) if unit == "bytes" || !path.exists() => {
                 folder.canonicalize().map(|folder| folder.join(name))
             }
             _ => path.canonicalize(),
@@ -200,19 +185,8 @@ impl Input {
 
     /// The whole input, in pieces of at most about `rows` rows.
     pub fn pieces(&self, rows: usize) -> Box<dyn Iterator<Item = Result<Piece>> + Send> {
-        let location = self.location.clone();
-        match self.source.clone() {
-            Source::Manifest(listing) => Box::new(listing.stretches(rows).map(move |stretch| {
-                stretch.map(Piece::Text).map_err(|cause| Error::new(&location, cause))
-            })),
-            Source::Rows(all, sizes) => Box::new(slices(all, sizes, rows).map(Ok)),
-            Source::Stored(stored) => {
-                Box::new(stored.shards().flat_map(move |shard| match shard {
-                    Ok(all) => slices(all, Arc::default(), rows).map(Ok).collect(),
-                    Err(error) => vec![Err(error)],
-                }))
-            }
-        }
+        let (location, pieces) = (self.location.clone(), Arc::clone(&self.source).pieces(rows));
+        Box::new(pieces.map(move |piece| piece.map_err(|cause| Error::new(&location, cause))))
     }
 }
 
@@ -227,7 +201,12 @@ fn slices(all: RecordBatch, sizes: Arc<[u64]>, rows: usize) -> impl Iterator<Ite
 /// Some consecutive rows of an input. There may be none, as when lines are blank.
 pub enum Piece {
     Text(Stretch),
-    Rows { rows: RecordBatch, file_sizes: Vec<u64> },
+    Rows {
+        rows: RecordBatch,
+        file_sizes: Vec<u64>,
+    },
+    /// Only reading these could tell where they end.
+    Read(RecordBatch),
 }
 
 impl Piece {
@@ -235,6 +214,7 @@ impl Piece {
     pub fn digest(&self) -> String {
         match self {
             Self::Text(stretch) => digest([&stretch.text]),
+            Self::Read(rows) => source::digest_of_rows(rows),
             Self::Rows { file_sizes, .. } => {
                 digest(file_sizes.iter().map(|size| size.to_le_bytes()))
             }
@@ -249,7 +229,7 @@ impl Piece {
     pub fn rows(&self) -> RecordBatch {
         match self {
             Self::Text(stretch) => stretch.rows(),
-            Self::Rows { rows, .. } => rows.clone(),
+            Self::Rows { rows, .. } | Self::Read(rows) => rows.clone(),
         }
     }
 }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use arrow::array::{
     ArrayBuilder, ArrayRef, AsArray, Float64Builder, LargeStringBuilder, ListBuilder, RecordBatch,
-    StructArray, UInt64Builder, new_null_array,
+    StructArray, UInt32Builder, UInt64Builder, new_null_array,
 };
 use arrow::datatypes::{DataType, Field};
 use arrow::error::ArrowError;
 
-use super::column::{MORE_VOICES, WARNING, WRITTEN};
+use super::column::{CHANNEL, MORE_VOICES, WARNING, WRITTEN};
 use super::written::{Table, TableBuilder};
 use crate::storage::{is_s3, is_url};
 use crate::{Columns, column};
@@ -21,6 +21,9 @@ pub(super) struct Row<'a> {
     pub(super) line: Option<u64>,
     pub(super) id: Option<&'a str>,
     pub(super) audio: Option<&'a str>,
+    /// Where the audio is, if that is not at the path `audio`.
+    pub(super) location: Option<String>,
+    pub(super) channel: Option<u32>,
     /// A prompt's, in place of `audio`.
     pub(super) voices: Vec<String>,
     pub(super) text: Option<&'a str>,
@@ -44,6 +47,7 @@ pub(super) struct RowsBuilder<'a> {
     lines: UInt64Builder,
     offsets: Float64Builder,
     durations: Float64Builder,
+    channels: Option<UInt32Builder>,
     errors: LargeStringBuilder,
     warnings: LargeStringBuilder,
     written: TableBuilder<'a>,
@@ -64,6 +68,7 @@ impl<'a> RowsBuilder<'a> {
             lines,
             offsets,
             durations,
+            channels: table.has_channels.then(Default::default),
             errors,
             warnings,
             written,
@@ -77,12 +82,7 @@ impl<'a> RowsBuilder<'a> {
     }
 
     fn locate(&self, written: &str) -> Result<String, String> {
-        match written {
-            url if is_s3(url.trim()) => Ok(url.trim().into()),
-            url if is_url(url) => Err(format!("{url}: of URLs, only s3:// is supported")),
-            key if is_s3(self.base) && !key.starts_with('/') => Ok(join_key(self.base, key)),
-            _ => Ok(join_path(self.base, written)),
-        }
+        locate(self.base, written)
     }
 
     /// The locations of a prompt's voices: its own, or else the default ones.
@@ -113,6 +113,7 @@ impl<'a> RowsBuilder<'a> {
         let is_blank = row.text.is_none_or(|text| text.trim().is_empty());
         let mut more_voices = Vec::new().into_iter();
         let path = match row.audio.filter(|audio| !audio.trim().is_empty()) {
+            _ if row.location.is_some() => Ok(row.location.take()),
             _ if is_blank && !self.has_audio => Err("the text is empty or missing".into()),
             Some(written) => self.locate(written).map(Some),
             None if self.has_audio => Err("the audio path is empty or missing".into()),
@@ -137,6 +138,7 @@ impl<'a> RowsBuilder<'a> {
         self.lines.append_option(row.line);
         self.offsets.append_option(row.offset);
         self.durations.append_option(row.duration);
+        self.channels.iter_mut().for_each(|channels| channels.append_option(row.channel));
         self.errors.append_option(row.error.or(path.err()));
         self.warnings.append_option((!row.warnings.is_empty()).then(|| row.warnings.join("; ")));
     }
@@ -156,7 +158,8 @@ impl<'a> RowsBuilder<'a> {
             (WARNING, Arc::new(self.warnings.finish())),
             (WRITTEN, Arc::new(self.written.finish(rows))),
         ];
-        batch(columns.into_iter().chain(voices))
+        let channels = self.channels.map(|mut it| (CHANNEL, Arc::new(it.finish()) as ArrayRef));
+        batch(columns.into_iter().chain(voices).chain(channels))
     }
 }
 
@@ -166,6 +169,17 @@ pub(super) fn batch<'a>(columns: impl IntoIterator<Item = (&'a str, ArrayRef)>) 
         (Arc::new(Field::new(name, array.data_type().clone(), name != column::ID)), array)
     };
     StructArray::from(columns.into_iter().map(with_field).collect::<Vec<_>>()).into()
+}
+
+/// `rows`, with these columns in place of its own.
+pub(super) fn with_columns<const N: usize>(
+    rows: &RecordBatch,
+    new: [(&str, ArrayRef); N],
+) -> RecordBatch {
+    batch(rows.schema_ref().fields().iter().zip(rows.columns()).map(|(field, old)| {
+        let new = new.iter().find(|(name, _)| name == field.name());
+        (field.name().as_str(), Arc::clone(new.map_or(old, |(_, values)| values)))
+    }))
 }
 
 pub(super) fn ids(rows: &RecordBatch) -> impl Iterator<Item = &str> {
@@ -180,6 +194,16 @@ pub(super) fn with_path_as_written(rows: &RecordBatch) -> Result<RecordBatch, Ar
         (WARNING, new_null_array(&DataType::LargeUtf8, rows.num_rows())),
         (WRITTEN, Arc::new(written)),
     ])))
+}
+
+/// Where a path that a manifest wrote leads, from `base`.
+pub(super) fn locate(base: &str, written: &str) -> Result<String, String> {
+    match written {
+        url if is_s3(url.trim()) => Ok(url.trim().into()),
+        url if is_url(url) => Err(format!("{url}: of URLs, only s3:// is supported")),
+        key if is_s3(base) && !key.starts_with('/') => Ok(join_key(base, key)),
+        _ => Ok(join_path(base, written)),
+    }
 }
 
 /// Backslashes and outer spaces are legal in a name, so they are mended only if it isn't one.

@@ -1,5 +1,6 @@
 //! A finished job as an input. A row's path is its audio file, or the shard where its floats lie.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{
@@ -12,23 +13,25 @@ use arrow::error::ArrowError;
 
 use super::column::{MORE_VOICES, STORED, STORED_FIELDS, WARNING, WRITTEN};
 use super::rows::batch;
-use super::voices;
+use super::source::{Description, Pieces, Roles, Source};
+use super::{packed, slices, tars, voices};
 use crate::error::{Error, Result};
-use crate::output::{Folder, Shard, Tally, table};
+use crate::output::{Folder, Media, Shard, Tally, table, tar_name};
 use crate::storage::Storage;
 use crate::{Columns, column};
 
 pub(super) struct Stored {
+    storage: Storage,
     folder: Folder,
     columns: Columns,
     shard_count: u64,
     schema: SchemaRef,
     /// `None` if the job wrote audio files.
-    pub(super) features: Option<serde_json::Value>,
+    features: Option<serde_json::Value>,
     /// Not so if it kept only what models made.
     pub(super) has_audio: bool,
-    pub(super) rows: u64,
-    pub(super) digest: String,
+    rows: u64,
+    digest: String,
 }
 
 impl Stored {
@@ -43,17 +46,13 @@ impl Stored {
         let Some(totals) = folder.summary::<Tally>()? else {
             return Err(fault("the job that writes this folder has not finished"));
         };
-        if job.has_tars {
-            return Err(fault("WebDataset shards can't be an input"));
+        if job.has_tars && job.settings["audio_format"].is_null() {
+            return Err(fault("WebDataset shards of features can't be an input"));
         }
         let first = folder.required_shard(0)?;
-        if first.embeds_media() && !columns.are_prompts {
-            return Err(fault(
-                "its audio is inside its rows (--embed-media), where a job can't read it",
-            ));
-        }
         Ok(Some(Self {
-            schema: rows(&folder, &first, columns)?.schema(),
+            storage: storage.clone(),
+            schema: rows(storage, &folder, &first, columns)?.schema(),
             shard_count: totals.shards,
             features: (first.has_features() && !columns.have_voices)
                 .then(|| job.settings["features"].take()),
@@ -64,27 +63,78 @@ impl Stored {
             folder,
         }))
     }
+}
 
-    pub(super) fn schema(&self) -> SchemaRef {
+impl Source for Stored {
+    fn description(&self) -> Description {
+        let kind = if self.features.is_some() { "job's features" } else { "job's output" };
+        let columns = Roles { text: Some(table::TEXT.into()), ..Roles::default() };
+        Description {
+            kind,
+            files: Some(self.shard_count as usize),
+            columns,
+            ..Description::default()
+        }
+    }
+
+    fn schema(&self) -> SchemaRef {
         Arc::clone(&self.schema)
     }
 
-    pub(super) fn shards(self: Arc<Self>) -> impl Iterator<Item = Result<RecordBatch>> {
-        (0..self.shard_count).map(move |index| {
-            rows(&self.folder, &self.folder.required_shard(index)?, &self.columns)
-        })
+    fn estimated_rows(&self) -> u64 {
+        self.rows
+    }
+
+    fn fingerprint(&self) -> std::result::Result<(u64, &'static str, String), String> {
+        Ok((self.rows, "rows", self.digest.clone()))
+    }
+
+    fn pieces(self: Arc<Self>, len: usize) -> Pieces {
+        Box::new((0..self.shard_count).flat_map(move |index| {
+            let shard = self.folder.required_shard(index);
+            match shard.and_then(|shard| rows(&self.storage, &self.folder, &shard, &self.columns)) {
+                Ok(all) => slices(all, Arc::default(), len).map(Ok).collect(),
+                Err(error) => vec![Err(error.to_string())],
+            }
+        }))
+    }
+
+    fn stored_features(&self) -> Option<&serde_json::Value> {
+        self.features.as_ref()
     }
 }
 
-fn rows(folder: &Folder, shard: &Shard, columns: &Columns) -> Result<RecordBatch> {
+fn rows(
+    storage: &Storage,
+    folder: &Folder,
+    shard: &Shard,
+    columns: &Columns,
+) -> Result<RecordBatch> {
     let table = shard.rows()?;
     let starts = shard.feature_ranges(&table)?.into_iter().map(|range| range.start);
-    convert(folder, shard, &table, starts.collect(), columns)
+    let texts = |name| table.column_by_name(name).map(|texts| texts.as_string::<i32>());
+    let (files, keys) = (texts(table::OUTPUT_PATH), texts(table::OUTPUT_KEY));
+    let mut members = HashMap::new();
+    if keys.is_some_and(|keys| keys.null_count() < keys.len()) {
+        let tar = folder.location(&tar_name(shard.receipt.shard));
+        let samples = storage.open(&tar).and_then(|it| tars::samples(&it.into(), &tar, columns));
+        let samples = samples.map_err(Error::at(&tar))?.into_iter();
+        members.extend(samples.filter_map(|mut it| Some((it.key, it.audio.pop()?.1))));
+    }
+    let path = |row: usize| match (keys.and_then(|keys| members.get(keys.value(row))), files) {
+        (Some(member), _) => member.clone(),
+        (None, Some(files)) => folder.location(files.value(row)),
+        _ if shard.embeds_media() => {
+            packed::of_row(shard.location(), row as u64, Media::Audio.column())
+        }
+        _ => shard.location().into(),
+    };
+    convert(&path, shard, &table, starts.collect(), columns)
         .map_err(|error| Error::new(shard.location(), error))
 }
 
 fn convert(
-    folder: &Folder,
+    path: &dyn Fn(usize) -> String,
     shard: &Shard,
     table: &RecordBatch,
     starts: UInt64Array,
@@ -95,9 +145,6 @@ fn convert(
     let none = new_null_array(&DataType::UInt64, len);
     let count = |name| cast(table.column_by_name(name).unwrap_or(&none), &DataType::UInt64);
     let errors = table[table::ERROR].as_string::<i32>();
-    let files = table.column_by_name(table::OUTPUT_PATH).map(|files| files.as_string::<i32>());
-    let path =
-        |row| files.map_or(shard.location().into(), |files| folder.location(files.value(row)));
     let paths = (0..len).map(|row| match columns.have_voices {
         _ if errors.is_valid(row) => None,
         true => columns.default_voices.first().cloned(),

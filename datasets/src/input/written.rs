@@ -9,9 +9,10 @@ use std::sync::Arc;
 use arrow::array::{
     ArrayRef, BooleanBuilder, Float64Builder, Int64Builder, LargeStringBuilder, StructArray,
 };
-use arrow::datatypes::Field;
+use arrow::datatypes::{DataType, Field, FieldRef, Fields};
 
 use super::header::Header;
+use super::source::{Description, Roles};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(super) enum Kind {
@@ -33,6 +34,15 @@ impl Kind {
             _ if float(value, decimal_comma).is_some() => Self::Float,
             _ if boolean(value).is_some() => Self::Boolean,
             _ => Self::Text,
+        }
+    }
+
+    fn data_type(self) -> DataType {
+        match self {
+            Self::Integer => DataType::Int64,
+            Self::Float => DataType::Float64,
+            Self::Boolean => DataType::Boolean,
+            Self::Empty | Self::Text => DataType::LargeUtf8,
         }
     }
 
@@ -112,10 +122,15 @@ struct Column {
     kind: Kind,
 }
 
+#[derive(Default)]
 pub(super) struct Table {
     columns: Vec<Column>,
     decimal_comma: bool,
     pub(super) has_audio: bool,
+    pub(super) has_channels: bool,
+    audio: Option<usize>,
+    roles: Roles,
+    pub(super) notes: Vec<String>,
 }
 
 impl Table {
@@ -124,7 +139,18 @@ impl Table {
     /// One column of paths.
     pub(super) fn of_paths() -> Self {
         let path = Column { position: 0, name: crate::column::PATH.into(), kind: Kind::Text };
-        Self { columns: vec![path], decimal_comma: false, has_audio: true }
+        Self { columns: vec![path], has_audio: true, ..Self::default() }
+    }
+
+    /// The one that makes these fields.
+    pub(super) fn of_fields(fields: &Fields) -> Self {
+        let column = |(position, field): (usize, &FieldRef)| {
+            let mut kinds = [Kind::Integer, Kind::Float, Kind::Boolean].into_iter();
+            let kind = kinds.find(|it| it.data_type() == *field.data_type()).unwrap_or(Kind::Text);
+            Column { position, name: field.name().clone(), kind }
+        };
+        let columns = fields.iter().enumerate().map(column).collect();
+        Self { columns, has_audio: true, ..Self::default() }
     }
 
     pub(super) fn new(
@@ -155,11 +181,32 @@ impl Table {
             };
             columns.push(Column { position, name, kind });
         }
-        Ok(Self { columns, decimal_comma, has_audio: !header.are_prompts })
+        let (has_audio, audio, roles) = (!header.are_prompts, header.audio, header.roles(names));
+        Ok(Self { columns, decimal_comma, has_audio, audio, roles, ..Self::default() })
     }
 
-    pub(super) fn name(&self, position: usize) -> Option<&str> {
-        Some(&self.columns.iter().find(|column| column.position == position)?.name)
+    /// Keeps the columns whose positions in the input `is_kept` accepts.
+    pub(super) fn retain(&mut self, is_kept: impl Fn(usize) -> bool) {
+        self.columns.retain(|column| is_kept(column.position));
+    }
+
+    /// Each column's position in the input, and its field.
+    pub(super) fn fields(&self) -> impl Iterator<Item = (usize, FieldRef)> {
+        self.columns
+            .iter()
+            .map(|it| (it.position, Field::new(&it.name, it.kind.data_type(), true).into()))
+    }
+
+    pub(super) fn description(&self, kind: &'static str, base: &str) -> Description {
+        let audio = self.columns.iter().find(|column| Some(column.position) == self.audio);
+        Description {
+            kind,
+            audio_root: self.roles.audio.as_ref().map(|_| base.into()),
+            columns: self.roles.clone(),
+            notes: self.notes.clone(),
+            carried_audio: audio.map(|column| column.name.clone()),
+            ..Description::default()
+        }
     }
 }
 

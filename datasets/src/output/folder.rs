@@ -133,6 +133,7 @@ impl Folder {
         let Ok(inside) = location.strip_prefix(real(&self.root)) else { return false };
         let name = inside.to_string_lossy();
         name.is_empty()
+            || name.starts_with("part-") && (name.ends_with(".parquet") || name.ends_with(".tar"))
             || inside.starts_with(MEDIA)
             || Export::ALL.iter().any(|it| it.file_name() == name)
     }

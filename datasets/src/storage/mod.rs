@@ -4,12 +4,14 @@
 
 mod draft;
 mod reader;
+mod recording;
 mod roots;
 mod s3;
 mod staged;
 
 use std::fs;
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -18,6 +20,7 @@ use rustix::io::Errno;
 
 pub use self::draft::Draft;
 pub use self::reader::{Opening, Reader};
+pub use self::recording::Recording;
 use self::roots::Roots;
 use self::s3::Buckets;
 pub(crate) use self::s3::Object;
@@ -95,11 +98,29 @@ impl Storage {
 
     /// Opens a file. An object's first `head_bytes` are fetched with its size, in the background.
     pub fn start_opening(&self, location: &str, head_bytes: u64) -> Opening {
+        crate::input::packed::start_opening(self, location, head_bytes)
+            .unwrap_or_else(|| self.start_opening_file(location, 0..head_bytes))
+    }
+
+    /// The same for a stretch of a file.
+    pub(crate) fn start_opening_part(
+        &self,
+        location: &str,
+        range: Range<u64>,
+        head_bytes: u64,
+    ) -> Opening {
+        let head =
+            range.start..range.start.saturating_add(head_bytes.min(range.end - range.start).max(1));
+        let whole = self.start_opening_file(location, head);
+        Opening::Later(Box::new(move || Arc::new(whole.wait()?).member(range)))
+    }
+
+    fn start_opening_file(&self, location: &str, head: Range<u64>) -> Opening {
         if !is_s3(location) {
             return Opening::Done(self.path(location).and_then(|path| Reader::local(&path)));
         }
         match self.object(location) {
-            Ok(object) => Opening::start(object, head_bytes),
+            Ok(object) => Opening::start(object, head),
             Err(error) => Opening::Done(Err(error)),
         }
     }

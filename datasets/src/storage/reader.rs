@@ -5,6 +5,7 @@ use std::io::{self, ErrorKind, Read};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -20,19 +21,23 @@ const PARTS_AT_ONCE: usize = 8;
 /// A file on its way to being open.
 pub enum Opening {
     Done(io::Result<Reader>),
-    Fetching(Object, Pending<Part>),
+    /// With the offset of the part.
+    Fetching(Object, Pending<Part>, u64),
+    /// What is left to do may block.
+    Later(Box<dyn FnOnce() -> io::Result<Reader> + Send>),
 }
 
 impl Opening {
-    pub(super) fn start(object: Object, head_bytes: u64) -> Self {
-        let head = object.get(0..head_bytes, None);
-        Self::Fetching(object, head)
+    pub(super) fn start(object: Object, head: Range<u64>) -> Self {
+        let part = object.get(head.clone(), None);
+        Self::Fetching(object, part, head.start)
     }
 
     pub fn wait(self) -> io::Result<Reader> {
-        let (object, head) = match self {
+        let (object, head, start) = match self {
             Self::Done(result) => return result,
-            Self::Fetching(object, head) => (object, head.wait()),
+            Self::Later(open) => return open(),
+            Self::Fetching(object, head, start) => (object, head.wait(), start),
         };
         let head = match head {
             // An empty object has no first byte to ask for.
@@ -41,7 +46,7 @@ impl Opening {
             }
             head => head?,
         };
-        Ok(Reader { size: head.size, source: Source::Object(object, head) })
+        Ok(Reader { size: head.size, source: Source::Object(object, head, start) })
     }
 }
 
@@ -52,17 +57,22 @@ pub struct Reader {
 
 enum Source {
     File(File, Option<SystemTime>),
-    Object(Object, Part),
-    Memory(Bytes),
+    /// With the part that was fetched first, and its offset.
+    Object(Object, Part, u64),
+    /// With its identity, if it has one.
+    Memory(Bytes, Option<u128>),
     /// Within another, from this offset.
-    Member(Box<Reader>, u64),
+    Member(Arc<Reader>, u64),
 }
 
 impl Reader {
     pub(super) fn local(path: &Path) -> io::Result<Self> {
         // Without NONBLOCK, opening a named pipe would wait for a writer.
         let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
-        let file = File::from(rustix::fs::open(path, flags, Mode::empty())?);
+        Self::of_file(rustix::fs::open(path, flags, Mode::empty())?.into())
+    }
+
+    pub(crate) fn of_file(file: File) -> io::Result<Self> {
         let metadata = file.metadata()?;
         if !metadata.is_file() {
             return Err(io::Error::other("not a regular file"));
@@ -71,16 +81,19 @@ impl Reader {
     }
 
     pub fn of_bytes(bytes: Bytes) -> Self {
-        Self { size: bytes.len() as u64, source: Source::Memory(bytes) }
+        Self::of_known_bytes(bytes, None)
+    }
+
+    pub(crate) fn of_known_bytes(bytes: Bytes, identity: Option<u128>) -> Self {
+        Self { size: bytes.len() as u64, source: Source::Memory(bytes, identity) }
     }
 
     /// A stretch of this file as a file of its own, such as a member of a tar.
-    pub fn member(self, range: Range<u64>) -> io::Result<Self> {
+    pub(crate) fn member(self: Arc<Self>, range: Range<u64>) -> io::Result<Self> {
         if range.start > range.end || range.end > self.size {
             return Err(io::Error::other("truncated: the archive ends before this member does"));
         }
-        let source = Source::Member(Box::new(self), range.start);
-        Ok(Self { size: range.end - range.start, source })
+        Ok(Self { size: range.end - range.start, source: Source::Member(self, range.start) })
     }
 
     /// A hash that is the same each time these very bytes are opened.
@@ -90,8 +103,10 @@ impl Reader {
                 let it = file.metadata().ok()?;
                 format!("{:?}", (it.dev(), it.ino(), it.ctime(), it.ctime_nsec(), modified))
             }
-            Source::Object(object, head) => format!("{} {}", object.name(), head.version.as_ref()?),
-            Source::Memory(_) => return None,
+            Source::Object(object, head, _) => {
+                format!("{} {}", object.name(), head.version.as_ref()?)
+            }
+            Source::Memory(_, identity) => return *identity,
             Source::Member(whole, start) => format!("{} {start}", whole.identity()?),
         };
         Some(XxHash3_128::oneshot_with_seed(self.size, name.as_bytes()))
@@ -103,18 +118,19 @@ impl Reader {
 
     /// Fills all of `buffer`.
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
-        let (object, head) = match &self.source {
+        let (object, head, head_start) = match &self.source {
             Source::File(file, _) => return file.read_exact_at(buffer, offset),
-            Source::Object(object, head) => (object, head),
+            Source::Object(object, head, start) => (object, head, *start),
             Source::Member(..) if offset.saturating_add(buffer.len() as u64) > self.size => {
                 return Err(ErrorKind::UnexpectedEof.into());
             }
             Source::Member(whole, start) => return whole.read_at(buffer, start + offset),
-            Source::Memory(bytes) => {
+            Source::Memory(bytes, _) => {
                 return bytes.get(offset as usize..).unwrap_or_default().read_exact(buffer);
             }
         };
-        let held = head.bytes.get(offset as usize..).unwrap_or_default();
+        let held = offset.checked_sub(head_start).and_then(|at| head.bytes.get(at as usize..));
+        let held = held.unwrap_or_default();
         let (start, rest) = buffer.split_at_mut(held.len().min(buffer.len()));
         start.copy_from_slice(&held[..start.len()]);
         let mut offset = offset + start.len() as u64;
@@ -152,20 +168,29 @@ impl Reader {
 
 #[cfg(target_os = "linux")]
 impl Reader {
+    /// The local file that it is, or is in, and where it starts there.
+    fn file(&self) -> Option<(&File, u64)> {
+        match &self.source {
+            Source::File(file, _) => Some((file, 0)),
+            Source::Member(whole, start) => whole.file().map(|(file, base)| (file, base + start)),
+            _ => None,
+        }
+    }
+
     /// Fills `head` if both ends of a file are in the page cache, and so most likely all of it.
     pub fn read_head_if_cached(&self, head: &mut [u8]) -> bool {
-        let Source::File(file, _) = &self.source else { return false };
+        let Some((file, start)) = self.file() else { return false };
         let read_now = |buffer: &mut [u8], offset: u64| {
             let (wanted, flags) = (buffer.len(), rustix::io::ReadWriteFlags::NOWAIT);
             rustix::io::preadv2(file, &mut [io::IoSliceMut::new(buffer)], offset, flags)
                 == Ok(wanted)
         };
-        read_now(head, 0) && read_now(&mut [0], self.size - 1)
+        read_now(head, start) && read_now(&mut [0], start + self.size - 1)
     }
 
     /// Drops a file from the page cache.
     pub fn evict(&self) -> io::Result<()> {
-        let Source::File(file, _) = &self.source else { return Ok(()) };
+        let Some((file, _)) = self.file() else { return Ok(()) };
         // Pages that were never written out can't be dropped. Read-only file systems may refuse.
         _ = file.sync_data();
         Ok(rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?)

@@ -154,7 +154,7 @@ impl Site {
 
 /// Models load before the input is opened, and a slip in its name should not cost a download.
 pub fn check_input_exists(path: &Path) -> Result<()> {
-    if path.to_string_lossy().contains("://") {
+    if path.to_str().is_some_and(|it| it.contains("://") || crate::input::is_pattern(it)) {
         return Ok(());
     }
     path.metadata()

@@ -14,7 +14,7 @@ use datafusion::error::Result as PlanResult;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use pipeline_datasets::column;
-use pipeline_datasets::input::Piece;
+use pipeline_datasets::input::{Piece, container};
 use pipeline_datasets::output::{Pass, Receipt, Tally};
 use pipeline_datasets::storage::is_s3;
 use tokio::sync::mpsc;
@@ -120,7 +120,7 @@ fn probes(rows: &RecordBatch) -> Vec<String> {
         .step_by(rows.num_rows().div_ceil(PROBES).max(1));
     let is_there =
         |path: &&str| is_s3(path) || Path::new(path).is_file() && File::open(path).is_ok();
-    paths.flatten().filter(is_there).map(String::from).collect()
+    paths.flatten().map(container).filter(is_there).map(String::from).collect()
 }
 
 fn with_positions(rows: RecordBatch) -> PlanResult<RecordBatch> {

@@ -1,6 +1,7 @@
 //! Before and after the shards: is this the folder's job, what is done, and does it all add up?
 
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -8,7 +9,7 @@ use arrow::array::AsArray;
 use datafusion::error::Result as PlanResult;
 use pipeline_audio::FeatureKind;
 use pipeline_datasets::column;
-use pipeline_datasets::input::{Identity, Input};
+use pipeline_datasets::input::{Identity, Input, container};
 use pipeline_datasets::output::{Export, Folder, JobFile, Lock, Receipt};
 use pipeline_datasets::storage::{Storage, locate};
 use serde::Deserialize;
@@ -30,6 +31,22 @@ const FIRST_ROWS: usize = 64;
 /// Enough shards to share among workers, each a few seconds' work, and not too many files.
 fn default_shard_rows(rows: u64) -> usize {
     (rows / 32).clamp(64, 1024).max(rows / 10_000) as usize
+}
+
+/// A job that began on a corpus as on a plain folder goes on that way.
+fn open_input(storage: &Storage, path: &Path, job: &Job, output: &str) -> Result<Input> {
+    let input = Input::open(storage, path, &job.columns);
+    let earlier = Folder::existing(storage, output).ok().flatten().filter(|_| !job.overwrite);
+    let Some((_, file)) = earlier.filter(|(_, file)| file.input.unit == "files") else {
+        return Ok(input?);
+    };
+    let is_same = |input: &Input| input.identity().is_ok_and(|it| it == file.input);
+    if input.as_ref().is_ok_and(is_same) {
+        return Ok(input?);
+    }
+    let mut plain = job.columns.clone();
+    plain.options = plain.options.as_plain();
+    Ok(Input::open(storage, path, &plain).ok().filter(is_same).map_or(input, Ok)?)
 }
 
 /// A job whose input and settings are sound. Nothing has been written.
@@ -62,7 +79,7 @@ impl Prepared {
             .map_err(|cause| Error::Settings(format!("{}: {cause}", job.output.display())))?;
         job.columns = chain.columns(&job.columns, &voices)?;
         let input = match &job.input {
-            Source::Path(path) => Input::open(&storage, path, &job.columns)?,
+            Source::Path(path) => open_input(&storage, path, &job, &output)?,
             Source::Rows(rows) => Input::from_manifest(rows)?,
         };
         if let Some(features) = &mut job.features
@@ -96,7 +113,9 @@ impl Prepared {
         // Trying the first rows finds most mistakes before --overwrite deletes anything.
         let first = input.pieces(FIRST_ROWS).next().transpose()?.map(|piece| piece.rows());
         let paths = first.iter().flat_map(|rows| rows[column::PATH].as_string::<i64>()).flatten();
-        if let Some(own) = [input.location()].into_iter().chain(paths).find(|it| folder.owns(it)) {
+        if let Some(own) =
+            [input.location()].into_iter().chain(paths.map(container)).find(|it| folder.owns(it))
+        {
             return Err(Error::Settings(format!(
                 "the job would write over its own input, {own}; choose another --output"
             )));

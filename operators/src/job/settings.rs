@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use pipeline_audio::{AudioFormat, Channel, FeatureKind, Features};
+use pipeline_datasets::input::ReadOptions;
 use pipeline_datasets::output::Export;
 use pipeline_stage::Precision;
 use serde::{Deserialize, Serialize};
@@ -53,6 +54,8 @@ pub(crate) struct Settings {
     audio_column: Option<String>,
     text_column: Option<String>,
     id_column: Option<String>,
+    #[serde(default, skip_serializing_if = "ReadOptions::is_default")]
+    reading: ReadOptions,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     models: Vec<ModelSettings>,
     #[serde(default, skip_serializing_if = "Voices::is_empty")]
@@ -156,6 +159,7 @@ impl Settings {
             audio_column: job.columns.audio.clone(),
             text_column: job.columns.text.clone(),
             id_column: job.columns.id.clone(),
+            reading: job.columns.options.clone(),
             models: chain
                 .models()
                 .map(|infer| ModelSettings::of(infer, job.model_channel))
@@ -184,6 +188,7 @@ impl Settings {
             .take(if has_same_models { usize::MAX } else { UP_TO_MODEL })
             .filter(|(was, is)| was != is)
             .map(|((flag, was), (_, is))| format!("{flag} was {was}, and is now {is}"))
+            .chain(self.reading.changes_from(&earlier.reading))
             .collect();
         if changes.is_empty() && self != earlier {
             let (was, is) = (&earlier.features.kind, &self.features.kind);

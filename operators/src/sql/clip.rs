@@ -1,4 +1,5 @@
-//! A row's audio as a SQL value: a struct of its path, its span, its manifest line and its error.
+//! A row's audio as a SQL value: a struct of its path, its span, its manifest line, its error
+//! and its channel.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use datafusion::logical_expr::{
     Volatility,
 };
 use pipeline_datasets::column;
+use pipeline_datasets::input::column::CHANNEL;
 use pipeline_datasets::storage::locate;
 
 /// Marks a column of paths whose rows are only parts of those files.
@@ -26,6 +28,7 @@ fn fields() -> Fields {
         (column::DURATION, DataType::Float64),
         (column::LINE, DataType::UInt64),
         (column::ERROR, DataType::LargeUtf8),
+        (CHANNEL, DataType::UInt32),
     ];
     columns.into_iter().map(|(name, kind)| Field::new(name, kind, true)).collect()
 }
@@ -35,7 +38,11 @@ pub(super) fn schema() -> SchemaRef {
 }
 
 pub(super) fn of_manifest(rows: &RecordBatch) -> ArrayRef {
-    let columns = fields().iter().map(|field| Arc::clone(&rows[field.name().as_str()])).collect();
+    let column = |field: &Arc<Field>| {
+        let none = || new_null_array(field.data_type(), rows.num_rows());
+        rows.column_by_name(field.name()).cloned().unwrap_or_else(none)
+    };
+    let columns = fields().iter().map(column).collect();
     Arc::new(StructArray::new(fields(), columns, None))
 }
 
@@ -45,7 +52,8 @@ pub(super) fn check_source(function: &str, field: &Field) -> Result<()> {
         _ if field.metadata().contains_key(HAS_SPANS) => plan_err!(
             "this manifest's rows are spans of their files: write {function}(audio) for the spans, or {function}(clip(path)) for whole files"
         ),
-        DataType::Struct(found) if *found == fields() => Ok(()),
+        // A table that was stored earlier may have clips with no channel.
+        DataType::Struct(found) if found.len() >= 5 && fields().starts_with(found) => Ok(()),
         kind if kind.is_string() || kind.is_null() => Ok(()),
         other => {
             plan_err!("{function} takes a path, a manifest's `audio` or a clip(), not {other}")
@@ -59,6 +67,7 @@ pub(super) fn rows(source: &ArrayRef) -> Result<RecordBatch> {
         Some(clips) => clips.flatten().1,
         None => of_paths(source)?,
     };
+    columns.resize(fields().len(), new_null_array(&DataType::UInt32, source.len()));
     let (paths, errors) = (columns[0].as_string::<i64>(), columns[4].as_string::<i64>());
     let missing =
         |path: Option<&str>| path.is_none().then_some("the audio path is empty or missing");
@@ -83,6 +92,7 @@ fn of_paths(written: &ArrayRef) -> Result<Vec<ArrayRef>> {
         Arc::new(LargeStringArray::from_iter(
             located.iter().map(|path| path.as_ref()?.as_ref().err()),
         )),
+        nulls(DataType::UInt32),
     ])
 }
 

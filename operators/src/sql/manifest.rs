@@ -1,4 +1,5 @@
 //! `read_manifest(input [, audio_column [, text_column [, id_column]]])`, a table read as it is used.
+//! The input's other flags may follow, as in `'--segment=30'`.
 
 use std::collections::HashMap;
 use std::fmt;
@@ -55,15 +56,20 @@ impl TableFunctionImpl for ReadManifest {
             null if null.is_null() => Some(None),
             value => Some(value.try_as_str()?.map(String::from)),
         };
-        let arguments: Option<Vec<_>> = call.exprs().iter().map(text).collect();
+        let mut arguments: Option<Vec<_>> = call.exprs().iter().map(text).collect();
+        let mut columns = Columns::default();
+        let is_flag = |it: &mut Option<String>| it.as_ref().is_some_and(|it| it.starts_with("--"));
+        while let Some(Some(flag)) = arguments.as_mut().and_then(|all| all.pop_if(is_flag)) {
+            let (flag, value) = flag.split_once(['=', ' ']).unwrap_or((&flag, ""));
+            columns.options.set(flag, value).map_err(|cause| plan_datafusion_err!("{cause}"))?;
+        }
         let Some([Some(path), names @ ..]) = arguments.as_deref().filter(|all| all.len() <= 4)
         else {
             return plan_err!(
                 "write it as read_manifest('input' [, 'audio column' [, 'text column' [, 'id column']]]), or read_prompts with no audio column"
             );
         };
-        let (mut columns, name) =
-            (Columns::default(), |index: usize| names.get(index).cloned().flatten());
+        let name = |index: usize| names.get(index).cloned().flatten();
         columns.are_prompts = self.are_prompts;
         (columns.audio, columns.text, columns.id) = match self.are_prompts {
             true => (None, name(0), name(1)),
@@ -72,7 +78,7 @@ impl TableFunctionImpl for ReadManifest {
         let job = locate(Path::new(path))
             .ok()
             .and_then(|root| Folder::existing(&self.storage, &root).ok()?);
-        if let Some((folder, _)) = job {
+        if let Some((folder, _)) = job.filter(|_| columns.options.is_default()) {
             return job_table(&folder);
         }
         let input = Input::open(&self.storage, Path::new(path), &columns).map_err(engine)?;

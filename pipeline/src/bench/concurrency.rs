@@ -87,7 +87,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
     let options = Options {
         model: arguments.model.one_or("irodori", arguments.place.device)?,
         prompts: arguments.input,
-        columns: arguments.columns.columns(),
+        columns: arguments.columns.columns()?,
         voices: arguments.voice.voice,
         seed: arguments.model.seed(),
         modes: arguments.modes,

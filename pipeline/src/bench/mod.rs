@@ -130,9 +130,10 @@ impl Arguments {
             );
         }
         options.input = self.input;
-        let columns = self.columns.columns();
+        let columns = self.columns.columns()?;
         (options.audio_column, options.text_column, options.id_column) =
             (columns.audio, columns.text, columns.id);
+        options.reading = columns.options;
         options.disk_dir = self.disk_dir;
         options.n_samples = self.n_samples;
         options.threads = self.threads;

@@ -85,7 +85,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
     let (json, program) = (arguments.json, std::env::current_exe()?);
     let options = Options {
         input: arguments.input,
-        columns: arguments.columns.columns(),
+        columns: arguments.columns.columns()?,
         channel: arguments.channel,
         voices: arguments.voice.voice,
         models: arguments.model.specs_or("whisper"),

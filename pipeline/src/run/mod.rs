@@ -132,7 +132,7 @@ impl Arguments {
             job.features = self.features.for_job(writes_audio)?;
             job.batch_size = self.batch_size.unwrap_or(job.batch_size);
         }
-        job.columns = self.columns.columns();
+        job.columns = self.columns.columns()?;
         job.filter = self.filter;
         job.voices = self.voice.voice;
         job.shard_rows = self.shard_rows;

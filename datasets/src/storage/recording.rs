@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::Mutex;
 use pipeline_audio::{Ranged, Source};
-use pipeline_datasets::storage::Reader;
+
+use super::Reader;
 
 /// A file of which only the parts that a span or a header needs are read.
 pub struct Recording {

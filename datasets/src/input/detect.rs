@@ -1,0 +1,216 @@
+//! Which kind of input a location is.
+
+use std::sync::Arc;
+
+use super::columnar::{self, Columnar};
+use super::folder::{self, Files, Found};
+use super::gzip::Content;
+use super::header::{NO_AUDIO_COLUMN, is_audio_path, simplified};
+use super::listing::Listing;
+use super::series::Series;
+use super::source::Source;
+use super::stored::Stored;
+use super::text::Text;
+use super::{kaldi, librispeech, pattern, probe, tars};
+use crate::manifest::Columns;
+use crate::storage::{Reader, Storage, is_s3, parent};
+
+type Opened = Result<Arc<dyn Source>, String>;
+
+const NEEDS_PROMPTS: &str = "the model reads text; give a CSV, TSV, JSONL or .txt file of prompts";
+const METADATA_FILES: [&str; 3] = ["metadata.csv", "metadata.jsonl", "metadata.parquet"];
+
+fn shared(source: impl Source + 'static) -> Arc<dyn Source> {
+    Arc::new(source)
+}
+
+pub(super) fn input(storage: &Storage, location: &str, columns: &Columns) -> Opened {
+    let is_pattern = pattern::is_pattern(location)
+        && (is_s3(location) || std::fs::symlink_metadata(location).is_err());
+    if !is_pattern || is_s3(location) {
+        if let Some(reader) = folder::open_file(storage, location)? {
+            return file(storage, location, reader, columns);
+        }
+        if let Some(stored) =
+            Stored::open(storage, location, columns).map_err(|it| it.into_cause(location))?
+        {
+            refuse_columns(columns)?;
+            if !stored.has_audio && !columns.are_prompts {
+                return Err("the job that wrote it kept neither features nor audio; `pipeline sql` can filter its table".into());
+            }
+            return Ok(shared(stored));
+        }
+    }
+    if columns.are_prompts {
+        return Err(NEEDS_PROMPTS.into());
+    }
+    let is_listed = !is_pattern || is_s3(location);
+    let files = if is_listed { folder::list(storage, location, &|_| true)? } else { Vec::new() };
+    if is_pattern && files.is_empty() {
+        let (root, files) = pattern::expand(storage, location)?;
+        return match files.iter().any(|file| file.is_audio() || file.is_shard()) {
+            true => audio_or_shards(storage, &root, files, columns),
+            false => series(storage, &root, files, columns),
+        };
+    }
+    match corpus(storage, location, &files, columns)? {
+        Some(corpus) => Ok(corpus),
+        None => audio_or_shards(storage, location, files, columns),
+    }
+}
+
+pub(super) fn file(storage: &Storage, location: &str, reader: Reader, columns: &Columns) -> Opened {
+    let (reader, (folder, name)) =
+        (Arc::new(reader), location.rsplit_once('/').unwrap_or_default());
+    let recording = || {
+        let found = Found { name: name.into(), size: reader.size(), error: None };
+        refuse_columns(columns)
+            .map(|()| shared(Files::new("audio file", parent(location), vec![found])))
+    };
+    if is_audio_path(name) {
+        return if columns.are_prompts { Err(NEEDS_PROMPTS.into()) } else { recording() };
+    }
+    let head = Content::head(&reader, 512).map_err(|error| error.to_string());
+    let is_tar = tars::has_tar_extension(name) || head.as_ref().is_ok_and(|it| tars::is_tar(it));
+    match is_tar {
+        true if columns.are_prompts => return Err(NEEDS_PROMPTS.into()),
+        true => return tars::open(&reader, location, columns).map(shared),
+        false if columnar::is_table(&head?) => {
+            if !columns.are_prompts {
+                return Columnar::open(reader, location, columns).map(shared);
+            }
+            let (kind, text) = columnar::as_text(reader, location)?;
+            return Ok(shared(
+                Listing::open(storage, text.into(), location, columns)?.converted_from(kind),
+            ));
+        }
+        false => {}
+    }
+    if !columns.are_prompts && !columns.options.plain {
+        let script = format!("{folder}/{}", kaldi::WAV_SCP);
+        if name.trim_end_matches(".gz").ends_with(".scp") && has_ids(&reader, name, columns)? {
+            return kaldi::open(storage, location, columns).map(shared);
+        } else if kaldi::COMPANIONS.contains(&name) && storage.open(&script).is_ok() {
+            return kaldi::open(storage, &script, columns).map(shared);
+        } else if name.ends_with(librispeech::TRANSCRIPTS) {
+            let root = columns.options.base(folder);
+            let files = folder::list(storage, &root, &|name| !name.contains('/'))?;
+            return librispeech::open(storage, &root, &files, columns).map(shared);
+        }
+    }
+    Listing::open(storage, Arc::clone(&reader), location, columns).map(shared).or_else(|cause| {
+        let is_audio = !columns.are_prompts && probe::is_audio(storage, location);
+        if is_audio { recording() } else { Err(cause) }
+    })
+}
+
+/// Other tools' `.scp` files are plain lists of paths.
+fn has_ids(file: &Arc<Reader>, name: &str, columns: &Columns) -> Result<bool, String> {
+    let mut start = String::new();
+    Text::open(Arc::clone(file), columns)?.start().read_more(&mut start)?;
+    let first = kaldi::entries(&start).next();
+    Ok(first.is_none_or(|(_, id, file)| {
+        !file.is_empty() && (name.starts_with(kaldi::WAV_SCP) || !id.contains(['/', '\\']))
+    }))
+}
+
+/// A folder that is laid out as some corpus is.
+fn corpus(
+    storage: &Storage,
+    root: &str,
+    files: &[Found],
+    columns: &Columns,
+) -> Result<Option<Arc<dyn Source>>, String> {
+    let others: Vec<&Found> =
+        files.iter().filter(|it| !columns.options.plain && !it.is_audio()).collect();
+    let named = |is_wanted: &dyn Fn(&str) -> bool| -> Vec<Found> {
+        others.iter().filter(|file| is_wanted(&file.name)).map(|&file| file.clone()).collect()
+    };
+    let open =
+        |files: Vec<Found>| (!files.is_empty()).then(|| series(storage, root, files, columns));
+    if let Some(kaldi) = open(named(&|name| name.trim_end_matches(".gz") == kaldi::WAV_SCP)) {
+        return kaldi.map(Some);
+    }
+    if let Some(common_voice) = open(named(&|name| name == "validated.tsv")) {
+        return common_voice.map(Some);
+    }
+    // An audiofolder has one of these, or one for each split.
+    for depth in [0, 1] {
+        for wanted in METADATA_FILES {
+            let is_wanted = |name: &str| name.split('/').skip(depth).eq([wanted]);
+            let is_known = |source: &Arc<dyn Source>| {
+                let it = source.description();
+                it.kind == "LJSpeech"
+                    || it.columns.audio.is_some_and(|it| simplified(&it).ends_with("filename"))
+            };
+            match open(named(&is_wanted)) {
+                Some(Ok(source)) if is_known(&source) => return Ok(Some(source)),
+                Some(Err(cause)) if !cause.contains(NO_AUDIO_COLUMN) => {
+                    return Err(format!("{cause}; --plain takes the audio files without it"));
+                }
+                _ => {}
+            }
+        }
+    }
+    for word in ["cuts", "supervisions", "recordings"] {
+        let is_wanted = |name: &str| {
+            let name = name.trim_end_matches(".gz");
+            !name.contains('/')
+                && name.contains(word)
+                && (name.ends_with(".jsonl") || name.ends_with(".json"))
+        };
+        match open(named(&is_wanted)) {
+            Some(Ok(source)) if source.description().kind.starts_with("lhotse") => {
+                return Ok(Some(source));
+            }
+            Some(Err(cause)) if !files.iter().any(Found::is_audio) => return Err(cause),
+            _ => {}
+        }
+    }
+    let has_transcripts = others.iter().any(|file| file.name.ends_with(librispeech::TRANSCRIPTS));
+    has_transcripts
+        .then(|| librispeech::open(storage, root, files, columns).map(shared))
+        .transpose()
+}
+
+fn audio_or_shards(storage: &Storage, root: &str, files: Vec<Found>, columns: &Columns) -> Opened {
+    let (audio, mut shards): (Vec<_>, Vec<_>) = files.into_iter().partition(Found::is_audio);
+    shards.retain(Found::is_shard);
+    if !audio.is_empty() {
+        refuse_columns(columns)?;
+        let mut files = Files::new("folder", root, audio);
+        files.notes.extend(shards.first().map(|first| {
+            format!(
+                "{} is not read, since there are audio files; give a pattern for such files",
+                first.name
+            )
+        }));
+        return Ok(shared(files));
+    }
+    if shards.iter().any(|file| tars::has_tar_extension(&file.name)) {
+        shards.retain(|file| tars::has_tar_extension(&file.name));
+    }
+    if shards.is_empty() {
+        let what =
+            if is_s3(root) { "no such object, and below it are" } else { "the folder holds" };
+        return Err(format!(
+            "{what} no audio files (.wav, .flac, .mp3, .ogg, .m4a, .aac and the like), tars or Parquet files"
+        ));
+    }
+    series(storage, root, shards, columns)
+}
+
+fn series(storage: &Storage, root: &str, mut files: Vec<Found>, columns: &Columns) -> Opened {
+    files.iter_mut().for_each(|file| file.measure(root));
+    Series::open(storage, root, files, columns)
+}
+
+fn refuse_columns(columns: &Columns) -> Result<(), String> {
+    if columns.options.audio_root.is_some() {
+        return Err("--audio-root is for the paths in a manifest, and this is none".into());
+    }
+    match [&columns.audio, &columns.text, &columns.id].into_iter().flatten().next() {
+        Some(name) => Err(format!("only a manifest has columns, so there is no column {name:?}")),
+        None => Ok(()),
+    }
+}

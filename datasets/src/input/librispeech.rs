@@ -1,0 +1,80 @@
+//! LibriSpeech: beside each chapter's audio, a `.trans.txt` has a line for each file.
+
+use std::collections::BTreeMap;
+
+use super::folder::Found;
+use super::kaldi::entries;
+use super::records::{Field, Held, Parts, Record, with_own_names};
+use super::text::Text;
+use crate::column::{ID, PATH, TEXT};
+use crate::manifest::Columns;
+use crate::storage::Storage;
+use crate::threads::map_on_threads;
+
+pub(super) const TRANSCRIPTS: &str = ".trans.txt";
+const FILES_AT_ONCE: usize = 16;
+
+pub(super) fn open(
+    storage: &Storage,
+    root: &str,
+    files: &[Found],
+    columns: &Columns,
+) -> Result<Held, String> {
+    let chapters: Vec<&str> =
+        files.iter().map(|file| &*file.name).filter(|name| name.ends_with(TRANSCRIPTS)).collect();
+    let texts = map_on_threads(&chapters, FILES_AT_ONCE, |name| {
+        let file = storage.start_opening(&format!("{root}/{name}"), 1 << 20).wait();
+        let text =
+            file.map_err(|error| error.to_string()).and_then(|it| Text::open(it.into(), columns));
+        text.and_then(|text| text.read_all()).map_err(|cause| format!("{name}: {cause}"))
+    })?;
+    // By folder and id: the text, and the files.
+    let mut utterances: BTreeMap<(&str, &str), (Option<&str>, Vec<&Found>)> = BTreeMap::new();
+    for (chapter, text) in chapters.iter().zip(&texts) {
+        for (_, id, text) in entries(text) {
+            utterances.entry((split(chapter).0, id)).or_default().0 = Some(text);
+        }
+    }
+    for file in files.iter().filter(|file| file.is_audio()) {
+        utterances.entry(split(&file.name)).or_default().1.push(file);
+    }
+    let records = || {
+        utterances.iter().flat_map(|(&(_, id), (text, files))| {
+            (0..files.len().max(1))
+                .map(move |index| record(id, *text, files.get(index).copied(), index))
+        })
+    };
+    Held::new("LibriSpeech", records, root, &with_own_names(columns), Parts::default())
+}
+
+/// A file's folder, and its name without the extension.
+fn split(name: &str) -> (&str, &str) {
+    let (folder, name) = name.rsplit_once('/').unwrap_or(("", name));
+    (folder, name.rsplit_once('.').map_or(name, |(stem, _)| stem))
+}
+
+/// `copy` counts the files of one utterance, as when its FLAC was converted in place.
+fn record<'a>(
+    id: &'a str,
+    text: Option<&'a str>,
+    file: Option<&'a Found>,
+    copy: usize,
+) -> Record<'a> {
+    let name = file.map(|file| &*file.name);
+    let mut numbers = id.split('-').filter(|_| text.is_some());
+    let fields = vec![
+        Field::text(ID, name.filter(|_| text.is_none() || copy > 0).or(Some(id))),
+        Field::text(PATH, name),
+        Field::text(TEXT, text),
+        Field::text("speaker_id", numbers.next()),
+        Field::text("chapter_id", numbers.next()),
+    ];
+    let error =
+        file.map_or(Some(format!("the audio file of {id} is missing")), |it| it.error.clone());
+    let warning = match (text, copy) {
+        (None, _) => Some(format!("no {TRANSCRIPTS} has a line for it")),
+        (_, 1..) => Some(format!("another file has the id {id}")),
+        _ => None,
+    };
+    Record { fields, error, warnings: warning.into_iter().collect(), ..Record::default() }
+}

@@ -1,0 +1,182 @@
+//! Audio inside another file. Its location says where, so any process can read any row alone.
+//!
+//! | Location | Is |
+//! |---|---|
+//! | `FILE#bytes=START+LENGTH/NAME` | Those bytes |
+//! | `FILE#unzipped=START+LENGTH/NAME` | Those bytes of a gzipped file's content |
+//! | `FILE#row=N/COLUMN` | A cell of a Parquet file, counting from 1 |
+//! | `FILE#batch=START+ROW/COLUMN` | A cell of a compressed Arrow batch |
+//!
+//! All but the first can only be read along with their neighbours, which are then kept for a while.
+
+mod cache;
+
+use std::io;
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
+use std::time::Instant;
+
+use bytes::Bytes;
+use twox_hash::XxHash3_128;
+
+use self::cache::Cache;
+use super::columnar::{TableFile, TableResult, guarded};
+use super::gzip;
+use crate::storage::{Opening, Reader, Storage, is_outage, is_s3};
+
+/// An object is asked for its version this often.
+const OBJECT_LIFE_S: u64 = 5;
+
+/// A file's location and version.
+type Key = (String, Option<u128>);
+type Files = Arc<[Option<Bytes>]>;
+
+static OBJECTS: Cache<(String, u64), Arc<Reader>> = Cache::new(u64::MAX);
+static TABLES: Cache<Key, TableFile> = Cache::new(UNZIPPED_BYTES);
+static UNZIPPED: Cache<Key, Arc<Reader>> = Cache::new(UNZIPPED_BYTES);
+/// By file, column and first row.
+static CELLS: Cache<(Key, String, u64), Files> = Cache::new(256 << 20);
+/// These are on disk.
+const UNZIPPED_BYTES: u64 = 4 << 30;
+
+pub(super) fn of_bytes(file: &str, is_gzipped: bool, start: u64, len: u64, name: &str) -> String {
+    format!("{file}#{}={start}+{len}/{name}", if is_gzipped { "unzipped" } else { "bytes" })
+}
+
+/// `row` counts from 0.
+pub(super) fn of_row(file: &str, row: u64, column: &str) -> String {
+    format!("{file}#row={}/{column}", row + 1)
+}
+
+pub(super) fn of_batch(file: &str, start: u64, row: usize, column: &str) -> String {
+    format!("{file}#batch={start}+{row}/{column}")
+}
+
+#[derive(Debug, PartialEq)]
+enum Place {
+    Bytes(Range<u64>),
+    Unzipped(Range<u64>),
+    Row(u64),
+    Batch(u64, u64),
+}
+
+/// The file, the place in it, and the name.
+fn parse(location: &str) -> Option<(&str, Place, &str)> {
+    location.match_indices('#').find_map(|(at, _)| {
+        let (place, name) = location[at + 1..].split_once('/')?;
+        let (kind, numbers) = place.split_once('=')?;
+        let pair = || {
+            let (first, second) = numbers.split_once('+')?;
+            first.parse::<u64>().ok().zip(second.parse().ok())
+        };
+        let range = || pair().and_then(|(start, len)| Some(start..start.checked_add(len)?));
+        let place = match kind {
+            "bytes" => Place::Bytes(range()?),
+            "unzipped" => Place::Unzipped(range()?),
+            "row" => Place::Row(numbers.parse::<u64>().ok()?.checked_sub(1)?),
+            "batch" => pair().map(|(start, row)| Place::Batch(start, row))?,
+            _ => return None,
+        };
+        Some((&location[..at], place, name))
+    })
+}
+
+/// The file that a location is, or is in.
+pub fn container(location: &str) -> &str {
+    parse(location).map_or(location, |(file, ..)| file)
+}
+
+/// `None` if the location is an ordinary file's.
+pub(crate) fn start_opening(storage: &Storage, location: &str, head_bytes: u64) -> Option<Opening> {
+    let (file, place, name) = parse(location)?;
+    if let Place::Bytes(range) = place {
+        return Some(storage.start_opening_part(file, range, head_bytes));
+    }
+    let (storage, location, column) = (storage.clone(), file.to_string(), name.to_string());
+    Some(Opening::Later(Box::new(move || {
+        let file = open(&storage, &location)?;
+        match place {
+            Place::Unzipped(range) => unzipped(&file, &location)?.member(range),
+            place => guarded(|| cell(file, &location, &place, &column)).map_err(as_io),
+        }
+    })))
+}
+
+/// It goes through `storage` each time, which may forbid it.
+fn open(storage: &Storage, location: &str) -> io::Result<Arc<Reader>> {
+    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    if !is_s3(location) {
+        return storage.open(location).map(Arc::new);
+    }
+    storage.object(location)?;
+    let key = (location.into(), START.elapsed().as_secs() / OBJECT_LIFE_S);
+    OBJECTS.get(key, || Ok((storage.start_opening(location, 8).wait()?.into(), 0)))
+}
+
+/// A gzipped file's content.
+pub(super) fn unzipped(file: &Arc<Reader>, location: &str) -> io::Result<Arc<Reader>> {
+    UNZIPPED.get((location.into(), file.identity()), || {
+        gzip::spool(file)
+            .map(|content| (content.size(), content))
+            .map(|(size, it)| (it.into(), size))
+    })
+}
+
+fn cell(file: Arc<Reader>, location: &str, place: &Place, column: &str) -> TableResult<Reader> {
+    let key = (location.to_string(), file.identity());
+    let identity =
+        key.1.map(|it| XxHash3_128::oneshot(format!("{it} {place:?} {column}").as_bytes()));
+    let table = TABLES.get(key.clone(), || -> TableResult<_> {
+        let copied = if gzip::is_gzip(&file)? { file.size() } else { 0 };
+        Ok((TableFile::open(file, location)?, copied))
+    })?;
+    let cached = |first: u64, read: &dyn Fn() -> TableResult<Vec<Option<Bytes>>>| {
+        CELLS.get((key, column.into(), first), || -> TableResult<_> {
+            let files = read()?;
+            let bytes = files.iter().flatten().map(|file| file.len() as u64).sum();
+            Ok((files.into(), bytes))
+        })
+    };
+    let (files, index) = match (&table, place) {
+        (TableFile::Parquet(file), &Place::Row(row)) => {
+            let run = file.run_of(row, column)?;
+            (cached(run.start, &|| file.files(run.clone(), column))?, row - run.start)
+        }
+        (TableFile::Ipc(file), &Place::Batch(start, row)) => {
+            (cached(start, &|| file.files(start, column))?, row)
+        }
+        _ => return Err("the file changed while it was being read".into()),
+    };
+    let bytes = files.get(index as usize).cloned().flatten().ok_or("the row holds no audio")?;
+    Ok(Reader::of_known_bytes(bytes, identity))
+}
+
+/// An outage stays one, however the libraries wrapped it.
+fn as_io(error: Box<dyn std::error::Error + Send + Sync>) -> io::Error {
+    let mut causes =
+        std::iter::successors(Some(&*error as &dyn std::error::Error), |it| it.source());
+    match causes.any(|cause| cause.downcast_ref().is_some_and(is_outage)) {
+        true => io::Error::new(io::ErrorKind::NetworkDown, error),
+        false => io::Error::other(error),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_location_reads_back_and_other_names_are_left_alone() {
+        let member = of_bytes("/a #1/s.tar", false, 512, 7, "x#row=1/y.wav");
+        assert_eq!(parse(&member), Some(("/a #1/s.tar", Place::Bytes(512..519), "x#row=1/y.wav")));
+        assert_eq!(
+            parse(&of_row("s3://b/t", 0, "audio")),
+            Some(("s3://b/t", Place::Row(0), "audio"))
+        );
+        for name in
+            ["/take #2.wav", "/a#row=1.wav", "/a#row=0/b", "/a#bytes=1+18446744073709551615/b"]
+        {
+            assert_eq!(container(name), name);
+        }
+    }
+}

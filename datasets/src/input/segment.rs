@@ -1,0 +1,180 @@
+//! `--segment`: each row that is longer becomes several, which tile it to the sample.
+
+use std::sync::Arc;
+
+use arrow::array::{
+    Array, ArrayRef, AsArray, Float64Array, LargeStringArray, RecordBatch, StructArray, UInt32Array,
+};
+use arrow::compute::{nullif, take_record_batch};
+use arrow::datatypes::{Field, SchemaRef};
+use arrow::error::ArrowError;
+use pipeline_audio::Span;
+
+use super::column::WRITTEN;
+use super::probe::{Prober, span_of};
+use super::rows::with_columns;
+use super::source::{Description, Pieces, Source, in_pieces};
+use super::written::unique_name;
+use crate::column::{DURATION, ERROR, ID, OFFSET, TEXT};
+use crate::storage::Storage;
+
+/// So many rows' headers are read at once, and the first of them tell how many segments to expect.
+const PROBED_ROWS: usize = 64;
+const BATCH_ROWS: usize = 8192;
+
+pub(super) struct Segments {
+    whole: Arc<dyn Source>,
+    prober: Prober,
+    seconds: f64,
+    has_texts: bool,
+    schema: SchemaRef,
+    estimated_rows: u64,
+}
+
+/// One row of the output.
+struct Cut {
+    row: u32,
+    /// `None` if the row is left whole.
+    span: Option<Span>,
+    /// The offset and the duration that the user sees.
+    shown: (Option<f64>, Option<f64>),
+    error: Option<String>,
+}
+
+impl Segments {
+    pub(super) fn open(
+        storage: &Storage,
+        whole: Arc<dyn Source>,
+        seconds: f64,
+    ) -> Result<Self, String> {
+        let (schema, has_texts) = (whole.schema(), whole.description().columns.text.is_some());
+        let first = Arc::clone(&whole).pieces(PROBED_ROWS).next().transpose()?;
+        let first = first.map_or(RecordBatch::new_empty(Arc::clone(&schema)), |piece| piece.rows());
+        let prober = Prober::new(storage, true, None);
+        let mut segments = Self { whole, prober, seconds, has_texts, schema, estimated_rows: 0 };
+        let each = segments.cuts(&first)?.count() as f64 / first.num_rows().max(1) as f64;
+        segments.estimated_rows = (each * segments.whole.estimated_rows() as f64).round() as u64;
+        segments.schema = segments.rows(&first, &[]).map_err(|error| error.to_string())?.schema();
+        Ok(segments)
+    }
+
+    fn cuts(&self, rows: &RecordBatch) -> Result<impl Iterator<Item = Cut> + use<>, String> {
+        let (probes, rows, seconds) = (self.prober.probe(rows)?, rows.clone(), self.seconds);
+        Ok((0..).zip(probes).flat_map(move |(row, probe)| {
+            let own = span_of(&rows, row as usize);
+            let (rate, len, error) = match probe {
+                Ok(info) => (f64::from(info.sample_rate), info.num_samples, None),
+                Err(cause) => (1.0, 0, Some(cause)),
+            };
+            let (first, step) =
+                ((own.offset * rate).round() as u64, (seconds * rate).round().max(1.0) as u64);
+            let count = len.div_ceil(step).max(1);
+            (0..count).map(move |index| {
+                if error.is_some() {
+                    return Cut {
+                        row,
+                        span: None,
+                        shown: (Some(own.offset), own.duration),
+                        error: error.clone(),
+                    };
+                }
+                let offset = (first + index * step) as f64 / rate;
+                let duration = step.min(len - index * step) as f64 / rate;
+                // The last runs to the end of the file, in case there is more than its header says.
+                let is_open = index + 1 == count && own.duration.is_none();
+                let span = (count > 1)
+                    .then_some(Span { offset, duration: (!is_open).then_some(duration) });
+                Cut { row, span, shown: (Some(offset), Some(duration)), error: None }
+            })
+        }))
+    }
+
+    fn rows(&self, whole: &RecordBatch, cuts: &[Cut]) -> Result<RecordBatch, ArrowError> {
+        let places = UInt32Array::from_iter_values(cuts.iter().map(|cut| cut.row));
+        let rows = take_record_batch(whole, &places)?;
+        let floats = |of: &dyn Fn(usize, &Cut) -> Option<f64>| -> ArrayRef {
+            Arc::new(Float64Array::from_iter(
+                cuts.iter().enumerate().map(|(row, cut)| of(row, cut)),
+            ))
+        };
+        let span = |row, cut: &Cut| cut.span.unwrap_or_else(|| span_of(&rows, row));
+        let ids =
+            rows[ID].as_string::<i64>().iter().flatten().zip(cuts).map(|(id, cut)| {
+                cut.span.map_or(id.into(), |span| format!("{id}@{:.3}", span.offset))
+            });
+        let is_cut: Vec<bool> = cuts.iter().map(|cut| cut.span.is_some()).collect();
+
+        let own = rows[WRITTEN].as_struct();
+        let is_replaced =
+            |name: &str| [OFFSET, DURATION].iter().any(|it| it.eq_ignore_ascii_case(name));
+        let written = own.fields().iter().cloned().zip(own.columns().iter().cloned());
+        let mut written: Vec<_> = written.filter(|(field, _)| !is_replaced(field.name())).collect();
+        let added = [
+            Some((OFFSET, floats(&|_, cut| cut.shown.0))),
+            Some((DURATION, floats(&|_, cut| cut.shown.1))),
+            Some(("source_id", Arc::clone(&rows[ID]))),
+            self.has_texts.then(|| ("source_text", Arc::clone(&rows[TEXT]))),
+        ];
+        for (name, values) in added.into_iter().flatten() {
+            let taken: Vec<&str> = written.iter().map(|(field, _)| field.name().as_str()).collect();
+            let name = unique_name(name, &taken, |name| format!("segment_{name}"));
+            written.push((Field::new(name, values.data_type().clone(), true).into(), values));
+        }
+        Ok(with_columns(
+            &rows,
+            [
+                (
+                    ID,
+                    Arc::new(LargeStringArray::from_iter_values(ids.collect::<Vec<_>>()))
+                        as ArrayRef,
+                ),
+                // A recording's transcript is not that of any one part of it.
+                (TEXT, nullif(&rows[TEXT], &is_cut.into())?),
+                (OFFSET, floats(&|row, cut| Some(span(row, cut).offset))),
+                (DURATION, floats(&|row, cut| span(row, cut).duration)),
+                (
+                    ERROR,
+                    Arc::new(LargeStringArray::from_iter(cuts.iter().map(|it| it.error.as_ref()))),
+                ),
+                (WRITTEN, Arc::new(StructArray::from(written))),
+            ],
+        ))
+    }
+}
+
+impl Source for Segments {
+    fn description(&self) -> Description {
+        Description { segment: Some(self.seconds), ..self.whole.description() }
+    }
+
+    fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    fn estimated_rows(&self) -> u64 {
+        self.estimated_rows
+    }
+
+    fn fingerprint(&self) -> Result<(u64, &'static str, String), String> {
+        self.whole.fingerprint()
+    }
+
+    fn pieces(self: Arc<Self>, rows: usize) -> Pieces {
+        let batches = Arc::clone(&self.whole).pieces(PROBED_ROWS).flat_map(move |piece| {
+            let segments = Arc::clone(&self);
+            let whole = piece.map(|piece| piece.rows());
+            let mut state = Some(whole.and_then(|whole| Ok((segments.cuts(&whole)?, whole))));
+            std::iter::from_fn(move || {
+                let (mut cuts, whole) = match state.take()? {
+                    Ok(state) => state,
+                    Err(cause) => return Some(Err(cause)),
+                };
+                let some: Vec<Cut> = cuts.by_ref().take(BATCH_ROWS).collect();
+                let rows = (!some.is_empty()).then(|| segments.rows(&whole, &some))?;
+                state = Some(Ok((cuts, whole)));
+                Some(rows.map_err(|error| error.to_string()))
+            })
+        });
+        in_pieces(batches, rows)
+    }
+}

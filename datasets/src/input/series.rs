@@ -1,0 +1,186 @@
+//! Several manifests or shards, one after another, with the columns of the first.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, LargeStringArray, RecordBatch, new_null_array};
+use arrow::compute::cast;
+use arrow::datatypes::{DataType, SchemaRef};
+use arrow::error::ArrowError;
+
+use super::column::{CHANNEL, WARNING, WRITTEN};
+use super::folder::Found;
+use super::source::{Description, Pieces, Source, in_pieces};
+use super::written::{Table, TableBuilder};
+use super::{detect, digest};
+use crate::column;
+use crate::manifest::Columns;
+use crate::storage::Storage;
+use crate::threads::map_on_threads;
+
+/// Opening a tar reads all its headers, and a gzipped one is decompressed for that.
+const OPENED_AT_ONCE: usize = 4;
+const BATCH_ROWS: usize = 8192;
+
+pub(super) struct Series {
+    storage: Storage,
+    root: String,
+    files: Vec<Found>,
+    columns: Columns,
+    /// The first with rows that can be read, and its place.
+    model: (usize, Arc<dyn Source>),
+}
+
+impl Series {
+    /// `files` must not be empty.
+    pub(super) fn open(
+        storage: &Storage,
+        root: &str,
+        files: Vec<Found>,
+        columns: &Columns,
+    ) -> Result<Arc<dyn Source>, String> {
+        let open = |place: usize| open(storage, root, &files[place], columns).map(|it| (place, it));
+        let mut model = open(0)?;
+        let has_sound_row = |source: &Arc<dyn Source>| {
+            let first = Arc::clone(source).pieces(BATCH_ROWS).next().and_then(Result::ok);
+            first.map(|it| it.rows()).is_some_and(|it| it[column::ERROR].null_count() > 0)
+        };
+        while model.0 + 1 < files.len().min(OPENED_AT_ONCE) && !has_sound_row(&model.1) {
+            model = open(model.0 + 1)?;
+        }
+        let (storage, columns) = (storage.clone(), columns.clone());
+        Ok(Arc::new(Self { storage, root: root.into(), files, columns, model }))
+    }
+
+    fn part(&self, place: usize) -> Result<Arc<dyn Source>, String> {
+        match &self.model {
+            (known, source) if *known == place => Ok(Arc::clone(source)),
+            _ => open(&self.storage, &self.root, &self.files[place], &self.columns),
+        }
+    }
+}
+
+fn open(
+    storage: &Storage,
+    root: &str,
+    file: &Found,
+    columns: &Columns,
+) -> Result<Arc<dyn Source>, String> {
+    let location = format!("{}/{}", root.trim_end_matches('/'), file.name);
+    let opened =
+        storage.start_opening(&location, 64 << 10).wait().map_err(|error| error.to_string());
+    opened
+        .and_then(|reader| detect::file(storage, &location, reader, columns))
+        .map_err(|cause| format!("{}: {cause}", file.name))
+}
+
+impl Source for Series {
+    fn description(&self) -> Description {
+        let mut description = self.model.1.description();
+        description.files = Some(self.files.len()).filter(|count| *count > 1);
+        description.notes.insert(
+            0,
+            match &self.files[..] {
+                [first, .., last] => format!("the files are {} to {}", first.name, last.name),
+                _ => format!("the rows are those of {}", self.files[0].name),
+            },
+        );
+        description
+    }
+
+    fn schema(&self) -> SchemaRef {
+        self.model.1.schema()
+    }
+
+    fn estimated_rows(&self) -> u64 {
+        let bytes: u64 = self.files.iter().map(|file| file.size).sum();
+        let share = self.files[self.model.0].size.max(1) as f64 / bytes.max(1) as f64;
+        (self.model.1.estimated_rows() as f64 / share).round() as u64
+    }
+
+    fn fingerprint(&self) -> Result<(u64, &'static str, String), String> {
+        let files = self.files.iter().map(|file| format!("{} {}", file.name, file.size));
+        Ok((self.files.len() as u64, "files", digest(files.chain([self.model.1.fingerprint()?.2]))))
+    }
+
+    fn pieces(self: Arc<Self>, rows: usize) -> Pieces {
+        let (series, count) = (Arc::clone(&self), self.files.len());
+        // The first comes alone, since often no more is wanted.
+        let starts = [0].into_iter().chain((1..count).step_by(OPENED_AT_ONCE));
+        let parts = starts.flat_map(move |start| {
+            let end = if start == 0 { 1 } else { count.min(start + OPENED_AT_ONCE) };
+            let places: Vec<usize> = (start..end).collect();
+            let open = |&place: &usize| Ok::<_, ()>((place, series.part(place)));
+            map_on_threads(&places, OPENED_AT_ONCE, open).unwrap_or_default()
+        });
+        let batches = parts.flat_map(move |(place, part)| {
+            let (schema, name) = (self.schema(), self.files[place].name.clone());
+            let pieces: Pieces = match part {
+                Ok(part) => {
+                    let name = name.clone();
+                    Box::new(
+                        part.pieces(BATCH_ROWS)
+                            .map(move |it| it.map_err(|cause| format!("{name}: {cause}"))),
+                    )
+                }
+                Err(cause) => Box::new([Err(cause)].into_iter()),
+            };
+            pieces.map(move |piece| {
+                let rows = piece?.rows();
+                if rows.column_by_name(CHANNEL).is_some() && schema.index_of(CHANNEL).is_err() {
+                    return Err(format!("{name} is of another kind than the files before it"));
+                }
+                conform(&rows, &schema, &name).map_err(|error| format!("{name}: {error}"))
+            })
+        });
+        in_pieces(batches, rows)
+    }
+}
+
+/// Gives rows the columns of `schema`. A value that has no place there is quoted in its row's warning.
+fn conform(rows: &RecordBatch, schema: &SchemaRef, file: &str) -> Result<RecordBatch, ArrowError> {
+    let (mut written, mut warnings) = (Arc::clone(&rows[WRITTEN]), Arc::clone(&rows[WARNING]));
+    if let DataType::Struct(wanted) = schema.field_with_name(WRITTEN)?.data_type()
+        && wanted != rows[WRITTEN].as_struct().fields()
+    {
+        let own = rows[WRITTEN].as_struct();
+        let texts: Result<Vec<_>, _> =
+            own.columns().iter().map(|it| cast(it, &DataType::LargeUtf8)).collect();
+        let (texts, table) = (texts?, Table::of_fields(wanted));
+        let cell = |column: usize, row: usize| {
+            texts[column].is_valid(row).then(|| texts[column].as_string::<i64>().value(row))
+        };
+        let places: Vec<_> =
+            wanted.iter().map(|it| Some(own.fields().find(it.name())?.0)).collect();
+        let others: Vec<usize> =
+            (0..texts.len()).filter(|it| !places.contains(&Some(*it))).collect();
+        let mut builder = TableBuilder::new(&table);
+        let notes = warnings.as_string::<i64>().iter().enumerate().map(|(row, earlier)| {
+            let mut notes: Vec<String> = earlier.map(String::from).into_iter().collect();
+            builder.push(|column| cell(places[column]?, row), &mut notes);
+            notes.extend(others.iter().filter_map(|&column| {
+                let (name, value) = (own.fields()[column].name(), cell(column, row)?);
+                Some(format!("{name} is {value:?}, and earlier files have no such column"))
+            }));
+            (!notes.is_empty()).then(|| notes.join("; "))
+        });
+        warnings = Arc::new(LargeStringArray::from_iter(notes));
+        written = Arc::new(builder.finish(rows.num_rows()));
+    }
+    // With no path, an error would name a line and no file.
+    let errors = rows[column::ERROR].as_string::<i64>().iter().enumerate().map(|(row, error)| {
+        let prefix =
+            if rows[column::PATH].is_null(row) { format!("{file}: ") } else { String::new() };
+        Some(prefix + error?)
+    });
+    let errors: ArrayRef = Arc::new(LargeStringArray::from_iter(errors));
+    let columns = schema.fields().iter().map(|field| match field.name().as_str() {
+        WRITTEN => Arc::clone(&written),
+        WARNING => Arc::clone(&warnings),
+        column::ERROR => Arc::clone(&errors),
+        name => rows
+            .column_by_name(name)
+            .cloned()
+            .unwrap_or_else(|| new_null_array(field.data_type(), rows.num_rows())),
+    });
+    RecordBatch::try_new(Arc::clone(schema), columns.collect())
+}

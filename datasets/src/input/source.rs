@@ -1,0 +1,117 @@
+//! What every kind of input provides.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::compute::concat_batches;
+use arrow::datatypes::SchemaRef;
+use arrow::util::display::ArrayFormatter;
+use serde::Serialize;
+
+use super::{Piece, digest};
+use crate::column;
+use crate::storage::Reader;
+
+pub(super) type Pieces = Box<dyn Iterator<Item = Result<Piece, String>> + Send>;
+
+pub(super) trait Source: Send + Sync {
+    fn description(&self) -> Description;
+
+    /// That of every piece.
+    fn schema(&self) -> SchemaRef;
+
+    fn estimated_rows(&self) -> u64;
+
+    /// Its size, the unit of that, and a digest.
+    fn fingerprint(&self) -> Result<(u64, &'static str, String), String>;
+
+    fn pieces(self: Arc<Self>, rows: usize) -> Pieces;
+
+    /// If it is a job's features, that job's `features` setting.
+    fn stored_features(&self) -> Option<&serde_json::Value> {
+        None
+    }
+}
+
+/// How an input was read.
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Description {
+    /// `CSV`, `Kaldi`, `folder` and the like.
+    pub kind: &'static str,
+    /// How many manifests or shards it has, if several.
+    pub files: Option<usize>,
+    pub is_gzipped: bool,
+    pub encoding: Option<&'static str>,
+    pub delimiter: Option<String>,
+    /// What relative paths start from.
+    pub audio_root: Option<String>,
+    pub columns: Roles,
+    /// In seconds.
+    pub segment: Option<f64>,
+    pub notes: Vec<String>,
+    /// Which of the input's own columns names the audio.
+    #[serde(skip)]
+    pub(super) carried_audio: Option<String>,
+}
+
+/// The columns that were chosen, by their names in the input.
+#[derive(Debug, Clone, Default, Serialize)]
+pub struct Roles {
+    pub id: Option<String>,
+    pub audio: Option<String>,
+    pub text: Option<String>,
+    pub offset: Option<String>,
+    pub duration: Option<String>,
+    pub all: Vec<String>,
+}
+
+/// A file's size and the digest of both its ends, where a table or an archive says most about itself.
+pub(super) fn fingerprint_of_ends(file: &Reader) -> Result<(u64, &'static str, String), String> {
+    const END_BYTES: u64 = 64 << 10;
+    let end = |start| file.read_range(start..start + END_BYTES).map_err(|error| error.to_string());
+    Ok((file.size(), "bytes", digest([end(0)?, end(file.size().saturating_sub(END_BYTES))?])))
+}
+
+/// Batches of any size, as pieces of exactly `rows` rows but for the last.
+pub(super) fn in_pieces(
+    mut batches: impl Iterator<Item = Result<RecordBatch, String>> + Send + 'static,
+    rows: usize,
+) -> Pieces {
+    let mut rest: Option<RecordBatch> = None;
+    let mut next = move || {
+        let (mut parts, mut missing) = (Vec::new(), rows.max(1));
+        while missing > 0
+            && let Some(batch) = rest.take().map(Ok).or_else(|| batches.next()).transpose()?
+        {
+            let taken = missing.min(batch.num_rows());
+            rest = (taken < batch.num_rows()).then(|| batch.slice(taken, batch.num_rows() - taken));
+            parts.extend((taken > 0).then(|| batch.slice(0, taken)));
+            missing -= taken;
+        }
+        let Some(first) = parts.first() else { return Ok(None) };
+        let rows = concat_batches(first.schema_ref(), &parts).map_err(|error| error.to_string())?;
+        Ok(Some(Piece::Read(rows)))
+    };
+    Box::new(std::iter::from_fn(move || next().transpose()))
+}
+
+/// Of all that rows say, but not of the folder that they were reached through.
+pub(super) fn digest_of_rows(rows: &RecordBatch) -> String {
+    let of_values = |values: &dyn Array| {
+        let shown = ArrayFormatter::try_new(values, &Default::default()).ok();
+        let value = |row| shown.as_ref().and_then(|it| it.value(row).try_to_string().ok());
+        digest((0..values.len()).map(|row| value(row).unwrap_or_default()))
+    };
+    let paths = rows[column::PATH].as_string::<i64>().iter().map(Option::unwrap_or_default);
+    let names = paths.map(|path| {
+        let folder = super::packed::container(path).rfind('/').unwrap_or(0);
+        &path[folder..]
+    });
+    let written = rows[super::column::WRITTEN].as_struct();
+    // A folder's own column of paths is whole too.
+    let own = written.fields().iter().zip(written.columns());
+    let own = own.filter(|(field, _)| field.name() != column::PATH).map(|(_, values)| values);
+    let chosen =
+        [column::ID, column::TEXT, column::OFFSET, column::DURATION].map(|name| &rows[name]);
+    digest(chosen.into_iter().chain(own).map(|values| of_values(values)).chain([digest(names)]))
+}

@@ -1,0 +1,242 @@
+//! A WebDataset shard. Files whose names agree up to the first dot are one row.
+//!
+//! Only headers and texts are read here. A row's audio is fetched when it is decoded.
+
+use std::collections::HashMap;
+use std::io::{self, BufReader, ErrorKind, Read};
+use std::sync::Arc;
+
+use tar::{Archive, Entries, EntryType};
+
+use super::cursor::Cursor;
+use super::gzip::{Content, is_gzip};
+use super::header::{TEXT_NAMES, is_audio_path, simplified};
+use super::records::{Field, Held, Parts, Record, with_own_names};
+use super::text::{BLOCK_BYTES, Text};
+use super::{json, packed};
+use crate::column::{ID, PATH, TEXT};
+use crate::manifest::Columns;
+use crate::storage::{Reader, is_outage, is_s3};
+
+const KEY: &str = "__key__";
+const LABEL_EXTENSIONS: [&str; 7] = ["txt", "text", "json", "cls", "lab", "wrd", "transcript"];
+const MAX_LABEL_BYTES: u64 = 64 << 20;
+/// A header and a short text.
+const LOCAL_BLOCK_BYTES: u64 = 4 << 10;
+
+pub(super) fn is_tar(head: &[u8]) -> bool {
+    head.get(257..262) == Some(b"ustar") && head.get(..257).is_some_and(|start| start.contains(&0))
+}
+
+pub(super) fn has_tar_extension(name: &str) -> bool {
+    [".tar", ".tar.gz", ".tgz"].iter().any(|end| name.ends_with(end))
+}
+
+#[derive(Default)]
+pub(super) struct Sample {
+    pub(super) key: String,
+    /// Each member's name and location.
+    pub(super) audio: Vec<(String, String)>,
+    /// Each member's extension and text.
+    labels: Vec<(String, String)>,
+    error: Option<String>,
+}
+
+struct Walk<'a> {
+    location: &'a str,
+    columns: &'a Columns,
+    is_gzip: bool,
+    samples: Vec<Sample>,
+    places: HashMap<String, usize>,
+    /// Where each audio member lies, for the links to it.
+    ranges: HashMap<String, (u64, u64)>,
+    /// The sample of the last member, and where that member ends.
+    last: Option<(usize, u64)>,
+}
+
+/// Damage ends the samples with one that failed.
+pub(super) fn samples(
+    file: &Arc<Reader>,
+    location: &str,
+    columns: &Columns,
+) -> io::Result<Vec<Sample>> {
+    let (samples, places, ranges, last) = Default::default();
+    let mut walk =
+        Walk { location, columns, is_gzip: is_gzip(file)?, samples, places, ranges, last };
+    let (walked, size) = if walk.is_gzip {
+        let content = Counted(Content::new(file, true, BLOCK_BYTES), 0);
+        let mut tar = Archive::new(BufReader::with_capacity(32 << 10, content));
+        let walked = tar.entries().and_then(|entries| walk.read(entries));
+        // The checksum is at the end.
+        let mut rest = tar.into_inner();
+        (walked.and_then(|()| io::copy(&mut rest, &mut io::sink()).map(drop)), rest.get_ref().1)
+    } else {
+        let block_bytes = if is_s3(location) { BLOCK_BYTES } else { LOCAL_BLOCK_BYTES };
+        let mut tar = Archive::new(Cursor::new(file, 0, block_bytes));
+        (tar.entries_with_seek().and_then(|entries| walk.read(entries)), file.size())
+    };
+    let cause = match (walked, walk.last) {
+        (Err(error), _) if is_outage(&error) || error.kind() == ErrorKind::FileTooLarge => {
+            return Err(error);
+        }
+        (_, Some((sample, end))) if end > size => {
+            walk.samples[sample].error =
+                Some("the tar is truncated, and later rows are lost".into());
+            return Ok(walk.samples);
+        }
+        // A whole tar ends with blocks of zeros.
+        (Ok(()), Some((_, end))) if end.next_multiple_of(512) >= size => {
+            "the tar is truncated, and any later rows are lost".into()
+        }
+        (Ok(()), None) if size == 0 => "the file is empty".into(),
+        (Ok(()), _) => return Ok(walk.samples),
+        (Err(error), None) if !walk.is_gzip && error.kind() == ErrorKind::Other => {
+            "this is not a tar".into()
+        }
+        (Err(error), _) => {
+            format!("the tar is truncated or damaged, and any later rows are lost: {error:.200}")
+        }
+    };
+    let key = location.rsplit('/').next().unwrap_or_default().into();
+    walk.samples.push(Sample { key, error: Some(cause), ..Sample::default() });
+    Ok(walk.samples)
+}
+
+struct Counted(Content, u64);
+
+impl Read for Counted {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        self.0.read(out).inspect(|len| self.1 += *len as u64)
+    }
+}
+
+impl Walk<'_> {
+    fn read<R: Read>(&mut self, entries: Entries<'_, R>) -> io::Result<()> {
+        let name_of =
+            |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_start_matches("./").to_string();
+        for entry in entries {
+            let mut entry = entry?;
+            let (name, kind) = (name_of(&entry.path_bytes()), entry.header().entry_type());
+            let base = name.rfind('/').map_or(0, |slash| slash + 1);
+            let Some(dot @ 1..) = name[base..].find('.') else { continue };
+            let (key, extension) = (&name[..base + dot], &name[base + dot + 1..]);
+            if kind.is_dir() || kind.is_pax_global_extensions() || name.starts_with("__MACOSX/") {
+                continue;
+            }
+            let place = *self.places.entry(key.into()).or_insert(self.samples.len());
+            if place == self.samples.len() {
+                self.samples.push(Sample { key: key.into(), ..Sample::default() });
+            }
+            let (sample, range) =
+                (&mut self.samples[place], (entry.raw_file_position(), entry.size()));
+            self.last = Some((place, range.0.saturating_add(range.1)));
+            let is_named = |name: &Option<String>| name.as_deref() == Some(extension);
+            let last_extension =
+                extension.rsplit('.').next().unwrap_or_default().to_ascii_lowercase();
+            if is_audio_path(&name) || extension == "audio" || is_named(&self.columns.audio) {
+                let range = match kind {
+                    EntryType::Regular | EntryType::Continuous => Some(range),
+                    EntryType::Link => entry
+                        .link_name_bytes()
+                        .and_then(|to| self.ranges.get(&name_of(&to)).copied()),
+                    _ => None,
+                };
+                let Some((start, len)) = range else {
+                    sample.error =
+                        Some(format!("{name} is a link or a sparse file, and has no audio"));
+                    continue;
+                };
+                let location = packed::of_bytes(self.location, self.is_gzip, start, len, &name);
+                sample.audio.push((name.clone(), location));
+                self.ranges.insert(name, (start, len));
+            } else if LABEL_EXTENSIONS.contains(&&*last_extension) || is_named(&self.columns.text) {
+                if range.1 > MAX_LABEL_BYTES {
+                    let limit = MAX_LABEL_BYTES >> 20;
+                    sample.error = Some(format!("{name} is over the limit of {limit} MiB"));
+                    continue;
+                }
+                let mut bytes = Vec::new();
+                entry.read_to_end(&mut bytes)?;
+                match Text::decode(bytes, self.columns) {
+                    Ok(text) => sample.labels.push((extension.into(), text)),
+                    Err(cause) => sample.error = Some(format!("{name}: {cause}")),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// `--audio-column` names an extension, and `--text-column` an extension or a key of the JSON.
+pub(super) fn open(file: &Arc<Reader>, location: &str, columns: &Columns) -> Result<Held, String> {
+    let samples = samples(file, location, columns).map_err(|error| error.to_string())?;
+    let mut own = with_own_names(&Columns::default());
+    own.id = columns.id.clone().filter(|name| name != KEY).or(own.id);
+    let records = || {
+        // An empty tar has no rows, though it has the columns.
+        let blank = samples.is_empty().then(|| record(&BLANK, location, columns));
+        samples.iter().map(|sample| record(sample, location, columns)).chain(blank)
+    };
+    let mut held = Held::new("WebDataset", records, location, &own, Parts::default())?;
+    if samples.is_empty() {
+        held.clear();
+    }
+    let description = &mut held.description;
+    (description.audio_root, description.is_gzipped) = (None, is_gzip(file).unwrap_or_default());
+    Ok(held)
+}
+
+static BLANK: Sample =
+    Sample { key: String::new(), audio: Vec::new(), labels: Vec::new(), error: None };
+
+fn record<'a>(sample: &'a Sample, tar: &str, columns: &'a Columns) -> Record<'a> {
+    let mut record = Record { error: sample.error.clone(), ..Record::default() };
+    let is_wanted = |(name, _): &&(String, String)| {
+        columns.audio.as_deref().is_none_or(|extension| name[sample.key.len() + 1..] == *extension)
+    };
+    let mut audio = sample.audio.iter().filter(is_wanted);
+    let chosen = audio.next();
+    if let (Some((first, _)), Some((other, _))) = (chosen, audio.next()) {
+        record.warnings.push(format!(
+            "{first} was taken, and not {other}; give --audio-column the extension to take"
+        ));
+    }
+    record.location = Some(chosen.map_or(tar.into(), |(_, location)| location.clone()));
+    if chosen.is_none() {
+        let extension =
+            columns.audio.as_ref().map_or(String::new(), |it| format!(" that ends in .{it}"));
+        record
+            .error
+            .get_or_insert(format!("the sample {:?} has no audio file{extension}", sample.key));
+    }
+    let mut labels = Vec::new();
+    for (extension, text) in &sample.labels {
+        match json::parse(text) {
+            Ok(fields) if extension.ends_with("json") => labels.extend(fields),
+            Err(cause) if extension.ends_with("json") => {
+                record.warnings.push(format!("{}.{extension}: {cause}", sample.key));
+            }
+            _ => labels.push(Field::text(extension, Some(text.trim_end_matches(['\r', '\n'])))),
+        }
+    }
+    let mut take = |names: &[&str]| {
+        let place =
+            |name: &&str| labels.iter().position(|it| simplified(&it.key) == simplified(name));
+        names.iter().find_map(place).and_then(|place| labels.remove(place).text)
+    };
+    let text = match &columns.text {
+        Some(name) => take(&[name]),
+        None => take(&[&["txt"], &TEXT_NAMES[..], &["normalized.txt", "wrd", "lab"]].concat()),
+    };
+    if let Some(name) = columns.text.as_ref().filter(|_| text.is_none()) {
+        record.warnings.push(format!("it has no file or key {name:?} for its text"));
+    }
+    let id = columns.id.as_deref().filter(|name| *name == ID).and_then(|name| take(&[name]));
+    record.fields = vec![
+        Field::text(ID, id.or(Some(sample.key.as_str().into()))),
+        Field::text(PATH, chosen.map(|(name, _)| name)),
+        Field::text(TEXT, text),
+    ];
+    labels.into_iter().for_each(|field| record.add(field, "input"));
+    record
+}

@@ -1,0 +1,73 @@
+//! Decodes every row, to find the faults that headers don't show.
+
+use std::cell::RefCell;
+
+use arrow::array::RecordBatch;
+use pipeline_audio::{Decoder, Features, Info, Request, Span};
+
+use super::Row;
+use crate::input::probe::{Prober, span_of};
+use crate::storage::Recording;
+use crate::threads::map_on_threads;
+
+/// A longer row is decoded in parts, so that memory doesn't grow with it.
+const PART_SAMPLES: u64 = 1 << 25;
+
+thread_local! {
+    static DECODER: RefCell<Decoder> = RefCell::default();
+}
+
+/// Fails the `infos` of rows that can't be decoded, and adds decoders' warnings to `found`.
+pub(super) fn decode(
+    rows: &RecordBatch,
+    prober: &Prober,
+    infos: &mut [Result<Info, String>],
+    found: &mut [Row],
+) -> Result<(), String> {
+    let sound: Vec<(usize, Info)> = infos
+        .iter()
+        .enumerate()
+        .filter_map(|(row, info)| Some((row, info.clone().ok()?)))
+        .collect();
+    let outcomes = map_on_threads(&sound, prober.threads, |(row, info)| {
+        let path = found[*row].path.as_deref().unwrap_or_default();
+        prober.read(path, |recording| decode_row(recording, span_of(rows, *row), info))
+    })?;
+    for ((row, _), outcome) in sound.into_iter().zip(outcomes) {
+        match outcome {
+            Ok(None) => {}
+            Ok(Some(new)) => {
+                let warning = &mut found[row].warning;
+                *warning = Some(warning.take().map_or(String::new(), |old| old + "; ") + &new);
+            }
+            Err(cause) => infos[row] = Err(cause),
+        }
+    }
+    Ok(())
+}
+
+/// Returns the first warning.
+fn decode_row(
+    recording: &Recording,
+    span: Span,
+    info: &Info,
+) -> Result<Option<String>, pipeline_audio::Error> {
+    let (mut features, rate, mut warning) =
+        (Features::waveform(), f64::from(info.sample_rate), None);
+    features.sample_rate = None;
+    for start in (0..info.num_samples.max(1)).step_by(PART_SAMPLES as usize) {
+        let (mut request, passed) = (Request::new(&features), start as f64 / rate);
+        let duration = match start + PART_SAMPLES < info.num_samples {
+            true => Some(PART_SAMPLES as f64 / rate),
+            false => span.duration.map(|whole| whole - passed),
+        };
+        request.span = Span { offset: span.offset + passed, duration };
+        let own = DECODER.with_borrow_mut(|decoder| {
+            decoder
+                .load_from(recording.source(), &request)
+                .map(|clip| clip.warning().map(String::from))
+        })?;
+        warning = warning.or(own);
+    }
+    Ok(warning)
+}
