@@ -12,8 +12,19 @@ import pytest
 import soundfile
 
 import corpora
-from corpora import CLIPS, LAYOUTS, RATE, WAVEFORM, check, decode, inspect, noise, samples_of
-from corpora import write_lines, write_tar
+from corpora import (
+    CLIPS,
+    LAYOUTS,
+    RATE,
+    WAVEFORM,
+    check,
+    decode,
+    inspect,
+    noise,
+    samples_of,
+    write_lines,
+    write_tar,
+)
 from support import FIXTURES, features, pipeline, refusal, rows, run, sql
 
 INPUTS = FIXTURES / "inputs"

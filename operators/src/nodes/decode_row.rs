@@ -14,8 +14,8 @@ use pipeline_audio::{Clip, Decoder, Request, Source, Span};
 use pipeline_datasets::storage::Reader;
 
 use super::row_source::{FileCounts, Requests, RowSource, Stored};
+use crate::Recording;
 use crate::layout::{Layout, Slot};
-use crate::recording::Recording;
 use crate::runtime::Resources;
 use crate::runtime::backlog::{Backlog, Place};
 use crate::runtime::buffers::Pooled;

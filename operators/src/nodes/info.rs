@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::row_source::{FileCounts, RowSource};
 use super::{BatchStream, Operator, Run};
-use crate::recording::Recording;
+use crate::Recording;
 use crate::runtime::Resources;
 use crate::runtime::window::prefetch;
 

@@ -49,7 +49,7 @@ Examples:
   pipeline run prompts.csv --output speech --model irodori --voice me.wav
   pipeline run job.toml --retry-errors")]
 pub(crate) struct Arguments {
-    /// A folder of audio, a CSV, TSV or JSONL manifest, prompts, an earlier job's output, or a .toml job
+    /// A folder, a pattern, a manifest, a corpus, tar shards, prompts, an earlier job's output, or a .toml job
     input: PathBuf,
     /// The folder, or s3:// prefix, to write
     #[arg(long, short, value_name = "DIR")]
