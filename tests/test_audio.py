@@ -7,6 +7,7 @@ import pytest
 import soundfile
 
 from support import FIXTURES, features, rows, run, write_csv
+from test_s3 import bucket, port  # noqa: F401
 
 INPUTS = FIXTURES / "inputs"
 ENTRIES = json.loads((INPUTS / "expected.json").read_text())["audio"]
@@ -134,3 +135,18 @@ def test_max_length_only_crops(tmp_path, kind):
             row["num_samples"],
             row["features"][:150],
         )
+
+
+def test_spans_of_an_object_equal_those_of_a_file(bucket, tmp_path):  # noqa: F811
+    noise, spans = np.random.default_rng(2).uniform(-0.5, 0.5, 1_500_000), []
+    for name in ("long.wav", "long.flac", "long.ogg"):
+        with soundfile.SoundFile(tmp_path / name, "w", 16000, 1) as file:
+            for part in np.split(noise, 100):
+                file.write(part)
+        bucket.client.put_object(Bucket=bucket.name, Key=name, Body=(tmp_path / name).read_bytes())
+        spans += [{"path": name, "offset": offset, "duration": 0.5} for offset in (90, 3, 41)]
+    run(write_csv(tmp_path / "files.csv", spans), tmp_path / "files")
+    objects = [span | {"path": bucket / span["path"]} for span in spans]
+    run(write_csv(tmp_path / "objects.csv", objects), tmp_path / "objects", env=bucket.env)
+    expected = [row["features"] for row in rows(tmp_path / "files")]
+    assert all(expected) and [row["features"] for row in rows(tmp_path / "objects")] == expected

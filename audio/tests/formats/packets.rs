@@ -152,6 +152,10 @@ fn an_mp4_is_trimmed_by_its_edit_list_or_by_itunes() {
     let (edited, _) = whole(&file).unwrap();
     assert_eq!(edited.len(), 18_621);
 
+    let (mut drifting, at) = (file.clone(), position(&file, b"stts") + 16);
+    drifting[at..at + 4].copy_from_slice(&900u32.to_be_bytes());
+    assert!(whole(&drifting).unwrap().0.starts_with(&edited));
+
     for (old, new) in [(b"edts", b"free"), (b"udta", b"skip")] {
         let at = position(&file, old);
         file[at..at + 4].copy_from_slice(new);

@@ -7,7 +7,7 @@ use super::{Codec, Stream};
 use crate::error::{Error, Result};
 use crate::formats::fields::{be, bytes_at};
 
-pub(super) const FRAMES: u64 = 1024;
+pub(crate) const FRAMES: u64 = 1024;
 pub(crate) const RATES: [u64; 13] =
     [96000, 88200, 64000, 48000, 44100, 32000, 24000, 22050, 16000, 12000, 11025, 8000, 7350];
 

@@ -2,7 +2,7 @@
 
 use super::boxes::{after_dates, children, find};
 use crate::error::{Error, Result};
-use crate::formats::codec::{Codec, Stream};
+use crate::formats::codec::{Codec, Stream, aac};
 use crate::formats::fields::{be, rescale};
 
 /// The ticks in a second of a track, and how many of them its table of packets adds up to.
@@ -11,6 +11,7 @@ pub(super) struct Timing {
     pub(super) scale: u64,
     /// Unknown if fragments follow.
     pub(super) duration: Option<u64>,
+    pub(super) packets: u64,
 }
 
 /// Sets the stream's delay and end from the edit list, or else from iTunes's comment.
@@ -33,13 +34,14 @@ pub(super) fn trim(stream: &mut Stream, movie: &[u8], track: &[u8], timing: Timi
     // loses no sound, and then the track's own duration gives the exact end.
     let slack = u64::from(!movie_scale.is_multiple_of(rate.into()));
     let end = stream.delay.saturating_add(rescale(length.saturating_add(slack), movie_scale, rate));
-    // Lossless codecs pad nothing, and jitter in the packets' times must not cut their end.
-    let is_padded = matches!(stream.codec, Codec::Aac(_) | Codec::Opus(_) | Codec::Mpeg(_));
     let duration = rescale(duration, timing.scale, rate).saturating_add(stream.delay - start);
-    stream.end = match is_padded {
-        true => Some(end.min(duration)),
-        false => (end < duration).then_some(end),
+    let is_padded = match stream.codec {
+        // A recorder whose clock drifts gives times that don't count samples.
+        Codec::Aac(_) => timing.packets * aac::FRAMES <= duration.saturating_add(2 * aac::FRAMES),
+        Codec::Opus(_) | Codec::Mpeg(_) => true,
+        _ => false,
     };
+    stream.end = if is_padded { Some(end.min(duration)) } else { (end < duration).then_some(end) };
     Ok(())
 }
 

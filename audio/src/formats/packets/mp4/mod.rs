@@ -108,13 +108,14 @@ impl Demuxer for Mp4 {
         };
         let mut stream = description::stream(find(lists, &[b"stsd"]).ok_or_else(damaged)?, scale)?;
         let duration = Some(table::duration(lists)).filter(|&it| it > 0 && fragments.is_none());
-        edits::trim(&mut stream, &movie, track, Timing { scale, duration })?;
         let pcm_frame_bytes = match stream.codec {
             Codec::Pcm(encoding) => Some((encoding.width() * stream.channels) as u64),
             _ => None,
         };
         let bytes_left = input.source.len();
         let table = Table::new(lists, pcm_frame_bytes, bytes_left)?;
+        let timing = Timing { scale, duration, packets: table.packets() };
+        edits::trim(&mut stream, &movie, track, timing)?;
         // The description says two channels whatever MP3's frames do.
         if let (Codec::Mpeg(_), Some(first)) = (&stream.codec, table.clone().next()?) {
             let is_mono = input.bytes(&first, 4)?.get(3).is_some_and(|mode| mode >> 6 == 3);

@@ -58,6 +58,10 @@ impl Table {
         Ok(Self { lists, packet: 0, chunks: 0, run: 0, left_in_chunk: 0, offset: 0 })
     }
 
+    pub(super) fn packets(&self) -> u64 {
+        self.lists.count
+    }
+
     pub(super) fn bytes(&self) -> usize {
         self.lists.sizes.len() + self.lists.runs.len() + self.lists.chunk_offsets.len()
     }
