@@ -1,7 +1,7 @@
 """The benchmark's job in each peer, in the fastest form that we found for it.
 
-The job: shuffle, decode, resample to 16 kHz, compute lhotse's 80-band fbank, and hand over padded
-batches of 32 with lengths and texts. Nothing decoded is kept between epochs.
+The job: shuffle, decode, average the channels, resample to 16 kHz, compute lhotse's 80-band fbank,
+and hand over padded batches of 32 with lengths and texts. Nothing decoded is kept between epochs.
 Each peer is imported only when it runs, so that none pays for another.
 """
 
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 BATCH_SIZE, RATE, BANDS = 32, 16000, 80
 CORES = len(os.sched_getaffinity(0))
+SFC_SET_ORIGINAL_SAMPLERATE = 0x1500
 
 Row = tuple[str, str]  # A path and a text.
 Frames = NDArray[np.float32]
@@ -27,14 +28,40 @@ Epochs = Callable[[], Iterable[Batch]]  # Each call starts one shuffled epoch.
 _extractor: Any = None
 
 
+def mean_of(channels: Any) -> Any:
+    """Of one channel or two. numpy's `mean` is several times slower across interleaved ones."""
+    if len(channels) == 1:
+        return channels[0]
+    left, right = channels
+    return (left + right) * 0.5
+
+
+def read_opus(file: soundfile.SoundFile) -> Frames:
+    """libopus can decode at 16 kHz, which is a quarter faster than resampling afterwards.
+
+    soundfile has no name for that, so libsndfile is called directly.
+    """
+    library, ffi, handle = soundfile._snd, soundfile._ffi, file._file
+    library.sf_command(handle, SFC_SET_ORIGINAL_SAMPLERATE, ffi.new("int*", RATE), 4)
+    channels = np.zeros((round(file.frames * RATE / file.samplerate), file.channels), np.float32)
+    library.sf_readf_float(handle, ffi.from_buffer("float[]", channels), len(channels))
+    return channels
+
+
 def featurize(path: str) -> Frames:
     global _extractor
     if _extractor is None:
         import lhotse
 
         _extractor = lhotse.Fbank()
-    channels, rate = soundfile.read(path, dtype="float32", always_2d=True)
-    samples = channels[:, 0] if rate == RATE else soxr.resample(channels[:, 0], rate, RATE)
+    with soundfile.SoundFile(path) as file:
+        if file.subtype == "OPUS":
+            channels, rate = read_opus(file), RATE
+        else:
+            channels, rate = file.read(dtype="float32", always_2d=True), file.samplerate
+    samples = mean_of(channels.T)
+    if rate != RATE:
+        samples = soxr.resample(samples, rate, RATE)
     frames: Frames = _extractor.extract(samples, RATE)
     return frames
 
@@ -119,9 +146,16 @@ def with_lhotse(rows: list[Row]) -> Epochs:
     for index, (path, text) in enumerate(rows):
         name = str(index)
         cut = lhotse.Recording.from_file(path, recording_id=name).to_cut()
-        cut.supervisions = [lhotse.SupervisionSegment(name, name, 0, cut.duration, text=text)]
+        cut.supervisions = [
+            lhotse.SupervisionSegment(name, name, 0, cut.duration, cut.channel, text=text)
+        ]
         cuts.append(cut if cut.sampling_rate == RATE else cut.resample(RATE))
-    strategy = OnTheFlyFeatures(lhotse.Fbank(), use_batch_extract=False)
+
+    # Its own downmix, `to_mono`, would decode every clip once and keep it.
+    def downmix(audio: Any) -> Any:
+        return audio if audio.ndim == 1 else mean_of(audio)
+
+    strategy = OnTheFlyFeatures(lhotse.Fbank(), [downmix], use_batch_extract=False)
     sampler = SimpleCutSampler(lhotse.CutSet.from_cuts(cuts), max_cuts=BATCH_SIZE, shuffle=True)
     dataset = K2SpeechRecognitionDataset(input_strategy=strategy)
     loader = data_loader(dataset, sampler=sampler, batch_size=None)

@@ -4,10 +4,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
-use crate::features::{Extractor, Extractors, frame_count};
-use crate::formats;
+use crate::features::{Extractor, Extractors, frame_count, samples_needed};
+use crate::formats::{self, rescale};
 use crate::resample::{Resamplers, resampled_len};
-use crate::spec::Features;
+use crate::source::Source;
+use crate::spec::{Channel, Features};
 
 /// Buffers above this many samples (32 MB) are freed, so one long file isn't paid for forever.
 const KEPT_SAMPLES: usize = 8 << 20;
@@ -29,6 +30,8 @@ pub struct Request<'a> {
     pub features: &'a Features,
     /// The part of the recording to use.
     pub span: Span,
+    /// A channel to take, whatever the features say.
+    pub channel: Option<usize>,
     /// Once set, decoding stops at the next packet with [`Error::Cancelled`].
     pub cancelled: Option<&'a AtomicBool>,
 }
@@ -36,7 +39,7 @@ pub struct Request<'a> {
 impl<'a> Request<'a> {
     /// Asks for the features of a whole recording.
     pub fn new(features: &'a Features) -> Self {
-        Self { features, span: Span::default(), cancelled: None }
+        Self { features, span: Span::default(), channel: None, cancelled: None }
     }
 
     /// The number of frames that a file will give, where its `head` and length make that certain.
@@ -47,12 +50,18 @@ impl<'a> Request<'a> {
         let rate = self.features.sample_rate.unwrap_or(native_rate);
         self.features.validate().ok()?;
         let samples = resampled_len(samples, native_rate, rate).ok()?;
-        let frames = frame_count(&self.features.kind, rate, samples).ok()?;
-        Some(self.crop(frames))
+        frame_count(self.features, rate, samples).ok()
     }
 
-    fn crop(&self, frames: usize) -> usize {
-        frames.min(self.features.max_length.unwrap_or(usize::MAX))
+    /// Whether a long recording's end can go undecoded.
+    #[doc(hidden)]
+    pub fn may_stop_early(&self) -> bool {
+        let is_bounded = || samples_needed(self.features, 16_000).is_some();
+        self.span.duration.is_some() || self.features.validate().is_ok() && is_bounded()
+    }
+
+    pub(crate) fn channel(&self) -> Channel {
+        self.channel.map_or(self.features.channel, Channel::Index)
     }
 
     pub(crate) fn check_cancelled(&self) -> Result<()> {
@@ -83,6 +92,14 @@ impl Decoder {
     /// # Errors
     /// Anything that would make the features wrong or empty: see [`Error`].
     pub fn load(&mut self, bytes: &[u8], request: &Request<'_>) -> Result<Clip<'_>> {
+        self.load_from(Source::of_bytes(bytes), request)
+    }
+
+    /// As [`Self::load`], reading only what the request needs of a ranged source.
+    ///
+    /// # Errors
+    /// As for [`Self::load`], or if the source can't be read.
+    pub fn load_from(&mut self, source: Source<'_>, request: &Request<'_>) -> Result<Clip<'_>> {
         let features = request.features;
         features.validate()?;
         request.check_cancelled()?;
@@ -92,7 +109,8 @@ impl Decoder {
         }
 
         let start = Instant::now();
-        let native_rate = formats::decode(bytes, request, &mut self.samples)?;
+        let (decoded, length) = formats::decode(source, request, &mut self.samples)?;
+        let (native_rate, warning) = (decoded.rate, decoded.warning);
         let decode_time = start.elapsed();
 
         let sample_rate = features.sample_rate.unwrap_or(native_rate);
@@ -104,28 +122,47 @@ impl Decoder {
             (samples, start.elapsed() - decode_time)
         };
 
-        let frames = request.crop(frame_count(&features.kind, sample_rate, samples.len())?);
+        // `samples` may be only the start of the span.
+        let num_samples = rescale(length, native_rate.into(), sample_rate) as usize;
+        let frames = frame_count(features, sample_rate, num_samples)?;
         let extractor = self.extractors.get(&features.kind, sample_rate)?;
         let dim = features.dim();
-        Ok(Clip { samples, sample_rate, frames, dim, extractor, decode_time, resample_time })
+        Ok(Clip {
+            samples,
+            num_samples,
+            sample_rate,
+            frames,
+            dim,
+            extractor,
+            decode_time,
+            resample_time,
+            warning,
+        })
     }
 }
 
 /// A decoded clip, whose features can be written wherever the caller wants them.
 pub struct Clip<'a> {
     samples: &'a [f32],
+    num_samples: usize,
     sample_rate: u32,
     frames: usize,
     dim: usize,
     extractor: &'a mut Extractor,
     decode_time: Duration,
     resample_time: Duration,
+    warning: Option<String>,
 }
 
 impl Clip<'_> {
+    /// What was wrong with the file, if it could be decoded all the same.
+    pub fn warning(&self) -> Option<&str> {
+        self.warning.as_deref()
+    }
+
     /// The number of samples after resampling, before `max_length` is applied.
     pub fn num_samples(&self) -> usize {
-        self.samples.len()
+        self.num_samples
     }
 
     /// The rate after resampling.

@@ -52,8 +52,14 @@ pub use error::Error;
 pub use fleet::Workers;
 pub use job::{ErrorLimit, Event, Format, Job, Progress, RunSummary, Summary};
 pub use pipeline::{Pipeline, PipelineBuilder};
-pub use pipeline_audio::{AudioFormat, Channel, FeatureKind, Features};
+pub use pipeline_audio::{
+    AudioFormat, Channel, FeatureKind, Features, KaldiFbank, LudwigType, Window,
+};
+#[doc(hidden)]
+pub use pipeline_datasets::storage::Recording;
 pub use pipeline_datasets::{Columns, Manifest};
+#[doc(hidden)]
+pub use pipeline_datasets::{input, inspect};
 pub use pipeline_stage::{Device, ModelSpec, Precision};
 pub use report::{Report, Stage, StageTimes};
 pub use runtime::process::ProcessStatus;

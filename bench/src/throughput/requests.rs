@@ -102,6 +102,10 @@ impl Requests {
             // Null is the flag's value, and not the model's own default.
             let own = std::mem::replace(&mut request.columns, settings.clone());
             request.columns.extend(own.into_iter().filter(|(_, value)| !value.is_null()));
+            // To a model, an empty cell is its default.
+            if let Some(text) = request.columns.get_mut("negative_prompt").filter(|it| *it == "") {
+                *text = " ".into();
+            }
         }
         Ok(Self { all, settings, file, manifest_sha256 })
     }

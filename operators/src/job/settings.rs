@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Int64Type;
 use pipeline_audio::{AudioFormat, Channel, FeatureKind, Features};
+use pipeline_datasets::input::ReadOptions;
 use pipeline_datasets::output::table::OUTPUT_FRAMES;
 use pipeline_datasets::output::{Export, Media};
 use pipeline_stage::Precision;
@@ -56,6 +57,8 @@ pub(crate) struct Settings {
     audio_column: Option<String>,
     text_column: Option<String>,
     id_column: Option<String>,
+    #[serde(default, skip_serializing_if = "ReadOptions::is_default")]
+    reading: ReadOptions,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     models: Vec<ModelSettings>,
     #[serde(default, skip_serializing_if = "Voices::is_empty")]
@@ -106,12 +109,18 @@ pub(crate) fn stored_features(
     let Some(stored) = stored else { return Ok(asked) };
     let stored = Features::deserialize(stored)
         .map_err(|error| Error::Settings(format!("the input's features are unknown: {error}")))?;
-    match asked.filter(|asked| *asked != stored) {
-        Some(asked) => Err(Error::Settings(format!(
-            "the input holds features already ({stored}), so it can't give others ({asked})"
-        ))),
-        None => Ok(Some(stored)),
+    let Some(mut asked) = asked else { return Ok(Some(stored)) };
+    asked.is_padded = stored.is_padded;
+    if asked == stored {
+        return Ok(Some(stored));
     }
+    let (mut held, mut wanted) = (stored.to_string(), asked.to_string());
+    if held == wanted {
+        (held, wanted) = (format!("{:?}", stored.kind), format!("{:?}", asked.kind));
+    }
+    Err(Error::Settings(format!(
+        "the input holds features already ({held}), so it can't give others ({wanted})"
+    )))
 }
 
 impl Settings {
@@ -165,6 +174,7 @@ impl Settings {
             audio_column: job.columns.audio.clone(),
             text_column: job.columns.text.clone(),
             id_column: job.columns.id.clone(),
+            reading: job.columns.options.clone(),
             models: chain
                 .models()
                 .map(|infer| ModelSettings::of(infer, job.model_channel))
@@ -210,6 +220,7 @@ impl Settings {
             .take(if has_same_models { usize::MAX } else { UP_TO_MODEL })
             .filter(|(was, is)| was != is)
             .map(|((flag, was), (_, is))| format!("{flag} was {was}, and is now {is}"))
+            .chain(self.reading.changes_from(&earlier.reading))
             .collect();
         if changes.is_empty() && self != earlier {
             let (was, is) = (&earlier.features.kind, &self.features.kind);

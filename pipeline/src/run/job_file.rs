@@ -11,7 +11,7 @@ use toml::{Table, Value};
 use super::Arguments;
 
 /// These are relative to the file, so that a job runs the same from anywhere.
-const PATHS: [&str; 4] = ["input", "output", "voice", "tls-ca"];
+const PATHS: [&str; 5] = ["input", "output", "audio-root", "voice", "tls-ca"];
 /// A flag for one of these sets aside the file's keys for all.
 const RIVALS: [&[&str]; 2] = [&["workers", "cluster"], &["overwrite", "retry-errors"]];
 
@@ -73,6 +73,7 @@ pub(super) fn arguments(path: &Path) -> Result<Arguments> {
                     bail!("{key} takes one value, not a list")
                 }
                 (true, Value::Array(items)) if items.is_empty() => continue,
+                (true, Value::Boolean(truth)) if name == "snip-edges" => truth.to_string(),
                 (true, Value::String(text)) if text.is_empty() => bail!("{key} is empty"),
                 (true, _) => text_of(&value)
                     .with_context(|| format!("{key} must be text, a number or a list"))?,

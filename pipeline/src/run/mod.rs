@@ -50,7 +50,7 @@ Examples:
   pipeline run prompts.txt --output videos --model wan --num-frames 33
   pipeline run job.toml --retry-errors")]
 pub(crate) struct Arguments {
-    /// A folder of audio, a CSV, TSV or JSONL manifest, prompts, an earlier job's output, or a .toml job
+    /// A folder, a pattern, a manifest, a corpus, tar shards, prompts, an earlier job's output, or a .toml job
     input: PathBuf,
     /// The folder, or s3:// prefix, to write
     #[arg(long, short, value_name = "DIR")]
@@ -133,7 +133,7 @@ impl Arguments {
             job.features = self.features.for_job(writes_audio)?;
             job.batch_size = self.batch_size.unwrap_or(job.batch_size);
         }
-        job.columns = self.columns.columns();
+        job.columns = self.columns.columns()?;
         job.filter = self.filter;
         job.voices = self.voice.voice;
         job.shard_rows = self.shard_rows;
