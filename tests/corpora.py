@@ -233,6 +233,15 @@ def ljspeech(root):
 
 
 @layout
+def ljspeech_saved_by_pandas_under_a_title(root):
+    path = ljspeech(root) / "metadata.csv"
+    table = pd.read_csv(path, sep="|", header=None, quoting=3, na_filter=False)
+    return write_lines(
+        path, ["Title", table.assign(x="").to_csv(sep="|", header=False, index=False)]
+    )
+
+
+@layout
 def librispeech(root):
     lines = [f"{it.save(root / 'dev/19/7').stem} {it.text}" for it in CLIPS]
     write_lines(root / "dev/19/7/19-7.trans.txt", lines)

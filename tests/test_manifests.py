@@ -181,7 +181,7 @@ def test_lhotse_cuts_are_what_lhotse_loads(root, out):
     assert [row["text"] for row in found[:2]] == ["first second", None]
     causes = ["no one file", "Speed", "MixedCut"]
     assert all(cause in row["error"] for cause, row in zip(causes, found[3:], strict=True))
-    query = f"SELECT load_audio(audio) AS a FROM read_manifest('{root}/cuts.jsonl') LIMIT 1"
+    query = f"SELECT decode(audio) AS a FROM read_manifest('{root}/cuts.jsonl') LIMIT 1"
     assert np.allclose(np.ravel(sql(query)[0]["a"]), good[0].load_audio()[0], atol=1e-7)
     flags = ("--modes", "lazy_local,bare_loop", "--epochs", 1, "--trials", 1, "--json")
     record = json.loads(pipeline("bench", "--lazy", root / "cuts.jsonl", *flags)[0])

@@ -14,6 +14,9 @@ use crate::threads::map_on_threads;
 pub(super) const TRANSCRIPTS: &str = ".trans.txt";
 const FILES_AT_ONCE: usize = 16;
 
+/// Its text, and its files.
+type Utterance<'a> = (Option<&'a str>, Vec<&'a Found>);
+
 pub(super) fn open(
     storage: &Storage,
     root: &str,
@@ -28,8 +31,8 @@ pub(super) fn open(
             file.map_err(|error| error.to_string()).and_then(|it| Text::open(it.into(), columns));
         text.and_then(|text| text.read_all()).map_err(|cause| format!("{name}: {cause}"))
     })?;
-    // By folder and id: the text, and the files.
-    let mut utterances: BTreeMap<(&str, &str), (Option<&str>, Vec<&Found>)> = BTreeMap::new();
+    // By folder and id.
+    let mut utterances: BTreeMap<(&str, &str), Utterance<'_>> = BTreeMap::new();
     for (chapter, text) in chapters.iter().zip(&texts) {
         for (_, id, text) in entries(text) {
             utterances.entry((split(chapter).0, id)).or_default().0 = Some(text);

@@ -221,7 +221,7 @@ impl ParquetFile {
         let (mut levels, mut values) = (Vec::new(), Vec::new());
         reader.skip_records(rows.start)?;
         let (count, ..) = reader.read_records(rows.len(), Some(&mut levels), None, &mut values)?;
-        let mut values = values.into_iter().map(|value| Bytes::from_owner(value));
+        let mut values = values.into_iter().map(Bytes::from_owner);
         let is_present = |row: usize| levels.get(row).is_none_or(|level| *level == present);
         Ok((0..count).map(|row| is_present(row).then(|| values.next()).flatten()).collect())
     }
