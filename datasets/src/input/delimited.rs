@@ -25,6 +25,8 @@ const PATHS_TRIED: usize = 16;
 enum Quotes {
     /// It encloses the cell, if the row is well formed that way.
     Enclose,
+    /// The same, unless the lines between two would do as rows. Prompts have no paths to tell by.
+    EncloseUnlessRows,
     /// It is text, unless some are doubled, as when pandas has saved the file again.
     TextUnlessDoubled,
     Text,
@@ -78,6 +80,7 @@ impl Delimited {
             {
                 Quotes::TextUnlessDoubled
             }
+            _ if columns.are_prompts && delimiter == '\t' => Quotes::EncloseUnlessRows,
             _ => Quotes::Enclose,
         };
         let names: Vec<&str> = layout.names.iter().collect();
@@ -344,13 +347,19 @@ impl<'a> Records<'a> {
         }
         let written = &self.text[start..self.offset()];
         let may_enclose = || match self.quotes {
-            Quotes::Enclose => true,
+            Quotes::Enclose | Quotes::EncloseUnlessRows => true,
             Quotes::TextUnlessDoubled => written.contains("\"\""),
             Quotes::Text => false,
         };
         if written.contains('"') && !(may_enclose() && self.is_well_formed(written, cells)) {
             let line = &rest[..rest.find(['\r', '\n']).unwrap_or(rest.len())];
-            let bare = |cell| if self.quotes == Quotes::Enclose { unquoted(cell) } else { cell };
+            let bare = |cell| {
+                if matches!(self.quotes, Quotes::Enclose | Quotes::EncloseUnlessRows) {
+                    unquoted(cell)
+                } else {
+                    cell
+                }
+            };
             *cells = line.split(self.delimiter).map(bare).collect();
             self.reader_start = start + line.len();
             self.reader = Self::reader(&self.text[self.reader_start..], self.delimiter);
@@ -364,7 +373,7 @@ impl<'a> Records<'a> {
         let tabs = || {
             written.trim_end_matches(['\r', '\n']).lines().map(|line| line.matches('\t').count())
         };
-        if self.delimiter == '\t'
+        if self.quotes == Quotes::EncloseUnlessRows
             && cells.iter().any(|cell| cell.contains('\t') && cell.contains('\n'))
             && tabs().all(|count| count + 1 == cells.len())
         {
