@@ -56,6 +56,7 @@ def test_resuming_and_retrying_give_what_one_run_does(corpus, out, tmp_path):
     run(corpus.manifest, tmp_path / "whole", *flags)
     assert rows(out) == rows(tmp_path / "whole")
     assert "--embed-media was true" in refusal("run", corpus.manifest, "-o", out, *flags[1:])
+    assert run(out, tmp_path / "next")["errors"] == 0
 
 
 def test_row_groups_of_long_clips_stay_small(tmp_path, out):
