@@ -131,14 +131,14 @@ def test_a_late_value_of_another_kind_is_kept_in_a_warning(corpus, out):
 def test_long_clips_are_written_in_parts(tmp_path, out):
     samples = np.random.default_rng(2).integers(-99, 99, 6_000_000).astype(np.int16)
     soundfile.write(tmp_path / "long.wav", samples, 16000)
-    records = [{"path": "long.wav", "offset": row} for row in range(9)]
+    records = [{"path": "long.wav", "offset": row} for row in range(14)]
     run(write_csv(tmp_path / "long.csv", records), out, "--features=waveform")
     shard = pq.ParquetFile(out / "part-000000.parquet")
     assert shard.num_row_groups > 2
     for row, batch in enumerate(shard.iter_batches(1, columns=["features"])):
         values = batch["features"].flatten().flatten().to_numpy()
         assert np.array_equal(values * 32768, samples[16000 * row :])
-    assert row == 8
+    assert row == 13
 
 
 @pytest.mark.parametrize(
