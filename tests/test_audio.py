@@ -150,3 +150,16 @@ def test_spans_of_an_object_equal_those_of_a_file(bucket, tmp_path):  # noqa: F8
     run(write_csv(tmp_path / "objects.csv", objects), tmp_path / "objects", env=bucket.env)
     expected = [row["features"] for row in rows(tmp_path / "files")]
     assert all(expected) and [row["features"] for row in rows(tmp_path / "objects")] == expected
+
+
+@pytest.mark.parametrize("channels", range(3, 9))
+def test_every_channel_of_vorbis_is_what_libvorbis_gives(tmp_path, channels):
+    samples = sound(30_000, channels)
+    samples[[9_000, 23_500]] = 0.9  # Clicks, which bring short blocks.
+    soundfile.write(tmp_path / "a.ogg", samples, 48_000)
+    expected = soundfile.read(tmp_path / "a.ogg")[0]
+    records = [{"path": "a.ogg", "offset": offset} for offset in (0, 0.5)]
+    whole, span = (features(row)[:, 0] for row in decode(tmp_path, records, *NATIVE))
+    assert abs(whole - expected.mean(1)).max() < 1e-5 and np.array_equal(span, whole[24_000:])
+    second = features(decode(tmp_path, records, *NATIVE, "--channel=1")[0])[:, 0]
+    assert abs(second - expected[:, 1 if channels == 4 else 2]).max() < 1e-5

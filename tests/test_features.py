@@ -36,6 +36,8 @@ def flags_of(case):
     flags = [f"--features={PRESETS.get(kind, kind)}"]
     if "22k" in case["input"] and kind != "ludwig":
         flags += ["--sample-rate=native", f"--channel={0 if 'kaldi' in kind else 'mean'}"]
+    if kind == "ludwig" and "padding_value" not in case["parameters"]:
+        flags += ["--padding-value=0"]
     names = FLAGS | ({"num_mel_bins": "mel-bands"} if kind == "kaldi_mfcc" else {})
     for name, value in case["parameters"].items():
         if name == "db":
@@ -151,15 +153,11 @@ def test_a_spectrum_of_another_width_fails_its_row_and_names_the_flag(tmp_path, 
         assert [features(row).shape[1] for row in rows(out)] == [dim, dim]
 
 
-def test_a_ludwig_job_that_began_without_padding_resumes_without(tmp_path, out):
-    job = (manifest_of(tmp_path, SPEECH), out, "--features=ludwig", "--max-length=100")
-    run(*job)
-    stored = json.loads((out / "__job/job.json").read_text())
-    del stored["settings"]["features"]["is_padded"]
-    (out / "__job/job.json").write_text(json.dumps(stored))
-    next(out.glob("*.parquet")).unlink()
-    run(*job)
-    assert len(rows(out)[0]["features"]) == 74
+def test_a_ludwig_job_pads_only_if_given_a_value(tmp_path):
+    flags = ("--features=ludwig", "--max-length=100")
+    plain, padded = computed(tmp_path, *flags), computed(tmp_path, *flags, "--padding-value=-1")
+    assert (len(plain), len(padded)) == (74, 100)
+    assert np.array_equal(padded[:74], plain) and (padded[74:] == -1).all()
 
 
 @pytest.mark.parametrize(
@@ -170,7 +168,7 @@ def test_a_ludwig_job_that_began_without_padding_resumes_without(tmp_path, out):
         ("--features=ludwig --ludwig-type=raw --fft-size=512", "raw, which has no frames"),
         ("--features=ludwig --ludwig-type=stft --feature-dim=80", "must be 321, not 80"),
         ("--features=ludwig --fft-size=512 --sample-rate=16000", "less than the window's 640"),
-        ("--features=ludwig --max-length=100000000", "padded to"),
+        ("--features=ludwig --max-length=100000000 --padding-value=0", "padded to"),
         ("--features=mfcc --feature-dim=40 --mel-bands=30", "from 40 to 1024, not 30"),
         ("--features=librosa --win-length=4096", "from 2 to 2048"),
         ("--features=librosa --hop-length=0", "hop length"),

@@ -26,6 +26,7 @@ unsafe extern "C" {
     safe fn shim_describe(device: i32, arch: &mut i32, cores: &mut i32, free: &mut usize) -> Fault;
     safe fn shim_bytes_per_s(device: i32, rate: &mut f64) -> Fault;
     safe fn shim_peak_bytes(device: i32, resets: bool, bytes: &mut i64) -> Fault;
+    safe fn shim_leave_no_gaps() -> Fault;
     fn shim_linear_gelu(
         out: *mut C_tensor,
         input: *const C_tensor,
@@ -87,6 +88,11 @@ impl Gpu {
     /// Gives this thread a stream of its own. Graphs can't be captured on the default one.
     pub(crate) fn use_new_stream(self) {
         check(shim_use_new_stream(self.index));
+    }
+
+    /// Has the allocator map memory by the page from now on, so that little of it is lost in gaps.
+    pub(crate) fn leave_no_gaps(self) {
+        check(shim_leave_no_gaps());
     }
 
     /// Its memory's nominal bandwidth.

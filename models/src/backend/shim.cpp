@@ -7,6 +7,7 @@
 #ifdef WITH_CUDA
 #include <ATen/cuda/CUDAGraph.h>
 #include <ATen/ops/_addmm_activation.h>
+#include <c10/core/AllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <nvrtc.h>
@@ -71,6 +72,10 @@ const char *shim_bytes_per_s(int device, double *rate) GUARDED(
 const char *shim_peak_bytes(int device, bool resets, int64_t *bytes) GUARDED(
   *bytes = c10::cuda::CUDACachingAllocator::getDeviceStats(device).allocated_bytes[0].peak;
   if (resets) c10::cuda::CUDACachingAllocator::resetPeakStats(device);
+)
+
+const char *shim_leave_no_gaps() GUARDED(
+  c10::CachingAllocator::setAllocatorSettings("expandable_segments:True");
 )
 
 // tch's own binding of this passes its flag as another parameter, and so gives a ReLU.

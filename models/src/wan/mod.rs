@@ -49,6 +49,8 @@ const GPU_BATCH: (usize, usize) = (4, 64);
 /// Of prompts. Each takes half a megabyte while its keys are made.
 const TOKENS_AT_ONCE: usize = 2048;
 const SLOW_FLOPS: f64 = 2e15;
+/// At the native size, the allocator's gaps come to more than a 24 GB card has to spare.
+const ROOMY_BYTES: usize = 32 << 30;
 
 pub(crate) const FAMILY: Family = Family { is_named, tensor: PATCH_EMBEDDING, check, needs, load };
 
@@ -208,8 +210,10 @@ fn warn_if_slow(spec: &ModelSpec) -> Result<()> {
 fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
     let backend = Backend::new(spec.device, spec.precision, Precision::Bf16)?;
     let options = Options::new(spec.options.clone());
-    if backend.gpu.is_none() {
-        warn_if_slow(spec)?;
+    match backend.gpu {
+        Some(gpu) if gpu.free_bytes < ROOMY_BYTES => gpu.leave_no_gaps(),
+        Some(_) => {}
+        None => warn_if_slow(spec)?,
     }
     let Stored { model, revision, mut warnings } = match spec.random_weights {
         true => Wan::random(sizes(&spec.name, beat)?, backend, &options, beat)?.into(),

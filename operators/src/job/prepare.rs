@@ -96,13 +96,6 @@ impl Prepared {
             });
             features.sample_rate = rate.filter(|_| rate == features.sample_rate);
         }
-        if let Some(features) = job.features.as_mut().filter(|it| it.is_padded && !job.overwrite)
-            && let Ok(Some((_, file))) = Folder::existing(&storage, &output)
-            && let Ok(earlier) = Settings::deserialize(file.settings)
-        {
-            // A job that is under way with no padding goes on with none.
-            features.is_padded = earlier.features.is_padded;
-        }
         let settings = Arc::new(Settings::of(&job, &chain, voices, input.stored_features())?);
         let plan_filter = || -> PlanResult<Filter> {
             let decoded = stages::schema(input.schema(), &chain, &settings)?;

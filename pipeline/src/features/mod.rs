@@ -85,10 +85,11 @@ impl FeatureFlags {
         self.features(if has_input { Preset::Kaldi } else { Preset::Ludwig }, has_input)
     }
 
-    /// A job has no batches to pad, so it pads Ludwig's rows.
+    /// A job's rows keep their own lengths, unless a value to pad them with is given.
     fn stored(&self, default: Preset) -> Result<Features> {
         let mut features = self.features(default, true)?;
-        features.is_padded = features.fixed_length().is_some();
+        features.is_padded =
+            features.fixed_length().is_some() && self.parameters.padding_value.is_some();
         Ok(features)
     }
 

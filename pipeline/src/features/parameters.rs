@@ -45,7 +45,7 @@ pub(super) struct ParameterFlags {
     norm: Option<Norm>,
     /// ludwig: what fills a clip up to --max-length [default: 0]
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
-    padding_value: Option<f32>,
+    pub(super) padding_value: Option<f32>,
     /// The window's shape [default: povey; hamming for ludwig; hann for librosa]
     #[arg(long, value_name = "NAME")]
     window: Option<WindowName>,

@@ -9,7 +9,7 @@ use symphonia::core::io::Monitor;
 
 use super::general::General;
 use super::pcm::Encoding;
-use super::{Codec, Stream, aac, opus};
+use super::{Codec, Stream, aac, opus, vorbis_channels};
 use crate::error::{Error, Result};
 use crate::formats::sink::Sink;
 
@@ -17,6 +17,7 @@ enum Engine {
     General(General),
     Opus(opus::Decoder),
     Pcm(Encoding),
+    Vorbis(Box<vorbis_channels::Decoder>),
 }
 
 pub(crate) struct PacketDecoder {
@@ -34,7 +35,10 @@ impl PacketDecoder {
             Codec::Aac(config) => general(id::CODEC_ID_AAC, config)?,
             Codec::Alac(cookie) => general(id::CODEC_ID_ALAC, cookie)?,
             Codec::Flac(info) => general(id::CODEC_ID_FLAC, info)?,
-            Codec::Vorbis(setup) => general(id::CODEC_ID_VORBIS, &setup.headers)?,
+            Codec::Vorbis(setup) if setup.is_usual => general(id::CODEC_ID_VORBIS, &setup.headers)?,
+            Codec::Vorbis(setup) => {
+                Engine::Vorbis(vorbis_channels::Decoder::new(&setup.headers)?.into())
+            }
             Codec::Mpeg(_) => {
                 let codec = match first.get(1).map(|bits| bits >> 1 & 3) {
                     Some(3) => id::CODEC_ID_MP1,
@@ -61,7 +65,9 @@ impl PacketDecoder {
         kept: Range<usize>,
         sink: &mut Sink<'_>,
     ) -> Result<()> {
-        match self.stream.codec {
+        let mut lead = None;
+        match &self.stream.codec {
+            Codec::Vorbis(setup) => lead = setup.lead(packet),
             Codec::Aac(_) => self.restart_if_due(packet, number)?,
             Codec::Flac(_) => check_flac_frame(packet)?,
             _ => {}
@@ -79,13 +85,21 @@ impl PacketDecoder {
                     channels,
                 )
             }
+            Engine::Vorbis(decoder) => match decoder.decode(packet, lead.unwrap_or(0))? {
+                _ if kept.is_empty() => Ok(()),
+                samples if samples.len() != frames * channels => Err(wrong_length()),
+                samples => sink.push_interleaved(
+                    &samples[kept.start * channels..kept.end * channels],
+                    channels,
+                ),
+            },
             Engine::General(decoder) => {
                 let buffer = decoder.decode(packet, 0)?;
                 if kept.is_empty() {
                     return Ok(());
                 }
                 if buffer.frames() != frames {
-                    return Err(Error::Corrupt("a packet is not as long as it says".into()));
+                    return Err(wrong_length());
                 }
                 sink.start(buffer.spec().rate())?;
                 sink.push_part(&buffer, kept)
@@ -105,6 +119,10 @@ impl PacketDecoder {
         }
         Ok(())
     }
+}
+
+fn wrong_length() -> Error {
+    Error::Corrupt("a packet is not as long as it says".into())
 }
 
 /// A frame ends with its checksum, which makes that of the whole 0.

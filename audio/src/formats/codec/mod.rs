@@ -6,6 +6,7 @@ pub(super) mod general;
 pub(super) mod opus;
 pub(super) mod pcm;
 pub(super) mod vorbis;
+mod vorbis_channels;
 
 use self::pcm::Encoding;
 use super::fields::{be, bytes_at, quoted};

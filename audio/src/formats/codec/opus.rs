@@ -12,7 +12,7 @@ const RATE: u64 = 48_000;
 /// In a channel map, a channel with no sound.
 const SILENT: u8 = 255;
 /// For 3 to 8 channels, which of Vorbis's order is at each place of WAV's.
-const WAV_ORDER: [&[usize]; 6] = [
+pub(super) const WAV_ORDER: [&[usize]; 6] = [
     &[0, 2, 1],
     &[0, 1, 2, 3],
     &[0, 2, 1, 3, 4],

@@ -5,6 +5,7 @@ use crate::error::{Error, Result};
 use crate::formats::fields::{bytes_at, le};
 
 pub(super) const LONGEST_BLOCK: u64 = 8192;
+pub(super) const IDENTIFICATION_BYTES: usize = 30;
 /// The decoder expands every codebook, whatever size it claims. libvorbis's stay far below this.
 const MAX_CODEBOOK_VALUES: usize = 1 << 24;
 
@@ -14,28 +15,44 @@ pub(crate) struct Setup {
     pub(super) headers: Vec<u8>,
     /// For each mode.
     block_sizes: Vec<u64>,
+    /// Whether it is mono, or stereo with one residue for both channels, as nearly all is.
+    pub(super) is_usual: bool,
 }
 
 pub(crate) fn stream(identification: &[u8], setup: &[u8]) -> Result<Stream> {
-    let identification = bytes_at(identification, 0, 30)?;
+    let identification = bytes_at(identification, 0, IDENTIFICATION_BYTES)?;
     let (channels, exponents) = (identification[11], identification[28]);
     if channels > 8 {
         return Err(Error::Unsupported(format!("Vorbis with {channels} channels")));
     }
     let size = |is_long| 1 << if is_long { exponents >> 4 } else { exponents & 15 };
-    let mut headers = [identification, setup].concat();
-    let long_modes = Header { bytes: &mut headers[30..], at: 56 }.read(channels.into());
+    let mut header = Header { bytes: setup, at: 56, has_separate_residues: false };
+    let long_modes = header.read(channels.into());
     let damaged = || Error::Corrupt("the Vorbis set-up header is damaged".into());
     let block_sizes = long_modes.ok_or_else(damaged)?.into_iter().map(size).collect();
-    let codec = Codec::Vorbis(Setup { headers, block_sizes });
+    let is_usual = channels < 2 || channels == 2 && !header.has_separate_residues;
+    let codec =
+        Codec::Vorbis(Setup { headers: [identification, setup].concat(), block_sizes, is_usual });
     Stream::new(codec, le(identification, 12, 4)?, channels.into())
 }
 
 impl Setup {
+    fn block(&self, packet: &[u8]) -> Option<u64> {
+        let mask = self.block_sizes.len().next_power_of_two() - 1;
+        self.block_sizes.get(usize::from(packet.first()? >> 1) & mask).copied()
+    }
+
+    /// The samples past its block's middle that the next block, being short, leaves as they are.
+    pub(super) fn lead(&self, packet: &[u8]) -> Option<usize> {
+        let (short, flag) =
+            (1 << (self.headers[28] & 15), 2 + bit_width(self.block_sizes.len() - 1));
+        let is_next_short = packet.get(flag / 8)? >> (flag % 8) & 1 == 0;
+        is_next_short.then_some(self.block(packet)?.checked_sub(short)? as usize / 4)
+    }
+
     /// A packet completes the samples between the last block's middle and its own.
     pub(super) fn frames(&self, packet: &[u8], last_block: &mut u64) -> Option<u64> {
-        let mask = self.block_sizes.len().next_power_of_two() - 1;
-        let block = *self.block_sizes.get(usize::from(packet.first()? >> 1) & mask)?;
+        let block = self.block(packet)?;
         match std::mem::replace(last_block, block) {
             0 => Some(0),
             last => Some((last + block) / 4),
@@ -45,13 +62,14 @@ impl Setup {
 
 /// The set-up header (section 4.2.4 of the specification), and a place in it, in bits.
 struct Header<'a> {
-    bytes: &'a mut [u8],
+    bytes: &'a [u8],
     at: usize,
+    has_separate_residues: bool,
 }
 
 impl Header<'_> {
     /// Whether each mode has long blocks, which is the last thing that it says.
-    fn read(mut self, channels: usize) -> Option<Vec<bool>> {
+    fn read(&mut self, channels: usize) -> Option<Vec<bool>> {
         let mut values = 0;
         for _ in 0..=self.take(8)? {
             values = Some(values + self.codebook()?).filter(|&it| it <= MAX_CODEBOOK_VALUES)?;
@@ -68,14 +86,6 @@ impl Header<'_> {
         let bytes = self.bytes.get(start / 8..end.div_ceil(8))?;
         self.at = end;
         Some((le(bytes, 0, bytes.len()).ok()? >> (start % 8) & ((1 << len) - 1)) as usize)
-    }
-
-    fn put(&mut self, value: usize, len: usize) {
-        for bit in 0..len {
-            let (byte, shift) = (&mut self.bytes[self.at / 8], self.at % 8);
-            *byte = *byte & !(1 << shift) | ((value >> bit & 1) as u8) << shift;
-            self.at += 1;
-        }
     }
 
     /// Passes a count, less one, and so many entries.
@@ -132,7 +142,8 @@ impl Header<'_> {
     }
 
     fn residue(&mut self) -> Option<()> {
-        self.at += 88;
+        self.has_separate_residues |= self.take(16)? < 2;
+        self.at += 72;
         let (classes, mut books) = (self.take(6)? + 1, 0);
         self.at += 8;
         for _ in 0..classes {
@@ -149,12 +160,7 @@ impl Header<'_> {
         self.at += 16;
         let submaps = if self.take(1)? == 1 { self.take(4)? + 1 } else { 1 };
         if self.take(1)? == 1 {
-            // Channels must be uncoupled from the last step to the first, and symphonia 0.6 goes
-            // the other way, which garbles 5.1. So it is given the steps reversed.
-            let (count, len) = (self.take(8)? + 1, 2 * bit_width(channels.saturating_sub(1)));
-            let steps: Vec<usize> = (0..count).map(|_| self.take(len)).collect::<Option<_>>()?;
-            self.at -= count * len;
-            steps.into_iter().rev().for_each(|step| self.put(step, len));
+            self.skip_list(8, 2 * bit_width(channels.saturating_sub(1)))?;
         }
         self.at += 2 + if submaps > 1 { 4 * channels } else { 0 } + 24 * submaps;
         Some(())
