@@ -88,6 +88,22 @@ fn ogg_opus_is_trimmed_at_both_ends_of_every_link() {
 }
 
 #[test]
+fn opus_conceals_frames_that_were_not_sent() {
+    let mut packets = opus_packets(8);
+    let (header, sound) = (packets[4][0], packets[4][1..].to_vec());
+    packets[5].clear();
+    let expected = untrimmed(&packets);
+    for unsent in [vec![header], vec![header, 0], vec![header | 3, 0x41, 2, 0, 0]] {
+        packets[5] = unsent;
+        assert!(whole(&ogg(&opus_head(0, 0), &packets, 0, 0)).unwrap().0 == expected);
+    }
+
+    // One packet with a frame of sound and an empty one.
+    packets.splice(4..6, [[&[header | 2, sound.len() as u8], &sound[..]].concat()]);
+    assert!(whole(&webm(&opus_head(0, 0), &simple_blocks(&packets))).unwrap().0 == expected);
+}
+
+#[test]
 fn opus_applies_its_gain_and_its_channel_map() {
     let packets = opus_packets(6);
     let (quiet, _) = whole(&ogg(&opus_head(0, -20 * 256), &packets, 0, 0)).unwrap();

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use opus_pure::{OpusDecoder, packet};
+use opus_pure::{OpusDecoder, Repacketizer, packet};
 
 use super::{Codec, Stream};
 use crate::error::{Error, Result};
@@ -82,7 +82,7 @@ pub(super) fn pre_roll(position: u64) -> u64 {
 
 pub(super) struct Decoder {
     head: Head,
-    streams: Vec<OpusDecoder>,
+    streams: Vec<StreamDecoder>,
     samples: Vec<f32>,
     stream_samples: Vec<f32>,
     stream_packet: Vec<u8>,
@@ -90,9 +90,8 @@ pub(super) struct Decoder {
 
 impl Decoder {
     pub(super) fn new(head: &Head) -> Result<Self> {
-        let new = |stream| OpusDecoder::new(RATE as i32, 1 + usize::from(stream < head.pairs));
-        let streams =
-            (0..head.streams).map(|it| new(it).map_err(damaged)).collect::<Result<_>>()?;
+        let new = |stream| StreamDecoder::new(1 + usize::from(stream < head.pairs));
+        let streams = (0..head.streams).map(new).collect::<Result<_>>()?;
         let (samples, stream_samples, stream_packet) = Default::default();
         Ok(Self { head: head.clone(), streams, samples, stream_samples, stream_packet })
     }
@@ -102,18 +101,16 @@ impl Decoder {
         let (Head { gain, map, .. }, last) = (&self.head, self.streams.len() - 1);
         self.samples.resize(frames * map.len(), 0.0);
         let mut first_channel = 0;
-        for (number, decoder) in self.streams.iter_mut().enumerate() {
+        for (number, stream) in self.streams.iter_mut().enumerate() {
             let mut own = packet;
             if number < last {
                 let rest = take_delimited(packet, &mut self.stream_packet);
                 packet = rest.ok_or_else(|| damaged("a packet lacks some of its streams"))?;
                 own = &self.stream_packet;
             }
-            let width = decoder.channels();
+            let width = stream.decoder.channels();
             self.stream_samples.resize(frames * width, 0.0);
-            if decoder.decode(own, frames, &mut self.stream_samples).map_err(damaged)? != frames {
-                return Err(damaged("a packet is not as long as it says"));
-            }
+            stream.decode(own, &mut self.stream_samples)?;
             for (channel, &index) in map.iter().enumerate().filter(|(_, index)| **index != SILENT) {
                 if let Some(side) =
                     usize::from(index).checked_sub(first_channel).filter(|&it| it < width)
@@ -126,6 +123,39 @@ impl Decoder {
             first_channel += width;
         }
         Ok(&self.samples)
+    }
+}
+
+/// Gives its decoder one of a packet's parts (the standard's frames) at a time. A part of at most
+/// a byte is a pause or a loss to conceal (RFC 6716, 3.2.1), which `opus-pure` would take for sound.
+struct StreamDecoder {
+    decoder: OpusDecoder,
+    parts: Repacketizer,
+    part: Vec<u8>,
+}
+
+impl StreamDecoder {
+    fn new(channels: usize) -> Result<Self> {
+        let decoder = OpusDecoder::new(RATE as i32, channels).map_err(damaged)?;
+        Ok(Self { decoder, parts: Repacketizer::new(), part: Vec::new() })
+    }
+
+    fn decode(&mut self, packet: &[u8], out: &mut [f32]) -> Result<()> {
+        self.parts.clear();
+        self.parts.cat(packet).map_err(damaged)?;
+        let frames = packet::samples_per_frame(packet, RATE as i32).map_err(damaged)?;
+        let part_len = frames * self.decoder.channels();
+        if part_len * self.parts.nb_frames() != out.len() {
+            return Err(damaged("a packet is not as long as it says"));
+        }
+        for (number, out) in out.chunks_exact_mut(part_len).enumerate() {
+            self.part.clear();
+            self.parts.out_range_into(number, number + 1, &mut self.part).map_err(damaged)?;
+            // It now has a header of one byte.
+            let part = if self.part.len() > 2 { &self.part[..] } else { &[] };
+            self.decoder.decode(part, frames, out).map_err(damaged)?;
+        }
+        Ok(())
     }
 }
 
