@@ -92,7 +92,7 @@ class Wan:
 
     def __call__(self, rows: list[Row]) -> list[Row]:
         def settings(row: Row) -> Row:
-            own = {"num_inference_steps": row.get("steps")} | row
+            own: Row = {"num_inference_steps": row.get("steps")} | row
             return {
                 name: kind(float(usual if own.get(name) in (None, "") else own[name]))
                 for (name, kind), usual in zip(SETTINGS.items(), self.usual, strict=True)
