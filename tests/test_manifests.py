@@ -224,7 +224,7 @@ def test_a_tables_own_columns_keep_their_types(root, out):
     assert first["ok"] is True and np.array_equal(samples_of(first), CLIPS[0].samples)
     assert 'snr is "high"' in second["warning"] and 'new is "1"' in second["warning"]
     (root / "1.parquet").write_bytes((root / "0.parquet").read_bytes()[:-9])
-    assert "1.parquet: the Parquet file is truncated" in refusal("inspect", root / "*.parquet")
+    assert "truncated" in inspect(root / "*.parquet")["bad_rows"][-1]["error"]
 
 
 def test_rows_in_many_pages_are_each_found(root, out):
@@ -257,3 +257,69 @@ def test_gzip_past_a_limit_is_refused(root):
     assert "200 times" in refusal("inspect", root / "zeros.tar.gz")
     (root / "cut.csv.gz").write_bytes(gzip.compress(b"path\na.wav\n")[:-6])
     assert "truncated" in refusal("inspect", root / "cut.csv.gz")
+
+
+@pytest.mark.parametrize(
+    ("name", "lines", "texts"),
+    [
+        ("a.csv", ["a.wav,yes", "a.wav,file", "a.wav,no"], ["yes", "file", "no"]),
+        ("a.tsv", ["a.wav\tyes, file", "a.wav\tAudio."], ["yes, file", "Audio."]),
+        ("a.csv", ["path,column_2", "bare,File", "a.wav,two"], ["File", "two"]),
+        ("a.csv", ["bare,File", "a.wav,two"], ["File", "two"]),
+        ("a.csv", ["Corpus v2,", "recording,column_2", "a.wav,one"], ["one"]),
+        ("a.csv", ["path,column_2,offset,duration", "a.wav,one,NA,NaN"], ["one"]),
+    ],
+)
+def test_no_row_is_taken_for_the_header(name, lines, texts, root):
+    shutil.copy(CLIPS[0].save(root, "wav").rename(root / "a.wav"), root / "bare")
+    found = inspect(write_lines(root / name, lines), "--text-column", "column_2")["first_rows"]
+    assert [(row["text"], row["error"]) for row in found] == [(text, None) for text in texts]
+
+
+def test_a_job_warns_of_what_it_leaves_out_or_guesses(root, out):
+    def warnings(source, *flags):
+        said = pipeline("run", source, "-o", out, "--overwrite", *flags)[1]
+        return " ".join(line for line in said.splitlines() if line.startswith("warning"))
+
+    name = [CLIPS[0].save(root / split).name for split in ("train", "test")][0]
+    listed = write_lines(root / "train/metadata.csv", ["file_name,text", f"{name},one"])
+    assert f"does not list: 1, such as test/{name}" in warnings(root)
+    write_lines(root / "test/metadata.jsonl", [json.dumps({"file_name": name, "text": "two"})])
+    assert warnings(root) == "" and [row["text"] for row in rows(out)] == ["two", "one"]
+    listed.write_bytes(f"path,start,end,channel,text\n{name},0,1,0,café\n".encode("cp1252"))
+    said = warnings(listed)
+    assert "--encoding" in said and "whole files" in said and "--channel" in said
+    listed.write_bytes(f"path,text\n{name},crème\n".encode("mac_roman"))
+    assert "--encoding" in refusal("inspect", listed)
+
+
+def test_a_pattern_over_a_corpus_keeps_its_texts(root, out):
+    check(decode(corpora.librispeech(root) / "de*", out))
+
+
+def test_joined_zeroed_and_repeating_tars_hide_no_sample(root):
+    def outcomes(data):
+        (root / "a.tar").write_bytes(data)
+        return [row["error"] or row["text"] for row in inspect(root / "a.tar")["first_rows"]]
+
+    sample = [("a.flac", CLIPS[0].encoded("flac")), ("a.txt", b"one")]
+    tar = write_tar(root / "a.tar", sample).read_bytes()
+    assert outcomes(tar + tar) == outcomes(gzip.compress(tar + tar)) == ["one", "one"]
+    assert ["zeros" in it for it in outcomes(tar + bytes(30_208) + tar)] == [False, True, False]
+    assert ["zeros" in it for it in outcomes(tar + bytes(30_208))] == [False, True]
+
+
+def test_a_truncated_parquet_shard_is_one_failed_row(root, out):
+    for name in "abc":
+        pq.write_table(corpora.embedded(), root / f"{name}.parquet")
+    (root / "a.parquet").write_bytes((root / "a.parquet").read_bytes()[:-100])
+    [failed, *found] = decode(root, out)
+    assert "a.parquet" in failed["error"] and "truncated" in failed["error"]
+    check(found[: len(CLIPS)])
+    check(found[len(CLIPS) :])
+
+
+@pytest.mark.parametrize("orient", ["columns", "index", "split", "table"])
+def test_json_that_is_not_rows_is_refused(orient, root):
+    corpora.frame(root).to_json(root / "a.json", orient=orient)
+    assert 'orient="records"' in refusal("inspect", root / "a.json")

@@ -53,14 +53,15 @@ impl Delimited {
         let named = columns.options.delimiter;
         let delimiters =
             named.into_iter().chain(DELIMITERS.into_iter().rev().filter(|_| named.is_none()));
-        let layouts = delimiters.filter_map(|delimiter| Layout::under(start, delimiter, columns));
+        let layouts =
+            delimiters.filter_map(|delimiter| Layout::under(start, delimiter, exists, columns));
         let Some(mut layout) = layouts.max_by_key(Layout::plausibility) else {
             return Err("the manifest is empty".into());
         };
         // A file's name may hold a comma.
         if layout.evidence == Evidence::AudioPaths
             && named.is_none()
-            && let Some(list) = Layout::under(start, NO_DELIMITER, columns)
+            && let Some(list) = Layout::under(start, NO_DELIMITER, exists, columns)
             && list.sample.iter().all(|cells| is_audio_path(&cells[0]))
             && (list.sample.iter().find(|cells| cells[0].contains(layout.delimiter)))
                 .is_none_or(|cells| exists(&cells[0]))
@@ -237,25 +238,48 @@ impl Layout {
         (self.evidence, is_table, rows_with_paths, width)
     }
 
-    fn under(text: &str, delimiter: char, columns: &Columns) -> Option<Self> {
+    fn under(
+        text: &str,
+        delimiter: char,
+        exists: &dyn Fn(&str) -> bool,
+        columns: &Columns,
+    ) -> Option<Self> {
         let (mut records, mut cells, mut head) =
             (Records::new(text, delimiter, 1), StringRecord::new(), Vec::new());
         while head.len() < HEAD_ROWS && records.next(&mut cells).is_some() {
             head.push(cells.clone());
         }
-        let first_path = head
-            .iter()
-            .position(|cells| cells.iter().any(is_audio_path))
-            .filter(|_| !columns.are_prompts);
-        // Of the rows above the data, the lowest that names the column: a title might name it too.
         let is_header = |cells: &StringRecord| names_main_column(cells.iter(), columns);
-        let named = first_path
-            .and_then(|data| head[..data].iter().rposition(is_header))
-            .or_else(|| head.iter().position(is_header));
+        let is_name = |cell: &str| names_main_column([cell].into_iter(), columns);
+        // A column that the user names may be called `mic.wav`.
+        let is_path = |cell: &str| !columns.are_prompts && is_audio_path(cell) && !is_name(cell);
+        let first_path = (head.iter().enumerate())
+            .find_map(|(row, cells)| Some((row, cells.iter().position(is_path)?)));
+        // Files with no extension may come before it.
+        let first_path = first_path.map(|(row, column)| {
+            let is_file = |cell: &str| !cell.is_empty() && !is_name(cell) && exists(cell);
+            let earlier = head[..row].iter().position(|it| it.get(column).is_some_and(is_file));
+            (earlier.unwrap_or(row), column)
+        });
+        // No header is among the data, even where another delimiter would show its paths.
+        let is_data =
+            |cells: &StringRecord| cells.iter().flat_map(|it| it.split(DELIMITERS)).any(is_path);
+        let named = match first_path {
+            // The lowest row that names the column: a title might name it too.
+            Some((data, column)) => (head[..data].iter())
+                .rposition(|cells| cells.get(column).is_some_and(is_name))
+                .or_else(|| head[..data].iter().rposition(is_header)),
+            None => head.iter().take_while(|cells| !is_data(cells)).position(is_header),
+        };
+        let first_path = first_path.map(|(row, _)| row);
         let (evidence, rows_above_data) = match (named, first_path) {
             (Some(header), _) => (Evidence::MainColumnName, header + 1),
             (None, Some(data)) => {
-                let header = head[..data].iter().position(|cells| cells.len() == head[data].len());
+                // A spreadsheet pads a title with empty cells.
+                let filled =
+                    |row: &usize| head[*row].iter().filter(|it| !it.trim().is_empty()).count();
+                let as_wide = (0..data).rev().filter(|&row| head[row].len() == head[data].len());
+                let header = as_wide.max_by_key(filled);
                 (Evidence::AudioPaths, header.map_or(0, |header| header + 1))
             }
             (None, None) => (Evidence::None, 1),

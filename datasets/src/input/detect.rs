@@ -1,17 +1,22 @@
 //! Which kind of input a location is.
 
+use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
+
+use arrow::array::AsArray;
 
 use super::columnar::{self, Columnar};
 use super::folder::{self, Files, Found};
 use super::gzip::Content;
 use super::header::{NO_AUDIO_COLUMN, is_audio_path, simplified};
 use super::listing::Listing;
+use super::rows::locate;
 use super::series::Series;
-use super::source::Source;
+use super::source::{Source, Warned};
 use super::stored::Stored;
 use super::text::Text;
 use super::{kaldi, librispeech, pattern, probe, tars};
+use crate::column::PATH;
 use crate::manifest::Columns;
 use crate::storage::{Reader, Storage, is_s3, parent};
 
@@ -19,6 +24,8 @@ type Opened = Result<Arc<dyn Source>, String>;
 
 const NEEDS_PROMPTS: &str = "the model reads text; give a CSV, TSV, JSONL or .txt file of prompts";
 const METADATA_FILES: [&str; 3] = ["metadata.csv", "metadata.jsonl", "metadata.parquet"];
+const COMMON_VOICE_FILE: &str = "validated.tsv";
+const PIECE_ROWS: usize = 8192;
 
 fn shared(source: impl Source + 'static) -> Arc<dyn Source> {
     Arc::new(source)
@@ -48,15 +55,48 @@ pub(super) fn input(storage: &Storage, location: &str, columns: &Columns) -> Ope
     let files = if is_listed { folder::list(storage, location, &|_| true)? } else { Vec::new() };
     if is_pattern && files.is_empty() {
         let (root, files) = pattern::expand(storage, location)?;
-        return match files.iter().any(|file| file.is_audio() || file.is_shard()) {
-            true => audio_or_shards(storage, &root, files, columns),
-            false => series(storage, &root, files, columns),
+        return match () {
+            _ if files.iter().any(Found::is_audio) => {
+                corpus_or_files(storage, &root, files, columns)
+            }
+            _ if files.iter().any(Found::is_shard) => {
+                audio_or_shards(storage, &root, files, columns)
+            }
+            _ => series(storage, &root, files, columns),
         };
     }
-    match corpus(storage, location, &files, columns)? {
-        Some(corpus) => Ok(corpus),
-        None => audio_or_shards(storage, location, files, columns),
+    corpus_or_files(storage, location, files, columns)
+}
+
+fn corpus_or_files(storage: &Storage, root: &str, files: Vec<Found>, columns: &Columns) -> Opened {
+    let Some(corpus) = corpus(storage, root, &files, columns)? else {
+        return audio_or_shards(storage, root, files, columns);
+    };
+    Ok(match unlisted_audio(&corpus, root, &files) {
+        Some(warning) => shared(Warned(corpus, warning)),
+        None => corpus,
+    })
+}
+
+/// A warning, if some of a corpus's audio files are in none of its rows.
+fn unlisted_audio(corpus: &Arc<dyn Source>, root: &str, files: &[Found]) -> Option<String> {
+    let mut unlisted: HashSet<&str> =
+        files.iter().filter(|it| it.is_audio()).map(|it| &*it.name).collect();
+    // The folder as rows spell it.
+    let inside = locate(root, "x").ok()?;
+    let (folder, mut pieces) = (inside.strip_suffix('x')?, Arc::clone(corpus).pieces(PIECE_ROWS));
+    while !unlisted.is_empty()
+        && let Some(piece) = pieces.next()
+    {
+        let rows = piece.ok()?.rows();
+        for path in rows[PATH].as_string::<i64>().iter().flatten() {
+            unlisted.remove(path.strip_prefix(folder).unwrap_or(path));
+        }
     }
+    let (first, count) = (unlisted.iter().min()?, unlisted.len());
+    Some(format!(
+        "audio files that the corpus's manifest does not list: {count}, such as {first}; --plain takes them all"
+    ))
 }
 
 pub(super) fn file(storage: &Storage, location: &str, reader: Reader, columns: &Columns) -> Opened {
@@ -69,6 +109,11 @@ pub(super) fn file(storage: &Storage, location: &str, reader: Reader, columns: &
     };
     if is_audio_path(name) {
         return if columns.are_prompts { Err(NEEDS_PROMPTS.into()) } else { recording() };
+    }
+    if !columns.are_prompts
+        && [".yaml", ".yml"].iter().any(|it| name.trim_end_matches(".gz").ends_with(it))
+    {
+        return Err("YAML is not read; `lhotse copy` converts its manifests to .jsonl.gz".into());
     }
     let head = Content::head(&reader, 512).map_err(|error| error.to_string());
     let is_tar = tars::has_tar_extension(name) || head.as_ref().is_ok_and(|it| tars::is_tar(it));
@@ -131,19 +176,25 @@ fn corpus(
     if let Some(kaldi) = open(named(&|name| name.trim_end_matches(".gz") == kaldi::WAV_SCP)) {
         return kaldi.map(Some);
     }
-    if let Some(common_voice) = open(named(&|name| name == "validated.tsv")) {
+    if let Some(common_voice) = open(named(&|name| name == COMMON_VOICE_FILE)) {
         return common_voice.map(Some);
     }
     // An audiofolder has one of these, or one for each split.
     for depth in [0, 1] {
-        for wanted in METADATA_FILES {
-            let is_wanted = |name: &str| name.split('/').skip(depth).eq([wanted]);
+        let of_kind = |kind: &str| named(&|name| name.split('/').skip(depth).eq([kind]));
+        for wanted in METADATA_FILES.into_iter().filter(|kind| !of_kind(kind).is_empty()) {
+            // A split with none of this kind may have another.
+            let mut by_split = BTreeMap::new();
+            for file in [wanted].into_iter().chain(METADATA_FILES).flat_map(of_kind) {
+                let split = file.name.split_once('/').unwrap_or_default().0;
+                by_split.entry(split.to_string()).or_insert(file);
+            }
             let is_known = |source: &Arc<dyn Source>| {
                 let it = source.description();
                 it.kind == "LJSpeech"
                     || it.columns.audio.is_some_and(|it| simplified(&it).ends_with("filename"))
             };
-            match open(named(&is_wanted)) {
+            match open(by_split.into_values().collect()) {
                 Some(Ok(source)) if is_known(&source) => return Ok(Some(source)),
                 Some(Err(cause)) if !cause.contains(NO_AUDIO_COLUMN) => {
                     return Err(format!("{cause}; --plain takes the audio files without it"));
@@ -175,18 +226,23 @@ fn corpus(
 
 fn audio_or_shards(storage: &Storage, root: &str, files: Vec<Found>, columns: &Columns) -> Opened {
     let (audio, mut shards): (Vec<_>, Vec<_>) = files.into_iter().partition(Found::is_audio);
-    shards.retain(Found::is_shard);
     if !audio.is_empty() {
         refuse_columns(columns)?;
-        let mut files = Files::new("folder", root, audio);
-        files.notes.extend(shards.first().map(|first| {
-            format!(
-                "{} is not read, since there are audio files; give a pattern for such files",
-                first.name
-            )
-        }));
-        return Ok(shared(files));
+        let is_manifest = |file: &Found| {
+            let name = file.name.rsplit('/').next().unwrap_or_default();
+            METADATA_FILES.contains(&name) || [COMMON_VOICE_FILE, kaldi::WAV_SCP].contains(&name)
+        };
+        let unread = shards.iter().find(|it| it.is_shard() || is_manifest(it));
+        let files = shared(Files::new("folder", root, audio));
+        let Some(Found { name, .. }) = unread.filter(|_| !columns.options.plain) else {
+            return Ok(files);
+        };
+        let warning = format!(
+            "the rows are the audio files, and {name} is not read; to read such files, name one or give a pattern"
+        );
+        return Ok(shared(Warned(files, warning)));
     }
+    shards.retain(Found::is_shard);
     if shards.iter().any(|file| tars::has_tar_extension(&file.name)) {
         shards.retain(|file| tars::has_tar_extension(&file.name));
     }

@@ -19,9 +19,10 @@ use crate::output::JOB_FILE;
 use crate::storage::{Reader, Storage, if_present, is_s3, parent};
 
 /// Some of these can't be decoded. They are listed so that they fail aloud instead of going unseen.
-const AUDIO_EXTENSIONS: [&str; 26] = [
+const AUDIO_EXTENSIONS: [&str; 33] = [
     "wav", "flac", "mp3", "ogg", "oga", "m4a", "m4b", "mp4", "aac", "wave", "rf64", "mka", "webm",
     "opus", "aif", "aiff", "aifc", "caf", "au", "sph", "w64", "wma", "amr", "mp2", "mov", "mkv",
+    "m4v", "3gp", "ogv", "weba", "nist", "avi", "flv",
 ];
 
 const TABLE_EXTENSIONS: [&str; 4] = [".parquet", ".arrow", ".arrows", ".feather"];
@@ -84,7 +85,6 @@ pub(super) struct Files {
     kind: &'static str,
     rows: RecordBatch,
     sizes: Arc<[u64]>,
-    pub(super) notes: Vec<String>,
 }
 
 impl Files {
@@ -96,18 +96,18 @@ impl Files {
             let row = Row { id: Some(&name), audio: Some(&path), error, ..Row::default() };
             rows.push(row, |_| Some(&path));
         }
-        Self { kind, rows: rows.finish(), sizes, notes: Vec::new() }
+        Self { kind, rows: rows.finish(), sizes }
     }
 
     pub(super) fn of_rows(rows: RecordBatch) -> Self {
-        Self { kind: "rows", rows, sizes: Arc::default(), notes: Vec::new() }
+        Self { kind: "rows", rows, sizes: Arc::default() }
     }
 }
 
 impl Source for Files {
     fn description(&self) -> Description {
         let (kind, carried_audio) = (self.kind, Some(crate::column::PATH.into()));
-        Description { kind, carried_audio, notes: self.notes.clone(), ..Description::default() }
+        Description { kind, carried_audio, ..Description::default() }
     }
 
     fn schema(&self) -> SchemaRef {

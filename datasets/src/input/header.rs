@@ -6,6 +6,7 @@ use super::folder::has_audio_extension;
 use super::rows::Row;
 use super::source::Roles;
 use super::voices::VoiceColumns;
+use super::written::is_missing;
 use crate::manifest::Columns;
 
 /// Usual names, best first, as [`simplified`] spells them.
@@ -45,6 +46,14 @@ pub(super) fn is_audio_path(value: &str) -> bool {
 /// Numbers in such a column are labels.
 pub(super) fn names_an_id(name: &str) -> bool {
     name.split(|c: char| !c.is_alphanumeric()).any(|word| word.eq_ignore_ascii_case("id"))
+}
+
+/// A column with no name goes by its number.
+fn shown_name(names: &[&str], position: usize) -> String {
+    match names[position].trim() {
+        "" => format!("column_{}", position + 1),
+        name => name.into(),
+    }
 }
 
 fn prompt_names(columns: &Columns) -> Vec<&'static str> {
@@ -98,6 +107,7 @@ impl Header {
             None => Ok(None),
             Some(name) => (names.iter().position(|exact| exact == name))
                 .or_else(|| position(&simplified(name)))
+                .or_else(|| (0..names.len()).find(|&it| shown_name(names, it) == *name))
                 .map(Some)
                 .ok_or_else(|| format!("there is no column {name:?}; {}", listed())),
         };
@@ -176,10 +186,7 @@ impl Header {
     }
 
     pub(super) fn roles(&self, names: &[&str]) -> Roles {
-        let name = |position: usize| match names[position].trim() {
-            "" => format!("column_{}", position + 1),
-            name => name.into(),
-        };
+        let name = |position: usize| shown_name(names, position);
         Roles {
             id: self.id.map(name),
             audio: self.audio.or(self.voices.all().next()).map(name),
@@ -218,7 +225,7 @@ impl Header {
     ) -> Row<'a> {
         let seconds = |name: &str, column: Option<usize>| {
             let Some(written) =
-                column.and_then(&cell).map(str::trim).filter(|cell| !cell.is_empty())
+                column.and_then(&cell).map(str::trim).filter(|cell| !is_missing(cell))
             else {
                 return Ok(None);
             };

@@ -8,7 +8,7 @@ use serde::de::{MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
-use super::header::Header;
+use super::header::{Header, names_main_column};
 use super::lhotse::Lhotse;
 use super::listing::{Head, STRETCH_BYTES, end_of_lines};
 use super::records::{Field, Keys, Record, with_own_names};
@@ -23,6 +23,31 @@ pub(super) fn looks_like_json(text: &str) -> bool {
         || text.lines().take(3).any(|line| line.starts_with("{\"") && line.ends_with('}'))
             && text.starts_with(['#', '/', '`'])
         || text.strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with(['{', ']']))
+        || is_array_of_strings(text) && text.trim_end().ends_with(']')
+}
+
+fn is_array_of_strings(text: &str) -> bool {
+    text.trim_start().strip_prefix('[').is_some_and(|rest| rest.trim_start().starts_with('"'))
+}
+
+/// Whether the text is one object that holds all the rows, as pandas writes by default.
+fn is_table_in_one_object(text: &str, columns: &Columns) -> bool {
+    let mut all = objects(text);
+    let (Some(only), None) = (all.next(), all.next()) else { return false };
+    let only = without_bare_nan(&text[only]);
+    let Ok(fields) = parse(&only) else { return false };
+    let opens = |field: &Field<'_>, bracket| {
+        !field.is_quoted && field.text.as_ref().is_some_and(|it| it.starts_with(bracket))
+    };
+    let has = |key, bracket| fields.iter().any(|it| it.key == key && opens(it, bracket));
+    let is_audio = |field: &Field<'_>| {
+        (fields.len() == 1 || names_main_column([&*field.key].into_iter(), columns))
+            && field.text.as_deref().is_some_and(|it| audio_path(it.into()) != it)
+    };
+    has("data", '[') && (has("columns", '[') || has("schema", '{'))
+        || !fields.is_empty()
+            && fields.iter().all(|it| opens(it, '{'))
+            && !fields.iter().any(is_audio)
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -56,6 +81,11 @@ impl Json {
         lhotse: Option<Lhotse>,
         columns: &Columns,
     ) -> Result<(Self, Head), String> {
+        if is_array_of_strings(start) {
+            return Err("this is a JSON array of strings; give an array of objects, or a text file with one on each line".into());
+        } else if is_table_in_one_object(start, columns) {
+            return Err("this JSON is one object, and not one for each row; in pandas, save it with orient=\"records\"".into());
+        }
         let (mut json, mut keys) =
             (Self { shape: Shape::of(start), keys: Keys::default(), lhotse }, Keys::default());
         let (mut rows, mut first_fault) = (0, None);

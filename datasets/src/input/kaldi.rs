@@ -107,9 +107,7 @@ pub(super) fn open(storage: &Storage, script: &str, columns: &Columns) -> Result
     entries(utterances).for_each(|(_, id, _)| _ = unused.remove(id));
     if let Some(first) = unused.keys().min() {
         let count = unused.len();
-        held.description
-            .notes
-            .push(format!("lines of `text` with no audio: {count}, such as {first:?}"));
+        held.description.warn(format!("lines of `text` with no audio: {count}, such as {first:?}"));
     }
     Ok(held)
 }

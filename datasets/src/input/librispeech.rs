@@ -1,6 +1,6 @@
 //! LibriSpeech: beside each chapter's audio, a `.trans.txt` has a line for each file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use super::folder::Found;
 use super::kaldi::entries;
@@ -33,18 +33,29 @@ pub(super) fn open(
     })?;
     // By folder and id.
     let mut utterances: BTreeMap<(&str, &str), Utterance<'_>> = BTreeMap::new();
+    let mut disputed = HashSet::new();
     for (chapter, text) in chapters.iter().zip(&texts) {
         for (_, id, text) in entries(text) {
-            utterances.entry((split(chapter).0, id)).or_default().0 = Some(text);
+            let key = (split(chapter).0, id);
+            if *utterances.entry(key).or_default().0.get_or_insert(text) != text {
+                disputed.insert(key);
+            }
         }
     }
     for file in files.iter().filter(|file| file.is_audio()) {
         utterances.entry(split(&file.name)).or_default().1.push(file);
     }
     let records = || {
-        utterances.iter().flat_map(|(&(_, id), (text, files))| {
-            (0..files.len().max(1))
-                .map(move |index| record(id, *text, files.get(index).copied(), index))
+        utterances.iter().flat_map(|(key, (text, files))| {
+            let (id, is_disputed) = (key.1, disputed.contains(key));
+            (0..files.len().max(1)).map(move |index| {
+                let mut record = record(id, *text, files.get(index).copied(), index);
+                if is_disputed {
+                    record.error =
+                        Some(format!("{id} has two different lines in its {TRANSCRIPTS}"));
+                }
+                record
+            })
         })
     };
     Held::new("LibriSpeech", records, root, &with_own_names(columns), Parts::default())

@@ -40,11 +40,15 @@ impl LjSpeech {
             first.iter().filter_map(|line| Some(line.split_once('|')?.0.trim().trim_matches('"')))
         };
         let lists_paths = first.iter().any(|line| line.split('|').any(is_audio_path));
-        let has_header = names_main_column(top.split('|'), columns) && columns.audio.is_none()
-            || ids().next().is_some_and(|id| id.eq_ignore_ascii_case("id"));
         let forms = FOLDERS.into_iter().flat_map(|folder| {
             EXTENSIONS.map(|extension| (folder, if lists_paths { "" } else { extension }))
         });
+        let names_file =
+            |id: &str| forms.clone().any(|(folder, end)| exists(&format!("{folder}{id}{end}")));
+        let has_header = (names_main_column(top.split('|'), columns) && columns.audio.is_none()
+            || ids().next().is_some_and(|id| id.eq_ignore_ascii_case("id")))
+            && !top.split('|').any(is_audio_path)
+            && !ids().next().is_some_and(names_file);
         // A list of paths that need no folder before them is an ordinary table.
         if lists_paths && (has_header || !is_named_so || ids().any(exists)) {
             return Ok(None);

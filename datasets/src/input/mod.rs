@@ -119,18 +119,19 @@ impl Input {
             }
         };
         let source = open().map_err(|cause: String| Error::new(path.display(), cause))?;
-        Ok(Self::of(location, source))
+        let mut description = source.description();
+        if !columns.are_prompts && description.audio_root.is_some() {
+            description.warn_of_idle_columns(source.schema().index_of(column::CHANNEL).is_ok());
+        }
+        Ok(Self { location, source, description: description.into() })
     }
 
     pub fn from_manifest(manifest: &Manifest) -> Result<Self> {
         let location = "rows in memory".to_string();
         let rows = rows::with_path_as_written(manifest.rows())
             .map_err(|error| Error::new(&location, error))?;
-        Ok(Self::of(location, Arc::new(Files::of_rows(rows))))
-    }
-
-    fn of(location: String, source: Arc<dyn Source>) -> Self {
-        Self { location, description: source.description().into(), source }
+        let source = Arc::new(Files::of_rows(rows));
+        Ok(Self { location, description: source.description().into(), source })
     }
 
     pub fn location(&self) -> &str {
@@ -139,6 +140,11 @@ impl Input {
 
     pub fn description(&self) -> &Description {
         &self.description
+    }
+
+    /// What was left out or guessed when it was opened.
+    pub fn warnings(&self) -> &[String] {
+        &self.description.warnings
     }
 
     /// That of every piece.

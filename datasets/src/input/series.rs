@@ -9,12 +9,13 @@ use arrow::error::ArrowError;
 
 use super::column::{CHANNEL, WARNING, WRITTEN};
 use super::folder::Found;
+use super::records::{Field, Held, Parts, Record, with_own_names};
 use super::source::{Description, Pieces, Source, in_pieces};
 use super::written::{Table, TableBuilder};
 use super::{detect, digest};
 use crate::column;
 use crate::manifest::Columns;
-use crate::storage::Storage;
+use crate::storage::{Reader, Storage, parent};
 use crate::threads::map_on_threads;
 
 /// Opening a tar reads all its headers, and a gzipped one is decompressed for that.
@@ -38,7 +39,7 @@ impl Series {
         files: Vec<Found>,
         columns: &Columns,
     ) -> Result<Arc<dyn Source>, String> {
-        let open = |place: usize| open(storage, root, &files[place], columns).map(|it| (place, it));
+        let open = |place: usize| open(storage, root, &files, place, columns).map(|it| (place, it));
         let mut model = open(0)?;
         let has_sound_row = |source: &Arc<dyn Source>| {
             let first = Arc::clone(source).pieces(BATCH_ROWS).next().and_then(Result::ok);
@@ -54,7 +55,7 @@ impl Series {
     fn part(&self, place: usize) -> Result<Arc<dyn Source>, String> {
         match &self.model {
             (known, source) if *known == place => Ok(Arc::clone(source)),
-            _ => open(&self.storage, &self.root, &self.files[place], &self.columns),
+            _ => open(&self.storage, &self.root, &self.files, place, &self.columns),
         }
     }
 }
@@ -62,15 +63,46 @@ impl Series {
 fn open(
     storage: &Storage,
     root: &str,
-    file: &Found,
+    files: &[Found],
+    place: usize,
     columns: &Columns,
 ) -> Result<Arc<dyn Source>, String> {
+    let file = &files[place];
+    let is_shard = files.len() > 1
+        && file.name.ends_with(".parquet")
+        && !file.name.ends_with("metadata.parquet");
     let location = format!("{}/{}", root.trim_end_matches('/'), file.name);
     let opened =
         storage.start_opening(&location, 64 << 10).wait().map_err(|error| error.to_string());
     opened
-        .and_then(|reader| detect::file(storage, &location, reader, columns))
+        .and_then(|reader| {
+            match is_shard && is_cut_parquet(&reader).map_err(|it| it.to_string())? {
+                true => failed_row(&file.name, &location),
+                false => detect::file(storage, &location, reader, columns),
+            }
+        })
         .map_err(|cause| format!("{}: {cause}", file.name))
+}
+
+/// A whole Parquet file ends as it starts.
+fn is_cut_parquet(file: &Reader) -> std::io::Result<bool> {
+    let (size, magic) = (file.size(), b"PAR1");
+    Ok(size < 8
+        || file.read_range(0..4)?[..] == *magic && file.read_range(size - 4..size)?[..] != *magic)
+}
+
+fn failed_row(name: &str, location: &str) -> Result<Arc<dyn Source>, String> {
+    let records = || {
+        let cells = [(column::ID, Some(name)), (column::PATH, None), (column::TEXT, None)];
+        std::iter::once(Record {
+            fields: cells.map(|(key, text)| Field::text(key, text)).into(),
+            location: Some(location.into()),
+            error: Some("the Parquet file is truncated, and its rows are lost".into()),
+            ..Record::default()
+        })
+    };
+    let columns = with_own_names(&Columns::default());
+    Ok(Arc::new(Held::new("Parquet", records, parent(location), &columns, Parts::default())?))
 }
 
 impl Source for Series {

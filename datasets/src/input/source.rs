@@ -49,9 +49,62 @@ pub struct Description {
     /// In seconds.
     pub segment: Option<f64>,
     pub notes: Vec<String>,
+    /// The notes that say something was left out or guessed.
+    #[serde(skip)]
+    pub(super) warnings: Vec<String>,
     /// Which of the input's own columns names the audio.
     #[serde(skip)]
     pub(super) carried_audio: Option<String>,
+}
+
+impl Description {
+    pub(super) fn warn(&mut self, warning: String) {
+        self.notes.push(warning.clone());
+        self.warnings.push(warning);
+    }
+
+    /// Of columns that look as if they chose a part of each file.
+    pub(super) fn warn_of_idle_columns(&mut self, has_channels: bool) {
+        let names: Vec<String> = self.columns.all.iter().map(|it| it.to_lowercase()).collect();
+        let has = |word: &str| names.iter().any(|name| name.starts_with(word));
+        if has("start") && has("end") && self.columns.offset.is_none() {
+            self.warn(
+                "rows are whole files; only columns named offset and duration make spans".into(),
+            );
+        }
+        if !has_channels && names.iter().any(|name| name == "channel") {
+            self.warn(
+                "the `channel` column chooses no channel; --channel does, for all rows".into(),
+            );
+        }
+    }
+}
+
+/// A source, and a warning about how it was chosen.
+pub(super) struct Warned(pub(super) Arc<dyn Source>, pub(super) String);
+
+impl Source for Warned {
+    fn description(&self) -> Description {
+        let mut description = self.0.description();
+        description.warn(self.1.clone());
+        description
+    }
+
+    fn schema(&self) -> SchemaRef {
+        self.0.schema()
+    }
+
+    fn estimated_rows(&self) -> u64 {
+        self.0.estimated_rows()
+    }
+
+    fn fingerprint(&self) -> Result<(u64, &'static str, String), String> {
+        self.0.fingerprint()
+    }
+
+    fn pieces(self: Arc<Self>, rows: usize) -> Pieces {
+        Arc::clone(&self.0).pieces(rows)
+    }
 }
 
 /// The columns that were chosen, by their names in the input.

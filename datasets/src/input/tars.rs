@@ -2,7 +2,7 @@
 //!
 //! Only headers and texts are read here. A row's audio is fetched when it is decoded.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, BufReader, ErrorKind, Read};
 use std::sync::Arc;
 
@@ -23,6 +23,10 @@ const LABEL_EXTENSIONS: [&str; 7] = ["txt", "text", "json", "cls", "lab", "wrd",
 const MAX_LABEL_BYTES: u64 = 64 << 20;
 /// A header and a short text.
 const LOCAL_BLOCK_BYTES: u64 = 4 << 10;
+/// Twice the record that `tar` pads an archive to.
+const MAX_PADDING_BYTES: u64 = 20 << 10;
+const MAX_RECORD_BYTES: u64 = 1 << 20;
+const ZEROED: &str = "the tar has a long run of zeros, and any rows that were there are lost";
 
 pub(super) fn is_tar(head: &[u8]) -> bool {
     head.get(257..262) == Some(b"ustar") && head.get(..257).is_some_and(|start| start.contains(&0))
@@ -47,7 +51,12 @@ struct Walk<'a> {
     columns: &'a Columns,
     is_gzip: bool,
     samples: Vec<Sample>,
+    /// The latest sample with each key.
     places: HashMap<String, usize>,
+    /// Each sample's place, with each extension that it has.
+    extensions: HashSet<(usize, String)>,
+    /// Where the last entry of any kind ends.
+    end: u64,
     /// Where each audio member lies, for the links to it.
     ranges: HashMap<String, (u64, u64)>,
     /// The sample of the last member, and where that member ends.
@@ -60,12 +69,22 @@ pub(super) fn samples(
     location: &str,
     columns: &Columns,
 ) -> io::Result<Vec<Sample>> {
-    let (samples, places, ranges, last) = Default::default();
-    let mut walk =
-        Walk { location, columns, is_gzip: is_gzip(file)?, samples, places, ranges, last };
+    let (samples, places, extensions, end, ranges, last) = Default::default();
+    let mut walk = Walk {
+        location,
+        columns,
+        is_gzip: is_gzip(file)?,
+        samples,
+        places,
+        extensions,
+        end,
+        ranges,
+        last,
+    };
     let (walked, size) = if walk.is_gzip {
         let content = Counted(Content::new(file, true, BLOCK_BYTES), 0);
         let mut tar = Archive::new(BufReader::with_capacity(32 << 10, content));
+        tar.set_ignore_zeros(true);
         let walked = tar.entries().and_then(|entries| walk.read(entries));
         // The checksum is at the end.
         let mut rest = tar.into_inner();
@@ -73,6 +92,8 @@ pub(super) fn samples(
     } else {
         let block_bytes = if is_s3(location) { BLOCK_BYTES } else { LOCAL_BLOCK_BYTES };
         let mut tar = Archive::new(Cursor::new(file, 0, block_bytes));
+        // Tars that were joined with `cat` have zeros between them.
+        tar.set_ignore_zeros(true);
         (tar.entries_with_seek().and_then(|entries| walk.read(entries)), file.size())
     };
     let cause = match (walked, walk.last) {
@@ -89,6 +110,7 @@ pub(super) fn samples(
             "the tar is truncated, and any later rows are lost".into()
         }
         (Ok(()), None) if size == 0 => "the file is empty".into(),
+        (Ok(()), _) if !is_padding(walk.end, size) => ZEROED.into(),
         (Ok(()), _) => return Ok(walk.samples),
         (Err(error), None) if !walk.is_gzip && error.kind() == ErrorKind::Other => {
             "this is not a tar".into()
@@ -97,9 +119,14 @@ pub(super) fn samples(
             format!("the tar is truncated or damaged, and any later rows are lost: {error:.200}")
         }
     };
-    let key = location.rsplit('/').next().unwrap_or_default().into();
-    walk.samples.push(Sample { key, error: Some(cause), ..Sample::default() });
+    walk.fail(cause);
     Ok(walk.samples)
+}
+
+/// Whether the zeros between two offsets may only fill a record, which can be a large power of two.
+fn is_padding(start: u64, end: u64) -> bool {
+    let record = 1 << (end | MAX_RECORD_BYTES).trailing_zeros();
+    end.saturating_sub(start) <= MAX_PADDING_BYTES.max(record + 1024)
 }
 
 struct Counted(Content, u64);
@@ -111,22 +138,40 @@ impl Read for Counted {
 }
 
 impl Walk<'_> {
+    fn fail(&mut self, cause: String) {
+        let key = self.location.rsplit('/').next().unwrap_or_default().into();
+        self.samples.push(Sample { key, error: Some(cause), ..Sample::default() });
+    }
+
     fn read<R: Read>(&mut self, entries: Entries<'_, R>) -> io::Result<()> {
         let name_of =
             |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_start_matches("./").to_string();
         for entry in entries {
             let mut entry = entry?;
             let (name, kind) = (name_of(&entry.path_bytes()), entry.header().entry_type());
+            if !is_padding(self.end, entry.raw_header_position()) {
+                // Long attributes lie before the header too.
+                let attributes = entry.pax_extensions()?.into_iter().flatten().flatten();
+                let len: usize = attributes.map(|it| it.value_bytes().len()).sum();
+                if !is_padding(self.end.saturating_add(len as u64), entry.raw_header_position()) {
+                    self.fail(ZEROED.into());
+                }
+            }
+            self.end = entry.raw_file_position().saturating_add(entry.size());
             let base = name.rfind('/').map_or(0, |slash| slash + 1);
             let Some(dot @ 1..) = name[base..].find('.') else { continue };
             let (key, extension) = (&name[..base + dot], &name[base + dot + 1..]);
             if kind.is_dir() || kind.is_pax_global_extensions() || name.starts_with("__MACOSX/") {
                 continue;
             }
-            let place = *self.places.entry(key.into()).or_insert(self.samples.len());
-            if place == self.samples.len() {
+            let known = self.places.get(key).copied();
+            let open = known.filter(|&place| !self.extensions.contains(&(place, extension.into())));
+            let place = open.unwrap_or(self.samples.len());
+            if open.is_none() {
+                self.places.insert(key.into(), place);
                 self.samples.push(Sample { key: key.into(), ..Sample::default() });
             }
+            self.extensions.insert((place, extension.into()));
             let (sample, range) =
                 (&mut self.samples[place], (entry.raw_file_position(), entry.size()));
             self.last = Some((place, range.0.saturating_add(range.1)));

@@ -15,6 +15,9 @@ pub(super) const BLOCK_BYTES: u64 = 4 << 20;
 pub(super) const DAMAGE: char = '\0';
 pub(super) const DAMAGED_ROW: &str = "the row holds bytes that are not valid text";
 
+/// These would decode as control characters.
+const NOT_IN_WINDOWS_1252: [u8; 5] = [0x81, 0x8d, 0x8f, 0x90, 0x9d];
+
 /// The limit of a file that is held whole, such as Kaldi's `text`.
 const MAX_HELD_BYTES: usize = 8 << 30;
 pub(super) const MAX_ROW_BYTES: usize = 64 << 20;
@@ -103,8 +106,11 @@ impl Text {
         description.encoding =
             Some(if self.is_legacy { WINDOWS_1252 } else { self.encoding }.name());
         description.is_gzipped = self.is_gzip;
-        let guess = "the encoding is a guess; if the text looks wrong, give --encoding";
-        description.notes.extend(self.is_legacy.then(|| guess.into()));
+        if self.is_legacy {
+            description.warn(
+                "the text is not UTF-8, and Windows-1252 is a guess; --encoding settles it".into(),
+            );
+        }
     }
 
     pub(super) fn start(&self) -> Reading {
@@ -252,6 +258,9 @@ fn refuse_unknown_encodings(head: &[u8]) -> Result<(), String> {
         )),
         _ if is_of_another_script(head) => Err(format!(
             "line {line} is not UTF-8, nor likely Windows-1252; name its encoding with --encoding, such as windows-1251, shift_jis or gbk"
+        )),
+        _ if head.iter().any(|byte| NOT_IN_WINDOWS_1252.contains(byte)) => Err(format!(
+            "line {line} is not UTF-8, and the file is not Windows-1252; name its encoding with --encoding, such as macintosh or windows-1250"
         )),
         _ => Ok(()),
     }

@@ -176,7 +176,7 @@ impl Totals {
         let Self { mut report, durations, text_lengths, repeats, missing_files, .. } = self;
         report.durations = Spread::of(durations, &DURATION_BINS);
         report.text_lengths = Spread::of(text_lengths, &LENGTH_BINS);
-        let Description { notes, columns, audio_root, .. } = &mut report.description;
+        let Description { notes, audio_root, .. } = &mut report.description;
         notes.extend(
             repeats
                 .map(|(count, id)| format!("rows whose id came before: {count}, such as {id:?}")),
@@ -187,11 +187,9 @@ impl Totals {
                     .into(),
             );
         }
-        let has = |word: &str| columns.all.iter().any(|name| name.to_lowercase().starts_with(word));
-        if has("start") && has("end") && columns.offset.is_none() && !report.are_prompts {
-            notes.push(
-                "rows are whole files; only columns named offset and duration make spans".into(),
-            );
+        let is_list = report.input.to_lowercase().ends_with(".txt") && !report.are_prompts;
+        if is_list && 2 * report.errors > report.rows {
+            notes.push("if its lines are prompts and not paths, give --prompts".into());
         }
         report
     }
