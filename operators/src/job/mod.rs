@@ -179,6 +179,7 @@ impl Job {
         if let Some(summary) = blocking(move || checked.finished()).await? {
             return Ok(summary);
         }
+        prepared.input.warnings().iter().cloned().for_each(&*notices);
         // Before anything is deleted, in case no worker can be had.
         let fleet = match fleet {
             Some(fleet) => fleet,
