@@ -114,7 +114,7 @@ pub(super) fn by_mark(head: &[u8]) -> Option<Kind> {
         (b"OggS", ..) => Kind::Ogg,
         (b"FORM", _, b"AIFF" | b"AIFC") => Kind::Aiff,
         (b"caff", b"\0\x01\0\0", _) => Kind::Caf,
-        (b".snd" | b"dns.", ..) => Kind::Au,
+        (b".snd" | b"dns." | b"\0ds.", ..) => Kind::Au,
         (b"NIST", b"_1A\n" | b"_1A\r", _) => Kind::Sphere,
         (b"\x1a\x45\xdf\xa3", ..) => Kind::Matroska,
         (_, b"ftyp" | b"styp" | b"moov" | b"moof" | b"mdat", _) => Kind::Mp4,
@@ -151,6 +151,10 @@ pub(super) fn not_audio(source: Source<'_>) -> Error {
         Ok(head) => head,
         Err(error) => return error,
     };
+    // So short a mark counts only once nothing else has been found.
+    if let [0x56, 0xe0..=0xe7, ..] = *head {
+        return Error::Unsupported("AAC in LATM (LOAS)".into());
+    }
     let is_utf16 = head.starts_with(b"\xff\xfe") || head.starts_with(b"\xfe\xff");
     let text = head.iter().skip_while(|byte| !byte.is_ascii()).filter(|&&it| it != 0 || !is_utf16);
     let text: Vec<u8> = text.map(u8::to_ascii_lowercase).collect();

@@ -1,4 +1,4 @@
-//! The tags that programs put around a stream of FLAC or MP3 frames.
+//! The tags that programs put around a stream of audio.
 
 use crate::error::Result;
 use crate::source::Source;
@@ -51,4 +51,19 @@ pub(super) fn audio_end(source: Source<'_>) -> Result<u64> {
         }
     }
     Ok(end)
+}
+
+/// Whether the file holds nothing but tags, zeros and line ends from `offset` on.
+pub(super) fn is_trailer(source: Source<'_>, mut offset: u64) -> Result<bool> {
+    let mut window = source.slice(0..audio_end(source)?).window();
+    loop {
+        let bytes = window.at(offset, TAG_HEAD)?;
+        let blanks = bytes.iter().take_while(|byte| b"\0\r\n".contains(byte)).count();
+        offset += match tag_len(bytes) {
+            _ if bytes.is_empty() => return Ok(true),
+            Some(len) => len,
+            None if blanks == 0 => return Ok(false),
+            None => blanks as u64,
+        };
+    }
 }

@@ -72,6 +72,7 @@ fn bytes_that_a_wav_header_does_not_count_are_reported() {
     for (file, frames, cause) in [
         (wav(136, 100), 600, "counts only 100 of 1200"),
         (wav(1236, 600), 600, "counts only 600 of 1200"),
+        (wav(1236, 1000), 600, "counts only 1000 of 1200"),
         (wav(1036, 1000), 500, "200 bytes past the end"),
         (joined, 600, "another WAV file"),
     ] {
@@ -134,12 +135,58 @@ fn other_headers_may_be_unfinished_but_not_cut() {
 }
 
 #[test]
+fn bytes_that_other_headers_do_not_count_are_reported() {
+    let counting = |count| sphere(&format!("sample_byte_format -s2 10\nsample_count -i {count}"));
+    for file in [aiff(100, 208), aiff(100, 1208), au(200), caf(204), counting(100)] {
+        assert!(whole(&file).unwrap() == whole(&au(1200)).unwrap());
+        assert!(warning(&file).unwrap().contains("counts only 200 of 1200"));
+    }
+    for file in [aiff(600, 1208), au(1200), caf(1204), counting(600)] {
+        assert!(whole(&file.repeat(2)).unwrap() == whole(&file).unwrap());
+        assert!(warning(&file.repeat(2)).unwrap().contains("file follows"));
+        assert_clean("ID3v1", &[&file, &b"TAG"[..], &[b' '; 125]].concat());
+    }
+    assert_clean("AIFF chunk", &[&aiff(600, 1208), &b"ANNO\0\0\0\x04note"[..]].concat());
+    assert_clean("CAF chunk", &[&caf(1204), &b"info\0\0\0\0\0\0\0\x04note"[..]].concat());
+    let half = sphere("channel_count -i 2\nsample_count -i 600");
+    assert!(warning(&half).unwrap().contains("truncated"));
+}
+
+#[test]
+fn what_is_written_around_piped_samples_is_not_audio() {
+    let (list, tag) = (chunk(b"LIST", 6, b"INFOab"), [&b"TAG"[..], &[b' '; 125]].concat());
+    for size in [0, u32::MAX] {
+        for trailer in [list.clone(), tag.clone(), [&list[..], &list, &tag].concat()] {
+            assert_clean("trailer", &[wav(size, size), trailer].concat());
+        }
+    }
+    let wide = |id: &[u8], size: u64| [id, &[0; 12][id.len() - 4..], &size.to_le_bytes()].concat();
+    let wave64 = [
+        &wide(b"riff\x2e\x91\xcf\x11", 0)[..],
+        &wide(b"wave", 0)[..16],
+        &wide(b"fmt ", 40),
+        &format(1, 1, 16)[8..],
+        &wide(b"data", 23),
+    ];
+    for header in [&caf(4)[..68], &wave64.concat()] {
+        assert_clean("repeated", &[header, header, &body(i16::to_le_bytes), header].concat());
+    }
+}
+
+#[test]
 fn what_is_not_decoded_is_named() {
     let wav = |format: Vec<u8>| riff(None, &[&format, &chunk(b"data", 8, &[1; 8])]);
+    let in_4_bytes = |bits: u16| {
+        let fields = [1, 1, RATE as u16, 0, 4 * RATE as u16, 0, 4, bits];
+        chunk(b"fmt ", 16, fields.map(u16::to_le_bytes).as_flattened())
+    };
     let utf16: Vec<u8> = "\u{feff}path,text\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
     for (file, name) in [
         (sphere("sample_coding -s26 pcm,embedded-shorten-v2.00"), "Shorten"),
         (wav(format(0x45, 1, 4)), "G.726"),
+        (wav(in_4_bytes(16)), "16-bit samples in 4 bytes"),
+        (wav(in_4_bytes(20)), "20-bit samples in 4 bytes"),
+        (b"\x56\xe1\x31\x20\0\x12\x10\x1f".into(), "LATM"),
         (wav(format(1, 2000, 16)), "2000 channels"),
         (b"RIFF\0\0\0\0AVI LIST".into(), "AVI"),
         (b"\x30\x26\xb2\x75\x8e\x66\xcf\x11\xa6".into(), "WMA"),

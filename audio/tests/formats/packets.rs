@@ -152,6 +152,23 @@ fn a_cut_stream_warns_or_fails_and_keeps_only_true_samples() {
 }
 
 #[test]
+fn a_stream_of_no_stated_length_may_end_in_tags_or_padding() {
+    let live = webm(&opus_head(0, 0), &simple_blocks(&opus_packets(4)));
+    let adts = fixture("audio/aac_adts.aac");
+    for file in [&live, &adts, &fixture("audio/aac_fragmented.m4a")] {
+        for trailer in [b"\r\n".into(), vec![0; 5000], [&b"TAG"[..], &[b'x'; 125]].concat()] {
+            let longer = [&file[..], &trailer].concat();
+            assert!(whole(&longer).unwrap() == whole(file).unwrap());
+            assert_eq!(warning(&longer), None);
+        }
+    }
+    let junk = [&adts[..], b"--boundary--"].concat();
+    assert!(whole(&junk).unwrap() == whole(&adts).unwrap());
+    assert!(warning(&junk).unwrap().contains("left out"));
+    assert!(refusal(&[junk, adts].concat()).contains("no ADTS frame"));
+}
+
+#[test]
 fn a_lost_ogg_page_is_an_error() {
     let file = ogg(&opus_head(0, 0), &opus_packets(20), 0, 0);
     let pages: Vec<usize> = (0..file.len()).filter(|&at| file[at..].starts_with(b"OggS")).collect();
@@ -169,8 +186,9 @@ fn an_mp4_is_trimmed_by_its_edit_list_or_by_itunes() {
     assert_eq!(edited.len(), 18_621);
 
     let (mut drifting, at) = (file.clone(), position(&file, b"stts") + 16);
-    drifting[at..at + 4].copy_from_slice(&900u32.to_be_bytes());
-    assert!(whole(&drifting).unwrap().0.starts_with(&edited));
+    drifting[at..at + 4].copy_from_slice(&1000u32.to_be_bytes());
+    assert!(whole(&drifting).unwrap().0 == edited && warning(&drifting).is_none());
+    assert!(warning(&file.repeat(2)).unwrap().contains("another MP4 file"));
 
     for (old, new) in [(b"edts", b"free"), (b"udta", b"skip")] {
         let at = position(&file, old);

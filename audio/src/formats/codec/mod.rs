@@ -110,8 +110,8 @@ impl Stream {
         let memory = match self.codec {
             Codec::Aac(_) => return aac::is_needed(decoded / aac::FRAMES, distance),
             Codec::Alac(_) | Codec::Flac(_) | Codec::Pcm(_) => 0,
-            // At the lowest bit rates, the bit reservoir reaches back some 30 frames.
-            Codec::Mpeg(_) => 32 * 1152,
+            // At the lowest bit rates, the bit reservoir can reach back 255 short frames.
+            Codec::Mpeg(_) => 256 * 576,
             Codec::Opus(_) => opus::pre_roll(decoded.saturating_add(distance)),
             Codec::Vorbis(_) => vorbis::LONGEST_BLOCK,
         };

@@ -6,11 +6,11 @@ use super::{Demuxer, Input, Packet};
 use crate::error::{Error, Result};
 use crate::formats::codec::{Stream, aac};
 use crate::formats::fields::be;
-use crate::formats::trailers::{TAG_HEAD, audio_end, tag_len};
+use crate::formats::trailers::{TAG_HEAD, audio_end, is_trailer, tag_len};
 
 const HEADER_BYTES: usize = 7;
-/// Zeros after the last frame, as far as a disk's block.
-const MOST_PADDING: usize = 4096;
+/// Three of the longest frames fit in this.
+const RUN_BYTES: usize = 24 << 10;
 
 #[derive(Clone)]
 pub(crate) struct Adts {
@@ -47,6 +47,26 @@ pub(crate) fn find_start(bytes: &[u8]) -> Option<usize> {
     (0..bytes.len()).find(|&at| next(at).and_then(next).and_then(next).is_some())
 }
 
+impl Adts {
+    /// Ends the stream at bytes that are no frame, unless that would lose frames after them.
+    fn finish(&self, input: &mut Input<'_>) -> Result<Option<Packet>> {
+        if is_trailer(input.source, self.offset)? {
+            return Ok(None);
+        }
+        let is_short = self.end.saturating_sub(self.offset) < HEADER_BYTES as u64;
+        if is_short && input.window.get(self.offset, 1)? == [0xff] {
+            return input.cut();
+        }
+        for offset in (self.offset..self.end).step_by(RUN_BYTES) {
+            if find_start(input.window.get(offset, 2 * RUN_BYTES)?).is_some() {
+                return Err(Error::Corrupt(format!("no ADTS frame at byte {}", self.offset)));
+            }
+        }
+        input.warning = Some("bytes after the last ADTS frame were left out");
+        Ok(None)
+    }
+}
+
 impl Demuxer for Adts {
     const NAME: &'static str = "adts";
 
@@ -67,19 +87,13 @@ impl Demuxer for Adts {
 
     fn next(&mut self, input: &mut Input<'_>) -> Result<Option<Packet>> {
         let header = loop {
-            let left = self.end.saturating_sub(self.offset).min(MOST_PADDING as u64) as usize;
-            let bytes = input.window.get(self.offset, left.min(TAG_HEAD))?;
+            let left = self.end.saturating_sub(self.offset).min(TAG_HEAD as u64) as usize;
+            let bytes = input.window.get(self.offset, left)?;
             match (Header::parse(bytes), tag_len(bytes)) {
                 (Some(header), _) => break header,
                 // Joined files and broadcasts have tags between their frames.
                 (_, Some(len)) => self.offset += len,
-                _ => {
-                    return match input.window.get(self.offset, left)? {
-                        [0xff, ..] if left < HEADER_BYTES => input.cut(),
-                        rest if left < MOST_PADDING && rest.iter().all(|&it| it == 0) => Ok(None),
-                        _ => Err(Error::Corrupt(format!("no ADTS frame at byte {}", self.offset))),
-                    };
-                }
+                _ => return self.finish(input),
             }
         };
         if self.offset + header.frame_len > self.end {

@@ -1,6 +1,7 @@
 //! AIFF and AIFF-C.
 
 use super::adpcm::Adpcm;
+use super::extent::{Surplus, is_name};
 use super::{Coding, Format, MAX_CHUNKS, Raw, ends_early, is_placeholder};
 use crate::error::{Error, Result};
 use crate::formats::codec::pcm::Encoding;
@@ -34,16 +35,27 @@ pub(crate) fn parse(source: Source<'_>) -> Result<Raw> {
         return Ok(Raw::new("aiff", format, rest));
     }
     let end = (body + size).saturating_sub(8);
+    let is_chunk = is_chunk(source, end)? || is_chunk(source, end + size % 2)?;
+    let surplus = Surplus { is_chunk, is_in_file: false };
+    let (Coding::Pcm(encoding), 1..) = (format.coding, frames) else {
+        let counted = format.declared_part(rest.clone(), end.saturating_sub(rest.start))?;
+        return Ok(Raw::of_extent("aiff", format, surplus.settle(source, "AIFF", counted)?));
+    };
+    let chunk = rest.start..end.min(rest.end);
+    let held = format.frames_in(chunk.end.saturating_sub(chunk.start));
+    if held < frames {
+        return Err(cut_short(held, frames));
+    }
     // The count of frames outranks the chunk's size, which may count padding or its own header.
-    if frames == 0 || matches!(format.coding, Coding::Adpcm(_)) {
-        let data = format.declared_part(rest.clone(), end.saturating_sub(rest.start))?;
-        return Ok(Raw::new("aiff", format, data));
-    }
-    let raw = Raw::new("aiff", format, rest.start..end.min(rest.end));
-    if raw.frames < frames {
-        return Err(cut_short(raw.frames, frames));
-    }
-    Ok(Raw { frames, ..raw })
+    let counted = rest.start..rest.start + frames * (format.channels * encoding.width()) as u64;
+    let (sound, outer) = surplus.settle(source, "AIFF", chunk)?;
+    let (data, inner) = Surplus::default().settle(source.slice(0..sound.end), "AIFF", counted)?;
+    Ok(Raw::of_extent("aiff", format, (data, inner.or(outer))))
+}
+
+fn is_chunk(source: Source<'_>, offset: u64) -> Result<bool> {
+    let header = source.read(offset..offset + 8)?;
+    Ok(be(&header, 4, 4).is_ok_and(|size| offset + size <= source.len() && is_name(&header[..4])))
 }
 
 /// With the number of frames that it states.

@@ -1,5 +1,6 @@
 //! Sun's AU, and its little-endian twin.
 
+use super::extent::Surplus;
 use super::{Coding, Format, Raw, ends_early, is_placeholder};
 use crate::error::{Error, Result};
 use crate::formats::codec::pcm::{Encoding, Order};
@@ -21,10 +22,10 @@ pub(crate) fn parse(source: Source<'_>) -> Result<Raw> {
     };
     let format = Format::new(Coding::Pcm(encoding), field(20)?, field(16)?)?;
     let rest = field(4)?.max(24)..source.len();
-    let data = match field(8)? {
+    let extent = match field(8)? {
         _ if rest.start > rest.end => return Err(ends_early("AU")),
-        size if size == 0 || is_placeholder(size) => rest,
-        size => format.declared_part(rest, size)?,
+        size if size == 0 || is_placeholder(size) => (rest, None),
+        size => Surplus::default().settle(source, "AU", format.declared_part(rest, size)?)?,
     };
-    Ok(Raw::new("au", format, data))
+    Ok(Raw::of_extent("au", format, extent))
 }

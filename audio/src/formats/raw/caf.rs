@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::adpcm::Adpcm;
+use super::extent::{Surplus, between_headers, is_name};
 use super::{Coding, Format, MAX_CHUNKS, Raw, ends_early};
 use crate::error::{Error, Result};
 use crate::formats::Layout;
@@ -82,5 +83,14 @@ pub(crate) fn parse(source: Source<'_>) -> Result<Layout> {
         b"ima4" => Coding::Adpcm(Adpcm::quicktime(channels)?),
         _ => return Ok(Layout::CafPackets),
     };
-    Ok(Layout::Raw(Raw::new("caf", Format::new(coding, channels, rate)?, data)))
+    let format = Format::new(coding, channels, rate)?;
+    let extent = match between_headers(source, data.start)? {
+        Some(data) => (data, None),
+        None => {
+            let (next, left) = (source.read(data.end..data.end + 12)?, source.len() - data.end);
+            let is_chunk = be(&next, 4, 8).is_ok_and(|size| size <= left && is_name(&next[..4]));
+            Surplus { is_chunk, is_in_file: false }.settle(source, "CAF", data)?
+        }
+    };
+    Ok(Layout::Raw(Raw::of_extent("caf", format, extent)))
 }

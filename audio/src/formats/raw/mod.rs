@@ -4,6 +4,7 @@ mod adpcm;
 pub(super) mod aiff;
 pub(super) mod au;
 pub(super) mod caf;
+mod extent;
 mod ima4;
 pub(super) mod sphere;
 pub(super) mod wav;
@@ -11,6 +12,7 @@ pub(super) mod wav;
 use std::ops::Range;
 
 use self::adpcm::Adpcm;
+use self::extent::Extent;
 use super::codec::pcm::Encoding;
 use super::sink::Sink;
 use super::{check_channels, check_rate, clamp_span, cut_short};
@@ -74,6 +76,10 @@ impl Raw {
     fn new(container: &'static str, format: Format, data: Range<u64>) -> Self {
         let frames = format.frames_in(data.end.saturating_sub(data.start));
         Self { container, format, data, frames, warning: None }
+    }
+
+    fn of_extent(container: &'static str, format: Format, (data, warning): Extent) -> Self {
+        Self { warning, ..Self::new(container, format, data) }
     }
 
     pub(super) fn info(&self) -> Info {

@@ -1,5 +1,6 @@
 //! NIST SPHERE, whose header is lines of `name -type value`.
 
+use super::extent::Surplus;
 use super::{Coding, Format, Raw, ends_early};
 use crate::error::{Error, Result};
 use crate::formats::codec::pcm::{Encoding, Order};
@@ -48,10 +49,19 @@ pub(crate) fn parse(source: Source<'_>) -> Result<Raw> {
     let format = Format::new(Coding::Pcm(encoding), number("channel_count").unwrap_or(1), rate)?;
     let (rest, frames) = (size..source.len(), number("sample_count").unwrap_or(0));
     let bytes = frames.saturating_mul(encoding.width() as u64);
-    // Some two-channel corpora count the samples of both.
-    let data = match frames == 0 || bytes == rest.end - rest.start {
-        true => rest,
-        false => format.declared_part(rest, bytes.saturating_mul(format.channels as u64))?,
+    let extent = if frames == 0 {
+        (rest, None)
+    } else if format.channels > 1 && bytes == rest.end - rest.start {
+        // Some two-channel corpora count the samples of both.
+        let held = format.frames_in(bytes);
+        let cause = format!(
+            "the SPHERE header counts {frames} samples, and each channel holds {held}: \
+             it counts all channels together, or the file is truncated"
+        );
+        (rest, Some(cause))
+    } else {
+        let counted = format.declared_part(rest, bytes.saturating_mul(format.channels as u64))?;
+        Surplus::default().settle(source, "SPHERE", counted)?
     };
-    Ok(Raw::new("sphere", format, data))
+    Ok(Raw::of_extent("sphere", format, extent))
 }

@@ -3,15 +3,17 @@
 use std::ops::Range;
 
 use super::adpcm::{Adpcm, Kind};
+use super::extent::{Extent, Surplus, between_headers, is_name};
 use super::{Coding, Format, MAX_CHUNKS, Raw, ends_early, is_placeholder};
 use crate::error::{Error, Result};
 use crate::formats::Layout;
 use crate::formats::codec::pcm::{Encoding, Order};
 use crate::formats::fields::{be, le, tag};
+use crate::formats::trailers::audio_end;
 use crate::source::Source;
 
-/// So few bytes after the samples are taken for tags or padding.
-const SMALL_TRAILER: u64 = 4096;
+/// How far from its end a piped file is searched for chunks.
+const SEARCHED_TAIL: u64 = 2048;
 const TAG_EXTENSIBLE: u64 = 0xfffe;
 
 /// How a kind of file lays out its chunks.
@@ -63,7 +65,8 @@ pub(crate) fn parse(source: Source<'_>) -> Result<Layout> {
     }
     let (start, declared) = data.ok_or_else(|| ends_early("WAV"))?;
     let no_format = || Error::Corrupt("the WAV file has no format chunk".into());
-    let (size, warning) = data_size(source, dialect, start, declared, file_size)?;
+    let (data, warning) = extent(source, dialect, start, declared, file_size)?;
+    let (start, size) = (data.start, data.end - data.start);
     let Some(format) = format.ok_or_else(no_format)? else {
         if size > source.len() - start + 1 {
             return Err(Error::Truncated("the WAV file ends in the middle of its audio".into()));
@@ -128,59 +131,67 @@ impl Dialect {
     }
 
     fn is_chunk(self, source: Source<'_>, offset: u64) -> Result<bool> {
-        Ok(self.chunk(source, offset)?.is_some_and(|chunk| {
-            chunk.id.iter().all(|byte| byte.is_ascii_alphanumeric() || b" _".contains(byte))
-                && chunk.size <= source.len() - chunk.body + 1
-        }))
+        Ok(self
+            .chunk(source, offset)?
+            .is_some_and(|chunk| is_name(&chunk.id) && chunk.size <= source.len() - chunk.body + 1))
     }
 }
 
-/// The true size of the samples at `start`, allowing for what piped and unfinished files declare.
-fn data_size(
+/// Where the samples at `start` really lie, allowing for what piped and unfinished files declare.
+fn extent(
     source: Source<'_>,
     dialect: Dialect,
     start: u64,
     declared: u64,
     file_size: u64,
-) -> Result<(u64, Option<String>)> {
+) -> Result<Extent> {
     let (len, rest) = (source.len(), source.len() - start);
+    if dialect == Dialect::Wave64
+        && let Some(data) = between_headers(source, start)?
+    {
+        return Ok((data, None));
+    }
     let counts_header = declared > rest && [0, 8].contains(&len.wrapping_sub(declared));
     let is_unknown = match declared {
         // An empty data chunk is told from an unfinished one by what follows it.
         0 => !dialect.is_chunk(source, start)?,
         _ => is_placeholder(declared) && (declared > rest || file_size != len),
     };
-    if is_unknown || counts_header {
-        return Ok((rest, None));
+    if is_unknown {
+        return Ok((start..start + piped_size(source.slice(start..len), dialect)?, None));
+    }
+    if counts_header {
+        return Ok((start..len, None));
     }
     // Past 4 GiB, some writers let the sizes wrap.
     let has_wrapped = len > file_size && (len - file_size).is_multiple_of(1 << 32);
     if has_wrapped && declared < rest {
-        return Ok((declared + ((rest - declared) >> 32 << 32), None));
+        return Ok((start..start + declared + ((rest - declared) >> 32 << 32), None));
     }
-    let surplus = rest.saturating_sub(declared);
-    if surplus <= 8 || file_size == len && surplus < declared.min(SMALL_TRAILER) {
-        return Ok((declared, None));
+    let counted = start..start.saturating_add(declared);
+    if rest.saturating_sub(declared) <= 8 {
+        return Ok((counted, None));
     }
-    let end = start + declared;
-    let next = source.read(end..end + SMALL_TRAILER)?;
-    let is_tag =
-        |at: usize| [&b"ID3"[..], b"TAG", b"APETAG"].iter().any(|it| next[at..].starts_with(it));
     let next_chunk = dialect.after(source, &Chunk { id: *b"data", body: start, size: declared })?;
-    let is_padding = surplus <= SMALL_TRAILER && next.iter().all(|&byte| byte == 0);
-    Ok(if next.starts_with(b"RIFF") {
-        (declared, Some("another WAV file follows this one's end, and was left out".into()))
-    } else if is_padding || is_tag(0) || is_tag(1) || dialect.is_chunk(source, next_chunk)? {
-        (declared, None)
-    } else if surplus >= declared
-        || file_size == len && !next[1..4].iter().all(u8::is_ascii_alphabetic)
-    {
-        let cause = format!("the WAV header counts only {declared} of {rest} bytes; all were read");
-        (rest, Some(cause))
-    } else {
-        let cause = format!("{surplus} bytes past the end that the WAV header gives were left out");
-        (declared, Some(cause))
-    })
+    let is_chunk = dialect.is_chunk(source, next_chunk)?;
+    Surplus { is_chunk, is_in_file: file_size == len }.settle(source, "WAV", counted)
+}
+
+/// How much of `rest` comes before the tags and chunks that were written after the samples.
+fn piped_size(rest: Source<'_>, dialect: Dialect) -> Result<u64> {
+    let end = audio_end(rest)?;
+    let from = end.saturating_sub(SEARCHED_TAIL);
+    let tail = rest.read(from..end)?;
+    let mut kept = tail.len();
+    for (at, header) in tail.windows(8).enumerate().rev() {
+        if matches!(&header[..4], b"LIST" | b"id3 " | b"ID3 " | b"cue ") {
+            let size = dialect.number(header, 4, 4)?;
+            if [size, size + size % 2].map(|size| at as u64 + 8 + size).contains(&(kept as u64)) {
+                kept = at;
+            }
+        }
+    }
+    Ok(from + kept as u64)
 }
 
 /// `None` is MPEG audio.
@@ -194,11 +205,16 @@ fn parse_format(chunk: &[u8], dialect: Dialect) -> Result<Option<Format>> {
     let (channels, rate, block_bytes) = (word(2)?, dialect.number(chunk, 4, 4)?, word(12)?);
     let bits = word(14)?;
     let unsupported = |name: &str| Err(Error::Unsupported(name.into()));
-    // The block size is often wrong, so for PCM it is believed only of 24 bits stored in 32.
-    let is_in_32_bits = bits == 24 && block_bytes == 4 * channels;
+    // The block size is often wrong, so for PCM it is believed only of fewer bits stored in 32,
+    // and of 16 only if the bytes in a second agree.
+    let is_in_32_bits = block_bytes == 4 * channels
+        && ((17..=24).contains(&bits)
+            || bits == 16 && dialect.number(chunk, 8, 4)? == rate * block_bytes);
     let coding = match tag {
         // Writers disagree on which end of the 32 holds them.
-        0x01 if is_in_32_bits => return unsupported("WAV with 24-bit samples in 4 bytes"),
+        0x01 if is_in_32_bits => {
+            return unsupported(&format!("WAV with {bits}-bit samples in 4 bytes"));
+        }
         0x01 if (1..=8).contains(&bits) => Coding::Pcm(Encoding::U8),
         0x01 => Coding::Pcm(Encoding::integer(bits, order)?),
         0x03 => Coding::Pcm(Encoding::float(bits, order)?),

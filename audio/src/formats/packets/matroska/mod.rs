@@ -12,6 +12,7 @@ use super::{Demuxer, Input, MAX_PACKET_BYTES, Packet, Trim};
 use crate::error::{Error, Result};
 use crate::formats::codec::Stream;
 use crate::formats::fields::{be, rescale};
+use crate::formats::trailers::is_trailer;
 
 const FILE_HEADER: u64 = 0x1a45_dfa3;
 const SEGMENT: u64 = 0x1853_8067;
@@ -60,6 +61,8 @@ pub(crate) struct Matroska {
 struct Elements {
     offset: u64,
     segment_end: Option<u64>,
+    /// 0 if it is unknown.
+    cluster_end: u64,
 }
 
 impl Elements {
@@ -75,8 +78,14 @@ impl Elements {
             if bytes.is_empty() || is_past_segment && !starts_file {
                 return Ok(None);
             }
+            let is_cut = bytes.len() < LONGEST_HEADER;
+            // No element starts as a tag, padding or a line end does.
+            let may_end = self.segment_end.is_none() && self.offset >= self.cluster_end;
+            if may_end && b"\0\r\nAIT".contains(&bytes[0]) && is_trailer(input.source, self.offset)?
+            {
+                return Ok(None);
+            }
             let Some(header) = header else {
-                let is_cut = bytes.len() < LONGEST_HEADER;
                 return if is_cut { input.cut() } else { Err(damaged_at(self.offset)) };
             };
             let start = self.offset + header.len as u64;
@@ -93,6 +102,7 @@ impl Elements {
                     start
                 }
                 (CLUSTER, _) => {
+                    self.cluster_end = end.unwrap_or(0);
                     if end.is_some_and(|end| end > len) {
                         input.cut::<()>()?;
                     }

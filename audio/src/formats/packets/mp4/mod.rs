@@ -10,13 +10,14 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use self::boxes::{Header, LONGEST_HEADER, after_dates, children, find};
-use self::edits::Timing;
+use self::edits::{Ending, Timing};
 use self::fragment::Run;
 use self::table::Table;
-use super::{Demuxer, Input, Packet, no_audio};
+use super::{Demuxer, Input, Packet, Trim, no_audio};
 use crate::error::{Error, Result};
 use crate::formats::codec::{Codec, Stream};
 use crate::formats::fields::rescale;
+use crate::formats::trailers::is_trailer;
 
 /// Ten hours of video list their packets in about a tenth of this.
 const MAX_HEADER_BYTES: u64 = 512 << 20;
@@ -28,6 +29,8 @@ pub(crate) struct Mp4 {
     fragments: Option<Fragments>,
     /// In samples, delay and all.
     duration: Option<u64>,
+    ending: Option<Ending>,
+    is_followed: bool,
     /// Packets may not share their bytes, or a small file could last for ever.
     bytes_left: u64,
 }
@@ -66,27 +69,33 @@ fn cut_short() -> Error {
     Error::Truncated("the MP4 file lacks its moov box, or some of its samples".into())
 }
 
-/// The body of `moov`, and where the boxes after it start.
-fn movie<'a>(input: &mut Input<'a>) -> Result<(Cow<'a, [u8]>, u64)> {
+/// The body of `moov`, where the boxes after it start, and whether another file follows.
+fn movie<'a>(input: &mut Input<'a>) -> Result<(Cow<'a, [u8]>, u64, bool)> {
     let (mut offset, mut movie) = (0, None);
+    let (mut has_samples, mut is_followed) = (false, false);
     while let Some(header) = box_at(input, offset)? {
         match &header.kind {
             b"moov" if movie.is_none() => {
                 movie = Some((body(input, offset, &header)?, offset + header.size));
+            }
+            b"mdat" => has_samples = true,
+            b"ftyp" if has_samples && movie.is_some() => {
+                is_followed = true;
+                break;
             }
             b"moof" => break,
             _ => {}
         }
         offset += header.size;
     }
-    movie.ok_or_else(cut_short)
+    movie.map(|(movie, next_box)| (movie, next_box, is_followed)).ok_or_else(cut_short)
 }
 
 impl Demuxer for Mp4 {
     const NAME: &'static str = "mp4";
 
     fn open(input: &mut Input<'_>) -> Result<Self> {
-        let (movie, next_box) = movie(input)?;
+        let (movie, next_box, is_followed) = movie(input)?;
         let handler = |track| find(track, &[b"mdia", b"hdlr"])?.get(8..12);
         let is_disabled =
             |track| find(track, &[b"tkhd"]).and_then(|it| it.get(3)).is_some_and(|it| it & 1 == 0);
@@ -114,15 +123,23 @@ impl Demuxer for Mp4 {
         };
         let bytes_left = input.source.len();
         let table = Table::new(lists, pcm_frame_bytes, bytes_left)?;
-        let timing = Timing { scale, duration, packets: table.packets() };
-        edits::trim(&mut stream, &movie, track, timing)?;
+        let timing = Timing { scale, duration, packets: table.packets(), lists };
+        let ending = edits::trim(&mut stream, &movie, track, timing)?;
         // The description says two channels whatever MP3's frames do.
         if let (Codec::Mpeg(_), Some(first)) = (&stream.codec, table.clone().next()?) {
             let is_mono = input.bytes(&first, 4)?.get(3).is_some_and(|mode| mode >> 6 == 3);
             stream.channels = if is_mono { 1 } else { 2 };
         }
         let duration = duration.map(|ticks| rescale(ticks, scale, stream.rate));
-        Ok(Self { stream: stream.into(), table, fragments, duration, bytes_left })
+        Ok(Self {
+            stream: stream.into(),
+            table,
+            fragments,
+            duration,
+            ending,
+            is_followed,
+            bytes_left,
+        })
     }
 
     fn stream(&self) -> &Arc<Stream> {
@@ -130,17 +147,29 @@ impl Demuxer for Mp4 {
     }
 
     fn next(&mut self, input: &mut Input<'_>) -> Result<Option<Packet>> {
-        let packet = match (self.table.next()?, &mut self.fragments) {
+        if self.is_followed {
+            input.warning = Some("another MP4 file follows this one's end, and was left out");
+        }
+        if self.ending.is_some_and(|ending| self.table.taken() >= ending.packets) {
+            return Ok(None);
+        }
+        let mut packet = match (self.table.next()?, &mut self.fragments) {
             (None, Some(fragments)) => fragments.next(input)?,
             (packet, _) => packet,
         };
+        if let (Some(packet), Some(ending)) = (&mut packet, self.ending)
+            && self.table.taken() == ending.packets
+        {
+            packet.trim = Trim::After(Some(ending.last_frames));
+        }
         let len = packet.as_ref().map_or(0, |packet| packet.len as u64);
         self.bytes_left = self.bytes_left.checked_sub(len).ok_or_else(cut_short)?;
         Ok(packet)
     }
 
     fn stated_length(&self, _input: &mut Input<'_>) -> Result<Option<u64>> {
-        Ok(self.stream.end.or(self.duration).map(|end| end.saturating_sub(self.stream.delay)))
+        let end = self.stream.end.or(self.ending.map(|ending| ending.stated));
+        Ok(end.or(self.duration).map(|end| end.saturating_sub(self.stream.delay)))
     }
 
     fn has_table(&self) -> bool {
@@ -158,7 +187,7 @@ impl Fragments {
         while self.run == self.runs.len() {
             let offset = self.next_box;
             let Some(header) = box_at(input, offset)? else {
-                return if offset < input.source.len() { input.cut() } else { Ok(None) };
+                return if is_trailer(input.source, offset)? { Ok(None) } else { input.cut() };
             };
             self.next_box += header.size;
             if &header.kind == b"moof" {

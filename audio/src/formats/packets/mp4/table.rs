@@ -58,6 +58,11 @@ impl Table {
         Ok(Self { lists, packet: 0, chunks: 0, run: 0, left_in_chunk: 0, offset: 0 })
     }
 
+    /// How many packets have been given.
+    pub(super) fn taken(&self) -> u64 {
+        self.packet
+    }
+
     pub(super) fn packets(&self) -> u64 {
         self.lists.count
     }
@@ -101,12 +106,14 @@ fn damaged() -> Error {
     Error::Corrupt("the MP4 file's table of samples is damaged".into())
 }
 
+/// Runs of so many packets that last so many ticks each, from the body of `stbl`.
+pub(super) fn durations(boxes: &[u8]) -> impl Iterator<Item = (u64, u64)> {
+    let runs = find(boxes, &[b"stts"]).and_then(|body| body.get(8..)).unwrap_or_default();
+    let runs = runs.as_chunks().0.iter().map(|run| u64::from_be_bytes(*run));
+    runs.map(|both| (both >> 32, both & 0xffff_ffff))
+}
+
 /// The ticks that the table's packets last, from the body of `stbl`.
 pub(super) fn duration(boxes: &[u8]) -> u64 {
-    let runs = find(boxes, &[b"stts"]).and_then(|body| body.get(8..)).unwrap_or_default();
-    let ticks = |run: &[u8; 8]| {
-        let both = u64::from_be_bytes(*run);
-        (both >> 32) * (both & 0xffff_ffff)
-    };
-    runs.as_chunks().0.iter().map(ticks).fold(0, u64::saturating_add)
+    durations(boxes).map(|(count, ticks)| count * ticks).fold(0, u64::saturating_add)
 }
