@@ -63,7 +63,11 @@ def mock_hub(checkpoint):
             is_known = self.path.startswith("/someone/model/")
             is_known &= self.headers["authorization"] == "Bearer secret"
             if not is_known or not path.exists():
-                self.send_error(404 if is_known else 401)
+                self.send_response(404 if is_known else 401)
+                if is_known:
+                    self.send_header("x-repo-commit", "c" * 40)
+                self.send_header("content-length", 0)
+                self.end_headers()
                 return None
             size = path.stat().st_size
             first, last = self.headers.get("range", "bytes=0-")[6:].split("-")
