@@ -5,7 +5,8 @@ use std::io;
 use std::sync::OnceLock;
 
 use arrow::array::{
-    Array, AsArray, Float64Array, LargeBinaryArray, LargeStringArray, RecordBatch, UInt64Array,
+    Array, AsArray, Float64Array, LargeBinaryArray, LargeStringArray, RecordBatch, UInt32Array,
+    UInt64Array,
 };
 use arrow::buffer::ScalarBuffer;
 use arrow::datatypes::{UInt32Type, UInt64Type};
@@ -75,6 +76,7 @@ pub(super) struct RowSource<'a> {
     rows: &'a RecordBatch,
     generated: Option<&'a LargeBinaryArray>,
     offsets: &'a Float64Array,
+    channels: Option<&'a UInt32Array>,
     durations: &'a Float64Array,
     stored: Option<[&'a UInt64Array; 5]>,
     /// What the first request for an object asks for.
@@ -103,6 +105,8 @@ impl<'a> RowSource<'a> {
             rows,
             generated,
             offsets: rows[column::OFFSET].as_primitive(),
+            channels: (rows.column_by_name("channel").filter(|_| generated.is_none()))
+                .and_then(|channels| channels.as_primitive_opt()),
             durations: rows[column::DURATION].as_primitive(),
             stored: rows.column_by_name(STORED).filter(|_| generated.is_none()).map(fields),
             head_bytes,
@@ -159,8 +163,7 @@ impl<'a> RowSource<'a> {
 
     /// The row's own choice, which outranks the features'.
     pub(super) fn channel(&self, row: usize) -> Option<usize> {
-        let channels = self.rows.column_by_name("channel").filter(|_| self.generated.is_none())?;
-        let channels = channels.as_primitive_opt::<UInt32Type>()?;
+        let channels = self.channels?;
         channels.is_valid(row).then(|| channels.value(row) as usize)
     }
 
