@@ -11,6 +11,7 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
+use pipeline_operators::launch;
 use rustix::process::Signal;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -33,11 +34,13 @@ pub(crate) async fn ask<T: DeserializeOwned>(
     subcommand: &str,
     request: &impl Serialize,
 ) -> Result<Option<T>> {
-    let mut child =
-        (Command::new(program).arg(subcommand).stdin(Stdio::piped()).stdout(Stdio::piped()))
-            .kill_on_drop(true)
-            .spawn()
-            .with_context(|| format!("can't start {}", program.display()))?;
+    let mut child = (Command::from(launch::command(program))
+        .arg(subcommand)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped()))
+    .kill_on_drop(true)
+    .spawn()
+    .with_context(|| format!("can't start {}", program.display()))?;
     let mut lifeline = child.stdin.take().context("the child has no standard input")?;
     lifeline.write_all((serde_json::to_string(request)? + "\n").as_bytes()).await?;
     let output = child.wait_with_output().await?;

@@ -43,7 +43,8 @@ impl Head {
             schema: SCHEMA,
             benchmark: benchmark.into(),
             version: env!("CARGO_PKG_VERSION").into(),
-            command: std::env::args_os()
+            command: pipeline_operators::launch::arguments()
+                .iter()
                 .map(|argument| argument.to_string_lossy().into())
                 .collect(),
             started_unix_s: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs()),

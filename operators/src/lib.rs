@@ -42,9 +42,11 @@ mod stream;
 mod voice;
 mod wer;
 
-// This serves the benchmarks and `pipeline doctor`, and is no part of the stable interface.
+// These serve the other crates, and are no part of the stable interface.
 #[doc(hidden)]
 pub mod inference;
+#[doc(hidden)]
+pub mod launch;
 
 pub use batch::{Batch, Row};
 pub use cluster::{Cluster, Credentials, Worker, WorkerOptions};

@@ -134,7 +134,7 @@ impl PlacementFlags {
         let threads =
             self.threads.unwrap_or(std::thread::available_parallelism().map_or(1, usize::from));
         Ok(Workers::Processes {
-            program: std::env::current_exe()?,
+            program: pipeline_operators::launch::program()?,
             count,
             threads_each: threads.div_ceil(count),
         })

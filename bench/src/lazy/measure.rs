@@ -329,7 +329,12 @@ async fn cluster(request: &Request) -> Result<Cluster> {
     let options = &request.options;
     if options.cluster.is_empty() {
         let threads_each = request.threads.div_ceil(options.workers);
-        return Ok(Cluster::spawn(&std::env::current_exe()?, options.workers, threads_each).await?);
+        return Ok(Cluster::spawn(
+            &pipeline_operators::launch::program()?,
+            options.workers,
+            threads_each,
+        )
+        .await?);
     }
     let cluster = options.connect().await?;
     cluster.reset_peak_memory().await?;

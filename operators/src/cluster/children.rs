@@ -5,7 +5,7 @@
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 use std::time::Duration;
 
 use uuid::Uuid;
@@ -31,7 +31,7 @@ impl Children {
         };
         let mut children = Self(Vec::new());
         for _ in 0..workers {
-            let child = Command::new(program)
+            let child = crate::launch::command(program)
                 .args([
                     "worker",
                     "--listen",

@@ -106,7 +106,8 @@ fn is_of_another_release() -> bool {
 
 /// The interpreter for Python stages.
 pub fn python() -> OsString {
-    env::var_os("PIPELINE_PYTHON").unwrap_or("python3".into())
+    let own = crate::launch::python().map(OsString::from);
+    env::var_os("PIPELINE_PYTHON").or(own).unwrap_or("python3".into())
 }
 
 #[cfg(test)]

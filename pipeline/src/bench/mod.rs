@@ -164,7 +164,8 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         Some(Named::Throughput(arguments)) => return throughput::run(arguments),
         None => {}
     }
-    let (json, options, program) = (arguments.json, arguments.options()?, std::env::current_exe()?);
+    let (json, options, program) =
+        (arguments.json, arguments.options()?, pipeline_operators::launch::program()?);
     let record = match until_stopped(1, lazy::run(&program, options))? {
         Ok(record) => record,
         Err(code) => return Ok(code),

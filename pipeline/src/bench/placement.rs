@@ -82,7 +82,7 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
-    let (json, program) = (arguments.json, std::env::current_exe()?);
+    let (json, program) = (arguments.json, pipeline_operators::launch::program()?);
     let options = Options {
         input: arguments.input,
         columns: arguments.columns.columns()?,

@@ -73,5 +73,5 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         threads: arguments.place.threads,
         workers: arguments.running.or_local(arguments.workers.unwrap_or(0)),
     };
-    super::measure(streaming::run(&std::env::current_exe()?, options), arguments.json)
+    super::measure(streaming::run(&pipeline_operators::launch::program()?, options), arguments.json)
 }

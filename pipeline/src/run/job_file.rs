@@ -26,7 +26,9 @@ pub(super) fn arguments(path: &Path) -> Result<Arguments> {
         let text =
             String::from_utf8(text).map_err(|_| anyhow!("a TOML file must be saved as UTF-8"))?;
         let command = Arguments::augment_args(Command::new("run")).no_binary_name(true);
-        let typed = command.clone().try_get_matches_from(std::env::args_os().skip(2))?;
+        let typed = command
+            .clone()
+            .try_get_matches_from(pipeline_operators::launch::arguments().into_iter().skip(2))?;
         let (mut keys, mut words, mut input) = (Vec::new(), Vec::new(), None);
         for argument in command.get_arguments().filter(|argument| !argument.is_positional()) {
             let id = argument.get_id().as_str();
