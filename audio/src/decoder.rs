@@ -32,6 +32,9 @@ pub struct Request<'a> {
     pub span: Span,
     /// A channel to take, whatever the features say.
     pub channel: Option<usize>,
+    /// Plays the span this many times as fast, which also shifts its pitch.
+    #[doc(hidden)]
+    pub speed: Option<f64>,
     /// Once set, decoding stops at the next packet with [`Error::Cancelled`].
     pub cancelled: Option<&'a AtomicBool>,
 }
@@ -39,7 +42,7 @@ pub struct Request<'a> {
 impl<'a> Request<'a> {
     /// Asks for the features of a whole recording.
     pub fn new(features: &'a Features) -> Self {
-        Self { features, span: Span::default(), channel: None, cancelled: None }
+        Self { features, span: Span::default(), channel: None, speed: None, cancelled: None }
     }
 
     /// The number of frames that a file will give, where its `head` and length make that certain.
@@ -49,15 +52,21 @@ impl<'a> Request<'a> {
         let (samples, native_rate) = formats::certain_length(head, file_len, self)?;
         let rate = self.features.sample_rate.unwrap_or(native_rate);
         self.features.validate().ok()?;
-        let samples = resampled_len(samples, native_rate, rate).ok()?;
+        let samples = resampled_len(samples, self.played_rate(native_rate), rate).ok()?;
         frame_count(self.features, rate, samples).ok()
     }
 
     /// Whether a long recording's end can go undecoded.
     #[doc(hidden)]
     pub fn may_stop_early(&self) -> bool {
-        let is_bounded = || samples_needed(self.features, 16_000).is_some();
+        let is_bounded = || samples_needed(self, 16_000).is_some();
         self.span.duration.is_some() || self.features.validate().is_ok() && is_bounded()
+    }
+
+    /// A change of speed is resampling from a rate that the file doesn't have.
+    pub(crate) fn played_rate(&self, native_rate: u32) -> u32 {
+        let faster = |speed: f64| ((f64::from(native_rate) * speed).round() as u32).max(1);
+        self.speed.map_or(native_rate, faster)
     }
 
     pub(crate) fn channel(&self) -> Channel {
@@ -114,16 +123,17 @@ impl Decoder {
         let decode_time = start.elapsed();
 
         let sample_rate = features.sample_rate.unwrap_or(native_rate);
-        let (samples, resample_time) = if sample_rate == native_rate {
+        let played_rate = request.played_rate(native_rate);
+        let (samples, resample_time) = if sample_rate == played_rate {
             (&self.samples[..], Duration::ZERO)
         } else {
-            let rates = (native_rate, sample_rate);
+            let rates = (played_rate, sample_rate);
             let samples = self.resamplers.resample(&self.samples, rates, &mut self.resampled)?;
             (samples, start.elapsed() - decode_time)
         };
 
         // `samples` may be only the start of the span.
-        let num_samples = rescale(length, native_rate.into(), sample_rate) as usize;
+        let num_samples = rescale(length, played_rate.into(), sample_rate) as usize;
         let frames = frame_count(features, sample_rate, num_samples)?;
         let extractor = self.extractors.get(&features.kind, sample_rate)?;
         let dim = features.dim();

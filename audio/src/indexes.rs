@@ -2,9 +2,10 @@
 
 use std::any::{Any, TypeId};
 use std::collections::HashMap;
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crate::error::Result;
+use crate::forks::PerProcess;
 
 /// Past this, the half that was used longest ago is dropped.
 const KEPT_BYTES: usize = 128 << 20;
@@ -35,7 +36,7 @@ struct Kept {
     uses: u64,
 }
 
-static KEPT: LazyLock<Mutex<Kept>> = LazyLock::new(Mutex::default);
+static KEPT: PerProcess<Mutex<Kept>> = PerProcess::new(Mutex::default);
 
 pub(crate) fn get_or_build<T: Index>(
     recording: Recording,

@@ -17,6 +17,8 @@ mod decoder;
 mod encode;
 mod error;
 mod features;
+#[doc(hidden)]
+pub mod forks;
 mod formats;
 mod framing;
 mod indexes;

@@ -150,6 +150,13 @@ impl Manifest {
         Ok(Self { rows, ..self.clone() })
     }
 
+    /// The same input, with other rows, of which there must be some.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_rows(&self, rows: RecordBatch) -> Self {
+        Self { rows, ..self.clone() }
+    }
+
     /// The rows, with the columns in [`column`](mod@column).
     pub fn rows(&self) -> &RecordBatch {
         &self.rows

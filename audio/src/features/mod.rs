@@ -23,6 +23,7 @@ use self::recipe::{Recipe, framing};
 use self::scaling::Scaling;
 use self::spectrum::Spectrum;
 use self::whisper::Whisper;
+use crate::decoder::Request;
 use crate::error::{Error, Result};
 use crate::resample::input_needed;
 use crate::spec::{FeatureKind, Features, LudwigType};
@@ -81,7 +82,8 @@ fn scaling(kind: &FeatureKind) -> Option<Scaling> {
 
 /// How many of a clip's first samples, at its own rate, give the same features as all of it.
 /// `None` if the features depend on the whole clip.
-pub(crate) fn samples_needed(features: &Features, native_rate: u32) -> Option<usize> {
+pub(crate) fn samples_needed(request: &Request<'_>, native_rate: u32) -> Option<usize> {
+    let features = request.features;
     let rate = features.sample_rate.unwrap_or(native_rate);
     let samples = match &features.kind {
         FeatureKind::WhisperMel(mel) => mel.is_one_window.then_some(whisper::WINDOW_SAMPLES)?,
@@ -91,7 +93,7 @@ pub(crate) fn samples_needed(features: &Features, native_rate: u32) -> Option<us
             framing(kind, rate).map_or(frames, |framing| framing.reach(frames))
         }
     };
-    Some(input_needed(samples, native_rate, rate))
+    Some(input_needed(samples, request.played_rate(native_rate), rate))
 }
 
 enum Transform {
@@ -218,7 +220,7 @@ mod tests {
                 extractors.get(&features.kind, rate).unwrap().extract(samples, &mut out);
                 out
             };
-            let needed = samples_needed(&features, native).unwrap();
+            let needed = samples_needed(&Request::new(&features), native).unwrap();
             assert!(extract(&noise[..needed]) == extract(&noise), "{features} from {native} Hz");
         }
     }

@@ -58,7 +58,7 @@ impl<'a> Sink<'a> {
                 self.wanted = match self.extent {
                     Extent::From(start) => start.max(span.start)..span.end,
                     Extent::Needed => {
-                        let needed = samples_needed(self.request.features, rate);
+                        let needed = samples_needed(self.request, rate);
                         let most = needed.map_or(u64::MAX, |it| it.max(FEWEST_KEPT) as u64);
                         span.start..span.end.min(span.start.saturating_add(most))
                     }

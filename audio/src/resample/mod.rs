@@ -16,8 +16,8 @@ use self::vector::VectorResampler;
 use crate::error::{Error, Result};
 use crate::formats::check_length;
 
-/// A corpus has few rates; this only bounds the memory of one that has hundreds.
-const KEPT_PLANS: usize = 16;
+/// A corpus has few rates, and is played at few speeds; this only bounds the memory for hundreds.
+const KEPT_PLANS: usize = 64;
 /// The shorter side's FFT block. At this size the band edge matches soxr's HQ setting.
 const MIN_BLOCK: usize = 256;
 

@@ -19,7 +19,7 @@ const MAX_REMEMBERED: usize = 1 << 16;
 /// A file's own fault is the inner error. The outer one is an outage, which would befall any file.
 pub(crate) type Outcome<T> = Result<Result<T, String>, String>;
 
-pub(crate) struct Prober {
+pub struct Prober {
     storage: Storage,
     /// [`Info::probe`] or [`Info::count`].
     measure: fn(&Recording) -> Result<Info, pipeline_audio::Error>,
@@ -41,7 +41,7 @@ pub(super) fn is_audio(storage: &Storage, location: &str) -> bool {
 
 impl Prober {
     /// Unless it `is_exact`, it reads only headers, and some lengths are estimates.
-    pub(crate) fn new(storage: &Storage, is_exact: bool, threads: Option<usize>) -> Self {
+    pub fn new(storage: &Storage, is_exact: bool, threads: Option<usize>) -> Self {
         Self {
             storage: storage.clone(),
             measure: if is_exact {
@@ -72,7 +72,7 @@ impl Prober {
     }
 
     /// For each row, what its span holds, or why it fails.
-    pub(crate) fn probe(&self, rows: &RecordBatch) -> Result<Vec<Result<Info, String>>, String> {
+    pub fn probe(&self, rows: &RecordBatch) -> Result<Vec<Result<Info, String>>, String> {
         let (paths, errors) = (rows[PATH].as_string::<i64>(), rows[ERROR].as_string::<i64>());
         let mut known = self.known.lock();
         if known.len() > MAX_REMEMBERED {

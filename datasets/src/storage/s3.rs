@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::sync::{Arc, LazyLock, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
@@ -16,6 +16,7 @@ use object_store::{
     PutMode, PutPayload, RetryConfig, UpdateVersion,
 };
 use parking_lot::Mutex;
+use pipeline_audio::forks::PerProcess;
 use tokio::runtime::Runtime;
 use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
@@ -39,7 +40,7 @@ const CREDENTIAL_FAULTS: [&str; 5] = [
     "RequestTimeTooSkewed",
 ];
 
-static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
+static RUNTIME: PerProcess<io::Result<Runtime>> = PerProcess::new(|| {
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     tokio::runtime::Builder::new_multi_thread()
         .worker_threads(cores.div_ceil(4))
@@ -47,7 +48,7 @@ static RUNTIME: LazyLock<io::Result<Runtime>> = LazyLock::new(|| {
         .enable_all()
         .build()
 });
-static REQUESTS: Semaphore = Semaphore::const_new(MAX_REQUESTS);
+static REQUESTS: PerProcess<Semaphore> = PerProcess::new(|| Semaphore::new(MAX_REQUESTS));
 
 /// A request that is under way. Dropping it cancels the request.
 pub struct Pending<T> {

@@ -13,10 +13,11 @@ mod cache;
 
 use std::io;
 use std::ops::Range;
-use std::sync::{Arc, LazyLock};
+use std::sync::Arc;
 use std::time::Instant;
 
 use bytes::Bytes;
+use pipeline_audio::forks::PerProcess;
 use twox_hash::XxHash3_128;
 
 use self::cache::Cache;
@@ -31,11 +32,14 @@ const OBJECT_LIFE_S: u64 = 5;
 type Key = (String, Option<u128>);
 type Files = Arc<[Option<Bytes>]>;
 
-static OBJECTS: Cache<(String, u64), Arc<Reader>> = Cache::new(u64::MAX);
-static TABLES: Cache<Key, TableFile> = Cache::new(UNZIPPED_BYTES);
-static UNZIPPED: Cache<Key, Arc<Reader>> = Cache::new(UNZIPPED_BYTES);
+static OBJECTS: PerProcess<Cache<(String, u64), Arc<Reader>>> =
+    PerProcess::new(|| Cache::new(u64::MAX));
+static TABLES: PerProcess<Cache<Key, TableFile>> = PerProcess::new(|| Cache::new(UNZIPPED_BYTES));
+static UNZIPPED: PerProcess<Cache<Key, Arc<Reader>>> =
+    PerProcess::new(|| Cache::new(UNZIPPED_BYTES));
 /// By file, column and first row.
-static CELLS: Cache<(Key, String, u64), Files> = Cache::new(256 << 20);
+static CELLS: PerProcess<Cache<(Key, String, u64), Files>> =
+    PerProcess::new(|| Cache::new(256 << 20));
 /// These are on disk.
 const UNZIPPED_BYTES: u64 = 4 << 30;
 
@@ -86,6 +90,32 @@ pub fn container(location: &str) -> &str {
     parse(location).map_or(location, |(file, ..)| file)
 }
 
+/// Rows that are cheap to read together, and costly to read apart.
+pub struct Neighbourhood<'a> {
+    /// The same for all of them.
+    pub key: (&'a str, u64),
+    /// The part of the cache that this one row takes.
+    pub share_of_cache: f64,
+}
+
+/// `None` if the row is as cheap to read alone.
+pub fn neighbourhood(location: &str) -> Option<Neighbourhood<'_>> {
+    // Tables of audio are usually written 100 rows at a time, and a clip is seldom over 500 KB.
+    const RUN_ROWS: u64 = 128;
+    const SHARE_OF_A_CELL: f64 = 1.0 / 512.0;
+    let (file, place, _) = parse(location)?;
+    let (part, share_of_cache) = match place {
+        Place::Bytes(_) => return None,
+        // Half of the cache is left for the shards that come next.
+        Place::Unzipped(range) => {
+            (0, 2.0 * (range.end - range.start) as f64 / UNZIPPED_BYTES as f64)
+        }
+        Place::Row(row) => (row / RUN_ROWS, SHARE_OF_A_CELL),
+        Place::Batch(start, _) => (start, SHARE_OF_A_CELL),
+    };
+    Some(Neighbourhood { key: (file, part), share_of_cache })
+}
+
 /// `None` if the location is an ordinary file's.
 pub(crate) fn start_opening(storage: &Storage, location: &str, head_bytes: u64) -> Option<Opening> {
     let (file, place, name) = parse(location)?;
@@ -104,7 +134,7 @@ pub(crate) fn start_opening(storage: &Storage, location: &str, head_bytes: u64) 
 
 /// It goes through `storage` each time, which may forbid it.
 fn open(storage: &Storage, location: &str) -> io::Result<Arc<Reader>> {
-    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+    static START: PerProcess<Instant> = PerProcess::new(Instant::now);
     if !is_s3(location) {
         return storage.open(location).map(Arc::new);
     }

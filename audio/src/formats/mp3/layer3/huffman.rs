@@ -3,11 +3,10 @@
 //! One look-up gives a code's values and its length with their sign bits, and a second gives the
 //! signed powers. Only long codes and escaped values take a branch.
 
-use std::sync::LazyLock;
-
 use super::side::Coding;
 use super::tables::{ESCAPE_BITS, PAIR_CODES, QUAD_CODES};
 use super::{LINES, Lines};
+use crate::forks::PerProcess;
 use crate::formats::bits::Bits;
 
 /// The bits that the first look-up takes, at most. Its table then fills 4 KB.
@@ -74,7 +73,7 @@ pub(super) struct Huffman {
     powers: Vec<f32>,
 }
 
-pub(super) static HUFFMAN: LazyLock<Huffman> = LazyLock::new(Huffman::new);
+pub(super) static HUFFMAN: PerProcess<Huffman> = PerProcess::new(Huffman::new);
 
 /// Gives each value that isn't zero a sign. The last takes the lowest bit.
 fn signed<const N: usize>(mut values: [f32; N], mut signs: usize) -> [f32; N] {

@@ -2,12 +2,12 @@
 
 use std::array::from_fn;
 use std::f64::consts::PI;
-use std::sync::LazyLock;
 
 use fearless_simd::prelude::*;
 
 use super::synthesis::{SLOTS, SUBBANDS, delayed, for_each_slot};
 use super::{LINES, Shape};
+use crate::forks::PerProcess;
 use crate::vector::lanes::{Complex, load};
 
 /// The subbands that stay long in a mixed block.
@@ -25,7 +25,7 @@ struct Tables {
     ninths: [[f32; 2]; 5],
 }
 
-static TABLES: LazyLock<Tables> = LazyLock::new(|| {
+static TABLES: PerProcess<Tables> = PerProcess::new(|| {
     fn turn(angle: f64) -> [f32; 2] {
         [angle.cos() as f32, -angle.sin() as f32]
     }

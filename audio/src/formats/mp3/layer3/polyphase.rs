@@ -2,12 +2,12 @@
 
 use std::array::from_fn;
 use std::f64::consts::PI;
-use std::sync::LazyLock;
 
 use fearless_simd::prelude::*;
 
 use super::synthesis::{SLOTS, SUBBANDS, delayed, for_each_slot};
 use super::tables::PROTOTYPE;
+use crate::forks::PerProcess;
 use crate::vector::lanes::load;
 
 const TAPS: usize = 16;
@@ -26,7 +26,7 @@ struct Tables {
     window: [[[f32; 2]; TAPS]; PAIRS],
 }
 
-static TABLES: LazyLock<Tables> = LazyLock::new(|| {
+static TABLES: PerProcess<Tables> = PerProcess::new(|| {
     let secant = |index: usize| {
         let half = 1 << index.max(1).ilog2();
         (0.5 / (PI * ((index % half) as f64 + 0.5) / (2 * half) as f64).cos()) as f32

@@ -1,10 +1,10 @@
 //! A frame's side information, and the scale factors that it describes.
 
 use std::ops::Range;
-use std::sync::LazyLock;
 
 use super::tables::{LONG_BANDS, SHORT_BANDS};
 use super::{LINES, Shape};
+use crate::forks::PerProcess;
 use crate::formats::bits::Bits;
 use crate::formats::mp3::header::Header;
 
@@ -162,7 +162,7 @@ pub(super) struct Bands {
 
 impl Bands {
     pub(super) fn of(header: Header, shape: Shape) -> &'static Self {
-        static ALL: LazyLock<[[Bands; 3]; 9]> = LazyLock::new(|| {
+        static ALL: PerProcess<[[Bands; 3]; 9]> = PerProcess::new(|| {
             std::array::from_fn(|rate| {
                 [(22, 13), (0, 0), (if rate < 3 { 8 } else { 6 }, 3)].map(|(long, first_short)| {
                     let short = SHORT_BANDS[rate][first_short..].iter().flat_map(|&w| [w; 3]);
