@@ -64,6 +64,7 @@ pub struct Columns {
 pub struct Manifest {
     rows: RecordBatch,
     stored_features: Option<serde_json::Value>,
+    warnings: Vec<String>,
 }
 
 impl Manifest {
@@ -122,7 +123,9 @@ impl Manifest {
             return Err(fault(&format_args!("there must be from 1 to {} rows", u32::MAX)));
         }
         let all = concat_batches(pieces[0].schema_ref(), &pieces).map_err(|error| fault(&error))?;
-        Ok(Self { rows: all, stored_features: input.stored_features().cloned() }.head(rows))
+        let (stored_features, warnings) =
+            (input.stored_features().cloned(), input.warnings().into());
+        Ok(Self { rows: all, stored_features, warnings }.head(rows))
     }
 
     /// The number of rows, which is never 0.
@@ -160,6 +163,11 @@ impl Manifest {
     /// The rows, with the columns in [`column`](mod@column).
     pub fn rows(&self) -> &RecordBatch {
         &self.rows
+    }
+
+    #[doc(hidden)]
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
     }
 
     #[doc(hidden)]

@@ -22,6 +22,8 @@ pub(crate) const FEATURES: &str = "features";
 pub(crate) const LENGTH: &str = "length";
 pub(crate) const SAMPLE_RATE: &str = "sample_rate";
 pub(crate) const NUM_SAMPLES: &str = "num_samples";
+/// How many times as fast a row is played (`Float64`). Only a loader's rows may have it.
+pub(crate) const SPEED: &str = "speed";
 /// If a row's features are several voices one after another, the length of each (`List<UInt64>`).
 pub(crate) const VOICE_LENGTHS: &str = "voice_lengths";
 

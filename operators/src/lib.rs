@@ -47,6 +47,8 @@ mod wer;
 pub mod inference;
 #[doc(hidden)]
 pub mod launch;
+#[doc(hidden)]
+pub mod loader;
 
 pub use batch::{Batch, Row};
 pub use cluster::{Cluster, Credentials, Worker, WorkerOptions};

@@ -194,7 +194,23 @@ impl Pipeline {
     /// # Errors
     /// If the plan can't be started.
     pub async fn epochs(&self, epochs: Range<u64>) -> Result<Batches> {
-        let plan = self.plan(epochs).await.map_err(Error::from_engine)?;
+        self.stream(self.schedule(epochs), &self.shares).await
+    }
+
+    /// Streams exactly these batches. Lazily, `rows` may stand in for the manifest's, one for one.
+    pub(crate) async fn listed(
+        &self,
+        batches: &[Vec<u32>],
+        rows: Option<&RecordBatch>,
+    ) -> Result<Batches> {
+        let schedule = Schedule { listed: Some(batches.into()), ..self.one_pass() };
+        let shares = rows.map(|rows| split(rows, self.shares.len() as u32));
+        let shares = shares.transpose().map_err(Error::from_engine)?;
+        self.stream(schedule, shares.as_ref().unwrap_or(&self.shares)).await
+    }
+
+    async fn stream(&self, schedule: Schedule, shares: &[RecordBatch]) -> Result<Batches> {
+        let plan = self.plan(schedule, shares).await.map_err(Error::from_engine)?;
         let stream = self.placement.execute(&plan).map_err(Error::from_engine)?;
         Ok(Batches::new(
             plan,
@@ -258,7 +274,7 @@ impl Pipeline {
 
     fn schedule(&self, epochs: Range<u64>) -> Schedule {
         let PipelineBuilder { ref manifest, batch_size, shuffle_seed, .. } = self.settings;
-        Schedule { rows: manifest.len() as u32, batch_size, shuffle_seed, epochs }
+        Schedule { rows: manifest.len() as u32, batch_size, shuffle_seed, epochs, listed: None }
     }
 
     /// Every row once, as listed.
@@ -271,11 +287,15 @@ impl Pipeline {
     }
 
     fn scan(&self, schedule: &Schedule) -> PlanResult<Plan> {
+        self.scan_of(&self.shares, schedule)
+    }
+
+    fn scan_of(&self, shares: &[RecordBatch], schedule: &Schedule) -> PlanResult<Plan> {
         let schedule = self.placement.task_schedule(schedule);
         let scan = |rows: &RecordBatch| {
             Node::<Scan>::plan(Scan { rows: rows.clone(), schedule: schedule.clone() }, None)
         };
-        self.placement.leaf(self.shares.iter().map(scan).collect::<PlanResult<_>>()?)
+        self.placement.leaf(shares.iter().map(scan).collect::<PlanResult<_>>()?)
     }
 
     fn decode(&self, rows: Plan, destination: Destination) -> PlanResult<Plan> {
@@ -302,11 +322,11 @@ impl Pipeline {
         Node::<CacheScan>::plan(CacheScan { schema: Arc::clone(&cache.schema), replay }, None)
     }
 
-    async fn plan(&self, epochs: Range<u64>) -> PlanResult<Plan> {
-        let (schedule, prefetch_bytes) = (self.schedule(epochs), self.settings.prefetch_bytes);
+    async fn plan(&self, schedule: Schedule, shares: &[RecordBatch]) -> PlanResult<Plan> {
+        let prefetch_bytes = self.settings.prefetch_bytes;
         let destination = self.placement.task_destination();
         let tasks = match &self.cache {
-            None => self.decode(self.scan(&schedule)?, destination)?,
+            None => self.decode(self.scan_of(shares, &schedule)?, destination)?,
             Some(cache) => self.replay(cache, &schedule, destination)?,
         };
         self.placement

@@ -4,6 +4,7 @@
 
 use std::fmt;
 use std::ops::Range;
+use std::sync::Arc;
 
 use pipeline_datasets::epoch_order;
 use serde::{Deserialize, Serialize};
@@ -36,21 +37,33 @@ pub(crate) struct Schedule {
     pub(crate) batch_size: usize,
     pub(crate) shuffle_seed: Option<u64>,
     pub(crate) epochs: Range<u64>,
+    /// One epoch's batches, in place of those that the other fields describe.
+    pub(crate) listed: Option<Arc<[Vec<u32>]>>,
 }
 
 impl Schedule {
+    /// Whether each batch is a run of rows.
+    pub(crate) fn is_in_order(&self) -> bool {
+        self.shuffle_seed.is_none() && self.listed.is_none()
+    }
+
     /// The batches of a share, as positions among its own rows. None spans two epochs.
-    pub(crate) fn batches(&self, share: Share) -> impl Iterator<Item = Vec<u32>> + Send + use<> {
+    pub(crate) fn batches(&self, share: Share) -> Box<dyn Iterator<Item = Vec<u32>> + Send> {
         let Self { rows, batch_size, shuffle_seed, .. } = *self;
-        // With no rows, endless epochs would be searched for a batch forever.
-        let epochs = if share.task < rows { self.epochs.clone() } else { 0..0 };
-        epochs.flat_map(move |epoch| {
-            let mut own = (epoch_order(rows, shuffle_seed, epoch).into_iter())
+        let cut = move |order: Vec<u32>| {
+            let mut own = (order.into_iter())
                 .filter(move |&row| Share::owner(row, share.tasks) == share.task)
                 .map(move |row| row / share.tasks);
             std::iter::repeat_with(move || own.by_ref().take(batch_size).collect::<Vec<_>>())
                 .take_while(|batch| !batch.is_empty())
-        })
+        };
+        // With no rows, endless epochs would be searched for a batch forever.
+        let epochs = if share.task < rows { self.epochs.clone() } else { 0..0 };
+        match self.listed.clone() {
+            None => Box::new(epochs.flat_map(move |it| cut(epoch_order(rows, shuffle_seed, it)))),
+            Some(listed) if share != Share::ALL => Box::new(cut(listed.concat())),
+            Some(listed) => Box::new((0..listed.len()).map(move |index| listed[index].clone())),
+        }
     }
 }
 

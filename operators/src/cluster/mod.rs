@@ -29,7 +29,7 @@ use crate::runtime::Resources;
 
 /// Plans are not a stable format, so a client and its workers must be the same release.
 /// The last number goes up whenever a node's settings or replies change.
-const VERSION: &str = concat!("pipeline ", env!("CARGO_PKG_VERSION"), ", protocol 5");
+const VERSION: &str = concat!("pipeline ", env!("CARGO_PKG_VERSION"), ", protocol 6");
 /// Each end pings the other, so that a hung or vanished host fails a query instead of hanging it.
 const PING_INTERVAL: Duration = Duration::from_secs(5);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);

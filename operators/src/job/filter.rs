@@ -33,7 +33,7 @@ static SESSION: LazyLock<SessionState> = LazyLock::new(|| {
 });
 
 #[derive(Default)]
-pub(super) struct Filter {
+pub(crate) struct Filter {
     early: Option<Arc<dyn PhysicalExpr>>,
     late: Option<Arc<dyn PhysicalExpr>>,
     /// How a warning starts if a column that the condition reads has lost its value.
@@ -44,7 +44,7 @@ pub(super) struct Filter {
 
 impl Filter {
     /// `decoded` is the schema of what reaches the writer.
-    pub(super) fn plan(sql: Option<&str>, decoded: SchemaRef) -> Result<Self> {
+    pub(crate) fn plan(sql: Option<&str>, decoded: SchemaRef) -> Result<Self> {
         let Some(sql) = sql else { return Ok(Self::default()) };
         let no_rows = RecordBatch::new_empty(decoded);
         let outputs = output_names(&no_rows);
@@ -86,8 +86,13 @@ impl Filter {
         Ok(Self { early: plan(early, &before)?, late: plan(late, &after)?, misfits, outputs })
     }
 
+    /// Whether any of the condition must wait for decoding.
+    pub(crate) fn needs_audio(&self) -> bool {
+        self.late.is_some()
+    }
+
     /// Which rows are worth decoding. `None` is all.
-    pub(super) fn keeps_before_decoding(&self, rows: &RecordBatch) -> Result<Option<BooleanArray>> {
+    pub(crate) fn keeps_before_decoding(&self, rows: &RecordBatch) -> Result<Option<BooleanArray>> {
         let test = |condition| {
             self.keeps(condition, &with_lower_case(before_decoding(rows, &self.outputs)?)?, rows)
         };
@@ -95,7 +100,7 @@ impl Filter {
     }
 
     /// Which decoded rows are written. `None` is all.
-    pub(super) fn keeps_after_decoding(&self, rows: &RecordBatch) -> Result<Option<BooleanArray>> {
+    pub(crate) fn keeps_after_decoding(&self, rows: &RecordBatch) -> Result<Option<BooleanArray>> {
         let test = |condition| self.keeps(condition, &with_duration(after_decoding(rows)?)?, rows);
         self.late.as_ref().map(test).transpose()
     }

@@ -27,6 +27,7 @@ use pipeline_datasets::storage::is_s3;
 use pipeline_datasets::{Columns, Manifest};
 use pipeline_stage::ModelSpec;
 
+pub(crate) use self::filter::Filter;
 use self::prepare::Prepared;
 pub use self::progress::{ErrorLimit, Progress};
 pub use self::settings::Format;

@@ -428,6 +428,7 @@ impl<'a> Rows<'a> {
     fn request_for(&self, row: usize) -> Request<'a> {
         let mut request = self.request(self.source.span(row));
         request.channel = self.source.channel(row);
+        request.speed = self.source.speed(row);
         request
     }
 

@@ -21,7 +21,7 @@ use pipeline_datasets::storage::{Opening, Reader, Storage, is_outage, is_s3};
 
 use super::Run;
 use super::infer::{FIRST_CHUNK_AT, GENERATED, SPOOLED, file_of};
-use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
+use crate::layout::{NUM_SAMPLES, SAMPLE_RATE, SPEED};
 
 /// How many objects of a batch are requested before they are needed.
 const OBJECTS_AHEAD: usize = 32;
@@ -78,6 +78,7 @@ pub(super) struct RowSource<'a> {
     offsets: &'a Float64Array,
     channels: Option<&'a UInt32Array>,
     durations: &'a Float64Array,
+    speeds: Option<&'a Float64Array>,
     stored: Option<[&'a UInt64Array; 5]>,
     /// What the first request for an object asks for.
     head_bytes: u64,
@@ -108,6 +109,7 @@ impl<'a> RowSource<'a> {
             channels: (rows.column_by_name("channel").filter(|_| generated.is_none()))
                 .and_then(|channels| channels.as_primitive_opt()),
             durations: rows[column::DURATION].as_primitive(),
+            speeds: rows.column_by_name(SPEED).and_then(|speeds| speeds.as_primitive_opt()),
             stored: rows.column_by_name(STORED).filter(|_| generated.is_none()).map(fields),
             head_bytes,
             ahead: Mutex::new(ahead),
@@ -165,6 +167,10 @@ impl<'a> RowSource<'a> {
     pub(super) fn channel(&self, row: usize) -> Option<usize> {
         let channels = self.channels?;
         channels.is_valid(row).then(|| channels.value(row) as usize)
+    }
+
+    pub(super) fn speed(&self, row: usize) -> Option<f64> {
+        self.speeds.map(|speeds| speeds.value(row))
     }
 
     pub(super) fn stored(&self, row: usize) -> Option<Stored> {

@@ -30,9 +30,9 @@ impl Operator for Scan {
 
     fn execute(self: Arc<Self>, run: Run) -> Result<BatchStream> {
         let batches = self.schedule.batches(run.share).map(move |positions| {
-            match self.schedule.shuffle_seed {
-                Some(_) => Ok(take_record_batch(&self.rows, &UInt32Array::from(positions))?),
-                None => Ok(self.rows.slice(positions[0] as usize, positions.len())),
+            match self.schedule.is_in_order() {
+                false => Ok(take_record_batch(&self.rows, &UInt32Array::from(positions))?),
+                true => Ok(self.rows.slice(positions[0] as usize, positions.len())),
             }
         });
         Ok(stream::iter(batches).boxed())

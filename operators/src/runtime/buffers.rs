@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::io;
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use arrow::buffer::{Buffer, ScalarBuffer};
 use bytemuck::Pod;
@@ -115,7 +116,9 @@ impl AsRef<[u8]> for Pooled<f32> {
 impl<T> Drop for Pooled<T> {
     fn drop(&mut self) {
         let Some(pool) = self.home.upgrade() else { return };
-        let (mut free, bytes) = (pool.free.lock(), size_of_val(&self.items[..]));
+        // In a forked child, the lock may be held by a thread that is not there.
+        let Some(mut free) = pool.free.try_lock_for(Duration::from_millis(100)) else { return };
+        let bytes = size_of_val(&self.items[..]);
         if free.bytes + bytes <= pool.max_free_bytes {
             free.bytes += bytes;
             free.by_len.entry(self.items.len()).or_default().push(std::mem::take(&mut self.items));

@@ -1,0 +1,239 @@
+//! An input as a loader needs it: read once, filtered and measured. It holds no threads.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use arrow::array::{AsArray, Float64Array, LargeStringArray, RecordBatch, UInt32Array};
+use arrow::compute::filter_record_batch;
+use pipeline_audio::Features;
+use pipeline_datasets::column::{ERROR, ID, PATH};
+use pipeline_datasets::input::column::WRITTEN;
+use pipeline_datasets::{Columns, Manifest};
+use twox_hash::XxHash3_128;
+
+use super::augment::Augment;
+use super::order::{Batching, Neighbourhoods};
+use super::{aside, lost, seconds};
+use crate::columns::{Named, batch, named, set};
+use crate::error::{Error, Result};
+use crate::fleet::Workers;
+use crate::job::{Filter, own_columns, stored_features};
+use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
+
+/// The names of a batch's own entries, which an input's columns yield to.
+const RESERVED: [&str; 7] = ["id", "ids", "text", "features", "length", "lengths", SAMPLE_RATE];
+/// A condition on `duration` is tested as if on audio of this rate.
+const TICKS_PER_SECOND: u32 = 1_000_000_000;
+
+/// All that decides a loader's batches, and where they are made.
+#[derive(Clone)]
+pub struct Settings {
+    /// As for [`Manifest::open`].
+    pub input: PathBuf,
+    /// How to read it.
+    pub columns: Columns,
+    /// A condition in SQL on the input's columns and `duration`.
+    pub filter: Option<String>,
+    /// The input's own columns to put in each batch.
+    pub carried: Vec<String>,
+    /// `None` is as for [`PipelineBuilder::features`](crate::PipelineBuilder::features).
+    pub features: Option<Features>,
+    /// The order and the batches.
+    pub batching: Batching,
+    /// This process's place among the ranks.
+    pub rank: usize,
+    /// The augmentations.
+    pub augment: Augment,
+    /// Whether a row that fails is left out. Otherwise it ends the epoch.
+    pub skips_failures: bool,
+    /// Whether to decode once, and replay from memory.
+    pub is_eager: bool,
+    /// The most that this may take.
+    pub cache_limit: Option<u64>,
+    /// Where to decode.
+    pub workers: Workers,
+}
+
+impl Settings {
+    fn check(&self) -> Result<()> {
+        let Batching { rows, seconds, drops_last, ranks, .. } = self.batching;
+        let fault = if rows == Some(0) {
+            "batch_size must be at least 1".into()
+        } else if seconds.is_some_and(|seconds| !(seconds.is_finite() && seconds > 0.0)) {
+            "max_seconds must be over 0".into()
+        } else if drops_last && seconds.is_some() {
+            "drop_last is for batches of a fixed size, and can't go with max_seconds".into()
+        } else if self.rank >= ranks {
+            format!("rank must be below world_size, and they are {} and {ranks}", self.rank)
+        } else if self.is_eager && self.augment.is_on() {
+            "crop and speed change the audio in every epoch, so they need lazy decoding".into()
+        } else {
+            return self.augment.check();
+        };
+        Err(Error::Settings(fault))
+    }
+}
+
+/// The rows that a loader draws on.
+pub struct Dataset {
+    settings: Settings,
+    features: Features,
+    /// Without the input's own columns, which workers have no use for.
+    pub(super) manifest: Manifest,
+    pub(super) carried: Named,
+    /// Empty unless the settings need them.
+    seconds: Vec<f64>,
+    neighbourhoods: Option<Neighbourhoods>,
+}
+
+impl Dataset {
+    /// Reads the input, and its files' headers if the settings need their lengths.
+    pub async fn open(settings: Settings) -> Result<Self> {
+        settings.check()?;
+        let (input, columns) = (settings.input.clone(), settings.columns.clone());
+        let whole = aside(move || Ok(Manifest::open_for_models(&input, &columns, usize::MAX)?));
+        let whole = whole.await?;
+        let features = stored_features(whole.stored_features(), settings.features.clone())?
+            .unwrap_or_else(Features::kaldi);
+        features.validate().map_err(|error| Error::Settings(error.to_string()))?;
+        let refuse =
+            |cause: String| Error::Settings(format!("{}: {cause}", settings.input.display()));
+        if whole.stored_features().is_some() && settings.augment.is_on() {
+            return Err(refuse("crop and speed need audio, and this holds features".into()));
+        }
+        choose(whole.rows(), &settings.carried).map_err(refuse)?;
+
+        let (rows, seconds) = filter_and_measure(whole.rows(), &settings).await?;
+        let (count, fewest) = (rows.num_rows(), settings.batching.fewest_rows());
+        if count < fewest {
+            let which = if settings.filter.is_some() { "rows meet `where`" } else { "rows" };
+            return Err(refuse(format!(
+                "{count} {which}, and a batch for each rank takes {fewest}"
+            )));
+        }
+        let mut columns = named(&rows);
+        columns.retain(|(name, _)| name != WRITTEN);
+        Ok(Self {
+            manifest: whole.with_rows(batch(columns).map_err(Error::from_engine)?),
+            carried: choose(&rows, &settings.carried).map_err(refuse)?,
+            seconds: fill_unknown(&seconds),
+            neighbourhoods: Neighbourhoods::of(rows[PATH].as_string()),
+            features,
+            settings,
+        })
+    }
+
+    /// What it was opened with.
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// What its rows become.
+    pub fn features(&self) -> &Features {
+        &self.features
+    }
+
+    /// How many rows all the ranks share.
+    pub fn rows(&self) -> usize {
+        self.manifest.len()
+    }
+
+    /// What its user should know of how the input was read.
+    pub fn warnings(&self) -> &[String] {
+        self.manifest.warnings()
+    }
+
+    /// Of the ids, in order. It survives the files being moved.
+    pub fn digest(&self) -> String {
+        let mut digest = XxHash3_128::new();
+        for id in self.manifest.rows()[ID].as_string::<i64>().iter().flatten() {
+            digest.write(&(id.len() as u64).to_le_bytes());
+            digest.write(id.as_bytes());
+        }
+        format!("{:032x}", digest.finish_128())
+    }
+
+    /// The rows of this rank's batches in an epoch.
+    pub fn plan(&self, epoch: u64) -> Vec<Vec<u32>> {
+        let Settings { batching, augment, rank, .. } = &self.settings;
+        let seconds = augment.heard_seconds(&self.seconds, batching.seed, epoch);
+        batching.plan((self.rows(), &seconds), self.neighbourhoods.as_ref(), (epoch, *rank))
+    }
+
+    /// All the rows as an epoch hears them; `None` if that is as they are.
+    pub(super) fn augmented(&self, epoch: u64) -> Result<Option<RecordBatch>> {
+        let Settings { batching, augment, .. } = &self.settings;
+        let apply = || augment.apply(self.manifest.rows(), &self.seconds, (batching.seed, epoch));
+        augment.is_on().then(apply).transpose()
+    }
+}
+
+fn choose(rows: &RecordBatch, names: &[String]) -> std::result::Result<Named, String> {
+    if names.is_empty() {
+        return Ok(Named::new());
+    }
+    let own = own_columns(rows, &RESERVED).map_err(|error| error.to_string())?;
+    let find = |name: &String| {
+        own.iter().find(|(known, _)| known == name).cloned().ok_or_else(|| {
+            let known: Vec<&str> = own.iter().map(|(name, _)| name.as_str()).collect();
+            format!("there is no column {name:?}; beside ids and text, it has {known:?}")
+        })
+    };
+    names.iter().map(find).collect()
+}
+
+/// The rows that meet the condition, and their lengths if anything needs those.
+async fn filter_and_measure(
+    rows: &RecordBatch,
+    settings: &Settings,
+) -> Result<(RecordBatch, Vec<Option<f64>>)> {
+    let in_where = |error| Error::Settings(format!("where: {}", Error::from_engine(error)));
+    let schema = as_if_decoded(&rows.slice(0, 0), &[]).map_err(in_where)?.schema();
+    let filter = Filter::plan(settings.filter.as_deref(), schema).map_err(in_where)?;
+    let rows = match filter.keeps_before_decoding(rows).map_err(Error::from_engine)? {
+        Some(kept) => filter_record_batch(rows, &kept).map_err(lost)?,
+        None => rows.clone(),
+    };
+    let is_exact = settings.augment.crop.is_some();
+    if !(is_exact || filter.needs_audio() || settings.batching.needs_seconds()) {
+        return Ok((rows, Vec::new()));
+    }
+    let threads = if let Workers::Threads(threads) = settings.workers { threads } else { None };
+    let seconds = seconds::of_rows(&rows, is_exact, threads).await?;
+    if !filter.needs_audio() {
+        return Ok((rows, seconds));
+    }
+    let kept = as_if_decoded(&rows, &seconds).and_then(|it| filter.keeps_after_decoding(&it));
+    let Some(kept) = kept.map_err(Error::from_engine)? else { return Ok((rows, seconds)) };
+    let seconds = seconds.into_iter().zip(kept.values()).filter(|(_, is_kept)| *is_kept);
+    let seconds = seconds.map(|(seconds, _)| seconds).collect();
+    Ok((filter_record_batch(&rows, &kept).map_err(lost)?, seconds))
+}
+
+/// A row that could not be measured will fail, and as in a job, no condition hides that.
+fn as_if_decoded(
+    rows: &RecordBatch,
+    seconds: &[Option<f64>],
+) -> datafusion::error::Result<RecordBatch> {
+    let mut columns = named(rows);
+    let ticks = seconds.iter().map(|it| it.map(|it| (it * f64::from(TICKS_PER_SECOND)).round()));
+    let errors = seconds.iter().map(|it| it.is_none().then_some(""));
+    set(&mut columns, NUM_SAMPLES, Arc::new(Float64Array::from_iter(ticks)));
+    set(
+        &mut columns,
+        SAMPLE_RATE,
+        Arc::new(UInt32Array::from_value(TICKS_PER_SECOND, seconds.len())),
+    );
+    set(&mut columns, ERROR, Arc::new(LargeStringArray::from_iter(errors)));
+    batch(columns)
+}
+
+/// Rows that will fail take their neighbours' lengths, so that they don't gather in one batch.
+fn fill_unknown(seconds: &[Option<f64>]) -> Vec<f64> {
+    let mut last = seconds.iter().flatten().next().copied().unwrap_or(1.0);
+    let fill = |seconds: &Option<f64>| {
+        last = seconds.unwrap_or(last);
+        last
+    };
+    seconds.iter().map(fill).collect()
+}
