@@ -21,7 +21,7 @@ from loaders import BANDS, LOADERS, Frames
 from make_corpus import FORMATS, make_corpus
 from measure_peer import CHECKED_ROWS, read_manifest
 
-OUR_MODES = ("lazy_local", "lazy_cluster", "bare_loop")
+OUR_MODES = ("lazy_local", "python", "lazy_cluster", "bare_loop")
 PEER_MULTIPLE = {"wav": 15.0, "flac": 4.5, "mp3": 3.5, "mp3_48k": 3.5}
 # The mean absolute difference in log energy. Lossless files differ only by rounding. The others
 # are resampled, and resamplers differ near 8 kHz.
@@ -105,6 +105,7 @@ def run_peer(peer: str, epochs: int, manifests: list[Path], saved: Path) -> Iter
 
 def measure_formats(options: argparse.Namespace, corpus: Path) -> dict[str, dict[str, Result]]:
     modes = tuple(mode for mode in OUR_MODES if mode == "lazy_local" or mode in options.modes)
+    commands_modes = tuple(mode for mode in modes if mode != "python")
     results = {name: {mode: Result([]) for mode in modes} for name in options.formats}
     with tempfile.TemporaryDirectory() as folder:
         scratch, saved = Path(folder), Path(folder) / "peer.npz"
@@ -120,7 +121,11 @@ def measure_formats(options: argparse.Namespace, corpus: Path) -> dict[str, dict
                 of_format[peer] = Result([peer_run], worst_difference(ours[manifest], saved))
                 # We run after every peer, so that a machine whose speed drifts favours nobody.
                 job = ["--features", "lhotse", "--shuffle", "--epochs", "1"]
-                for run in run_ours(options.build, modes, manifest, *job):
+                runs = run_ours(options.build, commands_modes, manifest, *job)
+                if "python" in modes:
+                    script = Path(__file__).with_name("measure_python.py")
+                    runs.append(json.loads(output_of(sys.executable, script, manifest)))
+                for run in runs:
                     of_format[run["mode"]].runs.append(run)
                 rates = peer_run["samples_per_s"], of_format["lazy_local"].runs[-1]["samples_per_s"]
                 print("  {:,.0f} samples/s; lazy_local {:,.0f}".format(*rates), file=sys.stderr)
@@ -143,9 +148,9 @@ def print_table(name: str, results: dict[str, Result]) -> None:
         print(f"| {loader} | {' | '.join(cells)} |", flush=True)
 
 
-def share_of_bare_loop(results: dict[str, Result]) -> float:
+def share(results: dict[str, Result], mode: str, of_mode: str) -> float:
     """Runs are paired, since each pair saw the machine in the same mood."""
-    pairs = zip(results["lazy_local"].runs, results["bare_loop"].runs, strict=True)
+    pairs = zip(results[mode].runs, results[of_mode].runs, strict=True)
     return float(statistics.median(a["samples_per_s"] / b["samples_per_s"] for a, b in pairs))
 
 
@@ -154,8 +159,9 @@ def ratios(name: str, results: dict[str, Result]) -> list[tuple[str, float, floa
     best = max(results.keys() - OUR_MODES, key=lambda peer: results[peer].rate)
     multiple = results["lazy_local"].rate / results[best].rate
     found = [(f"{name}: lazy_local / best peer ({best})", multiple, PEER_MULTIPLE.get(name))]
-    if "bare_loop" in results:
-        found.append((f"{name}: lazy_local / bare_loop", share_of_bare_loop(results), 0.9))
+    for mode, ceiling in (("lazy_local", "bare_loop"), ("python", "lazy_local")):
+        if results.keys() >= {mode, ceiling}:
+            found.append((f"{name}: {mode} / {ceiling}", share(results, mode, ceiling), 0.9))
     if name == "flac" and results.keys() >= {"lazy_cluster", "ray"}:
         multiple = results["lazy_cluster"].rate / results["ray"].rate
         found.append(("flac: lazy_cluster / ray", multiple, 2.5))
@@ -198,7 +204,8 @@ def main() -> None:
     if "bare_loop" in options.modes:
         default = measure_default_workload(options.build)
         print_table("default workload", default)
-        all_ratios.append(("default: lazy_local / bare_loop", share_of_bare_loop(default), 0.7))
+        of_ceiling = share(default, "lazy_local", "bare_loop")
+        all_ratios.append(("default: lazy_local / bare_loop", of_ceiling, 0.7))
 
     print("\n| ratio | measured | target | |\n|---|--:|--:|---|")
     for label, value, target in all_ratios:

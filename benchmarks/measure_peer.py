@@ -43,6 +43,7 @@ import numpy as np
 import psutil
 
 from loaders import LOADERS, Epochs, Row, start_ray
+from process_age import process_age
 
 CHECKED_ROWS = 128
 
@@ -64,11 +65,6 @@ class MemoryWatch(threading.Thread):
                     total += process.memory_info().rss
             self.peak_bytes = max(self.peak_bytes, total)
             time.sleep(0.2)
-
-
-def process_age() -> float:
-    ticks = int(Path("/proc/self/stat").read_text().rsplit(")", 1)[1].split()[19])
-    return time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
 
 
 def read_manifest(manifest: Path) -> list[Row]:

@@ -4,6 +4,8 @@
 
 mod bench;
 mod doctor;
+#[doc(hidden)]
+pub mod embed;
 mod features;
 mod flags;
 mod inspect;

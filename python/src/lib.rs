@@ -1,1 +1,58 @@
-//! Native.
+//! The native part of the Python package. Its interface is in `pipeline/_native.pyi`.
+
+mod clip;
+mod errors;
+mod loader;
+mod rows;
+mod sql;
+mod waiting;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+mod _native {
+    use std::ffi::OsString;
+    use std::io::Write;
+    use std::path::PathBuf;
+    use std::process::ExitCode;
+
+    use pipeline_operators::launch::{Interpreter, set_interpreter};
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::clip::Extractor;
+    #[pymodule_export]
+    use crate::errors::Error;
+    #[pymodule_export]
+    use crate::loader::{Dataset, Session};
+    #[pymodule_export]
+    use crate::rows::{Array, Rows};
+    #[pymodule_export]
+    use crate::sql::sql;
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+    #[pyfunction]
+    fn start(python: PathBuf, script: PathBuf, arguments: Vec<OsString>) {
+        set_interpreter(Interpreter { python, script, arguments });
+        pipeline::embed::hide_codec_panics();
+    }
+
+    #[pyfunction]
+    fn note_fork() {
+        pipeline_audio::forks::note_fork();
+    }
+
+    #[pyfunction]
+    fn check(words: Vec<OsString>) -> PyResult<()> {
+        pipeline::embed::check(words).map_err(crate::errors::of_flags)
+    }
+
+    #[pyfunction]
+    fn main(py: Python<'_>) -> u8 {
+        let code = py.detach(pipeline::main);
+        _ = std::io::stdout().flush();
+        (0..=u8::MAX).find(|&number| ExitCode::from(number) == code).unwrap_or(1)
+    }
+}

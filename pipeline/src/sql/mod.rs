@@ -9,7 +9,7 @@ use anyhow::{Result, anyhow};
 use clap::Args;
 use futures::TryStreamExt;
 use pipeline_bench::units::{count, counted, printable};
-use pipeline_operators::{Failures, ModelSpec, Workers};
+use pipeline_operators::{Failures, Results, query_with_models};
 
 use self::output::{Format, Printer};
 use crate::flags::{PlacementFlags, count_up_to};
@@ -61,22 +61,24 @@ pub(crate) struct Arguments {
     placement: PlacementFlags,
 }
 
-pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
-    let format = if arguments.json { Format::Json } else { arguments.format };
-    let query =
-        if arguments.query == "-" { io::read_to_string(io::stdin())? } else { arguments.query };
-    let (workers, cores) = (arguments.placement.workers()?, std::thread::available_parallelism()?);
-    let models =
-        arguments.model_placement.place(arguments.model.specs_or("whisper"), arguments.batch_size);
-    let failures = match until_stopped(
-        cores.get(),
-        print_rows(
-            query.trim_start_matches('\u{feff}'),
-            &workers,
-            (&models, arguments.model.seed()),
-            format,
-        ),
-    ) {
+impl Arguments {
+    pub(crate) async fn start(
+        self,
+        on_notice: impl Fn(String) + Send + Sync + 'static,
+    ) -> Result<Results> {
+        let (query, workers) =
+            (self.query.trim_start_matches('\u{feff}'), self.placement.workers()?);
+        let models = self.model_placement.place(self.model.specs_or("whisper"), self.batch_size);
+        Ok(query_with_models(query, &workers, &models, self.model.seed(), on_notice).await?)
+    }
+}
+
+pub(crate) fn run(mut arguments: Arguments) -> Result<ExitCode> {
+    if arguments.query == "-" {
+        arguments.query = io::read_to_string(io::stdin())?;
+    }
+    let cores = std::thread::available_parallelism()?;
+    let failures = match until_stopped(cores.get(), print_rows(arguments)) {
         Ok(Ok(failures)) => failures,
         Ok(Err(code)) => return Ok(code),
         // A reader that has left, as `head` does, is no error.
@@ -106,15 +108,10 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-async fn print_rows(
-    query: &str,
-    workers: &Workers,
-    (models, seed): (&[ModelSpec], u64),
-    format: Format,
-) -> Result<Failures> {
+async fn print_rows(arguments: Arguments) -> Result<Failures> {
+    let format = if arguments.json { Format::Json } else { arguments.format };
     let warn = |notice: String| say(&format!("warning: {}", printable(&notice)));
-    let mut results =
-        pipeline_operators::query_with_models(query, workers, models, seed, warn).await?;
+    let mut results = arguments.start(warn).await?;
     let mut printer = Printer::new(format, results.schema(), BufWriter::new(io::stdout()));
     while let Some(rows) = results.try_next().await? {
         printer.print(&rows)?;

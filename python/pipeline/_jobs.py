@@ -1,0 +1,92 @@
+"""Jobs, benchmarks and queries."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._errors import Error, warn
+from ._flags import StrPath, text_of, words_of
+
+if TYPE_CHECKING:
+    import pyarrow
+
+SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")
+# Enough for a stopped job to tidy up.
+STOPPING_SECONDS = 10
+
+
+def run(input: StrPath, output: StrPath | None = None, **flags: object) -> dict[str, Any]:
+    """Runs or resumes a job, as `pipeline run` does, and returns its summary.
+
+    `input` may be a job file. Rows that fail are counted in the summary, and raise nothing.
+    """
+    return record_of(["run"], input, {"output": output, **flags})
+
+
+def bench(
+    input: StrPath | None = None, *, benchmark: str = "lazy", **flags: object
+) -> dict[str, Any]:
+    """Runs `pipeline bench --lazy`, or the named benchmark, and returns its record."""
+    if benchmark != "lazy":
+        return record_of(["bench", benchmark], input, flags)
+    return record_of(["bench"], input, {"lazy": not flags.get("eager"), **flags})
+
+
+def sql(query: str, **flags: object) -> pyarrow.Table:
+    """Runs `pipeline sql`, and returns all the rows."""
+    import pyarrow
+
+    batches, warnings = _native.sql([*words_of(flags), "--", query])
+    for warning in warnings:
+        warn(warning)
+    return pyarrow.concat_tables(
+        [pyarrow.table(pyarrow.record_batch(rows)) for rows in batches[1:] or batches],
+        promote_options="default",
+    )
+
+
+def record_of(
+    command: list[str], input: StrPath | None, flags: dict[str, object]
+) -> dict[str, Any]:
+    """In a process of its own, so that measurements leave ours out and signals stay ours."""
+    import json
+    import subprocess
+    import tempfile
+
+    from .__main__ import LIFELINE_VARIABLE
+
+    positional = [] if input is None else ["--", text_of(input)]
+    words = [*command, *words_of({**flags, "json": True}), *positional]
+    _native.check(words)
+    said: list[str] = []
+    with tempfile.TemporaryFile() as printed:
+        process = subprocess.Popen(
+            [sys.executable, SCRIPT, *words],
+            stdin=subprocess.PIPE,
+            stdout=printed,
+            stderr=subprocess.PIPE,
+            env={**os.environ, LIFELINE_VARIABLE: "1"},
+            encoding="utf-8",
+            errors="replace",
+        )
+        with process:
+            try:
+                for line in process.stderr or ():
+                    said = [line] if line.startswith("error: ") else [*said[-19:], line]
+                    print(line, end="", file=sys.stderr, flush=True)
+                process.wait()
+            finally:
+                process.terminate()
+                try:
+                    process.wait(STOPPING_SECONDS)
+                except subprocess.TimeoutExpired:
+                    process.kill()
+        printed.seek(0)
+        if process.returncode:
+            cause = "".join(said).strip().removeprefix("error: ")
+            raise Error(cause or f"pipeline {command[0]} ended with status {process.returncode}")
+        record: dict[str, Any] = json.load(printed)
+        return record

@@ -1,0 +1,180 @@
+//! The engine's loader. `pipeline/_loader.py` keeps the position, and decides when these live.
+
+use std::ffi::OsString;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pipeline_operators::Workers;
+use pipeline_operators::loader::{self, Augment, Batching, Loader, Position, Settings};
+use pyo3::exceptions::PyRuntimeError;
+use pyo3::prelude::*;
+
+use crate::errors::{of_engine, of_flags};
+use crate::rows::Rows;
+use crate::waiting::{Engine, cores};
+
+/// `_loader.Options`.
+#[derive(FromPyObject)]
+struct Options {
+    words: Vec<OsString>,
+    batch_size: Option<usize>,
+    max_seconds: Option<f64>,
+    bucket: bool,
+    drop_last: bool,
+    shuffle: bool,
+    seed: u64,
+    crop: Option<f64>,
+    speed: Vec<f64>,
+    rank: usize,
+    world_size: usize,
+    local_ranks: usize,
+    condition: Option<String>,
+    columns: Vec<String>,
+    skips: bool,
+    eager: bool,
+}
+
+impl Options {
+    fn settings(self) -> PyResult<Settings> {
+        let reading = pipeline::embed::reading(self.words).map_err(of_flags)?;
+        Ok(Settings {
+            input: reading.input,
+            columns: reading.columns,
+            filter: self.condition,
+            carried: self.columns,
+            features: reading.features,
+            batching: Batching {
+                rows: self.batch_size,
+                seconds: self.max_seconds,
+                is_bucketed: self.bucket,
+                drops_last: self.drop_last,
+                is_shuffled: self.shuffle,
+                seed: self.seed,
+                ranks: self.world_size,
+            },
+            rank: self.rank,
+            augment: Augment { crop: self.crop, speeds: self.speed },
+            skips_failures: self.skips,
+            is_eager: self.eager,
+            cache_limit: reading.cache_limit,
+            workers: match reading.workers {
+                Workers::Threads(None) => {
+                    Workers::Threads(Some(cores().div_ceil(self.local_ranks.max(1))))
+                }
+                chosen => chosen,
+            },
+        })
+    }
+}
+
+/// It has no threads or locks, so a forked child may go on using it.
+#[pyclass(frozen, module = "pipeline._native")]
+pub(crate) struct Dataset(Arc<loader::Dataset>);
+
+#[pymethods]
+impl Dataset {
+    #[new]
+    fn new(py: Python<'_>, options: Options) -> PyResult<Self> {
+        let settings = options.settings()?;
+        let open = async { loader::Dataset::open(settings).await.map_err(of_engine) };
+        py.detach(|| Engine::new(1)?.wait(open)).map(|dataset| Self(Arc::new(dataset)))
+    }
+
+    fn rows(&self) -> usize {
+        self.0.rows()
+    }
+
+    fn dim(&self) -> usize {
+        self.0.features().dim()
+    }
+
+    fn warnings(&self) -> Vec<String> {
+        self.0.warnings().into()
+    }
+
+    fn digest(&self, py: Python<'_>) -> String {
+        py.detach(|| self.0.digest())
+    }
+
+    fn batches(&self, py: Python<'_>, epoch: u64) -> usize {
+        py.detach(|| self.0.plan(epoch).len())
+    }
+}
+
+struct Running {
+    loader: Loader,
+    engine: Engine,
+}
+
+/// Threads, workers and any cache.
+#[pyclass(frozen, module = "pipeline._native")]
+pub(crate) struct Session {
+    running: Mutex<Option<Running>>,
+    process: u32,
+}
+
+/// The rows, and the batch and the group of the place after them.
+type Step = (Rows, usize, usize);
+/// A row's id, a message, and whether it failed.
+type Notice = (String, String, bool);
+
+#[pymethods]
+impl Session {
+    #[new]
+    fn new(py: Python<'_>, dataset: &Dataset) -> PyResult<Self> {
+        py.detach(|| {
+            let is_local = matches!(dataset.0.settings().workers, Workers::Threads(_));
+            let engine = Engine::new(if is_local { 1 } else { cores().div_ceil(2).min(8) })?;
+            let start = async { Loader::start(Arc::clone(&dataset.0)).await.map_err(of_engine) };
+            let running = Running { loader: engine.wait(start)?, engine };
+            Ok(Self { running: Mutex::new(Some(running)), process: std::process::id() })
+        })
+    }
+
+    fn seek(&self, py: Python<'_>, epoch: u64, batch: usize, group: usize) -> PyResult<()> {
+        let position = Position { epoch, batch, group };
+        self.with(py, |Running { loader, engine }| {
+            engine.wait(async { loader.seek(position).await.map_err(of_engine) })
+        })
+    }
+
+    fn next(&self, py: Python<'_>) -> PyResult<(Option<Step>, Vec<Notice>)> {
+        let (delivery, notices) = self.with(py, |Running { loader, engine }| {
+            engine.wait(async { loader.next().await.map_err(of_engine) })
+        })?;
+        let step = delivery.map(|it| (Rows(it.rows), it.position.batch, it.position.group));
+        Ok((step, notices.into_iter().map(|it| (it.id, it.message, it.is_failure)).collect()))
+    }
+
+    fn stop(&self, py: Python<'_>) -> PyResult<()> {
+        self.with(py, |Running { loader, engine }| {
+            engine.within(|| loader.stop());
+            Ok(())
+        })
+    }
+}
+
+impl Session {
+    fn with<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut Running) -> PyResult<T> + Send,
+    ) -> PyResult<T> {
+        py.detach(|| match self.running.try_lock().as_deref_mut() {
+            Some(Some(running)) => work(running),
+            _ => Err(PyRuntimeError::new_err("a loader serves one thread at a time")),
+        })
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        let Some(Running { loader, engine }) = self.running.get_mut().take() else { return };
+        if self.process == std::process::id() {
+            engine.within(|| drop(loader));
+        } else {
+            // A forked child would wait for threads that it lacks, and kill its parent's workers.
+            std::mem::forget((loader, engine));
+        }
+    }
+}
