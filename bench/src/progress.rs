@@ -1,9 +1,11 @@
 //! Progress on standard error: a bar on a terminal, and otherwise a line now and then.
+//! Its label and its steps are also the outline of a trace.
 
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
+use pipeline_operators::trace::{self, Span};
 
 use crate::units::count;
 
@@ -25,12 +27,17 @@ pub(crate) struct Progress {
     next_report: Instant,
     bar: Option<ProgressBar>,
     is_hidden: bool,
+    /// Before `_whole`, so that it ends first.
+    step_span: Option<Span>,
+    _whole: Span,
 }
 
 impl Progress {
     pub(crate) fn new(label: String) -> Self {
         let now = Instant::now();
         Self {
+            _whole: trace::step(&label),
+            step_span: None,
             label,
             step: String::new(),
             done: 0,
@@ -48,11 +55,25 @@ impl Progress {
 
     /// Starts a step of `total` rows.
     pub(crate) fn begin(&mut self, step: String, total: u64) {
+        self.end();
+        self.step_span = Some(trace::step(&step));
+        self.show(step, total);
+    }
+
+    /// Ends a step whose rows were not counted.
+    pub(crate) fn end(&mut self) {
+        self.step_span = None;
+    }
+
+    fn show(&mut self, step: String, total: u64) {
         (self.step, self.done, self.total, self.step_start) = (step, 0, total, Instant::now());
     }
 
     pub(crate) fn advance(&mut self, rows: u64) {
         self.done += rows;
+        if rows > 0 && self.done >= self.total {
+            self.end();
+        }
         let now = Instant::now();
         if now < self.next_report || self.is_hidden {
             return;
@@ -85,7 +106,8 @@ impl Progress {
 
     /// Shows the time passing while `work`, which reports no rows, runs.
     pub(crate) async fn during<T>(&mut self, step: &str, work: impl Future<Output = T>) -> T {
-        self.begin(step.into(), 0);
+        self.show(step.into(), 0);
+        let _span = trace::step(step);
         let mut work = std::pin::pin!(work);
         loop {
             match tokio::time::timeout(QUIET_TIME, &mut work).await {

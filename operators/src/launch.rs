@@ -40,11 +40,10 @@ pub fn program() -> io::Result<PathBuf> {
 
 /// A command that starts `program`.
 pub fn command(program: &Path) -> Command {
-    let Some(interpreter) = INTERPRETER.get().filter(|it| it.script == program) else {
-        return Command::new(program);
-    };
-    let mut command = Command::new(&interpreter.python);
-    command.arg(program);
+    let interpreter = INTERPRETER.get().filter(|it| it.script == program);
+    let mut command = Command::new(interpreter.map_or(program, |it| &it.python));
+    command.args(interpreter.map(|it| &it.script));
+    crate::trace::pass_on(&mut command);
     command
 }
 

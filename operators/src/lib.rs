@@ -49,6 +49,8 @@ pub mod inference;
 pub mod launch;
 #[doc(hidden)]
 pub mod loader;
+#[doc(hidden)]
+pub mod trace;
 
 pub use batch::{Batch, Row};
 pub use cluster::{Cluster, Credentials, Worker, WorkerOptions};

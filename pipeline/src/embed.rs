@@ -14,7 +14,7 @@ use crate::sql;
 #[derive(Args)]
 struct LoaderFlags {
     input: PathBuf,
-    #[arg(long, value_parser = crate::bench::parse_size)]
+    #[arg(long, value_parser = crate::flags::parse_size)]
     max_cache: Option<u64>,
     #[command(flatten)]
     columns: ColumnFlags,

@@ -140,3 +140,31 @@ impl PlacementFlags {
         })
     }
 }
+
+pub(crate) fn parse_size(text: &str) -> Result<u64, &'static str> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.to_ascii_lowercase();
+    let unit = unit.strip_suffix('b').unwrap_or(&unit);
+    let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000.0), |prefix| (prefix, 1024f64));
+    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix);
+    match (number.trim().parse::<f64>(), power) {
+        (Ok(number), Some(power)) if number > 0.0 => Ok((number * base.powi(power as i32)) as u64),
+        _ => Err("expected a size such as 500MB or 8GiB"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::parse_size;
+
+    #[test]
+    fn sizes_take_decimal_and_binary_units() {
+        let sizes = ["500MB", "1.5 g", "2KiB", "77"].map(|text| parse_size(text).unwrap());
+        assert_eq!(sizes, [500_000_000, 1_500_000_000, 2048, 77]);
+        assert!(
+            ["", "0", "-1GB", "1XB", "GB", "1e3", "NaN"]
+                .iter()
+                .all(|text| parse_size(text).is_err())
+        );
+    }
+}

@@ -13,6 +13,7 @@ mod interrupt;
 mod models;
 mod run;
 mod sql;
+mod trace;
 mod worker;
 
 use std::io::{ErrorKind, Write};

@@ -9,7 +9,8 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Result, ensure};
 use futures::TryStreamExt;
 use pipeline_operators::{
-    Batch, Cluster, Error as EngineError, Job, Manifest, Pipeline, PipelineBuilder, Report, Workers,
+    Batch, Cluster, Error as EngineError, Job, Manifest, Pipeline, PipelineBuilder, Report,
+    Workers, trace,
 };
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -64,6 +65,7 @@ impl Measured {
 /// If the request is unreadable.
 pub fn serve_measurement() -> Result<()> {
     let request: Request = isolation::receive()?;
+    trace::join(&request.label);
     // A parent that was killed outright could not remove its folders.
     let folders = [request.generated.clone(), request.disk.clone()].into_iter().flatten();
     isolation::exit_when_stdin_closes(|| {
@@ -107,6 +109,7 @@ async fn measure(request: &Request, facts: &mut Facts) -> Result<Vec<Fingerprint
         session.progress.begin(format!("trial {}", walls.len() + 1), facts.rows * options.epochs);
         let start = 1 + walls.len() as u64 * options.epochs;
         let trial = session.trial(start..start + options.epochs, &first, facts).await?;
+        session.progress.end();
         walls.push(trial.wall_s);
         facts.trials.push(trial);
     }
@@ -276,9 +279,10 @@ impl<'a> Session<'a> {
             } else {
                 let batches = stream.insert(self.pipeline.epochs(start..start + step).await?);
                 while let Some(batch) = batches.try_next().await? {
-                    let before = cpu_time(ClockId::ThreadCPUTime);
+                    let (before, span) = (cpu_time(ClockId::ThreadCPUTime), trace::span("consume"));
                     tally =
                         batch.rows().map(|row| Tally::of(row.features())).fold(tally, Tally::plus);
+                    drop(span);
                     consumer_time += cpu_time(ClockId::ThreadCPUTime) - before;
                     self.progress.advance(batch.rows().len() as u64);
                 }

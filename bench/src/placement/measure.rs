@@ -124,6 +124,7 @@ impl Setup<'_> {
             };
             self.inference.run(feeder, is_beside, epochs, consume).await?
         };
+        progress.end();
         match (tally.rows - rows_before, epochs * self.manifest.len() as u64) {
             (came, sent) if came == sent => Ok(result),
             (came, sent) => {

@@ -110,6 +110,7 @@ impl Folder {
         answer: &mut Answer,
     ) -> Result<()> {
         let made;
+        let _span = pipeline_operators::trace::span("write");
         let start = Instant::now();
         let (bytes, extension, encode_s) =
             match (&row.media, answer.size, row.samples.as_ref().zip(rate)) {

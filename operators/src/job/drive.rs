@@ -17,6 +17,7 @@ use pipeline_datasets::column;
 use pipeline_datasets::input::{Piece, container};
 use pipeline_datasets::output::{Pass, Receipt, Tally};
 use pipeline_datasets::storage::is_s3;
+use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::prepare::{Prepared, Started};
@@ -31,6 +32,7 @@ use crate::nodes::control::parse_reply;
 
 use crate::nodes::write::{Write, WriteReply};
 use crate::runtime::threads::blocking;
+use crate::trace;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -64,7 +66,9 @@ impl Planner {
     fn send_tasks(self, tasks: mpsc::Sender<Task>) -> Result<u64> {
         let mut shards = 0;
         for piece in self.prepared.input.pieces(self.shard_rows) {
-            let task = self.task(shards, &piece?).map_err(Error::from_engine)?;
+            let piece = piece?;
+            let task =
+                trace::within("plan", || self.task(shards, &piece)).map_err(Error::from_engine)?;
             if task.is_some_and(|task| tasks.blocking_send(task).is_err()) || tasks.is_closed() {
                 break;
             }
@@ -162,6 +166,10 @@ impl Driver<'_> {
         pace: Arc<Pace>,
     ) -> PlanResult<(Receipt, String)> {
         let Prepared { job, chain, settings, .. } = &*self.started.prepared;
+        let _span = trace::task("shard", std::process::id()).with(|| {
+            let worker = Some(&lane.url).filter(|url| !url.is_empty());
+            json!({"shard": task.order.blank.shard, "rows": task.rows.num_rows(), "worker": worker})
+        });
         let chain = stages::for_shard(chain, &task.order);
         let stages = |scan| {
             let decoded = stages::plan(scan, &chain, settings, Some(lane.prefetch_bytes()))?;

@@ -243,6 +243,7 @@ impl Dispatcher {
                 chunks.into_iter().for_each(|chunk| replica.deliver(chunk, turn));
             }
             Some(Reply::Ready { mut card }) => {
+                replica.loading = None;
                 if card.makes_frames && self.card.is_none() {
                     Encoders::add_outputs(&mut card);
                     self.encoders = Some(Encoders::new(self.threads)?);

@@ -38,7 +38,7 @@ impl Encoders {
 
 /// Frames that can't be a file fail their row.
 pub(super) fn add_file(outcome: &mut Outcome, frames: Frames) {
-    let start = Instant::now();
+    let (start, _span) = (Instant::now(), crate::trace::span("encode"));
     let file = catch_unwind(AssertUnwindSafe(|| pipeline_video::encode(&frames)));
     match file.unwrap_or(Err("the encoder failed on its frames".into())) {
         Ok(file) => {

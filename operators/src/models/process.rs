@@ -96,6 +96,7 @@ impl Process {
         };
         let process = start()
             .map_err(|error| format!("can't start {program}: {error}; try `pipeline doctor`"))?;
+        crate::trace::name_process(process.id(), format_args!("{} on {}", spec.name, spec.device));
         process.send(Request::Load { protocol: protocol::VERSION, spec, threads }, Vec::new());
         Ok(process)
     }

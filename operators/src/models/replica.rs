@@ -1,17 +1,20 @@
 //! One copy of a model: its process, and the rows that it has been sent.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use pipeline_stage::Device;
 use pipeline_stage::protocol::{Chunk, Request, Usage};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::encoders::Turn;
 use super::process::Process;
 use super::queue::Waiting;
 use crate::runtime::process;
+use crate::trace::{self, Span};
 
 /// Loading may download or compile in silence, so it gets longer than a batch does.
 const LOAD_PATIENCE: u32 = 6;
@@ -34,6 +37,12 @@ pub struct ModelUsage {
     pub peak_gpu_bytes: Option<u64>,
 }
 
+/// A batch that a process has been sent. It is dropped with the last of its rows.
+struct Sent {
+    at: Instant,
+    _span: Span,
+}
+
 pub(super) struct Replica {
     pub(super) process: Process,
     /// Tells its replies from those of the process that it replaced.
@@ -45,8 +54,10 @@ pub(super) struct Replica {
     /// It has a row that may have killed another process, and so gets no others.
     pub(super) has_suspect: bool,
     pub(super) last_heard: Instant,
-    /// Each with its part of a batch, and when it was sent.
-    running: BTreeMap<u64, (Waiting, f64, Instant)>,
+    /// Open until it is ready.
+    pub(super) loading: Option<Span>,
+    /// Each with its part of a batch.
+    running: BTreeMap<u64, (Waiting, f64, Arc<Sent>)>,
     load: f64,
     batches_s: f64,
     askers: VecDeque<UnboundedSender<ModelUsage>>,
@@ -61,6 +72,7 @@ impl Replica {
     ) -> Self {
         let (last_heard, running, askers) = (Instant::now(), BTreeMap::new(), VecDeque::new());
         Self {
+            loading: Some(trace::task("load", process.id())),
             process,
             serial,
             device,
@@ -99,14 +111,17 @@ impl Replica {
         if self.running.is_empty() {
             (self.last_heard, self.load) = (Instant::now(), 0.0);
         }
+        let span = trace::task("model batch", self.process.id());
+        let _span = span.with(|| json!({"rows": batch.len()}));
         for part in batch.chunks(rows_at_once) {
             let (rows, arrays) = part.iter().map(|it| (it.row.clone(), it.audio.clone())).unzip();
             self.process.send(Request::Batch { rows }, arrays);
         }
+        let sent = Arc::new(Sent { at: Instant::now(), _span });
         for waiting in batch {
             let share = share(&waiting);
             self.load += share;
-            self.running.insert(waiting.row.key, (waiting, share, Instant::now()));
+            self.running.insert(waiting.row.key, (waiting, share, Arc::clone(&sent)));
         }
     }
 
@@ -119,7 +134,7 @@ impl Replica {
                 self.process.send(Request::Cancel { keys: vec![key] }, Vec::new());
             }
             self.load -= share;
-            self.batches_s += share * sent.elapsed().as_secs_f64();
+            self.batches_s += share * sent.at.elapsed().as_secs_f64();
         }
     }
 

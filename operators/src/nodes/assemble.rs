@@ -43,7 +43,7 @@ impl Picks {
         schema: SchemaRef,
         time: &Time,
     ) -> Result<RecordBatch> {
-        let stopwatch = Stopwatch::start();
+        let (stopwatch, _span) = (Stopwatch::start(), crate::trace::span("batch"));
         for (mut slot, &(source, row)) in features.slots().zip(&self.rows) {
             slot.frames().copy_from_slice(self.sources[source].row(row));
             slot.pad();

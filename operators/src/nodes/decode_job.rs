@@ -31,6 +31,7 @@ use crate::columns::{named, set};
 use crate::layout::{Destination, FeatureColumn, Slot};
 use crate::runtime::timing::Stopwatch;
 use crate::runtime::window::Ticket;
+use crate::trace;
 
 /// A read from the page cache takes far less. Two such reads in a row are no accident of
 /// scheduling, and bring in more readers to hide the storage's latency.
@@ -119,7 +120,7 @@ fn read(rows: &Rows<'_>, states: &mut [RowState], first_row: usize) -> usize {
     context.resources.pool.in_place_scope(|pool| {
         // Reads until `should_stop`, which is told how long each read took.
         let read_rows = |should_stop: &mut dyn FnMut(Duration) -> bool| {
-            let stopwatch = Stopwatch::start();
+            let (stopwatch, _span) = (Stopwatch::start(), trace::span("read"));
             while let Some((row, state)) = next() {
                 let start = Instant::now();
                 *state = rows.fetch(row);
@@ -186,7 +187,7 @@ fn write(
             pool.spawn(|_| write_rows(task));
         }
         // On the pool, these would queue behind the decoding of later batches.
-        write_rows(&mut to_copy);
+        trace::within("batch", || write_rows(&mut to_copy));
     });
     ticket.release(held_bytes);
     features.finish()

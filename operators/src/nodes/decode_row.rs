@@ -20,6 +20,7 @@ use crate::runtime::Resources;
 use crate::runtime::backlog::{Backlog, Place};
 use crate::runtime::buffers::Pooled;
 use crate::runtime::timing::Stopwatch;
+use crate::trace;
 
 /// Copying this much costs about as much as opening a file again.
 const WORTH_REOPENING: usize = 64 << 10;
@@ -358,7 +359,7 @@ impl<'a> Rows<'a> {
             Some(bytes) => Audio::Held(bytes),
             None if self.is_cancelled() => return Err("cancelled".into()),
             None => {
-                let start = Instant::now();
+                let (start, _span) = (Instant::now(), trace::span("read"));
                 let read = self.source.open(row).and_then(|file| self.read(file, &request));
                 clock.read += start.elapsed();
                 read.map_err(|error| self.source.explain(row, error))?
@@ -387,14 +388,14 @@ impl<'a> Rows<'a> {
                 Audio::Held(bytes) => Source::of_bytes(bytes),
                 Audio::Ranged(recording) => recording.source(),
             };
-            let clip = decoder.load_from(source, request);
+            let clip = trace::within("decode", || decoder.load_from(source, request));
             if let Audio::Ranged(recording) = audio {
                 self.context.counts.bytes_read.add(recording.bytes_read());
                 recording.take_fault().map_or(Ok(()), |it| Err(self.source.explain(row, it)))?;
             }
             let mut clip = clip.map_err(|error| error.to_string())?;
             let start = Instant::now();
-            let written = write(&mut clip)?;
+            let written = trace::within("features", || write(&mut clip))?;
             clock.features += start.elapsed();
             clock.decode += clip.decode_time();
             clock.resample += clip.resample_time();

@@ -17,6 +17,7 @@ use super::control::{reply, reply_schema};
 use super::{BatchStream, Operator, Run};
 use crate::job::{Settings, ShardWriter};
 use crate::models::spool::SpoolOrder;
+use crate::trace;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -82,14 +83,15 @@ impl Operator for Write {
             };
             let mut next_report = Instant::now();
             while let Some(batch) = next()? {
-                writer.push(&batch)?;
+                trace::within("write", || writer.push(&batch))?;
                 if Instant::now() >= next_report {
                     next_report = Instant::now() + REPORT_INTERVAL;
                     _ = replies.try_send(reply(&WriteReply::Step(writer.step().clone())));
                 }
             }
             _ = replies.try_send(reply(&WriteReply::Step(writer.step().clone())));
-            _ = replies.blocking_send(reply(&WriteReply::Committed(writer.commit()?)));
+            let receipt = trace::within("commit", || writer.commit())?;
+            _ = replies.blocking_send(reply(&WriteReply::Committed(receipt)));
             Ok(())
         });
         Ok(builder.build().boxed())

@@ -15,9 +15,10 @@ use pipeline_bench::ModelRecord;
 use pipeline_bench::lazy::{self, Mode, Options};
 
 use crate::features::FeatureFlags;
-use crate::flags::{ClusterFlags, ColumnFlags, count_up_to, token};
+use crate::flags::{ClusterFlags, ColumnFlags, count_up_to, parse_size, token};
 use crate::interrupt::until_stopped;
 use crate::say;
+use crate::trace::TraceFlags;
 
 /// With one, it would be the limit when rows pass through this process side by side.
 const RUNTIME_THREADS: usize = 4;
@@ -103,6 +104,8 @@ pub(crate) struct Arguments {
     columns: ColumnFlags,
     #[command(flatten)]
     features: FeatureFlags,
+    #[command(flatten)]
+    trace: TraceFlags,
 }
 
 #[derive(Subcommand)]
@@ -155,7 +158,11 @@ impl Arguments {
     }
 }
 
-pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
+pub(crate) fn run(mut arguments: Arguments) -> Result<ExitCode> {
+    std::mem::take(&mut arguments.trace).record("bench", || run_benchmark(arguments))
+}
+
+fn run_benchmark(arguments: Arguments) -> Result<ExitCode> {
     match arguments.named {
         Some(Named::Placement(arguments)) => return placement::run(arguments),
         Some(Named::Concurrency(arguments)) => return concurrency::run(arguments),
@@ -192,32 +199,4 @@ fn show(record: &str, problems: Option<String>, succeeded: bool) -> Result<ExitC
     }
     crate::print(record)?;
     Ok(if succeeded { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-pub(crate) fn parse_size(text: &str) -> Result<u64, &'static str> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit = unit.to_ascii_lowercase();
-    let unit = unit.strip_suffix('b').unwrap_or(&unit);
-    let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000.0), |prefix| (prefix, 1024f64));
-    let power = ["", "k", "m", "g", "t"].iter().position(|known| *known == prefix);
-    match (number.trim().parse::<f64>(), power) {
-        (Ok(number), Some(power)) if number > 0.0 => Ok((number * base.powi(power as i32)) as u64),
-        _ => Err("expected a size such as 500MB or 8GiB"),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::parse_size;
-
-    #[test]
-    fn sizes_take_decimal_and_binary_units() {
-        let sizes = ["500MB", "1.5 g", "2KiB", "77"].map(|text| parse_size(text).unwrap());
-        assert_eq!(sizes, [500_000_000, 1_500_000_000, 2048, 77]);
-        assert!(
-            ["", "0", "-1GB", "1XB", "GB", "1e3", "NaN"]
-                .iter()
-                .all(|text| parse_size(text).is_err())
-        );
-    }
 }

@@ -100,7 +100,7 @@ struct InertFlags {
     /// Does nothing, as there is no checker
     #[arg(long)]
     disable_safety_checker: bool,
-    /// Does nothing: no trace is written, and each stage's time is always reported
+    /// Does nothing: --trace writes a timeline, and each stage's time is always reported
     #[arg(long)]
     profile: bool,
     /// Does nothing
@@ -123,7 +123,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
     ensure!(arguments.inert.num_outputs_per_prompt == 1, "--num-outputs-per-prompt must be 1");
     ensure!(arguments.inert.num_gpus == 1, "--num-gpus must be 1, as this measures one device");
     if profile || profile_all_stages {
-        say("warning: --profile writes no trace here; each stage's time is reported without it");
+        say("warning: --profile writes no trace here, but --trace FILE does");
     }
     let echoed = [
         ("profile", Value::from(profile)),

@@ -16,6 +16,7 @@ use crate::features::FeatureFlags;
 use crate::flags::{ColumnFlags, PlacementFlags, count_up_to};
 use crate::interrupt::until_stopped;
 use crate::models::{ModelFlags, ModelPlacementFlags, VoiceFlag};
+use crate::trace::TraceFlags;
 use crate::{print, say};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -98,6 +99,8 @@ pub(crate) struct Arguments {
     model_placement: ModelPlacementFlags,
     #[command(flatten)]
     placement: PlacementFlags,
+    #[command(flatten)]
+    trace: TraceFlags,
 }
 
 impl Arguments {
@@ -149,6 +152,10 @@ pub(crate) fn run(mut arguments: Arguments) -> Result<ExitCode> {
     if arguments.input.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
         arguments = job_file::arguments(&arguments.input)?;
     }
+    std::mem::take(&mut arguments.trace).record("run", || run_job(arguments))
+}
+
+fn run_job(arguments: Arguments) -> Result<ExitCode> {
     let (json, output) = (arguments.json, arguments.output.clone().unwrap_or_default());
     let job = arguments.job()?;
     let display = Arc::new(Display::new(!job.models.is_empty()));
