@@ -27,6 +27,8 @@ pub mod units;
 #[doc(hidden)]
 pub use inference::record::ModelRecord;
 #[doc(hidden)]
+pub use inference::text::{paragraphs, table};
+#[doc(hidden)]
 pub use inference::workers::Workers;
 pub use isolation::exit_when_stdin_closes;
 #[doc(hidden)]

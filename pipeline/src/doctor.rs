@@ -8,7 +8,7 @@ use clap::Args;
 use pipeline_bench::units::{bytes, counted, printable};
 use pipeline_operators::inference::{self, PROTOCOL_VERSION, Site};
 use pipeline_operators::{Channel, ModelSpec};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use crate::interrupt::until_stopped;
 use crate::print;
@@ -22,10 +22,17 @@ print(json.dumps({'version': platform.python_version(), 'packages': found}))";
 
 /// Say what this machine has for running models, and what to do about the rest
 #[derive(Args)]
+#[command(after_help = "\
+Examples:
+  pipeline doctor
+  pipeline doctor --model checkpoints/whisper --json")]
 pub(crate) struct Arguments {
     /// Also check this model: its tensors against its config, from the files' headers alone
     #[arg(long, value_name = "MODEL")]
     model: Option<String>,
+    /// Print one JSON record instead of the table
+    #[arg(long)]
+    json: bool,
 }
 
 /// What a program prints as JSON, or else its complaint.
@@ -96,8 +103,13 @@ fn check_model(spec: ModelSpec) -> Result<String> {
 }
 
 pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
-    let line = |name: &str, finding: Result<String, String>| {
+    let mut results = Vec::new();
+    let mut line = |name: &str, finding: Result<String, String>| {
         let (state, text) = finding.map_or_else(|text| ("missing", text), |text| ("ok", text));
+        if arguments.json {
+            results.push(json!({"name": name, "status": state, "message": text}));
+            return Ok(());
+        }
         print(&format!("{name:<15}{state:<9}{}", printable(&text)))
     };
     let (gpus, cores) = (inference::gpus(), std::thread::available_parallelism()?.get() as u64);
@@ -127,6 +139,9 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
     line("Python stages", python())?;
     if let Some(name) = arguments.model {
         line("model", Ok(format!("{name}: {}", check_model(ModelSpec::new(&name))?)))?;
+    }
+    if arguments.json {
+        print(&json!({"schema": 1, "version": version, "results": results}).to_string())?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -33,7 +33,7 @@ pub(crate) struct ColumnFlags {
     #[arg(long, value_name = "NAME", requires = "input")]
     id_column: Option<String>,
     /// The folder, or s3:// prefix, that relative paths start from [default: the manifest's]
-    #[arg(long, value_name = "DIR", requires = "input")]
+    #[arg(long, value_name = "DIR", value_hint = clap::ValueHint::DirPath, requires = "input")]
     audio_root: Option<String>,
     /// The manifest's encoding, such as windows-1251, shift_jis or gbk [default: detected]
     #[arg(long, value_name = "NAME", requires = "input")]

@@ -21,6 +21,7 @@ const SHOWN_WARNINGS: usize = 20;
 
 /// Say how an input is read, what its audio holds, and which files are bad
 #[derive(Args)]
+#[command(allow_negative_numbers = true)]
 #[command(after_help = "\
 Examples:
   pipeline inspect train.csv

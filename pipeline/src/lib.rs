@@ -3,11 +3,15 @@
 #![forbid(unsafe_code)]
 
 mod bench;
+mod compare;
+mod completions;
 mod doctor;
 #[doc(hidden)]
 pub mod embed;
 mod features;
 mod flags;
+#[cfg(test)]
+mod help_tests;
 mod inspect;
 mod interrupt;
 mod models;
@@ -28,6 +32,13 @@ use pipeline_bench::units::printable;
 /// A dataflow engine and benchmark for audio and generative workloads.
 #[derive(Parser)]
 #[command(version, bin_name = "pipeline")]
+#[command(after_help = "\
+Each command's --help has its flags, and more examples.
+
+Examples:
+  pipeline inspect train.csv
+  pipeline bench --lazy train.csv
+  pipeline run train.csv --output features")]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -39,8 +50,10 @@ enum Command {
     Run(Box<run::Arguments>),
     Inspect(Box<inspect::Arguments>),
     Sql(Box<sql::Arguments>),
+    Compare(compare::Arguments),
     Worker(worker::Arguments),
     Doctor(doctor::Arguments),
+    Completions(completions::Arguments),
     #[command(name = MEASURE_SUBCOMMAND, hide = true)]
     Measure,
 }
@@ -54,6 +67,8 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::run(*arguments),
         Command::Inspect(arguments) => inspect::run(*arguments),
         Command::Sql(arguments) => sql::run(*arguments),
+        Command::Compare(arguments) => compare::run(arguments),
+        Command::Completions(arguments) => completions::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),
         Command::Worker(arguments) => worker::run(arguments).map(|()| ExitCode::SUCCESS),
         Command::Measure => serve_measurement().map(|()| ExitCode::SUCCESS),

@@ -11,6 +11,7 @@ use crate::flags::{count_up_to, token};
 
 /// Decode, run models and write shards for clients that name this process in --cluster
 #[derive(Args)]
+#[command(allow_negative_numbers = true)]
 #[command(after_help = "\
 Off loopback, a worker needs --allow-path, and a secret in PIPELINE_TOKEN that its clients share.
 

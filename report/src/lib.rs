@@ -5,4 +5,6 @@
 #![forbid(unsafe_code)]
 
 #[doc(hidden)]
+pub mod compare;
+#[doc(hidden)]
 pub mod records;

@@ -42,7 +42,7 @@ pub(crate) fn place(device: Device, dtype: Option<Precision>) -> String {
 }
 
 /// Columns from `first_figure` on are set to the right.
-pub(crate) fn table(
+pub fn table(
     headings: &[&str],
     first_figure: usize,
     rows: impl Iterator<Item = Vec<String>>,
@@ -83,6 +83,7 @@ pub(crate) fn problems<'a>(
     lines.iter().map(|line| printable(line)).collect::<Vec<_>>().join("\n")
 }
 
-pub(crate) fn paragraphs(parts: impl IntoIterator<Item = String>) -> String {
+/// Empty ones are left out.
+pub fn paragraphs(parts: impl IntoIterator<Item = String>) -> String {
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n\n")
 }

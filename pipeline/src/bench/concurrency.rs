@@ -13,6 +13,7 @@ use crate::models::{MAX_BATCH, MAX_COPIES, ModelFlags, OneDeviceFlags, VoiceFlag
 
 /// Measure serial requests, batches, copies of a model and streams, on one device
 #[derive(Args)]
+#[command(allow_negative_numbers = true)]
 #[command(after_help = "\
 The model is irodori unless --model names another. It then runs with 30 steps, 30 seconds, text
 guidance 3 and no speaker guidance, unless flags say otherwise.
@@ -40,7 +41,7 @@ pub(crate) struct Arguments {
     #[arg(long = "prompts", value_name = "FILE", help_heading = "Workload")]
     input: Option<PathBuf>,
     /// Requests in each trial; the prompts repeat [default: every prompt, and twice the widest row]
-    #[arg(long, value_name = "N", value_parser = count_up_to(100_000), help_heading = "Workload")]
+    #[arg(long, visible_alias = "num-prompts", value_name = "N", value_parser = count_up_to(100_000), help_heading = "Workload")]
     requests: Option<usize>,
     /// Timed trials [default: 3]
     #[arg(long, value_name = "N", value_parser = count_up_to(100_000), help_heading = "Workload")]

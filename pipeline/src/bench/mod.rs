@@ -37,11 +37,12 @@ const RUNTIME_THREADS: usize = 4;
 Examples:
   pipeline bench --lazy
   pipeline bench --lazy clips/ --features lhotse --shuffle
+  pipeline bench --lazy --trace trace.json
   pipeline bench --lazy train.csv --n-samples 2000 --threads 1,2,4 --modes lazy_local --json")]
 pub(crate) struct Arguments {
     #[command(subcommand)]
     named: Option<Named>,
-    /// A folder of audio, a CSV, TSV or JSONL manifest, or a job's output [default: generated clips]
+    /// A folder, a pattern, a manifest, a corpus, tar shards, or a job's output [default: generated clips]
     input: Option<PathBuf>,
     /// Run the lazy modes beside their eager baselines
     #[arg(long)]
@@ -69,7 +70,13 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "N", value_parser = count_up_to(u32::MAX as usize), help_heading = "Workload")]
     n_samples: Option<usize>,
     /// Rows in a batch; a list sweeps
-    #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "32")]
+    #[arg(
+        long,
+        visible_alias = "batch-sizes",
+        value_name = "N,…",
+        value_delimiter = ',',
+        default_value = "32"
+    )]
     #[arg(value_parser = count_up_to(1 << 20), help_heading = "Workload")]
     batch_size: Vec<usize>,
     /// Epochs in each timed trial; eager pays for one fill over these

@@ -15,6 +15,7 @@ use crate::models::{MAX_BATCH, MAX_COPIES, ModelFlags, VoiceFlag, parse_features
 
 /// Measure a model under each placement of decoding, features and inference
 #[derive(Args)]
+#[command(allow_negative_numbers = true)]
 #[command(after_help = "\
 Lists are crossed with each other and with the modes. With none, every mode is run, and then one
 setting at a time is varied. The model is whisper unless --model names another.
@@ -56,7 +57,7 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "NAME,…", value_delimiter = ',', value_parser = parse_features_on, help_heading = "Placement")]
     features_on: Vec<FeaturesOn>,
     /// The most rows in a batch [default: the model's]
-    #[arg(long, value_name = "N,…", value_delimiter = ',', value_parser = count_up_to(MAX_BATCH), help_heading = "Placement")]
+    #[arg(long, visible_alias = "batch-sizes", value_name = "N,…", value_delimiter = ',', value_parser = count_up_to(MAX_BATCH), help_heading = "Placement")]
     batch_size: Vec<usize>,
     /// Model processes wherever the model runs [default: 1, or one for each GPU]
     #[arg(long, value_name = "N,…", value_delimiter = ',', value_parser = count_up_to(MAX_COPIES), help_heading = "Placement")]

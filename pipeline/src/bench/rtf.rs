@@ -11,6 +11,7 @@ use crate::models::{ModelFlags, OneDeviceFlags, VoiceFlag, parse_text};
 
 /// Measure one stream of a speech model in each of its execution modes
 #[derive(Args)]
+#[command(allow_negative_numbers = true)]
 #[command(after_help = "\
 The model is audio8 unless --model names another. It runs with --max-new 400, --temperature 0.7,
 --top-p 0.9 and --top-k 50, unless flags say otherwise.
@@ -37,7 +38,7 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16), help_heading = "Workload")]
     warmup: Option<u16>,
     /// Timed runs of each mode [default: 3]
-    #[arg(long, value_name = "N", value_parser = count_up_to(100_000), help_heading = "Workload")]
+    #[arg(long, visible_alias = "trials", value_name = "N", value_parser = count_up_to(100_000), help_heading = "Workload")]
     runs: Option<usize>,
 
     #[command(flatten)]

@@ -11,6 +11,7 @@ use crate::models::{MAX_BATCH, ModelFlags, OneDeviceFlags, VoiceFlag, parse_text
 
 /// Measure the time to first audio, and whether streams run dry, at each batch size
 #[derive(Args)]
+#[command(allow_negative_numbers = true)]
 #[command(after_help = "\
 The model is vibevoice unless --model names another. It runs with --ddpm-steps 20, --cfg-scale 1.3,
 --seed 42 and a generated voice of 10 s, unless flags say otherwise.

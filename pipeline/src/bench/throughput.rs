@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use clap::{Args, ValueEnum};
+use clap::{Args, ValueEnum, ValueHint};
 use pipeline_bench::throughput::{self, Dataset, Options};
 use serde_json::Value;
 
@@ -40,10 +40,10 @@ pub(crate) struct Arguments {
     #[arg(long)]
     json: bool,
     /// Append the results to this file, as SGLang's line of JSON
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     output_file: Option<OsString>,
     /// Keep the requests' files in this folder [default: they are written, and then deleted]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
     save_output_dir: Option<OsString>,
     /// Show no progress
     #[arg(long)]
@@ -53,10 +53,10 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "NAME", default_value = "random", help_heading = "Workload")]
     dataset: DatasetName,
     /// For vbench, a prompt on each line, or VBench's JSON [default: its public list, downloaded once]
-    #[arg(long, value_name = "FILE", help_heading = "Workload")]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = "Workload")]
     dataset_path: Option<OsString>,
     /// Requests to time [default: 10]
-    #[arg(long, value_name = "N", value_parser = count_up_to(1_000_000), help_heading = "Workload")]
+    #[arg(long, visible_alias = "requests", value_name = "N", value_parser = count_up_to(1_000_000), help_heading = "Workload")]
     num_prompts: Option<usize>,
     /// Requests that the model gets together
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = count_up_to(MAX_BATCH), help_heading = "Workload")]
@@ -68,7 +68,7 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 42, help_heading = "Workload")]
     random_request_seed: i64,
     /// A request on each line, as JSON, in place of the dataset
-    #[arg(long, value_name = "FILE", help_heading = "Workload")]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = "Workload")]
     request_manifest: Option<OsString>,
     /// Time the first batch too, from cold
     #[arg(long, help_heading = "Workload")]

@@ -30,6 +30,7 @@ const HINTS: [(&str, &str); 4] = [
 
 /// Query manifests and audio in SQL
 #[derive(Args)]
+#[command(allow_negative_numbers = true)]
 #[command(after_help = "\
 Tables:    read_manifest('INPUT'), read_prompts('INPUT'), and Parquet, CSV or JSON files by name:
            FROM 'out/*.parquet'
