@@ -4,7 +4,6 @@ Exits with 1 if any features disagree. A missed speed target is marked, but is n
 """
 
 import argparse
-import csv
 import json
 import statistics
 import subprocess
@@ -17,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from common import output_of, parser_for, record_of, write_cycled
 from loaders import BANDS, LOADERS, Frames
 from make_corpus import FORMATS, make_corpus
 from measure_peer import CHECKED_ROWS, read_manifest
@@ -44,16 +44,8 @@ class Result:
         return self.median("samples_per_s") or 0.0
 
 
-def output_of(*command: str | Path) -> str:
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
-    if done.returncode:
-        sys.exit(f"{' '.join(map(str, command))} failed:\n{done.stderr[-4000:]}")
-    return done.stdout
-
-
 def run_ours(build: Path, modes: tuple[str, ...], *arguments: str | Path) -> list[Figures]:
-    flags = ["--modes", ",".join(modes), "--json"]
-    record = json.loads(output_of(build / "pipeline", "bench", "--lazy", *flags, *arguments))
+    record = record_of(build / "pipeline", "bench", "--modes", ",".join(modes), *arguments)
     results: list[Figures] = record["results"]
     if any(result["errors"] for result in results):
         sys.exit(f"pipeline failed on some rows: {results[0]['failures']}")
@@ -77,11 +69,7 @@ def worst_difference(ours: list[Frames], saved: Path) -> float:
 
 
 def cycled_manifest(corpus: Path, rows: int, manifest: Path) -> Path:
-    clips = read_manifest(corpus / "manifest.csv")
-    with manifest.open("w", newline="") as file:
-        cycled = (clips[index % len(clips)] for index in range(rows))
-        csv.writer(file).writerows([("path", "text"), *cycled])
-    return manifest
+    return write_cycled(manifest, read_manifest(corpus / "manifest.csv"), rows)
 
 
 def run_peer(peer: str, epochs: int, manifests: list[Path], saved: Path) -> Iterator[Figures]:
@@ -175,9 +163,7 @@ def measure_default_workload(build: Path) -> dict[str, Result]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, required=True, help="cargo's release folder")
-    parser.add_argument("--cache", type=Path, required=True, help="where the corpus is kept")
+    parser = parser_for(__doc__)
     parser.add_argument("--formats", nargs="*", choices=FORMATS, default=FORMATS)
     parser.add_argument("--peers", nargs="+", choices=LOADERS, default=list(LOADERS))
     parser.add_argument("--clips", type=int, default=400, help="distinct clips in the corpus")

@@ -1,6 +1,5 @@
 """Measures `pipeline run` against its targets. docs/performance.md describes each part."""
 
-import argparse
 import contextlib
 import csv
 import json
@@ -21,6 +20,7 @@ import numpy as np
 import soundfile
 
 import seaweed
+from common import parser_for, record_of, write_cycled
 from kills import survive_kills
 from make_corpus import make_corpus
 
@@ -45,18 +45,11 @@ class Bench:
                 for row in csv.DictReader(file)
             ]
         path = self.scratch / f"{kind}-{rows}-{'remote' if base else 'local'}.csv"
-        with path.open("w", newline="") as file:
-            csv.writer(file).writerows(
-                [("path", "text"), *(clips[row % len(clips)] for row in range(rows))]
-            )
-        return path
+        return write_cycled(path, clips, rows)
 
     def lazy_rate(self, manifest: Path, env: dict[str, str] | None = None) -> float:
-        flags = ["--modes=lazy_local", "--epochs=1", "--trials=1", "--json", *FEATURES]
-        done = subprocess.run(
-            [self.program, "bench", manifest, *flags], env=env, check=True, capture_output=True
-        )
-        [result] = json.loads(done.stdout)["results"]
+        flags = ["--modes=lazy_local", "--epochs=1", "--trials=1", *FEATURES]
+        [result] = record_of(self.program, "bench", manifest, *flags, env=env)["results"]
         assert result["errors"] == 0, result["failures"]
         return float(result["samples_per_s"])
 
@@ -226,9 +219,7 @@ PARTS: dict[str, Callable[[Bench], None]] = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, required=True, help="cargo's release folder")
-    parser.add_argument("--cache", type=Path, required=True, help="for the corpus and the outputs")
+    parser = parser_for(__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--peers", nargs="*", default=["daft", "hf", "ray"])
     options = parser.parse_args()

@@ -10,7 +10,6 @@ Each folder has a manifest.csv. Clip i depends only on i. A noise floor of -60 d
 because digital silence would flatter the decoders. Needs the programs espeak-ng and lame.
 """
 
-import csv
 import io
 import random
 import subprocess
@@ -22,6 +21,7 @@ import soundfile
 import soxr
 from numpy.typing import NDArray
 
+from common import write_manifest
 from sentences import VOICES, words
 
 FORMATS = ("flac", "wav", "mp3", "mp3_48k", "opus")
@@ -95,5 +95,4 @@ def make_corpus(folder: Path, clips: int, formats: Iterable[str] = ("flac", "wav
             write_clip(folder / name / clip_file(index, name), name, samples, index)
     for name in missing:
         rows = [(clip_file(index, name), text) for index, text in enumerate(texts)]
-        with (folder / name / "manifest.csv").open("w", newline="") as file:
-            csv.writer(file).writerows([("path", "text"), *rows])
+        write_manifest(folder / name / "manifest.csv", ("path", "text"), rows)

@@ -6,14 +6,12 @@
 Flags that it doesn't know go to `pipeline`.
 """
 
-import argparse
-import csv
-import json
 import random
 import subprocess
 import tempfile
 from pathlib import Path
 
+from common import parser_for, record_of, write_manifest
 from sentences import VOICES, words
 
 VOICE_SECONDS = 10
@@ -33,10 +31,10 @@ def job(program: Path, rows: int, flags: list[str]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             prompts = Path(folder, "prompts.txt")
             prompts.write_text("".join(f"{text(row, 4, 45)}\n" for row in range(rows)))
-            command = [str(program), "run", str(prompts), "--output", f"{folder}/out", "--json"]
+            command = [str(program), "run", str(prompts), "--output", f"{folder}/out"]
             command += ["--model", "audio8", "--weights", "random"]
             command += ["--option", f"continuous={is_continuous}", *flags]
-            summary = json.loads(subprocess.check_output(command))
+            summary = record_of(*command, quiet=False)
         audio_s, wall_s = summary["audio_s"], summary["run"]["wall_s"]
         print(
             f"{name}: {audio_s / wall_s:.0f} audio s/s with loading and writing "
@@ -57,16 +55,12 @@ def make_voices(folder: Path, count: int) -> Path:
         lame = f"lame --quiet -r -s {ESPEAK_RATE / 1000} -m m --resample 44.1 -b 48 -".split()
         subprocess.run([*lame, folder / f"{index}.mp3"], input=pcm, check=True, capture_output=True)
     rows = [(f"{index}.mp3", text(count + index, 15, 25)) for index in range(count)]
-    with manifest.open("w", newline="") as file:
-        csv.writer(file).writerows([("voice", "text"), *rows])
-    return manifest
+    return write_manifest(manifest, ("voice", "text"), rows)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser = parser_for(__doc__)
     parser.add_argument("part", choices=["job", "voices"])
-    parser.add_argument("--build", type=Path, required=True, help="the folder that has pipeline")
-    parser.add_argument("--cache", type=Path, required=True, help="where the voices are kept")
     parser.add_argument("--rows", type=int, help="default: 2048 for job, and 256 for voices")
     arguments, flags = parser.parse_known_args()
     program = arguments.build / "pipeline"

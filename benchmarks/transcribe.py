@@ -1,17 +1,16 @@
 """Our Whisper beside transformers', in one run. docs/performance.md describes both parts."""
 
-import argparse
-import json
 import multiprocessing
 import os
 import statistics
-import subprocess
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+
+from common import parser_for, record_of
 
 TINY = "openai/whisper-tiny"
 TOKENS = 32
@@ -24,10 +23,8 @@ loaded: dict[str, Any] = {}
 
 
 def ours(program: Path, clips: Path, *flags: object) -> list[dict[str, Any]]:
-    command = [program, "bench", "placement", clips, "--language", "en", "--json", *flags]
-    output = subprocess.run([str(word) for word in command], stdout=subprocess.PIPE, check=True)
-    results: list[dict[str, Any]] = json.loads(output.stdout)["results"]
-    return results
+    command = [program, "bench", "placement", clips, "--language", "en", *flags]
+    return list(record_of(*command, quiet=False)["results"])
 
 
 def generate(model: Any, features: Any, **settings: Any) -> Any:
@@ -134,9 +131,7 @@ def on_cpu(program: Path, clips: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, required=True, help="the folder with `pipeline`")
-    parser.add_argument("--cache", type=Path, required=True, help="where the corpus is kept")
+    parser = parser_for(__doc__)
     parser.add_argument("--clips", type=Path, help="a folder of 16 kHz FLAC files to use instead")
     parser.add_argument("--device", choices=["cpu", "cuda"])
     parser.add_argument("--compile", action="store_true", help="also compile transformers' model")

@@ -18,6 +18,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from common import parser_for
+
 ROOT = Path(__file__).resolve().parent.parent
 DIFFUSERS = f"python:{ROOT}/examples/diffusers_wan.py:Wan"
 ROWS = ["serial", "batched", "video"]
@@ -89,12 +91,8 @@ def show(row: list[str]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, allow_abbrev=False, formatter_class=argparse.RawTextHelpFormatter
-    )
+    parser = parser_for(__doc__, needs_cache=False)
     add = parser.add_argument
-    add("--build", type=Path, required=True, help="the folder that has pipeline")
-    add("--cache", type=Path, help=argparse.SUPPRESS)
     add("--rows", nargs="+", choices=ROWS, default=ROWS)
     add("--peers", nargs="+", choices=PEERS, default=PEERS)
     add("--model", default="wan", help="or a hub id or a folder, for both")

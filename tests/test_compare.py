@@ -1,4 +1,4 @@
-"""`pipeline compare`, on real records whose figures are then set, so that no test rests on speed."""
+"""`pipeline compare`, on real records with their figures set, so that no test rests on speed."""
 
 import copy
 import json
@@ -141,7 +141,9 @@ def test_jobs_and_folders(real, corpus, tmp_path, compare):
     (folder := tmp_path / "records").mkdir()
     assert "has no .json" in refusal("compare", folder, folder)
     (folder / "a.json").write_text(json.dumps(real), encoding="utf-16")
-    assert "are of lazy and the new are of job" in refusal("compare", folder, tmp_path / "new.jsonl")
+    assert "are of lazy and the new are of job" in refusal(
+        "compare", folder, tmp_path / "new.jsonl"
+    )
     (folder / "b.json").write_text(json.dumps(job))
     assert "lazy: eager_local" in pipeline("compare", folder, folder)[0]
 

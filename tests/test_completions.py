@@ -21,7 +21,9 @@ def script_for(shell, folder):
     return folder / "script"
 
 
-@pytest.mark.parametrize(("shell", "asking"), [("bash", IN_BASH), ("fish", IN_FISH)], ids=["bash", "fish"])
+@pytest.mark.parametrize(
+    ("shell", "asking"), [("bash", IN_BASH), ("fish", IN_FISH)], ids=["bash", "fish"]
+)
 def test_commands_flags_and_values_are_completed(tmp_path, shell, asking):
     script = script_for(shell, tmp_path)
 

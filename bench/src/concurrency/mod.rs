@@ -142,7 +142,7 @@ impl Sweep<'_> {
 
     async fn add_result(&mut self, strategy: Strategy, progress: Progress) -> Result<()> {
         let mut facts = Facts::default();
-        let Verdict { status, message } = match self.obstacle(strategy) {
+        let verdict = match self.obstacle(strategy) {
             Some(obstacle) => obstacle,
             None => match self.load_and_measure(strategy, progress, &mut facts).await {
                 Ok(outputs) => self.check(strategy, outputs, &mut facts),
@@ -154,7 +154,7 @@ impl Sweep<'_> {
         };
 
         let (device, rates) = (self.stand.budget.device, Rates::of(&facts.trials));
-        self.results.push(Outcome { strategy, status, message, device, rates, facts });
+        self.results.push(Outcome { strategy, verdict, device, rates, facts });
         Ok(())
     }
 

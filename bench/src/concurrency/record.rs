@@ -8,10 +8,10 @@ use serde::Serialize;
 
 use super::options::Strategy;
 
-use crate::inference::record::{ModelRecord, Percentiles, Workload};
+use crate::inference::record::{Percentiles, Verdict, Workload};
 use crate::inference::text::NOISE;
 use crate::inference::trial::{Facts, Request, Throughput, Trial};
-use crate::record::{Head, Status};
+use crate::record::Head;
 
 /// With fewer requests than this, none need lie beyond the percentile.
 const REQUESTS_FOR: [(&str, u64); 3] = [("p50", 2), ("p90", 10), ("p99", 100)];
@@ -27,20 +27,6 @@ pub struct Record {
     /// The index of the best result.
     pub(super) best: Option<usize>,
     pub(super) recommendation: Option<String>,
-}
-
-impl ModelRecord for Record {
-    fn problems(&self) -> String {
-        super::render::problems(self)
-    }
-
-    fn render(&self) -> String {
-        super::render::render(self)
-    }
-
-    fn succeeded(&self) -> bool {
-        Status::all_went_well(self.results.iter().map(|outcome| outcome.status))
-    }
 }
 
 #[derive(Debug, Serialize)]
@@ -60,9 +46,8 @@ pub(super) struct Traffic {
 pub(super) struct Outcome {
     #[serde(flatten)]
     pub(super) strategy: Strategy,
-    pub(super) status: Status,
-    /// Why the status is not `ok`.
-    pub(super) message: Option<String>,
+    #[serde(flatten)]
+    pub(super) verdict: Verdict,
     pub(super) device: Device,
     #[serde(flatten)]
     pub(super) rates: Rates,
@@ -107,7 +92,7 @@ impl Outcome {
     /// Its requests a second and its p99, if they count.
     pub(super) fn score(&self) -> Option<(f64, f64)> {
         let score = (self.rates.throughput.samples_per_s?, self.rates.latency_s?.p99);
-        (self.status == Status::Ok).then_some(score)
+        self.verdict.is_ok().then_some(score)
     }
 }
 

@@ -1,6 +1,7 @@
 //! A record as text.
 
 use super::record::{Outcome, Record, Traffic};
+use crate::inference::record::ModelRecord;
 use crate::inference::text;
 use crate::record::Status;
 use crate::units::{bytes, count, counted, number, seconds};
@@ -66,7 +67,7 @@ fn cells(outcome: &Outcome) -> Vec<String> {
         flow.wall_s.map(|_| count(flow.errors)),
         flow.wall_s.map(seconds),
         flow.audio_s.filter(|&it| it > 0.0).map(number),
-        text::rate(outcome.status, flow.samples_per_s, flow.spread),
+        text::rate(outcome.verdict.status, flow.samples_per_s, flow.spread),
         text::rate(Status::Ok, flow.audio_s_per_s.filter(|&it| it > 0.0), None),
         rates.latency_s.map(|it| seconds(it.mean)),
         rates.latency_s.map(|it| percentile(outcome, "p50", it.p50)),
@@ -80,32 +81,38 @@ fn cells(outcome: &Outcome) -> Vec<String> {
     cells.map(Option::unwrap_or_default).into()
 }
 
-/// Why rows have no figures, and which requests failed.
-pub(super) fn problems(record: &Record) -> String {
-    let rows = record.results.iter();
-    text::problems(rows.map(|it| {
-        (it.strategy.to_string(), it.status, it.message.as_deref(), &it.facts.failures[..])
-    }))
-}
+impl ModelRecord for Record {
+    fn succeeded(&self) -> bool {
+        Status::all_went_well(self.results.iter().map(|it| it.verdict.status))
+    }
 
-pub(super) fn render(record: &Record) -> String {
-    let Record { head, gpus, workload, results, recommendation, .. } = record;
-    let arrivals = workload
-        .rate
-        .map_or("in one burst".into(), |rate| format!("arriving at random, {rate} a second"));
-    let title = format!(
-        "{}\n{} {arrivals}, {}",
-        text::title(&workload.model, &head.machine, gpus.values().flatten()),
-        counted(workload.requests as u64, "request"),
-        text::place(results[0].device, results.iter().find_map(|it| it.facts.dtype))
-    );
-    let is_marked =
-        results.iter().any(|it| it.rates.latency_s.is_some() && !it.rates.too_few_for.is_empty());
-    text::paragraphs([
-        title,
-        text::table(&HEADINGS, 1, results.iter().map(cells)),
-        if is_marked { TOO_FEW.into() } else { String::new() },
-        problems(record),
-        recommendation.clone().unwrap_or_default(),
-    ])
+    fn problems(&self) -> String {
+        let rows = self.results.iter();
+        text::problems(
+            rows.map(|it| (it.strategy.to_string(), &it.verdict, &it.facts.failures[..])),
+        )
+    }
+
+    fn render(&self) -> String {
+        let Record { head, gpus, workload, results, recommendation, .. } = self;
+        let arrivals = workload
+            .rate
+            .map_or("in one burst".into(), |rate| format!("arriving at random, {rate} a second"));
+        let title = format!(
+            "{}\n{} {arrivals}, {}",
+            text::title(&workload.model, &head.machine, gpus.values().flatten()),
+            counted(workload.requests as u64, "request"),
+            text::place(results[0].device, results.iter().find_map(|it| it.facts.dtype))
+        );
+        let is_marked = results
+            .iter()
+            .any(|it| it.rates.latency_s.is_some() && !it.rates.too_few_for.is_empty());
+        text::paragraphs([
+            title,
+            text::table(&HEADINGS, 1, results.iter().map(cells)),
+            if is_marked { TOO_FEW.into() } else { String::new() },
+            self.problems(),
+            recommendation.clone().unwrap_or_default(),
+        ])
+    }
 }

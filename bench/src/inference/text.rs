@@ -6,7 +6,7 @@ use comfy_table::{CellAlignment, Table};
 use pipeline_operators::inference::Gpu;
 use pipeline_operators::{Device, Precision};
 
-use super::record::Workload;
+use super::record::{Verdict, Workload};
 use crate::record::{Machine, Status};
 use crate::units::{counted, number, printable};
 
@@ -70,13 +70,13 @@ pub(crate) fn rate(status: Status, rate: Option<f64>, spread: Option<f64>) -> Op
     }
 }
 
-/// From each result's name, status, message and failed rows.
+/// From each result's name, verdict and failed rows.
 pub(crate) fn problems<'a>(
-    results: impl Iterator<Item = (String, Status, Option<&'a str>, &'a [String])>,
+    results: impl Iterator<Item = (String, &'a Verdict, &'a [String])>,
 ) -> String {
     let (mut lines, mut all_failures) = (Vec::new(), BTreeSet::new());
-    for (name, status, message, failures) in results {
-        lines.extend(message.map(|message| format!("{name} ({status:?}): {message}")));
+    for (name, Verdict { status, message }, failures) in results {
+        lines.extend(message.as_ref().map(|message| format!("{name} ({status:?}): {message}")));
         all_failures.extend(failures);
     }
     lines.extend(all_failures.into_iter().map(|it| format!("A row failed: {it}")));

@@ -9,8 +9,7 @@ use std::time::{Duration, Instant, SystemTime};
 use anyhow::{Result, ensure};
 use futures::TryStreamExt;
 use pipeline_operators::{
-    Batch, Cluster, Error as EngineError, Job, Manifest, Pipeline, PipelineBuilder, Report,
-    Workers, trace,
+    Batch, Cluster, Job, Manifest, Pipeline, PipelineBuilder, Report, Workers, trace,
 };
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -81,13 +80,8 @@ pub fn serve_measurement() -> Result<()> {
     let (status, message, fingerprints) = match runtime.block_on(measure(&request, &mut facts)) {
         Ok(fingerprints) => (Status::Ok, None, fingerprints),
         Err(error) => {
-            let is_oom = matches!(error.downcast_ref(), Some(EngineError::OutOfMemory(_)));
             facts.trials.clear();
-            (
-                if is_oom { Status::Oom } else { Status::Error },
-                Some(format!("{error:#}")),
-                Vec::new(),
-            )
+            (Status::of_failure(&error), Some(format!("{error:#}")), Vec::new())
         }
     };
     runtime.shutdown_background();

@@ -1,9 +1,8 @@
 //! A record as text.
 
-use comfy_table::{CellAlignment, Table, presets};
-
 use super::findings::{is_sweep, overheads, settings};
 use crate::agreement::Agreement;
+use crate::inference::text;
 use crate::record::{Outcome, Record, Status};
 use crate::units::{bytes, count, counted, number, printable, seconds};
 
@@ -127,17 +126,8 @@ fn heading(record: &Record) -> String {
 }
 
 fn table<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> String {
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(header).add_rows(rows);
-    for (index, column) in table.column_iter_mut().enumerate() {
-        column.set_padding((if index == 0 { 0 } else { 2 }, 0));
-        column.set_cell_alignment(if index == 0 {
-            CellAlignment::Left
-        } else {
-            CellAlignment::Right
-        });
-    }
-    if table.is_empty() { String::new() } else { table.trim_fmt() }
+    let mut rows = rows.map(Vec::from).peekable();
+    if rows.peek().is_none() { String::new() } else { text::table(&header, 1, rows) }
 }
 
 fn or_dash<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {

@@ -27,7 +27,7 @@ pub use self::record::Record;
 use self::sites::{Hosts, Sites};
 use crate::inference::budget::announce_cpu_time;
 use crate::inference::outputs::{Agreement, Outputs, check_comparable};
-use crate::inference::record::Workload;
+use crate::inference::record::{Verdict, Workload};
 use crate::progress::Progress;
 use crate::record::{Head, Status};
 
@@ -113,20 +113,10 @@ impl Sweep<'_> {
         let mut outcome = Outcome::of(placement);
         match self.measure(placement, &mut outcome).await {
             Ok(None) => outcome.rates = outcome.facts.rates(),
-            Ok(Some(reason)) => {
-                (outcome.status, outcome.message) = (Status::Skipped, Some(reason.into()))
-            }
+            Ok(Some(reason)) => outcome.verdict = Verdict::new(Status::Skipped, reason),
             Err(error) => {
-                outcome.status = Status::of_failure(&error);
-                // Nothing has worked yet, so every placement would fail in this way.
-                if outcome.status == Status::Error
-                    && self.manifest.is_none()
-                    && placement.mode.layout == Layout::Local
-                {
-                    return Err(error);
-                }
-
-                outcome.message = Some(format!("{error:#}"));
+                let has_started = self.manifest.is_some() || placement.mode.layout != Layout::Local;
+                outcome.verdict = Verdict::of_failure(error, has_started)?;
                 self.unload().await;
             }
         }
@@ -251,13 +241,12 @@ impl Sweep<'_> {
         if let Some(first) =
             outcome.facts.failures.first().filter(|_| outcome.facts.errors == outcome.facts.rows)
         {
-            (outcome.status, outcome.message) =
-                (Status::Error, Some(format!("every row failed: {first}")));
+            outcome.verdict = Verdict::new(Status::Error, format!("every row failed: {first}"));
             return;
         }
         // A CPU and a GPU draw different random weights.
         let earlier =
-            || self.outputs.iter().filter(|(index, _)| self.results[*index].status == Status::Ok);
+            || self.outputs.iter().filter(|(index, _)| self.results[*index].verdict.is_ok());
         let alike =
             earlier().find(|(index, _)| self.results[*index].is_exact() == outcome.is_exact());
         let reference =
@@ -268,7 +257,7 @@ impl Sweep<'_> {
             && alike.is_some()
             && let Some(fault) = agreement.fault(&self.results[*against].mode)
         {
-            (outcome.status, outcome.message) = (Status::Error, Some(fault));
+            outcome.verdict = Verdict::new(Status::Error, fault);
         }
         outcome.facts.agreement = Some(agreement);
     }

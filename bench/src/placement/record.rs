@@ -8,8 +8,8 @@ use serde::Serialize;
 
 use super::options::{FeaturesOn, Placement};
 use crate::inference::outputs::{Agreement, is_exact};
-use crate::inference::record::{Memory, ModelRecord, Percentiles, Workload};
-use crate::record::{Head, Status};
+use crate::inference::record::{Memory, Percentiles, Verdict, Workload};
+use crate::record::Head;
 use crate::statistics::{median, spread};
 
 #[derive(Debug, Serialize)]
@@ -23,27 +23,12 @@ pub struct Record {
     pub(super) recommendation: Option<String>,
 }
 
-impl ModelRecord for Record {
-    fn problems(&self) -> String {
-        super::render::problems(self)
-    }
-
-    fn render(&self) -> String {
-        super::render::render(self)
-    }
-
-    fn succeeded(&self) -> bool {
-        Status::all_went_well(self.results.iter().map(|outcome| outcome.status))
-    }
-}
-
 /// One row of the table.
 #[derive(Debug, Serialize)]
 pub(super) struct Outcome {
     pub(super) mode: String,
-    pub(super) status: Status,
-    /// Why the status is not `ok`.
-    pub(super) message: Option<String>,
+    #[serde(flatten)]
+    pub(super) verdict: Verdict,
     pub(super) device: Device,
     pub(super) features_on: FeaturesOn,
     pub(super) dtype: Option<Precision>,
@@ -60,11 +45,10 @@ pub(super) struct Outcome {
 impl Outcome {
     pub(super) fn of(placement: &Placement) -> Self {
         let Placement { mode, device, features_on, batch_size, replicas, streams } = *placement;
-        let (status, message, dtype, rates, facts) = Default::default();
+        let (verdict, dtype, rates, facts) = Default::default();
         Self {
             mode: mode.to_string(),
-            status,
-            message,
+            verdict,
             device,
             features_on,
             dtype,

@@ -2,6 +2,7 @@
 
 use super::options::FeaturesOn;
 use super::record::{Outcome, Record};
+use crate::inference::record::ModelRecord;
 use crate::inference::text;
 use crate::record::Status;
 use crate::units::{bytes, number, printable, seconds};
@@ -42,10 +43,7 @@ pub(super) fn describe(outcome: &Outcome) -> String {
 /// Eager placements pay for their fill, since a job passes over its rows once.
 pub(super) fn recommendation(results: &[Outcome]) -> Option<String> {
     let rate = |it: &Outcome| {
-        it.rates
-            .samples_per_s_with_fill
-            .or(it.rates.samples_per_s)
-            .filter(|_| it.status == Status::Ok)
+        it.rates.samples_per_s_with_fill.or(it.rates.samples_per_s).filter(|_| it.verdict.is_ok())
     };
     let (alone, jobs): (Vec<_>, Vec<_>) = results.iter().partition(|it| it.mode == "model_only");
     let fastest = jobs.iter().filter_map(|it| rate(it)).reduce(f64::max)?;
@@ -82,7 +80,7 @@ fn cells(outcome: &Outcome) -> Vec<String> {
         count(outcome.replicas),
         count(outcome.streams),
         count(Some(facts.rows as usize).filter(|&rows| rows > 0)),
-        text::rate(outcome.status, rates.samples_per_s, rates.spread),
+        text::rate(outcome.verdict.status, rates.samples_per_s, rates.spread),
         rates.audio_s_per_s.filter(|&rate| rate > 0.0).map(number),
         facts.latency_s.map(|it| seconds(it.p50)),
         facts.latency_s.map(|it| seconds(it.p99)),
@@ -95,30 +93,33 @@ fn cells(outcome: &Outcome) -> Vec<String> {
     cells.map(Option::unwrap_or_default).into()
 }
 
-/// Why placements have no figures, and which rows failed.
-pub(super) fn problems(record: &Record) -> String {
-    let rows = record.results.iter();
-    text::problems(
-        rows.map(|it| (describe(it), it.status, it.message.as_deref(), &it.facts.failures[..])),
-    )
-}
+impl ModelRecord for Record {
+    fn succeeded(&self) -> bool {
+        Status::all_went_well(self.results.iter().map(|it| it.verdict.status))
+    }
 
-pub(super) fn render(record: &Record) -> String {
-    let Record { head, gpus, workload, results, recommendation } = record;
-    let fill = |it: &Outcome| {
-        let (fill, rate) = (it.facts.fill_s?, it.rates.samples_per_s_with_fill?);
-        Some(format!(
-            "{} filled in {}, which makes it {} samples/s for one pass.",
-            it.mode,
-            seconds(fill),
-            number(rate)
-        ))
-    };
-    text::paragraphs([
-        text::title(workload, &head.machine, gpus.values().flatten()),
-        text::table(&HEADINGS, FIRST_FIGURE, results.iter().map(cells)),
-        results.iter().filter_map(fill).collect::<Vec<_>>().join("\n"),
-        problems(record),
-        recommendation.as_deref().map(printable).unwrap_or_default(),
-    ])
+    fn problems(&self) -> String {
+        let rows = self.results.iter();
+        text::problems(rows.map(|it| (describe(it), &it.verdict, &it.facts.failures[..])))
+    }
+
+    fn render(&self) -> String {
+        let Record { head, gpus, workload, results, recommendation } = self;
+        let fill = |it: &Outcome| {
+            let (fill, rate) = (it.facts.fill_s?, it.rates.samples_per_s_with_fill?);
+            Some(format!(
+                "{} filled in {}, which makes it {} samples/s for one pass.",
+                it.mode,
+                seconds(fill),
+                number(rate)
+            ))
+        };
+        text::paragraphs([
+            text::title(workload, &head.machine, gpus.values().flatten()),
+            text::table(&HEADINGS, FIRST_FIGURE, results.iter().map(cells)),
+            results.iter().filter_map(fill).collect::<Vec<_>>().join("\n"),
+            self.problems(),
+            recommendation.as_deref().map(printable).unwrap_or_default(),
+        ])
+    }
 }

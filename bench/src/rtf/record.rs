@@ -7,8 +7,8 @@ use pipeline_operators::{Device, Precision};
 use serde::Serialize;
 
 use crate::inference::outputs::Agreement;
-use crate::inference::record::{Memory, ModelRecord, Verdict, Workload};
-use crate::record::{Head, Status};
+use crate::inference::record::{Memory, Verdict, Workload};
+use crate::record::Head;
 use crate::statistics::{median, spread};
 
 #[derive(Debug, Serialize)]
@@ -23,22 +23,6 @@ pub struct Record {
     pub(super) best: Option<usize>,
     pub(super) first_audio: Option<FirstAudio>,
     pub(super) recommendation: Option<String>,
-}
-
-impl ModelRecord for Record {
-    fn succeeded(&self) -> bool {
-        let verdicts = self.results.iter().map(|it| &it.verdict);
-        let all = verdicts.chain(self.first_audio.iter().map(|it| &it.verdict));
-        Status::all_went_well(all.map(|verdict| verdict.status))
-    }
-
-    fn problems(&self) -> String {
-        super::render::problems(self)
-    }
-
-    fn render(&self) -> String {
-        super::render::render(self)
-    }
 }
 
 #[derive(Debug, Serialize)]

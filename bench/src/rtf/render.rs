@@ -1,7 +1,9 @@
 //! A record as text.
 
 use super::record::{FirstAudio, Outcome, Record};
+use crate::inference::record::ModelRecord;
 use crate::inference::text;
+use crate::record::Status;
 use crate::units::{bytes, count, counted, number, seconds};
 
 const HEADINGS: [&str; 16] = [
@@ -60,34 +62,43 @@ fn cells(Outcome { mode, verdict, rates, facts, .. }: &Outcome) -> Vec<String> {
     cells.map(Option::unwrap_or_default).into()
 }
 
-pub(super) fn problems(record: &Record) -> String {
-    let modes = record.results.iter().map(|it| (it.mode.clone(), &it.verdict));
-    let all = modes.chain(record.first_audio.iter().map(|it| ("first audio".into(), &it.verdict)));
-    text::problems(all.map(|(name, it)| (name, it.status, it.message.as_deref(), &[][..])))
-}
+impl ModelRecord for Record {
+    fn succeeded(&self) -> bool {
+        let verdicts = self.results.iter().map(|it| &it.verdict);
+        let all = verdicts.chain(self.first_audio.iter().map(|it| &it.verdict));
+        Status::all_went_well(all.map(|verdict| verdict.status))
+    }
 
-pub(super) fn render(record: &Record) -> String {
-    let Record { head, gpus, workload, results, .. } = record;
-    let width = results.iter().find_map(|it| it.facts.prompt_tokens);
-    let title = format!(
-        "{}\n{}{}, the best of {} after {}, {}",
-        text::title(&workload.model, &head.machine, gpus.values().flatten()),
-        counted(workload.text.chars().count() as u64, "character"),
-        width.map_or(String::new(), |it| format!(" in a prompt of {}", counted(it, "token"))),
-        counted(workload.runs as u64, "run"),
-        counted(workload.warm_ups as u64, "warm-up"),
-        text::place(results[0].device, results.iter().find_map(|it| it.facts.dtype)),
-    );
-    let has_wall_times = results.iter().any(|it| it.rates.clock == Some("wall_s"));
-    let findings = record.recommendation.clone().into_iter();
-    text::paragraphs([
-        title,
-        text::table(&HEADINGS, 1, results.iter().map(cells)),
-        if has_wall_times { WALL_TIME.into() } else { String::new() },
-        problems(record),
-        findings
-            .chain(record.first_audio.iter().filter_map(first_audio))
-            .collect::<Vec<_>>()
-            .join("\n"),
-    ])
+    fn problems(&self) -> String {
+        let modes = self.results.iter().map(|it| (it.mode.clone(), &it.verdict));
+        let all =
+            modes.chain(self.first_audio.iter().map(|it| ("first audio".into(), &it.verdict)));
+        text::problems(all.map(|(name, it)| (name, it, &[][..])))
+    }
+
+    fn render(&self) -> String {
+        let Record { head, gpus, workload, results, .. } = self;
+        let width = results.iter().find_map(|it| it.facts.prompt_tokens);
+        let title = format!(
+            "{}\n{}{}, the best of {} after {}, {}",
+            text::title(&workload.model, &head.machine, gpus.values().flatten()),
+            counted(workload.text.chars().count() as u64, "character"),
+            width.map_or(String::new(), |it| format!(" in a prompt of {}", counted(it, "token"))),
+            counted(workload.runs as u64, "run"),
+            counted(workload.warm_ups as u64, "warm-up"),
+            text::place(results[0].device, results.iter().find_map(|it| it.facts.dtype)),
+        );
+        let has_wall_times = results.iter().any(|it| it.rates.clock == Some("wall_s"));
+        let findings = self.recommendation.clone().into_iter();
+        text::paragraphs([
+            title,
+            text::table(&HEADINGS, 1, results.iter().map(cells)),
+            if has_wall_times { WALL_TIME.into() } else { String::new() },
+            self.problems(),
+            findings
+                .chain(self.first_audio.iter().filter_map(first_audio))
+                .collect::<Vec<_>>()
+                .join("\n"),
+        ])
+    }
 }

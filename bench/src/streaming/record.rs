@@ -8,9 +8,9 @@ use serde::Serialize;
 
 use super::options::Mode;
 
-use crate::inference::record::{ModelRecord, Percentiles, Verdict, Workload};
+use crate::inference::record::{Percentiles, Verdict, Workload};
 use crate::inference::trial::{Facts, Request, Throughput, Trial};
-use crate::record::{Head, Status};
+use crate::record::Head;
 
 #[derive(Debug, Serialize)]
 pub struct Record {
@@ -23,20 +23,6 @@ pub struct Record {
     /// For each mode that was measured.
     pub(super) largest_live_batch: BTreeMap<Mode, Option<usize>>,
     pub(super) recommendation: Option<String>,
-}
-
-impl ModelRecord for Record {
-    fn succeeded(&self) -> bool {
-        Status::all_went_well(self.results.iter().map(|outcome| outcome.verdict.status))
-    }
-
-    fn problems(&self) -> String {
-        super::render::problems(self)
-    }
-
-    fn render(&self) -> String {
-        super::render::render(self)
-    }
 }
 
 #[derive(Debug, Serialize)]

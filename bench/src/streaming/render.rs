@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use super::options::Mode;
 use super::record::{Outcome, Record};
+use crate::inference::record::ModelRecord;
 use crate::inference::text;
 use crate::record::Status;
 use crate::units::{bytes, count, counted, number, seconds};
@@ -85,35 +86,39 @@ fn cells(Outcome { batch_size, verdict, rates, facts, .. }: &Outcome) -> Vec<Str
     cells.map(Option::unwrap_or_default).into()
 }
 
-pub(super) fn problems(record: &Record) -> String {
-    text::problems(record.results.iter().map(
-        |Outcome { mode, batch_size, verdict, facts, .. }| {
-            (
-                name(*mode, *batch_size),
-                verdict.status,
-                verdict.message.as_deref(),
-                &facts.failures[..],
-            )
-        },
-    ))
-}
+impl ModelRecord for Record {
+    fn succeeded(&self) -> bool {
+        Status::all_went_well(self.results.iter().map(|it| it.verdict.status))
+    }
 
-pub(super) fn render(record: &Record) -> String {
-    let Record { head, gpus, workload, results, recommendation, .. } = record;
-    let workers = match workload.workers {
-        0 => String::new(),
-        count => format!(", with a batch on each of {}", counted(count as u64, "worker")),
-    };
-    let title = format!(
-        "{}\n{}, {} after a warm-up, {}{workers}",
-        text::title(&workload.model, &head.machine, gpus.values().flatten()),
-        counted(workload.text.chars().count() as u64, "character"),
-        counted(workload.trials as u64, "trial"),
-        text::place(results[0].device, results.iter().find_map(|it| it.facts.dtype)),
-    );
-    let tables = results.chunk_by(|a, b| a.mode == b.mode).map(|rows| {
-        format!("{}:\n{}", caption(rows[0].mode), text::table(&HEADINGS, 2, rows.iter().map(cells)))
-    });
-    let ending = [problems(record), recommendation.clone().unwrap_or_default()];
-    text::paragraphs([title].into_iter().chain(tables).chain(ending))
+    fn problems(&self) -> String {
+        let rows = self.results.iter();
+        text::problems(
+            rows.map(|it| (name(it.mode, it.batch_size), &it.verdict, &it.facts.failures[..])),
+        )
+    }
+
+    fn render(&self) -> String {
+        let Record { head, gpus, workload, results, recommendation, .. } = self;
+        let workers = match workload.workers {
+            0 => String::new(),
+            count => format!(", with a batch on each of {}", counted(count as u64, "worker")),
+        };
+        let title = format!(
+            "{}\n{}, {} after a warm-up, {}{workers}",
+            text::title(&workload.model, &head.machine, gpus.values().flatten()),
+            counted(workload.text.chars().count() as u64, "character"),
+            counted(workload.trials as u64, "trial"),
+            text::place(results[0].device, results.iter().find_map(|it| it.facts.dtype)),
+        );
+        let tables = results.chunk_by(|a, b| a.mode == b.mode).map(|rows| {
+            format!(
+                "{}:\n{}",
+                caption(rows[0].mode),
+                text::table(&HEADINGS, 2, rows.iter().map(cells))
+            )
+        });
+        let ending = [self.problems(), recommendation.clone().unwrap_or_default()];
+        text::paragraphs([title].into_iter().chain(tables).chain(ending))
+    }
 }

@@ -5,9 +5,8 @@ use std::collections::BTreeMap;
 use pipeline_operators::inference::Gpu;
 use serde::Serialize;
 
-use super::render;
 use super::results::Line;
-use crate::inference::record::{Memory, ModelRecord, Verdict, Workload};
+use crate::inference::record::{Memory, Verdict, Workload};
 use crate::record::Head;
 
 /// One run of the benchmark. It serialises as the `--json` output.
@@ -42,18 +41,4 @@ pub(super) struct Outcome {
     pub(super) failures: Vec<String>,
     /// The line for `--output-file`, if the requests were run.
     pub(super) report: Option<Line>,
-}
-
-impl ModelRecord for Record {
-    fn succeeded(&self) -> bool {
-        self.results[0].verdict.is_ok()
-    }
-
-    fn problems(&self) -> String {
-        render::problems(self)
-    }
-
-    fn render(&self) -> String {
-        render::render(self)
-    }
 }

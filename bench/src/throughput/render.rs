@@ -2,6 +2,7 @@
 
 use super::record::{Outcome, Record};
 use super::results::Line;
+use crate::inference::record::ModelRecord;
 use crate::inference::text;
 use crate::units::{count, counted, number, printable, seconds};
 
@@ -105,27 +106,33 @@ fn findings(outcome: &Outcome, Line { metadata, results, .. }: &Line) -> String 
     lines.join("\n")
 }
 
-pub(super) fn problems(record: &Record) -> String {
-    let [Outcome { mode, verdict, failures, report, .. }] = &record.results;
-    let result = (mode.to_string(), verdict.status, verdict.message.as_deref(), &failures[..]);
-    let requests = report.iter().flat_map(|line| &line.results.request_results);
-    let mut warnings = requests.filter_map(|request| request.warning.as_deref());
-    let warning = warnings.next().map(|first| {
-        let count = counted(1 + warnings.count() as u64, "request");
-        format!("{count} had a warning, such as: {}", printable(first))
-    });
-    text::paragraphs([text::problems([result].into_iter()), warning.unwrap_or_default()])
-}
+impl ModelRecord for Record {
+    fn succeeded(&self) -> bool {
+        self.results[0].verdict.is_ok()
+    }
 
-pub(super) fn render(record: &Record) -> String {
-    let Record { head, gpus, workload, results: [outcome], dataset } = record;
-    let line = outcome.report.as_ref();
-    text::paragraphs([
-        line.map(|line| table(line, dataset)).unwrap_or_default(),
-        text::title(workload, &head.machine, gpus.values().flatten()),
-        line.map(|line| findings(outcome, line)).unwrap_or_default(),
-        problems(record),
-    ])
+    fn problems(&self) -> String {
+        let [Outcome { mode, verdict, failures, report, .. }] = &self.results;
+        let result = (mode.to_string(), verdict, &failures[..]);
+        let requests = report.iter().flat_map(|line| &line.results.request_results);
+        let mut warnings = requests.filter_map(|request| request.warning.as_deref());
+        let warning = warnings.next().map(|first| {
+            let count = counted(1 + warnings.count() as u64, "request");
+            format!("{count} had a warning, such as: {}", printable(first))
+        });
+        text::paragraphs([text::problems([result].into_iter()), warning.unwrap_or_default()])
+    }
+
+    fn render(&self) -> String {
+        let Record { head, gpus, workload, results: [outcome], dataset } = self;
+        let line = outcome.report.as_ref();
+        text::paragraphs([
+            line.map(|line| table(line, dataset)).unwrap_or_default(),
+            text::title(workload, &head.machine, gpus.values().flatten()),
+            line.map(|line| findings(outcome, line)).unwrap_or_default(),
+            self.problems(),
+        ])
+    }
 }
 
 #[cfg(test)]
