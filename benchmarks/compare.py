@@ -20,6 +20,7 @@ from common import output_of, parser_for, record_of, write_cycled
 from loaders import BANDS, LOADERS, Frames
 from make_corpus import FORMATS, make_corpus
 from measure_peer import CHECKED_ROWS, read_manifest
+from peer_record import write_record
 
 OUR_MODES = ("lazy_local", "python", "lazy_cluster", "bare_loop")
 PEER_MULTIPLE = {"wav": 15.0, "flac": 4.5, "mp3": 3.5, "mp3_48k": 3.5}
@@ -176,12 +177,18 @@ def main() -> None:
         default=OUR_MODES,
         help="ours to run; lazy_local always does, and the default workload needs bare_loop",
     )
+    parser.add_argument("--record", type=Path, help="write the figures for `pipeline report`")
     options = parser.parse_args()
 
     corpus = options.cache.resolve() / f"corpus-{options.clips}"
     make_corpus(corpus, options.clips, options.formats)
     all_ratios, disagreeing = [], []
-    for name, results in measure_formats(options, corpus).items():
+    measured = measure_formats(options, corpus)
+    if options.record:
+        runs = {name: {k: v.runs for k, v in each.items()} for name, each in measured.items()}
+        workload = {key: vars(options)[key] for key in ("clips", "rows", "epochs")}
+        write_record(options.record, options.build / "pipeline", workload, runs)
+    for name, results in measured.items():
         print_table(name, results)
         all_ratios += ratios(name, results)
         for peer in options.peers:

@@ -7,6 +7,7 @@ import pytest
 import soundfile
 
 from kills import contents
+from reports import make_hostile_job, make_records
 from support import run, start, write_csv
 
 os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
@@ -70,6 +71,20 @@ def long_job(tmp_path_factory):
     manifest = write_csv(corpus.folder / "long.csv", records)
     run(manifest, folder / "expected", *LongJob.flags)
     return LongJob(manifest, contents(folder / "expected"))
+
+
+@pytest.fixture(scope="session")
+def benchmarked(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("records")
+    make_records(folder, make_corpus(folder / "data").manifest)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def hostile_job(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("hostile")
+    make_hostile_job(folder, make_corpus(folder / "data"))
+    return folder / "out"
 
 
 @pytest.fixture

@@ -21,8 +21,6 @@ mod statistics;
 pub mod streaming;
 #[doc(hidden)]
 pub mod throughput;
-#[doc(hidden)]
-pub mod units;
 
 #[doc(hidden)]
 pub use inference::record::ModelRecord;
@@ -31,6 +29,8 @@ pub use inference::text::{paragraphs, table};
 #[doc(hidden)]
 pub use inference::workers::Workers;
 pub use isolation::exit_when_stdin_closes;
+#[doc(hidden)]
+pub use pipeline_report::units;
 #[doc(hidden)]
 pub use progress::say;
 pub use record::Record;

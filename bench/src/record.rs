@@ -4,9 +4,9 @@
 
 use std::time::SystemTime;
 
+pub(crate) use pipeline_operators::machine::Machine;
 use pipeline_operators::{Error, Features, Stage};
 use serde::{Deserialize, Serialize};
-use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
 use crate::agreement::Agreement;
 use crate::statistics::{median, spread};
@@ -67,32 +67,6 @@ impl Record {
     /// Whether something was measured and nothing went wrong. Running out of memory is a finding.
     pub fn succeeded(&self) -> bool {
         Status::all_went_well(self.results.iter().map(|outcome| outcome.status))
-    }
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Machine {
-    pub(crate) cpu: String,
-    /// Those that this process may use.
-    pub(crate) cores: usize,
-    pub(crate) simd: String,
-    memory_bytes: u64,
-    os: String,
-}
-
-impl Machine {
-    fn this() -> Self {
-        let wanted = RefreshKind::nothing()
-            .with_cpu(CpuRefreshKind::nothing())
-            .with_memory(MemoryRefreshKind::everything());
-        let system = System::new_with_specifics(wanted);
-        Self {
-            cpu: system.cpus().first().map_or("unknown", |cpu| cpu.brand()).into(),
-            cores: std::thread::available_parallelism().map_or(1, |cores| cores.get()),
-            simd: pipeline_audio::simd_level(),
-            memory_bytes: system.total_memory(),
-            os: format!("{} {}", System::kernel_long_version(), std::env::consts::ARCH),
-        }
     }
 }
 

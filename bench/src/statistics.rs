@@ -1,20 +1,13 @@
 //! Summaries of repeated timings, and when to stop repeating.
 
+pub(crate) use pipeline_report::quantile;
+
 const MIN_TRIALS: usize = 3;
 const MAX_TRIALS: usize = 500;
 /// A shorter stretch can look steady and still sit inside one hiccup of the machine.
 const MIN_SECONDS: f64 = 0.5;
 const MAX_SECONDS: f64 = 2.5;
 const STEADY_ERROR: f64 = 0.01;
-
-/// The value `fraction` of the way through the sorted values; `None` if there are none.
-pub(crate) fn quantile(values: &[f64], fraction: f64) -> Option<f64> {
-    let mut sorted = values.to_vec();
-    sorted.sort_by(f64::total_cmp);
-    let position = fraction * sorted.len().checked_sub(1)? as f64;
-    let (low, high) = (sorted[position.floor() as usize], sorted[position.ceil() as usize]);
-    Some(low + (high - low) * position.fract())
-}
 
 pub(crate) fn median(values: &[f64]) -> Option<f64> {
     quantile(values, 0.5)

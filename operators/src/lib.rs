@@ -50,6 +50,8 @@ pub mod launch;
 #[doc(hidden)]
 pub mod loader;
 #[doc(hidden)]
+pub mod machine;
+#[doc(hidden)]
 pub mod trace;
 
 pub use batch::{Batch, Row};

@@ -15,6 +15,7 @@ mod help_tests;
 mod inspect;
 mod interrupt;
 mod models;
+mod report;
 mod run;
 mod sql;
 mod trace;
@@ -50,6 +51,7 @@ enum Command {
     Run(Box<run::Arguments>),
     Inspect(Box<inspect::Arguments>),
     Sql(Box<sql::Arguments>),
+    Report(report::Arguments),
     Compare(compare::Arguments),
     Worker(worker::Arguments),
     Doctor(doctor::Arguments),
@@ -67,6 +69,7 @@ pub fn main() -> ExitCode {
         Command::Run(arguments) => run::run(*arguments),
         Command::Inspect(arguments) => inspect::run(*arguments),
         Command::Sql(arguments) => sql::run(*arguments),
+        Command::Report(arguments) => report::run(arguments),
         Command::Compare(arguments) => compare::run(arguments),
         Command::Completions(arguments) => completions::run(arguments),
         Command::Doctor(arguments) => doctor::run(arguments),

@@ -4,7 +4,25 @@
 
 #![forbid(unsafe_code)]
 
+mod chart;
+mod destination;
+mod export;
+mod plots;
+mod quantity;
+mod samples;
+mod section;
+mod source;
+
 #[doc(hidden)]
 pub mod compare;
 #[doc(hidden)]
 pub mod records;
+#[doc(hidden)]
+pub mod units;
+
+#[doc(hidden)]
+pub use destination::Destination;
+#[doc(hidden)]
+pub use quantity::quantile;
+#[doc(hidden)]
+pub use source::Source;

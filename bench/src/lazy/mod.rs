@@ -75,6 +75,9 @@ pub async fn run(program: &Path, mut options: Options) -> Result<Record> {
     if options.threads.is_empty() {
         options.threads.push(record.head.machine.cores);
     }
+    if options.seeks_floor {
+        options.modes.push(Mode::BareLoop);
+    }
     let mut reference = None;
     for (position, (threads, batch_size, mode)) in (1..).zip(options.placements()) {
         let mut label = format!("[{position}/{}] {mode}", options.placements().count());
@@ -98,6 +101,10 @@ pub async fn run(program: &Path, mut options: Options) -> Result<Record> {
             Outcome { mode: mode.to_string(), status, message, threads, batch_size, rates, facts };
         if status == Status::Ok {
             check_agreement(&mut record, &mut reference, &mut outcome, fingerprints);
+        }
+        if options.seeks_floor && mode == Mode::BareLoop && outcome.status != Status::Ok {
+            say(&format!("{}: left out, as it can't read this input", request.label));
+            continue;
         }
         say(&format!("{}: {}", request.label, render::brief(&outcome)));
         record.results.push(outcome);

@@ -104,6 +104,10 @@ pub struct Options {
     pub tls_ca: Option<PathBuf>,
     pub disk_dir: Option<PathBuf>,
     pub explain: bool,
+    /// Adds the bare loop, if it can read the input.
+    #[doc(hidden)]
+    #[serde(default)]
+    pub seeks_floor: bool,
 }
 
 impl Options {
@@ -135,6 +139,7 @@ impl Options {
             tls_ca: None,
             disk_dir: None,
             explain: false,
+            seeks_floor: false,
         }
     }
 

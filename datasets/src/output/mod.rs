@@ -4,6 +4,7 @@
 //! file is the commit, so a shard may be attempted any number of times, and nothing else records
 //! progress. Tars and media files are published before the shard that lists them.
 
+mod causes;
 mod claim;
 mod export;
 mod folder;
@@ -15,6 +16,7 @@ mod shard;
 pub mod table;
 mod tars;
 
+pub use causes::Causes;
 pub use claim::{Claim, Pass};
 pub use export::Export;
 pub(crate) use folder::JOB_FILE;

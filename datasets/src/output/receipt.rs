@@ -4,6 +4,8 @@ use std::ops::AddAssign;
 
 use serde::{Deserialize, Serialize};
 
+use super::causes::Causes;
+
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
     pub shards: u64,
@@ -47,4 +49,7 @@ pub struct Receipt {
     pub failed: Vec<u32>,
     /// The first few of their errors.
     pub failures: Vec<String>,
+    /// Empty in the shards of releases that did not count them.
+    #[serde(default, skip_serializing_if = "Causes::is_empty")]
+    pub causes: Causes,
 }

@@ -21,7 +21,7 @@ use serde_json::json;
 use tokio::sync::mpsc;
 
 use super::prepare::{Prepared, Started};
-use super::progress::Ledger;
+use super::progress::{Ledger, Progress};
 use super::summary::RunSummary;
 use super::table::POSITION;
 use super::{Event, stages};
@@ -191,6 +191,12 @@ impl Driver<'_> {
         exec_err!("shard {} ended with no receipt", task.order.blank.shard)
     }
 
+    fn note_progress(&self) -> Progress {
+        let progress = self.ledger.lock().progress();
+        self.run.lock().progress.note(self.start.elapsed(), &progress);
+        progress
+    }
+
     fn check_errors(&self) -> Result<()> {
         let (limit, ledger) = (self.started.prepared.job.max_errors, self.ledger.lock());
         limit.map_or(Ok(()), |limit| limit.check(&ledger.progress(), &ledger.failures))
@@ -226,7 +232,7 @@ pub(super) async fn write_shards(
     let shards = {
         let mut work = std::pin::pin!(work);
         loop {
-            on_event(Event::Progress(driver.ledger.lock().progress()));
+            on_event(Event::Progress(driver.note_progress()));
             driver.check_errors()?;
             if let Ok(result) = tokio::time::timeout(REPORT_INTERVAL, &mut work).await {
                 break result?.0;
@@ -234,6 +240,7 @@ pub(super) async fn write_shards(
         }
     };
     driver.ledger.lock().close();
+    driver.note_progress();
     driver.check_errors()?;
     Ok((shards, driver.run.into_inner()))
 }

@@ -100,6 +100,9 @@ pub struct Job {
     pub overwrite: bool,
     /// Where it runs.
     pub workers: Workers,
+    /// For the summary. A program's own arguments may hold secrets, so only the command sets it.
+    #[doc(hidden)]
+    pub command: Vec<String>,
 }
 
 /// What a running job has to say.
@@ -144,6 +147,7 @@ impl Job {
             retry_errors: false,
             overwrite: false,
             workers: Workers::default(),
+            command: Vec::new(),
         }
     }
 

@@ -291,7 +291,7 @@ impl Started {
         if let Some(export) = self.prepared.settings.format.export() {
             export.write(claim, shards)?;
         }
-        run.wall_s = start.elapsed().as_secs_f64();
+        run.close(&self.prepared.job, start.elapsed());
         let summary = Summary::new(&self.file, folder.tables(), done.values(), run);
         claim.conclude(&summary)?;
         Ok(summary)

@@ -1,9 +1,15 @@
 //! What a finished job did. `docs/jobs.md` describes the JSON.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
 
-use pipeline_datasets::output::{JobFile, Receipt, Tally};
+use pipeline_datasets::output::{Causes, JobFile, Receipt, Tally};
 use serde::{Deserialize, Serialize};
+
+use super::Job;
+use super::progress::History;
+use crate::machine::Machine;
+use crate::models::host::{Gpu, gpus};
 
 /// Fields may be added within a version, but none is removed or changes its meaning.
 const SCHEMA: u32 = 1;
@@ -37,6 +43,8 @@ pub struct Summary {
     pub bytes: u64,
     /// The errors of some of the first rows that failed.
     pub failures: Vec<String>,
+    #[serde(default)]
+    causes: Causes,
     settings: serde_json::Value,
     /// The run that finished the job. `None` if it was finished already.
     pub run: Option<RunSummary>,
@@ -56,6 +64,31 @@ pub struct RunSummary {
     pub shards: u64,
     /// How many of them each worker wrote. Empty if there were no workers.
     pub workers: BTreeMap<String, u64>,
+    #[serde(default)]
+    command: Vec<String>,
+    #[serde(default)]
+    started_unix_s: Option<u64>,
+    /// The client's, as are the GPUs.
+    #[serde(default)]
+    machine: Option<Machine>,
+    #[serde(default)]
+    gpus: BTreeMap<String, Vec<Gpu>>,
+    #[serde(default)]
+    pub(super) progress: History,
+}
+
+impl RunSummary {
+    /// Notes how long the run took, and what ran it.
+    pub(super) fn close(&mut self, job: &Job, elapsed: Duration) {
+        let since_epoch = SystemTime::UNIX_EPOCH.elapsed().ok();
+        self.wall_s = elapsed.as_secs_f64();
+        self.started_unix_s = since_epoch.map(|now| now.saturating_sub(elapsed).as_secs());
+        self.command = job.command.clone();
+        self.machine = Some(Machine::this());
+        if !job.models.is_empty() {
+            self.gpus.insert("client".into(), gpus());
+        }
+    }
 }
 
 impl Summary {
@@ -66,8 +99,10 @@ impl Summary {
         run: RunSummary,
     ) -> Self {
         let (mut total, mut failures) = (Tally::default(), Vec::new());
+        let mut causes = Causes::default();
         for receipt in receipts {
             total += receipt.tally;
+            causes.merge(&receipt.causes);
             failures
                 .extend(receipt.failures.iter().take(LISTED_FAILURES - failures.len()).cloned());
         }
@@ -86,6 +121,7 @@ impl Summary {
             shards,
             bytes,
             failures,
+            causes,
             settings: job.settings.clone(),
             run: Some(run),
         }

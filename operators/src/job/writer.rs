@@ -169,7 +169,7 @@ impl<'a> ShardWriter<'a> {
     }
 
     fn append(&mut self, rows: Rows) -> Result<()> {
-        let Receipt { tally, failed, failures, .. } = &mut self.receipt;
+        let Receipt { tally, failed, failures, causes, .. } = &mut self.receipt;
         tally.rows += rows.len() as u64;
         tally.filtered = tally.filtered.saturating_sub(rows.len() as u64);
         tally.warnings += (rows.len() - rows.texts(WARNING).null_count()) as u64;
@@ -180,6 +180,7 @@ impl<'a> ShardWriter<'a> {
                 tally.errors += 1;
                 failed.push(position);
                 quote(failures, error);
+                causes.count(error);
             }
         }
         if let Some(tar) = &mut self.tar {

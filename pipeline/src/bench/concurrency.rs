@@ -10,6 +10,7 @@ use pipeline_bench::concurrency::{self, Mode, Options};
 use crate::flags::{ColumnFlags, count_up_to};
 
 use crate::models::{MAX_BATCH, MAX_COPIES, ModelFlags, OneDeviceFlags, VoiceFlag};
+use crate::report::ReportFlag;
 
 /// Measure serial requests, batches, copies of a model and streams, on one device
 #[derive(Args)]
@@ -36,6 +37,8 @@ pub(crate) struct Arguments {
     /// Print one JSON record instead of the table
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    report: ReportFlag,
 
     /// Prompts as CSV, JSONL or one on each line [default: 16 short Japanese sentences]
     #[arg(long = "prompts", value_name = "FILE", help_heading = "Workload")]
@@ -103,5 +106,5 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         is_quick: arguments.quick,
         threads: arguments.place.threads,
     };
-    super::measure(concurrency::run(options), arguments.json)
+    super::measure(concurrency::run(options), arguments.json, &arguments.report)
 }

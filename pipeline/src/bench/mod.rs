@@ -17,6 +17,7 @@ use pipeline_bench::lazy::{self, Mode, Options};
 use crate::features::FeatureFlags;
 use crate::flags::{ClusterFlags, ColumnFlags, count_up_to, parse_size, token};
 use crate::interrupt::until_stopped;
+use crate::report::ReportFlag;
 use crate::say;
 use crate::trace::TraceFlags;
 
@@ -62,6 +63,8 @@ pub(crate) struct Arguments {
     /// Print one JSON record instead of the tables
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    report: ReportFlag,
     /// Also print each mode's plan, with its metrics
     #[arg(long)]
     explain: bool,
@@ -128,6 +131,7 @@ impl Arguments {
     fn options(self) -> Result<Options> {
         let mut options = Options::new(self.features.for_benchmark(self.input.is_some())?);
         options.features_are_given = self.features.are_given();
+        options.seeks_floor = self.report.is_given() && self.lazy && self.modes.is_empty();
         if !self.modes.is_empty() {
             options.modes = self.modes;
         }
@@ -178,6 +182,7 @@ fn run_benchmark(arguments: Arguments) -> Result<ExitCode> {
         Some(Named::Throughput(arguments)) => return throughput::run(arguments),
         None => {}
     }
+    let report = arguments.report.clone();
     let (json, options, program) =
         (arguments.json, arguments.options()?, pipeline_operators::launch::program()?);
     let record = match until_stopped(1, lazy::run(&program, options))? {
@@ -185,17 +190,23 @@ fn run_benchmark(arguments: Arguments) -> Result<ExitCode> {
         Err(code) => return Ok(code),
     };
     let shown = if json { serde_json::to_string(&record)? } else { lazy::render(&record) };
-    show(&shown, json.then(|| lazy::problems(&record)), record.succeeded())
+    let code = show(&shown, json.then(|| lazy::problems(&record)), record.succeeded())?;
+    report.of_benchmark(|| serde_json::to_value(&record)).map(|()| code)
 }
 
 /// Runs a benchmark of models, and shows its record.
-fn measure(work: impl Future<Output = Result<impl ModelRecord>>, json: bool) -> Result<ExitCode> {
+fn measure(
+    work: impl Future<Output = Result<impl ModelRecord>>,
+    json: bool,
+    report: &ReportFlag,
+) -> Result<ExitCode> {
     let record = match until_stopped(RUNTIME_THREADS, work)? {
         Ok(record) => record,
         Err(code) => return Ok(code),
     };
     let shown = if json { serde_json::to_string(&record)? } else { record.render() };
-    show(&shown, json.then(|| record.problems()), record.succeeded())
+    let code = show(&shown, json.then(|| record.problems()), record.succeeded())?;
+    report.of_benchmark(|| serde_json::to_value(&record)).map(|()| code)
 }
 
 /// A table has its problems in it. Those of JSON go beside it, to standard error.

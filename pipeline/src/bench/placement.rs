@@ -12,6 +12,7 @@ use crate::features::parse_channel;
 use crate::flags::{ClusterFlags, ColumnFlags, count_up_to};
 
 use crate::models::{MAX_BATCH, MAX_COPIES, ModelFlags, VoiceFlag, parse_features_on};
+use crate::report::ReportFlag;
 
 /// Measure a model under each placement of decoding, features and inference
 #[derive(Args)]
@@ -36,6 +37,8 @@ pub(crate) struct Arguments {
     /// Print one JSON record instead of the table
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    report: ReportFlag,
 
     /// Use INPUT's first N rows [default: 32 on a CPU; on a GPU 16 batches, or 2 of speech]
     #[arg(long, value_name = "N", value_parser = count_up_to(u32::MAX as usize), help_heading = "Workload")]
@@ -104,5 +107,5 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         threads: arguments.threads,
         workers: arguments.running.or_local(arguments.workers),
     };
-    super::measure(placement::run(&program, options), json)
+    super::measure(placement::run(&program, options), json, &arguments.report)
 }

@@ -8,6 +8,7 @@ use pipeline_bench::rtf::{self, Options};
 
 use crate::flags::count_up_to;
 use crate::models::{ModelFlags, OneDeviceFlags, VoiceFlag, parse_text};
+use crate::report::ReportFlag;
 
 /// Measure one stream of a speech model in each of its execution modes
 #[derive(Args)]
@@ -30,6 +31,8 @@ pub(crate) struct Arguments {
     /// Print one JSON record instead of the table
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    report: ReportFlag,
 
     /// What to say [default: an English sentence]
     #[arg(long, value_parser = parse_text, help_heading = "Workload")]
@@ -61,5 +64,5 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         is_quick: arguments.quick,
         threads: arguments.place.threads,
     };
-    super::measure(rtf::run(options), arguments.json)
+    super::measure(rtf::run(options), arguments.json, &arguments.report)
 }

@@ -8,6 +8,7 @@ use pipeline_bench::streaming::{self, Mode, Options};
 
 use crate::flags::{ClusterFlags, count_up_to};
 use crate::models::{MAX_BATCH, ModelFlags, OneDeviceFlags, VoiceFlag, parse_text};
+use crate::report::ReportFlag;
 
 /// Measure the time to first audio, and whether streams run dry, at each batch size
 #[derive(Args)]
@@ -33,6 +34,8 @@ pub(crate) struct Arguments {
     /// Print one JSON record instead of the table
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    report: ReportFlag,
 
     /// What every stream says [default: two Hindi sentences]
     #[arg(long, value_parser = parse_text, help_heading = "Workload")]
@@ -74,5 +77,9 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         threads: arguments.place.threads,
         workers: arguments.running.or_local(arguments.workers.unwrap_or(0)),
     };
-    super::measure(streaming::run(&pipeline_operators::launch::program()?, options), arguments.json)
+    super::measure(
+        streaming::run(&pipeline_operators::launch::program()?, options),
+        arguments.json,
+        &arguments.report,
+    )
 }

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use crate::flags::count_up_to;
 use crate::models::{MAX_BATCH, ModelFlags, OneDeviceFlags, VoiceFlag};
+use crate::report::ReportFlag;
 use crate::say;
 
 const DEFAULT_MODEL: &str = "wan";
@@ -39,6 +40,8 @@ pub(crate) struct Arguments {
     /// Print one JSON record instead of the table
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    report: ReportFlag,
     /// Append the results to this file, as SGLang's line of JSON
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
     output_file: Option<OsString>,
@@ -154,5 +157,5 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         is_quick: arguments.quick,
         threads: arguments.place.threads,
     };
-    super::measure(throughput::run(options), arguments.json)
+    super::measure(throughput::run(options), arguments.json, &arguments.report)
 }

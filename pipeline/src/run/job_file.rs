@@ -11,7 +11,7 @@ use toml::{Table, Value};
 use super::Arguments;
 
 /// These are relative to the file, so that a job runs the same from anywhere.
-const PATHS: [&str; 6] = ["input", "output", "audio-root", "voice", "tls-ca", "trace"];
+const PATHS: [&str; 7] = ["input", "output", "report", "trace", "audio-root", "voice", "tls-ca"];
 /// A flag for one of these sets aside the file's keys for all.
 const RIVALS: [&[&str]; 2] = [&["workers", "cluster"], &["overwrite", "retry-errors"]];
 

@@ -16,6 +16,7 @@ use crate::features::FeatureFlags;
 use crate::flags::{ColumnFlags, PlacementFlags, count_up_to};
 use crate::interrupt::until_stopped;
 use crate::models::{ModelFlags, ModelPlacementFlags, VoiceFlag};
+use crate::report::ReportFlag;
 use crate::trace::TraceFlags;
 use crate::{print, say};
 
@@ -86,6 +87,8 @@ pub(crate) struct Arguments {
     /// Print the summary as one JSON record
     #[arg(long)]
     json: bool,
+    #[command(flatten)]
+    report: ReportFlag,
 
     #[command(flatten)]
     columns: ColumnFlags,
@@ -144,6 +147,8 @@ impl Arguments {
         job.retry_errors = self.retry_errors;
         job.overwrite = self.overwrite;
         job.workers = self.placement.workers()?;
+        let words = pipeline_operators::launch::arguments();
+        job.command = words.iter().map(|word| word.to_string_lossy().into()).collect();
         Ok(job)
     }
 }
@@ -157,6 +162,7 @@ pub(crate) fn run(mut arguments: Arguments) -> Result<ExitCode> {
 
 fn run_job(arguments: Arguments) -> Result<ExitCode> {
     let (json, output) = (arguments.json, arguments.output.clone().unwrap_or_default());
+    let report = arguments.report.clone();
     let job = arguments.job()?;
     let display = Arc::new(Display::new(!job.models.is_empty()));
     let shown = Arc::clone(&display);
@@ -175,5 +181,6 @@ fn run_job(arguments: Arguments) -> Result<ExitCode> {
     } else {
         print(&display::outcome(&summary, &output))?;
     }
+    report.of_job(&output)?;
     Ok(ExitCode::SUCCESS)
 }

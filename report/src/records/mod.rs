@@ -11,6 +11,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 pub use self::file::{parse, read};
+pub(crate) use self::rows::name as name_rows;
 pub use self::rows::{Row, Status};
 
 /// The newest that this release writes, for benchmarks and for jobs.
@@ -27,27 +28,31 @@ pub enum Kind {
     Throughput,
     /// A job's summary, which has no rows.
     Job,
+    /// What `benchmarks/compare.py --record` writes. A row's mode is its loader.
+    Peers,
 }
 
 impl Kind {
-    const BENCHMARKS: [Self; 6] = [
+    const BENCHMARKS: [Self; 7] = [
         Self::Lazy,
         Self::Placement,
         Self::Concurrency,
         Self::Rtf,
         Self::Streaming,
         Self::Throughput,
+        Self::Peers,
     ];
 
     /// As a record's `benchmark` has it.
     pub fn name(self) -> &'static str {
-        ["lazy", "placement", "concurrency", "rtf", "streaming", "throughput", "job"][self as usize]
+        ["lazy", "placement", "concurrency", "rtf", "streaming", "throughput", "job", "peers"]
+            [self as usize]
     }
 
     /// Of a row's rates, in which more is always better.
     pub fn unit(self) -> &'static str {
         match self {
-            Self::Lazy | Self::Placement => "samples/s",
+            Self::Lazy | Self::Placement | Self::Peers => "samples/s",
             Self::Concurrency | Self::Throughput => "requests/s",
             Self::Rtf => "× real time",
             Self::Streaming => "audio s/s",

@@ -56,6 +56,7 @@ struct Facts {
     audio_s_per_s: Option<f64>,
     times_real_time: Option<f64>,
     trials_s: Vec<f64>,
+    runs_samples_per_s: Vec<f64>,
     trials: Vec<Timing>,
     runs: Vec<Timing>,
 }
@@ -91,6 +92,7 @@ impl Facts {
                 let sound = self.runs.iter().filter(|run| !run.failed);
                 sound.map(|run| run.audio_s / run.generate_s.unwrap_or(run.wall_s)).collect()
             }
+            Kind::Peers => self.runs_samples_per_s.clone(),
             Kind::Throughput | Kind::Job => self.samples_per_s.into_iter().collect(),
         }
     }
@@ -136,6 +138,7 @@ fn setting_keys(kind: Kind) -> &'static [&'static str] {
         Kind::Concurrency => &["device", "replicas", "streams", "batch_size"],
         Kind::Streaming | Kind::Throughput => &["device", "batch_size"],
         Kind::Rtf | Kind::Job => &["device"],
+        Kind::Peers => &["format"],
     }
 }
 
@@ -145,7 +148,7 @@ fn setting(row: &Value, key: &str) -> Option<String> {
     Some(value.as_str().map_or_else(|| value.to_string(), String::from))
 }
 
-pub(super) fn name(kind: Kind, rows: &mut [Row]) {
+pub(crate) fn name(kind: Kind, rows: &mut [Row]) {
     let varies = |key: &&str| {
         let mut values = rows.iter().filter_map(|row| row.setting(key));
         values.next().is_some_and(|first| values.any(|value| value != first))
@@ -165,7 +168,7 @@ pub(super) fn name(kind: Kind, rows: &mut [Row]) {
 
 fn phrase(key: &str, value: &str) -> String {
     match key {
-        "device" => value.into(),
+        "device" | "format" => value.into(),
         "batch_size" => format!("batch {value}"),
         "features_on" => format!("features on {value}"),
         _ if value == "1" => format!("1 {}", key.trim_end_matches('s')),
