@@ -329,3 +329,20 @@ class Dots:
 
     def __call__(self, rows):
         return [self.dot] * len(rows)
+
+
+class Overhead:
+    """A batch takes `pause` whatever its size, and `row_mb` of memory for each row."""
+
+    takes = "text"
+    outputs = {"size": int}
+    batch_size = 4
+
+    def __init__(self, pause=0.0, row_mb=0):
+        self.pause, self.row_mb = pause, row_mb
+
+    def __call__(self, rows):
+        held = b"x" * (len(rows) * self.row_mb << 20)
+        time.sleep(self.pause)
+        del held
+        return [len(rows)] * len(rows)

@@ -264,3 +264,10 @@ def test_corpora_and_shards_are_read_from_a_bucket(name, bucket, tmp_path, out):
     bucket.upload(root, "corpus")
     corpora.check(corpora.decode(source, out, env=bucket.env))
     assert corpora.inspect(source, "--segment", 0.2, env=bucket.env)["rows"] == 12
+
+
+def test_tuning_leaves_nothing_in_the_bucket(bucket, corpus):
+    flags = ("--format", "nemo", "--budget", "1s", "--json")
+    output, _ = pipeline("tune", corpus.manifest, "-o", bucket / "out", *flags, env=bucket.env)
+    assert json.loads(output)["prediction"]["output_bytes"] > 0
+    assert bucket.keys("out") == []

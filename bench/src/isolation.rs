@@ -4,6 +4,7 @@
 //! of memory costs one row. The request is a line of JSON on the child's standard input, and the
 //! reply is its standard output.
 
+use std::ffi::OsStr;
 use std::io::{self, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::path::Path;
@@ -31,11 +32,11 @@ pub fn exit_when_stdin_closes(clean_up: impl FnOnce() + Send + 'static) {
 /// Dropping the future kills it too.
 pub(crate) async fn ask<T: DeserializeOwned>(
     program: &Path,
-    subcommand: &str,
+    arguments: &[impl AsRef<OsStr>],
     request: &impl Serialize,
 ) -> Result<Option<T>> {
     let mut child = (Command::from(launch::command(program))
-        .arg(subcommand)
+        .args(arguments)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped()))
     .kill_on_drop(true)
@@ -61,7 +62,7 @@ pub(crate) async fn ask<T: DeserializeOwned>(
 pub(crate) fn receive<R: DeserializeOwned>() -> Result<R> {
     let mut line = String::new();
     io::stdin().read_line(&mut line)?;
-    serde_json::from_str(&line).context("this command is only for `pipeline bench` to call")
+    serde_json::from_str(&line).context("this command is only for `pipeline` itself to call")
 }
 
 pub(crate) fn reply(answer: &impl Serialize) -> Result<()> {

@@ -21,6 +21,8 @@ mod statistics;
 pub mod streaming;
 #[doc(hidden)]
 pub mod throughput;
+#[doc(hidden)]
+pub mod tune;
 
 #[doc(hidden)]
 pub use inference::record::ModelRecord;

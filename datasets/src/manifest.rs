@@ -153,6 +153,12 @@ impl Manifest {
         Ok(Self { rows, ..self.clone() })
     }
 
+    /// Rows with all the columns of an input's pieces, of which there must be some.
+    #[doc(hidden)]
+    pub fn of_pieces(rows: RecordBatch, stored_features: Option<serde_json::Value>) -> Self {
+        Self { rows, stored_features }
+    }
+
     /// The same input, with other rows, of which there must be some.
     #[doc(hidden)]
     #[must_use]

@@ -58,6 +58,8 @@ pub use batch::{Batch, Row};
 pub use cluster::{Cluster, Credentials, Worker, WorkerOptions};
 pub use error::Error;
 pub use fleet::Workers;
+#[doc(hidden)]
+pub use job::rehearsal;
 pub use job::{ErrorLimit, Event, Format, Job, Progress, RunSummary, Summary};
 pub use pipeline::{Pipeline, PipelineBuilder};
 pub use pipeline_audio::{

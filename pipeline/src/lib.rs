@@ -28,6 +28,7 @@ use anyhow::Result;
 use clap::{Parser, Subcommand};
 use pipeline_bench::lazy::{MEASURE_SUBCOMMAND, serve_measurement};
 use pipeline_bench::say;
+use pipeline_bench::tune::TRIAL_SUBCOMMAND;
 use pipeline_bench::units::printable;
 
 /// A dataflow engine and benchmark for audio and generative workloads.
@@ -49,6 +50,7 @@ struct Cli {
 enum Command {
     Bench(Box<bench::Arguments>),
     Run(Box<run::Arguments>),
+    Tune(Box<run::tune::Arguments>),
     Inspect(Box<inspect::Arguments>),
     Sql(Box<sql::Arguments>),
     Report(report::Arguments),
@@ -58,6 +60,8 @@ enum Command {
     Completions(completions::Arguments),
     #[command(name = MEASURE_SUBCOMMAND, hide = true)]
     Measure,
+    #[command(name = TRIAL_SUBCOMMAND, hide = true)]
+    Trial(Box<run::Arguments>),
 }
 
 /// Runs the command line that this process was given.
@@ -67,6 +71,8 @@ pub fn main() -> ExitCode {
     let result = match Cli::parse_from(pipeline_operators::launch::arguments()).command {
         Command::Bench(arguments) => bench::run(*arguments),
         Command::Run(arguments) => run::run(*arguments),
+        Command::Tune(arguments) => run::tune::run(*arguments),
+        Command::Trial(arguments) => run::tune::trial(*arguments),
         Command::Inspect(arguments) => inspect::run(*arguments),
         Command::Sql(arguments) => sql::run(*arguments),
         Command::Report(arguments) => report::run(arguments),

@@ -140,7 +140,7 @@ async fn measure_apart(program: &Path, request: &Request) -> Measured {
         return Measured::failed(Status::Skipped, "there are no workers".into());
     }
     let _span = pipeline_operators::trace::step(&request.label);
-    match isolation::ask(program, MEASURE_SUBCOMMAND, request).await {
+    match isolation::ask(program, &[MEASURE_SUBCOMMAND], request).await {
         Ok(Some(measured)) => measured,
         Ok(None) => Measured::failed(
             Status::Oom,

@@ -85,6 +85,7 @@ pub(super) struct Files {
     kind: &'static str,
     rows: RecordBatch,
     sizes: Arc<[u64]>,
+    stored_features: Option<serde_json::Value>,
 }
 
 impl Files {
@@ -96,11 +97,11 @@ impl Files {
             let row = Row { id: Some(&name), audio: Some(&path), error, ..Row::default() };
             rows.push(row, |_| Some(&path));
         }
-        Self { kind, rows: rows.finish(), sizes }
+        Self { kind, rows: rows.finish(), sizes, stored_features: None }
     }
 
-    pub(super) fn of_rows(rows: RecordBatch) -> Self {
-        Self { kind: "rows", rows, sizes: Arc::default() }
+    pub(super) fn of_rows(rows: RecordBatch, stored_features: Option<serde_json::Value>) -> Self {
+        Self { kind: "rows", rows, sizes: Arc::default(), stored_features }
     }
 }
 
@@ -124,6 +125,10 @@ impl Source for Files {
 
     fn pieces(self: Arc<Self>, rows: usize) -> Pieces {
         Box::new(slices(self.rows.clone(), Arc::clone(&self.sizes), rows).map(Ok))
+    }
+
+    fn stored_features(&self) -> Option<&serde_json::Value> {
+        self.stored_features.as_ref()
     }
 }
 

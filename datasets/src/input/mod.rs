@@ -24,6 +24,7 @@ mod pattern;
 pub(crate) mod probe;
 mod records;
 mod rows;
+mod sample;
 mod segment;
 mod series;
 mod source;
@@ -49,6 +50,7 @@ pub use self::options::ReadOptions;
 pub use self::packed::{Neighbourhood, container, neighbourhood};
 pub use self::pattern::is_pattern;
 pub use self::probe::Prober;
+pub use self::sample::Census;
 use self::segment::Segments;
 use self::source::Source;
 pub use self::source::{Description, Roles};
@@ -129,9 +131,13 @@ impl Input {
 
     pub fn from_manifest(manifest: &Manifest) -> Result<Self> {
         let location = "rows in memory".to_string();
-        let rows = rows::with_path_as_written(manifest.rows())
-            .map_err(|error| Error::new(&location, error))?;
-        let source = Arc::new(Files::of_rows(rows));
+        let source = Arc::new(match manifest.rows().column_by_name(column::WRITTEN) {
+            Some(_) => Files::of_rows(manifest.rows().clone(), manifest.stored_features().cloned()),
+            None => {
+                let rows = rows::with_path_as_written(manifest.rows());
+                Files::of_rows(rows.map_err(|error| Error::new(&location, error))?, None)
+            }
+        });
         Ok(Self { location, description: source.description().into(), source })
     }
 

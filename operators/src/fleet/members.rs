@@ -4,19 +4,20 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use datafusion::error::DataFusionError;
+use datafusion::error::{DataFusionError, Result as PlanResult};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use pipeline_datasets::storage::Storage;
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::Card;
+use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
 use super::{Notices, Workers, loading};
 use crate::cluster::{Children, Cluster, Credentials, Unusable};
 use crate::error::{Error, LOST_WORKER, Result, plain};
-use crate::nodes::Node;
 use crate::nodes::control::Command;
+use crate::nodes::{Node, Plan};
 use crate::placement::Placement;
 use crate::runtime::process::ProcessStatus;
 use crate::runtime::{PREFETCH_BYTES_PER_THREAD, Resources};
@@ -202,6 +203,17 @@ impl Members {
             .into_iter()
             .for_each(|cause| (self.notices)(format!("{cause}; going on without it")));
         cards.ok_or_else(|| Error::Cluster("no worker has loaded the models".into()))
+    }
+
+    pub(super) async fn ask<T: DeserializeOwned>(&self, command: &Plan) -> PlanResult<Vec<T>> {
+        let links: Vec<_> = self.all.lock().iter().filter_map(|it| it.link.clone().ok()).collect();
+        let mut replies = Vec::new();
+        for link in links {
+            // A lone worker answers twice.
+            let (values, _) = link.placement.ask(Arc::clone(command)).await?.finish().await?;
+            replies.extend(values.into_iter().take(1));
+        }
+        Ok(replies)
     }
 
     pub(super) fn expect_pieces_of(&self, rows: usize) {

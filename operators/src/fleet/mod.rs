@@ -17,11 +17,13 @@ use parking_lot::Mutex;
 use pipeline_datasets::storage::is_outage;
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::Card;
+use serde::de::DeserializeOwned;
 
 pub(crate) use self::members::Lane;
 use self::members::Members;
 use crate::cluster::Credentials;
 use crate::error::{Error, Result};
+use crate::nodes::Plan;
 
 /// How often a running piece is checked for being late.
 const TICK: Duration = Duration::from_millis(50);
@@ -108,6 +110,11 @@ impl Fleet {
     /// Loads models wherever they can run, and settles their devices. Other workers get no more work.
     pub(crate) async fn load(&self, specs: &mut [ModelSpec]) -> Result<Vec<Card>> {
         self.0.load(specs).await
+    }
+
+    /// The reply to a command of each worker that is up.
+    pub(crate) async fn ask<T: DeserializeOwned>(&self, command: &Plan) -> PlanResult<Vec<T>> {
+        self.0.ask(command).await
     }
 
     /// A worker is given as many pieces of this size as it takes to fill its models' batches.

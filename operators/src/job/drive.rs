@@ -29,7 +29,7 @@ use crate::error::{Error, Result};
 use crate::fleet::{Fleet, Lane, Pace, Workers};
 use crate::nodes::Node;
 use crate::nodes::control::parse_reply;
-
+use crate::nodes::stamp::Stamp;
 use crate::nodes::write::{Write, WriteReply};
 use crate::runtime::threads::blocking;
 use crate::trace;
@@ -171,7 +171,10 @@ impl Driver<'_> {
             json!({"shard": task.order.blank.shard, "rows": task.rows.num_rows(), "worker": worker})
         });
         let chain = stages::for_shard(chain, &task.order);
-        let stages = |scan| {
+        let stages = |mut scan| {
+            if job.times_batches {
+                scan = Node::<Stamp>::plan(Stamp, Some(scan))?;
+            }
             let decoded = stages::plan(scan, &chain, settings, Some(lane.prefetch_bytes()))?;
             Node::<Write>::plan(Arc::clone(&task.order), Some(decoded))
         };
@@ -185,6 +188,7 @@ impl Driver<'_> {
                     self.run.lock().first_batch_s.get_or_insert(self.start.elapsed().as_secs_f64());
                     self.ledger.lock().advance(task.order.blank.shard, step);
                 }
+                WriteReply::Latency(seconds) => self.run.lock().latencies_s.push(seconds),
                 WriteReply::Committed(receipt) => return Ok((receipt, lane.url.clone())),
             }
         }

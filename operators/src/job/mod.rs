@@ -12,6 +12,8 @@ mod merge;
 mod payload;
 mod prepare;
 mod progress;
+#[doc(hidden)]
+pub mod rehearsal;
 mod settings;
 mod stages;
 mod summary;
@@ -65,6 +67,8 @@ enum Source {
 pub struct Job {
     input: Source,
     output: PathBuf,
+    /// Whether the run keeps each batch's latency.
+    times_batches: bool,
     /// The manifest's columns, where they should not be detected.
     pub columns: Columns,
     /// `None` is the input's own if a job wrote it, a waveform for audio files, and otherwise Kaldi's.
@@ -130,6 +134,7 @@ impl Job {
         Self {
             input,
             output,
+            times_batches: false,
             columns: Columns::default(),
             features: None,
             keeps_model_rate: false,
@@ -162,23 +167,7 @@ impl Job {
         let (start, on_event) = (Instant::now(), Arc::new(on_event));
         let notices = Arc::clone(&on_event);
         let notices: Notices = Arc::new(move |notice| notices(Event::Notice(notice)));
-        let (workers, writes_to_bucket) =
-            (self.workers.clone(), self.output.to_str().is_some_and(is_s3));
-        let start_fleet = || Fleet::start(&workers, writes_to_bucket, Arc::clone(&notices));
-        let voices = self.voices.clone();
-        let voices = blocking(move || Voices::open(&voices)).await?;
-        // Only the models can say what the input must hold, and what the output will.
-        let (mut fleet, mut chain) = (None, Chain::default());
-        if !self.models.is_empty() {
-            if let Source::Path(path) = &self.input {
-                check_input_exists(path)?;
-            }
-            let cards = fleet.insert(start_fleet().await?).load(&mut self.models).await?;
-            chain = Chain::new(self.models.clone(), cards, self.seed, self.model_channel)?;
-            check_options(chain.models())?;
-            chain.warnings().for_each(&*notices);
-        }
-        let chain = chain.with_usual_voice(voices.locations().into_iter().next());
+        let (fleet, chain, voices) = self.load(&notices).await?;
         let prepared = Arc::new(blocking(move || Prepared::open(self, chain, voices)).await?);
         let checked = Arc::clone(&prepared);
         if let Some(summary) = blocking(move || checked.finished()).await? {
@@ -188,12 +177,36 @@ impl Job {
         // Before anything is deleted, in case no worker can be had.
         let fleet = match fleet {
             Some(fleet) => fleet,
-            None => start_fleet().await?,
+            None => prepared.job.start_fleet(&notices).await?,
         };
         let started = blocking(move || prepared.start()).await?;
         fleet.expect_pieces_of(started.file.shard_rows);
         let (shards, run) = drive::write_shards(&started, &fleet, start, &*on_event).await?;
         drop(fleet);
         blocking(move || started.conclude(shards, run, start)).await
+    }
+
+    async fn start_fleet(&self, notices: &Notices) -> Result<Fleet> {
+        let writes_to_bucket = self.output.to_str().is_some_and(is_s3);
+        Fleet::start(&self.workers, writes_to_bucket, Arc::clone(notices)).await
+    }
+
+    /// Only the models can say what the input must hold, and what the output will. So if there are
+    /// any, their fleet is started first.
+    async fn load(&mut self, notices: &Notices) -> Result<(Option<Fleet>, Chain, Voices)> {
+        let voices = self.voices.clone();
+        let voices = blocking(move || Voices::open(&voices)).await?;
+        let (mut fleet, mut chain) = (None, Chain::default());
+        if !self.models.is_empty() {
+            if let Source::Path(path) = &self.input {
+                check_input_exists(path)?;
+            }
+            let started = self.start_fleet(notices).await?;
+            let cards = fleet.insert(started).load(&mut self.models).await?;
+            chain = Chain::new(self.models.clone(), cards, self.seed, self.model_channel)?;
+            check_options(chain.models())?;
+            chain.warnings().for_each(&**notices);
+        }
+        Ok((fleet, chain.with_usual_voice(voices.locations().into_iter().next()), voices))
     }
 }

@@ -30,7 +30,7 @@ const FIRST_ROWS: usize = 64;
 
 /// Enough shards to share among workers, each a few seconds' work, and not too many files. A
 /// video takes far longer than a clip, and a job that is stopped loses its unfinished shards.
-fn default_shard_rows(rows: u64, writes_frames: bool) -> usize {
+pub(super) fn default_shard_rows(rows: u64, writes_frames: bool) -> usize {
     (rows / 32).clamp(if writes_frames { 8 } else { 64 }, 1024).max(rows / 10_000) as usize
 }
 

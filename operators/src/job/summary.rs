@@ -56,6 +56,8 @@ pub struct Summary {
 pub struct RunSummary {
     /// From its start to its end.
     pub wall_s: f64,
+    #[serde(skip)]
+    pub(super) latencies_s: Vec<f64>,
     /// From its start until the first rows had been decoded and written.
     pub first_batch_s: Option<f64>,
     /// The input rows that it dealt with.

@@ -19,6 +19,7 @@ use crate::trace::{self, Span};
 /// Loading may download or compile in silence, so it gets longer than a batch does.
 const LOAD_PATIENCE: u32 = 6;
 const MIN_LOAD_TIME: Duration = Duration::from_secs(120);
+const KEPT_LATENCIES: usize = 4096;
 
 /// A reading of one model process.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -35,6 +36,12 @@ pub struct ModelUsage {
     pub peak_memory_bytes: Option<u64>,
     /// Its GPU allocator's peak.
     pub peak_gpu_bytes: Option<u64>,
+    /// Of its latest rows, newest last: the seconds from being sent to it to their last chunks.
+    #[serde(default)]
+    pub latencies_s: Vec<f32>,
+    /// How many rows it has ended.
+    #[serde(default)]
+    pub rows: usize,
 }
 
 /// A batch that a process has been sent. It is dropped with the last of its rows.
@@ -60,6 +67,8 @@ pub(super) struct Replica {
     running: BTreeMap<u64, (Waiting, f64, Arc<Sent>)>,
     load: f64,
     batches_s: f64,
+    latencies_s: VecDeque<f32>,
+    rows: usize,
     askers: VecDeque<UnboundedSender<ModelUsage>>,
 }
 
@@ -84,6 +93,8 @@ impl Replica {
             askers,
             load: 0.0,
             batches_s: 0.0,
+            latencies_s: VecDeque::new(),
+            rows: 0,
         }
     }
 
@@ -133,6 +144,9 @@ impl Replica {
             if !is_last {
                 self.process.send(Request::Cancel { keys: vec![key] }, Vec::new());
             }
+            self.latencies_s.drain(..self.latencies_s.len().saturating_sub(KEPT_LATENCIES));
+            self.latencies_s.push_back(sent.elapsed().as_secs_f32());
+            self.rows += 1;
             self.load -= share;
             self.batches_s += share * sent.at.elapsed().as_secs_f64();
         }
@@ -180,6 +194,8 @@ impl Replica {
             batches_s: self.batches_s,
             peak_memory_bytes,
             peak_gpu_bytes,
+            latencies_s: self.latencies_s.iter().copied().collect(),
+            rows: self.rows,
         };
         self.askers.pop_front().map(|asker| asker.send(usage));
     }

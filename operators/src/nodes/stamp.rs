@@ -4,8 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use arrow::array::{RecordBatch, UInt64Array};
-use arrow::datatypes::SchemaRef;
+use arrow::array::{AsArray, RecordBatch, UInt64Array};
+use arrow::datatypes::{SchemaRef, UInt64Type};
 use datafusion::error::Result;
 use datafusion::physical_plan::execution_plan::EvaluationType;
 use futures::StreamExt;
@@ -18,6 +18,12 @@ pub(crate) const ARRIVED_AT: &str = "arrived_at";
 /// Nanoseconds on the wall clock, which is the only one that hosts share.
 pub(crate) fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64)
+}
+
+/// `None` unless the batch has stamped rows.
+pub(crate) fn seconds_since_stamp(rows: &RecordBatch) -> Option<f64> {
+    let stamps = rows.column_by_name(ARRIVED_AT)?.as_primitive_opt::<UInt64Type>()?;
+    Some(now().saturating_sub(*stamps.values().first()?) as f64 / 1e9)
 }
 
 #[derive(Debug)]

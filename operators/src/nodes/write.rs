@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
 use super::control::{reply, reply_schema};
+use super::stamp::seconds_since_stamp;
 use super::{BatchStream, Operator, Run};
 use crate::job::{Settings, ShardWriter};
 use crate::models::spool::SpoolOrder;
@@ -52,6 +53,8 @@ pub(crate) struct Step {
 #[derive(Serialize, Deserialize)]
 pub(crate) enum WriteReply {
     Step(Step),
+    /// Of a stamped batch, in seconds.
+    Latency(f64),
     Committed(Receipt),
 }
 
@@ -87,6 +90,9 @@ impl Operator for Write {
                 if Instant::now() >= next_report {
                     next_report = Instant::now() + REPORT_INTERVAL;
                     _ = replies.try_send(reply(&WriteReply::Step(writer.step().clone())));
+                }
+                if let Some(seconds) = seconds_since_stamp(&batch) {
+                    _ = replies.blocking_send(reply(&WriteReply::Latency(seconds)));
                 }
             }
             _ = replies.try_send(reply(&WriteReply::Step(writer.step().clone())));

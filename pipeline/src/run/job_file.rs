@@ -11,11 +11,12 @@ use toml::{Table, Value};
 use super::Arguments;
 
 /// These are relative to the file, so that a job runs the same from anywhere.
-const PATHS: [&str; 7] = ["input", "output", "report", "trace", "audio-root", "voice", "tls-ca"];
+pub(super) const PATHS: [&str; 7] =
+    ["input", "output", "report", "trace", "audio-root", "voice", "tls-ca"];
 /// A flag for one of these sets aside the file's keys for all.
 const RIVALS: [&[&str]; 2] = [&["workers", "cluster"], &["overwrite", "retry-errors"]];
 
-fn key_of(argument: &Arg) -> &str {
+pub(super) fn key_of(argument: &Arg) -> &str {
     argument.get_long().unwrap_or(argument.get_id().as_str())
 }
 
@@ -100,14 +101,14 @@ pub(super) fn arguments(path: &Path) -> Result<Arguments> {
     read().with_context(|| path.display().to_string())
 }
 
-fn beside(job: &Path, key: &str, text: String) -> OsString {
+pub(super) fn beside(job: &Path, key: &str, text: String) -> OsString {
     match PATHS.contains(&key) && !text.contains("://") {
         true => job.with_file_name("").join(text).into(),
         false => text.into(),
     }
 }
 
-fn is_repeated(argument: &Arg) -> bool {
+pub(super) fn is_repeated(argument: &Arg) -> bool {
     matches!(argument.get_action(), ArgAction::Append) && argument.get_value_delimiter().is_none()
 }
 
@@ -124,7 +125,7 @@ fn repeats(value: &Value) -> Option<Vec<String>> {
 }
 
 /// A model's folder or Python file is sought beside the job's file first.
-fn model_beside(job: &Path, name: String) -> String {
+pub(super) fn model_beside(job: &Path, name: String) -> String {
     let beside = |relative: &str| job.with_file_name("").join(relative);
     match name.strip_prefix("python:").and_then(|rest| rest.rsplit_once(':')) {
         Some((file, class)) if file.ends_with(".py") => {

@@ -1,9 +1,13 @@
 //! `pipeline run`.
 
 mod display;
+mod job_edit;
 mod job_file;
+pub(crate) mod tune;
+mod tune_flags;
 
-use std::path::PathBuf;
+use std::ops::ControlFlow;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
 
@@ -12,6 +16,8 @@ use clap::{Args, ValueEnum};
 use pipeline_operators::{AudioFormat, ErrorLimit, Format, Job};
 
 use self::display::Display;
+use self::tune::Tuning;
+use self::tune_flags::TuneFlags;
 use crate::features::FeatureFlags;
 use crate::flags::{ColumnFlags, PlacementFlags, count_up_to};
 use crate::interrupt::until_stopped;
@@ -50,6 +56,7 @@ Examples:
   pipeline run train.csv --output checked --model openai/whisper-small --where 'wer(text, transcript) < 0.3'
   pipeline run prompts.csv --output speech --model irodori --voice me.wav
   pipeline run prompts.txt --output videos --model wan --num-frames 33
+  pipeline run job.toml --tune --max-memory 8GB
   pipeline run job.toml --retry-errors")]
 pub(crate) struct Arguments {
     /// A folder, a pattern, a manifest, a corpus, tar shards, prompts, an earlier job's output, or a .toml job
@@ -103,10 +110,24 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     placement: PlacementFlags,
     #[command(flatten)]
+    tuning: TuneFlags,
+    #[command(flatten)]
     trace: TraceFlags,
 }
 
+fn is_job_file(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
+}
+
 impl Arguments {
+    /// If the input is a job file, its job and its path.
+    fn with_file(self) -> Result<(Self, Option<PathBuf>)> {
+        match is_job_file(&self.input) {
+            true => Ok((job_file::arguments(&self.input)?, Some(self.input))),
+            false => Ok((self, None)),
+        }
+    }
+
     fn job(self) -> Result<Job> {
         let output = self.output.context("name a folder to write with --output DIR")?;
         let mut job = Job::new(self.input, output);
@@ -153,17 +174,19 @@ impl Arguments {
     }
 }
 
-pub(crate) fn run(mut arguments: Arguments) -> Result<ExitCode> {
-    if arguments.input.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml")) {
-        arguments = job_file::arguments(&arguments.input)?;
-    }
-    std::mem::take(&mut arguments.trace).record("run", || run_job(arguments))
+pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
+    let (mut arguments, source) = arguments.with_file()?;
+    std::mem::take(&mut arguments.trace).record("run", || run_job(arguments, source))
 }
 
-fn run_job(arguments: Arguments) -> Result<ExitCode> {
+fn run_job(arguments: Arguments, source: Option<PathBuf>) -> Result<ExitCode> {
+    let tuning = Tuning::for_run(&arguments.tuning, source.as_deref())?;
     let (json, output) = (arguments.json, arguments.output.clone().unwrap_or_default());
     let report = arguments.report.clone();
-    let job = arguments.job()?;
+    let mut job = arguments.job()?;
+    if let Some(ControlFlow::Break(code)) = tuning.map(|it| it.place(&mut job)).transpose()? {
+        return Ok(code);
+    }
     let display = Arc::new(Display::new(!job.models.is_empty()));
     let shown = Arc::clone(&display);
     let finished = until_stopped(1, async { Ok(job.run(move |event| shown.show(event)).await?) });

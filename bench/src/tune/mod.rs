@@ -1,0 +1,224 @@
+//! `pipeline tune`: searches a job's placements by running it on a sample of its rows.
+//!
+//! ```text
+//! the job as it is ─ sample, space ─ challengers … ─ the winner again ─ forecast
+//! ```
+
+mod decoding;
+mod forecast;
+mod pacing;
+mod placement;
+mod projection;
+mod record;
+mod render;
+mod sample;
+mod search;
+mod space;
+mod trial;
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail};
+use pipeline_datasets::output::Scratch;
+use pipeline_operators::inference::available_memory;
+use pipeline_operators::{Job, launch};
+use serde::Serialize;
+use tempfile::TempDir;
+
+use self::pacing::Effort;
+pub use self::placement::{KEYS, Placement};
+pub use self::projection::Capacities;
+pub use self::record::Record;
+use self::sample::Survey;
+use self::search::{Runner, Search, Tried};
+use self::space::Space;
+pub use self::trial::serve_trial;
+use self::trial::{Findings, Reply, Request, Rows, Trial};
+use crate::inference::record::Verdict;
+use crate::inference::text;
+use crate::isolation;
+use crate::progress::{Progress, say};
+use crate::record::{Head, Status};
+
+/// The hidden subcommand that must call [`serve_trial`]. It gets the arguments that `tune` got.
+pub const TRIAL_SUBCOMMAND: &str = "__trial";
+
+/// Parts of the budget: for a timed pass, for drawing the sample, and the most for the first
+/// trial's passes. Set-up beyond its part, such as a download, is not charged.
+const PASS_SHARE: f64 = 0.05;
+const DRAWING_SHARE: f64 = 0.1;
+const FIRST_TRIAL_SHARE: f64 = 0.7;
+const SETUP_SHARE: f64 = 0.25;
+const MIN_DRAWING_S: f64 = 2.0;
+const MIN_PASS_S: f64 = 0.2;
+const MAX_PASS_S: f64 = 30.0;
+/// What is tried first when a model's own batch doesn't fit.
+const FALLBACK_BATCH: usize = 8;
+
+#[derive(Debug, Clone, Copy, Default, Serialize)]
+pub struct Limits {
+    pub max_memory_bytes: Option<u64>,
+    pub max_gpu_memory_bytes: Option<u64>,
+    pub max_p99_s: Option<f64>,
+}
+
+impl Limits {
+    fn are_given(&self) -> bool {
+        self.max_memory_bytes.or(self.max_gpu_memory_bytes).is_some() || self.max_p99_s.is_some()
+    }
+}
+
+/// The flags of `pipeline tune`.
+pub struct Options {
+    pub budget_s: f64,
+    pub limits: Limits,
+    /// Those of [`KEYS`] that must stay as they are.
+    pub pinned: Vec<String>,
+    /// The job is about to be run, so its output folder must be fit for it.
+    pub minds_output: bool,
+    pub price_per_hour: Option<f64>,
+    pub step_s: Option<f64>,
+    pub step_rows: usize,
+    pub capacities: Capacities,
+}
+
+/// Where trials write. Dropping it deletes all that, and blocks.
+pub struct Workspace {
+    scratch: Scratch,
+    samples: TempDir,
+}
+
+impl Workspace {
+    pub fn for_job(job: &Job) -> Result<Self> {
+        let samples = TempDir::with_prefix("pipeline-tune-").context("a temporary folder")?;
+        Ok(Self { scratch: Scratch::near(job.output())?, samples })
+    }
+}
+
+/// Runs each trial in a new process.
+struct Children<'a> {
+    program: PathBuf,
+    workspace: &'a Workspace,
+    deadline: Instant,
+    survey: Survey,
+}
+
+impl Children<'_> {
+    async fn ask(&self, placement: Placement, effort: Effort, rows: Rows) -> Reply {
+        let request = Request {
+            placement,
+            effort,
+            scratch: self.workspace.scratch.location().into(),
+            sample_file: self.workspace.samples.path().join("sample.arrow"),
+            rows,
+        };
+        let mut arguments = vec![OsString::from(TRIAL_SUBCOMMAND)];
+        arguments.extend(launch::arguments().into_iter().skip(2));
+        let (name, mut progress) = (placement.describe(), Progress::new("tuning".into()));
+        let asking = isolation::ask(&self.program, &arguments, &request);
+        let reply = match progress.during(&name, asking).await {
+            Ok(Some(reply)) => reply,
+            Ok(None) => Reply::Failed(Status::Oom, "the system killed its process".into()),
+            Err(error) => Reply::Failed(Status::Error, format!("{error:#}")),
+        };
+        drop(progress);
+        if let Reply::Measured(trial, _) = &reply {
+            let rate = (trial.rows - trial.errors) as f64 / trial.wall_s;
+            let rate = text::rate(Status::Ok, Some(rate), None).unwrap_or_default();
+            say(&format!("tuning: {name}: {rate} samples/s"));
+        }
+        reply
+    }
+
+    /// The job as it is, with smaller batches until it fits. `None` if it is finished already.
+    async fn first(
+        &self,
+        job: &Job,
+        options: &Options,
+        effort: Effort,
+        unfit: &mut Vec<(Placement, Verdict)>,
+    ) -> Result<Option<(Trial, Findings)>> {
+        let own = job.models.first().map_or(Some(job.batch_size), |spec| spec.batch_size);
+        let mut placement = Placement::default();
+        loop {
+            let rows = Rows::ToDraw {
+                drawing_s: (DRAWING_SHARE * options.budget_s).max(MIN_DRAWING_S),
+                minds_output: options.minds_output,
+                decoding_s: effort.pass_s / if options.step_s.is_some() { 1.0 } else { 5.0 },
+                step_rows: options.step_rows,
+            };
+            let size = placement.batch_size.or(own);
+            let may_shrink = size != Some(1) && !options.pinned.iter().any(|it| it == "batch-size");
+            match self.ask(placement, effort, rows).await {
+                Reply::Measured(trial, found) => {
+                    return Ok(Some((*trial, *found.context("the first trial drew no sample")?)));
+                }
+                Reply::NothingToDo => return Ok(None),
+                Reply::Failed(Status::Oom, cause) if may_shrink => {
+                    unfit.push((placement, Verdict::new(Status::Oom, cause)));
+                    let smaller = size.map_or(FALLBACK_BATCH, |size| size.div_ceil(4));
+                    placement.batch_size = Some(smaller);
+                }
+                Reply::Failed(_, cause) => bail!(cause),
+            }
+        }
+    }
+}
+
+impl Runner for Children<'_> {
+    fn left_s(&self) -> f64 {
+        self.deadline.saturating_duration_since(Instant::now()).as_secs_f64()
+    }
+
+    async fn run(&mut self, placement: Placement, effort: Effort) -> Result<Trial, Verdict> {
+        // A trial that is nearly done is worth a moment past the budget.
+        let time = Duration::from_secs_f64(self.left_s() + effort.pass_s.min(2.0));
+        let asking = self.ask(placement, effort, Rows::Drawn(self.survey.clone()));
+        match tokio::time::timeout(time, asking).await {
+            Ok(Reply::Measured(trial, _)) => Ok(*trial),
+            Ok(Reply::Failed(status, cause)) => Err(Verdict::new(status, cause)),
+            _ => Err(Verdict::new(Status::Skipped, "the --budget ended while it ran")),
+        }
+    }
+}
+
+/// Returns `None` if the job's output folder is minded, and holds the finished job.
+pub async fn run(job: &Job, options: &Options, workspace: &Workspace) -> Result<Option<Record>> {
+    let (head, start, budget_s) = (Head::new("tune"), Instant::now(), options.budget_s);
+    let effort = Effort {
+        pass_s: (PASS_SHARE * budget_s).clamp(MIN_PASS_S, MAX_PASS_S),
+        // Only in a second wave do rows queue behind others, with the memory and the wait of that.
+        waves: if options.limits.are_given() { 2 } else { 1 },
+        allowed_s: (FIRST_TRIAL_SHARE * budget_s).max(MIN_PASS_S),
+        likely_rate: None,
+        first_row: 0,
+    };
+    let deadline = start + Duration::from_secs_f64(budget_s);
+    let mut children =
+        Children { program: launch::program()?, workspace, deadline, survey: Survey::default() };
+    let mut unfit = Vec::new();
+    let Some((trial, findings)) = children.first(job, options, effort, &mut unfit).await? else {
+        return Ok(None);
+    };
+    children.survey = findings.survey.clone();
+    children.deadline += Duration::from_secs_f64((trial.setup_s - SETUP_SHARE * budget_s).max(0.0));
+
+    let space = Space::new(&findings.shape, &options.pinned, options.limits.are_given());
+    let first =
+        Tried { point: space.start.clone(), trials: vec![trial], verdict: Verdict::default() };
+    let mut search = Search {
+        space,
+        shape: findings.shape.clone(),
+        limits: options.limits,
+        effort: Effort { waves: effort.waves.max(findings.shape.least_waves()), ..effort },
+        budget_s,
+        job_rows: findings.survey.census.kept_rows as usize,
+        free_memory: available_memory() as f64,
+        log: vec![first],
+    };
+    let winner = search.climb(&mut children).await;
+    let wall_s = start.elapsed().as_secs_f64();
+    Ok(Some(Record::new(head, job, options, (findings, unfit), (search, winner), wall_s)))
+}
