@@ -13,7 +13,6 @@ use serde_json::{Value, json};
 use crate::interrupt::until_stopped;
 use crate::print;
 
-const SET_UP: &str = "run scripts/setup-models in pipeline's source";
 const AMPERE: u64 = 80;
 const PYTHON_CHECK: &str = "\
 import importlib.util, json, platform
@@ -49,13 +48,18 @@ fn ask(program: impl AsRef<OsStr>, arguments: &[&str]) -> Result<Value, String> 
 }
 
 fn models(gpus: usize) -> Result<String, String> {
-    let program = inference::models_program()?;
-    let info = ask(&program, &["info"]).map_err(|cause| format!("{cause}; {SET_UP}"))?;
+    let (program, set_up) = (inference::models_program()?, inference::models_set_up());
+    // The wheel's launcher knows better what to do about the wrong PyTorch.
+    let advise = |cause: String| match cause.contains("pip install") {
+        true => cause,
+        false => format!("{cause}; {set_up}"),
+    };
+    let info = ask(&program, &["info"]).map_err(advise)?;
     let capabilities: Vec<u64> =
         info["gpus"].as_array().into_iter().flatten().filter_map(Value::as_u64).collect();
     let state = match capabilities.iter().min() {
         _ if info["protocol"] != PROTOCOL_VERSION => {
-            return Err(format!("it is from another release; {SET_UP}"));
+            return Err(format!("{} is from another release; {set_up}", program.display()));
         }
         None if gpus == 0 => "for the CPU".into(),
         None if info["has_cuda"] == true => {

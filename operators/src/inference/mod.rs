@@ -46,7 +46,7 @@ use crate::fleet::loading;
 use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
 pub use crate::models::ModelUsage;
 use crate::models::Route;
-pub use crate::models::host::{Gpu, gpus, models_program, needs, python};
+pub use crate::models::host::{Gpu, gpus, models_program, models_set_up, needs, python};
 use crate::nodes::Node;
 use crate::nodes::control::Command;
 use crate::nodes::infer::{

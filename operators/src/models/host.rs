@@ -2,13 +2,15 @@
 
 use std::env;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::{Needs, VERSION, cache_folder};
 use serde::{Deserialize, Serialize};
+
+use crate::launch;
 
 const PROGRAM: &str = "pipeline-models";
 
@@ -65,11 +67,39 @@ pub fn models_program() -> Result<PathBuf, String> {
     if let Some(named) = env::var_os("PIPELINE_MODELS") {
         return Ok(named.into());
     }
-    let beside = env::current_exe().ok().map(|own| own.with_file_name(PROGRAM));
-    let installed = cache_folder().map(|cache| cache.join("pipeline/bin").join(PROGRAM));
-    (beside.into_iter().chain(installed).find(|path| path.is_file())).ok_or_else(|| {
-        format!("{PROGRAM} is not installed; run scripts/setup-models in pipeline's source")
-    })
+    let mut places = program_folders().into_iter().map(|folder| folder.join(PROGRAM));
+    (places.find(|path| path.is_file()))
+        .ok_or_else(|| format!("{PROGRAM} is not installed; {}", models_set_up()))
+}
+
+/// Nearest first, since that is likeliest to be of this release.
+fn program_folders() -> Vec<PathBuf> {
+    let own = launch::program().ok();
+    let beside = launch::python().or(own.as_deref()).and_then(Path::parent).map(PathBuf::from);
+    let of_package = launch::python().and(own.as_deref()).and_then(scripts_folder);
+    let cached = cache_folder().map(|cache| cache.join("pipeline/bin"));
+    let path = env::var_os("PATH").unwrap_or_default();
+    let searched = env::split_paths(&path).filter(|folder| folder.is_absolute());
+    [of_package, beside, cached].into_iter().flatten().chain(searched).collect()
+}
+
+/// Where pip puts the commands of the package that holds `file`. With `--user` or a system's own
+/// Python, that is not beside the interpreter.
+fn scripts_folder(file: &Path) -> Option<PathBuf> {
+    let is_packages = |it: &&Path| it.ends_with("site-packages") || it.ends_with("dist-packages");
+    Some(file.ancestors().find(is_packages)?.ancestors().nth(3)?.join("bin"))
+}
+
+/// How to get this release's program, for the way that `pipeline` was installed.
+#[doc(hidden)]
+pub fn models_set_up() -> &'static str {
+    match launch::python() {
+        Some(_) => {
+            "install this release's pipeline_models wheel with pip, or with pipx to keep your own \
+             version of torch; scripts/build-wheels in pipeline's source makes it"
+        }
+        None => "run scripts/setup-models in pipeline's source",
+    }
 }
 
 /// What a built-in model will need on the CPU or on one GPU. No weights are fetched or read.
@@ -87,7 +117,7 @@ pub fn needs(spec: &ModelSpec) -> Result<Needs, String> {
         match String::from_utf8_lossy(&output.stderr).trim() {
             _ if output.status.success() => Ok(serde_json::from_slice(&output.stdout)?),
             _ if is_of_another_release() => {
-                Err(format!("{PROGRAM} is from another release; run scripts/setup-models").into())
+                Err(format!("{PROGRAM} is from another release; {}", models_set_up()).into())
             }
             "" => Err(format!("{PROGRAM} ended with {}", output.status).into()),
             cause => Err(cause.trim_start_matches("error: ").into()),
@@ -106,13 +136,23 @@ fn is_of_another_release() -> bool {
 
 /// The interpreter for Python stages.
 pub fn python() -> OsString {
-    let own = crate::launch::python().map(OsString::from);
+    let own = launch::python().map(OsString::from);
     env::var_os("PIPELINE_PYTHON").or(own).unwrap_or("python3".into())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn commands_are_sought_under_the_prefix_of_a_package() {
+        let folder = |file| scripts_folder(Path::new(file));
+        let user = folder("/home/a/.local/lib/python3.12/site-packages/pipeline/cli.py");
+        assert_eq!(user, Some("/home/a/.local/bin".into()));
+        let system = folder("/usr/local/lib/python3.11/dist-packages/pipeline/cli.py");
+        assert_eq!(system, Some("/usr/local/bin".into()));
+        assert_eq!(folder("/home/a/source/python/pipeline/cli.py"), None);
+    }
 
     #[test]
     fn only_the_chosen_gpus_are_seen() {

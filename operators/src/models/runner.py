@@ -177,6 +177,7 @@ def build(spec: Json, threads: int) -> tuple[Any, Json]:
         if takes == "voice":
             audio["voice_samples"] = whole(stage, "voice_samples", VOICE_SECONDS * sample_rate)
             audio["extra_voices"] = whole(stage, "max_voices", 1) - 1
+    digest = getattr(stage, "weights_digest", None)
     return stage, {
         "takes_audio": audio,
         "outputs": [[str(name), KINDS[kind]] for name, kind in outputs.items()],
@@ -189,7 +190,7 @@ def build(spec: Json, threads: int) -> tuple[Any, Json]:
         "streams": spec["streams"] or 1,
         "is_continuous": False,
         "can_make_features": False,
-        "revision": None,
+        "revision": None if digest is None else str(digest),
         "sources": sources(stage_class),
         "used_options": list(options),
         "warnings": [],

@@ -1,0 +1,159 @@
+"""examples/speech_dataset, with the real Piper and whisper-tiny."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import lhotse
+import numpy as np
+import pytest
+
+from checkpoints import waves
+from support import (
+    FIXTURES,
+    ROOT,
+    pipeline,
+    refusal,
+    rows,
+    run,
+    start,
+    times,
+    wait_until,
+    write_csv,
+)
+
+EXAMPLE = ROOT / "examples/speech_dataset"
+PIPER = ("--model", f"python:{EXAMPLE}/piper_stage.py:Piper")
+VOICE = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+PROMPTS = (EXAMPLE / "prompts.txt").read_text().splitlines()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def voice():
+    code = f"""if True:
+        from huggingface_hub import hf_hub_download, snapshot_download
+        files = ["*.json", "*.txt", "*.safetensors"]
+        snapshot_download("openai/whisper-tiny", allow_patterns=files)
+        hf_hub_download("rhasspy/piper-voices", "{VOICE}.json")
+        print(hf_hub_download("rhasspy/piper-voices", "{VOICE}"))"""
+    online = os.environ | {"HF_HUB_OFFLINE": "0"}
+    done = subprocess.run([sys.executable, "-c", code], env=online, capture_output=True, text=True)
+    if done.returncode:
+        pytest.skip(f"the models can't be downloaded: {done.stderr.splitlines()[-1]}")
+    return done.stdout.strip()
+
+
+@pytest.fixture
+def job(tmp_path):
+    ignore = shutil.ignore_patterns("dataset")
+    return shutil.copytree(EXAMPLE, tmp_path / "example", ignore=ignore) / "job.toml"
+
+
+def cuts(folder):
+    return list(lhotse.CutSet.from_file(folder / "_cuts.jsonl.gz") or [])
+
+
+def test_it_survives_a_kill_and_keeps_nine_sentences_in_ten(job):
+    dataset = job.with_name("dataset")
+    # One more, which the filter must drop.
+    job.with_name("prompts.txt").write_text("\n".join([*PROMPTS, "Xqzt wrrk phtoo."]))
+    first = start("run", job)
+    try:
+        wait_until(lambda: any(dataset.glob("*.parquet")) or first.poll() is not None, 200)
+    finally:
+        first.kill()
+    errors = first.communicate()[1]
+    assert first.returncode == -signal.SIGKILL, errors
+    finished = {path: time for path, time in times(dataset).items() if path.match("dataset/part-*")}
+    assert 0 < len(finished) < 7 and not (dataset / "_cuts.jsonl.gz").exists()
+
+    summary = json.loads(pipeline("run", job, "--json")[0])
+    assert finished.items() <= times(dataset).items()
+    table, kept = rows(dataset), cuts(dataset)
+    assert len(set(PROMPTS)) == 30 and len(kept) >= 27 and kept[-1].id != "31"
+    assert (summary["errors"], summary["filtered"]) == (0, 31 - len(kept))
+    assert [cut.id for cut in kept] == [row["id"] for row in table]
+    assert len({cut.id for cut in kept}) == len(kept) == len(list(dataset.rglob("*.wav")))
+    for cut, row in zip(kept, table, strict=True):
+        lhotse.validate(cut, read_data=True)
+        [supervision], audio = cut.supervisions, cut.load_audio()
+        assert (supervision.text, supervision.language) == (PROMPTS[int(cut.id) - 1], "en")
+        assert word_error_rate(supervision.text, supervision.transcript) <= 0.2
+        assert cut.sampling_rate == 16_000 and 1.5 < cut.duration < 6
+        assert 0.5 < abs(audio).max() < 1 and row["warning"] is None
+
+
+def word_error_rate(reference, hypothesis):
+    def words(text):
+        return "".join(c for c in text.lower().replace("-", " ") if c.isalnum() or c == " ").split()
+
+    costs = range(len(words(hypothesis)) + 1)
+    for said in words(reference):
+        above, costs = costs, [costs[0] + 1]
+        for at, heard in enumerate(words(hypothesis)):
+            costs.append(min(above[at] + (said != heard), above[at + 1] + 1, costs[at] + 1))
+    return costs[-1] / len(words(reference))
+
+
+@pytest.mark.parametrize("model", ["irodori", "audio8", "vibevoice"])
+def test_one_line_swaps_piper_for_a_built_in_model(job, model, out):
+    job.write_text(job.read_text().replace("python:piper_stage.py:Piper", str(FIXTURES / model)))
+    job.with_name("prompts.txt").write_text(PROMPTS[0])
+    # Tiny checkpoints make noise, so the job's filter is turned around: it keeps what was misheard.
+    misheard = ("--where", "wer(text, transcript) > 0.2")
+    pipeline("run", job, "--output", out, "--forced-length", 4, *misheard)
+    [cut] = cuts(out)
+    assert (cut.sampling_rate, cut.supervisions[0].text) == (16_000, PROMPTS[0])
+    assert cut.load_audio().any()
+
+
+def test_onnx_runtime_is_told_to_report_nothing_before_it_is_imported(tmp_path):
+    (tmp_path / "onnx.py").touch()
+    (tmp_path / "onnxruntime.py").write_text(
+        "import os\nraise ImportError('disabled=' + os.getenv('ORT_DISABLE_TELEMETRY', 'no'))"
+    )
+    assert "disabled=1" in refusal("doctor", *PIPER, env={"PYTHONPATH": str(tmp_path)})
+
+
+def test_each_row_has_its_own_seed_and_fault(voice, tmp_path, out):
+    cases = {
+        "plain": ("Rain again.", "7"),
+        "seed": ("Rain again.", "8"),
+        "same": ("Rain again.", "7.0"),
+        "brackets": ("[[Rain]] again.", "7"),
+        "spaced": ("[ [Rain] ] again.", "7"),
+        "empty": ("", ""),
+        "marks": ("... ?!", ""),
+        "long": ("and again " * 200, ""),
+        "word": ("Rain again.", "seven"),
+    }
+    records = [{"id": key, "text": text, "seed": seed} for key, (text, seed) in cases.items()]
+    prompts, own = write_csv(tmp_path / "prompts.csv", records), tmp_path / "own.onnx"
+    own.symlink_to(voice)
+    config = shutil.copy(f"{voice}.json", tmp_path / "own.onnx.json")
+    flags = (*PIPER, "--option", f"voice={own}")
+    run(prompts, out, *flags)
+
+    errors, audio = {row["id"]: row["error"] for row in rows(out) if row["error"]}, waves(out)
+    causes = {"empty": "empty", "marks": "nothing to say", "long": "limit", "word": "seven"}
+    assert errors.keys() == causes.keys()
+    assert all(cause in errors[key] for key, cause in causes.items())
+    assert np.array_equal(audio["plain"], audio["same"])
+    assert not np.array_equal(audio["plain"], audio["seed"])
+    assert np.array_equal(audio["brackets"], audio["spaced"])
+
+    config.write_text(config.read_text().replace("0.667", "0.5"))
+    assert "weights' digest" in refusal("run", prompts, "--output", out, *flags)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("john", "en_US-john-medium"), ("en_US-x-low", "can't get")],
+)
+def test_a_voice_that_is_not_there_stops_the_job(name, cause, out):
+    flags = (*PIPER, "--option", f"voice={name}")
+    assert cause in refusal("run", EXAMPLE / "prompts.txt", "--output", out, *flags)
+    assert not out.exists()
