@@ -2,16 +2,21 @@
 
 import json
 import statistics
-import subprocess
 import sys
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from common import record_of
+
 # The runs of each loader, for each format.
 Runs = dict[str, dict[str, list[dict[str, Any]]]]
 
-OURS = {"lazy_local": "pipeline", "lazy_cluster": "pipeline on workers"}
+OURS = {
+    "lazy_local": "pipeline",
+    "python": "pipeline, from Python",
+    "lazy_cluster": "pipeline on workers",
+}
 PEERS = {
     "torch": "PyTorch",
     "torch0": "PyTorch, no workers",
@@ -32,9 +37,8 @@ PACKAGES = ("daft", "datasets", "lhotse", "ray", "soundfile", "soxr", "spdl", "t
 
 def head(program: Path) -> dict[str, Any]:
     """The machine and the version, as the program's own records have them."""
-    flags = ["--modes", "lazy_local", "--n-samples", "1", "--trials", "1", "--json"]
-    done = subprocess.run([str(program), "bench", *flags], capture_output=True, check=True)
-    record = json.loads(done.stdout)
+    flags = ["--modes", "lazy_local", "--n-samples", "1", "--trials", "1"]
+    record = record_of(program, "bench", *flags)
     return {key: record[key] for key in ("schema", "version", "machine")}
 
 

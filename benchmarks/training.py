@@ -1,6 +1,5 @@
 """What a training loop sees of the Python loader: import time, padding, memory and waiting."""
 
-import argparse
 import os
 import statistics
 import subprocess
@@ -14,6 +13,7 @@ import pipeline
 import psutil
 import torch
 
+from common import parser_for
 from make_corpus import make_corpus
 
 CLIPS = 400
@@ -92,10 +92,7 @@ def waiting(manifest: Path) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, help="not used: the installed package is measured")
-    parser.add_argument("--cache", type=Path, required=True, help="where the corpus is kept")
-    corpus = parser.parse_args().cache.resolve() / f"corpus-{CLIPS}"
+    corpus = parser_for(__doc__).parse_args().cache.resolve() / f"corpus-{CLIPS}"
     make_corpus(corpus, CLIPS, ("flac", "mp3"))
     flac, mp3 = corpus / "flac/manifest.csv", corpus / "mp3/manifest.csv"
 

@@ -5,9 +5,7 @@ first rows. Tune then gets under a quarter of that time. Last, the whole job is 
 and, if that differs, with the sweep's best.
 """
 
-import argparse
 import contextlib
-import csv
 import json
 import os
 import shutil
@@ -19,11 +17,11 @@ import wave
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-Json = dict[str, Any]
+from common import Record, parser_for, write_manifest
+
 CLIPS = 96
 RATE = 16000
 # Of the sweep's time, as tune's budget. It may go a little over that.
@@ -87,12 +85,11 @@ class Bench:
 
     def call(
         self, command: str, rows: int, flags: Sequence[str], prefix: Sequence[str] = ()
-    ) -> tuple[Json, float]:
+    ) -> tuple[Record, float]:
         """The command's record on so many rows, and the whole process's seconds."""
         manifest, output = self.scratch / f"{rows}.csv", self.scratch / "out"
-        with manifest.open("w", newline="") as file:
-            records = ((row, self.clips[row % len(self.clips)]) for row in range(rows))
-            csv.writer(file).writerows([("id", "path"), *records])
+        records = ((str(row), str(self.clips[row % len(self.clips)])) for row in range(rows))
+        write_manifest(manifest, ("id", "path"), records)
         shutil.rmtree(output, ignore_errors=True)
         words = [*prefix, self.program, command, manifest, "-o", output, "--json"]
         start = time.perf_counter()
@@ -100,11 +97,11 @@ class Bench:
         seconds = time.perf_counter() - start
         if done.returncode:
             sys.exit(f"{command} {' '.join(flags)} failed:\n{done.stderr.decode()}")
-        record: Json = json.loads(done.stdout)
+        record: Record = json.loads(done.stdout)
         assert not record.get("errors"), record["failures"]
         return record, seconds
 
-    def run(self, rows: int, flags: Sequence[str]) -> tuple[Json, float]:
+    def run(self, rows: int, flags: Sequence[str]) -> tuple[Record, float]:
         return self.call("run", rows, flags)
 
 
@@ -196,9 +193,7 @@ def against_workers(bench: Bench, workload: Workload) -> None:
 
 def main() -> None:
     start = time.monotonic()
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--build", type=Path, required=True, help="cargo's release folder")
-    parser.add_argument("--cache", type=Path, help="for the corpus and the outputs")
+    parser = parser_for(__doc__)
     parser.add_argument("--workload", choices=WORKLOADS, default="mp3")
     parser.add_argument("--device", default="cuda", help="for the gpu workload")
     parser.add_argument("--flags", help="the job's, in place of the workload's own")
@@ -210,8 +205,7 @@ def main() -> None:
     own = WORKLOADS[options.workload]
     workload = replace(own, **{key: given[key] for key in vars(own) if key in given})
 
-    if options.cache:
-        options.cache.mkdir(parents=True, exist_ok=True)
+    options.cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=options.cache) as folder:
         scratch, flags = Path(folder).resolve(), workload.flags.split()
         if options.workload == "gpu":
@@ -219,7 +213,7 @@ def main() -> None:
             flags.append(f"--device={options.device}")
         else:
             kind = "mp3" if options.workload == "mp3" else "flac"
-            clips = spoken_clips((options.cache or scratch).resolve(), kind)
+            clips = spoken_clips(options.cache.resolve(), kind)
         bench = Bench(options.build.resolve() / "pipeline", scratch, clips, flags)
         against_a_sweep(bench, workload, start + workload.limit_s)
         if options.workload == "mp3":
