@@ -292,6 +292,7 @@ def test_a_state_of_version_1_means_the_same_batches(clean):
     order |= {"shuffle": True, "seed": 5, "crop": 1.2, "speed": [0.9, 1.1], "world_size": 2}
     state = {"version": 1, "epoch": 3, "batch": 4, "group": 4, "rank": 1}
     state["order"] = order | {"rows": 40, "ids": "de6a36970e1854098dddac3a324537a5"}
+    state["lengths"] = "LENGTHS"
     loader = Loader(clean.manifest, "waveform", rank=1, **order)
     loader.load_state_dict(state)
     batch = next(iter(loader))
@@ -299,6 +300,36 @@ def test_a_state_of_version_1_means_the_same_batches(clean):
         ["017", "027", "019"],
         [16444, 17091, 17333],
     )
+
+
+def test_a_state_is_refused_once_a_lost_file_changes_the_buckets(clean):
+    loader = Loader(clean.manifest, max_seconds=6)
+    at_start, _, within = loader.state_dict(), next(iter(loader)), loader.state_dict()
+    (clean.folder / clean.records[20]["path"]).unlink()
+    resumed = Loader(clean.manifest, max_seconds=6)
+    resumed.load_state_dict(at_start)
+    with pytest.raises(ValueError, match="length has changed"):
+        resumed.load_state_dict(within)
+
+
+def test_a_copy_finds_its_rows_and_its_rank_wherever_it_is_opened(clean, monkeypatch):
+    monkeypatch.chdir(clean.folder)
+    pickled = pickle.dumps(Loader(clean.manifest.name, batch_size=4, audio_root="."))
+    monkeypatch.chdir("/")
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    expected = list(Loader(clean.manifest, batch_size=4))
+    assert len(expected) == 5
+    assert_same(list(pickle.loads(pickled)), expected)
+
+
+def test_len_is_that_of_the_loop_just_asked_for(clean):
+    loader, counts = Loader(clean.manifest, max_seconds=3, bucket=False, shuffle=True), set()
+    for _ in range(6):
+        batches = iter(loader)
+        counts.add(len(loader))
+        assert len(flat([next(batches) for _ in range(len(loader))])) == 40
+    assert len(counts) > 1
 
 
 def test_a_state_of_another_order_or_other_rows_is_refused(clean):
@@ -325,6 +356,7 @@ def test_a_state_of_another_order_or_other_rows_is_refused(clean):
         ({"batch_size": 0}, ValueError, "batch_size"),
         ({"max_seconds": float("nan")}, ValueError, "max_seconds"),
         ({"max_seconds": 9, "drop_last": True}, ValueError, "drop_last"),
+        ({"max_seconds": 9, "features": "whisper"}, ValueError, "3000 frames"),
         ({"batch_size": 64, "drop_last": True}, ValueError, "40 rows.*takes 64"),
         ({"rank": 2, "world_size": 2}, ValueError, "rank"),
         ({"world_size": 2}, ValueError, "needs a rank"),

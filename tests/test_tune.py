@@ -67,6 +67,23 @@ def test_the_winner_joins_the_users_text_and_the_output_is_untouched(job, out, t
     assert "already complete" in output and "Tried" not in log
 
 
+def test_it_is_reported_and_traced_like_a_benchmark(job, tmp_path):
+    page, trace = tmp_path / "tuned.html", tmp_path / "trace.json"
+    record = tune(job, *QUICK, "--report", page, "--trace", trace)
+    assert "Throughput by placement" in page.read_text() and "predicted to take" in page.read_text()
+    assert "decode" in {event["name"] for event in json.loads(trace.read_text())["traceEvents"]}
+    (tmp_path / "tuned.json").write_text(json.dumps(record))
+    pipeline("report", tmp_path / "tuned.json", "-o", tmp_path / "tuned.csv")
+    tried = [it for it in record["results"] if it["status"] != "skipped"]
+    assert len((tmp_path / "tuned.csv").read_text().splitlines()) == 1 + len(tried)
+
+
+def test_a_winner_for_other_machines_stays_out_of_the_file(job):
+    job.write_bytes(text := JOB.encode() + b'cluster = ["127.0.0.1:1"]')
+    assert "another job" in pipeline("tune", job, *QUICK, "--workers", 0)[0]
+    assert job.read_bytes() == text
+
+
 def test_a_tuned_run_writes_what_a_plain_one_does(corpus, out, tmp_path):
     flags = ("--where", "speaker <> 's1'", "--format", "webdataset")
     summary, log = pipeline("run", corpus.manifest, "-o", out, *flags, "--tune", *QUICK, "--json")
@@ -150,6 +167,8 @@ def test_mistakes_are_refused_before_anything_is_lost(job, corpus, out, tmp_path
     (tmp_path / "other.toml").write_text("mine")
     assert "it exists" in refusal("tune", job, "--save", tmp_path / "other.toml")
     assert "--budget is for --tune" in refusal("run", job, *QUICK)
+    assert "never runs the job" in refusal("run", job, "--tune", "--dry-run")
+    assert "--output must be set" in refusal("tune", job, "-o", out, "--save", tmp_path / "b.toml")
     assert "expected a time" in refusal("tune", job, "--budget", "soon")
     assert "missing.csv" in refusal("tune", tmp_path / "missing.csv", "-o", out)
     assert "no row" in refusal("tune", job, "--where", "speaker = 'nobody'")

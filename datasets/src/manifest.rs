@@ -156,7 +156,7 @@ impl Manifest {
     /// Rows with all the columns of an input's pieces, of which there must be some.
     #[doc(hidden)]
     pub fn of_pieces(rows: RecordBatch, stored_features: Option<serde_json::Value>) -> Self {
-        Self { rows, stored_features }
+        Self { rows, stored_features, warnings: Vec::new() }
     }
 
     /// The same input, with other rows, of which there must be some.

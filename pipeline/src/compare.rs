@@ -119,7 +119,7 @@ fn method(Comparison { results, options, .. }: &Comparison) -> String {
     let noise = number(100.0 * options.noise);
     format!(
         "{usual}\nThey assume that runs vary by {noise}% (--noise). \
-         With {RUNS_TO_MEASURE_NOISE} runs on a side, that is measured instead."
+         With {RUNS_TO_MEASURE_NOISE} runs on each side, that is measured instead."
     )
 }
 

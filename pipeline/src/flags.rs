@@ -141,6 +141,25 @@ impl PlacementFlags {
     }
 }
 
+pub(crate) fn parse_positive(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim().parse().ok().filter(|number| (1e-9..=1e15).contains(number));
+    number.ok_or("expected a number above 0")
+}
+
+/// In seconds, which is also what a bare number is.
+pub(crate) fn parse_time(text: &str) -> Result<f64, &'static str> {
+    let units = [("ms", 1e-3), ("us", 1e-6), ("s", 1.0), ("min", 60.0), ("m", 60.0), ("h", 3600.0)];
+    let split = |&(name, unit): &(&str, f64)| Some((text.trim().strip_suffix(name)?, unit));
+    let (number, unit) = units.iter().find_map(split).unwrap_or((text, 1.0));
+    let seconds = parse_positive(number).ok().map(|it| it * unit).filter(|&it| it <= 1e7);
+    seconds.ok_or("expected a time such as 250ms, 60s, 5m or 1h")
+}
+
+/// In seconds. A bare number is milliseconds.
+pub(crate) fn parse_latency(text: &str) -> Result<f64, &'static str> {
+    parse_positive(text).map(|it| it * 1e-3).or_else(|_| parse_time(text))
+}
+
 pub(crate) fn parse_size(text: &str) -> Result<u64, &'static str> {
     let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
     let unit = unit.to_ascii_lowercase();

@@ -38,7 +38,9 @@ pub(crate) fn until_stopped<T>(
         }
     });
     // The cluster library panics in tasks that see their siblings cancelled by the shutdown.
+    let report = std::panic::take_hook();
     std::panic::set_hook(Box::new(|_| ()));
     runtime.shutdown_timeout(TIDYING_TIME);
+    std::panic::set_hook(report);
     finished
 }

@@ -16,7 +16,7 @@ use crate::say;
 #[derive(Args)]
 #[command(after_help = "\
 Examples:
-  pipeline bench --lazy --json > lazy.json && pipeline report lazy.json
+  pipeline report lazy.json
   pipeline report features/ --output job.html
   pipeline report *.json --output figures.csv --output summary.md --output plot.svg")]
 pub(crate) struct Arguments {

@@ -60,6 +60,15 @@ def whole(name: str, value: Any, least: int = 0) -> int:
     return int(value)
 
 
+def reading(input: object, /, **flags: object) -> list[str]:
+    return [*words_of(flags), "--", text_of(input)]
+
+
+def anchored(path: object) -> object:
+    is_local = isinstance(path, str | os.PathLike) and "://" not in text_of(path)
+    return os.path.join(os.getcwd(), text_of(path)) if is_local else path
+
+
 class Loader:
     """Padded batches of features. Each `for` loop over it is the next epoch.
 
@@ -123,9 +132,10 @@ class Loader:
             import torch  # noqa: F401
         if batch_size is None and max_seconds is None:
             batch_size = DEFAULT_BATCH_SIZE
+        self._given_place = rank, world_size
         rank, world_size = _ranks.place(rank, world_size)
         self._options = Options(
-            words=[*words_of({"features": features, **flags}), "--", text_of(input)],
+            words=reading(input, features=features, **flags),
             batch_size=None if batch_size is None else whole("batch_size", batch_size, 1),
             max_seconds=None if max_seconds is None else float(max_seconds),
             bucket=max_seconds is not None if bucket is None else bool(bucket),
@@ -148,19 +158,36 @@ class Loader:
         # Whether a loop has begun at that position, so that the next one is a new epoch.
         self._has_begun = False
         self._open()
+        # A copy may be opened from another working folder.
+        flags["audio_root"] = anchored(flags.get("audio_root"))
+        words = reading(anchored(input), features=features, **flags)
+        self._options = self._options._replace(words=words)
         for warning in self._dataset.warnings():
             warn(warning)
 
     def _open(self) -> None:
         self._dataset = _native.Dataset(self._options)
-        self._digest: str | None = None
+        self._digests: tuple[str, str | None] | None = None
         self._counted: tuple[int, int] | None = None
         self._session: _native.Session | None = None
         self._process = os.getpid()
         # Which loop may go on: the latest, until something else moves the position.
         self._loop: object = None
-        if data := sys.modules.get("torch.utils.data"):
+        data = sys.modules.get("torch.utils.data")
+        if data and hasattr(data.IterableDataset, "register"):
             data.IterableDataset.register(Loader)
+
+    def _follow_ranks(self) -> None:
+        """A loader may be made before its process group, or handed to spawned ranks."""
+        rank, world_size = _ranks.place(*self._given_place)
+        if (rank, world_size) == (self._options.rank, self._options.world_size):
+            return
+        if self._position.batch and not self._has_begun:
+            raise RuntimeError("load the loader's state after the process group has started")
+        self._options = self._options._replace(
+            rank=rank, world_size=world_size, local_ranks=_ranks.sharing_this_host()
+        )
+        self._open()
 
     @property
     def rows(self) -> int:
@@ -179,6 +206,7 @@ class Loader:
 
     def __len__(self) -> int:
         """This rank's batches in the epoch."""
+        self._follow_ranks()
         if self._counted is None or self._counted[0] != self.epoch:
             self._counted = self.epoch, self._dataset.batches(self.epoch)
         return self._counted[1]
@@ -191,26 +219,37 @@ class Loader:
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that was handed over, as plain values."""
         place = {"version": STATE_VERSION, **self._position._asdict()}
-        return {**place, "rank": self._options.rank, "order": self._order()}
+        lengths = self._identity()[1]
+        return {**place, "rank": self._options.rank, "order": self._order(), "lengths": lengths}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Makes the next loop go on from a saved place. Any rank's state will do."""
         if state.get("version") != STATE_VERSION:
             found = state.get("version")
             raise ValueError(f"this is no loader state that we know: its version is {found!r}")
+        self._follow_ranks()
         for name, value in self._order().items():
             saved = state.get("order", {}).get(name)
             if saved != value:
                 what = "other rows" if name == "ids" else f"{name}={saved!r}, not {value!r}"
                 raise ValueError(f"the state was saved with {what}; set_epoch starts an epoch anew")
         position = Position(*(whole(name, state.get(name)) for name in Position._fields))
+        if position.batch and state.get("lengths") != self._identity()[1]:
+            raise ValueError(
+                "a row's length has changed since the state was saved, as when a file breaks or is"
+                " mended, and so have the batches; set_epoch starts an epoch anew"
+            )
         is_own = state.get("rank") == self._options.rank
         self._move_to(position if is_own else position._replace(group=position.batch))
 
     def _order(self) -> dict[str, Any]:
-        self._digest = self._digest or self._dataset.digest()
         options = {name: getattr(self._options, name) for name in ORDER_OPTIONS}
-        return {**options, "speed": [*self._options.speed], "rows": self.rows, "ids": self._digest}
+        ids = self._identity()[0]
+        return {**options, "speed": [*self._options.speed], "rows": self.rows, "ids": ids}
+
+    def _identity(self) -> tuple[str, str | None]:
+        self._digests = self._digests or self._dataset.digests()
+        return self._digests
 
     def _move_to(self, position: Position) -> None:
         self._position, self._has_begun, self._loop = position, False, None
@@ -228,13 +267,18 @@ class Loader:
     def __iter__(self) -> Iterator[Any]:
         if _ranks.is_dataloader_worker():
             raise RuntimeError(IN_A_WORKER)
+        self._end_begun_epoch()
+        self._follow_ranks()
         return self._epoch()
+
+    def _end_begun_epoch(self) -> None:
+        if self._has_begun:
+            self._move_to(Position(self.epoch + 1))
 
     def _epoch(self) -> Iterator[Any]:
         if self._process != os.getpid():
             self._session, self._process = None, os.getpid()
-        if self._has_begun:
-            self._position = Position(self.epoch + 1)
+        self._end_begun_epoch()
         start, process = self._position, self._process
         self._has_begun, self._loop = True, (loop := object())
         try:
@@ -290,9 +334,10 @@ class Loader:
             warn("no more rows will be logged; `loader.skipped` counts those that fail")
 
     def __getitem__(self, index: object) -> NoReturn:
-        # A DataLoader comes here if torch was imported after the loader was made.
+        # A DataLoader comes here if it does not know the loader for an IterableDataset.
         raise TypeError(
-            "a pipeline.Loader has no indexes; for a DataLoader, import torch before making it"
+            "a pipeline.Loader has no indexes; for a DataLoader, import torch before making it,"
+            " or with torch 2.1 or older, iterate over it directly"
         )
 
     def __getstate__(self) -> dict[str, Any]:

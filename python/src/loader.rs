@@ -92,8 +92,9 @@ impl Dataset {
         self.0.warnings().into()
     }
 
-    fn digest(&self, py: Python<'_>) -> String {
-        py.detach(|| self.0.digest())
+    /// Of the ids, and of the lengths.
+    fn digests(&self, py: Python<'_>) -> (String, Option<String>) {
+        py.detach(|| (self.0.digest(), self.0.lengths_digest()))
     }
 
     fn batches(&self, py: Python<'_>, epoch: u64) -> usize {

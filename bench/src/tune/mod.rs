@@ -205,7 +205,10 @@ pub async fn run(job: &Job, options: &Options, workspace: &Workspace) -> Result<
     children.survey = findings.survey.clone();
     children.deadline += Duration::from_secs_f64((trial.setup_s - SETUP_SHARE * budget_s).max(0.0));
 
-    let space = Space::new(&findings.shape, &options.pinned, options.limits.are_given());
+    let mut space = Space::new(&findings.shape, &options.pinned, options.limits.are_given());
+    if !unfit.is_empty() {
+        space.start_with_batch(findings.shape.batch_size);
+    }
     let first =
         Tried { point: space.start.clone(), trials: vec![trial], verdict: Verdict::default() };
     let mut search = Search {

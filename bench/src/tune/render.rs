@@ -90,9 +90,7 @@ fn placements(record: &Record) -> String {
         ];
         cells.map(Option::unwrap_or_default).into()
     };
-    let problems = run.iter().map(|(_, it)| {
-        (it.placement.describe(), it.verdict.status, it.verdict.message.as_deref(), &[][..])
-    });
+    let problems = run.iter().map(|(_, it)| (it.placement.describe(), &it.verdict, &[][..]));
     let wants_time = |it: &&Outcome| it.verdict.message.iter().any(|it| it.contains("--budget"));
     let more = match record.results.iter().filter(wants_time).count() {
         0 => String::new(),

@@ -165,6 +165,11 @@ impl Space {
         Self { axes, start }
     }
 
+    /// For a job whose own batch size did not fit.
+    pub(super) fn start_with_batch(&mut self, size: usize) {
+        self.axes[0][self.start[0]].batch_size = Some(size);
+    }
+
     pub(super) fn placement(&self, point: &[usize]) -> Placement {
         let choices = self.axes.iter().zip(point).map(|(axis, &choice)| axis[choice]);
         choices.fold(Placement::default(), Placement::or)

@@ -96,6 +96,13 @@ impl Dataset {
         let features = stored_features(whole.stored_features(), settings.features.clone())?
             .unwrap_or_else(Features::kaldi);
         features.validate().map_err(|error| Error::Settings(error.to_string()))?;
+        if let Some(frames) =
+            features.fixed_length().filter(|_| settings.batching.seconds.is_some())
+        {
+            return Err(Error::Settings(format!(
+                "these features give every row {frames} frames, so use batch_size and not max_seconds"
+            )));
+        }
         let refuse =
             |cause: String| Error::Settings(format!("{}: {cause}", settings.input.display()));
         if whole.stored_features().is_some() && settings.augment.is_on() {
@@ -117,7 +124,10 @@ impl Dataset {
             manifest: whole.with_rows(batch(columns).map_err(Error::from_engine)?),
             carried: choose(&rows, &settings.carried).map_err(refuse)?,
             seconds: fill_unknown(&seconds),
-            neighbourhoods: Neighbourhoods::of(rows[PATH].as_string()),
+            neighbourhoods: Neighbourhoods::of(
+                rows[PATH].as_string(),
+                whole.rows()[PATH].as_string(),
+            ),
             features,
             settings,
         })
@@ -151,6 +161,15 @@ impl Dataset {
             digest.write(id.as_bytes());
         }
         format!("{:032x}", digest.finish_128())
+    }
+
+    /// Of the rows' lengths, if the order depends on them. A file that breaks or is mended changes it.
+    pub fn lengths_digest(&self) -> Option<String> {
+        self.settings.batching.needs_seconds().then(|| {
+            let mut digest = XxHash3_128::new();
+            self.seconds.iter().for_each(|seconds| digest.write(&seconds.to_le_bytes()));
+            format!("{:032x}", digest.finish_128())
+        })
     }
 
     /// The rows of this rank's batches in an epoch.

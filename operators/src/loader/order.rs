@@ -10,6 +10,10 @@ use super::random::{Draws, Purpose};
 
 /// Rows are sorted by length within pools of about this many batches for each rank.
 const POOL_BATCHES: f64 = 100.0;
+/// Where a cache holds few rows, a pool has no more than those, or else this many batches.
+const FEWEST_POOL_BATCHES: f64 = 4.0;
+/// A cache keeps only so many shards, however small they are.
+const LEAST_SHARE: f64 = 1.0 / 32.0;
 /// Lengths are sorted as if they were off by up to this share, so that batches change each epoch.
 const JITTER: f64 = 0.02;
 
@@ -41,19 +45,31 @@ pub(super) struct Neighbourhoods {
 }
 
 impl Neighbourhoods {
-    /// `None` if every row is as cheap to read alone.
-    pub(super) fn of(paths: &LargeStringArray) -> Option<Self> {
-        let found = || paths.iter().map(|path| neighbourhood(path?));
-        found().flatten().next()?;
+    /// `None` if every row is as cheap to read alone. The rows that are `kept` are cached along
+    /// with their neighbours among `all`.
+    pub(super) fn of(kept: &LargeStringArray, all: &LargeStringArray) -> Option<Self> {
+        let mut shares = HashMap::new();
+        for found in all.iter().filter_map(|path| neighbourhood(path?)) {
+            *shares.entry(found.key).or_insert(0.0) += found.share_of_cache;
+        }
+        shares.keys().next()?;
         let (mut groups, mut known) = (Vec::<(Rows, f64)>::new(), HashMap::new());
-        for (row, found) in found().enumerate() {
-            let new = groups.len();
-            let group = found.as_ref().map_or(new, |it| *known.entry(it.key).or_insert(new));
-            groups.resize_with(new.max(group + 1), Default::default);
+        for (row, path) in kept.iter().enumerate() {
+            let (key, new) = (path.and_then(neighbourhood).map(|it| it.key), groups.len());
+            let group = key.map_or(new, |key| *known.entry(key).or_insert(new));
+            if group == new {
+                let share = key.and_then(|key| shares.get(&key));
+                groups.push((Rows::new(), share.map_or(0.0, |&it| LEAST_SHARE.max(it))));
+            }
             groups[group].0.push(row as u32);
-            groups[group].1 += found.map_or(0.0, |it| it.share_of_cache);
         }
         Some(Self { groups })
+    }
+
+    /// About how many rows the cache holds at once.
+    fn cached_rows(&self) -> f64 {
+        let rows: usize = self.groups.iter().map(|(rows, _)| rows.len()).sum();
+        rows as f64 / self.groups.iter().map(|(_, share)| share).sum::<f64>()
     }
 
     /// Shuffles the groups, and then the rows of as many as the cache holds at once.
@@ -100,7 +116,7 @@ impl Batching {
         }
         // Sharing out neighbours would make every rank unpack every shard.
         let in_blocks = neighbourhoods.is_some();
-        let pool_rows = self.pool_rows(seconds, if in_blocks { 1 } else { self.ranks });
+        let pool_rows = self.pool_rows(seconds, neighbourhoods);
         let draws = Draws::new(self.seed, epoch, Purpose::Order);
         let mixes = self.is_bucketed && self.is_shuffled;
 
@@ -122,14 +138,17 @@ impl Batching {
         if mixes { shuffle(own, draws) } else { own }
     }
 
-    fn pool_rows(&self, seconds: &[f64], ranks: usize) -> usize {
+    fn pool_rows(&self, seconds: &[f64], neighbourhoods: Option<&Neighbourhoods>) -> usize {
         if !self.is_bucketed {
             return usize::MAX;
         }
         let mean = seconds.iter().sum::<f64>() / seconds.len() as f64;
         let fitting = self.seconds.map_or(f64::INFINITY, |most| (most / mean).ceil());
-        let batch = self.rows.map_or(fitting, |rows| fitting.min(rows as f64));
-        (batch.max(1.0) * POOL_BATCHES * ranks as f64) as usize
+        let batch = self.rows.map_or(fitting, |rows| fitting.min(rows as f64)).max(1.0);
+        let batches = neighbourhoods.map_or(POOL_BATCHES * self.ranks as f64, |it| {
+            (it.cached_rows() / batch).floor().clamp(FEWEST_POOL_BATCHES, POOL_BATCHES)
+        });
+        (batch * batches) as usize
     }
 
     fn sort(&self, pool: &mut [u32], seconds: &[f64], epoch: u64) {
@@ -264,6 +283,21 @@ mod tests {
         assert!(first.iter().all(|batch| !second.contains(batch)));
         let rises = first.windows(2).filter(|two| longest(&two[0]) < longest(&two[1])).count();
         assert!((60..100).contains(&rises), "{rises}");
+    }
+
+    #[test]
+    fn buckets_and_filters_keep_to_the_rows_that_are_cached() {
+        let paths = |step| {
+            let rows = (1..=64_000).step_by(step);
+            LargeStringArray::from_iter_values(rows.map(|row| format!("t#row={row}/audio")))
+        };
+        let runs = Neighbourhoods::of(&paths(4), &paths(1)).unwrap();
+        let seconds: Vec<f64> = (0..16_000).map(|row| f64::from(1 + row % 13)).collect();
+        let batching = Batching { is_bucketed: true, ..fixed(16) };
+        for stretch in batching.plan((16_000, &seconds), Some(&runs), (0, 0)).chunks(8) {
+            let runs = stretch.iter().flatten().map(|row| row / 32);
+            assert_eq!(runs.collect::<std::collections::HashSet<_>>().len(), 4);
+        }
     }
 
     #[test]

@@ -22,7 +22,7 @@ guidance 3 and no speaker guidance, unless flags say otherwise.
 Examples:
   pipeline bench concurrency --weights random --quick
   pipeline bench concurrency --modes serial,batch --batch-size 4,32 --json
-  pipeline bench concurrency --rate 8 --requests 200 --max-p99 1500
+  pipeline bench concurrency --rate 8 --requests 200 --max-p99 1.5s
   pipeline bench concurrency --model python:voices:Speaker --prompts prompts.csv")]
 pub(crate) struct Arguments {
     /// Run only these: serial, batch, instances, instances_batch, streams, or their letters A to E
@@ -31,8 +31,8 @@ pub(crate) struct Arguments {
     /// A small sweep, few requests, short outputs and one trial
     #[arg(long)]
     quick: bool,
-    /// Name the best row among those whose p99 latency is within this
-    #[arg(long, value_name = "MS", value_parser = parse_positive)]
+    /// Name the best row among those whose p99 latency is within this, such as 250ms or 2s
+    #[arg(long, value_name = "TIME", value_parser = crate::flags::parse_latency)]
     max_p99: Option<f64>,
     /// Print one JSON record instead of the table
     #[arg(long)]
@@ -50,7 +50,7 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "N", value_parser = count_up_to(100_000), help_heading = "Workload")]
     trials: Option<usize>,
     /// Send this many requests a second, as Poisson arrivals [default: all at once]
-    #[arg(long, value_name = "R", value_parser = parse_positive, help_heading = "Workload")]
+    #[arg(long, value_name = "R", value_parser = parse_arrival_rate, help_heading = "Workload")]
     rate: Option<f64>,
 
     /// B: rows in a batch [default: 1,2,4,8,16]
@@ -76,7 +76,7 @@ pub(crate) struct Arguments {
     voice: VoiceFlag,
 }
 
-fn parse_positive(text: &str) -> Result<f64, &'static str> {
+fn parse_arrival_rate(text: &str) -> Result<f64, &'static str> {
     let number = text.parse().ok().filter(|number| (1e-3..=1e9).contains(number));
     number.ok_or("expected a number from 0.001 to 1000000000")
 }
@@ -102,7 +102,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         requests: arguments.requests,
         trials: arguments.trials,
         rate: arguments.rate,
-        max_p99_s: arguments.max_p99.map(|milliseconds| milliseconds / 1e3),
+        max_p99_s: arguments.max_p99,
         is_quick: arguments.quick,
         threads: arguments.place.threads,
     };

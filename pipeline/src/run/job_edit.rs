@@ -15,7 +15,7 @@ use super::Arguments;
 use super::job_file::{PATHS, beside, is_repeated, key_of, model_beside};
 
 /// These say how one command is run, and are no part of the job.
-const PASSING: [&str; 9] = [
+pub(super) const PASSING: [&str; 9] = [
     "tune",
     "save",
     "dry-run",
@@ -55,6 +55,11 @@ pub(super) fn typed() -> Result<Settings> {
         settings.push((key_of(argument).to_string(), value));
     }
     Ok(settings)
+}
+
+pub(super) fn has_key(job: &Path, key: &str) -> bool {
+    let text = fs::read_to_string(job).unwrap_or_default();
+    text.trim_start_matches(BOM).parse::<Table>().is_ok_and(|table| table.contains_key(key))
 }
 
 /// The text with each key's value replaced, or else added after its last plain key.

@@ -77,7 +77,9 @@ pub(super) fn arguments(path: &Path) -> Result<Arguments> {
                 }
                 (true, Value::Array(items)) if items.is_empty() => continue,
                 (true, Value::Boolean(truth)) if name == "snip-edges" => truth.to_string(),
-                (true, Value::String(text)) if text.is_empty() => bail!("{key} is empty"),
+                (true, Value::String(text)) if text.is_empty() && name != "negative-prompt" => {
+                    bail!("{key} is empty")
+                }
                 (true, _) => text_of(&value)
                     .with_context(|| format!("{key} must be text, a number or a list"))?,
             };

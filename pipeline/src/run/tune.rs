@@ -4,15 +4,16 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
 use pipeline_bench::tune::{self, KEYS, Placement, Record, Workspace};
 use pipeline_bench::units::printable;
 use pipeline_operators::Job;
 
-use super::job_edit::{self, Destination, Settings};
+use super::job_edit::{self, Destination, PASSING, Settings};
 use super::tune_flags::TuneFlags;
 use crate::interrupt::until_stopped;
+use crate::report::ReportFlag;
 use crate::{print, say};
 
 /// Find a job's fastest placement on a sample of its rows, and predict its time, size and cost
@@ -51,10 +52,15 @@ pub(super) struct Tuning {
 impl Tuning {
     /// `None` without `--tune`. A job file may still hold its flags then, for `pipeline tune`.
     pub(super) fn for_run(flags: &TuneFlags, source: Option<&Path>) -> Result<Option<Self>> {
+        let typed = job_edit::typed()?;
+        ensure!(
+            typed.iter().all(|(key, _)| key != "dry-run"),
+            "--dry-run is for `pipeline tune`, which never runs the job"
+        );
         if flags.tune {
             return Self::new(flags, source).map(Some);
         }
-        let idle = job_edit::typed()?.into_iter().find(|(key, _)| TuneFlags::have(key));
+        let idle = typed.into_iter().find(|(key, _)| TuneFlags::have(key));
         idle.map_or(Ok(None), |(key, _)| bail!("--{key} is for --tune"))
     }
 
@@ -64,8 +70,19 @@ impl Tuning {
         let is_typed = |key: &&str| typed.iter().any(|it| it.0 == *key);
         let save = flags.save.as_deref().filter(|_| is_typed(&"save"));
         let destination = Destination::choose(source, save)?.filter(|_| !flags.dry_run);
-        let other_job =
-            ["model", "cluster"].into_iter().find(is_typed).filter(|_| source.is_some());
+        if let Some((source, _)) = source.zip(save) {
+            let is_of_job = |key: &&String| {
+                !(TuneFlags::have(key) || KEYS.iter().chain(&PASSING).any(|it| it == key))
+            };
+            if let Some(key) = typed.iter().map(|(key, _)| key).find(is_of_job) {
+                bail!("--save copies {}, so --{key} must be set in that file", source.display());
+            }
+        }
+        let leaves_cluster = source.is_some_and(|it| job_edit::has_key(it, "cluster"));
+        let changes = ["model", "device", "cluster"].into_iter();
+        let other_job = (changes.chain(leaves_cluster.then_some("workers")))
+            .find(is_typed)
+            .filter(|_| source.is_some());
         Ok(Self { flags: flags.clone(), typed, destination, other_job })
     }
 
@@ -91,7 +108,9 @@ impl Tuning {
             return Ok(format!("No job file was written. For `pipeline run`, add: {flags}"));
         };
         if let Some(key) = self.other_job {
-            return Ok(format!("No job file was written, since --{key} makes this another job."));
+            return Ok(format!(
+                "No job file was written, since --{key} makes this another job. For it, add: {flags}"
+            ));
         }
         let setting = |(key, value): (&str, _)| Ok((key.into(), serde_json::from_value(value)?));
         let settings = winner.settings().into_iter().map(setting).collect::<Result<Settings>>()?;
@@ -113,11 +132,18 @@ impl Tuning {
 }
 
 pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
-    let (arguments, source) = arguments.job.with_file()?;
-    find(arguments, source)
+    // A job file's report and trace are those of its run, so only the typed ones count.
+    let Arguments { job: mut typed } = arguments;
+    let (report, trace) = (typed.report.clone(), std::mem::take(&mut typed.trace));
+    let (arguments, source) = typed.with_file()?;
+    trace.record("tune", || find(arguments, source, &report))
 }
 
-fn find(arguments: super::Arguments, source: Option<PathBuf>) -> Result<ExitCode> {
+fn find(
+    arguments: super::Arguments,
+    source: Option<PathBuf>,
+    report: &ReportFlag,
+) -> Result<ExitCode> {
     let (tuning, json) = (Tuning::new(&arguments.tuning, source.as_deref())?, arguments.json);
     let record = match tuning.search(&arguments.job()?, false)? {
         ControlFlow::Continue(Some(record)) => record,
@@ -126,6 +152,7 @@ fn find(arguments: super::Arguments, source: Option<PathBuf>) -> Result<ExitCode
     };
     // A reader that leaves early must not cost the winner.
     let kept = record.winner().and_then(|winner| tuning.keep(&winner));
+    let reported = report.of_benchmark(|| serde_json::to_value(&record));
     if json {
         print(&serde_json::to_string(&record)?)?;
         say(&kept?);
@@ -133,10 +160,11 @@ fn find(arguments: super::Arguments, source: Option<PathBuf>) -> Result<ExitCode
         print(&record.render())?;
         print(&format!("\n{}", kept?))?;
     }
-    Ok(ExitCode::SUCCESS)
+    reported.map(|()| ExitCode::SUCCESS)
 }
 
 /// Runs one trial for the command that started this one, with the same arguments.
 pub(crate) fn trial(arguments: super::Arguments) -> Result<ExitCode> {
+    pipeline_operators::trace::join("trial");
     tune::serve_trial(arguments.with_file()?.0.job()?).map(|()| ExitCode::SUCCESS)
 }

@@ -5,8 +5,7 @@ use std::path::PathBuf;
 use clap::{Args, ValueHint};
 use pipeline_bench::tune::{Capacities, Limits, Options};
 
-use crate::flags::parse_size;
-use crate::flags::count_up_to;
+use crate::flags::{count_up_to, parse_latency, parse_positive, parse_size, parse_time};
 
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Tuning")]
@@ -24,8 +23,8 @@ pub(super) struct TuneFlags {
     /// The most GPU memory for all of its models
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     max_gpu_memory: Option<u64>,
-    /// The most time that 99% of rows may spend in the models, or with none, from read to written
-    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    /// The most time that 99% of rows may spend in the models, or with none, from read to written; such as 250ms
+    #[arg(long, value_name = "TIME", value_parser = parse_latency)]
     max_p99: Option<f64>,
     /// Write the job, with the winner, to this new file [default: the job's own file]
     #[arg(long, value_name = "FILE.toml", value_hint = ValueHint::FilePath)]
@@ -82,20 +81,6 @@ impl TuneFlags {
     }
 }
 
-fn parse_positive(text: &str) -> Result<f64, &'static str> {
-    let number = text.trim().parse().ok().filter(|number| (1e-9..=1e15).contains(number));
-    number.ok_or("expected a number above 0")
-}
-
-/// In seconds, which is also what a bare number is.
-fn parse_time(text: &str) -> Result<f64, &'static str> {
-    let units = [("ms", 1e-3), ("us", 1e-6), ("s", 1.0), ("min", 60.0), ("m", 60.0), ("h", 3600.0)];
-    let split = |&(name, unit): &(&str, f64)| Some((text.trim().strip_suffix(name)?, unit));
-    let (number, unit) = units.iter().find_map(split).unwrap_or((text, 1.0));
-    let seconds = parse_positive(number).ok().map(|it| it * unit).filter(|&it| it <= 1e7);
-    seconds.ok_or("expected a time such as 250ms, 60s, 5m or 1h")
-}
-
 /// In bytes a second.
 fn parse_rate(text: &str) -> Result<f64, &'static str> {
     let text = text.trim().trim_end_matches("/s");
@@ -119,6 +104,10 @@ mod tests {
             assert_eq!(
                 ["", " s", "m", "min", "ms"].map(time),
                 [n, n, n * 60.0, n * 60.0, n * 1e-3]
+            );
+            assert_eq!(
+                ["", "ms"].map(|unit| parse_latency(&format!("{n}{unit}"))),
+                [Ok(n * 1e-3); 2]
             );
             let rate = |unit| parse_rate(&format!("{n}{unit}")).unwrap() / 1e6;
             assert_eq!(["MB", "mb", " MB/s"].map(rate), [n; 3]);

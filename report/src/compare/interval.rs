@@ -12,6 +12,8 @@ use statrs::distribution::{ContinuousCDF, StudentsT};
 pub const CONFIDENCE: f64 = 0.95;
 /// Fewer runs than this say next to nothing about how runs vary.
 pub const RUNS_TO_MEASURE_NOISE: usize = 3;
+/// With fewer, an interval from one side's noise alone is so wide that it hides a real slowdown.
+const RUNS_TO_SPEAK_FOR_BOTH: usize = 6;
 /// Beyond this, Student's distribution is the normal one.
 const MAX_FREEDOM: f64 = 1000.0;
 
@@ -87,12 +89,11 @@ pub(super) fn typical_rate(runs: &[Run]) -> Option<f64> {
     (!runs.is_empty()).then(|| mean(log_rates(runs)).exp())
 }
 
-/// Of the mean of a few runs: their trials' error, and `noise` unless they differ by more.
+/// Of the mean of a few runs: their trials' error, and `noise` between them.
 fn assumed_error(runs: &[Run], noise: f64) -> Variance {
     let count = runs.len() as f64;
-    let between = Variance::of(log_rates(runs)).value.max(noise.powi(2));
     let within = runs.iter().map(|run| run.error.times(count.powi(-2)));
-    within.fold(Variance::assumed(between / count), Variance::plus)
+    within.fold(Variance::assumed(noise.powi(2) / count), Variance::plus)
 }
 
 /// Neither side is empty. `rows` intervals share the chance of a miss, and `noise` is the relative
@@ -100,16 +101,18 @@ fn assumed_error(runs: &[Run], noise: f64) -> Variance {
 pub(super) fn ratio(old: &[Run], new: &[Run], rows: usize, noise: f64) -> Ratio {
     let (of_old, of_new) = (Variance::of(log_rates(old)), Variance::of(log_rates(new)));
     let shares = [old, new].map(|runs| 1.0 / runs.len() as f64);
-    let are_enough = [old, new].map(|runs| runs.len() >= RUNS_TO_MEASURE_NOISE);
-    let error = match are_enough {
-        [true, true] => of_old.times(shares[0]).plus(of_new.times(shares[1])),
-        [false, false] => assumed_error(old, noise).plus(assumed_error(new, noise)),
+    let has_enough = old.len().min(new.len()) >= RUNS_TO_MEASURE_NOISE;
+    let is_noise_assumed = !has_enough && old.len().max(new.len()) < RUNS_TO_SPEAK_FOR_BOTH;
+    let error = if has_enough {
+        of_old.times(shares[0]).plus(of_new.times(shares[1]))
+    } else if is_noise_assumed {
+        let noise = noise.max(of_old.value.max(of_new.value).sqrt());
+        assumed_error(old, noise).plus(assumed_error(new, noise))
+    } else {
         // The short side is taken to vary as the long one does.
-        _ => {
-            let freedom = of_old.freedom + of_new.freedom;
-            let squares = of_old.value * of_old.freedom + of_new.value * of_new.freedom;
-            Variance { value: squares / freedom, freedom }.times(shares[0] + shares[1])
-        }
+        let freedom = of_old.freedom + of_new.freedom;
+        let squares = of_old.value * of_old.freedom + of_new.value * of_new.freedom;
+        Variance { value: squares / freedom, freedom }.times(shares[0] + shares[1])
     };
     let tail = (1.0 - CONFIDENCE) / 2.0 / rows as f64;
     let student = StudentsT::new(0.0, 1.0, error.freedom.clamp(1.0, MAX_FREEDOM));
@@ -119,7 +122,7 @@ pub(super) fn ratio(old: &[Run], new: &[Run], rows: usize, noise: f64) -> Ratio 
         ratio: centre.exp(),
         low: (centre - reach).exp(),
         high: (centre + reach).exp(),
-        is_noise_assumed: are_enough == [false, false],
+        is_noise_assumed,
     }
 }
 
@@ -187,7 +190,7 @@ mod tests {
 
     #[test]
     fn too_few_runs_cover_as_long_as_the_assumed_noise_holds() {
-        for runs in [[1, 1], [1, 2], [2, 2]] {
+        for runs in [[1, 1], [1, 2], [2, 2], [3, 1], [2, 5]] {
             for (between, within) in [(NOISE, 0.001), (NOISE, 0.05), (0.0, 0.2)] {
                 let share = Simulation::new(between, within).share(runs, 1, covers);
                 assert!(share > 0.935, "{runs:?} {between} {within}: {share}");
@@ -203,7 +206,7 @@ mod tests {
 
     #[test]
     fn a_slowdown_of_15_percent_stands_out() {
-        for runs in [[1, 1], [5, 5]] {
+        for runs in [[1, 1], [3, 1], [5, 5]] {
             let share = Simulation::new(NOISE, 0.01).share(runs, 1, |found| found.high < 1.0);
             assert!(share > 0.93, "{runs:?}: {share}");
         }

@@ -187,7 +187,9 @@ impl Outcome {
             None => Verdict::NotRun,
         };
         let fails_gate = options.fail_below.is_some_and(|least| {
-            matches!(verdict, Verdict::Failed | Verdict::Missing)
+            // `--report` adds that row.
+            matches!(verdict, Verdict::Failed)
+                || matches!(verdict, Verdict::Missing) && own.row().mode() != "bare_loop"
                 || ratio.is_some_and(|it| it.ratio < least && it.high < least.max(1.0))
         });
         let [old, new] =

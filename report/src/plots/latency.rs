@@ -34,6 +34,7 @@ pub(super) fn latency(record: &Record) -> Option<Plot> {
     let (name, pointer) = match record.kind {
         Kind::Streaming => ("longest wait for first audio", "/first_audio_s/max"),
         Kind::Throughput => ("p99 latency", "/report/results/request_latency_p99_seconds"),
+        Kind::Tune => ("p99 latency", "/p99_s"),
         _ => ("p99 latency", "/latency_s/p99"),
     };
     let figure =

@@ -42,6 +42,7 @@ pub(crate) fn all(record: &Record) -> Vec<Plot> {
         Kind::Throughput => {
             &[rates::by_row, stages::of_requests, latency::latency, latency::memory]
         }
+        Kind::Tune => &[rates::by_row, latency::latency, latency::memory],
         Kind::Peers => &[rates::beside_peers, latency::memory],
         Kind::Job => &[job::progress, job::errors, job::workers],
     };

@@ -59,6 +59,7 @@ pub(super) fn by_row(record: &Record) -> Option<Plot> {
                 ("a limit, not a placement", GREY),
             ],
         ),
+        Kind::Tune => ("Throughput by placement", &[]),
         Kind::Concurrency => ("Throughput by strategy", &[]),
         Kind::Rtf => ("Speed by execution mode", &[]),
         _ => ("Throughput by batch size", &[]),

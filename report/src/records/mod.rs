@@ -30,10 +30,12 @@ pub enum Kind {
     Job,
     /// What `benchmarks/compare.py --record` writes. A row's mode is its loader.
     Peers,
+    /// The placements that `pipeline tune` tried.
+    Tune,
 }
 
 impl Kind {
-    const BENCHMARKS: [Self; 7] = [
+    const BENCHMARKS: [Self; 8] = [
         Self::Lazy,
         Self::Placement,
         Self::Concurrency,
@@ -41,18 +43,28 @@ impl Kind {
         Self::Streaming,
         Self::Throughput,
         Self::Peers,
+        Self::Tune,
     ];
 
     /// As a record's `benchmark` has it.
     pub fn name(self) -> &'static str {
-        ["lazy", "placement", "concurrency", "rtf", "streaming", "throughput", "job", "peers"]
-            [self as usize]
+        [
+            "lazy",
+            "placement",
+            "concurrency",
+            "rtf",
+            "streaming",
+            "throughput",
+            "job",
+            "peers",
+            "tune",
+        ][self as usize]
     }
 
     /// Of a row's rates, in which more is always better.
     pub fn unit(self) -> &'static str {
         match self {
-            Self::Lazy | Self::Placement | Self::Peers => "samples/s",
+            Self::Lazy | Self::Placement | Self::Peers | Self::Tune => "samples/s",
             Self::Concurrency | Self::Throughput => "requests/s",
             Self::Rtf => "× real time",
             Self::Streaming => "audio s/s",
@@ -164,6 +176,8 @@ fn rows_of(kind: Kind, json: &Value) -> Result<Vec<Row>> {
         Row::new(kind, &json["workload"], result).with_context(|| format!("result {number}"))
     };
     let mut rows = (1..).zip(results).map(row).collect::<Result<Vec<_>>>()?;
+    // A search tries few of the placements that it lists.
+    rows.retain(|row| kind != Kind::Tune || row.status != Status::Skipped);
     rows::name(kind, &mut rows);
     Ok(rows)
 }

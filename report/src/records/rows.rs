@@ -69,6 +69,8 @@ struct Timing {
     generate_s: Option<f64>,
     audio_s: f64,
     failed: bool,
+    rows: f64,
+    errors: f64,
     requests: Vec<Timing>,
 }
 
@@ -85,6 +87,7 @@ impl Facts {
         };
         match kind {
             Kind::Lazy => self.trials.iter().map(|trial| samples / trial.wall_s).collect(),
+            Kind::Tune => self.trials.iter().map(|it| (it.rows - it.errors) / it.wall_s).collect(),
             Kind::Placement => self.trials_s.iter().map(|wall_s| samples / wall_s).collect(),
             Kind::Concurrency => per_second(|_| 1.0),
             Kind::Streaming => per_second(|request| request.audio_s),
@@ -138,6 +141,7 @@ fn setting_keys(kind: Kind) -> &'static [&'static str] {
         Kind::Concurrency => &["device", "replicas", "streams", "batch_size"],
         Kind::Streaming | Kind::Throughput => &["device", "batch_size"],
         Kind::Rtf | Kind::Job => &["device"],
+        Kind::Tune => &["threads", "workers", "batch_size", "replicas", "streams", "features_on"],
         Kind::Peers => &["format"],
     }
 }

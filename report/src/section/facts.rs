@@ -16,6 +16,7 @@ const UNKNOWN: &str = "not recorded";
 pub(super) fn title(record: &Record) -> String {
     let what = match record.kind {
         Kind::Job => "run".into(),
+        Kind::Tune => "tune".into(),
         Kind::Lazy => "bench --lazy".into(),
         Kind::Peers => "beside other loaders".into(),
         kind => format!("bench {}", kind.name()),

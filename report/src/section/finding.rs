@@ -16,6 +16,9 @@ pub(super) fn of(record: &Record) -> (String, Vec<String>) {
     });
     let remarks = [
         plots::break_even(record).filter(|_| record.kind == Kind::Lazy),
+        measured(&record.json, "/prediction/wall_s").map(|wall_s| {
+            format!("The whole job is predicted to take {}.", Quantity::Seconds.show(wall_s))
+        }),
         measured(&record.json, "/first_audio/median_s").map(|wait| {
             format!(
                 "When streaming, the first audio came in {} at the median.",
