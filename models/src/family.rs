@@ -11,6 +11,20 @@ use crate::backend::Backend;
 use crate::weights::{Beat, Checkpoint, Files};
 use crate::{audio8, irodori, vibevoice, wan, whisper};
 
+/// A family's short names, each with its repository on the Hub.
+pub(crate) struct Names(pub(crate) &'static [(&'static str, &'static str)]);
+
+impl Names {
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.0.iter().any(|&(short, id)| name == short || name == id)
+    }
+
+    /// Any other name is a folder or a repository.
+    pub(crate) fn open(&self, name: &str, beat: &Beat) -> Result<Files> {
+        Files::open(self.0.iter().find(|it| it.0 == name).map_or(name, |it| it.1), Arc::clone(beat))
+    }
+}
+
 /// A model whose weights are on its device.
 pub(crate) struct Loaded {
     pub(crate) card: Card,

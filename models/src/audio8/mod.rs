@@ -30,19 +30,21 @@ use self::prompt::Prompter;
 use self::settings::{Generation, Settings};
 use self::speaker::Speaker;
 use crate::backend::Backend;
-use crate::family::{self, Family, Loaded, Stored};
+use crate::family::{self, Family, Loaded, Names, Stored};
 use crate::generate::timing::Timing;
 use crate::generate::{self, DecodeLoop, GPU_STEPS_BETWEEN_LOOKS, Pace};
 use crate::options::Options;
 use crate::tokenizer::Tokenizer;
 use crate::weights::{self, Beat, Checkpoint, Files, Weights};
 
-const NAMES: [(&str, &str); 2] =
-    [("audio8", "Audio8/Audio8-TTS-Preview-0.6b"), ("warble", "scrappylabsai/warble")];
+const NAME: &str = "audio8";
+const NAMES: Names =
+    Names(&[(NAME, "Audio8/Audio8-TTS-Preview-0.6b"), ("warble", "scrappylabsai/warble")]);
 const CPU_BATCH: usize = 8;
 const GPU_BATCH: usize = 256;
 
-pub(crate) const FAMILY: Family = Family { is_named, tensor: FAST_EMBEDDINGS, check, needs, load };
+pub(crate) const FAMILY: Family =
+    Family { is_named: |name| NAMES.has(name), tensor: FAST_EMBEDDINGS, check, needs, load };
 
 /// What all streams share.
 struct Audio8 {
@@ -56,21 +58,13 @@ struct Audio8 {
     codec: Codec,
 }
 
-fn is_named(name: &str) -> bool {
-    NAMES.iter().any(|names| [names.0, names.1].contains(&name))
-}
-
-fn open(name: &str, beat: &Beat) -> Result<Files> {
-    Files::open(NAMES.iter().find(|it| it.0 == name).map_or(name, |it| it.1), Arc::clone(beat))
-}
-
 fn read_config(files: &Files) -> Result<Config> {
     Config::read(&files.config()?).context("config.json")
 }
 
 /// With no network for a published model.
 fn sizes(name: &str, beat: &Beat) -> Result<Config> {
-    if is_named(name) { Ok(Config::default()) } else { read_config(&open(name, beat)?) }
+    if NAMES.has(name) { Ok(Config::default()) } else { read_config(&NAMES.open(name, beat)?) }
 }
 
 /// Also corrects the two sizes that differ between releases, whatever the config says.
@@ -90,7 +84,7 @@ fn open_codec<'a>(files: &'a Files, config: &mut Config) -> Result<Checkpoint<'a
 }
 
 fn check(name: &str) -> Result<(String, Option<String>)> {
-    let files = open(name, &weights::no_beat())?;
+    let files = NAMES.open(name, &weights::no_beat())?;
     let (mut config, checkpoint) = (read_config(&files)?, Checkpoint::open(&files)?);
     let mut warning = checkpoint.check(|weights| Network::new(weights, &config, Mode::Eager))?;
     Prompter::new(Tokenizer::read(&files, config.vocab_size)?, config.max_seq_len)?;
@@ -121,7 +115,7 @@ fn needs(spec: &ModelSpec) -> Result<Needs> {
     let frame =
         slow_step + config.num_codebooks * fast_pass + 1300 * config.codec_decoder_dim.pow(2);
     Ok(Needs {
-        family: NAMES[0].0.into(),
+        family: NAME.into(),
         weight_bytes: (transformers + weights::count(|weights| Codec::new(weights, &config)))
             * bytes,
         stream_bytes: 5 * signal as u64 * bytes,
@@ -152,7 +146,7 @@ impl Audio8 {
         options: &Options,
         beat: &Beat,
     ) -> Result<Stored<Self>> {
-        let files = open(name, beat)?;
+        let files = NAMES.open(name, beat)?;
         let (mut config, checkpoint) = (read_config(&files)?, Checkpoint::open(&files)?);
         let usual = Generation::read(files.json("generation_config.json")?.unwrap_or_default())
             .context("generation_config.json")?;

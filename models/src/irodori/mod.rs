@@ -31,20 +31,22 @@ use self::settings::Settings;
 use self::stream::Stream;
 use self::text::Vocabulary;
 use crate::backend::Backend;
-use crate::family::{self, Family, Loaded, Stored};
+use crate::family::{self, Family, Loaded, Names, Stored};
 use crate::options::Options;
 use crate::tokenizer;
 use crate::weights::{self, Beat, Checkpoint, Files, Weights};
 
 const NAME: &str = "irodori";
 const MODEL_ID: &str = "Aratako/Irodori-TTS-500M";
+const NAMES: Names = Names(&[(NAME, MODEL_ID)]);
 const CODEC_ID: &str = "facebook/dacvae-watermarked";
 const CODEC: &str = "weights.pth";
 
 /// On an H100, more rows or streams gain under 1%.
 const GPU_BATCH: usize = 8;
 
-pub(crate) const FAMILY: Family = Family { is_named, tensor: EMBEDDING, check, needs, load };
+pub(crate) const FAMILY: Family =
+    Family { is_named: |name| NAMES.has(name), tensor: EMBEDDING, check, needs, load };
 
 /// What all streams share.
 struct Irodori {
@@ -58,17 +60,9 @@ struct Irodori {
     codec: Codec,
 }
 
-fn is_named(name: &str) -> bool {
-    name == NAME || name == MODEL_ID
-}
-
-fn open(name: &str, beat: &Beat) -> Result<Files> {
-    Files::open(if name == NAME { MODEL_ID } else { name }, Arc::clone(beat))
-}
-
 fn companion(name: &str, file: &str, id: &str, beat: &Beat) -> Result<(Files, String)> {
     Files::companion(
-        (id == "." || !is_named(name)).then(|| open(name, beat)).transpose()?,
+        (id == "." || !NAMES.has(name)).then(|| NAMES.open(name, beat)).transpose()?,
         file,
         id,
         beat,
@@ -77,10 +71,10 @@ fn companion(name: &str, file: &str, id: &str, beat: &Beat) -> Result<(Files, St
 
 /// The sizes, with no weights downloaded. A codec that is not at hand is the published one.
 fn sizes(spec: &ModelSpec, beat: &Beat) -> Result<(Config, CodecConfig)> {
-    if is_named(&spec.name) {
+    if NAMES.has(&spec.name) {
         return Ok((Config::published(), CodecConfig::published()));
     }
-    let files = open(&spec.name, beat)?;
+    let files = NAMES.open(&spec.name, beat)?;
     let codec = match files.at_hand(CODEC) {
         Some(_) => {
             CodecConfig::read(&Checkpoint::open_archive(&files, CODEC)?.metadata).context(CODEC)?
@@ -104,7 +98,7 @@ fn read_vocabulary(name: &str, config: &Config, beat: &Beat) -> Result<Vocabular
 
 fn check(name: &str) -> Result<(String, Option<String>)> {
     let beat = weights::no_beat();
-    let files = open(name, &beat)?;
+    let files = NAMES.open(name, &beat)?;
     let checkpoint = Checkpoint::open(&files)?;
     let config = Config::read(&checkpoint.metadata)?;
     let mut warning = checkpoint.check(|weights| Network::new(weights, &config, 1, &[]))?;
@@ -151,7 +145,7 @@ impl Irodori {
     ) -> Result<Stored<Self>> {
         // A slip in an option should not cost a download.
         Settings::new(options, &CodecConfig::published())?;
-        let files = open(name, beat)?;
+        let files = NAMES.open(name, beat)?;
         let checkpoint = Checkpoint::open(&files)?;
         let config = Config::read(&checkpoint.metadata)?;
         let warning = checkpoint.check(|weights| Network::new(weights, &config, 1, &[]))?;

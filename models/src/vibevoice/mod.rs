@@ -28,7 +28,7 @@ use self::script::{MAX_SPEAKERS, Prompter};
 use self::settings::Settings;
 use self::speaker::Speaker;
 use crate::backend::Backend;
-use crate::family::{self, Family, Loaded, Stored};
+use crate::family::{self, Family, Loaded, Names, Stored};
 use crate::generate::timing::Timing;
 use crate::generate::{self, DecodeLoop, Pace};
 use crate::options::Options;
@@ -37,13 +37,15 @@ use crate::weights::{self, Beat, Checkpoint, Files, Weights};
 
 const NAME: &str = "vibevoice";
 const MODEL_ID: &str = "microsoft/VibeVoice-1.5B";
+const NAMES: Names = Names(&[(NAME, MODEL_ID)]);
 const TOKENIZER_ID: &str = "Qwen/Qwen2.5-1.5B";
 const RATE: u32 = 24_000;
 const VOICE_SAMPLES: usize = 120 * RATE as usize;
 const CPU_BATCH: usize = 4;
 const GPU_BATCH: usize = 128;
 
-pub(crate) const FAMILY: Family = Family { is_named, tensor: SCALE, check, needs, load };
+pub(crate) const FAMILY: Family =
+    Family { is_named: |name| NAMES.has(name), tensor: SCALE, check, needs, load };
 
 /// What all streams share.
 struct VibeVoice {
@@ -56,25 +58,17 @@ struct VibeVoice {
     network: Network,
 }
 
-fn is_named(name: &str) -> bool {
-    name == NAME || name == MODEL_ID
-}
-
-fn open(name: &str, beat: &Beat) -> Result<Files> {
-    Files::open(if name == NAME { MODEL_ID } else { name }, Arc::clone(beat))
-}
-
 fn read_config(files: &Files) -> Result<Config> {
     Config::read(&files.config()?).context("config.json")
 }
 
 /// With no network for the published model.
 fn sizes(name: &str, beat: &Beat) -> Result<Config> {
-    if is_named(name) { Ok(Config::published()) } else { read_config(&open(name, beat)?) }
+    if NAMES.has(name) { Ok(Config::published()) } else { read_config(&NAMES.open(name, beat)?) }
 }
 
 fn read_prompter(name: &str, config: &Config, beat: &Beat) -> Result<Prompter> {
-    let own = (!is_named(name)).then(|| open(name, beat)).transpose()?;
+    let own = (!NAMES.has(name)).then(|| NAMES.open(name, beat)).transpose()?;
     let (files, place) = Files::companion(own, tokenizer::FILE, TOKENIZER_ID, beat)?;
     let Language { vocab_size, max_position_embeddings, .. } = config.language;
     let prompter = Tokenizer::read(&files, vocab_size)
@@ -83,7 +77,7 @@ fn read_prompter(name: &str, config: &Config, beat: &Beat) -> Result<Prompter> {
 }
 
 fn check(name: &str) -> Result<(String, Option<String>)> {
-    let files = open(name, &weights::no_beat())?;
+    let files = NAMES.open(name, &weights::no_beat())?;
     let (config, checkpoint) = (read_config(&files)?, Checkpoint::open(&files)?);
     let settings = Settings::new(&Options::default(), &config, Backend::CPU)?;
     let warning = checkpoint.check(|weights| Network::new(weights, &config, &settings, [0; 4]))?;
@@ -149,7 +143,7 @@ impl VibeVoice {
         settings: impl FnOnce(&Config) -> Result<Settings>,
         beat: &Beat,
     ) -> Result<Stored<Self>> {
-        let files = open(name, beat)?;
+        let files = NAMES.open(name, beat)?;
         let config = read_config(&files)?;
         let (settings, checkpoint) = (settings(&config)?, Checkpoint::open(&files)?);
         let prompter = read_prompter(name, &config, beat)?;

@@ -31,7 +31,7 @@ use self::stream::{Stream, TIMINGS};
 use self::text_encoder::TextEncoder;
 use self::vae::Vae;
 use crate::backend::Backend;
-use crate::family::{self, Family, Loaded, Stored};
+use crate::family::{self, Family, Loaded, Names, Stored};
 use crate::layers::span_attention::Memory;
 use crate::layers::volume::Arithmetic;
 use crate::options::Options;
@@ -39,6 +39,7 @@ use crate::weights::{self, Beat, Checkpoint, Files};
 
 const NAME: &str = "wan";
 const MODEL_ID: &str = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers";
+const NAMES: Names = Names(&[(NAME, MODEL_ID)]);
 /// What a pipeline of diffusers has in place of a config.
 pub(crate) const INDEX: &str = "model_index.json";
 
@@ -52,7 +53,8 @@ const SLOW_FLOPS: f64 = 2e15;
 /// At the native size, the allocator's gaps come to more than a 24 GB card has to spare.
 const ROOMY_BYTES: usize = 32 << 30;
 
-pub(crate) const FAMILY: Family = Family { is_named, tensor: PATCH_EMBEDDING, check, needs, load };
+pub(crate) const FAMILY: Family =
+    Family { is_named: |name| NAMES.has(name), tensor: PATCH_EMBEDDING, check, needs, load };
 
 /// What all streams share.
 struct Wan {
@@ -67,17 +69,9 @@ struct Wan {
     beat: Beat,
 }
 
-fn is_named(name: &str) -> bool {
-    name == NAME || name == MODEL_ID
-}
-
-fn open(name: &str, beat: &Beat) -> Result<Files> {
-    Files::open(if name == NAME { MODEL_ID } else { name }, Arc::clone(beat))
-}
-
 /// With no weights downloaded.
 fn sizes(name: &str, beat: &Beat) -> Result<Config> {
-    Ok(if is_named(name) { Config::default() } else { Config::read(&open(name, beat)?)?.0 })
+    Ok(if NAMES.has(name) { Config::default() } else { Config::read(&NAMES.open(name, beat)?)?.0 })
 }
 
 /// Beside a transformer in half precision, f32 means what it does by default in PyTorch.
@@ -110,7 +104,7 @@ fn checkpoints<'a>(
 }
 
 fn check(name: &str) -> Result<(String, Option<String>)> {
-    let files = open(name, &weights::no_beat())?;
+    let files = NAMES.open(name, &weights::no_beat())?;
     let (config, warning) = Config::read(&files)?;
     let (checkpoints, mut warnings) = checkpoints(&files, &config)?;
     Vocabulary::read(&files, &config.text)?;
@@ -154,7 +148,7 @@ impl Wan {
         options: &Options,
         beat: &Beat,
     ) -> Result<Stored<Self>> {
-        let files = open(name, beat)?;
+        let files = NAMES.open(name, beat)?;
         let (config, warning) = Config::read(&files)?;
         let settings = Settings::new(options, &config)?;
         let ([text, dit, vae], mut warnings) = checkpoints(&files, &config)?;

@@ -123,7 +123,7 @@ fn check_conditions(golden: &Golden, model: &Irodori) {
 
 fn check_dit(golden: &Golden, model: &Irodori) {
     let (times, beat) = (Vec::try_from(golden.get("in.t")).unwrap(), weights::no_beat());
-    let files = open(&fixture("irodori"), &beat).unwrap();
+    let files = NAMES.open(&fixture("irodori"), &beat).unwrap();
     let build = |weights: &Weights<'_>| modulation::table(weights, &model.config, &times);
     let ((table, _), notes) =
         record(|| Checkpoint::open(&files).unwrap().load(golden.backend, &beat, build).unwrap());

@@ -77,7 +77,7 @@ fn check_language(golden: &Golden, Network { embeddings, language, .. }: &Networ
 fn check_head(golden: &Golden, config: &Config) {
     let (backend, beat, times) = (golden.backend, weights::no_beat(), golden.get("head.t"));
     let half = |name| golden.input(name).to_kind(backend.kind);
-    let files = open(&fixture("vibevoice"), &beat).unwrap();
+    let files = NAMES.open(&fixture("vibevoice"), &beat).unwrap();
     let build = |weights: &Weights<'_>| {
         Head::new(
             &weights.under("model.prediction_head"),
