@@ -12,6 +12,7 @@ use crate::export::Format;
 use crate::section;
 use crate::source::Source;
 
+/// A file that a report may be written to. Its name gives the format.
 #[derive(Debug, Clone)]
 pub struct Destination {
     path: PathBuf,
@@ -36,6 +37,7 @@ impl Destination {
         Ok(destination)
     }
 
+    /// The file.
     pub fn path(&self) -> &Path {
         &self.path
     }

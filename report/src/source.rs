@@ -11,6 +11,7 @@ use crate::records::{self, Record};
 
 const SUMMARY: &str = "_summary.json";
 
+/// A record, with the folder of its job if the user named that.
 pub struct Source {
     pub(crate) record: Record,
     /// Only one that the user named. A record may come from anywhere, so its paths are not followed.

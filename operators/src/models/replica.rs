@@ -145,7 +145,7 @@ impl Replica {
                 self.process.send(Request::Cancel { keys: vec![key] }, Vec::new());
             }
             self.latencies_s.drain(..self.latencies_s.len().saturating_sub(KEPT_LATENCIES));
-            self.latencies_s.push_back(sent.elapsed().as_secs_f32());
+            self.latencies_s.push_back(sent.at.elapsed().as_secs_f32());
             self.rows += 1;
             self.load -= share;
             self.batches_s += share * sent.at.elapsed().as_secs_f64();

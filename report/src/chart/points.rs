@@ -88,7 +88,7 @@ fn place_labels(area: Area, mut labels: Vec<((i32, i32), &str)>) -> Vec<(Area, &
     let (side, gap) = (2 * RADIUS, RADIUS + 3);
     let dot = |(x, y)| Area { left: x - RADIUS, top: y - RADIUS, width: side, height: side };
     let mut taken: Vec<Area> = labels.iter().map(|(at, _)| dot(*at)).collect();
-    let place = |((x, y), label)| {
+    let place = |((x, y), label): ((i32, i32), _)| {
         let (width, height) = (LABEL.width(label), LABEL.line_height() - 2);
         let (level, centre) = (y - height / 2, (x - width / 2).min(area.right() - width));
         let corners = [

@@ -46,7 +46,7 @@ fn costs(record: &Record) -> Vec<Cost<'_>> {
 }
 
 /// The best eager and lazy rows, and the epochs after which eager is ahead, if it ever is.
-fn crossing<'a>(record: &'a Record) -> Option<(&'a Row, &'a Row, Option<f64>)> {
+fn crossing(record: &Record) -> Option<(&Row, &Row, Option<f64>)> {
     let costs = costs(record);
     let best = |is_eager| {
         quickest(costs.iter().filter(|it| it.fill_s.is_some() == is_eager), epochs_run(record))

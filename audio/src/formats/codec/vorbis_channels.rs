@@ -57,9 +57,10 @@ impl Decoder {
         }
         let order = planes.len().checked_sub(3).map_or(&[0, 1][..], |more| WAV_ORDER[more]);
         samples.drain(..samples.len() - *early);
-        for frame in 0..planes.iter().map(Vec::len).min().unwrap_or(0) {
-            samples.extend(order.iter().map(|&channel| planes[channel][frame]));
-        }
+        let frames = planes.iter().map(Vec::len).min().unwrap_or(0);
+        let at =
+            |frame: usize| order.iter().map(|&channel| &planes[channel]).map(move |it| it[frame]);
+        samples.extend((0..frames).flat_map(at));
         *early = samples.len().min(lead * order.len());
         Ok(&samples[..samples.len() - *early])
     }
