@@ -4,8 +4,13 @@ import contextlib
 import http.server
 import json
 import math
+import os
+import subprocess
+import sys
 import threading
+from pathlib import Path
 
+import pytest
 import soundfile
 import torch
 
@@ -98,3 +103,25 @@ def mock_hub(checkpoint):
             yield server
         finally:
             server.shutdown()
+
+
+def downloaded(repository, *names):
+    """The folder of a Hub repository that has these files. Not every mirror can list its files."""
+    code = """if True:
+        import sys
+        from huggingface_hub import hf_hub_download
+        for name in sys.argv[2:]:
+            folder = hf_hub_download(sys.argv[1], name).removesuffix(name)
+        print(folder)"""
+    command, online = [sys.executable, "-c", code, repository, *names], {"HF_HUB_OFFLINE": "0"}
+    done = subprocess.run(command, env=os.environ | online, capture_output=True, text=True)
+    if done.returncode:
+        pytest.skip(f"{repository} can't be downloaded: {done.stderr.splitlines()[-1]}")
+    return Path(done.stdout.strip())
+
+
+def whisper_tiny():
+    settings = ("config", "generation_config", "preprocessor_config")
+    tokenizer = ("tokenizer", "tokenizer_config", "vocab", "added_tokens", "special_tokens_map")
+    names = [f"{name}.json" for name in (*settings, *tokenizer, "normalizer")]
+    return downloaded("openai/whisper-tiny", *names, "merges.txt", "model.safetensors")

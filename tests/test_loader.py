@@ -292,7 +292,7 @@ def test_a_state_of_version_1_means_the_same_batches(clean):
     order |= {"shuffle": True, "seed": 5, "crop": 1.2, "speed": [0.9, 1.1], "world_size": 2}
     state = {"version": 1, "epoch": 3, "batch": 4, "group": 4, "rank": 1}
     state["order"] = order | {"rows": 40, "ids": "de6a36970e1854098dddac3a324537a5"}
-    state["lengths"] = "LENGTHS"
+    state["lengths"] = "9cfb2fb2a0e3c7754b7b1883c9d76899"
     loader = Loader(clean.manifest, "waveform", rank=1, **order)
     loader.load_state_dict(state)
     batch = next(iter(loader))
@@ -356,7 +356,7 @@ def test_a_state_of_another_order_or_other_rows_is_refused(clean):
         ({"batch_size": 0}, ValueError, "batch_size"),
         ({"max_seconds": float("nan")}, ValueError, "max_seconds"),
         ({"max_seconds": 9, "drop_last": True}, ValueError, "drop_last"),
-        ({"max_seconds": 9, "features": "whisper"}, ValueError, "3000 frames"),
+        ({"max_seconds": 9, "features": "whisper"}, ValueError, "use batch_size"),
         ({"batch_size": 64, "drop_last": True}, ValueError, "40 rows.*takes 64"),
         ({"rank": 2, "world_size": 2}, ValueError, "rank"),
         ({"world_size": 2}, ValueError, "needs a rank"),

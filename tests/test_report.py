@@ -45,6 +45,7 @@ def test_every_benchmark_reports_its_plots_and_marks_random_weights(benchmarked,
 
 def test_bars_are_in_proportion_and_the_epochs_follow_from_the_rates(benchmarked, tmp_path):
     record = read(benchmarked / "lazy.json")
+    record["results"] = [it for it in record["results"] if it["status"] == "ok"]
     eager, lazy, bare = record["results"]
     eager |= {"samples_per_s": 1000, "samples_per_s_with_fill": 250, "fill_s": 0.25}
     lazy["samples_per_s"], bare["samples_per_s"] = 200, 500

@@ -1,17 +1,14 @@
 """examples/speech_dataset, with the real Piper and whisper-tiny."""
 
 import json
-import os
 import shutil
 import signal
-import subprocess
-import sys
 
 import lhotse
 import numpy as np
 import pytest
 
-from checkpoints import waves
+from checkpoints import downloaded, waves, whisper_tiny
 from support import (
     FIXTURES,
     ROOT,
@@ -33,17 +30,8 @@ PROMPTS = (EXAMPLE / "prompts.txt").read_text().splitlines()
 
 @pytest.fixture(scope="module", autouse=True)
 def voice():
-    code = f"""if True:
-        from huggingface_hub import hf_hub_download, snapshot_download
-        files = ["*.json", "*.txt", "*.safetensors"]
-        snapshot_download("openai/whisper-tiny", allow_patterns=files)
-        hf_hub_download("rhasspy/piper-voices", "{VOICE}.json")
-        print(hf_hub_download("rhasspy/piper-voices", "{VOICE}"))"""
-    online = os.environ | {"HF_HUB_OFFLINE": "0"}
-    done = subprocess.run([sys.executable, "-c", code], env=online, capture_output=True, text=True)
-    if done.returncode:
-        pytest.skip(f"the models can't be downloaded: {done.stderr.splitlines()[-1]}")
-    return done.stdout.strip()
+    whisper_tiny()
+    return downloaded("rhasspy/piper-voices", VOICE, f"{VOICE}.json") / VOICE
 
 
 @pytest.fixture

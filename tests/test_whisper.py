@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ import safetensors.numpy
 import soundfile
 import soxr
 
-from checkpoints import mock_hub
+from checkpoints import mock_hub, whisper_tiny
 from support import ROOT, pipeline, refusal, rows, run, sql, write_csv
 
 TINY = "openai/whisper-tiny"
@@ -28,14 +27,7 @@ SPEECH = {
 
 @pytest.fixture(scope="module")
 def checkpoint():
-    code = f"""if True:
-        from huggingface_hub import snapshot_download
-        print(snapshot_download({TINY!r}, allow_patterns=["*.json", "*.txt", "*.safetensors"]))"""
-    online = os.environ | {"HF_HUB_OFFLINE": "0"}
-    done = subprocess.run([sys.executable, "-c", code], env=online, capture_output=True, text=True)
-    if done.returncode:
-        pytest.skip(f"{TINY} can't be downloaded: {done.stderr.splitlines()[-1]}")
-    return Path(done.stdout.strip())
+    return whisper_tiny()
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use arrow::array::{AsArray, Float64Array, LargeStringArray, RecordBatch, UInt32Array};
 use arrow::compute::filter_record_batch;
-use pipeline_audio::Features;
+use pipeline_audio::{FeatureKind, Features};
 use pipeline_datasets::column::{ERROR, ID, PATH};
 use pipeline_datasets::input::column::WRITTEN;
 use pipeline_datasets::{Columns, Manifest};
@@ -96,12 +96,11 @@ impl Dataset {
         let features = stored_features(whole.stored_features(), settings.features.clone())?
             .unwrap_or_else(Features::kaldi);
         features.validate().map_err(|error| Error::Settings(error.to_string()))?;
-        if let Some(frames) =
-            features.fixed_length().filter(|_| settings.batching.seconds.is_some())
-        {
-            return Err(Error::Settings(format!(
-                "these features give every row {frames} frames, so use batch_size and not max_seconds"
-            )));
+        let is_padded_alike = features.fixed_length().is_some()
+            || matches!(&features.kind, FeatureKind::WhisperMel(mel) if mel.is_one_window);
+        if is_padded_alike && settings.batching.seconds.is_some() {
+            let fault = "these features pad every row alike, so use batch_size and not max_seconds";
+            return Err(Error::Settings(fault.into()));
         }
         let refuse =
             |cause: String| Error::Settings(format!("{}: {cause}", settings.input.display()));

@@ -72,7 +72,8 @@ impl Tuning {
         let destination = Destination::choose(source, save)?.filter(|_| !flags.dry_run);
         if let Some((source, _)) = source.zip(save) {
             let is_of_job = |key: &&String| {
-                !(TuneFlags::have(key) || KEYS.iter().chain(&PASSING).any(|it| it == key))
+                !(TuneFlags::have(key)
+                    || KEYS.iter().chain(&PASSING).chain(&["input"]).any(|it| it == key))
             };
             if let Some(key) = typed.iter().map(|(key, _)| key).find(is_of_job) {
                 bail!("--save copies {}, so --{key} must be set in that file", source.display());
