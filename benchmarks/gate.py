@@ -22,8 +22,8 @@ FAIL_BELOW = 0.95
 SLOW_RATIO = 0.85
 # Resampling makes the work follow a clip's length, and not the cost of opening its file.
 SAMPLE_RATE = 44_100
-CLIP_SECONDS = 3.0
-FLAGS = ("--modes=lazy_local", "--threads=1,2", "--batch-size=8", "--epochs=1", "--trials=3")
+CLIP_SECONDS = 20.0
+FLAGS = ("--modes=lazy_local", "--threads=1", "--batch-size=2", "--epochs=1", "--trials=3")
 
 Runs = dict[str, list[Record]]
 
@@ -77,13 +77,13 @@ def table_row(label: str, comparisons: list[Record]) -> str:
 def main() -> None:
     parser = parser_for(__doc__, needs_cache=False)
     parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--runs", type=int, default=5, help="of each side in a round")
-    parser.add_argument("--clips", type=int, default=64)
+    parser.add_argument("--runs", type=int, default=30, help="of each side in a round")
+    parser.add_argument("--clips", type=int, default=8)
     options = parser.parse_args()
 
     program, order = options.build.resolve() / "pipeline", random.Random(0)
-    whole: Runs = {side: [] for side in SIDES[1:]}
-    single: Runs = {side: [] for side in SIDES[1:]}
+    counts = sorted({1, min(5, options.runs), options.runs}, reverse=True)
+    found: dict[tuple[int, str], list[Record]] = {(n, s): [] for n in counts for s in SIDES[1:]}
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
         usual = write_clips(scratch / "usual", options.clips, CLIP_SECONDS)
@@ -92,17 +92,16 @@ def main() -> None:
         for number in range(1, options.rounds + 1):
             print(f"round {number} of {options.rounds}", file=sys.stderr)
             runs = run_round(program, inputs, options.runs, order)
-            for side in whole:
-                whole[side].append(compare(program, scratch, runs["old"], runs[side]))
-                single[side].append(compare(program, scratch, runs["old"][:1], runs[side][:1]))
+            for (count, side), comparisons in found.items():
+                old, new = runs["old"][:count], runs[side][:count]
+                comparisons.append(compare(program, scratch, old, new))
 
     print("| old against | Gate failed | A row called changed | Mean ratio | Median interval |")
     print("|---|--:|--:|--:|--:|")
-    for label, found in (f"{options.runs} runs", whole), ("1 run", single):
-        for side, comparisons in found.items():
-            print(table_row(f"{side}, {label} a side", comparisons))
-    false_alarms = sum(not comparison["passed"] for comparison in whole["same"])
-    misses = sum(comparison["passed"] for comparison in whole["slow"])
+    for (count, side), comparisons in found.items():
+        print(table_row(f"{side}, {count} a side", comparisons))
+    false_alarms = sum(not comparison["passed"] for comparison in found[options.runs, "same"])
+    misses = sum(comparison["passed"] for comparison in found[options.runs, "slow"])
     if max(false_alarms, misses) > options.rounds // 20:
         sys.exit(f"the gate gave {false_alarms} false alarms, and missed {misses} slowdowns")
 

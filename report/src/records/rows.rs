@@ -160,6 +160,8 @@ pub(crate) fn name(kind: Kind, rows: &mut [Row]) {
     let is_shown = |key: &&str| match kind {
         Kind::Concurrency => *key == "device" && varies(key),
         Kind::Streaming | Kind::Throughput => *key == "batch_size" || varies(key),
+        // Its rows have threads only if they use fewer than all.
+        Kind::Tune => *key == "threads" || varies(key),
         _ => varies(key),
     };
     let shown: Vec<&str> = setting_keys(kind).iter().copied().filter(is_shown).collect();

@@ -16,6 +16,8 @@ pub(super) fn of(record: &Record) -> (String, Vec<String>) {
     });
     let remarks = [
         plots::break_even(record).filter(|_| record.kind == Kind::Lazy),
+        (record.kind == Kind::Concurrency && finding.as_ref().is_some_and(|it| it.contains('*')))
+            .then(|| "* From too few requests: it is about the slowest one's latency.".into()),
         measured(&record.json, "/prediction/wall_s").map(|wall_s| {
             format!("The whole job is predicted to take {}.", Quantity::Seconds.show(wall_s))
         }),
