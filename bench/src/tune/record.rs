@@ -183,7 +183,8 @@ impl Record {
                 weights,
                 input_rows: survey.census.input_rows as u64,
                 decoded_rows: survey.census.kept_rows as u64,
-                audio_s: (!survey.are_prompts).then(|| (survey.total_length() * 10.0).round() / 10.0),
+                audio_s: (!survey.are_prompts)
+                    .then(|| (survey.total_length() * 10.0).round() / 10.0),
                 sampled_rows: survey.census.lengths.len(),
             },
             budget_s: options.budget_s,
