@@ -157,7 +157,7 @@ def test_bad_files_and_flags_are_refused(tmp_path):
 
 
 def test_the_gates_own_benchmark_runs():
-    flags = ["--build", PIPELINE.parent, "--rounds", "1", "--runs", "1", "--clips", "2"]
+    flags = ["--build", PIPELINE.parent, "--rounds", "1", "--runs", "2", "--clips", "2"]
     command = [sys.executable, ROOT / "benchmarks/gate.py", *flags]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.stdout.count(" of 1 |") == 8, done.stderr

@@ -16,7 +16,7 @@ use self::spool::{Grain, Spool};
 
 /// Where a span is drawn.
 enum Track {
-    /// With the thread that it ends on.
+    /// On this thread's line.
     Thread,
     /// On this process's line of steps, where spans nest.
     Steps,
@@ -39,11 +39,13 @@ impl Span {
     #[inline]
     fn open(track: Track, name: impl FnOnce() -> Cow<'static, str>) -> Self {
         let spool = Spool::active().filter(|spool| spool.has_room_for(track.grain()));
-        Self(
-            spool.map(|it| {
-                Box::new(Open { name: name(), track, start_ns: it.now(), details: None })
-            }),
-        )
+        Self(spool.map(|spool| {
+            if matches!(track, Track::Thread) {
+                // Claimed now, since a line that is free by the span's end may be in use until then.
+                threads::current(spool);
+            }
+            Box::new(Open { name: name(), track, start_ns: spool.now(), details: None })
+        }))
     }
 
     /// Adds an object that a viewer shows when the span is clicked.
