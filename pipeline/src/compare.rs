@@ -36,7 +36,7 @@ pub(crate) struct Arguments {
     /// Exit with 1 if a row's ratio is below this and not by chance, or a row failed or is missing
     #[arg(long, value_name = "R", value_parser = parse_ratio)]
     fail_below: Option<f64>,
-    /// The standard deviation between runs to assume, if neither side has three
+    /// The least standard deviation between runs to assume, if neither side has three
     #[arg(long, value_name = "P%", default_value = "3%", value_parser = parse_percentage)]
     noise: f64,
     /// Print one JSON record instead of the table
@@ -118,7 +118,7 @@ fn method(Comparison { results, options, .. }: &Comparison) -> String {
     }
     let noise = number(100.0 * options.noise);
     format!(
-        "{usual}\nThey assume that runs vary by {noise}% (--noise). \
+        "{usual}\nThey assume that runs vary by {noise}% (--noise), or more if trials scatter.\n\
          With {RUNS_TO_MEASURE_NOISE} runs on each side, that is measured instead."
     )
 }

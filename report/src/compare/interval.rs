@@ -14,6 +14,8 @@ pub const CONFIDENCE: f64 = 0.95;
 pub const RUNS_TO_MEASURE_NOISE: usize = 3;
 /// With fewer, an interval from one side's noise alone is so wide that it hides a real slowdown.
 const RUNS_TO_SPEAK_FOR_BOTH: usize = 6;
+/// On shared hosts, runs were measured to scatter up to about twice as widely as their trials.
+const RUNS_OVER_TRIALS: f64 = 2.0;
 /// Beyond this, Student's distribution is the normal one.
 const MAX_FREEDOM: f64 = 1000.0;
 
@@ -23,6 +25,8 @@ pub(super) struct Run {
     log_rate: f64,
     /// Of `log_rate`, as far as the trials show.
     error: Variance,
+    /// The standard deviation of its trials.
+    scatter: f64,
 }
 
 /// An estimate, with its degrees of freedom.
@@ -76,7 +80,7 @@ impl Run {
         // A median varies π/2 times as much as a mean.
         let share = FRAC_PI_2 / trial_rates.len().max(1) as f64;
         let trials = Variance::of(trial_rates.iter().map(|rate| rate.ln()));
-        Self { log_rate: rate.ln(), error: trials.times(share) }
+        Self { log_rate: rate.ln(), error: trials.times(share), scatter: trials.value.sqrt() }
     }
 }
 
@@ -89,11 +93,14 @@ pub(super) fn typical_rate(runs: &[Run]) -> Option<f64> {
     (!runs.is_empty()).then(|| mean(log_rates(runs)).exp())
 }
 
-/// Of the mean of a few runs: their trials' error, and `noise` between them.
+/// Of the mean of a few runs: their trials' error, and at least `noise` between them.
 fn assumed_error(runs: &[Run], noise: f64) -> Variance {
-    let count = runs.len() as f64;
-    let within = runs.iter().map(|run| run.error.times(count.powi(-2)));
-    within.fold(Variance::assumed(noise.powi(2) / count), Variance::plus)
+    let of_run = |run: &Run| {
+        let between = noise.max(RUNS_OVER_TRIALS * run.scatter);
+        run.error.plus(Variance::assumed(between.powi(2)))
+    };
+    let sum = runs.iter().map(of_run).fold(Variance::assumed(0.0), Variance::plus);
+    sum.times((runs.len() as f64).powi(-2))
 }
 
 /// Neither side is empty. `rows` intervals share the chance of a miss, and `noise` is the relative
@@ -191,7 +198,7 @@ mod tests {
     #[test]
     fn too_few_runs_cover_as_long_as_the_assumed_noise_holds() {
         for runs in [[1, 1], [1, 2], [2, 2], [3, 1], [2, 5]] {
-            for (between, within) in [(NOISE, 0.001), (NOISE, 0.05), (0.0, 0.2)] {
+            for (between, within) in [(NOISE, 0.001), (NOISE, 0.05), (0.0, 0.2), (0.12, 0.08)] {
                 let share = Simulation::new(between, within).share(runs, 1, covers);
                 assert!(share > 0.935, "{runs:?} {between} {within}: {share}");
             }
