@@ -127,9 +127,11 @@ impl Conv {
             true => input.to_kind(self.backend.kind).contiguous(),
             false => padded(input, &[input.size()[0], inputs]).to_kind(self.backend.kind),
         };
+        let is_rounded_on_cpu = !input.device().is_cuda() && input.kind() != Kind::Float;
         let product = match (taps, self.spread) {
             (1, _) => input.matmul(&self.tap(0)),
             (_, 1) if self.is_mono => self.add_up_taps(&input),
+            (_, 1) if self.stride > 1 && is_rounded_on_cpu => self.multiply_windows(&input),
             (_, 1) => self.slide(&input),
             _ => self.spread_out(&input),
         };
@@ -161,6 +163,14 @@ impl Conv {
         let (each, pitch) = (each.constant_pad_nd([self.padding; 2]), steps + 2 * self.padding);
         let shifted = each.as_strided([taps, steps], [pitch + self.dilation, 1], 0);
         shifted.sum_dim_intlist(0, false, Kind::Float).unsqueeze(1)
+    }
+
+    /// On CPUs with AMX, oneDNN's strided bf16 convolution is silently wrong for few channels.
+    fn multiply_windows(&self, input: &Tensor) -> Tensor {
+        let (steps, [_, taps, inputs]) = (input.size()[0], self.shape());
+        let values = input.constant_pad_nd([0, 0, self.padding, self.padding]).flatten(0, 1);
+        let windows = values.unfold(0, taps * inputs, self.stride * inputs);
+        windows.narrow(0, 0, steps / self.stride).matmul(&self.weight.flatten(1, 2).tr())
     }
 
     /// As an image with its channels last, which is what cuDNN and oneDNN do fastest. With a dilation
