@@ -4,7 +4,7 @@
 
 use tch::{Kind, Tensor};
 
-use super::{aligned, padded, round_up};
+use super::{aligned, padded, round_up, windows};
 use crate::backend::{Backend, Frozen};
 use crate::kernels::pointwise;
 use crate::probe;
@@ -167,10 +167,8 @@ impl Conv {
 
     /// On CPUs with AMX, oneDNN's strided bf16 convolution is silently wrong for few channels.
     fn multiply_windows(&self, input: &Tensor) -> Tensor {
-        let (steps, [_, taps, inputs]) = (input.size()[0], self.shape());
-        let values = input.constant_pad_nd([0, 0, self.padding, self.padding]).flatten(0, 1);
-        let windows = values.unfold(0, taps * inputs, self.stride * inputs);
-        windows.narrow(0, 0, steps / self.stride).matmul(&self.weight.flatten(1, 2).tr())
+        let rows = windows(input, self.shape()[1], self.stride, self.padding);
+        rows.narrow(0, 0, input.size()[0] / self.stride).matmul(&self.weight.flatten(1, 2).tr())
     }
 
     /// As an image with its channels last, which is what cuDNN and oneDNN do fastest. With a dilation

@@ -42,6 +42,13 @@ pub(crate) fn padded(tensor: &Tensor, shape: &[i64]) -> Tensor {
     tensor.constant_pad_nd(sizes.flat_map(|(len, wanted)| [0, wanted - len]).collect::<Vec<_>>())
 }
 
+/// What a convolution sees at each step of … × time × channels: its taps side by side, in one row.
+pub(crate) fn windows(signal: &Tensor, taps: i64, stride: i64, padding: i64) -> Tensor {
+    let channels = signal.size()[signal.dim() - 1];
+    let values = signal.constant_pad_nd([0, 0, padding, padding]).flatten(-2, -1);
+    values.unfold(-1, taps * channels, stride * channels)
+}
+
 /// A matrix whose rows are heads of `width` values, with each head padded to `pitch`.
 pub(crate) fn pad_heads(rows: &Tensor, width: i64, pitch: i64) -> Tensor {
     rows.unflatten(0, [-1, width]).constant_pad_nd([0, 0, 0, pitch - width]).flatten(0, 1)

@@ -6,7 +6,7 @@ use super::config::{Config, POSITIONS};
 use crate::backend::{Backend, Frozen};
 use crate::generate::Sequences;
 use crate::layers::attention::{self, Cache};
-use crate::layers::{FeedForward, LayerNorm, Linear, Residual};
+use crate::layers::{FeedForward, LayerNorm, Linear, Residual, windows};
 use crate::weights::Weights;
 
 /// There are fast kernels only for aligned sizes, and the vocabulary's is odd.
@@ -91,10 +91,8 @@ fn convolution(weights: &Weights<'_>, inputs: i64, outputs: i64) -> Linear {
 }
 
 fn convolve(convolution: &Linear, frames: &Tensor, stride: i64) -> Tensor {
-    let (clips, width) = (frames.size()[0], frames.size()[2]);
-    let padded = frames.constant_pad_nd([0, 0, 1, 1]).view([clips, -1]);
-    let windows = padded.unfold(1, 3 * width, stride * width).contiguous().view([-1, 3 * width]);
-    convolution.forward_with_gelu(&windows).unflatten(0, [clips, -1])
+    let rows = windows(frames, 3, stride, 1).contiguous().flatten(0, 1);
+    convolution.forward_with_gelu(&rows).unflatten(0, [frames.size()[0], -1])
 }
 
 pub(super) struct Encoder {
