@@ -146,3 +146,16 @@ def test_the_published_layout_loads_at_full_size(tmp_path, out):
         shutil.rmtree(hub)
     assert "extra tensors" not in said
     assert len(waves(out)["a"]) == 3 * 1920 and waves(out)["a"].std() > 1e-3
+
+
+def test_a_cpu_job_says_when_its_rows_will_take_minutes(tmp_path):
+    # The one row is refused, so that the model only loads.
+    prompts = tmp_path / "prompts.jsonl"
+    prompts.write_text('{"text": ""}\n')
+    flags = ["--model", "irodori", "--weights", "random", "--device", "cpu"]
+    usual, short = (
+        pipeline("run", prompts, *flags, "--steps", steps, "--output", tmp_path / str(steps))[1]
+        for steps in (40, 2)
+    )
+    assert "which can take a CPU minutes; try fewer --steps" in usual
+    assert "the text is empty" in short and "TFLOP" not in short

@@ -44,6 +44,8 @@ const CODEC: &str = "weights.pth";
 
 /// On an H100, more rows or streams gain under 1%.
 const GPU_BATCH: usize = 8;
+/// About a minute on four cores, in which a job shows no progress.
+const SLOW_FLOPS: f64 = 1e13;
 
 pub(crate) const FAMILY: Family =
     Family { is_named: |name| NAMES.has(name), tensor: EMBEDDING, check, needs, load };
@@ -184,6 +186,13 @@ fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
     warnings.extend(trained.filter(|&trained| frames > trained).map(|trained| {
         format!("it was trained on {trained} frames, and {frames} may sound worse")
     }));
+    let needs = needs::estimate(backend, &model.config, &model.codec_config, &model.settings);
+    if let Some(flops) = needs.row_flops.filter(|&it| backend.gpu.is_none() && it > SLOW_FLOPS) {
+        warnings.push(format!(
+            "each row is {:.0} TFLOP, which can take a CPU minutes; try fewer --steps, or a GPU",
+            flops / 1e12
+        ));
+    }
 
     let (sample_rate, hop) = (model.codec_config.sample_rate, model.codec_config.hop());
     let (voice, usual) = ([(VOICE_FRAMES * hop) as usize, 1], backend.gpu.map_or(1, |_| GPU_BATCH));
