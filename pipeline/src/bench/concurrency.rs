@@ -22,7 +22,7 @@ guidance 3 and no speaker guidance, unless flags say otherwise.
 Examples:
   pipeline bench concurrency --weights random --quick
   pipeline bench concurrency --modes serial,batch --batch-size 4,32 --json
-  pipeline bench concurrency --rate 8 --requests 200 --max-p99 1.5s
+  pipeline bench concurrency --modes serial,batch --batch-size 8 --rate 8 --requests 100 --max-p99 1.5s
   pipeline bench concurrency --model python:voices:Speaker --prompts prompts.csv")]
 pub(crate) struct Arguments {
     /// Run only these: serial, batch, instances, instances_batch, streams, or their letters A to E
