@@ -83,6 +83,7 @@ pub(crate) fn card(spec: &ModelSpec, backend: Backend, usual_batch: usize) -> Ca
         can_make_features: false,
         revision: None,
         sources: Vec::new(),
+        code: Default::default(),
         used_options: Vec::new(),
         warnings: Vec::new(),
     }

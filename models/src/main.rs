@@ -53,7 +53,7 @@ fn main() -> ExitCode {
             Ok(())
         }
         ["check", name] => check(name),
-        ["needs", spec] => needs(spec),
+        ["needs"] => needs(),
         _ => Err(anyhow::anyhow!("pipeline runs this program itself; try `pipeline doctor`")),
     };
     result.map_or_else(
@@ -71,8 +71,9 @@ fn check(name: &str) -> Result<()> {
     Ok(())
 }
 
-fn needs(spec: &str) -> Result<()> {
-    let spec: ModelSpec = serde_json::from_str(spec)?;
+/// The spec may hold secrets, so it comes on standard input, where other users can't see it.
+fn needs() -> Result<()> {
+    let spec: ModelSpec = serde_json::from_reader(std::io::stdin())?;
     println!("{}", json!((Family::of(&spec.name, &weights::no_beat())?.needs)(&spec)?));
     Ok(())
 }

@@ -6,8 +6,9 @@
 //!
 //! All of it is little-endian. The JSON is a [`Request`] or a [`Reply`], and there is one array for
 //! each of its rows or chunks. The pixels are those of each chunk that has [`Frames`], which say how
-//! many. `operators/src/models/runner.py` is the other implementation.
+//! many. `operators/src/models/runner/` is the other implementation.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::PathBuf;
 
@@ -17,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use crate::spec::{Device, ModelSpec, Precision};
 
 /// Goes up whenever a message changes.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// An option that tells a model that its spec's batch size is its own choice, and not the user's.
 pub const OWN_BATCH_SIZE: &str = "is_own_batch_size";
 const MAX_JSON_BYTES: usize = 1 << 30;
@@ -72,9 +73,40 @@ pub enum Reply {
         cause: String,
         is_out_of_memory: bool,
     },
+    /// The machine is at fault, as when a disk is full, and not these rows. While the model loads
+    /// there are none.
+    Outage {
+        keys: Vec<u64>,
+        cause: String,
+    },
     Usage {
         usage: Usage,
     },
+    /// The process that was started only supervises, and the model runs in this one.
+    Forked {
+        pid: u32,
+    },
+    /// Comes before the failure that it explains.
+    Traceback {
+        traceback: Traceback,
+    },
+    /// A Python stage has imported a file of its own that its card does not list.
+    Imported {
+        name: String,
+        digest: String,
+        path: PathBuf,
+    },
+    /// A Python stage has stopped work, after a [`Request::Cancel`] that left it no rows.
+    Idle,
+}
+
+/// A Python stage's exception.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Traceback {
+    /// The exception's type and lines. Its message is left out, as that often differs by row.
+    pub origin: String,
+    /// As Python prints it.
+    pub text: String,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -92,6 +124,9 @@ pub struct Row {
     pub overrides_voice: bool,
     /// `id`, `text`, the input's own columns and the outputs of earlier stages.
     pub columns: Values,
+    /// For a Python stage, a JSON object of the columns whose numbers `columns` may have rounded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub exact_columns: Option<String>,
     /// Frames × dim, or nothing.
     #[serde(skip)]
     pub audio: Vec<f32>,
@@ -165,9 +200,22 @@ pub struct Card {
     pub revision: Option<String>,
     /// Files of code that it was built from.
     pub sources: Vec<PathBuf>,
+    /// For a Python stage, the digest of its module and of each helper module that is the user's
+    /// own. The names, such as `helpers/text.py`, are the same wherever the code is copied to.
+    #[serde(default)]
+    pub code: BTreeMap<String, String>,
     /// Those of the spec's options that it knows.
     pub used_options: Vec<String>,
     pub warnings: Vec<String>,
+}
+
+impl Card {
+    /// The names of the files that differ between its [`code`](Self::code) and `other`, or that
+    /// only one of them has.
+    pub fn changed_code(&self, other: &BTreeMap<String, String>) -> Vec<String> {
+        let names: BTreeSet<&String> = self.code.keys().chain(other.keys()).collect();
+        names.into_iter().filter(|&name| self.code.get(name) != other.get(name)).cloned().collect()
+    }
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -206,7 +254,12 @@ pub enum ValueKind {
     /// A number, or `{"digits": "0.1"}`, since our JSON parser can be off in the last bit.
     Float,
     Boolean,
+    /// A list of 32-bit floats.
     Floats,
+    /// A list of 64-bit floats, each sent as a string of its digits.
+    Doubles,
+    Integers,
+    Texts,
 }
 
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -217,7 +270,8 @@ pub struct Usage {
     pub peak_gpu_bytes: Option<u64>,
 }
 
-/// What a built-in model will need. `pipeline-models needs SPEC` prints it, and reads no weights.
+/// What a built-in model will need. `pipeline-models needs` prints it for the spec on its standard
+/// input, and reads no weights.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Needs {
     /// Such as `whisper`.

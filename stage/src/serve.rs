@@ -2,7 +2,9 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::io;
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::parent_id;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
@@ -11,6 +13,7 @@ use parking_lot::{Condvar, Mutex};
 use crate::protocol::{self, Chunk, Reply, Request, Row, Usage};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
+const PARENT_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 /// More than a socket's buffer holds.
 const LARGE_CHUNK_BYTES: usize = 256 << 10;
 
@@ -89,8 +92,21 @@ impl Server {
         }
     }
 
+    /// The socket alone does not show that the engine has died, if a fork of it holds the other end.
+    fn hang_up_when_orphaned(&self) {
+        let Ok(socket) = self.socket.try_clone() else { return };
+        let engine = parent_id();
+        std::thread::spawn(move || {
+            while parent_id() == engine {
+                std::thread::sleep(PARENT_CHECK_INTERVAL);
+            }
+            socket.shutdown(Shutdown::Both)
+        });
+    }
+
     /// Takes requests until the engine has gone. `gpu_peak` is told whether to reset the peak.
     pub fn listen(&self, gpu_peak: impl Fn(bool) -> Option<u64>) {
+        self.hang_up_when_orphaned();
         while let Ok((request, arrays)) = protocol::receive(&mut &self.socket) {
             let mut inbox = self.inbox.lock();
             match request {

@@ -67,6 +67,13 @@ pub struct ModelSpec {
     pub timeout: Duration,
     /// Halves the batch when memory runs out, instead of failing.
     pub halves_batch: bool,
+    /// How long a model that is out of disk or memory is restarted with no success, before it fails.
+    #[serde(default = "default_outage_wait_s")]
+    pub outage_wait_s: f64,
+}
+
+fn default_outage_wait_s() -> f64 {
+    15.0
 }
 
 impl ModelSpec {
@@ -88,6 +95,7 @@ impl ModelSpec {
             streams: None,
             timeout: Duration::from_secs(300),
             halves_batch: true,
+            outage_wait_s: default_outage_wait_s(),
         }
     }
 

@@ -2,6 +2,7 @@
 
 use datafusion::error::Result as PlanResult;
 use futures::future::join_all;
+use pipeline_stage::protocol::Card;
 use pipeline_stage::{Device, ModelSpec};
 
 use crate::nodes::Node;
@@ -27,6 +28,14 @@ pub(crate) async fn choose_devices(
             spec.device = if has_gpu { Device::Cuda(None) } else { Device::Cpu };
         }
     }
+}
+
+/// Names the first model whose code differs between two sets of cards, and the files that differ.
+pub(super) fn code_difference(specs: &[ModelSpec], a: &[Card], b: &[Card]) -> Option<String> {
+    specs.iter().zip(a.iter().zip(b)).find_map(|(spec, (a, b))| {
+        let files = a.changed_code(&b.code);
+        (!files.is_empty()).then(|| format!("{}, in {}", spec.name, files.join(", ")))
+    })
 }
 
 pub(crate) async fn load(placement: &Placement, specs: &[ModelSpec]) -> PlanResult<Loaded> {

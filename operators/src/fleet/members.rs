@@ -1,7 +1,7 @@
 //! A fleet's workers: which are up, which are free, and how fast each has been.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use datafusion::error::{DataFusionError, Result as PlanResult};
@@ -16,6 +16,7 @@ use tokio::sync::Notify;
 use super::{Notices, Workers, loading};
 use crate::cluster::{Children, Cluster, Credentials, Unusable};
 use crate::error::{Error, LOST_WORKER, Result, plain};
+use crate::models::is_code_change;
 use crate::nodes::control::Command;
 use crate::nodes::{Node, Plan};
 use crate::placement::Placement;
@@ -29,6 +30,8 @@ const MAX_STRIKES: usize = 4;
 const MIN_LANES: usize = 2;
 /// Starting and committing a shard in a bucket is a dozen requests in a row.
 const BUCKET_LANES_FACTOR: usize = 3;
+const SAME_CODE_ADVICE: &str = "give every worker the same code, and run the command again; \
+    if that is not the code that the job began with, add --accept-changes";
 const THREADS_PER_LANE: usize = 4;
 const MAX_MODEL_LANES: usize = 64;
 /// A copy of a piece is started only if it should finish this much sooner.
@@ -99,6 +102,10 @@ pub(super) struct Members {
     _children: Option<Children>,
     /// What a worker must load before it joins.
     models: Mutex<Vec<ModelSpec>>,
+    /// What each of those said of itself when it was first loaded.
+    cards: Mutex<Vec<Card>>,
+    /// Why no more work is given out, once some worker is found to have other code for a stage.
+    code_conflict: OnceLock<String>,
 }
 
 impl Members {
@@ -126,6 +133,8 @@ impl Members {
                 notices,
                 _children: children,
                 models: Mutex::default(),
+                cards: Mutex::default(),
+                code_conflict: OnceLock::new(),
             })
         };
         let (mut urls, credentials, children) = match workers {
@@ -186,12 +195,21 @@ impl Members {
         let load = async |link: &Option<Arc<Link>>| {
             Some(loading::load(&link.as_ref()?.placement, specs).await)
         };
-        let (results, mut cards, mut refusals) =
-            (join_all(links.iter().map(load)).await, None, Vec::new());
+        let results = join_all(links.iter().map(load)).await;
+        let mut first: Option<(String, Vec<Card>)> = None;
+        let mut refusals = Vec::new();
         for (member, result) in self.all.lock().iter_mut().zip(results) {
             match result {
                 Some(Ok(loaded)) => {
-                    (member.rows_wanted, cards) = (loaded.rows_wanted, Some(loaded.cards))
+                    member.rows_wanted = loaded.rows_wanted;
+                    let url = &member.url;
+                    let (first_url, cards) =
+                        first.get_or_insert_with(|| (url.clone(), loaded.cards.clone()));
+                    if let Some(files) = loading::code_difference(specs, cards, &loaded.cards) {
+                        return Err(Error::Cluster(format!(
+                            "workers {first_url} and {url} have different code for {files}; {SAME_CODE_ADVICE}"
+                        )));
+                    }
                 }
                 Some(Err(error)) if member.url.is_empty() => return Err(Error::from_engine(error)),
                 Some(Err(error)) => refusals.push(member.refuse(&error)),
@@ -202,7 +220,15 @@ impl Members {
         refusals
             .into_iter()
             .for_each(|cause| (self.notices)(format!("{cause}; going on without it")));
-        cards.ok_or_else(|| Error::Cluster("no worker has loaded the models".into()))
+        let (_, cards) =
+            first.ok_or_else(|| Error::Cluster("no worker has loaded the models".into()))?;
+        self.cards.lock().extend_from_slice(&cards);
+        Ok(cards)
+    }
+
+    fn halt_for_code(&self, conflict: String) {
+        _ = self.code_conflict.set(conflict);
+        self.changed.notify_waiters();
     }
 
     pub(super) async fn ask<T: DeserializeOwned>(&self, command: &Plan) -> PlanResult<Vec<T>> {
@@ -233,6 +259,9 @@ impl Members {
         let _waiting = Waiting::new(&self.waiting);
         loop {
             let changed = self.changed.notified();
+            if let Some(conflict) = self.code_conflict.get() {
+                return Err(Error::Cluster(conflict.clone()));
+            }
             self.check_any_is_up()?;
             let is_other = |(index, member): (usize, &Member)| {
                 member.link.is_ok() && !shunned.contains(&index)
@@ -321,13 +350,21 @@ async fn reconnect(members: Weak<Members>, index: usize, dialer: Arc<Dialer>) {
         {
             let specs = members.models.lock().clone();
             let loaded = if specs.is_empty() {
-                Ok(0)
+                Ok(Default::default())
             } else {
-                loading::load(&link.placement, &specs).await.map(|it| it.rows_wanted)
+                loading::load(&link.placement, &specs).await
             };
+            if let Ok(loaded) = &loaded
+                && let Some(files) =
+                    loading::code_difference(&specs, &members.cards.lock(), &loaded.cards)
+            {
+                return members.halt_for_code(format!(
+                    "worker {url} has joined with different code for {files}; {SAME_CODE_ADVICE}"
+                ));
+            }
             let member = &mut members.all.lock()[index];
             match loaded {
-                Ok(rows_wanted) => (member.link, member.rows_wanted) = (Ok(link), rows_wanted),
+                Ok(loaded) => (member.link, member.rows_wanted) = (Ok(link), loaded.rows_wanted),
                 Err(error) => {
                     member.refuse(&error);
                     continue;
@@ -378,6 +415,9 @@ impl Lane {
         }
         let cause = plain(&error);
         let message = format!("worker {}: {cause}", self.url);
+        if is_code_change(&cause) {
+            self.members.halt_for_code(message.clone());
+        }
         let mut all = self.members.all.lock();
         let member = &mut all[self.member];
         // Its other lanes fail with it, perhaps after it is back.

@@ -233,7 +233,14 @@ impl Dispatcher {
             replica.last_heard = Instant::now();
         }
         match reply {
-            Some(Reply::Alive) => {}
+            Some(
+                Reply::Alive
+                | Reply::Outage { .. }
+                | Reply::Forked { .. }
+                | Reply::Traceback { .. }
+                | Reply::Imported { .. }
+                | Reply::Idle,
+            ) => {}
             Some(Reply::Usage { usage }) => replica.answer_usage(usage),
             Some(Reply::Chunks { chunks }) => {
                 if chunks.iter().any(|chunk| chunk.is_last) {

@@ -2,6 +2,7 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::LazyLock;
@@ -110,10 +111,14 @@ pub fn needs(spec: &ModelSpec) -> Result<Needs, String> {
     let ask = || -> Result<Needs, Box<dyn std::error::Error>> {
         let mut command = Command::new(models_program()?);
         let spec = serde_json::to_string(&spec.clone().with_offers_taken())?;
-        command.arg("needs").arg(spec).stdin(Stdio::null());
-        let output = command
-            .output()
+        command.arg("needs").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command
+            .spawn()
             .map_err(|error| format!("can't start {PROGRAM}: {error}; try `pipeline doctor`"))?;
+        // Options may be secrets, and any user can read a command line. If the program has ended
+        // without reading, its output says why.
+        _ = child.stdin.take().map(|mut stdin| stdin.write_all(spec.as_bytes()));
+        let output = child.wait_with_output()?;
         match String::from_utf8_lossy(&output.stderr).trim() {
             _ if output.status.success() => Ok(serde_json::from_slice(&output.stdout)?),
             _ if is_of_another_release() => {

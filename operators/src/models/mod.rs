@@ -7,6 +7,7 @@
 //!             └──── rows to try again ─────┘
 //! ```
 
+mod code;
 mod dispatch;
 mod encoders;
 pub(crate) mod host;
@@ -25,6 +26,7 @@ use datafusion::error::Result;
 use parking_lot::Mutex;
 use pipeline_stage::ModelSpec;
 
+pub(crate) use self::code::{check_code, is_code_change};
 pub(crate) use self::queue::{Burst, Waiting, shape_of};
 pub use self::replica::ModelUsage;
 pub(crate) use self::served::Served;

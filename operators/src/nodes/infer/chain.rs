@@ -20,7 +20,7 @@ use crate::runtime::Resources;
 use crate::voice::Voices;
 
 /// What one process says once it has loaded a chain's models.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Loaded {
     pub(crate) cards: Vec<Card>,
     /// How many rows it takes to keep them busy.

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, Float32Builder, Float64Array, Int64Array,
-    LargeBinaryArray, LargeStringArray, ListBuilder, RecordBatch, StringArray, UInt32Array,
-    UInt64Array, new_null_array,
+    Array, ArrayBuilder, ArrayRef, AsArray, BooleanArray, Float32Builder, Float64Array,
+    Float64Builder, Int64Array, Int64Builder, LargeBinaryArray, LargeStringArray, ListBuilder,
+    RecordBatch, StringArray, StringBuilder, UInt32Array, UInt64Array, new_null_array,
 };
 use arrow::buffer::{Buffer, NullBuffer, OffsetBuffer};
 use arrow::datatypes::DataType;
@@ -68,13 +68,21 @@ fn values<'a>(kind: ValueKind, values: impl Iterator<Item = Option<&'a Value>>) 
         ValueKind::Integer => Arc::new(Int64Array::from_iter(values.map(|it| it?.as_i64()))),
         ValueKind::Float => Arc::new(Float64Array::from_iter(values.map(|it| exact_float(it?)))),
         ValueKind::Boolean => Arc::new(BooleanArray::from_iter(values.map(|it| it?.as_bool()))),
-        ValueKind::Floats => {
-            let mut lists = ListBuilder::new(Float32Builder::new());
-            let float = |number: &Value| Some(number.as_f64()? as f32);
-            lists.extend(values.map(|it| Some(it?.as_array()?.iter().map(float))));
-            Arc::new(lists.finish())
-        }
+        ValueKind::Floats => lists(Float32Builder::new(), values, |it| Some(it.as_f64()? as f32)),
+        ValueKind::Doubles => lists(Float64Builder::new(), values, |it| it.as_str()?.parse().ok()),
+        ValueKind::Integers => lists(Int64Builder::new(), values, Value::as_i64),
+        ValueKind::Texts => lists(StringBuilder::new(), values, Value::as_str),
     }
+}
+
+fn lists<'a, Item>(
+    items: impl ArrayBuilder + Extend<Option<Item>>,
+    values: impl Iterator<Item = Option<&'a Value>>,
+    item: impl Fn(&'a Value) -> Option<Item>,
+) -> ArrayRef {
+    let mut lists = ListBuilder::new(items);
+    lists.extend(values.map(|list| Some(list?.as_array()?.iter().map(&item))));
+    Arc::new(lists.finish())
 }
 
 fn wav_header(samples: &[f32], rate: u32) -> Vec<u8> {

@@ -32,7 +32,7 @@ pub(crate) use self::submission::Submission;
 use super::{BatchStream, Operator, Run, required_input};
 use crate::layout::{FEATURES, FeatureView};
 use crate::models::spool::SpoolOrder;
-use crate::models::{Route, Served};
+use crate::models::{Route, Served, check_code};
 
 /// Batches that have finished, and wait behind a slow one.
 const MAX_PENDING_BATCHES: usize = 1024;
@@ -62,6 +62,9 @@ impl Infer {
     /// Waits until the model has loaded. Also returns the number of replicas.
     async fn ready(&self, served: &Served) -> Result<(Arc<Card>, usize)> {
         let ((card, replicas), planned) = (served.ready().await?, &self.card);
+        if let Err(cause) = check_code(&card, &planned.code) {
+            return exec_err!("{}: {cause}", self.spec.name);
+        }
         if (&card.takes_audio, &card.outputs, card.makes_audio, &card.revision)
             != (&planned.takes_audio, &planned.outputs, planned.makes_audio, &planned.revision)
         {

@@ -119,6 +119,7 @@ impl Submission {
                     rows[column::PATH].as_string::<i64>().value(index) != usual
                 }),
                 columns,
+                exact_columns: None,
                 audio: Vec::new(),
             };
             let sink = Sink::new(index, route.clone(), sink.clone());
