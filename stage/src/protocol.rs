@@ -32,7 +32,7 @@ pub enum Request {
     /// Always first. Its device is the CPU or one GPU.
     Load {
         protocol: u32,
-        spec: ModelSpec,
+        spec: Box<ModelSpec>,
         threads: usize,
     },
     Batch {

@@ -1,14 +1,21 @@
 //! Loads models on a fleet's workers. Those that can't run them are left out from then on.
 
-use datafusion::error::Result as PlanResult;
+use std::sync::Arc;
+
+use datafusion::common::exec_datafusion_err;
+use datafusion::common::runtime::SpawnedTask;
+use datafusion::error::{DataFusionError, Result as PlanResult};
+use futures::StreamExt;
 use futures::future::join_all;
+use parking_lot::Mutex;
 use pipeline_stage::protocol::Card;
 use pipeline_stage::{Device, ModelSpec};
 
+use crate::models::Causes;
 use crate::nodes::Node;
-use crate::nodes::control::Command;
-use crate::nodes::infer::Loaded;
-use crate::placement::Placement;
+use crate::nodes::control::{Command, parse_reply};
+use crate::nodes::infer::{LoadReply, Loaded};
+use crate::placement::{Placement, Replies};
 
 /// The most GPUs that any of a placement's processes has.
 async fn count_gpus(placement: &Placement) -> PlanResult<usize> {
@@ -38,8 +45,54 @@ pub(super) fn code_difference(specs: &[ModelSpec], a: &[Card], b: &[Card]) -> Op
     })
 }
 
-pub(crate) async fn load(placement: &Placement, specs: &[ModelSpec]) -> PlanResult<Loaded> {
-    let command = Node::<Command>::plan(Command::Load(specs.into()), None)?;
-    let loaded = placement.ask::<Loaded>(command).await?.values.into_iter().next();
-    loaded.ok_or_else(|| datafusion::common::exec_datafusion_err!("a worker did not answer"))
+/// Loads models, and until it is dropped prints their tracebacks, once for each cause.
+#[derive(Default)]
+pub(crate) struct Loader {
+    printed: Arc<Mutex<Causes>>,
+    listening: Mutex<Vec<SpawnedTask<()>>>,
+}
+
+impl Loader {
+    pub(crate) async fn load(
+        &self,
+        placement: &Placement,
+        specs: &[ModelSpec],
+    ) -> PlanResult<Loaded> {
+        let command = Node::<Command>::plan(Command::Load(specs.into()), None)?;
+        let Replies { values, mut rest, plan } = placement.ask::<LoadReply>(command).await?;
+        // Every reply is heard before a failure is returned, so that no traceback is lost.
+        let outcomes: Vec<_> =
+            values.into_iter().filter_map(|reply| hear(reply, &self.printed)).collect();
+        let loaded = outcomes.into_iter().collect::<PlanResult<Vec<_>>>()?.into_iter().next();
+        if specs.iter().any(ModelSpec::is_python) {
+            let printed = Arc::clone(&self.printed);
+            self.listening.lock().push(SpawnedTask::spawn(async move {
+                let _plan = plan;
+                while let Some(Ok(batch)) = rest.next().await
+                    && let Ok(reply) = parse_reply(&batch)
+                {
+                    hear(reply, &printed);
+                }
+            }));
+        }
+        loaded.ok_or_else(|| exec_datafusion_err!("a worker did not answer"))
+    }
+}
+
+/// Prints the reply's tracebacks, and returns how loading went if it says that.
+fn hear(reply: LoadReply, printed: &Mutex<Causes>) -> Option<PlanResult<Loaded>> {
+    match reply {
+        LoadReply::Loaded(loaded) => Some(Ok(loaded)),
+        LoadReply::Raised { cause, is_out_of_memory, tracebacks } => {
+            tracebacks.iter().for_each(|traceback| printed.lock().print_once(traceback));
+            Some(Err(match is_out_of_memory {
+                true => DataFusionError::ResourcesExhausted(cause),
+                false => DataFusionError::Execution(cause),
+            }))
+        }
+        LoadReply::Traceback(traceback) => {
+            printed.lock().print_once(&traceback);
+            None
+        }
+    }
 }

@@ -100,6 +100,7 @@ pub(super) struct Members {
     changed: Notify,
     notices: Notices,
     _children: Option<Children>,
+    loader: loading::Loader,
     /// What a worker must load before it joins.
     models: Mutex<Vec<ModelSpec>>,
     /// What each of those said of itself when it was first loaded.
@@ -132,6 +133,7 @@ impl Members {
                 changed: Notify::new(),
                 notices,
                 _children: children,
+                loader: Default::default(),
                 models: Mutex::default(),
                 cards: Mutex::default(),
                 code_conflict: OnceLock::new(),
@@ -193,7 +195,7 @@ impl Members {
         loading::choose_devices(specs, links.iter().flatten().map(|link| &link.placement)).await;
         self.models.lock().extend_from_slice(specs);
         let load = async |link: &Option<Arc<Link>>| {
-            Some(loading::load(&link.as_ref()?.placement, specs).await)
+            Some(self.loader.load(&link.as_ref()?.placement, specs).await)
         };
         let results = join_all(links.iter().map(load)).await;
         let mut first: Option<(String, Vec<Card>)> = None;
@@ -352,7 +354,7 @@ async fn reconnect(members: Weak<Members>, index: usize, dialer: Arc<Dialer>) {
             let loaded = if specs.is_empty() {
                 Ok(Default::default())
             } else {
-                loading::load(&link.placement, &specs).await
+                members.loader.load(&link.placement, &specs).await
             };
             if let Ok(loaded) = &loaded
                 && let Some(files) =

@@ -161,10 +161,17 @@ impl Site {
         seed: u64,
         channel: Channel,
     ) -> Result<Inference> {
-        let loaded = loading::load(&self.placement, &specs).await.map_err(Error::from_engine)?;
+        let loader = loading::Loader::default();
+        let loaded = loader.load(&self.placement, &specs).await.map_err(Error::from_engine)?;
         let chain = Chain::new(specs.clone(), loaded.cards, seed, channel)?;
         check_options(chain.models())?;
-        Ok(Inference { site: self.clone(), specs, chain, rows_wanted: loaded.rows_wanted })
+        Ok(Inference {
+            site: self.clone(),
+            specs,
+            chain,
+            rows_wanted: loaded.rows_wanted,
+            _loader: loader,
+        })
     }
 }
 
@@ -194,6 +201,7 @@ pub struct Inference {
     specs: Vec<ModelSpec>,
     chain: Chain,
     rows_wanted: usize,
+    _loader: loading::Loader,
 }
 
 impl Inference {

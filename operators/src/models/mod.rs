@@ -3,7 +3,7 @@
 //! ```text
 //! Infer ─┐                              ┌─ replica: pipeline-models
 //! Infer ─┼─ queue ─ batches ─ dispatch ─┼─ replica: …
-//! Infer ─┘    ▲                         └─ or Python, with runner.py
+//! Infer ─┘    ▲                         └─ or Python, with runner/
 //!             └──── rows to try again ─────┘
 //! ```
 
@@ -17,6 +17,8 @@ mod replica;
 mod served;
 mod sink;
 pub(crate) mod spool;
+mod tracebacks;
+mod trial;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -31,6 +33,8 @@ pub(crate) use self::queue::{Burst, Waiting, shape_of};
 pub use self::replica::ModelUsage;
 pub(crate) use self::served::Served;
 pub(crate) use self::sink::{Delivery, Outcome, Route, Sink};
+pub(crate) use self::tracebacks::Causes;
+use self::tracebacks::Listeners;
 
 /// An unused model is unloaded after this long,
 const KEPT_IDLE: Duration = Duration::from_secs(600);
@@ -49,6 +53,7 @@ pub(crate) struct Models {
     loaded: Mutex<Vec<Entry>>,
     /// The only ones that may be loaded, if there is such a list.
     allowed: Option<Vec<String>>,
+    pub(crate) listeners: Arc<Listeners>,
 }
 
 impl std::fmt::Debug for Models {
@@ -68,13 +73,13 @@ impl Models {
             return exec_err!("it was not started with --allow-model {}", spec.name);
         }
         let mut loaded = self.loaded.lock();
-        loaded.retain(|entry| entry.served.fault().is_none());
+        loaded.retain(|entry| !entry.served.is_spent());
         if let Some(entry) = loaded.iter_mut().find(|entry| entry.spec == *spec) {
             entry.last_used = Instant::now();
             return Ok(Arc::clone(&entry.served));
         }
         unload(&mut loaded, KEPT_BESIDE_ANOTHER);
-        let served = Arc::new(Served::start(spec.clone(), threads)?);
+        let served = Arc::new(Served::start(spec.clone(), threads, Arc::clone(&self.listeners))?);
         loaded.push(Entry {
             spec: spec.clone(),
             served: Arc::clone(&served),

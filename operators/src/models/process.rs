@@ -1,6 +1,7 @@
 //! One model process, and the threads that write to it and read from it.
 //!
-//! It exits when its socket closes, which the system does however this process dies.
+//! It exits when its socket closes, which the system does however this process dies. A Python stage
+//! runs under `runner/supervisor.py`, which sees to that for the stage and for all that it starts.
 
 use std::io::{BufReader, stderr};
 use std::net::Shutdown;
@@ -15,10 +16,10 @@ use std::time::{Duration, Instant};
 use arrow::buffer::ScalarBuffer;
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::{self, Reply, Request};
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use super::host;
-use super::served::Fault;
+use super::served::{Fault, FaultKind};
 
 /// With these, glibc keeps a step's tensors for the next, instead of faulting fresh pages in.
 const MALLOC_SETTINGS: [(&str, &str); 3] = [
@@ -28,6 +29,22 @@ const MALLOC_SETTINGS: [(&str, &str); 3] = [
 ];
 
 const EXIT_TIME: Duration = Duration::from_secs(5);
+/// A killed process may take seconds to give back its memory.
+const KILL_TIME: Duration = Duration::from_secs(30);
+
+/// The modules that `runner/__init__.py` is sent, each after those that it imports.
+const RUNNER: [(&str, &str); 10] = [
+    ("link", include_str!("runner/link.py")),
+    ("supervisor", include_str!("runner/supervisor.py")),
+    ("imports", include_str!("runner/imports.py")),
+    ("own_code", include_str!("runner/own_code.py")),
+    ("faults", include_str!("runner/faults.py")),
+    ("values", include_str!("runner/values.py")),
+    ("loading", include_str!("runner/loading.py")),
+    ("results", include_str!("runner/results.py")),
+    ("calls", include_str!("runner/calls.py")),
+    ("serving", include_str!("runner/serving.py")),
+];
 
 type Outgoing = (Request, Vec<ScalarBuffer<f32>>);
 
@@ -39,6 +56,7 @@ fn oom_kills() -> Option<u64> {
 
 pub(super) struct Process {
     child: Child,
+    is_supervisor: bool,
     socket: UnixStream,
     outbox: mpsc::Sender<Outgoing>,
     /// How it ended, once it has been waited for.
@@ -53,10 +71,11 @@ impl Process {
         threads: usize,
         on_reply: impl Fn(Option<Reply>) + Send + 'static,
     ) -> Result<Self, String> {
+        let is_python = spec.is_python();
         let mut command;
-        if spec.is_python() {
+        if is_python {
             command = Command::new(host::python());
-            command.args(["-u", "-c", include_str!("runner.py")]);
+            command.args(["-u", "-c", include_str!("runner/__init__.py")]);
         } else {
             command = Command::new(host::models_program()?);
             command.arg("serve").envs(MALLOC_SETTINGS);
@@ -72,12 +91,16 @@ impl Process {
             let (outbox, outgoing) = mpsc::channel::<Outgoing>();
             let process = Self {
                 child: { command }.spawn()?,
+                is_supervisor: is_python,
                 socket,
                 outbox,
                 ending: None,
                 oom_kills_before: oom_kills(),
             };
             thread::Builder::new().name("model-writer".into()).spawn(move || {
+                if is_python {
+                    protocol::send(&mut writer, &RUNNER, &[])?;
+                }
                 outgoing.iter().try_for_each(|(request, arrays)| {
                     protocol::send(
                         &mut writer,
@@ -97,6 +120,7 @@ impl Process {
         let process = start()
             .map_err(|error| format!("can't start {program}: {error}; try `pipeline doctor`"))?;
         crate::trace::name_process(process.id(), format_args!("{} on {}", spec.name, spec.device));
+        let spec = Box::new(spec);
         process.send(Request::Load { protocol: protocol::VERSION, spec, threads }, Vec::new());
         Ok(process)
     }
@@ -117,6 +141,12 @@ impl Process {
         matches!(waitid(WaitId::Pid(Pid::from_child(&self.child)), options), Ok(Some(_)))
     }
 
+    fn wait_until(&self, deadline: Instant) {
+        while !self.has_exited() && Instant::now() < deadline {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
     /// Makes the reader end once it has read what was sent.
     pub(super) fn hang_up(&self) {
         _ = self.socket.shutdown(Shutdown::Both);
@@ -125,6 +155,11 @@ impl Process {
     /// Ends it if it has not ended, and says how it did.
     pub(super) fn stop(&mut self) -> Fault {
         if self.ending.is_none() {
+            if self.is_supervisor {
+                // It kills the stage, and also the processes that have left their group.
+                _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
+                self.wait_until(Instant::now() + KILL_TIME);
+            }
             _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
             _ = self.child.kill();
             self.hang_up();
@@ -136,7 +171,7 @@ impl Process {
             {
                 Fault {
                     cause: "the system ran out of memory, and killed its process".into(),
-                    is_out_of_memory: true,
+                    kind: FaultKind::OutOfMemory,
                 }
             }
             Ok(status) => format!("its process ended with {status}").into(),
@@ -147,14 +182,10 @@ impl Process {
 }
 
 /// Gives processes a moment to exit by themselves, so that Python stages close their files.
-pub(super) fn let_exit<'a>(mut processes: impl Iterator<Item = &'a Process> + Clone) {
+pub(super) fn let_exit<'a>(processes: impl Iterator<Item = &'a Process> + Clone) {
     processes.clone().for_each(Process::hang_up);
     let deadline = Instant::now() + EXIT_TIME;
-    while let Some(process) = processes.find(|it| !it.has_exited()) {
-        while !process.has_exited() && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(2));
-        }
-    }
+    processes.for_each(|process| process.wait_until(deadline));
 }
 
 impl Drop for Process {

@@ -40,6 +40,11 @@ pub(crate) struct Waiting {
 }
 
 impl Waiting {
+    /// In seconds, or for text in tokens.
+    pub(super) fn length(&self) -> f64 {
+        if self.seconds > 0.0 { self.seconds } else { self.tokens as f64 }
+    }
+
     pub(super) fn fail(mut self, cause: String) {
         self.sink.add(Chunk { error: Some(cause), ..Chunk::default() });
     }
@@ -88,12 +93,11 @@ pub(super) fn take_batch(
     takes_part: bool,
 ) -> Option<Vec<Waiting>> {
     const ROUNDING: f64 = 1e-9;
-    let length = |row: &Waiting| if row.seconds > 0.0 { row.seconds } else { row.tokens as f64 };
     let (oldest, in_view) =
-        (length(queue.front()?), queue.len().min(limits.rows.saturating_mul(BATCHES_IN_VIEW)));
+        (queue.front()?.length(), queue.len().min(limits.rows.saturating_mul(BATCHES_IN_VIEW)));
     let mut nearest: Vec<usize> =
         (0..in_view).filter(|&index| queue[index].shape == queue[0].shape).collect();
-    let distance = |&index: &usize| (length(&queue[index]) - oldest).abs();
+    let distance = |&index: &usize| (queue[index].length() - oldest).abs();
     nearest.sort_by(|a, b| distance(a).total_cmp(&distance(b)));
     let (mut count, mut widest) = (0, 0.0f64);
     for &index in &nearest {

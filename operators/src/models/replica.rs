@@ -13,6 +13,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::encoders::Turn;
 use super::process::Process;
 use super::queue::Waiting;
+use super::trial::Trial;
 use crate::runtime::process;
 use crate::trace::{self, Span};
 
@@ -52,6 +53,8 @@ struct Sent {
 
 pub(super) struct Replica {
     pub(super) process: Process,
+    /// The id of the process that the model runs in, which may be a child of that one.
+    pub(super) model_process: u32,
     /// Tells its replies from those of the process that it replaced.
     pub(super) serial: u64,
     pub(super) device: Device,
@@ -60,7 +63,11 @@ pub(super) struct Replica {
     pub(super) is_ready: bool,
     /// It has a row that may have killed another process, and so gets no others.
     pub(super) has_suspect: bool,
+    /// While it has one, it gets no other rows.
+    pub(super) trial: Option<Trial>,
     pub(super) last_heard: Instant,
+    /// When the last of its rows were cancelled, if it may be working on them still.
+    pub(super) cancelled_at: Option<Instant>,
     /// Open until it is ready.
     pub(super) loading: Option<Span>,
     /// Each with its part of a batch.
@@ -78,11 +85,15 @@ impl Replica {
         serial: u64,
         device: Device,
         batch_size: Option<usize>,
+        trial: Option<Trial>,
     ) -> Self {
         let (last_heard, running, askers) = (Instant::now(), BTreeMap::new(), VecDeque::new());
         Self {
             loading: Some(trace::task("load", process.id())),
+            model_process: process.id(),
             process,
+            trial,
+            cancelled_at: None,
             serial,
             device,
             batch_size,
@@ -101,6 +112,27 @@ impl Replica {
     /// In batches.
     pub(super) fn load(&self) -> f64 {
         if self.running.is_empty() { 0.0 } else { self.load }
+    }
+
+    pub(super) fn has_ended_rows(&self) -> bool {
+        self.rows > 0
+    }
+
+    pub(super) fn row(&self, key: u64) -> Option<&Waiting> {
+        self.running.get(&key).map(|(waiting, ..)| waiting)
+    }
+
+    /// Sends its trial's next batch once the last is done, or ends the trial.
+    pub(super) fn advance_trial(&mut self) {
+        if self.is_ready && self.running.is_empty() {
+            match self.trial.as_mut().and_then(Trial::next_batch) {
+                Some(batch) => {
+                    let share = 1.0 / batch.len() as f64;
+                    self.send(batch, usize::MAX, |_| share);
+                }
+                None => self.trial = None,
+            }
+        }
     }
 
     /// How long it was allowed, if it has been silent for longer.
@@ -147,6 +179,7 @@ impl Replica {
             self.latencies_s.drain(..self.latencies_s.len().saturating_sub(KEPT_LATENCIES));
             self.latencies_s.push_back(sent.at.elapsed().as_secs_f32());
             self.rows += 1;
+            self.cancelled_at = None;
             self.load -= share;
             self.batches_s += share * sent.at.elapsed().as_secs_f64();
         }
@@ -163,6 +196,15 @@ impl Replica {
         recalled.map(restart).collect()
     }
 
+    /// Takes back the batch that it was most likely working on.
+    pub(super) fn recall_oldest_batch(&mut self) -> Vec<Waiting> {
+        let oldest = self.running.values().map(|(.., sent)| sent).min_by_key(|sent| sent.at);
+        let is_in_it = |sent| oldest.is_some_and(|oldest| Arc::ptr_eq(oldest, sent));
+        let rows = self.running.iter().filter(|(_, (.., sent))| is_in_it(sent));
+        let keys: Vec<u64> = rows.map(|(&key, _)| key).collect();
+        self.recall(|key| keys.contains(&key))
+    }
+
     /// Stops work on rows that nobody is waiting for.
     pub(super) fn cancel_abandoned(&mut self) {
         let abandoned = self.running.extract_if(.., |_, (waiting, ..)| waiting.sink.is_closed());
@@ -170,21 +212,27 @@ impl Replica {
             .inspect(|(_, (_, share, _))| self.load -= share)
             .map(|(key, _)| key)
             .collect();
+        if let Some(trial) = &mut self.trial {
+            trial.rows.retain(|row| !row.sink.is_closed());
+        }
         if !keys.is_empty() {
+            if self.running.is_empty() {
+                self.cancelled_at.get_or_insert_with(Instant::now);
+            }
             self.process.send(Request::Cancel { keys }, Vec::new());
         }
     }
 
     pub(super) fn ask_usage(&mut self, resets_peaks: bool, asker: UnboundedSender<ModelUsage>) {
         if resets_peaks {
-            process::reset_peak_memory(self.process.id());
+            process::reset_peak_memory(self.model_process);
         }
         self.askers.push_back(asker);
         self.process.send(Request::Usage { resets_peaks }, Vec::new());
     }
 
     pub(super) fn answer_usage(&mut self, Usage { busy_s, peak_gpu_bytes }: Usage) {
-        let id = self.process.id();
+        let id = self.model_process;
         let (name, peak_memory_bytes) =
             (format!("{}/{id}", process::host()), process::peak_memory(id));
         let usage = ModelUsage {

@@ -1,11 +1,10 @@
 //! The handle on one loaded model. Dropping it stops the model's processes.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{Builder, JoinHandle};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant};
 
 use datafusion::common::{exec_datafusion_err, exec_err};
 use datafusion::error::{DataFusionError, Result};
@@ -14,40 +13,61 @@ use pipeline_stage::protocol::Card;
 use tokio::sync::mpsc::unbounded_channel;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
+use super::code::SourceFiles;
 use super::dispatch::{Dispatcher, Event};
 use super::queue::{Burst, Waiting};
 use super::replica::ModelUsage;
+use super::tracebacks::Listeners;
 
 /// The most features that wait for each replica, or are in it.
 const WAITING_KIB: usize = 2 << 20;
 const PLANS_STARTING: usize = 4;
+/// After an outage has been waited out in vain, plans fail at once for this long. Otherwise each
+/// piece that is passed from worker to worker would sit through the whole wait again.
+const OUTAGE_REMEMBERED: Duration = Duration::from_secs(10);
 
-/// Why a model can't go on.
+/// Why a batch, a process or the whole model failed.
 #[derive(Debug, Clone)]
 pub(super) struct Fault {
     pub(super) cause: String,
-    pub(super) is_out_of_memory: bool,
+    pub(super) kind: FaultKind,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum FaultKind {
+    OutOfMemory,
+    /// The machine's, such as a full disk.
+    Outage,
+    Other,
+}
+
+impl Fault {
+    pub(super) fn reported(cause: String, is_out_of_memory: bool) -> Self {
+        Self {
+            cause,
+            kind: if is_out_of_memory { FaultKind::OutOfMemory } else { FaultKind::Other },
+        }
+    }
 }
 
 impl From<String> for Fault {
     fn from(cause: String) -> Self {
-        Self { cause, is_out_of_memory: false }
+        Self { cause, kind: FaultKind::Other }
     }
 }
 
 #[derive(Clone)]
 pub(super) enum State {
     Loading,
-
     Ready { card: Arc<Card>, replicas: usize, is_halved: bool },
-    Failed(Fault),
+    Failed { fault: Fault, at: Instant },
 }
 
 pub(crate) struct Served {
     events: mpsc::Sender<Event>,
     state: watch::Receiver<State>,
     next_key: AtomicU64,
-    started: SystemTime,
+    sources: Arc<SourceFiles>,
     /// In KiB, for the features of all plans' rows.
     memory: OnceLock<Arc<Semaphore>>,
     starts: Semaphore,
@@ -55,7 +75,11 @@ pub(crate) struct Served {
 }
 
 impl Served {
-    pub(super) fn start(spec: ModelSpec, threads: usize) -> Result<Self> {
+    pub(super) fn start(
+        spec: ModelSpec,
+        threads: usize,
+        listeners: Arc<Listeners>,
+    ) -> Result<Self> {
         let counts = [spec.batch_size, spec.batch_tokens, spec.replicas, spec.streams];
         if counts.contains(&Some(0))
             || spec.batch_seconds.is_some_and(|it| it.is_nan() || it <= 0.0)
@@ -64,7 +88,9 @@ impl Served {
         }
         let ((events, incoming), (status, state)) =
             (mpsc::channel(), watch::channel(State::Loading));
-        let dispatcher = Dispatcher::new(spec, threads, events.clone(), status);
+        let sources = Arc::new(SourceFiles::new());
+        let dispatcher =
+            Dispatcher::new(spec, threads, events.clone(), status, Arc::clone(&sources), listeners);
         let thread = Builder::new()
             .name("model-dispatch".into())
             .spawn(move || dispatcher.run(&incoming))?;
@@ -72,7 +98,7 @@ impl Served {
             events,
             state,
             next_key: 0.into(),
-            started: SystemTime::now(),
+            sources,
             memory: OnceLock::new(),
             starts: Semaphore::new(PLANS_STARTING),
             thread: Some(thread),
@@ -92,36 +118,40 @@ impl Served {
 
     /// Whether loading it again would give something else: its files have changed, or its batch has.
     pub(super) fn is_stale(&self, spec: &ModelSpec) -> bool {
-        let State::Ready { card, is_halved, .. } = self.state.borrow().clone() else {
-            return false;
-        };
-        let weights =
-            fs::read_dir(&spec.name).into_iter().flatten().flatten().map(|entry| entry.path());
-        // The time of its last change of any kind, which copying and renaming can't keep.
-        let changed = |file: fs::Metadata| {
-            UNIX_EPOCH + Duration::new(file.ctime().max(0) as u64, file.ctime_nsec() as u32)
-        };
-        is_halved
-            || weights
-                .chain(card.sources.iter().cloned())
-                .filter_map(|path| path.metadata().ok())
-                .any(|file| changed(file) > self.started)
+        let state = self.state.borrow().clone();
+        match state {
+            State::Loading => false,
+            State::Failed { .. } => true,
+            State::Ready { is_halved, .. } => {
+                let weights = fs::read_dir(&spec.name).into_iter().flatten().flatten();
+                is_halved
+                    || self.sources.have_changed()
+                    || weights.into_iter().any(|entry| self.sources.is_newer(&entry.path()))
+            }
+        }
     }
 
-    pub(super) fn fault(&self) -> Option<Fault> {
-        if let State::Failed(fault) = &*self.state.borrow() { Some(fault.clone()) } else { None }
+    /// Whether it has failed, and the next plan should load it again.
+    pub(super) fn is_spent(&self) -> bool {
+        match &*self.state.borrow() {
+            State::Failed { fault, at } => {
+                fault.kind != FaultKind::Outage || at.elapsed() > OUTAGE_REMEMBERED
+            }
+            _ => false,
+        }
     }
 
     /// Why rows' sinks closed before their last chunks.
     pub(crate) async fn failure(&self) -> DataFusionError {
         // The rows that met the fault are dropped a moment before it is made known.
-        _ = self.state.clone().wait_for(|state| matches!(state, State::Failed(_))).await.map(drop);
-        match self.fault() {
-            Some(Fault { cause, is_out_of_memory: true }) => {
-                DataFusionError::ResourcesExhausted(cause)
+        let mut state = self.state.clone();
+        let failed = state.wait_for(|state| matches!(state, State::Failed { .. })).await;
+        match failed.map(|state| state.clone()) {
+            Ok(State::Failed { fault, .. }) if fault.kind == FaultKind::OutOfMemory => {
+                DataFusionError::ResourcesExhausted(fault.cause)
             }
-            Some(Fault { cause, .. }) => DataFusionError::Execution(cause),
-            None => exec_datafusion_err!("a model's dispatcher stopped"),
+            Ok(State::Failed { fault, .. }) => DataFusionError::Execution(fault.cause),
+            _ => exec_datafusion_err!("a model's dispatcher stopped"),
         }
     }
 

@@ -19,12 +19,15 @@ const MAX_SAMPLES: usize = (1 << 30) - 64;
 const HELD_SAMPLES: usize = 1 << 21;
 /// What an unread chunk counts as. A tiny one still takes memory, and a huge one must get through.
 const CHUNK_BYTES: (usize, usize) = (256, 16 << 20);
+const FRAMES_TWICE: &str = "it gave frames twice; give all of a row's frames in one result";
 const FELL_BEHIND: &str = "it was cancelled, as its consumer fell too far behind";
 
 /// What becomes of a row's audio.
 #[derive(Clone)]
 pub(crate) enum Route {
     Memory,
+    /// It is dropped, as only whether the row succeeds is of interest.
+    Nowhere,
     /// Memory too, unless it grows long.
     Spool(Arc<Spool>, Arc<Scratch>),
     /// It is passed on at once. The permits are the bytes that its consumer may leave unread.
@@ -95,10 +98,11 @@ impl Sink {
 
     /// The same, for a model that may make frames. Their row is delivered once they are a file.
     pub(super) fn add_encoding(&mut self, chunk: Chunk, turn: Option<Turn<'_>>) -> bool {
+        let has_frames_twice = self.frames.is_some() && chunk.frames.is_some();
         self.frames = chunk.frames.or(self.frames.take());
         let outcome = &mut self.so_far;
         outcome.first_chunk_at.get_or_insert_with(now);
-        outcome.error = chunk.error;
+        outcome.error = chunk.error.or_else(|| has_frames_twice.then(|| FRAMES_TWICE.into()));
         outcome.warnings.extend(chunk.warning.filter(|it| !outcome.warnings.contains(it)));
         for (name, value) in chunk.values {
             match (outcome.values.entry(name).or_insert(Value::Null), value) {
@@ -138,6 +142,7 @@ impl Sink {
         outcome.samples += audio.len();
         match &self.route {
             _ if outcome.error.is_some() => {}
+            Route::Nowhere => {}
             // A row that is tried again has the same seed, so its listener goes on from where it was.
             Route::Live(_) if outcome.samples <= self.sent => {}
             Route::Live(room) => {

@@ -40,7 +40,7 @@ pub(crate) enum Command {
     CountGpus,
     /// Replies with the host's name, and its [`Gpu`](host::Gpu)s as they are now.
     ListGpus,
-    /// Replies with [`Loaded`](super::infer::Loaded), once they are.
+    /// Replies with [`LoadReply`](super::infer::LoadReply)s, and never ends.
     Load(Vec<ModelSpec>),
     Unload(Vec<ModelSpec>),
     /// Replies with a [`ModelUsage`] for each of their processes.
@@ -115,8 +115,7 @@ impl Operator for Command {
             Self::CountGpus => reply_when(host::gpu_count),
             Self::ListGpus => reply_when(|| (process::host(), host::gpus())),
             Self::Load(specs) => {
-                let specs = specs.clone();
-                stream::once(async move { reply(&load_here(&resources, &specs).await?) }).boxed()
+                load_here(resources, specs.clone()).map(|said| reply(&said?)).boxed()
             }
             Self::Unload(specs) => {
                 let specs = specs.clone();

@@ -3,42 +3,18 @@
 use std::sync::Arc;
 
 use datafusion::error::Result as PlanResult;
-use futures::future::try_join_all;
 use pipeline_audio::{Channel, FeatureKind, Features};
 use pipeline_datasets::Columns;
 use pipeline_datasets::output::table;
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::{AudioInput, Card, Preset, ValueKind};
-use serde::{Deserialize, Serialize};
 
-use super::{Infer, rows_wanted};
+use super::Infer;
 use crate::error::{Error, Result};
 use crate::models::spool::SpoolOrder;
 use crate::nodes::decode::Decode;
 use crate::nodes::{Node, Plan};
-use crate::runtime::Resources;
 use crate::voice::Voices;
-
-/// What one process says once it has loaded a chain's models.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Loaded {
-    pub(crate) cards: Vec<Card>,
-    /// How many rows it takes to keep them busy.
-    pub(crate) rows_wanted: usize,
-}
-
-pub(crate) async fn load_here(resources: &Resources, specs: &[ModelSpec]) -> PlanResult<Loaded> {
-    resources.models.forget_stale(specs);
-    let all = specs.iter().map(|spec| resources.models.get(spec, resources.threads()));
-    let all = all.collect::<PlanResult<Vec<_>>>()?;
-    let ready = try_join_all(all.iter().map(|served| served.ready())).await?;
-    // Their time unused starts now.
-    specs.iter().try_for_each(|spec| resources.models.get(spec, resources.threads()).map(drop))?;
-    Ok(Loaded {
-        rows_wanted: ready.iter().map(|(card, replicas)| rows_wanted(card, *replicas)).sum(),
-        cards: ready.iter().map(|(card, _)| Card::clone(card)).collect(),
-    })
-}
 
 /// Every option must mean something to one of the models.
 pub(crate) fn check_options<'a>(models: impl Iterator<Item = &'a Infer>) -> Result<()> {

@@ -6,6 +6,7 @@
 mod chain;
 mod columns;
 mod live;
+mod load;
 mod submission;
 
 use std::fmt;
@@ -22,12 +23,13 @@ use pipeline_stage::protocol::Card;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
-pub(crate) use self::chain::{Chain, Loaded, check_options, load_here};
+pub(crate) use self::chain::{Chain, check_options};
 pub(crate) use self::columns::{
     ENCODE_S, FIRST_CHUNK_AT, GENERATED, MEDIA, SPOOLED, WAV_HEADER_BYTES, data_type, file_of,
     outputs_of,
 };
 pub(crate) use self::live::{IS_LAST, LiveInfer, PLACE, SAMPLES};
+pub(crate) use self::load::{LoadReply, Loaded, load_here};
 pub(crate) use self::submission::Submission;
 use super::{BatchStream, Operator, Run, required_input};
 use crate::layout::{FEATURES, FeatureView};

@@ -16,7 +16,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use twox_hash::XxHash3_128;
 
 use super::Infer;
-use super::columns::{visible, with_results};
+use super::columns::{inexact_in_json, visible, with_results};
 use crate::layout::{FEATURES, FeatureView, NUM_SAMPLES, VOICE_LENGTHS};
 use crate::models::{Delivery, Outcome, Route, Served, Sink, Waiting, shape_of};
 
@@ -75,6 +75,9 @@ impl Submission {
             .map(|it| (FeatureView::new(rows.clone()), it.sample_rate));
         let (errors, mut waiting) = (&rows[column::ERROR], Vec::new());
         let shown = visible(&rows)?;
+        let inexact = inexact_in_json(&shown)?;
+        let needs_exact = infer.spec.is_python() && inexact.num_columns() > 0;
+        let mut exact_json = if needs_exact { json_rows(&inexact)? } else { Vec::new() };
         // A listener's rows come all together, so there are no more to wait for.
         let waited = if let Route::Live(_) = route { infer.spec.max_wait } else { Duration::ZERO };
         let since = Instant::now().checked_sub(waited).unwrap_or_else(Instant::now);
@@ -119,7 +122,7 @@ impl Submission {
                     rows[column::PATH].as_string::<i64>().value(index) != usual
                 }),
                 columns,
-                exact_columns: None,
+                exact_columns: exact_json.get_mut(index).map(std::mem::take),
                 audio: Vec::new(),
             };
             let sink = Sink::new(index, route.clone(), sink.clone());

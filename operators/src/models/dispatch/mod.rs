@@ -1,12 +1,8 @@
-//! The thread that owns a model's replicas: it sends them batches, and deals with their failures.
-//!
-//! | What befalls a batch | What is done |
-//! |---|---|
-//! | An exception | Its halves are tried, until a row fails alone |
-//! | Out of memory | Batches are half as large from then on |
-//! | A crash or a hang | The process is restarted, and each row is tried with nothing beside it |
+//! The thread that owns a model's replicas: it sends them batches, and hears their replies.
 
-use std::collections::VecDeque;
+mod recovery;
+
+use std::collections::{BTreeMap, VecDeque};
 use std::io::Write;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
@@ -17,22 +13,20 @@ use pipeline_stage::{Device, ModelSpec};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
 
+use super::code::{SourceFiles, check_code, code_changed};
 use super::encoders::Encoders;
 use super::host;
 use super::process::{self, Process};
 use super::queue::{Burst, Limits, Waiting, take_batch};
 use super::replica::{ModelUsage, Replica};
-use super::served::{Fault, State};
+use super::served::{Fault, FaultKind, State};
+use super::tracebacks::Listeners;
+use super::trial::{Control, Trial};
 use crate::runtime::backlog::{Backlog, Place};
 
 const TICK: Duration = Duration::from_millis(250);
-/// One death could be chance.
-const DEATHS_TO_FAIL: u32 = 2;
-/// With this many deaths before any row is done, it is the model that is at fault.
-const DEATHS_TO_GIVE_UP: u32 = 24;
-const FAILED_LOADS_TO_GIVE_UP: u32 = 3;
-/// What is halved if memory runs out before a model has said what its batch is.
-const ASSUMED_BATCH: usize = 128;
+/// A Python stage that works on for this long after all its rows were cancelled is restarted.
+const CANCEL_PATIENCE: Duration = Duration::from_secs(5);
 const ROUNDING: f64 = 1e-6;
 /// The rest of a burst may itself be waiting, for the memory that the first rows hold.
 const BURST_PATIENCE: Duration = Duration::from_secs(10);
@@ -56,8 +50,20 @@ pub(super) enum Event {
     Stop,
 }
 
+/// A replica that is between processes.
+struct Restart {
+    at: Instant,
+    device: Device,
+    trial: Option<Trial>,
+}
+
 pub(super) struct Dispatcher {
+    /// As commands know it.
+    asked_spec: ModelSpec,
+    /// With its batch and streams as they are now.
     spec: ModelSpec,
+    sources: Arc<SourceFiles>,
+    listeners: Arc<Listeners>,
     events: Sender<Event>,
     state: watch::Sender<State>,
     threads: usize,
@@ -68,12 +74,17 @@ pub(super) struct Dispatcher {
     /// Replicas start once the first has loaded, so that a download or an error comes once.
     unstarted: Vec<Device>,
     replicas: Vec<Replica>,
+    restarts: Vec<Restart>,
     serials: std::ops::RangeFrom<u64>,
     card: Option<Card>,
+    /// The digests of a stage's own files that its card does not list.
+    late_imports: BTreeMap<String, String>,
     queue: VecDeque<Waiting>,
     /// Parts of batches that failed.
     retries: VecDeque<Vec<Waiting>>,
     suspects: VecDeque<Waiting>,
+    /// One of the rows that have succeeded.
+    control: Option<Control>,
     is_held: bool,
     burst: Option<Burst>,
     /// `None` once a row is done.
@@ -105,22 +116,29 @@ impl Dispatcher {
         threads: usize,
         events: Sender<Event>,
         state: watch::Sender<State>,
+        sources: Arc<SourceFiles>,
+        listeners: Arc<Listeners>,
     ) -> Self {
-        let (unstarted, replicas, queue, retries, suspects) = Default::default();
         Self {
+            asked_spec: spec.clone(),
             spec,
             events,
             state,
+            sources,
+            listeners,
             threads,
             threads_each: threads,
             encoders: None,
-            unstarted,
-            replicas,
+            unstarted: Vec::new(),
+            replicas: Vec::new(),
+            restarts: Vec::new(),
             serials: 0..,
             card: None,
-            queue,
-            retries,
-            suspects,
+            late_imports: BTreeMap::new(),
+            queue: VecDeque::new(),
+            retries: VecDeque::new(),
+            suspects: VecDeque::new(),
+            control: None,
             is_held: false,
             burst: None,
             early_deaths: Some(0),
@@ -131,8 +149,7 @@ impl Dispatcher {
     pub(super) fn run(mut self, events: &Receiver<Event>) {
         if let Err(mut fault) = self.serve(events) {
             fault.cause = format!("{}: {}", self.spec.name, fault.cause);
-
-            self.state.send_replace(State::Failed(fault));
+            self.state.send_replace(State::Failed { fault, at: Instant::now() });
         }
     }
 
@@ -140,7 +157,7 @@ impl Dispatcher {
         self.unstarted = devices(&self.spec)?;
         self.threads_each = (self.threads / self.unstarted.len()).max(1);
         let first = self.unstarted.remove(0);
-        self.start(first)?;
+        self.start(first, None)?;
         let mut next_check = Instant::now();
         loop {
             let due =
@@ -157,11 +174,16 @@ impl Dispatcher {
                 self.check_processes()?;
                 next_check = Instant::now() + TICK;
             }
+            let is_due = |restart: &mut Restart| restart.at <= Instant::now();
+            for restart in self.restarts.extract_if(.., is_due).collect::<Vec<_>>() {
+                self.start(restart.device, restart.trial)?;
+            }
+            self.replicas.iter_mut().for_each(Replica::advance_trial);
             while self.send_next(false) {}
         }
     }
 
-    fn start(&mut self, device: Device) -> Result<(), Fault> {
+    fn start(&mut self, device: Device, trial: Option<Trial>) -> Result<(), Fault> {
         let (mut spec, events) = (self.spec.clone(), self.events.clone());
         let serial = self.serials.next().unwrap_or_default();
         spec.device = device;
@@ -179,6 +201,7 @@ impl Dispatcher {
             serial,
             device,
             self.spec.batch_size,
+            trial,
         ));
         Ok(())
     }
@@ -199,6 +222,8 @@ impl Dispatcher {
                 self.retries.iter_mut().for_each(|rows| rows.retain(is_wanted));
                 self.retries.retain(|rows| !rows.is_empty());
                 self.replicas.iter_mut().for_each(Replica::cancel_abandoned);
+                let trials = self.restarts.iter_mut().flat_map(|restart| &mut restart.trial);
+                trials.for_each(|trial| trial.rows.retain(is_wanted));
             }
             Event::Hold(is_held) => {
                 self.is_held = is_held;
@@ -233,60 +258,81 @@ impl Dispatcher {
             replica.last_heard = Instant::now();
         }
         match reply {
-            Some(
-                Reply::Alive
-                | Reply::Outage { .. }
-                | Reply::Forked { .. }
-                | Reply::Traceback { .. }
-                | Reply::Imported { .. }
-                | Reply::Idle,
-            ) => {}
+            Some(Reply::Alive) => {}
+            Some(Reply::Idle) => replica.cancelled_at = None,
+            Some(Reply::Forked { pid }) => replica.model_process = pid,
             Some(Reply::Usage { usage }) => replica.answer_usage(usage),
+            Some(Reply::Traceback { traceback }) => {
+                self.listeners.tell(&self.asked_spec, &traceback);
+            }
+            Some(Reply::Imported { name, digest, path }) => {
+                self.sources.watch(path);
+                if *self.late_imports.entry(name.clone()).or_insert(digest.clone()) != digest {
+                    return Err(code_changed(&[name]).into());
+                }
+            }
             Some(Reply::Chunks { chunks }) => {
-                if chunks.iter().any(|chunk| chunk.is_last) {
-                    self.early_deaths = None;
-                }
                 let turn = self.encoders.as_ref().map(|encoders| (encoders, place));
-                chunks.into_iter().for_each(|chunk| replica.deliver(chunk, turn));
-            }
-            Some(Reply::Ready { mut card }) => {
-                replica.loading = None;
-                if card.makes_frames && self.card.is_none() {
-                    Encoders::add_outputs(&mut card);
-                    self.encoders = Some(Encoders::new(self.threads)?);
-                }
-                (replica.is_ready, replica.batch_size, self.failed_loads) =
-                    (true, Some(card.batch_size), 0);
-                // Later replicas would choose by the memory that earlier ones have left.
-                if self.spec.batch_size.is_none() {
-                    self.spec.batch_size = Some(card.batch_size);
-                    self.spec.offers.insert(OWN_BATCH_SIZE.into(), "true".into());
-                }
-                self.spec.streams.get_or_insert(card.streams);
-                let card = self.card.get_or_insert(card).clone();
-                std::mem::take(&mut self.unstarted)
-                    .into_iter()
-                    .try_for_each(|it| self.start(it))?;
-                if self.replicas.iter().all(|replica| replica.is_ready) {
-                    let is_halved = self.spec.batch_size < Some(card.batch_size);
-                    self.state.send_replace(State::Ready {
-                        card: card.into(),
-                        replicas: self.replicas.len(),
-                        is_halved,
-                    });
+                for chunk in chunks {
+                    if chunk.is_last {
+                        self.early_deaths = None;
+                        if let (Some(row), None) = (replica.row(chunk.key), &chunk.error) {
+                            Control::keep_smaller(&mut self.control, row);
+                        }
+                    }
+                    replica.deliver(chunk, turn);
                 }
             }
+            Some(Reply::Ready { card }) => self.loaded(index, card)?,
             Some(Reply::Failed { keys, cause, is_out_of_memory }) => {
-                let rows = replica.recall(|key| keys.contains(&key));
-                self.retry(rows, Fault { cause, is_out_of_memory })?;
+                self.rows_failed(index, &keys, Fault::reported(cause, is_out_of_memory))?;
+            }
+            Some(Reply::Outage { keys, cause }) => {
+                self.rows_failed(index, &keys, Fault { cause, kind: FaultKind::Outage })?;
             }
             Some(Reply::Fatal { cause, is_out_of_memory }) => {
-                self.restart(index, Fault { cause, is_out_of_memory })?;
+                self.process_failed(index, Fault::reported(cause, is_out_of_memory))?;
             }
             None => {
                 let ending = replica.process.stop();
-                self.restart(index, ending)?;
+                self.process_failed(index, ending)?;
             }
+        }
+        Ok(())
+    }
+
+    fn loaded(&mut self, index: usize, mut card: Card) -> Result<(), Fault> {
+        if let Some(first) = &self.card {
+            check_code(&card, &first.code)?;
+            if card.revision != first.revision {
+                return Err(String::from("its weights have changed since the job began").into());
+            }
+        } else if card.makes_frames {
+            Encoders::add_outputs(&mut card);
+            self.encoders = Some(Encoders::new(self.threads)?);
+        }
+        card.sources.iter().for_each(|path| self.sources.watch(path.clone()));
+        let replica = &mut self.replicas[index];
+        replica.loading = None;
+        replica.is_ready = true;
+        replica.batch_size = Some(card.batch_size);
+        self.failed_loads = 0;
+        // Later replicas would choose by the memory that earlier ones have left.
+        if self.spec.batch_size.is_none() {
+            self.spec.batch_size = Some(card.batch_size);
+            self.spec.offers.insert(OWN_BATCH_SIZE.into(), "true".into());
+        }
+        self.spec.streams.get_or_insert(card.streams);
+        let card = self.card.get_or_insert(card).clone();
+        for device in std::mem::take(&mut self.unstarted) {
+            self.start(device, None)?;
+        }
+        if self.restarts.is_empty() && self.replicas.iter().all(|replica| replica.is_ready) {
+            self.state.send_replace(State::Ready {
+                card: card.into(),
+                replicas: self.replicas.len(),
+                is_halved: self.is_halved(),
+            });
         }
         Ok(())
     }
@@ -300,7 +346,11 @@ impl Dispatcher {
                 replica.overdue(self.spec.timeout).filter(|_| !self.is_held)
             {
                 let cause = format!("it made no progress for {allowed:?} (see --model-timeout)");
-                self.restart(index, cause.into())?;
+                self.process_failed(index, cause.into())?;
+            } else if self.spec.is_python()
+                && replica.cancelled_at.is_some_and(|at| at.elapsed() > CANCEL_PATIENCE)
+            {
+                self.restart(index, None, Duration::ZERO);
             }
         }
         Ok(())
@@ -309,101 +359,6 @@ impl Dispatcher {
     fn warn(&self, words: std::fmt::Arguments<'_>) {
         let line = format!("warning: {}: {words}", self.spec.name);
         _ = writeln!(std::io::stderr(), "{}", line.replace(char::is_control, " "));
-    }
-
-    /// Says whether smaller batches than `failed` will now be tried.
-    fn halve(&mut self, failed: usize, fault: &Fault) -> Result<bool, Fault> {
-        if fault.is_out_of_memory && !self.spec.halves_batch {
-            return Err(fault.clone());
-        }
-        let halves = fault.is_out_of_memory && failed > 1;
-        if halves && self.spec.batch_size.is_none_or(|size| size > failed / 2) {
-            self.resize(failed / 2);
-            self.warn(format_args!("out of memory; going on with batches of {}", failed / 2));
-        }
-        Ok(halves)
-    }
-
-    fn resize(&mut self, batch_size: usize) {
-        self.spec.batch_size = Some(batch_size);
-        self.state.send_modify(|state| {
-            if let State::Ready { card, is_halved, .. } = state {
-                *is_halved = batch_size < card.batch_size;
-            }
-        });
-    }
-
-    fn fail(&mut self, row: Waiting, fault: Fault) {
-        // It was this row that didn't fit, and not the batches that were halved to find it.
-        if fault.is_out_of_memory
-            && let Some(card) = &self.card
-        {
-            self.resize(card.batch_size);
-        }
-        row.fail(fault.cause);
-    }
-
-    fn requeue(&mut self, rows: Vec<Waiting>) {
-        rows.into_iter().rev().for_each(|row| self.queue.push_front(row));
-    }
-
-    fn retry(&mut self, mut rows: Vec<Waiting>, fault: Fault) -> Result<(), Fault> {
-        if self.halve(rows.len(), &fault)? {
-            self.requeue(rows);
-        } else if rows.len() > 1 {
-            let second = rows.split_off(rows.len() / 2);
-            self.retries.extend([rows, second]);
-        } else if let Some(row) = rows.pop() {
-            self.early_deaths = None;
-            self.fail(row, fault);
-        }
-        Ok(())
-    }
-
-    fn restart(&mut self, index: usize, fault: Fault) -> Result<(), Fault> {
-        let mut replica = self.replicas.remove(index);
-        let mut rows = replica.recall(|_| true);
-        let (device, was_ready, slots) = (replica.device, replica.is_ready, replica.batch_size);
-        drop(replica);
-        // A continuous model's memory is that of its slots, however few are in use.
-        let has_slots =
-            self.card.as_ref().map_or(!self.spec.is_python(), |card| card.is_continuous);
-        let size = if has_slots {
-            slots.unwrap_or(ASSUMED_BATCH)
-        } else {
-            rows.len().min(self.spec.batch_size.unwrap_or(1))
-        };
-        if self.halve(size, &fault)? {
-            self.requeue(rows);
-            return self.start(device);
-        }
-        self.early_deaths = self.early_deaths.map(|deaths| deaths + 1);
-        self.failed_loads += u32::from(!was_ready);
-        if !matches!(*self.state.borrow(), State::Ready { .. }) {
-            return Err(fault);
-        }
-        if self.early_deaths >= Some(DEATHS_TO_GIVE_UP)
-            || self.failed_loads >= FAILED_LOADS_TO_GIVE_UP
-        {
-            return Err(Fault {
-                cause: format!("it keeps dying, whatever its rows: {}", fault.cause),
-                ..fault
-            });
-        }
-        self.warn(format_args!("{}; starting it again", fault.cause));
-        if let [only] = &mut rows[..] {
-            only.deaths += 1;
-        }
-        for row in rows.into_iter().rev() {
-            match row.deaths {
-                DEATHS_TO_FAIL.. => {
-                    let cause = format!("this row keeps stopping the model: {}", fault.cause);
-                    self.fail(row, Fault { cause, ..fault });
-                }
-                _ => self.suspects.push_front(row),
-            }
-        }
-        self.start(device)
     }
 
     fn max_wait(&self) -> Duration {
@@ -424,7 +379,9 @@ impl Dispatcher {
             return false;
         }
         let loads = replicas.iter_mut().map(|replica| (replica.load(), replica));
-        let open = loads.filter(|(load, it)| it.is_ready && (*load == 0.0 || !it.has_suspect));
+        let open = loads.filter(|(load, it)| {
+            it.is_ready && it.trial.is_none() && (*load == 0.0 || !it.has_suspect)
+        });
         let Some((load, replica)) = open.min_by(|a, b| a.0.total_cmp(&b.0)) else { return false };
         let rows = even_batch.or(spec.batch_size).unwrap_or(card.batch_size);
         let limits = Limits { rows, seconds: spec.batch_seconds, tokens: spec.batch_tokens };

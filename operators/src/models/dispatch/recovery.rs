@@ -1,0 +1,297 @@
+//! What the dispatcher does about a failure. A row fails only once it is shown to be at fault.
+//!
+//! | What befalls a batch | What is done |
+//! |---|---|
+//! | An exception | Its halves are tried, until a row fails alone |
+//! | An outage, such as a full disk | New processes try it, until one succeeds or the wait is over |
+//! | Out of memory | A new process tries it, which cures a leak. If that fails too, batches are halved |
+//! | A crash or a hang | The process is restarted, and each row is tried with nothing beside it |
+//!
+//! A lone row that runs out of memory in a new process, or has stopped two, is tried once more, just
+//! after a [`Control`]. If the control fails, that is an outage.
+
+use std::time::{Duration, Instant};
+
+use super::{Dispatcher, Restart};
+use crate::models::queue::Waiting;
+use crate::models::served::{Fault, FaultKind, State};
+use crate::models::trial::{Control, Phase, Trial};
+
+/// One death could be chance.
+const DEATHS_TO_SUSPECT: u32 = 2;
+/// With this many deaths before any row is done, it is the model that is at fault.
+const DEATHS_TO_GIVE_UP: u32 = 24;
+const FAILED_LOADS_TO_GIVE_UP: u32 = 3;
+/// What is halved if memory runs out before a model has said what its batch is.
+const ASSUMED_BATCH: usize = 128;
+
+/// A batch that failed, and the replica that it failed on.
+struct Failure {
+    replica: usize,
+    rows: Vec<Waiting>,
+    fault: Fault,
+    is_process_alive: bool,
+}
+
+impl Dispatcher {
+    /// A process has handed back some rows, and lives on.
+    pub(super) fn rows_failed(
+        &mut self,
+        replica: usize,
+        keys: &[u64],
+        fault: Fault,
+    ) -> Result<(), Fault> {
+        if !self.replicas[replica].is_ready {
+            return self.load_failed(replica, fault);
+        }
+        let mut rows = self.replicas[replica].recall(|key| keys.contains(&key));
+        if fault.kind != FaultKind::Other && !rows.is_empty() {
+            return self.investigate(Failure { replica, rows, fault, is_process_alive: true });
+        }
+        if rows.len() > 1 {
+            let second = rows.split_off(rows.len() / 2);
+            self.retries.extend([rows, second]);
+        } else if let Some(row) = rows.pop() {
+            self.early_deaths = None;
+            row.fail(fault.cause);
+        }
+        Ok(())
+    }
+
+    /// A process has ended, or must be ended.
+    pub(super) fn process_failed(&mut self, index: usize, fault: Fault) -> Result<(), Fault> {
+        let replica = &mut self.replicas[index];
+        if !replica.is_ready {
+            return self.load_failed(index, fault);
+        }
+        let has_control = replica.trial.as_ref().is_some_and(|trial| trial.phase != Phase::Retry);
+        if fault.kind == FaultKind::Other && !has_control {
+            return self.crashed(index, fault);
+        }
+        let rows = replica.recall_oldest_batch();
+        self.investigate(Failure { replica: index, rows, fault, is_process_alive: false })
+    }
+
+    fn load_failed(&mut self, replica: usize, fault: Fault) -> Result<(), Fault> {
+        self.check_may_go_on(&fault)?;
+        let trial = self.replicas[replica].trial.take();
+        let is_out_of_memory = fault.kind == FaultKind::OutOfMemory;
+        if is_out_of_memory && let Some(slots @ 2..) = self.slots(replica) {
+            self.halve(slots);
+            self.restart(replica, trial, Duration::ZERO);
+            return Ok(());
+        }
+        let has_served = matches!(*self.state.borrow(), State::Ready { .. });
+        if fault.kind == FaultKind::Outage || has_served && (is_out_of_memory || trial.is_some()) {
+            return self.wait_out(replica, trial.unwrap_or_default(), fault);
+        }
+        if !has_served {
+            return Err(fault);
+        }
+        self.failed_loads += 1;
+        self.crashed(replica, fault)
+    }
+
+    fn crashed(&mut self, replica: usize, fault: Fault) -> Result<(), Fault> {
+        self.early_deaths = self.early_deaths.map(|deaths| deaths + 1);
+        if self.early_deaths >= Some(DEATHS_TO_GIVE_UP)
+            || self.failed_loads >= FAILED_LOADS_TO_GIVE_UP
+        {
+            return Err(format!("it keeps dying, whatever its rows: {}", fault.cause).into());
+        }
+        self.warn(format_args!("{}; starting it again", fault.cause));
+        let mut rows = self.replicas[replica].recall(|_| true);
+        let mut trial = None;
+        if let [only] = &mut rows[..] {
+            only.deaths += 1;
+            if only.deaths >= DEATHS_TO_SUSPECT {
+                let rows = std::mem::take(&mut rows);
+                match self.control.clone() {
+                    Some(control) => {
+                        trial = Some(Trial::default().retrying(rows).after_control(control));
+                    }
+                    None => self.blame(rows, &fault),
+                }
+            }
+        }
+        rows.into_iter().rev().for_each(|row| self.suspects.push_front(row));
+        self.restart(replica, trial, Duration::ZERO);
+        Ok(())
+    }
+
+    /// Deals with a failure that may be the machine's, or the process's, or a row's.
+    fn investigate(&mut self, mut failure: Failure) -> Result<(), Fault> {
+        self.check_may_go_on(&failure.fault)?;
+        let replica = &mut self.replicas[failure.replica];
+        // A trial that has got some of its rows done starts afresh with the rest.
+        let is_new = !replica.has_ended_rows();
+        let trial = replica.trial.take().filter(|trial| is_new || trial.phase != Phase::Retry);
+        match trial {
+            Some(mut trial) if trial.phase == Phase::Control => {
+                trial = match self.choose_control(&trial) {
+                    Some(control) => trial.after_control(control),
+                    None => {
+                        let rows = std::mem::take(&mut trial.rows);
+                        trial.retrying(rows)
+                    }
+                };
+                self.wait_out(failure.replica, trial, failure.fault)
+            }
+            trial if failure.fault.kind == FaultKind::Outage => {
+                // Fewer rows may need less disk, or fewer open files.
+                if trial.is_some() && failure.rows.len() > 1 {
+                    self.retries.push_front(failure.rows.split_off(failure.rows.len() / 2));
+                }
+                let trial = trial.unwrap_or_default().retrying(failure.rows);
+                self.wait_out(failure.replica, trial, failure.fault)
+            }
+            Some(trial) if trial.phase == Phase::Verdict => {
+                self.blame(failure.rows, &failure.fault);
+                if !failure.is_process_alive {
+                    self.restart(failure.replica, None, Duration::ZERO);
+                }
+                Ok(())
+            }
+            trial => {
+                self.ran_out_of_memory(failure, trial);
+                Ok(())
+            }
+        }
+    }
+
+    fn ran_out_of_memory(&mut self, failure: Failure, trial: Option<Trial>) {
+        let Failure { replica, mut rows, fault, is_process_alive } = failure;
+        let slots = self.slots(replica);
+        let size = slots.unwrap_or(rows.len());
+        let may_have_leaked =
+            self.replicas[replica].has_ended_rows() && !self.is_halved() && slots.is_none();
+        if size > 1 && !may_have_leaked {
+            self.halve(size);
+            self.requeue(rows);
+            if !is_process_alive {
+                self.restart(replica, None, Duration::ZERO);
+            }
+            return;
+        }
+        self.requeue(rows.split_off(size.min(rows.len())));
+        match trial {
+            // The row has run out of memory in a process that had done nothing else.
+            Some(trial) => match self.choose_control(&trial) {
+                Some(control) if is_process_alive => {
+                    self.replicas[replica].trial =
+                        Some(trial.retrying(rows).after_control(control));
+                }
+                Some(control) => {
+                    let trial = trial.retrying(rows).after_control(control);
+                    self.restart(replica, Some(trial), Duration::ZERO);
+                }
+                None => self.retry_only_row(replica, trial.retrying(rows), &fault),
+            },
+            None => {
+                self.warn(format_args!("{}; starting it again", fault.cause));
+                // If batches were halved down to this row, it or a leak was the cause.
+                if slots.is_none() {
+                    self.restore_batch();
+                }
+                self.restart(replica, Some(Trial::default().retrying(rows)), Duration::ZERO);
+            }
+        }
+    }
+
+    /// With no other row to compare it with, only time can tell a row too large from an outage.
+    fn retry_only_row(&mut self, replica: usize, mut trial: Trial, fault: &Fault) {
+        match trial.pause_for_outage(self.spec.outage_wait_s) {
+            Some(pause) => self.restart(replica, Some(trial), pause),
+            None => {
+                self.blame(trial.rows, fault);
+                self.restart(replica, None, Duration::ZERO);
+            }
+        }
+    }
+
+    /// A row that has succeeded, or until one has, the waiting rows in turn from the smallest.
+    fn choose_control(&self, trial: &Trial) -> Option<Control> {
+        self.control.clone().or_else(|| {
+            let retries = self.retries.iter().flatten();
+            let mut rows: Vec<&Waiting> = self.queue.iter().rev().chain(retries).collect();
+            rows.sort_by(|a, b| a.length().total_cmp(&b.length()));
+            let turn = (trial.outages as usize).checked_rem(rows.len())?;
+            Some(Control::of(rows[turn]))
+        })
+    }
+
+    /// Gives the trial to a new process after a pause, unless the outage has lasted too long.
+    fn wait_out(&mut self, replica: usize, mut trial: Trial, fault: Fault) -> Result<(), Fault> {
+        let patience_s = self.spec.outage_wait_s;
+        let Some(pause) = trial.pause_for_outage(patience_s) else {
+            let cause = format!("{}; restarts did not help in {patience_s} s", fault.cause);
+            return Err(Fault { cause, kind: FaultKind::Outage });
+        };
+        if trial.outages == 1 {
+            self.warn(format_args!("{}; starting it again", fault.cause));
+        }
+        self.restart(replica, Some(trial), pause);
+        Ok(())
+    }
+
+    /// Ends a replica's process, and starts another after `pause`. Its rows go back in line.
+    pub(super) fn restart(&mut self, index: usize, trial: Option<Trial>, pause: Duration) {
+        let mut replica = self.replicas.remove(index);
+        self.requeue(replica.recall(|_| true));
+        self.requeue(replica.trial.take().map(|trial| trial.rows).unwrap_or_default());
+        self.restarts.push(Restart { at: Instant::now() + pause, device: replica.device, trial });
+    }
+
+    fn blame(&mut self, rows: Vec<Waiting>, fault: &Fault) {
+        let mut cause = format!("this row keeps stopping the model: {}", fault.cause);
+        if fault.kind == FaultKind::OutOfMemory {
+            // It was this row that didn't fit, and not the batches that were halved to find it.
+            self.restore_batch();
+            cause = format!("this row runs out of memory by itself: {}", fault.cause);
+        }
+        rows.into_iter().for_each(|row| row.fail(cause.clone()));
+    }
+
+    fn requeue(&mut self, rows: Vec<Waiting>) {
+        rows.into_iter().rev().for_each(|row| self.queue.push_front(row));
+    }
+
+    /// A benchmark wants to hear that its batch does not fit.
+    fn check_may_go_on(&self, fault: &Fault) -> Result<(), Fault> {
+        let is_final = fault.kind == FaultKind::OutOfMemory && !self.spec.halves_batch;
+        if is_final { Err(fault.clone()) } else { Ok(()) }
+    }
+
+    /// A continuous model's memory is that of its slots, however few are in use.
+    fn slots(&self, replica: usize) -> Option<usize> {
+        let has_slots =
+            self.card.as_ref().map_or(!self.spec.is_python(), |card| card.is_continuous);
+        has_slots.then(|| self.replicas[replica].batch_size.unwrap_or(ASSUMED_BATCH))
+    }
+
+    pub(super) fn is_halved(&self) -> bool {
+        self.card.as_ref().is_some_and(|card| self.spec.batch_size < Some(card.batch_size))
+    }
+
+    fn halve(&mut self, failed: usize) {
+        if self.spec.batch_size.is_none_or(|size| size > failed / 2) {
+            self.resize(failed / 2);
+            self.warn(format_args!("out of memory; going on with batches of {}", failed / 2));
+        }
+    }
+
+    fn restore_batch(&mut self) {
+        if let Some(card) = &self.card {
+            self.resize(card.batch_size);
+        }
+    }
+
+    fn resize(&mut self, batch_size: usize) {
+        self.spec.batch_size = Some(batch_size);
+        self.state.send_modify(|state| {
+            if let State::Ready { card, is_halved, .. } = state {
+                *is_halved = batch_size < card.batch_size;
+            }
+        });
+    }
+}
