@@ -43,10 +43,7 @@ impl Head {
             schema: SCHEMA,
             benchmark: benchmark.into(),
             version: env!("CARGO_PKG_VERSION").into(),
-            command: pipeline_operators::launch::arguments()
-                .iter()
-                .map(|argument| argument.to_string_lossy().into())
-                .collect(),
+            command: pipeline_operators::launch::recorded_arguments(),
             started_unix_s: SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_secs()),
             machine: Machine::this(),
         }

@@ -47,6 +47,12 @@ pub fn command(program: &Path) -> Command {
     command
 }
 
+/// The command line as it may be stored, without its secrets.
+pub fn recorded_arguments() -> Vec<String> {
+    let words: Vec<String> = arguments().iter().map(|word| word.to_string_lossy().into()).collect();
+    pipeline_stage::secrets::hide_command(&words)
+}
+
 /// The command line, from the program's name on.
 pub fn arguments() -> Vec<OsString> {
     INTERPRETER.get().map_or_else(|| std::env::args_os().collect(), |it| it.arguments.clone())

@@ -70,6 +70,8 @@ pub use pipeline_datasets::storage::Recording;
 pub use pipeline_datasets::{Columns, Manifest};
 #[doc(hidden)]
 pub use pipeline_datasets::{input, inspect};
+#[doc(hidden)]
+pub use pipeline_stage::secrets;
 pub use pipeline_stage::{Device, ModelSpec, Precision};
 pub use report::{Report, Stage, StageTimes};
 pub use runtime::process::ProcessStatus;

@@ -89,10 +89,9 @@ fn write(path: &Path, limit: u64) -> Result<()> {
     let mut out = BufWriter::new(draft_for(path)?);
     out.write_all(OPENING.as_bytes())?;
     let collected = trace::stop(&mut out)?;
-    let arguments = launch::arguments();
     let about = json!({
         "version": env!("CARGO_PKG_VERSION"),
-        "command": arguments.iter().map(|it| it.to_string_lossy()).collect::<Vec<_>>(),
+        "command": launch::recorded_arguments(),
         "is_complete": !collected.is_full && !collected.has_gaps,
     });
     writeln!(out, "\n],\"displayTimeUnit\":\"ms\",\"otherData\":{about}}}")?;

@@ -8,6 +8,8 @@ mod spec;
 #[doc(hidden)]
 pub mod protocol;
 #[doc(hidden)]
+pub mod secrets;
+#[doc(hidden)]
 pub mod serve;
 
 pub use spec::{Device, ModelSpec, Precision};

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use pipeline_operators::ModelSpec;
 use pipeline_operators::inference::{Card, ModelUsage, Voices};
+use pipeline_operators::secrets::hide_option;
 use serde::Serialize;
 
 use super::trial::Trial;
@@ -48,7 +49,9 @@ impl Workload {
             input: input.map(|path| path.display().to_string()),
             models: models.iter().map(|spec| spec.name.clone()).collect(),
             weights: if models[0].random_weights { "random" } else { "real" },
-            options: models[0].options.clone(),
+            options: (models[0].options.iter())
+                .map(|(name, value)| (name.clone(), hide_option(name, value)))
+                .collect(),
             voice: (!voices.is_empty()).then(|| voices.locations().join(", ")),
             seed,
             is_one_text: false,

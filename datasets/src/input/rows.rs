@@ -9,6 +9,7 @@ use arrow::array::{
 };
 use arrow::datatypes::{DataType, Field};
 use arrow::error::ArrowError;
+use pipeline_stage::secrets::hide_urls;
 
 use super::column::{CHANNEL, MORE_VOICES, WARNING, WRITTEN};
 use super::written::{Table, TableBuilder};
@@ -200,7 +201,7 @@ pub(super) fn with_path_as_written(rows: &RecordBatch) -> Result<RecordBatch, Ar
 pub(super) fn locate(base: &str, written: &str) -> Result<String, String> {
     match written {
         url if is_s3(url.trim()) => Ok(url.trim().into()),
-        url if is_url(url) => Err(format!("{url}: of URLs, only s3:// is supported")),
+        url if is_url(url) => Err(format!("{}: of URLs, only s3:// is supported", hide_urls(url))),
         key if is_s3(base) && !key.starts_with('/') => Ok(join_key(base, key)),
         _ => Ok(join_path(base, written)),
     }

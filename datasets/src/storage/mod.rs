@@ -36,11 +36,22 @@ pub(crate) fn is_url(text: &str) -> bool {
         .is_some_and(|(scheme, _)| scheme.bytes().all(|byte| byte.is_ascii_alphanumeric()))
 }
 
+/// Some tools take `s3://KEY:SECRET@bucket`. Here the secret would be stored with the location.
+fn check_no_login(url: &str) -> Result<(), String> {
+    match url.split('/').nth(2) {
+        Some(bucket) if bucket.contains([':', '@']) => {
+            Err("an s3:// URL starts with a bucket's name; credentials go in the environment"
+                .into())
+        }
+        _ => Ok(()),
+    }
+}
+
 /// The location that a user's path or URL stands for.
 pub fn locate(written: &Path) -> Result<String, String> {
     let not_text = || "the path is not valid UTF-8".to_string();
     match written.to_str().ok_or_else(not_text)? {
-        url if is_s3(url) => Ok(url.trim_end_matches('/').into()),
+        url if is_s3(url) => check_no_login(url).map(|()| url.trim_end_matches('/').into()),
         url if is_url(url) => Err("of URLs, only s3:// is supported".into()),
         _ => {
             let absolute = std::path::absolute(written).map_err(|error| error.to_string())?;

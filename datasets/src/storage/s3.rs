@@ -17,11 +17,12 @@ use object_store::{
 };
 use parking_lot::Mutex;
 use pipeline_audio::forks::PerProcess;
+use pipeline_stage::secrets::hide_urls;
 use tokio::runtime::Runtime;
 use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
 
-use super::S3_SCHEME;
+use super::{S3_SCHEME, check_no_login};
 
 const CREDENTIALS_VARIABLE: &str = "PIPELINE_S3_CREDENTIALS";
 /// Keeps a process under the usual limit of 1,024 open files.
@@ -81,6 +82,7 @@ impl Buckets {
     pub(super) fn object(&self, url: &str) -> io::Result<Object> {
         let rest = url.strip_prefix(S3_SCHEME).unwrap_or(url);
         let (bucket, key) = rest.split_once('/').unwrap_or((rest, ""));
+        check_no_login(url).map_err(io::Error::other)?;
         // The name becomes part of a URL, where anything else could lead to another host.
         let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
         if !bucket.starts_with(char::is_alphanumeric) || !bucket.bytes().all(is_plain) {
@@ -128,7 +130,7 @@ fn connect(bucket: &str) -> io::Result<AmazonS3> {
 }
 
 fn outage(cause: impl ToString) -> io::Error {
-    io::Error::new(ErrorKind::NetworkDown, cause.to_string())
+    io::Error::new(ErrorKind::NetworkDown, hide_urls(&cause.to_string()))
 }
 
 /// The status of a refusal that is the request's own fault. The library gives it only as text.

@@ -9,6 +9,7 @@ mod drive;
 mod filter;
 mod long_clips;
 mod merge;
+mod options;
 mod payload;
 mod prepare;
 mod progress;

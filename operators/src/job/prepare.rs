@@ -145,7 +145,7 @@ impl Prepared {
             )?;
         }
         (summary.run, summary.tables) = (None, self.folder.tables());
-        Ok(Some(summary))
+        Ok(Some(summary.without_secrets()))
     }
 
     pub(super) fn start(self: Arc<Self>) -> Result<Started> {
@@ -198,6 +198,8 @@ impl Prepared {
             Error::Storage(format!("{root}: its job's settings are unknown: {error}"))
         })?;
         let mut changes = self.settings.changes_from(&earlier);
+        let secrets = self.settings.changed_secrets(&earlier);
+        changes.extend(secrets.iter().map(|name| format!("--option {name} has another value")));
         if let Some(rows) = self.job.shard_rows.filter(|&rows| rows != file.shard_rows) {
             changes.push(format!("--shard-rows was {}, and is now {rows}", file.shard_rows));
         }

@@ -1,6 +1,6 @@
 //! The settings that decide a job's result. They are stored, and a resumed job must match them.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Int64Type;
@@ -12,6 +12,7 @@ use pipeline_stage::Precision;
 use serde::{Deserialize, Serialize};
 
 use super::Job;
+use super::options::Options;
 use crate::error::{Error, Result};
 use crate::nodes::infer::{Chain, Infer};
 use crate::voice::Voices;
@@ -77,7 +78,8 @@ struct ModelSettings {
     name: String,
     /// `random`, `real`, or a digest where the model gives one.
     weights: String,
-    options: BTreeMap<String, String>,
+    #[serde(flatten)]
+    options: Options,
     dtype: Option<Precision>,
     channel: Channel,
     seed: u64,
@@ -92,7 +94,7 @@ impl ModelSettings {
         Self {
             name: spec.name.clone(),
             weights: weights.into(),
-            options: spec.options.clone(),
+            options: Options::new(&spec.options),
             dtype: spec.precision,
             channel,
             seed: *seed,
@@ -210,7 +212,8 @@ impl Settings {
         of_frames.or(self.audio_format.map(|format| format.extension()))
     }
 
-    /// Each flag that differs from `earlier`, with both values. Empty only if they are equal.
+    /// Each flag that differs from `earlier`, with both values. Empty only if they are equal, but
+    /// for their secrets.
     pub(super) fn changes_from(&self, earlier: &Self) -> Vec<String> {
         let pairs = earlier.flags().into_iter().zip(self.flags());
         // With another model, all that is said of models differs.
@@ -227,6 +230,13 @@ impl Settings {
             changes.push(format!("the features were {was:?}, and are now {is:?}"));
         }
         changes
+    }
+
+    /// The names of the options whose secret has changed since `earlier`, as a rotated key has.
+    pub(super) fn changed_secrets(&self, earlier: &Self) -> Vec<String> {
+        let pairs = self.models.iter().zip(&earlier.models);
+        let names = pairs.flat_map(|(is, was)| is.options.changed_secrets(&was.options));
+        Vec::from_iter(names.cloned().collect::<BTreeSet<_>>())
     }
 
     fn flags(&self) -> [(&'static str, String); 20] {
@@ -264,7 +274,7 @@ impl Settings {
             ("--id-column", shown(&self.id_column)),
             ("--model", models(|it| it.name.clone())),
             ("the weights' digest", models(|it| it.weights.clone())),
-            ("the models' set of options", models(|it| shown(&it.options))),
+            ("the models' set of options", models(|it| shown(it.options.shown()))),
             ("--dtype", models(|it| shown(it.dtype))),
             ("the models' --channel", models(|it| shown(it.channel))),
             ("--seed", models(|it| shown(it.seed))),

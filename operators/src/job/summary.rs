@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use pipeline_datasets::output::{Causes, JobFile, Receipt, Tally};
+use pipeline_stage::secrets;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::Job;
 use super::progress::History;
@@ -126,6 +128,20 @@ impl Summary {
             causes,
             settings: job.settings.clone(),
             run: Some(run),
+        }
+        .without_secrets()
+    }
+
+    /// Failures quote their rows' URLs, and the files of release 0.1.0 hold options in the clear.
+    pub(super) fn without_secrets(self) -> Self {
+        let mut json =
+            json!({"settings": self.settings, "failures": self.failures, "causes": self.causes});
+        secrets::hide_in_record(&mut json);
+        Self {
+            failures: Vec::deserialize(&json["failures"]).unwrap_or_default(),
+            causes: Causes::deserialize(&json["causes"]).unwrap_or_default(),
+            settings: json["settings"].take(),
+            ..self
         }
     }
 }

@@ -16,6 +16,7 @@ use std::time::{Duration, Instant};
 use arrow::buffer::ScalarBuffer;
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::{self, Reply, Request};
+use pipeline_stage::secrets::Secrets;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 
 use super::host;
@@ -82,6 +83,7 @@ impl Process {
             spec = spec.with_offers_taken();
         }
         let program = command.get_program().display().to_string();
+        let secrets = Secrets::of_options(&spec.options);
         let start = || -> std::io::Result<Self> {
             let (socket, theirs) = UnixStream::pair()?;
             let (mut writer, mut reader) =
@@ -110,7 +112,8 @@ impl Process {
                 })
             })?;
             thread::Builder::new().name("model-reader".into()).spawn(move || {
-                while let Ok(reply) = protocol::receive_reply(&mut reader) {
+                while let Ok(mut reply) = protocol::receive_reply(&mut reader) {
+                    secrets.hide_in_reply(&mut reply);
                     on_reply(Some(reply));
                 }
                 on_reply(None);

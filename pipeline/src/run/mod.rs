@@ -168,8 +168,7 @@ impl Arguments {
         job.retry_errors = self.retry_errors;
         job.overwrite = self.overwrite;
         job.workers = self.placement.workers()?;
-        let words = pipeline_operators::launch::arguments();
-        job.command = words.iter().map(|word| word.to_string_lossy().into()).collect();
+        job.command = pipeline_operators::launch::recorded_arguments();
         Ok(job)
     }
 }
