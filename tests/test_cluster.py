@@ -63,7 +63,7 @@ def network(start_worker, tmp_path_factory):
                 ip(f"-n {name} address add 10.77.{index}.{number}/24 dev {device}")
                 ip(f"-n {name} link set {device} up")
             inside = ["ip", "netns", "exec", host]
-            flags = ["--allow-path", tmp_path_factory.getbasetemp()]
+            flags = ["--allow-path", tmp_path_factory.getbasetemp(), "--trusted-network"]
             workers.append(
                 start_worker(*flags, listen=f"10.77.{index}.2:7000", prefix=inside, env=TOKEN)
             )

@@ -23,6 +23,7 @@
 
 #![forbid(unsafe_code)]
 
+mod awake;
 mod batch;
 mod cluster;
 mod columns;

@@ -13,7 +13,8 @@ use crate::flags::{count_up_to, token};
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
 #[command(after_help = "\
-Off loopback, a worker needs --allow-path, and a secret in PIPELINE_TOKEN that its clients share.
+A worker serves only the user who started it or, if PIPELINE_TOKEN holds a secret, whoever has that.
+Off loopback it needs that secret, --allow-path and TLS.
 
 Examples:
   pipeline worker --listen 127.0.0.1:50051
@@ -38,6 +39,9 @@ pub(crate) struct Arguments {
     /// The certificate's private key, as PEM
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// Serve off loopback without TLS, on a trusted network whose traffic nobody else can read or change
+    #[arg(long, conflicts_with = "tls_cert")]
+    trusted_network: bool,
     /// Exit when standard input closes, as it does when the parent process dies
     #[arg(long)]
     exit_with_stdin: bool,
@@ -54,6 +58,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     options.allowed_models =
         arguments.allow_model.iter().map(|name| ModelSpec::new(name).name).collect();
     options.tls = arguments.tls_cert.zip(arguments.tls_key);
+    options.trusts_network = arguments.trusted_network;
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     if let Some(threads) = arguments.threads {
         runtime.worker_threads(threads.div_ceil(2));

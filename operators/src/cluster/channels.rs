@@ -9,17 +9,23 @@ use datafusion::common::exec_datafusion_err;
 use datafusion::error::DataFusionError;
 use datafusion_distributed::grpc::{BoxCloneSyncChannel, create_worker_client};
 use datafusion_distributed::{ChannelResolver, GetWorkerInfoRequest, WorkerChannel};
+use pipeline_stage::secrets::hide_urls;
 use tonic::body::Body;
 use tonic::codegen::http::header::AUTHORIZATION;
 use tonic::codegen::http::{HeaderValue, Request};
 use tonic::transport::{Certificate, ClientTlsConfig, Endpoint};
 use tower::ServiceExt;
-use url::Url;
+use url::{Host, Url};
 
-use super::{PING_INTERVAL, PING_TIMEOUT, VERSION};
+use super::VERSION;
+use super::access::WRONG_TOKEN;
+use crate::awake;
 use crate::error::{Error, LOST_WORKER, Result, plain};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The client pings its workers, so that a hung or vanished one fails a query instead of hanging it.
+const PING_INTERVAL: Duration = Duration::from_secs(5);
+const PING_TIMEOUT: Duration = Duration::from_secs(10);
 const STREAM_WINDOW_BYTES: u32 = 4 << 20;
 /// Far above the streams' windows, so that a task which is ahead can't starve one which is behind.
 const CONNECTION_WINDOW_BYTES: u32 = 1 << 30;
@@ -61,9 +67,13 @@ impl From<Unusable> for Error {
 pub(super) fn parse_url(text: &str) -> Result<Url> {
     let full =
         if text.contains("://") { text.trim().into() } else { format!("http://{}", text.trim()) };
-    let is_plain = |url: &Url| {
-        ["http", "https"].contains(&url.scheme()) && url.path() == "/" && url.username().is_empty()
-    };
+    if full.contains(['@', '?', '#']) {
+        return Err(Error::Settings(format!(
+            "{:?}: a worker's address takes no password or query; its secret goes in PIPELINE_TOKEN",
+            hide_urls(&full)
+        )));
+    }
+    let is_plain = |url: &Url| ["http", "https"].contains(&url.scheme()) && url.path() == "/";
     let has_port = full
         .trim_end_matches('/')
         .rsplit_once(':')
@@ -95,10 +105,10 @@ impl Channels {
         credentials: &Credentials,
     ) -> std::result::Result<Self, Unusable> {
         let attempts = urls.iter().map(|url| async {
-            let attempt = tokio::time::timeout(CONNECT_TIMEOUT, connect(url, credentials)).await;
+            let attempt = awake::timeout(CONNECT_TIMEOUT, connect(url, credentials)).await;
             let silent =
-                |_| Unusable::Unreachable(fault(url, format!("no answer in {CONNECT_TIMEOUT:?}")));
-            Ok::<_, Unusable>((url.clone(), attempt.map_err(silent)??))
+                || Unusable::Unreachable(fault(url, format!("no answer in {CONNECT_TIMEOUT:?}")));
+            Ok::<_, Unusable>((url.clone(), attempt.ok_or_else(silent)??))
         });
         Ok(Self(futures::future::try_join_all(attempts).await?.into_iter().collect()))
     }
@@ -155,13 +165,21 @@ async fn connect(
             }
             cause => Unusable::Unreachable(fault(url, format!("can't connect: {cause}"))),
         })?;
+    // A mistyped address must not send the token over a network in the clear. A worker that asks
+    // for it that way was started with --trusted-network.
+    let is_exposed = url.scheme() == "http" && !is_loopback(url);
+    let may_send_token = !is_exposed
+        || token.is_none()
+        || version_of(BoxCloneSyncChannel::new(channel.clone()))
+            .await
+            .is_err_and(|cause| cause.contains(WRONG_TOKEN));
+    let token = token.filter(|_| may_send_token);
     let channel =
         BoxCloneSyncChannel::new(channel.map_request(move |mut request: Request<Body>| {
             request.headers_mut().extend(token.clone().map(|token| (AUTHORIZATION, token)));
             request
         }));
-    let info = create_worker_client(channel.clone()).get_worker_info(GetWorkerInfoRequest {}).await;
-    match info.map(|info| info.version).map_err(|error| plain(&error)) {
+    match version_of(channel.clone()).await {
         Ok(version) if version == VERSION => Ok(channel),
         Ok(version) => Err(fault(
             url,
@@ -172,7 +190,24 @@ async fn connect(
             url,
             "it hung up; if it is a worker with TLS, use https://",
         ))),
+        // The first question was cut short, so nothing is known of the token yet.
+        Err(cause) if !may_send_token && cause.contains(WRONG_TOKEN) => {
+            Err(Unusable::Unreachable(fault(url, LOST_WORKER)))
+        }
         Err(cause) => Err(fault(url, cause).into()),
+    }
+}
+
+async fn version_of(channel: BoxCloneSyncChannel) -> std::result::Result<String, String> {
+    let info = create_worker_client(channel).get_worker_info(GetWorkerInfoRequest {}).await;
+    info.map(|info| info.version).map_err(|error| plain(&error))
+}
+
+fn is_loopback(url: &Url) -> bool {
+    match url.host() {
+        Some(Host::Ipv4(address)) => address.is_loopback(),
+        Some(Host::Ipv6(address)) => address.is_loopback(),
+        Some(Host::Domain(_)) | None => false,
     }
 }
 

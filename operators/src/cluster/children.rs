@@ -12,6 +12,7 @@ use uuid::Uuid;
 
 use super::channels::Credentials;
 use super::worker::WorkerOptions;
+use crate::awake;
 use crate::error::{Error, Result};
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
@@ -55,8 +56,8 @@ impl Children {
             };
             outputs.into_iter().map(url).collect::<Option<Vec<_>>>()
         });
-        match tokio::time::timeout(START_TIMEOUT, read_urls).await {
-            Ok(Ok(Some(urls))) => {
+        match awake::timeout(START_TIMEOUT, read_urls).await {
+            Some(Ok(Some(urls))) => {
                 Ok((children, urls, Credentials { token: Some(token), authority: None }))
             }
             _ => Err(failed(&"it gave no address")),

@@ -1,15 +1,16 @@
 //! The cluster. This is the only module that knows `datafusion-distributed`.
 
+mod access;
 mod channels;
 mod children;
 mod codec;
+mod owner;
 mod planning;
 mod worker;
 
 use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Duration;
 
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion_distributed::DistributedExt;
@@ -30,9 +31,6 @@ use crate::runtime::Resources;
 /// Plans are not a stable format, so a client and its workers must be the same release.
 /// The last number goes up whenever a node's settings or replies change.
 const VERSION: &str = concat!("pipeline ", env!("CARGO_PKG_VERSION"), ", protocol 6");
-/// Each end pings the other, so that a hung or vanished host fails a query instead of hanging it.
-const PING_INTERVAL: Duration = Duration::from_secs(5);
-const PING_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Running `pipeline worker` processes. Clones share their connections.
 #[derive(Clone)]
@@ -48,7 +46,8 @@ struct Inner {
 
 impl Cluster {
     /// Connects to running workers, given as `http://host:port` or `host:port`.
-    /// `token` is the secret that they were started with, if any.
+    /// `token` is the secret that they were started with. One that has none serves only the user
+    /// who started it.
     ///
     /// # Errors
     /// Names a worker that can't be reached, refuses the token or is another version.

@@ -20,6 +20,7 @@ use url::Url;
 
 use super::Cluster;
 use super::codec::Codec;
+use crate::awake;
 use crate::nodes::Plan;
 
 /// The client stops reading from a task that is this far ahead. Workers prefetch too.
@@ -83,9 +84,9 @@ impl Cluster {
             Arc::clone(plan),
             DistributedMetricsFormat::Aggregated,
         );
-        let plan = tokio::time::timeout(METRICS_TIMEOUT, rewrite)
+        let plan = awake::timeout(METRICS_TIMEOUT, rewrite)
             .await
-            .map_err(|_| exec_datafusion_err!("a worker sent no metrics"))??;
+            .ok_or_else(|| exec_datafusion_err!("a worker sent no metrics"))??;
         let text = display_plan_ascii(plan.as_ref(), true);
         Ok((plan, text))
     }

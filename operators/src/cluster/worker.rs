@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use datafusion::common::plan_err;
 use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
@@ -12,21 +13,26 @@ use datafusion_distributed::{
     DistributedExt, DistributedTaskContext, WorkerPlanRewriteEvent, WorkerPlanRewriteEventResponse,
     WorkerQueryContext,
 };
+use futures::channel::mpsc;
 use pipeline_datasets::storage::Storage;
 use tokio::net::TcpListener;
+use tonic::Status;
 use tonic::codegen::InterceptedService;
-use tonic::codegen::http::HeaderValue;
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Identity, Server, ServerTlsConfig};
-use tonic::{Request, Status};
 
-use super::channels::{bearer, read_pem, root_cause};
+use super::VERSION;
+use super::access::{Access, NOT_THE_OWNER};
+use super::channels::{read_pem, root_cause};
 use super::codec::{Codec, WORKER_NODES};
-use super::{PING_INTERVAL, PING_TIMEOUT, VERSION};
 use crate::error::{Error, Result};
 use crate::models::Models;
 use crate::runtime::Resources;
 use crate::schedule::Share;
+
+/// A worker doesn't ping its clients, since one that is paused can't answer. It has the system
+/// probe them instead, which finds a host that is gone after about a quarter of an hour.
+const PROBE_INTERVAL: Duration = Duration::from_secs(90);
 
 /// How a [`Worker`] runs, and for whom.
 #[derive(Clone, Default)]
@@ -34,7 +40,8 @@ use crate::schedule::Share;
 pub struct WorkerOptions {
     /// Decode threads; one for each core if `None`.
     pub threads: Option<usize>,
-    /// A secret that clients must present. Required off loopback.
+    /// A secret that clients must present. Required off loopback, and on systems other than Linux.
+    /// With none, it serves only the user who owns this process.
     pub token: Option<String>,
     /// The only folders and `s3://` prefixes that it reads and writes, if any are given.
     /// Required off loopback.
@@ -42,7 +49,10 @@ pub struct WorkerOptions {
     /// The only models that it runs, if any are given or if there are `allowed_paths`.
     pub allowed_models: Vec<String>,
     /// PEM files with its certificate chain and its private key, to serve TLS.
+    /// Required off loopback, unless it `trusts_network`.
     pub tls: Option<(PathBuf, PathBuf)>,
+    /// Says that nobody else can read or change its traffic, so that it needs no TLS.
+    pub trusts_network: bool,
 }
 
 impl WorkerOptions {
@@ -50,11 +60,11 @@ impl WorkerOptions {
     pub const TOKEN_VARIABLE: &str = "PIPELINE_TOKEN";
 }
 
-/// A bound worker, which reads, decodes and writes files for the clients that reach it.
+/// A bound worker, which reads, decodes and writes files for the clients that it admits.
 pub struct Worker {
     listener: TcpListener,
     address: SocketAddr,
-    token: Option<HeaderValue>,
+    access: Access,
     resources: Arc<Resources>,
     server: Server,
     has_tls: bool,
@@ -64,24 +74,15 @@ impl Worker {
     /// Listens on `address`; port 0 picks a free one.
     ///
     /// # Errors
-    /// If the address can't be bound, or is not loopback and the options leave the worker open.
+    /// If the address can't be bound, or the options would leave the worker open to others.
     pub async fn bind(address: SocketAddr, options: WorkerOptions) -> Result<Self> {
-        if !address.ip().is_loopback()
-            && (options.token.is_none() || options.allowed_paths.is_empty())
-        {
-            return Err(Error::Settings(format!(
-                "a worker reads and writes files for whoever reaches it, so on {address} it needs a secret in {} and at least one --allow-path",
-                WorkerOptions::TOKEN_VARIABLE
-            )));
-        }
+        let access = Access::new(address, &options)?;
         let storage = Storage::under(&options.allowed_paths).map_err(Error::Settings)?;
         // A model is code, or a folder or a download, and none of those keeps to the allowed paths.
         let is_confined = !options.allowed_paths.is_empty() || !options.allowed_models.is_empty();
         let models = Models::only(is_confined.then_some(options.allowed_models));
         let resources = Resources::with_models(options.threads, storage, models.into())?;
-        let mut server = Server::builder()
-            .http2_keepalive_interval(Some(PING_INTERVAL))
-            .http2_keepalive_timeout(Some(PING_TIMEOUT));
+        let mut server = Server::builder();
         if let Some((certificate, key)) = &options.tls {
             let identity = Identity::from_pem(read_pem(certificate)?, read_pem(key)?);
             server =
@@ -93,11 +94,10 @@ impl Worker {
                     ))
                 })?;
         }
-        let token = options.token.as_deref().map(bearer).transpose()?;
         let failed = |error| Error::Cluster(format!("can't listen on {address}: {error}"));
         let listener = TcpListener::bind(address).await.map_err(failed)?;
         let (address, has_tls) = (listener.local_addr().map_err(failed)?, options.tls.is_some());
-        Ok(Self { address, listener, token, resources, server, has_tls })
+        Ok(Self { address, listener, access, resources, server, has_tls })
     }
 
     /// Where clients reach it.
@@ -110,38 +110,33 @@ impl Worker {
     /// # Errors
     /// If the listener fails.
     pub async fn serve(self) -> Result<()> {
-        let Self { listener, token, resources, server, .. } = self;
+        let Self { listener, access, resources, server, .. } = self;
         let models = Arc::clone(&resources.models);
         let sessions = move |query| std::future::ready(Ok(session(query, Arc::clone(&resources))));
         let service =
             datafusion_distributed::Worker::from_session_builder(sessions).with_version(VERSION);
+        let authority = access.clone();
         let service = InterceptedService::new(service.into_worker_server(), move |request| {
-            authorize(request, token.as_ref())
+            authority.authorize(request)
         });
-        let serving = server
-            .serve_with_incoming(service, TcpIncoming::from(listener).with_nodelay(Some(true)));
-        tokio::select! {
-            served = serving => served.map_err(|error| Error::Cluster(error.to_string())),
+        // Strangers reach a server of their own, which only tells them why they are refused.
+        let idle = datafusion_distributed::Worker::default().into_worker_server();
+        let refusal =
+            InterceptedService::new(idle, |_| Err(Status::permission_denied(NOT_THE_OWNER)));
+        let incoming = TcpIncoming::from(listener)
+            .with_nodelay(Some(true))
+            .with_keepalive(Some(PROBE_INTERVAL))
+            .with_keepalive_interval(Some(PROBE_INTERVAL));
+        let (turn_away, strangers) = mpsc::unbounded();
+        let refusing = server.clone().serve_with_incoming(refusal, strangers);
+        let serving = server.serve_with_incoming(service, access.admit(incoming, turn_away));
+        let ended = tokio::select! {
+            ended = serving => ended,
+            ended = refusing => ended,
             never = models.sweep() => match never {},
-        }
+        };
+        ended.map_err(|error| Error::Cluster(error.to_string()))
     }
-}
-
-fn authorize(
-    request: Request<()>,
-    token: Option<&HeaderValue>,
-) -> std::result::Result<Request<()>, Status> {
-    let Some(expected) = token.map(HeaderValue::as_bytes) else { return Ok(request) };
-    let given = request.metadata().get("authorization").map_or(&[][..], |value| value.as_bytes());
-    // No early exit, so that timing says nothing about the token.
-    let difference = given.iter().zip(expected).fold(0, |bits, (a, b)| bits | (a ^ b));
-    if given.len() == expected.len() && difference == 0 {
-        return Ok(request);
-    }
-    Err(Status::unauthenticated(format!(
-        "the token in {} is missing or wrong",
-        WorkerOptions::TOKEN_VARIABLE
-    )))
 }
 
 /// One task's session. It leaves out DataFusion's functions, which take a while to register.

@@ -171,6 +171,7 @@ impl Dispatcher {
                 Err(_) => {}
             }
             if Instant::now() >= next_check {
+                self.excuse_pause(next_check.elapsed());
                 self.check_processes()?;
                 next_check = Instant::now() + TICK;
             }
@@ -335,6 +336,15 @@ impl Dispatcher {
             });
         }
         Ok(())
+    }
+
+    /// A check that is this `late` follows a pause of this process, in which no model could be heard.
+    fn excuse_pause(&mut self, late: Duration) {
+        if late > TICK {
+            for replica in &mut self.replicas {
+                replica.last_heard = Instant::now().min(replica.last_heard + late);
+            }
+        }
     }
 
     fn check_processes(&mut self) -> Result<(), Fault> {
