@@ -32,6 +32,7 @@ mod fleet;
 mod job;
 mod layout;
 mod models;
+mod nesting;
 mod nodes;
 mod pipeline;
 mod placement;
@@ -76,5 +77,7 @@ pub use pipeline_stage::secrets;
 pub use pipeline_stage::{Device, ModelSpec, Precision};
 pub use report::{Report, Stage, StageTimes};
 pub use runtime::process::ProcessStatus;
+#[doc(hidden)]
+pub use sql::formulas;
 pub use sql::{Failures, Results, query, query_with_models};
 pub use stream::Batches;

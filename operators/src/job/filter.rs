@@ -10,7 +10,7 @@ use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DFSchema, exec_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::execution::{SessionState, SessionStateBuilder};
-use datafusion::logical_expr::utils::{conjunction, split_conjunction_owned};
+use datafusion::logical_expr::utils::split_conjunction_owned;
 use datafusion::logical_expr::{Expr, Volatility};
 use datafusion::physical_expr::PhysicalExpr;
 use pipeline_datasets::column;
@@ -20,6 +20,7 @@ use pipeline_datasets::output::table::{NUM_SAMPLES, SAMPLE_RATE};
 
 use super::table::{after_decoding, before_decoding, output_names};
 use crate::columns::{Named, batch, named};
+use crate::nesting::{Stack, conjunction, parse_condition};
 use crate::wer;
 
 /// The decoded audio's length in seconds, unless the input has a column of this name.
@@ -40,18 +41,24 @@ pub(crate) struct Filter {
     misfits: Vec<String>,
     /// The columns that models add.
     outputs: Vec<String>,
+    stack: Stack,
 }
 
 impl Filter {
     /// `decoded` is the schema of what reaches the writer.
     pub(crate) fn plan(sql: Option<&str>, decoded: SchemaRef) -> Result<Self> {
         let Some(sql) = sql else { return Ok(Self::default()) };
+        let stack = Stack::for_sql(sql)?;
+        stack.run(|| Self::plan_on(stack, sql, decoded))
+    }
+
+    fn plan_on(stack: Stack, sql: &str, decoded: SchemaRef) -> Result<Self> {
         let no_rows = RecordBatch::new_empty(decoded);
         let outputs = output_names(&no_rows);
         let before =
             DFSchema::try_from(with_lower_case(before_decoding(&no_rows, &outputs)?)?.schema())?;
         let after = DFSchema::try_from(with_duration(after_decoding(&no_rows)?)?.schema())?;
-        let condition = SESSION.create_logical_expr(sql, &after)?;
+        let condition = SESSION.create_logical_expr_from_sql_expr(parse_condition(sql)?, &after)?;
         if let Expr::Alias(alias) = &condition {
             return plan_err!("{:?} is left over at the end", alias.name);
         }
@@ -83,7 +90,13 @@ impl Filter {
                 other => plan_err!("it gives {other}, not true or false"),
             }
         };
-        Ok(Self { early: plan(early, &before)?, late: plan(late, &after)?, misfits, outputs })
+        Ok(Self {
+            early: plan(early, &before)?,
+            late: plan(late, &after)?,
+            misfits,
+            outputs,
+            stack,
+        })
     }
 
     /// Whether any of the condition must wait for decoding.
@@ -96,13 +109,13 @@ impl Filter {
         let test = |condition| {
             self.keeps(condition, &with_lower_case(before_decoding(rows, &self.outputs)?)?, rows)
         };
-        self.early.as_ref().map(test).transpose()
+        self.stack.run(|| self.early.as_ref().map(test).transpose())
     }
 
     /// Which decoded rows are written. `None` is all.
     pub(crate) fn keeps_after_decoding(&self, rows: &RecordBatch) -> Result<Option<BooleanArray>> {
         let test = |condition| self.keeps(condition, &with_duration(after_decoding(rows)?)?, rows);
-        self.late.as_ref().map(test).transpose()
+        self.stack.run(|| self.late.as_ref().map(test).transpose())
     }
 
     /// A row that failed, or whose value the condition can't see, is kept without being tested.

@@ -5,7 +5,17 @@ use std::path::{Path, PathBuf};
 
 use datafusion::error::Result;
 use datafusion::logical_expr::LogicalPlan;
+use datafusion::sql::parser::Statement;
 use uuid::Uuid;
+
+/// DataFusion writes JSON as one object on each line, but knows it only by the extension `.json`.
+pub(super) fn know_json_lines(statement: &mut Statement) {
+    if let Statement::CopyTo(copy) = statement
+        && [".jsonl", ".ndjson"].iter().any(|extension| copy.target.ends_with(extension))
+    {
+        copy.stored_as.get_or_insert("JSON".into());
+    }
+}
 
 /// Removed when it is dropped.
 pub(super) struct TemporaryTarget {

@@ -8,6 +8,7 @@ mod call;
 mod clip;
 mod copy;
 mod dots;
+pub mod formulas;
 mod functions;
 mod hoist;
 mod lift;
@@ -26,8 +27,7 @@ use arrow::datatypes::SchemaRef;
 use datafusion::common::tree_node::TreeNode;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::physical_plan::memory::MemoryStream;
-use datafusion::prelude::SessionContext;
-use datafusion::sql::parser::DFParser;
+use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use futures::{Stream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use pipeline_stage::ModelSpec;
@@ -36,6 +36,7 @@ use self::copy::TemporaryTarget;
 use self::load::LoadPlanner;
 use crate::error::{Error, Result};
 use crate::fleet::{Fleet, Notices, Workers};
+use crate::nesting::{Stack, parse_statements};
 
 /// The rows that a query could not decode, or that a model failed on. Their values are null.
 #[derive(Debug, Clone, Default)]
@@ -51,7 +52,6 @@ pub struct Failures {
 pub struct Results {
     stream: SendableRecordBatchStream,
     failures: Arc<Mutex<Failures>>,
-    _session: SessionContext,
 }
 
 impl Results {
@@ -75,7 +75,7 @@ impl Stream for Results {
 }
 
 /// Runs what `pipeline sql` does: one statement or several, of which the last gives the results.
-/// `on_notice` hears of lost workers, and of a manifest's warnings.
+/// `on_notice` hears of lost workers, of a manifest's warnings, and of formulas guarded in a CSV file.
 ///
 /// # Errors
 /// If the SQL is wrong, an input can't be read or no worker is usable.
@@ -99,21 +99,50 @@ pub async fn query_with_models(
     seed: u64,
     on_notice: impl Fn(String) + Send + Sync + 'static,
 ) -> Result<Results> {
-    let mut statements = DFParser::parse_sql(sql).map_err(Error::from_engine)?;
+    let stack = Stack::for_sql(sql).map_err(Error::from_engine)?;
+    let query = Query {
+        sql: sql.into(),
+        workers: workers.clone(),
+        models: models.into(),
+        seed,
+        notices: Arc::new(on_notice),
+        failures: Arc::default(),
+    };
+    let failures = Arc::clone(&query.failures);
+    let stream = match stack.is_usual() {
+        true => start(query).await?,
+        false => stack.run_query(async || start(query).await).await?,
+    };
+    Ok(Results { stream, failures })
+}
+
+struct Query {
+    sql: String,
+    workers: Workers,
+    models: Vec<ModelSpec>,
+    seed: u64,
+    notices: Notices,
+    failures: Arc<Mutex<Failures>>,
+}
+
+/// Runs all the statements but the last, and starts that one.
+async fn start(query: Query) -> Result<SendableRecordBatchStream> {
+    let Query { sql, workers, models, seed, notices, failures } = query;
+    let mut statements = parse_statements(&sql).map_err(Error::from_engine)?;
     statements.iter_mut().for_each(dots::allow_fields_of_calls);
+    statements.iter_mut().for_each(copy::know_json_lines);
     let mut names = Vec::new();
     statements.iter().for_each(|statement| models::find_names(statement, &mut names));
     let last = statements.pop_back().ok_or_else(|| Error::Settings("the query is empty".into()))?;
-    let (failures, notices): (_, Notices) = (Arc::default(), Arc::new(on_notice));
     let (mut fleet, mut catalog) = (None, models::Catalog::new());
     if !names.is_empty() || !matches!(workers, Workers::Threads(_)) {
-        let started = fleet.insert(Fleet::start(workers, false, Arc::clone(&notices)).await?);
-        catalog = models::load(names, models, seed, started, &notices).await?;
+        let started = fleet.insert(Fleet::start(&workers, false, Arc::clone(&notices)).await?);
+        catalog = models::load(names, &models, seed, started, &notices).await?;
     }
     let threads =
-        if let (Workers::Threads(threads), None) = (workers, &fleet) { *threads } else { Some(1) };
-    let planner = LoadPlanner { fleet, failures: Arc::clone(&failures) };
-    let session = session::new(sql, threads, planner, catalog, notices)?;
+        if let (Workers::Threads(threads), None) = (&workers, &fleet) { *threads } else { Some(1) };
+    let planner = LoadPlanner { fleet, failures };
+    let session = session::new(&sql, threads, planner, catalog, notices)?;
     let start = async |statement| {
         let plan = session.state().statement_to_plan(statement).await?;
         let mut plan = plan.transform_up(barrier::raise)?.data;
@@ -131,5 +160,10 @@ pub async fn query_with_models(
         start(last).await
     };
     let stream = run.await.map_err(Error::from_engine)?;
-    Ok(Results { stream, failures, _session: session })
+    let schema = stream.schema();
+    // The session holds the workers and the threads that the rows come from.
+    let stream = stream.inspect(move |_| {
+        let _alive = &session;
+    });
+    Ok(Box::pin(RecordBatchStreamAdapter::new(schema, stream)))
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use datafusion::catalog::Session;
+use datafusion::common::tree_node::TreeNode;
 use datafusion::error::Result as PlanResult;
 use datafusion::execution::SessionStateBuilder;
 use datafusion::execution::context::QueryPlanner;
@@ -22,7 +23,7 @@ use super::load::LoadPlanner;
 use super::load_exec::BATCH_ROWS;
 use super::manifest::ReadManifest;
 use super::models::Catalog;
-use super::{barrier, clip, hoist, lift};
+use super::{barrier, clip, formulas, hoist, lift};
 use crate::error::{Error, Result};
 use crate::fleet::Notices;
 use crate::nodes::Plan;
@@ -53,7 +54,10 @@ pub(super) fn new(
         .with_config(config)
         .with_runtime_env(runtime.map_err(Error::from_engine)?)
         .with_default_features()
-        .with_query_planner(Arc::new(Planner(Arc::new(planner))))
+        .with_query_planner(Arc::new(Planner {
+            loads: Arc::new(planner),
+            notices: Arc::clone(&notices),
+        }))
         .build();
     let session = SessionContext::new_with_state(state).enable_url_table();
     let catalog = Arc::new(catalog);
@@ -67,8 +71,16 @@ pub(super) fn new(
     Ok(session)
 }
 
-#[derive(Debug)]
-struct Planner(Arc<LoadPlanner>);
+struct Planner {
+    loads: Arc<LoadPlanner>,
+    notices: Notices,
+}
+
+impl std::fmt::Debug for Planner {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Planner")
+    }
+}
 
 #[async_trait]
 impl QueryPlanner for Planner {
@@ -80,8 +92,9 @@ impl QueryPlanner for Planner {
         let plan = plan.clone().transform_up_with_subqueries(barrier::remove)?.data;
         let plan = plan.transform_up_with_subqueries(hoist::hoist)?.data;
         let plan = plan.transform_up_with_subqueries(lift::lift)?.data;
-        let planner = DefaultPhysicalPlanner::with_extension_planners(vec![self.0.clone()]);
-        planner.create_physical_plan(&plan, session).await
+        let planner = DefaultPhysicalPlanner::with_extension_planners(vec![self.loads.clone()]);
+        let plan = planner.create_physical_plan(&plan, session).await?;
+        Ok(plan.transform_up(|node| Ok(formulas::guard_sink(node, &self.notices)))?.data)
     }
 }
 

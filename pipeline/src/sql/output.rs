@@ -10,7 +10,8 @@ use arrow::json::writer::LineDelimited;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use clap::ValueEnum;
 use comfy_table::{CellAlignment, Table, presets};
-use pipeline_bench::units::{counted, printable};
+use pipeline_bench::units::printable;
+use pipeline_operators::formulas::Guard;
 
 /// A table's columns fit its rows, so a long result is printed as several.
 const TABLE_ROWS: usize = 10_000;
@@ -32,7 +33,7 @@ pub(super) struct Printer<W> {
     rows: usize,
     /// Those of the table being gathered.
     waiting: Vec<Vec<String>>,
-    defused_cells: u64,
+    formulas: Guard,
 }
 
 impl<W: Write> Printer<W> {
@@ -52,7 +53,7 @@ impl<W: Write> Printer<W> {
             out,
             rows: 0,
             waiting: Vec::new(),
-            defused_cells: 0,
+            formulas: Guard::default(),
         }
     }
 
@@ -92,11 +93,8 @@ impl<W: Write> Printer<W> {
             }
             _ => {}
         }
-        if self.defused_cells > 0 {
-            crate::say(&format!(
-                "warning: {} that a spreadsheet would run got a ' in front; COPY (…) TO 'file.csv' changes nothing",
-                counted(self.defused_cells, "cell")
-            ));
+        if let Some(warning) = self.formulas.warning() {
+            crate::say(&format!("warning: {warning}"));
         }
         Ok(self.out.flush()?)
     }
@@ -152,25 +150,15 @@ impl<W: Write> Printer<W> {
         writeln!(self.out, "{table}")
     }
 
-    fn print_csv(&mut self, mut cells: Vec<String>) -> io::Result<()> {
-        for cell in cells.iter_mut().filter(|cell| is_formula(cell)) {
-            cell.insert(0, '\'');
-            self.defused_cells += 1;
-        }
+    fn print_csv(&mut self, cells: Vec<String>) -> io::Result<()> {
         let mut line = csv::WriterBuilder::new().buffer_capacity(256).from_writer(Vec::new());
-        line.write_record(cells)?;
+        line.write_record(cells.iter().map(|cell| self.formulas.cell(cell)))?;
         self.out.write_all(&line.into_inner().map_err(csv::IntoInnerError::into_error)?)
     }
 }
 
 fn lines(text: &str) -> String {
     text.lines().map(printable).collect::<Vec<_>>().join("\n")
-}
-
-/// A dash that opens a line of dialogue, or a negative number, is left alone.
-fn is_formula(cell: &str) -> bool {
-    let cell = cell.trim_start();
-    cell.starts_with('=') || cell.starts_with(['+', '-', '@']) && cell.contains(['(', '|'])
 }
 
 /// `[700 × 80]`, for a list too long to show.
