@@ -3,11 +3,11 @@
 import json
 import os
 import signal
-from pathlib import Path
 
 import pytest
 import soundfile
 
+from inline_stages import is_running
 from support import (
     finish,
     pipeline,
@@ -38,11 +38,6 @@ def prompts(tmp_path):
 def log(tmp_path):
     (tmp_path / "log").touch()
     return tmp_path / "log"
-
-
-def is_running(process):
-    status = Path(f"/proc/{process}/stat")
-    return status.exists() and status.read_text().split()[2] != "Z"
 
 
 def test_outputs_become_typed_columns_and_bad_files_keep_their_errors(corpus, out, tmp_path):
