@@ -296,6 +296,8 @@ class Loader:
             if self._loop is loop:
                 self._leave(keeps_cache=isinstance(error, GeneratorExit | RowError))
             raise
+        if self._position.batch == 0 and not self.errors:
+            raise Error("no row is of a length that meets `where`, whatever its duration says")
         if self._position.batch == 0:
             raise Error(f"every row failed; the first was {self.errors[0]}")
         self._move_to(Position(self.epoch + 1))

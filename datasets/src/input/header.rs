@@ -8,6 +8,7 @@ use super::source::Roles;
 use super::voices::VoiceColumns;
 use super::written::is_missing;
 use crate::manifest::Columns;
+use crate::output::table::OUTPUT_PATH;
 
 /// Usual names, best first, as [`simplified`] spells them.
 pub(super) const AUDIO_NAMES: [&str; 13] = [
@@ -152,14 +153,16 @@ impl Header {
                 format!("{NO_AUDIO_COLUMN}: {}; name one with --audio-column", listed())
             })?;
         is_unique(audio)?;
+        // In a job's table, the span is the one that the file in `output_path` was cut from.
+        let span = |name: &str| position(name).filter(|_| names[audio] != OUTPUT_PATH);
         Ok(Self {
             audio: Some(audio),
             are_prompts: false,
             voices: VoiceColumns::default(),
             text: named(&columns.text)?.or(usual(&TEXT_NAMES)),
             id: named(&columns.id)?.or(usual(&ID_NAMES)),
-            offset: position("offset"),
-            duration: position("duration"),
+            offset: span("offset"),
+            duration: span("duration"),
         })
     }
 

@@ -102,7 +102,8 @@ impl Json {
             Some(_) => keys.columns(&with_own_names(columns), true)?,
             None => keys.columns(columns, true)?,
         };
-        (table.has_channels, json.keys) = (json.lhotse.is_some(), keys);
+        table.has_channels |= json.lhotse.is_some();
+        json.keys = keys;
         Ok((json, Head { header, table, data_start: 0, rows }))
     }
 

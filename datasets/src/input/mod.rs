@@ -3,6 +3,7 @@
 //! Opening looks only at the head of a manifest. Where pieces end depends only on the input, so a
 //! resumed job finds the same ones, and a piece is parsed only if its rows are wanted.
 
+mod clip;
 mod columnar;
 mod command;
 mod cursor;
@@ -19,6 +20,7 @@ mod lines;
 mod listing;
 mod ljspeech;
 mod options;
+mod origin;
 pub(crate) mod packed;
 mod pattern;
 pub(crate) mod probe;
@@ -47,6 +49,7 @@ use self::folder::Files;
 pub(crate) use self::header::NO_AUDIO_COLUMN;
 use self::listing::Stretch;
 pub use self::options::ReadOptions;
+pub use self::origin::{is_audio_of_a_job, names_beside_new_audio};
 pub use self::packed::{Neighbourhood, container, neighbourhood};
 pub use self::pattern::is_pattern;
 pub use self::probe::Prober;
@@ -169,6 +172,11 @@ impl Input {
         self.description.columns.offset.is_some()
             || self.description.segment.is_some()
             || self.schema().index_of(column::CHANNEL).is_ok()
+    }
+
+    /// Whether jobs of revision 0 gave its rows other spans, or other columns for them.
+    pub fn has_revised_spans(&self) -> bool {
+        self.description.has_revised_spans
     }
 
     /// If the input is a job's features, that job's `features` setting.

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 
+use super::clip::Clip;
 use super::header::Header;
 use super::json::audio_path;
 use super::rows::RowsBuilder;
@@ -71,6 +72,7 @@ pub(super) struct Keys {
     names: Vec<String>,
     kinds: Vec<Kind>,
     holds_paths: Vec<bool>,
+    holds_clips: Vec<bool>,
 }
 
 impl Keys {
@@ -81,10 +83,12 @@ impl Keys {
                 self.names.push(key.into_owned());
                 self.kinds.push(Kind::Empty);
                 self.holds_paths.push(false);
+                self.holds_clips.push(false);
                 self.names.len() - 1
             });
             let Some(text) = text else { continue };
             self.kinds[column].widen(if is_quoted { Kind::Text } else { Kind::of(&text, false) });
+            self.holds_clips[column] = self.holds_clips[column] || Clip::parse(&text).is_some();
             self.holds_paths[column] =
                 self.holds_paths[column] || names_audio(&audio_path(text), columns);
         }
@@ -102,17 +106,23 @@ impl Keys {
         let names: Vec<&str> = self.names.iter().map(String::as_str).collect();
         let header = Header::find(&names, |column| self.holds_paths[column], columns)?;
         let header = if has_spans { header } else { header.without_spans() };
-        Ok((header, Table::new(&names, &self.kinds, &header, false)?))
+        let mut table = Table::new(&names, &self.kinds, &header, false)?;
+        if header.audio.is_some_and(|audio| self.holds_clips[audio]) {
+            table.expect_clips();
+        }
+        Ok((header, table))
     }
 
     pub(super) fn push(&self, record: Record<'_>, header: &Header, rows: &mut RowsBuilder) {
         let Record { line, fields, location, channel, error, mut warnings } = record;
         let (mut cells, mut header) = (vec![None; self.names.len()], *header);
+        let mut clip = None;
         for Field { key, text, .. } in fields {
             match (self.positions.get(&*key), text) {
                 (_, None) => {}
                 (Some(&at), Some(text)) if Some(at) == header.audio => {
-                    cells[at] = Some(audio_path(text))
+                    clip = Clip::parse(&text).map(|clip| (clip, text.clone()));
+                    cells[at] = Some(audio_path(text));
                 }
                 (Some(&at), text) => cells[at] = text,
                 (None, Some(text)) => {
@@ -129,7 +139,15 @@ impl Keys {
         (row.line, row.location, row.channel) = (line, location, channel);
         row.error = error.or(row.error);
         row.warnings.extend(warnings);
-        rows.push(row, cell);
+        let Some((clip, written)) = &clip else { return rows.push(row, cell) };
+        clip.apply(&mut row);
+        if row.channel.is_some() && header.audio.is_some_and(|audio| !self.holds_clips[audio]) {
+            row.error
+                .get_or_insert("its audio has a channel, and that of earlier rows none".into());
+        }
+        // The column keeps the whole clip, since its path alone would name another sound.
+        let is_audio = |column: usize| Some(column) == header.audio;
+        rows.push(row, |column| if is_audio(column) { Some(written) } else { cell(column) });
     }
 }
 

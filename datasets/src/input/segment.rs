@@ -6,16 +6,18 @@ use arrow::array::{
     Array, ArrayRef, AsArray, Float64Array, LargeStringArray, RecordBatch, StructArray, UInt32Array,
 };
 use arrow::compute::{nullif, take_record_batch};
-use arrow::datatypes::{Field, SchemaRef};
+use arrow::datatypes::{Field, FieldRef, SchemaRef};
 use arrow::error::ArrowError;
 use pipeline_audio::Span;
 
 use super::column::WRITTEN;
+use super::header::{AUDIO_NAMES, simplified};
+use super::origin::{is_audio_of_a_job, names_beside_new_audio};
 use super::probe::{Prober, span_of};
 use super::rows::with_columns;
 use super::source::{Description, Pieces, Source, in_pieces};
 use super::written::unique_name;
-use crate::column::{DURATION, ERROR, ID, OFFSET, TEXT};
+use crate::column::{DURATION, ERROR, ID, OFFSET, PATH, TEXT};
 use crate::storage::Storage;
 
 /// So many rows' headers are read at once, and the first of them tell how many segments to expect.
@@ -27,6 +29,11 @@ pub(super) struct Segments {
     prober: Prober,
     seconds: f64,
     has_texts: bool,
+    /// The input's own column that names the files that are cut.
+    audio_column: Option<String>,
+    /// Whether its other columns name the audio that a job made those files from. A part's offset
+    /// is no place in that audio, so they get `input_` before them.
+    names_other_audio: bool,
     schema: SchemaRef,
     estimated_rows: u64,
 }
@@ -47,11 +54,27 @@ impl Segments {
         whole: Arc<dyn Source>,
         seconds: f64,
     ) -> Result<Self, String> {
-        let (schema, has_texts) = (whole.schema(), whole.description().columns.text.is_some());
+        let schema = whole.schema();
+        let description = whole.description();
         let first = Arc::clone(&whole).pieces(PROBED_ROWS).next().transpose()?;
         let first = first.map_or(RecordBatch::new_empty(Arc::clone(&schema)), |piece| piece.rows());
         let prober = Prober::new(storage, true, None);
-        let mut segments = Self { whole, prober, seconds, has_texts, schema, estimated_rows: 0 };
+        let audio_column = description.carried_audio;
+        let is_other_audio = |name: &&str| {
+            Some(*name) != audio_column.as_deref() && AUDIO_NAMES.contains(&&*simplified(name))
+        };
+        let has_other_audio = first[WRITTEN].as_struct().column_names().iter().any(is_other_audio);
+        let mut segments = Self {
+            whole,
+            prober,
+            seconds,
+            has_texts: description.columns.text.is_some(),
+            names_other_audio: audio_column.is_none()
+                || has_other_audio && is_audio_of_a_job(&first),
+            audio_column,
+            schema,
+            estimated_rows: 0,
+        };
         let each = segments.cuts(&first)?.count() as f64 / first.num_rows().max(1) as f64;
         segments.estimated_rows = (each * segments.whole.estimated_rows() as f64).round() as u64;
         segments.schema = segments.rows(&first, &[]).map_err(|error| error.to_string())?.schema();
@@ -89,6 +112,29 @@ impl Segments {
         }))
     }
 
+    /// Whether no column names the files that are cut, as in a job's folder.
+    fn adds_path(&self) -> bool {
+        self.audio_column.is_none()
+    }
+
+    /// The input's columns, less those that each part's own offset and duration replace.
+    fn own_columns(&self, own: &StructArray) -> Vec<(FieldRef, ArrayRef)> {
+        let names = own.column_names();
+        let new_names = match self.names_other_audio {
+            true => names_beside_new_audio(&names),
+            false => names.iter().map(|name| name.to_string()).collect(),
+        };
+        let mut columns = Vec::new();
+        for ((name, new_name), values) in names.into_iter().zip(new_names).zip(own.columns()) {
+            let name = if Some(name) == self.audio_column.as_deref() { name } else { &new_name };
+            if ![OFFSET, DURATION].iter().any(|ours| ours.eq_ignore_ascii_case(name)) {
+                let field = Field::new(name, values.data_type().clone(), true);
+                columns.push((field.into(), Arc::clone(values)));
+            }
+        }
+        columns
+    }
+
     fn rows(&self, whole: &RecordBatch, cuts: &[Cut]) -> Result<RecordBatch, ArrowError> {
         let places = UInt32Array::from_iter_values(cuts.iter().map(|cut| cut.row));
         let rows = take_record_batch(whole, &places)?;
@@ -104,12 +150,9 @@ impl Segments {
             });
         let is_cut: Vec<bool> = cuts.iter().map(|cut| cut.span.is_some()).collect();
 
-        let own = rows[WRITTEN].as_struct();
-        let is_replaced =
-            |name: &str| [OFFSET, DURATION].iter().any(|it| it.eq_ignore_ascii_case(name));
-        let written = own.fields().iter().cloned().zip(own.columns().iter().cloned());
-        let mut written: Vec<_> = written.filter(|(field, _)| !is_replaced(field.name())).collect();
+        let mut written = self.own_columns(rows[WRITTEN].as_struct());
         let added = [
+            self.adds_path().then(|| (PATH, Arc::clone(&rows[PATH]))),
             Some((OFFSET, floats(&|_, cut| cut.shown.0))),
             Some((DURATION, floats(&|_, cut| cut.shown.1))),
             Some(("source_id", Arc::clone(&rows[ID]))),
@@ -144,7 +187,11 @@ impl Segments {
 
 impl Source for Segments {
     fn description(&self) -> Description {
-        Description { segment: Some(self.seconds), ..self.whole.description() }
+        let mut description = self.whole.description();
+        description.segment = Some(self.seconds);
+        description.has_revised_spans |= self.names_other_audio;
+        description.carried_audio.get_or_insert(PATH.into());
+        description
     }
 
     fn schema(&self) -> SchemaRef {

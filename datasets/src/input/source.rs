@@ -55,6 +55,9 @@ pub struct Description {
     /// Which of the input's own columns names the audio.
     #[serde(skip)]
     pub(super) carried_audio: Option<String>,
+    /// See [`super::Input::has_revised_spans`].
+    #[serde(skip)]
+    pub(super) has_revised_spans: bool,
 }
 
 impl Description {

@@ -11,8 +11,9 @@ use arrow::array::{
 };
 use arrow::datatypes::{DataType, Field, FieldRef, Fields};
 
-use super::header::Header;
+use super::header::{Header, simplified};
 use super::source::{Description, Roles};
+use crate::column::OFFSET;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(super) enum Kind {
@@ -128,6 +129,7 @@ pub(super) struct Table {
     decimal_comma: bool,
     pub(super) has_audio: bool,
     pub(super) has_channels: bool,
+    has_revised_spans: bool,
     audio: Option<usize>,
     roles: Roles,
     pub(super) notes: Vec<String>,
@@ -160,6 +162,12 @@ impl Table {
         decimal_comma: bool,
     ) -> Result<Self, String> {
         let mut columns: Vec<Column> = Vec::new();
+        let roles = header.roles(names);
+        // Beside a path, an `offset` is always a place in that file, so any other is renamed.
+        let is_idle_offset = |name: &str| {
+            !header.are_prompts && roles.offset.is_none() && simplified(name) == OFFSET
+        };
+        let has_revised_spans = names.iter().any(|name| is_idle_offset(name));
         for (position, (name, &kind)) in names.iter().zip(kinds).enumerate() {
             let name = match name.trim() {
                 "" if Some(position) == header.audio => crate::column::PATH.into(),
@@ -167,6 +175,9 @@ impl Table {
                 "" if kind == Kind::Empty => continue,
                 "" => format!("column_{}", position + 1),
                 name if header.is_kept_under_own_name(position, name) => continue,
+                name if is_idle_offset(name) => {
+                    unique_name(name, names, |name| format!("input_{name}"))
+                }
                 name => name.into(),
             };
             if columns.len() == Self::MAX_COLUMNS {
@@ -181,8 +192,21 @@ impl Table {
             };
             columns.push(Column { position, name, kind });
         }
-        let (has_audio, audio, roles) = (!header.are_prompts, header.audio, header.roles(names));
-        Ok(Self { columns, decimal_comma, has_audio, audio, roles, ..Self::default() })
+        Ok(Self {
+            columns,
+            decimal_comma,
+            has_audio: !header.are_prompts,
+            has_revised_spans,
+            audio: header.audio,
+            roles,
+            ..Self::default()
+        })
+    }
+
+    /// Makes room for what the clips in the audio column choose.
+    pub(super) fn expect_clips(&mut self) {
+        self.has_channels = true;
+        self.has_revised_spans = true;
     }
 
     /// Keeps the columns whose positions in the input `is_kept` accepts.
@@ -205,6 +229,7 @@ impl Table {
             columns: self.roles.clone(),
             notes: self.notes.clone(),
             carried_audio: audio.map(|column| column.name.clone()),
+            has_revised_spans: self.has_revised_spans,
             ..Description::default()
         }
     }

@@ -4,15 +4,18 @@
 use std::collections::HashSet;
 use std::io::{self, BufWriter, Write};
 
+use arrow::array::RecordBatch;
+use arrow::error::ArrowError;
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use serde_json::{Map, Value, json};
 use twox_hash::XxHash3_128;
 
 use super::claim::Claim;
-use super::table::{self, ID, NUM_FRAMES, OUTPUT_PATH, SAMPLE_RATE, TEXT};
+use super::table::{self, ID, NUM_FRAMES, OUTPUT_PATH, SAMPLE_RATE, TEXT, WARNING};
 use super::tars::json_rows;
 use crate::error::{Error, Result};
+use crate::input::names_beside_new_audio;
 use crate::storage::is_s3;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -49,7 +52,8 @@ impl Export {
         let location = claim.folder.location(self.file_name());
         let (mut out, mut ids, fault) = (BufWriter::new(out), HashSet::new(), Error::at(&location));
         for index in 0..shards {
-            let rows = json_rows(&claim.folder.required_shard(index)?.rows()?);
+            let rows = claim.folder.required_shard(index)?.rows()?;
+            let rows = with_exported_names(&rows).and_then(|rows| json_rows(&rows));
             for row in rows.map_err(io::Error::other).map_err(fault)? {
                 let row = serde_json::from_str(&row).map_err(io::Error::from).map_err(fault)?;
                 let Some(clip) = Clip::of(row) else { continue };
@@ -64,13 +68,22 @@ impl Export {
     }
 }
 
+/// A job's table, with `input_` before each column that describes the input's audio.
+fn with_exported_names(rows: &RecordBatch) -> std::result::Result<RecordBatch, ArrowError> {
+    let own_names = table::own_names(rows.schema_ref());
+    let mut names: Vec<String> =
+        rows.schema_ref().fields().iter().map(|field| field.name().clone()).collect();
+    names.splice(1..=own_names.len(), names_beside_new_audio(&own_names));
+    RecordBatch::try_from_iter(names.into_iter().zip(rows.columns().iter().cloned()))
+}
+
 struct Clip {
     id: String,
     text: Value,
     path: String,
     sample_rate: u64,
     samples: u64,
-    /// The input's columns that have a value.
+    /// The input's columns, the models' outputs and the warning, where they have a value.
     others: Map<String, Value>,
 }
 
@@ -79,11 +92,12 @@ impl Clip {
         let (id, path) = (row[ID].as_str()?.into(), row[OUTPUT_PATH].as_str()?.into());
         let (sample_rate, samples) = (row[SAMPLE_RATE].as_u64()?, row[NUM_FRAMES].as_u64()?);
         let text = row[TEXT].take();
-        row.retain(|name, value| !table::NAMES.contains(&name.as_str()) && !value.is_null());
-        // These describe the file that the clip came from.
+        let is_carried = |name: &str| name == WARNING || !table::NAMES.contains(&name);
+        row.retain(|name, value| is_carried(name) && !value.is_null());
+        // NeMo would act on a model's output that had one of these names.
         for name in ["audio_filepath", "offset", "duration"] {
             if let Some(value) = row.remove(name) {
-                row.entry(format!("input_{name}")).or_insert(value);
+                row.entry(format!("output_{name}")).or_insert(value);
             }
         }
         Some(Self { id, text, path, sample_rate, samples, others: row })

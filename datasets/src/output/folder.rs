@@ -32,6 +32,10 @@ pub struct JobFile {
     pub settings: serde_json::Value,
     pub shard_rows: usize,
     pub has_tars: bool,
+    /// Of the rules that made its rows. It rises when a release makes other rows from the same
+    /// input and settings.
+    #[serde(default)]
+    pub revision: u32,
 }
 
 impl JobFile {

@@ -27,4 +27,4 @@ pub use media::Media;
 pub use receipt::{Receipt, Tally};
 pub use scratch::Scratch;
 pub use shard::Shard;
-pub use tars::{TarReader, TarWriter, json_rows, npy_header};
+pub use tars::{TarReader, TarWriter, json_rows, npy_header, sample_json};

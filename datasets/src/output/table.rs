@@ -68,6 +68,12 @@ pub fn features_field(dim: usize) -> Field {
     Field::new(FEATURES, DataType::List(frame.into()), true)
 }
 
+/// The names of the input's own columns in a job's table, where they lie between `id` and `text`.
+pub fn own_names(schema: &SchemaRef) -> Vec<&str> {
+    let names = schema.fields().iter().map(|field| field.name().as_str());
+    names.skip(1).take_while(|name| *name != TEXT).collect()
+}
+
 /// The place of the `features` column in a schema, and its dim.
 pub(super) fn features_column(schema: &SchemaRef) -> Option<(usize, usize)> {
     let (index, field) = schema.column_with_name(FEATURES)?;

@@ -1,8 +1,11 @@
 //! WebDataset shards: a tar in which a sample's files share a key.
 
 use std::io::{self, BufReader, Read};
+use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray};
+use arrow::compute::nullif;
+use arrow::datatypes::{DataType, Float32Type, Float64Type};
 use arrow::error::ArrowError;
 use arrow::json::WriterBuilder;
 use arrow::json::writer::LineDelimited;
@@ -94,8 +97,51 @@ pub fn npy_header(frames: usize, dim: usize) -> Vec<u8> {
 
 /// Each row as a JSON object on one line.
 pub fn json_rows(rows: &RecordBatch) -> std::result::Result<Vec<String>, ArrowError> {
-    let mut writer =
-        WriterBuilder::new().with_explicit_nulls(true).build::<_, LineDelimited>(Vec::new());
+    json_lines(rows, WriterBuilder::new().with_explicit_nulls(true))
+}
+
+/// Each row as a sample's `KEY.json`, in which missing text is empty and any other missing value
+/// is left out.
+///
+/// Hugging Face datasets takes each key's type from the first five samples. It fails on a later
+/// value if those held only nulls or empty lists, and drops the value if they lacked the key.
+pub fn sample_json(rows: &RecordBatch) -> std::result::Result<Vec<String>, ArrowError> {
+    let mut columns = Vec::new();
+    for (field, values) in rows.schema_ref().fields().iter().zip(rows.columns()) {
+        let values: ArrayRef = match values.as_string_opt::<i32>() {
+            Some(texts) => {
+                Arc::new(StringArray::from_iter_values(texts.iter().map(Option::unwrap_or_default)))
+            }
+            None => {
+                let is_untyped = |row| Some(!shows_its_type(values, row));
+                nullif(values, &(0..values.len()).map(is_untyped).collect::<BooleanArray>())?
+            }
+        };
+        columns.push((field.name(), values, true));
+    }
+    let rows = RecordBatch::try_from_iter_with_nullable(columns)?;
+    json_lines(&rows, WriterBuilder::new().with_explicit_nulls(false))
+}
+
+/// Whether a value's JSON tells its type. A float that is not finite is written as null.
+fn shows_its_type(values: &dyn Array, row: usize) -> bool {
+    values.is_valid(row)
+        && match values.data_type() {
+            DataType::Float32 => values.as_primitive::<Float32Type>().value(row).is_finite(),
+            DataType::Float64 => values.as_primitive::<Float64Type>().value(row).is_finite(),
+            DataType::List(_) => {
+                let items = values.as_list::<i32>().value(row);
+                (0..items.len()).any(|item| shows_its_type(&items, item))
+            }
+            _ => true,
+        }
+}
+
+fn json_lines(
+    rows: &RecordBatch,
+    options: WriterBuilder,
+) -> std::result::Result<Vec<String>, ArrowError> {
+    let mut writer = options.build::<_, LineDelimited>(Vec::new());
     writer.write(rows)?;
     writer.finish()?;
     Ok(String::from_utf8_lossy(&writer.into_inner()).lines().map(String::from).collect())

@@ -1,11 +1,16 @@
 //! `--where`: a condition on one row at a time. What needs no audio is tested before decoding.
+//!
+//! An input may state each row's `duration`. That chooses the rows to decode, but each of those is
+//! then tested on its real length, and a sample of the others is measured.
 
 use std::sync::{Arc, LazyLock};
 
-use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
+use arrow::array::{
+    Array, ArrayRef, AsArray, BooleanArray, Float64Array, RecordBatch, UInt32Array,
+};
 use arrow::compute::kernels::numeric::div;
-use arrow::compute::{cast, or_kleene};
-use arrow::datatypes::{DataType, SchemaRef, UInt64Type};
+use arrow::compute::{or_kleene, take_record_batch};
+use arrow::datatypes::{DataType, Float64Type, SchemaRef, UInt64Type};
 use datafusion::common::tree_node::TreeNode;
 use datafusion::common::{DFSchema, exec_datafusion_err, plan_err};
 use datafusion::error::Result;
@@ -13,18 +18,22 @@ use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::utils::split_conjunction_owned;
 use datafusion::logical_expr::{Expr, Volatility};
 use datafusion::physical_expr::PhysicalExpr;
-use pipeline_datasets::column;
-use pipeline_datasets::input::column::WARNING;
-use pipeline_datasets::input::misfit_opening;
+use pipeline_datasets::input::column::{MORE_VOICES, WARNING};
+use pipeline_datasets::input::{Prober, misfit_opening};
 use pipeline_datasets::output::table::{NUM_SAMPLES, SAMPLE_RATE};
+use pipeline_datasets::storage::Storage;
+use pipeline_datasets::{column, epoch_order};
 
+use super::lengths::{PLANNING_SLACK_S, as_seconds, corrected, measure};
 use super::table::{after_decoding, before_decoding, output_names};
 use crate::columns::{Named, batch, named};
 use crate::nesting::{Stack, conjunction, parse_condition};
 use crate::wer;
 
-/// The decoded audio's length in seconds, unless the input has a column of this name.
+/// The decoded audio's length in seconds. An input's column of this name stands for it if it agrees.
 const DURATION: &str = "duration";
+/// Of the rows of a shard that their stated durations drop, so many are measured.
+const CHECKED_ROWS: usize = 16;
 
 /// It has functions and no tables, so a condition can reach nothing but its row.
 static SESSION: LazyLock<SessionState> = LazyLock::new(|| {
@@ -35,7 +44,10 @@ static SESSION: LazyLock<SessionState> = LazyLock::new(|| {
 
 #[derive(Default)]
 pub(crate) struct Filter {
+    /// The parts that the input's columns settle.
     early: Option<Arc<dyn PhysicalExpr>>,
+    /// The parts that a stated duration settles if it is right. They are among the late ones too.
+    stated: Option<Arc<dyn PhysicalExpr>>,
     late: Option<Arc<dyn PhysicalExpr>>,
     /// How a warning starts if a column that the condition reads has lost its value.
     misfits: Vec<String>,
@@ -55,9 +67,8 @@ impl Filter {
     fn plan_on(stack: Stack, sql: &str, decoded: SchemaRef) -> Result<Self> {
         let no_rows = RecordBatch::new_empty(decoded);
         let outputs = output_names(&no_rows);
-        let before =
-            DFSchema::try_from(with_lower_case(before_decoding(&no_rows, &outputs)?)?.schema())?;
-        let after = DFSchema::try_from(with_duration(after_decoding(&no_rows)?)?.schema())?;
+        let before = DFSchema::try_from(undecoded(&no_rows, &outputs, None)?.schema())?;
+        let after = DFSchema::try_from(decoded_rows(&no_rows, &outputs)?.schema())?;
         let condition = SESSION.create_logical_expr_from_sql_expr(parse_condition(sql)?, &after)?;
         if let Expr::Alias(alias) = &condition {
             return plan_err!("{:?} is left over at the end", alias.name);
@@ -80,8 +91,12 @@ impl Filter {
             .collect();
         let needs_no_audio =
             |part: &Expr| part.column_refs().iter().all(|it| before.has_column(it));
-        let (early, late) =
+        let (known, mut late): (Vec<_>, Vec<_>) =
             split_conjunction_owned(condition).into_iter().partition(needs_no_audio);
+        let reads_duration =
+            |part: &Expr| part.column_refs().iter().any(|column| is_duration(&column.name));
+        let (stated, early): (Vec<_>, Vec<_>) = known.into_iter().partition(reads_duration);
+        late.splice(0..0, stated.iter().cloned());
         let plan = |parts: Vec<Expr>, schema: &DFSchema| {
             let Some(condition) = conjunction(parts) else { return Ok(None) };
             let planned = SESSION.create_physical_expr(condition, schema)?;
@@ -92,6 +107,7 @@ impl Filter {
         };
         Ok(Self {
             early: plan(early, &before)?,
+            stated: plan(stated, &before)?,
             late: plan(late, &after)?,
             misfits,
             outputs,
@@ -104,17 +120,113 @@ impl Filter {
         self.late.is_some()
     }
 
+    /// Whether the input states durations, and they choose rows before decoding.
+    pub(crate) fn reads_stated_duration(&self) -> bool {
+        self.stated.is_some()
+    }
+
     /// Which rows are worth decoding. `None` is all.
     pub(crate) fn keeps_before_decoding(&self, rows: &RecordBatch) -> Result<Option<BooleanArray>> {
-        let test = |condition| {
-            self.keeps(condition, &with_lower_case(before_decoding(rows, &self.outputs)?)?, rows)
+        self.keeps_after_checking(rows, CHECKED_ROWS)
+    }
+
+    /// The same, measuring `sample_size` of the rows that their stated durations drop.
+    pub(crate) fn keeps_after_checking(
+        &self,
+        rows: &RecordBatch,
+        sample_size: usize,
+    ) -> Result<Option<BooleanArray>> {
+        if self.early.is_none() && self.stated.is_none() {
+            return Ok(None);
+        }
+        self.stack.run(|| {
+            let (mut keeps, dropped) = self.keeps_as_stated(rows)?;
+            for row in self.worth_decoding(rows, &dropped, sample_size)? {
+                keeps[row as usize] = true;
+            }
+            Ok(Some(keeps.into()))
+        })
+    }
+
+    /// The rows that their stated durations drop, and that are worth decoding all the same.
+    pub(super) fn wrongly_dropped(&self, rows: &RecordBatch) -> Result<Vec<u32>> {
+        self.stack.run(|| {
+            let (_, dropped) = self.keeps_as_stated(rows)?;
+            self.worth_decoding(rows, &dropped, CHECKED_ROWS)
+        })
+    }
+
+    /// Whether a shard's `table` has a row whose real length fails where its stated one passed.
+    pub(super) fn has_wrongly_kept(&self, table: &RecordBatch) -> Result<bool> {
+        let Some(condition) = &self.stated else { return Ok(false) };
+        let real = decoded_seconds(&named(table))?;
+        let is_known = |name: &str| !self.outputs.iter().any(|output| output == name);
+        let known = named(table).into_iter().take_while(|(name, _)| name != SAMPLE_RATE);
+        let shown = with_lengths(known.filter(|(name, _)| is_known(name)).collect(), Some(&real))?;
+        let passes = self.stack.run(|| condition.evaluate(&shown))?.into_array(table.num_rows())?;
+        let mut verdicts = passes.as_boolean().iter().zip(&real);
+        Ok(verdicts.any(|(passes, real)| real.is_some() && passes == Some(false)))
+    }
+
+    /// Which rows pass if stated durations are believed, and those that only their duration drops.
+    fn keeps_as_stated(&self, rows: &RecordBatch) -> Result<(Vec<bool>, Vec<u32>)> {
+        let shown = undecoded(rows, &self.outputs, None)?;
+        let mut keeps = match &self.early {
+            Some(condition) => self.keeps(condition, &shown, rows)?.values().iter().collect(),
+            None => vec![true; rows.num_rows()],
         };
-        self.stack.run(|| self.early.as_ref().map(test).transpose())
+        let Some(condition) = &self.stated else { return Ok((keeps, Vec::new())) };
+        let passes = self.keeps(condition, &shown, rows)?;
+        let fails = |&row: &usize| keeps[row] && !passes.value(row);
+        // Where no duration is stated, only decoding can tell.
+        let dropped = (0..keeps.len()).filter(fails).filter(|&row| shown[DURATION].is_valid(row));
+        let dropped: Vec<u32> = dropped.map(|row| row as u32).collect();
+        dropped.iter().for_each(|&row| keeps[row as usize] = false);
+        Ok((keeps, dropped))
+    }
+
+    /// Measures a sample of the `dropped` rows, which depends only on their number. If it shows a
+    /// wrong duration, they are all measured. Those that then pass, or can't be read, are returned.
+    fn worth_decoding(
+        &self,
+        rows: &RecordBatch,
+        dropped: &[u32],
+        sample_size: usize,
+    ) -> Result<Vec<u32>> {
+        // A prompt's file is a voice, whose length its `duration` need not be.
+        let are_prompts = rows.column_by_name(MORE_VOICES).is_some();
+        let Some(condition) = self.stated.as_ref().filter(|_| !dropped.is_empty() && !are_prompts)
+        else {
+            return Ok(Vec::new());
+        };
+        let retest = |chosen: Vec<u32>, is_exact: bool| -> Result<Vec<Retest>> {
+            let rows = take_record_batch(rows, &UInt32Array::from(chosen))?;
+            let prober = Prober::new(&Storage::default(), is_exact, None);
+            let real =
+                measure(&prober, &rows).map_err(|outage| exec_datafusion_err!("{outage}"))?;
+            let real = Float64Array::from(real);
+            let stated = as_seconds(&undecoded(&rows, &self.outputs, None)?[DURATION])?;
+            let shown = undecoded(&rows, &self.outputs, Some(&real))?;
+            let passes = self.keeps(condition, &shown, &rows)?;
+            let of_row = |((real, stated), passes): ((Option<f64>, Option<f64>), bool)| Retest {
+                is_readable: real.is_some(),
+                error_s: real.zip(stated).map_or(0.0, |(real, stated)| (real - stated).abs()),
+                passes,
+            };
+            Ok(real.iter().zip(&stated).zip(passes.values()).map(of_row).collect())
+        };
+        let places = epoch_order(dropped.len() as u32, Some(0), 0).into_iter().take(sample_size);
+        let sample = retest(places.map(|place| dropped[place as usize]).collect(), false)?;
+        if !sample.iter().any(|row| row.passes || row.error_s > PLANNING_SLACK_S) {
+            return Ok(Vec::new());
+        }
+        let all = dropped.iter().zip(retest(dropped.into(), true)?);
+        Ok(all.filter(|(_, row)| row.passes || !row.is_readable).map(|(&row, _)| row).collect())
     }
 
     /// Which decoded rows are written. `None` is all.
     pub(crate) fn keeps_after_decoding(&self, rows: &RecordBatch) -> Result<Option<BooleanArray>> {
-        let test = |condition| self.keeps(condition, &with_duration(after_decoding(rows)?)?, rows);
+        let test = |condition| self.keeps(condition, &decoded_rows(rows, &self.outputs)?, rows);
         self.stack.run(|| self.late.as_ref().map(test).transpose())
     }
 
@@ -156,6 +268,14 @@ impl Filter {
     }
 }
 
+/// What measuring a dropped row showed.
+struct Retest {
+    is_readable: bool,
+    /// How far its stated duration is from its real length.
+    error_s: f64,
+    passes: bool,
+}
+
 fn name_row(rows: &RecordBatch, row: usize) -> String {
     let (ids, lines) =
         (rows[column::ID].as_string::<i64>(), rows[column::LINE].as_primitive::<UInt64Type>());
@@ -173,12 +293,45 @@ fn with_lower_case(mut columns: Named) -> Result<RecordBatch> {
     batch(columns)
 }
 
-fn with_duration(columns: Named) -> Result<RecordBatch> {
-    let rows = with_lower_case(columns)?;
-    if rows.column_by_name(DURATION).is_some() {
-        return Ok(rows);
+fn is_duration(name: &str) -> bool {
+    name.eq_ignore_ascii_case(DURATION)
+}
+
+/// The columns that a condition sees before decoding, with any `real` lengths that are known.
+fn undecoded(
+    rows: &RecordBatch,
+    outputs: &[String],
+    real: Option<&Float64Array>,
+) -> Result<RecordBatch> {
+    with_lengths(before_decoding(rows, outputs)?, real)
+}
+
+/// The columns that a condition sees after decoding.
+fn decoded_rows(rows: &RecordBatch, outputs: &[String]) -> Result<RecordBatch> {
+    let mut columns = after_decoding(rows)?;
+    if outputs.iter().any(|name| is_duration(name)) {
+        return with_lower_case(columns);
     }
-    let float = |name| cast(&rows[name], &DataType::Float64);
-    let duration = div(&float(NUM_SAMPLES)?, &float(SAMPLE_RATE)?)?;
-    batch(named(&rows).into_iter().chain([(DURATION.into(), duration)]).collect())
+    let real = decoded_seconds(&columns)?;
+    if !columns.iter().any(|(name, _)| is_duration(name)) {
+        columns.push((DURATION.into(), Arc::new(real.clone())));
+    }
+    with_lengths(columns, Some(&real))
+}
+
+/// Corrects a `duration` column by the `real` lengths.
+fn with_lengths(mut columns: Named, real: Option<&Float64Array>) -> Result<RecordBatch> {
+    for (_, stated) in columns.iter_mut().filter(|(name, _)| is_duration(name)) {
+        let unknown = Float64Array::new_null(stated.len());
+        *stated = corrected(stated, real.unwrap_or(&unknown))?;
+    }
+    with_lower_case(columns)
+}
+
+/// The lengths of the rows of a job's table.
+fn decoded_seconds(columns: &Named) -> Result<Float64Array> {
+    let table = batch(columns.clone())?;
+    let samples = as_seconds(&table[NUM_SAMPLES])?;
+    let seconds: ArrayRef = div(&samples, &as_seconds(&table[SAMPLE_RATE])?)?;
+    Ok(seconds.as_primitive::<Float64Type>().clone())
 }

@@ -7,14 +7,17 @@
 
 mod drive;
 mod filter;
+pub(crate) mod lengths;
 mod long_clips;
 mod merge;
 mod options;
 mod payload;
 mod prepare;
 mod progress;
+mod rate;
 #[doc(hidden)]
 pub mod rehearsal;
+mod revision;
 mod settings;
 mod stages;
 mod summary;
@@ -74,7 +77,7 @@ pub struct Job {
     pub columns: Columns,
     /// `None` is the input's own if a job wrote it, a waveform for audio files, and otherwise Kaldi's.
     pub features: Option<Features>,
-    /// The rate in `features` is only a default, so audio that a model makes keeps its own.
+    /// The rate in `features` is only a default, so audio that a model or a job made keeps its own.
     #[doc(hidden)]
     pub keeps_model_rate: bool,
     /// Models that each row passes through in turn. With any, Parquet has features only if asked.

@@ -19,7 +19,7 @@ use rayon::ThreadPool;
 use rayon::prelude::*;
 
 use super::settings::Settings;
-use super::table::{POSITION, after_decoding};
+use super::table::{POSITION, after_decoding, beside_written_audio};
 use crate::columns::{batch, named};
 use crate::nodes::infer::{MEDIA, file_of};
 
@@ -126,6 +126,9 @@ impl Rows {
 
     /// Adds the columns that name each payload, if it is a file.
     pub(super) fn address(&mut self, settings: &Settings, shard: u64) -> Result<()> {
+        if settings.embed_media && settings.audio_format.is_some() {
+            self.table = beside_written_audio(&self.table)?;
+        }
         // From each file's key and extension.
         let names = |value: &dyn Fn(String, &str) -> Option<String>| {
             let name = |row: usize| {

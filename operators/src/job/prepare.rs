@@ -7,7 +7,6 @@ use std::time::Instant;
 
 use arrow::array::AsArray;
 use datafusion::error::Result as PlanResult;
-use pipeline_audio::FeatureKind;
 use pipeline_datasets::column;
 use pipeline_datasets::input::{Identity, Input, container};
 use pipeline_datasets::output::{Export, Folder, JobFile, Lock, Receipt};
@@ -19,7 +18,7 @@ use super::filter::Filter;
 use super::progress::Progress;
 use super::settings::Settings;
 use super::summary::{RunSummary, Summary};
-use super::{Job, Source, stages};
+use super::{Job, Source, rate, revision, stages};
 use crate::error::{Error, Result};
 use crate::nodes::infer::Chain;
 use crate::runtime::threads::map_on_threads;
@@ -83,20 +82,9 @@ impl Prepared {
             Source::Path(path) => open_input(&storage, path, &job, &output)?,
             Source::Rows(rows) => Input::from_manifest(rows)?,
         };
-        if let Some(features) = &mut job.features
-            && job.keeps_model_rate
-            && chain.makes_audio()
-            && features.kind == FeatureKind::Waveform
-        {
-            // A job that is under way at the default rate goes on at it.
-            let earlier =
-                Folder::existing(&storage, &output).ok().flatten().filter(|_| !job.overwrite);
-            let rate = earlier.and_then(|(_, file)| {
-                Settings::deserialize(file.settings).ok()?.features.sample_rate
-            });
-            features.sample_rate = rate.filter(|_| rate == features.sample_rate);
-        }
-        let settings = Arc::new(Settings::of(&job, &chain, voices, input.stored_features())?);
+        let mut settings = Settings::of(&job, &chain, voices, input.stored_features())?;
+        rate::keep_chosen_rate(&mut settings, &job, &chain, &input, &output)?;
+        let settings = Arc::new(settings);
         let plan_filter = || -> PlanResult<Filter> {
             let decoded = stages::schema(input.schema(), &chain, &settings)?;
             Filter::plan(settings.filter.as_deref(), decoded)
@@ -165,6 +153,7 @@ impl Prepared {
                         self.settings.writes_frames,
                     )),
                     has_tars: self.settings.has_tars(),
+                    revision: revision::REVISION,
                 };
                 claim.clear()?;
                 claim.begin(&file)?;
@@ -172,6 +161,9 @@ impl Prepared {
             }
         };
         let (done, strays) = self.survey(&file)?;
+        if let Some(difference) = revision::difference(&self, &self.folder, &file, &done)? {
+            return Err(self.refusal(&difference));
+        }
         self.check_pieces(&file, &done)?;
         claim.reopen()?;
         claim.delete(&strays)?;

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, ListArray, RecordBatch};
+use arrow::compute::kernels::numeric::div;
 use arrow::compute::{cast, is_not_null, nullif};
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::error::Result;
 use pipeline_datasets::column;
 use pipeline_datasets::input::column::{WARNING, WRITTEN};
-use pipeline_datasets::input::unique_name;
+use pipeline_datasets::input::{names_beside_new_audio, unique_name};
 use pipeline_datasets::output::table;
 
-use crate::columns::{Named, set};
+use crate::columns::{Named, batch, named, set};
 use crate::layout::{FEATURES, LENGTH, NUM_SAMPLES, SAMPLE_RATE};
 use crate::nodes::infer::{SPOOLED, outputs_of};
 
@@ -77,4 +78,31 @@ pub(super) fn after_decoding(rows: &RecordBatch) -> Result<Named> {
     set(&mut columns, table::ERROR, cast(&rows[column::ERROR], &DataType::Utf8)?);
     set(&mut columns, table::WARNING, cast(&rows[WARNING], &DataType::Utf8)?);
     Ok(columns)
+}
+
+/// A job's `table`, for rows that travel with the audio that was written. What the input said of
+/// its own audio gets `input_` before it, and `duration` and `num_samples` are the new file's.
+pub(super) fn beside_written_audio(rows: &RecordBatch) -> Result<RecordBatch> {
+    let mut columns = named(rows);
+    let own_names = table::own_names(rows.schema_ref());
+    for (name, new_name) in own_names.iter().zip(names_beside_new_audio(&own_names)) {
+        columns[rows.schema_ref().index_of(name)?].0 = new_name;
+    }
+    // A waveform's frames are the samples that --max-length has left.
+    let samples = &rows[table::NUM_FRAMES];
+    set(&mut columns, table::NUM_SAMPLES, Arc::clone(samples));
+    if let Some(name) = own_names.iter().find(|name| name.eq_ignore_ascii_case(column::DURATION)) {
+        let rates = cast(&rows[table::SAMPLE_RATE], &DataType::Float64)?;
+        let seconds = div(&cast(samples, &DataType::Float64)?, &rates)?;
+        columns
+            .insert(rows.schema_ref().index_of(table::SAMPLE_RATE)?, (name.to_string(), seconds));
+    }
+    batch(columns)
+}
+
+/// Whether [`beside_written_audio`] renames any column of an input with this schema.
+pub(super) fn renames_own_columns(input: SchemaRef) -> bool {
+    let rows = RecordBatch::new_empty(input);
+    let names = rows[WRITTEN].as_struct().column_names();
+    names_beside_new_audio(&names) != names
 }

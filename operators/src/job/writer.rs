@@ -11,13 +11,14 @@ use pipeline_datasets::output::table::{
     ERROR, NUM_SAMPLES, OUTPUT_KEY, OUTPUT_PATH, SAMPLE_RATE, TEXT, TableWriter, WARNING,
     features_field,
 };
-use pipeline_datasets::output::{Claim, Receipt, TarWriter, json_rows, npy_header};
+use pipeline_datasets::output::{Claim, Receipt, TarWriter, npy_header, sample_json};
 use pipeline_datasets::storage::is_s3;
 
 use super::filter::Filter;
 use super::long_clips::LongClips;
 use super::merge::Earlier;
 use super::payload::Rows;
+use super::table::beside_written_audio;
 use crate::columns::{batch, named};
 use crate::error::engine;
 use crate::models::spool::Spool;
@@ -204,9 +205,12 @@ fn seconds(rows: &Rows) -> impl Iterator<Item = f64> {
 
 /// Readers expect every sample to have the same files, so a failed row is in the index alone.
 fn append_samples(tar: &mut TarWriter, rows: &Rows, order: &Write) -> Result<()> {
-    let mut columns = named(&rows.table);
+    let mut columns = match order.settings.audio_format {
+        Some(_) => named(&beside_written_audio(&rows.table)?),
+        None => named(&rows.table),
+    };
     columns.retain(|(name, _)| ![OUTPUT_PATH, OUTPUT_KEY, ERROR].contains(&name.as_str()));
-    let (descriptions, dim) = (json_rows(&batch(columns)?)?, order.settings.features.dim());
+    let (descriptions, dim) = (sample_json(&batch(columns)?)?, order.settings.features.dim());
     let samples = rows.texts(OUTPUT_KEY).iter().zip(&rows.payloads).zip(rows.texts(TEXT));
     for (row, (((key, payload), text), description)) in samples.zip(descriptions).enumerate() {
         let Some((key, payload)) = key.zip(payload.as_ref()) else { continue };

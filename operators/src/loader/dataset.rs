@@ -1,5 +1,6 @@
 //! An input as a loader needs it: read once, filtered and measured. It holds no threads.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -19,6 +20,7 @@ use crate::error::{Error, Result};
 use crate::fleet::Workers;
 use crate::job::{Filter, own_columns, stored_features};
 use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
+use crate::nodes::row_source::name_failure;
 
 /// The names of a batch's own entries, which an input's columns yield to.
 const RESERVED: [&str; 7] = ["id", "ids", "text", "features", "length", "lengths", SAMPLE_RATE];
@@ -83,6 +85,8 @@ pub struct Dataset {
     pub(super) carried: Named,
     /// Empty unless the settings need them.
     seconds: Vec<f64>,
+    /// If `where` reads stated durations: the condition, and the rows with their own columns.
+    retest: Option<(Filter, RecordBatch)>,
     neighbourhoods: Option<Neighbourhoods>,
 }
 
@@ -109,7 +113,8 @@ impl Dataset {
         }
         choose(whole.rows(), &settings.carried).map_err(refuse)?;
 
-        let (rows, seconds) = filter_and_measure(whole.rows(), &settings).await?;
+        let (filter, rows) = filter_unmeasured(whole.rows(), &settings).await?;
+        let (rows, seconds) = measure_and_filter(rows, &filter, &settings).await?;
         let (count, fewest) = (rows.num_rows(), settings.batching.fewest_rows());
         if count < fewest {
             let which = if settings.filter.is_some() { "rows meet `where`" } else { "rows" };
@@ -127,6 +132,7 @@ impl Dataset {
                 rows[PATH].as_string(),
                 whole.rows()[PATH].as_string(),
             ),
+            retest: filter.reads_stated_duration().then_some((filter, rows)),
             features,
             settings,
         })
@@ -178,6 +184,30 @@ impl Dataset {
         batching.plan((self.rows(), &seconds), self.neighbourhoods.as_ref(), (epoch, *rank))
     }
 
+    /// The length that a row is planned by, if it has one and is decoded whole. With a crop,
+    /// every length has been measured.
+    pub(super) fn uncropped_seconds(&self, row: usize) -> Option<f64> {
+        self.seconds.get(row).copied().filter(|_| self.settings.augment.crop.is_none())
+    }
+
+    /// Whether decoding may show that a row does not meet `where` after all.
+    pub(super) fn filters_decoded_rows(&self) -> bool {
+        self.retest.is_some()
+    }
+
+    /// Whether a row still meets `where`, now that it is known to last so many `seconds`.
+    pub(super) fn meets_condition(&self, row: usize, seconds: f64) -> Result<bool> {
+        let Some((filter, rows)) = &self.retest else { return Ok(true) };
+        let kept = as_if_decoded(&rows.slice(row, 1), &[Some(seconds)])
+            .and_then(|decoded| filter.keeps_after_decoding(&decoded));
+        Ok(kept.map_err(Error::from_engine)?.is_none_or(|kept| kept.value(0)))
+    }
+
+    /// A row's error, with its line and its file.
+    pub(super) fn name_failure(&self, row: usize, cause: impl Display) -> String {
+        name_failure(self.manifest.rows(), row, cause)
+    }
+
     /// All the rows as an epoch hears them; `None` if that is as they are.
     pub(super) fn augmented(&self, epoch: u64) -> Result<Option<RecordBatch>> {
         let Settings { batching, augment, .. } = &self.settings;
@@ -200,18 +230,31 @@ fn choose(rows: &RecordBatch, names: &[String]) -> std::result::Result<Named, St
     names.iter().map(find).collect()
 }
 
-/// The rows that meet the condition, and their lengths if anything needs those.
-async fn filter_and_measure(
+/// The condition, and the rows that may meet it, going by the input's columns.
+async fn filter_unmeasured(
     rows: &RecordBatch,
     settings: &Settings,
-) -> Result<(RecordBatch, Vec<Option<f64>>)> {
+) -> Result<(Filter, RecordBatch)> {
     let in_where = |error| Error::Settings(format!("where: {}", Error::from_engine(error)));
     let schema = as_if_decoded(&rows.slice(0, 0), &[]).map_err(in_where)?.schema();
     let filter = Filter::plan(settings.filter.as_deref(), schema).map_err(in_where)?;
-    let rows = match filter.keeps_before_decoding(rows).map_err(Error::from_engine)? {
-        Some(kept) => filter_record_batch(rows, &kept).map_err(lost)?,
-        None => rows.clone(),
-    };
+    let rows = rows.clone();
+    aside(move || {
+        let kept = filter.keeps_after_checking(&rows, seconds::rows_to_check(&rows));
+        match kept.map_err(Error::from_engine)? {
+            Some(kept) => Ok((filter, filter_record_batch(&rows, &kept).map_err(lost)?)),
+            None => Ok((filter, rows)),
+        }
+    })
+    .await
+}
+
+/// The rows that meet the condition, and their lengths if anything needs those.
+async fn measure_and_filter(
+    rows: RecordBatch,
+    filter: &Filter,
+    settings: &Settings,
+) -> Result<(RecordBatch, Vec<Option<f64>>)> {
     let is_exact = settings.augment.crop.is_some();
     if !(is_exact || filter.needs_audio() || settings.batching.needs_seconds()) {
         return Ok((rows, Vec::new()));

@@ -1,4 +1,4 @@
-//! One epoch's batches, without the rows that failed.
+//! One epoch's batches, without the rows that failed or whose real length `where` drops.
 //!
 //! Ranks can't tell each other of failures, so each must deliver as many batches as were planned.
 //! If a batch has no good row, the last good batch before it is shared out to fill its place. Those
@@ -7,13 +7,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, UInt32Array};
 use arrow::compute::take;
 use futures::TryStreamExt;
 use pipeline_datasets::column::{ID, TEXT};
 use pipeline_datasets::input::column::WARNING;
 
 use super::dataset::Dataset;
+use super::verdict::{self, Verdict};
 use super::{aside, lost};
 use crate::batch::Batch;
 use crate::columns::batch;
@@ -63,6 +64,7 @@ struct Made {
     index: usize,
     batch: Batch,
     good: Vec<u32>,
+    has_failures: bool,
 }
 
 pub(super) struct Feed {
@@ -127,16 +129,15 @@ impl Feed {
 
     /// Unless failures are skipped, the first one ends the epoch, and is among the notices.
     pub(super) async fn next(&mut self) -> Result<Option<Delivery>> {
-        let (skips, ranks) =
-            (self.dataset.settings().skips_failures, self.dataset.settings().batching.ranks);
+        let skips = self.dataset.settings().skips_failures;
         while self.ready.is_empty() {
             let Some(made) = self.receive().await? else {
                 self.close_group(self.planned.len())?;
                 break;
             };
-            if !skips && made.good.len() < made.batch.lengths().len() {
+            if !skips && made.has_failures {
                 return Ok(None);
-            } else if skips && ranks > 1 {
+            } else if self.fills_empty_batches() {
                 self.join_group(made).await?;
             } else if !made.good.is_empty() {
                 self.deliver(&made, &made.good, made.index, made.index + 1)?;
@@ -145,22 +146,38 @@ impl Feed {
         Ok(self.ready.pop_front())
     }
 
+    /// Whether a batch may lose all its rows, while other ranks count on it.
+    fn fills_empty_batches(&self) -> bool {
+        let settings = self.dataset.settings();
+        let loses_rows = settings.skips_failures || self.dataset.filters_decoded_rows();
+        loses_rows && settings.batching.ranks > 1
+    }
+
     async fn receive(&mut self) -> Result<Option<Made>> {
         let Some(batch) = self.batches.try_next().await? else { return Ok(None) };
-        let (index, mut good) = (self.next, Vec::new());
+        let index = self.next;
         self.next += 1;
+        let verdicts =
+            verdict::of_rows(&self.dataset, &batch, &self.planned[index], self.augmented.as_ref())?;
         let warnings = batch.record_batch()[WARNING].as_string::<i64>();
-        for ((place, row), warning) in (0..).zip(batch.rows()).zip(warnings) {
-            let is_failure = row.error().is_some();
-            if let Some(message) = row.error().or(warning).filter(|_| index >= self.start.batch) {
-                let (id, message) = (row.id().into(), message.into());
-                self.notices.push(Notice { id, message, is_failure });
-            }
-            if !is_failure {
-                good.push(place);
+        let mut good = Vec::new();
+        let mut has_failures = false;
+        for (place, (row, verdict)) in batch.rows().zip(verdicts).enumerate() {
+            let is_failure = matches!(verdict, Verdict::Failed(_));
+            has_failures |= is_failure;
+            let message = match verdict {
+                Verdict::Good => {
+                    good.push(place as u32);
+                    warnings.is_valid(place).then(|| warnings.value(place).into())
+                }
+                Verdict::Filtered => None,
+                Verdict::Failed(error) => Some(error),
+            };
+            if let Some(message) = message.filter(|_| index >= self.start.batch) {
+                self.notices.push(Notice { id: row.id().into(), message, is_failure });
             }
         }
-        Ok(Some(Made { index, batch, good }))
+        Ok(Some(Made { index, batch, good, has_failures }))
     }
 
     async fn join_group(&mut self, made: Made) -> Result<()> {
@@ -185,10 +202,11 @@ impl Feed {
         let (first, made) = std::mem::replace(&mut self.group, (end, None));
         let settings = self.dataset.settings();
         let Some(made) = made else {
-            if first == end || settings.batching.ranks == 1 || !settings.skips_failures {
+            if first == end || !self.fills_empty_batches() {
                 return Ok(());
             }
-            let cause = self.notices.last().map_or("", |notice| &notice.message);
+            let failure = self.notices.iter().rfind(|notice| notice.is_failure);
+            let cause = failure.map_or("none is of a length that meets `where`", |it| &it.message);
             let rank = settings.rank;
             return Err(Error::TooManyErrors(format!("every row of rank {rank} failed: {cause}")));
         };

@@ -10,6 +10,7 @@ mod feed;
 mod order;
 mod random;
 mod seconds;
+mod verdict;
 
 use std::sync::Arc;
 

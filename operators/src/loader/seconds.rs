@@ -4,23 +4,31 @@ use std::sync::Arc;
 
 use arrow::array::{Array, AsArray, Float64Array, RecordBatch, UInt32Array};
 use arrow::compute::{cast, take_record_batch};
-use arrow::datatypes::{DataType, Float64Type, UInt64Type};
-use pipeline_audio::Info;
-use pipeline_datasets::column::DURATION;
+use arrow::datatypes::{DataType, Float64Type};
+use pipeline_datasets::column::{DURATION, PATH};
 use pipeline_datasets::epoch_order;
-use pipeline_datasets::input::Prober;
 use pipeline_datasets::input::column::{STORED, WRITTEN};
-use pipeline_datasets::storage::Storage;
+use pipeline_datasets::input::{Prober, neighbourhood};
+use pipeline_datasets::storage::{Storage, is_s3};
 
 use super::{aside, lost};
 use crate::error::{Error, Result};
-use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
+use crate::job::lengths::{PLANNING_SLACK_S, measure};
 
 /// Probing can be cancelled between so many rows.
 const CHUNK_ROWS: usize = 1024;
-/// A manifest's durations are believed if so many of them are right, to within the tolerance.
-const CHECKED_ROWS: usize = 32;
-const TOLERANCE_S: f64 = 0.15;
+/// A manifest's durations are planned by if so many of them are right.
+const SAMPLED_ROWS: usize = 32;
+/// The headers of so many local files take a fraction of a second, so they are all checked.
+const WHOLLY_CHECKED_ROWS: usize = 10_000;
+
+/// How many of these rows' stated durations are checked before the first epoch.
+pub(super) fn rows_to_check(rows: &RecordBatch) -> usize {
+    let is_cheap = |path: &str| !is_s3(path) && neighbourhood(path).is_none();
+    let mut paths = rows[PATH].as_string::<i64>().iter().flatten();
+    let are_cheap = rows.num_rows() <= WHOLLY_CHECKED_ROWS && paths.all(is_cheap);
+    if are_cheap { WHOLLY_CHECKED_ROWS } else { SAMPLED_ROWS }
+}
 
 /// `None` for a row whose file can't be read. If `is_exact`, the manifest's word is not taken.
 pub(super) async fn of_rows(
@@ -28,36 +36,46 @@ pub(super) async fn of_rows(
     is_exact: bool,
     threads: Option<usize>,
 ) -> Result<Vec<Option<f64>>> {
-    if let Some(stored) = rows.column_by_name(STORED) {
-        let field = |name: &str| stored.as_struct()[name].as_primitive::<UInt64Type>().clone();
-        let (samples, rates) = (field(NUM_SAMPLES), field(SAMPLE_RATE));
-        let of_row = |(samples, rate): (Option<u64>, Option<u64>)| {
-            Some(samples? as f64 / rate.filter(|&it| it > 0)? as f64)
-        };
-        return Ok(samples.iter().zip(&rates).map(of_row).collect());
-    }
-    let prober = Arc::new(Prober::new(&Storage::default(), true, threads));
-    let mut seconds = if is_exact { vec![None; rows.num_rows()] } else { stated(rows) };
+    let exact = Arc::new(Prober::new(&Storage::default(), true, threads));
+    let ignores_stated = is_exact || rows.column_by_name(STORED).is_some();
+    let mut seconds = if ignores_stated { vec![None; rows.num_rows()] } else { stated(rows) };
 
-    let mut sample = epoch_order(rows.num_rows() as u32, Some(0), 0);
-    sample.retain(|&row| seconds[row as usize].is_some());
-    sample.truncate(CHECKED_ROWS);
-    let probed = probe(&prober, rows, &sample).await?;
-    let is_wrong = |(&row, real): (&u32, Option<f64>)| {
-        real.zip(seconds[row as usize]).is_some_and(|(a, b)| (a - b).abs() > TOLERANCE_S)
-    };
-    if sample.iter().zip(probed).any(is_wrong) {
+    let mut checked = epoch_order(rows.num_rows() as u32, Some(0), 0);
+    checked.retain(|&row| seconds[row as usize].is_some());
+    checked.truncate(rows_to_check(rows));
+    let (sample, others) = checked.split_at(SAMPLED_ROWS.min(checked.len()));
+    if wrongly_stated(&exact, rows, sample, &seconds).await?.is_empty() {
+        // Some headers give only an estimate, so a row that seems wrong is measured again.
+        let headers = Arc::new(Prober::new(&Storage::default(), false, threads));
+        let doubted = wrongly_stated(&headers, rows, others, &seconds).await?;
+        for row in wrongly_stated(&exact, rows, &doubted, &seconds).await? {
+            seconds[row as usize] = None;
+        }
+    } else {
         seconds.fill(None);
     }
 
     let unknown: Vec<u32> =
         (0..rows.num_rows() as u32).filter(|&row| seconds[row as usize].is_none()).collect();
-    for chunk in unknown.chunks(CHUNK_ROWS) {
-        for (&row, probed) in chunk.iter().zip(probe(&prober, rows, chunk).await?) {
-            seconds[row as usize] = probed;
-        }
+    for (&row, probed) in unknown.iter().zip(probe(&exact, rows, &unknown).await?) {
+        seconds[row as usize] = probed;
     }
     Ok(seconds)
+}
+
+/// Those of the `chosen` rows whose files are not of their `stated` length.
+async fn wrongly_stated(
+    prober: &Arc<Prober>,
+    rows: &RecordBatch,
+    chosen: &[u32],
+    stated: &[Option<f64>],
+) -> Result<Vec<u32>> {
+    let is_wrong = |&(&row, real): &(&u32, Option<f64>)| {
+        let lengths = real.zip(stated[row as usize]);
+        lengths.is_some_and(|(real, stated)| (real - stated).abs() > PLANNING_SLACK_S)
+    };
+    let probed = chosen.iter().zip(probe(prober, rows, chosen).await?);
+    Ok(probed.filter(is_wrong).map(|(&row, _)| row).collect())
 }
 
 /// Each row's span, or else what the input's own `duration` column says.
@@ -79,9 +97,11 @@ async fn probe(
     rows: &RecordBatch,
     chosen: &[u32],
 ) -> Result<Vec<Option<f64>>> {
-    let rows = take_record_batch(rows, &UInt32Array::from(chosen.to_vec())).map_err(lost)?;
-    let prober = Arc::clone(prober);
-    let infos = aside(move || prober.probe(&rows).map_err(Error::Storage)).await?;
-    let seconds = |info: Info| info.num_samples as f64 / f64::from(info.sample_rate);
-    Ok(infos.into_iter().map(|info| info.ok().map(seconds)).collect())
+    let mut seconds = Vec::with_capacity(chosen.len());
+    for chunk in chosen.chunks(CHUNK_ROWS) {
+        let rows = take_record_batch(rows, &UInt32Array::from(chunk.to_vec())).map_err(lost)?;
+        let prober = Arc::clone(prober);
+        seconds.extend(aside(move || measure(&prober, &rows).map_err(Error::Storage)).await?);
+    }
+    Ok(seconds)
 }

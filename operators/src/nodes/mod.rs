@@ -10,7 +10,7 @@ pub(crate) mod gather;
 pub(crate) mod infer;
 pub(crate) mod info;
 pub(crate) mod piece;
-mod row_source;
+pub(crate) mod row_source;
 pub(crate) mod scan;
 pub(crate) mod stamp;
 pub(crate) mod write;

@@ -261,7 +261,7 @@ impl<'a> RowSource<'a> {
 }
 
 /// A row's error: its line and its path, where it has them, and then the cause.
-pub(super) fn name_failure(rows: &RecordBatch, row: usize, cause: impl Display) -> String {
+pub(crate) fn name_failure(rows: &RecordBatch, row: usize, cause: impl Display) -> String {
     let paths = rows[column::PATH].as_string::<i64>();
     let path = paths.is_valid(row).then(|| format!("{}: ", paths.value(row)));
     name_line(rows, row, format_args!("{}{cause}", path.unwrap_or_default()))

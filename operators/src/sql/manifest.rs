@@ -6,9 +6,9 @@ use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray, Float64Array, RecordBatch};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, Float64Type, Schema, SchemaRef};
 use datafusion::catalog::streaming::StreamingTable;
 use datafusion::catalog::{TableFunctionArgs, TableFunctionImpl, TableProvider};
 use datafusion::common::{plan_datafusion_err, plan_err};
@@ -29,6 +29,7 @@ use pipeline_datasets::{Columns, column};
 use url::Url;
 
 use super::clip::{self, HAS_SPANS};
+use crate::columns::{batch, named, set};
 use crate::error::engine;
 use crate::fleet::Notices;
 use crate::job::own_columns;
@@ -113,6 +114,7 @@ fn job_table(folder: &Folder) -> Result<Arc<dyn TableProvider>> {
 
 /// The table's columns. Paths are made whole, so that functions can open them.
 fn shown(input: &Input, rows: &RecordBatch) -> Result<RecordBatch> {
+    let rows = &with_explicit_offsets(rows)?;
     let text = |name: &str| {
         Ok::<_, arrow::error::ArrowError>((name.to_string(), cast(&rows[name], &DataType::Utf8)?))
     };
@@ -122,10 +124,15 @@ fn shown(input: &Input, rows: &RecordBatch) -> Result<RecordBatch> {
     else {
         return plan_err!("the input has no columns");
     };
+    let offset_column = input.description().columns.offset.as_ref();
+    let offset_column = offset_column.filter(|_| input.description().segment.is_none());
     for (field, (name, array)) in written.iter().zip(own_columns(rows, &RESERVED)?) {
         match input.audio_column().filter(|audio| audio == field.name()) {
             Some(audio) if audio != name => {}
             Some(_) => columns.push((name, Arc::clone(&paths))),
+            None if Some(field.name()) == offset_column && array.data_type().is_floating() => {
+                columns.push((name, Arc::clone(&rows[column::OFFSET])));
+            }
             None => columns.push((name, array)),
         }
     }
@@ -141,6 +148,17 @@ fn shown(input: &Input, rows: &RecordBatch) -> Result<RecordBatch> {
         Arc::new(schema),
         columns.into_iter().map(|(_, array)| array).collect(),
     )?)
+}
+
+/// Gives an offset of 0 to each span that has only a duration. JSON leaves nulls out, and a
+/// `duration` with no `offset` would be read back as no span.
+fn with_explicit_offsets(rows: &RecordBatch) -> Result<RecordBatch> {
+    let seconds = |name: &str| rows[name].as_primitive::<Float64Type>().iter();
+    let spans = seconds(column::OFFSET).zip(seconds(column::DURATION));
+    let offsets = spans.map(|(offset, duration)| offset.or(duration.map(|_| 0.0)));
+    let mut columns = named(rows);
+    set(&mut columns, column::OFFSET, Arc::new(Float64Array::from_iter(offsets)));
+    batch(columns)
 }
 
 #[derive(Debug)]

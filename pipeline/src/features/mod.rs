@@ -42,7 +42,7 @@ pub(crate) struct FeatureFlags {
     /// Keep at most this many frames of each clip; ludwig also pads to it [default: all; 23 in a benchmark with no INPUT]
     #[arg(long, value_name = "N")]
     max_length: Option<usize>,
-    /// Resample to this rate [default: 16000; native for ludwig, and for audio that a model makes]
+    /// Resample to this rate [default: 16000; native for ludwig, and for samples that a model or a job made]
     #[arg(long, value_name = "HZ|native", value_parser = parse_sample_rate)]
     sample_rate: Option<SampleRate>,
     /// Average the channels, or take one, counted from 0 [default: mean; 0 for ludwig]

@@ -151,7 +151,6 @@ impl Arguments {
             job.models = self.model_placement.place(self.model.specs_or(""), self.batch_size);
             (job.seed, job.model_channel) = (self.model.seed(), self.features.channel());
             job.features = self.features.for_model_job(writes_audio)?;
-            job.keeps_model_rate = !self.features.names_a_rate();
         } else {
             ensure!(
                 !self.model.are_given() && !self.model_placement.are_given(),
@@ -160,6 +159,7 @@ impl Arguments {
             job.features = self.features.for_job(writes_audio)?;
             job.batch_size = self.batch_size.unwrap_or(job.batch_size);
         }
+        job.keeps_model_rate = !self.features.names_a_rate();
         job.columns = self.columns.columns()?;
         job.filter = self.filter;
         job.voices = self.voice.voice;

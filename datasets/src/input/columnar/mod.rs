@@ -19,12 +19,15 @@ pub(super) use self::prompts::as_text;
 pub use self::table::catches_panics;
 use self::table::{Batch, is_bulky, is_bytes};
 pub(super) use self::table::{Result as TableResult, TableFile, guarded, is_table};
+use super::clip::Clip;
 use super::column::WRITTEN;
 use super::gzip::is_gzip;
 use super::header::{Header, is_audio_path, simplified};
+use super::json::audio_path;
 use super::rows::{RowsBuilder, with_columns};
 use super::source::{Description, Pieces, Source, fingerprint_of_ends, in_pieces};
 use super::written::{Kind, Table};
+use crate::column::OFFSET;
 use crate::manifest::Columns;
 use crate::storage::{Reader, parent};
 
@@ -69,6 +72,22 @@ fn kind_of(field: &FieldRef) -> Kind {
         kind if kind.is_floating() => Kind::Float,
         _ => Kind::Text,
     }
+}
+
+/// Whether it is SQL's `audio`, as `COPY` writes it.
+fn holds_clips(field: &FieldRef) -> bool {
+    [PATH, OFFSET].iter().all(|name| child(field, name).is_some()) && !is_bulky(field.data_type())
+}
+
+/// The text that may name a row's audio: a clip's path, or else as for [`as_texts`].
+fn as_paths(rows: &RecordBatch, field: &FieldRef) -> TableResult<ArrayRef> {
+    let texts = as_texts(rows, field)?;
+    if !holds_clips(field) {
+        return Ok(texts);
+    }
+    let paths = texts.as_string::<i64>().iter().map(|text| Some(audio_path(text?.into())));
+    let paths = paths.map(|path| path.filter(|path| !path.starts_with('{')));
+    Ok(Arc::new(LargeStringArray::from_iter(paths)))
 }
 
 /// A file's name stands for it, and anything else that is nested becomes JSON.
@@ -116,7 +135,7 @@ impl Columnar {
         let first =
             std::cell::LazyCell::new(|| table_file.batches(None).next().and_then(Result::ok));
         let holds_paths = |column: usize| {
-            let texts = first.as_ref().and_then(|(rows, _)| as_texts(rows, &fields[column]).ok());
+            let texts = first.as_ref().and_then(|(rows, _)| as_paths(rows, &fields[column]).ok());
             texts.is_some_and(|it| it.as_string::<i64>().iter().flatten().any(is_audio_path))
         };
         let find = |audio: Option<&FieldRef>| {
@@ -154,6 +173,20 @@ impl Columnar {
         };
         let kinds: Vec<Kind> = fields.iter().map(kind_of).collect();
         let mut table = Table::new(&names, &kinds, &header, false)?;
+        let mut no_table = Table::of_fields(&Default::default());
+        if holds_clips(audio) {
+            // Copies of whole files stay as plain as they were, unless later rows may differ.
+            let is_whole = |(rows, _): &Batch| {
+                let cells = as_texts(rows, audio).ok()?;
+                let mut cells = cells.as_string::<i64>().iter().flatten();
+                let has_all_rows = table_file.estimated_rows().ok()? <= rows.num_rows() as u64;
+                Some(has_all_rows && cells.all(|cell| Clip::parse(cell).is_none()))
+            };
+            if first.as_ref().and_then(is_whole) != Some(true) {
+                table.expect_clips();
+                no_table.expect_clips();
+            }
+        }
         table.retain(|position| !is_dropped(&fields[position]));
         let dropped: Vec<&str> =
             fields.iter().filter(|it| is_dropped(it)).map(|it| it.name().as_str()).collect();
@@ -168,7 +201,7 @@ impl Columnar {
             base: columns.options.base(parent(location)),
             embedded: holds_files(audio).then(|| audio.name().clone()),
             estimated_rows: table_file.estimated_rows()?,
-            no_table: Table::of_fields(&Default::default()),
+            no_table,
             file,
             table_file: table_file.clone(),
             header,
@@ -185,8 +218,11 @@ impl Columnar {
             (0..fields.len()).filter(|&it| self.header.is_text(it) || self.header.is_seconds(it))
         {
             texts[position] =
-                Some(as_texts(&batch, &fields[position]).map_err(|it| named(position, it))?);
+                Some(as_paths(&batch, &fields[position]).map_err(|it| named(position, it))?);
         }
+        let audio = self.header.audio.map(|position| &fields[position]);
+        let clips = audio.filter(|field| holds_clips(field)).map(|field| as_texts(&batch, field));
+        let clips = clips.transpose()?;
         let mut rows = RowsBuilder::new(&self.base, &self.no_table);
         for (index, line) in (0..batch.num_rows()).zip(first_line..) {
             let cell = |column: usize| {
@@ -201,6 +237,8 @@ impl Columnar {
                 .then(|| format!("{}#{line}", self.name));
             row.id = id.as_deref().or(row.id);
             row.location = locations.get_mut(index).and_then(Option::take);
+            let clip = clips.as_ref().map(|clips| clips.as_string::<i64>().value(index));
+            clip.and_then(Clip::parse).inspect(|clip| clip.apply(&mut row));
             rows.push(row, |_| None);
         }
         let mut written = Vec::new();
