@@ -19,6 +19,7 @@ pub mod rtf;
 mod statistics;
 #[doc(hidden)]
 pub mod streaming;
+mod temporary;
 #[doc(hidden)]
 pub mod throughput;
 #[doc(hidden)]

@@ -5,17 +5,20 @@ use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressFinish, ProgressStyle};
+use pipeline_operators::secrets::hide_urls;
 use pipeline_operators::trace::{self, Span};
 
-use crate::units::count;
+use crate::units::{count, printable_lines};
 
 /// Work that ends sooner shows nothing.
 const QUIET_TIME: Duration = Duration::from_secs(1);
 const LINE_INTERVAL: Duration = Duration::from_secs(5);
 
 /// Writes a line to standard error. A closed one is no reason to stop.
+///
+/// The line may quote a user's text and may end up in a log, so it is made safe for both.
 pub fn say(line: &str) {
-    _ = writeln!(std::io::stderr(), "{line}");
+    _ = writeln!(std::io::stderr(), "{}", printable_lines(&hide_urls(line)));
 }
 
 pub(crate) struct Progress {

@@ -29,7 +29,6 @@ use clap::{Parser, Subcommand};
 use pipeline_bench::lazy::{MEASURE_SUBCOMMAND, serve_measurement};
 use pipeline_bench::say;
 use pipeline_bench::tune::TRIAL_SUBCOMMAND;
-use pipeline_bench::units::printable;
 
 /// A dataflow engine and benchmark for audio and generative workloads.
 #[derive(Parser)]
@@ -83,8 +82,7 @@ pub fn main() -> ExitCode {
         Command::Measure => serve_measurement().map(|()| ExitCode::SUCCESS),
     };
     result.unwrap_or_else(|error| {
-        let lines: Vec<String> = format!("error: {error:#}").lines().map(printable).collect();
-        say(&lines.join("\n"));
+        say(format!("error: {error:#}").trim_end());
         ExitCode::FAILURE
     })
 }

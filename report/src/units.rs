@@ -1,4 +1,4 @@
-//! Numbers as people read them.
+//! Numbers and text as people read them.
 
 /// With thousands separators, and a decimal where a small number needs one.
 pub fn number(value: f64) -> String {
@@ -39,9 +39,28 @@ pub fn bytes(value: u64) -> String {
 
 /// Escapes control characters, so that a file's name can't drive the terminal.
 pub fn printable(text: &str) -> String {
-    text.chars()
-        .map(|c| if c.is_control() { c.escape_default().to_string() } else { c.into() })
-        .collect()
+    escaped(text, is_unprintable)
+}
+
+/// The same, for text that keeps its lines.
+pub fn printable_lines(text: &str) -> String {
+    escaped(text, |character| character != '\n' && is_unprintable(character))
+}
+
+/// Beside the control characters, these are the marks that break a line or reverse what follows.
+fn is_unprintable(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+fn escaped(text: &str, needs_escape: impl Fn(char) -> bool) -> String {
+    let mut shown = String::with_capacity(text.len());
+    for character in text.chars() {
+        match needs_escape(character) {
+            true => shown.extend(character.escape_default()),
+            false => shown.push(character),
+        }
+    }
+    shown
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use pipeline_operators::ModelSpec;
 use pipeline_operators::inference::{Card, ModelUsage, Voices};
-use pipeline_operators::secrets::hide_option;
+use pipeline_operators::secrets::{hide_option, hide_urls};
 use serde::Serialize;
 
 use super::trial::Trial;
@@ -144,7 +144,8 @@ impl Verdict {
 
 /// Keeps the first few different errors.
 pub(crate) fn quote_failure(failures: &mut Vec<String>, error: &str) {
-    if failures.len() < QUOTED_FAILURES && !failures.iter().any(|known| known == error) {
-        failures.push(error.into());
+    let error = hide_urls(error);
+    if failures.len() < QUOTED_FAILURES && !failures.contains(&error) {
+        failures.push(error);
     }
 }

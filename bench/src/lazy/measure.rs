@@ -8,6 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, ensure};
 use futures::TryStreamExt;
+use pipeline_operators::secrets::hide_urls;
 use pipeline_operators::{
     Batch, Cluster, Job, Manifest, Pipeline, PipelineBuilder, Report, Workers, trace,
 };
@@ -247,7 +248,7 @@ impl<'a> Session<'a> {
         (facts.rows, facts.errors, facts.audio_s) = (rows, seen.errors, seen.audio_s);
         facts.frames = values / features.dim() as u64;
         facts.feature_mean = (values > 0).then(|| sum / values as f64);
-        facts.failures = std::mem::take(&mut seen.failures);
+        facts.failures = seen.failures.iter().map(|failure| hide_urls(failure)).collect();
         Ok(seen)
     }
 

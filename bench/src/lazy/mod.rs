@@ -22,6 +22,7 @@ use crate::agreement::{Fingerprint, compare};
 use crate::isolation;
 use crate::progress::{Progress, say};
 use crate::record::{Outcome, Record, Status, Workload};
+use crate::temporary::private_folder;
 
 /// Clips written between checks for cancellation.
 const CLIPS_PER_STEP: u64 = 256;
@@ -56,7 +57,7 @@ pub async fn run(program: &Path, mut options: Options) -> Result<Record> {
     }
     let disk = options.modes.contains(&Mode::EagerDisk).then(|| {
         let parent = options.disk_dir.clone().unwrap_or_else(std::env::temp_dir);
-        TempDir::with_prefix_in("pipeline-bench-", &parent)
+        private_folder("pipeline-bench-", &parent)
             .with_context(|| format!("can't make a folder in {}", parent.display()))
     });
     let disk = disk.transpose()?;

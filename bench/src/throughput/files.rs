@@ -11,6 +11,8 @@ use serde::Serialize;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::temporary::private_folder;
+
 use super::text_file::sha256;
 
 /// Leaves room in a file's name for the rest.
@@ -53,7 +55,9 @@ pub(super) enum Folder {
 
 impl Folder {
     pub(super) fn new(kept: Option<&Path>) -> Result<Self> {
-        let Some(path) = kept else { return Ok(Self::Temporary(TempDir::new()?)) };
+        let Some(path) = kept else {
+            return Ok(Self::Temporary(private_folder("pipeline-bench-", &std::env::temp_dir())?));
+        };
         let make = || {
             std::fs::create_dir_all(path)?;
             tempfile::tempfile_in(path)?;

@@ -41,6 +41,7 @@ use crate::inference::text;
 use crate::isolation;
 use crate::progress::{Progress, say};
 use crate::record::{Head, Status};
+use crate::temporary::private_folder;
 
 /// The hidden subcommand that must call [`serve_trial`]. It gets the arguments that `tune` got.
 pub const TRIAL_SUBCOMMAND: &str = "__trial";
@@ -92,7 +93,8 @@ pub struct Workspace {
 
 impl Workspace {
     pub fn for_job(job: &Job) -> Result<Self> {
-        let samples = TempDir::with_prefix("pipeline-tune-").context("a temporary folder")?;
+        let samples = private_folder("pipeline-tune-", &std::env::temp_dir())
+            .context("a temporary folder")?;
         Ok(Self { scratch: Scratch::near(job.output())?, samples })
     }
 }

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 use clap::parser::ValueSource;
 use clap::{Args, Command};
+use pipeline_operators::secrets::hide_option;
 use toml::de::{DeTable, DeValue};
 use toml::{Table, Value};
 
@@ -55,6 +56,22 @@ pub(super) fn typed() -> Result<Settings> {
         settings.push((key_of(argument).to_string(), value));
     }
     Ok(settings)
+}
+
+/// Takes the options that hold secrets out of `typed`, and returns their names.
+pub(super) fn take_secrets(typed: &mut Settings) -> Vec<String> {
+    let mut names = Vec::new();
+    for (key, value) in typed {
+        let ("option", Value::Array(options)) = (key.as_str(), value) else { continue };
+        options.retain(|option| match option.as_str().and_then(|option| option.split_once('=')) {
+            Some((name, value)) if hide_option(name, value) != value => {
+                names.push(name.to_string());
+                false
+            }
+            _ => true,
+        });
+    }
+    names
 }
 
 pub(super) fn has_key(job: &Path, key: &str) -> bool {
@@ -157,8 +174,13 @@ impl Destination {
             }
             // A link stays a link.
             let path = if self.is_new { self.path.clone() } else { self.path.canonicalize()? };
+            // The job's own file may hold a secret, so a copy is no easier to read than it is.
+            let mode = match &self.source {
+                Some(source) => source.metadata()?.permissions().mode() & 0o666 | 0o600,
+                None => 0o666,
+            };
             let mut draft = (tempfile::Builder::new().prefix(".job-"))
-                .permissions(fs::Permissions::from_mode(0o666))
+                .permissions(fs::Permissions::from_mode(mode))
                 .tempfile_in(folder_of(&path)?)?;
             draft.write_all(with_settings(&text, &settings)?.as_bytes())?;
             draft.as_file().sync_all()?;

@@ -115,8 +115,15 @@ impl Tuning {
         }
         let setting = |(key, value): (&str, _)| Ok((key.into(), serde_json::from_value(value)?));
         let settings = winner.settings().into_iter().map(setting).collect::<Result<Settings>>()?;
-        destination.write(&self.typed, &settings)?;
-        Ok(printable(&format!("The winner is in {}.", destination.path.display())))
+        let mut typed = self.typed.clone();
+        let secrets = job_edit::take_secrets(&mut typed);
+        destination.write(&typed, &settings)?;
+        let mut outcome = format!("The winner is in {}.", destination.path.display());
+        if !secrets.is_empty() {
+            let flags: String = secrets.iter().map(|name| format!(" --option {name}=…")).collect();
+            outcome += &format!(" Secrets were not written, so for `pipeline run`, add:{flags}");
+        }
+        Ok(printable(&outcome))
     }
 
     /// Gives a job that is about to run its best placement.

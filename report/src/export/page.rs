@@ -8,6 +8,7 @@ use crate::chart::{Frame, Plot, RANDOM_WEIGHTS, THEME};
 use crate::records::Kind;
 use crate::samples::{Media, Sample};
 use crate::section::Section;
+use crate::units::printable_lines;
 
 /// Each plot is also drawn for a phone, since shrinking it would shrink its text.
 const NARROW: i32 = 350;
@@ -38,7 +39,8 @@ pub(super) fn render(sections: &[Section]) -> Result<String> {
             }
         }
     };
-    Ok(page.into_string() + "\n")
+    // HTML escapes markup, and has no way to write a control character.
+    Ok(printable_lines(&page.into_string()) + "\n")
 }
 
 fn contents(sections: &[Section]) -> Markup {

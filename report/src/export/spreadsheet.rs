@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use crate::section::{COLUMNS, Section};
+use crate::units::printable;
 
 const FIRST: [&str; 8] =
     ["record", "benchmark", "weights", "name", "status", "message", "unit", "rate"];
@@ -31,5 +32,6 @@ pub(super) fn render(sections: &[Section]) -> Result<String> {
 fn as_text(cell: &str) -> String {
     let is_formula =
         cell.trim_start().starts_with(['=', '+', '-', '@']) || cell.starts_with(['\t', '\r']);
-    if is_formula { format!("'{cell}") } else { cell.into() }
+    let cell = printable(cell);
+    if is_formula { format!("'{cell}") } else { cell }
 }

@@ -7,6 +7,7 @@ mod sglang;
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail, ensure};
+use pipeline_stage::secrets::{Secrets, hide_in_record, hide_urls};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -109,6 +110,8 @@ pub struct Record {
     pub rows: Vec<Row>,
     /// All of it. A line of `--output-file` is put in the shape that `--json` has.
     pub json: Value,
+    /// Those that it held, if an earlier release wrote it. They are hidden in the other fields.
+    pub(crate) secrets: Secrets,
 }
 
 #[derive(Deserialize, Default)]
@@ -127,6 +130,7 @@ impl Record {
         if sglang::is_line(&json) {
             json = sglang::as_record(json);
         }
+        let secrets = hide_in_record(&mut json);
         let kind = kind_of(&json)?;
         let (head, workload) = match kind {
             Kind::Job => (json.get("run").filter(|run| !run.is_null()), &json["settings"]),
@@ -139,7 +143,7 @@ impl Record {
             workload.extend(sglang::workload(&json["results"][0]["report"]));
         }
         Ok(Self {
-            source,
+            source: hide_urls(&source),
             kind,
             version: json["version"].as_str().map(String::from),
             command,
@@ -150,6 +154,7 @@ impl Record {
             workload,
             rows: if kind == Kind::Job { Vec::new() } else { rows_of(kind, &json)? },
             json,
+            secrets,
         })
     }
 }

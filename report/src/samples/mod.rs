@@ -9,6 +9,7 @@ use pipeline_datasets::output::table::{
 };
 use pipeline_datasets::output::{Folder, Shard, TarReader, json_rows, npy_header};
 use pipeline_datasets::storage::{Recording, Storage};
+use pipeline_stage::secrets::Secrets;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -51,8 +52,8 @@ pub(crate) fn of(folder: &Folder, record: &Record) -> Result<Vec<Sample>> {
         for (position, row) in sound.take(each.min(SAMPLES - samples.len())) {
             let media = place.media(position, &row);
             let media = media.unwrap_or_else(|it| vec![Media::Note(format!("Not shown: {it:#}"))]);
-            let id = row.get(ID).and_then(cell).unwrap_or_default();
-            samples.push(Sample { id, fields: fields(&row), media });
+            let id = row.get(ID).and_then(|id| cell(id, &record.secrets)).unwrap_or_default();
+            samples.push(Sample { id, fields: fields(&row, &record.secrets), media });
         }
         if samples.len() == SAMPLES {
             break;
@@ -61,17 +62,17 @@ pub(crate) fn of(folder: &Folder, record: &Record) -> Result<Vec<Sample>> {
     Ok(samples)
 }
 
-fn cell(value: &Value) -> Option<String> {
-    let text = value.as_str().map_or_else(|| value.to_string(), String::from);
+fn cell(value: &Value, secrets: &Secrets) -> Option<String> {
+    let text = secrets.hide(&value.as_str().map_or_else(|| value.to_string(), String::from));
     let cut = text.char_indices().nth(MOST_CHARACTERS).map(|(at, _)| format!("{}…", &text[..at]));
     (!value.is_null()).then(|| cut.unwrap_or(text))
 }
 
 /// Words come before numbers, since a wide table has no room for all.
-fn fields(row: &Cells) -> Vec<(String, String)> {
+fn fields(row: &Cells, secrets: &Secrets) -> Vec<(String, String)> {
     let mut shown: Vec<_> = row.iter().filter(|it| !UNSHOWN.contains(&it.0.as_str())).collect();
     shown.sort_by_key(|(name, value)| (*name != "text", !value.is_string()));
-    let field = |(name, value): (&String, &Value)| Some((name.clone(), cell(value)?));
+    let field = |(name, value): (&String, &Value)| Some((name.clone(), cell(value, secrets)?));
     shown.into_iter().filter_map(field).take(MOST_FIELDS).collect()
 }
 

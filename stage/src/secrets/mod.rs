@@ -65,6 +65,7 @@ impl Secrets {
             Reply::Failed { cause, .. }
             | Reply::Fatal { cause, .. }
             | Reply::Outage { cause, .. } => *cause = self.hide(cause),
+            Reply::Traceback { traceback } => traceback.text = self.hide(&traceback.text),
             Reply::Chunks { chunks } => {
                 for chunk in chunks {
                     for message in chunk.error.iter_mut().chain(&mut chunk.warning) {
@@ -146,6 +147,12 @@ impl Secrets {
             }
             _ => {}
         }
+    }
+}
+
+impl std::fmt::Debug for Secrets {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Secrets")
     }
 }
 
