@@ -17,10 +17,13 @@ MISHAPS = {
     "memory": "raise MemoryError",
     "gpu": 'raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 MiB")',
     "killed": "os.kill(os.getpid(), signal.SIGKILL)",
+    "mount": 'open(HERE / "away/table")',
+    "server": "raise ConnectionRefusedError",
 }
+LEAKS = ["disk", "wrapped", "returned", "memory", "gpu", "killed"]
 
 
-@pytest.mark.parametrize("mishap", MISHAPS)
+@pytest.mark.parametrize("mishap", LEAKS)
 def test_a_leak_is_cured_by_restarts_and_batches_stay_whole(tmp_path, out, mishap):
     call = f"if self.calls > 20: {MISHAPS[mishap]}\nreturn [len(rows)] * len(rows)"
     flags = [*write_stage(tmp_path, call, '{"size": int}'), "--batch-size", 4]
@@ -44,7 +47,7 @@ def test_a_stage_that_leaks_files_or_real_memory_is_restarted(tmp_path):
 
 @pytest.mark.parametrize(
     ("mishap", "placement"),
-    [(name, []) for name in ("disk", "returned", "memory", "killed")]
+    [(name, []) for name in ("disk", "returned", "memory", "killed", "mount", "server")]
     + [(name, ["--workers", 2]) for name in ("disk", "memory")],
 )
 def test_a_lasting_outage_stops_the_job_and_fails_no_row(tmp_path, out, mishap, placement):
@@ -64,7 +67,7 @@ def test_a_lasting_outage_stops_the_job_and_fails_no_row(tmp_path, out, mishap, 
     assert [row["echo"] for row in rows(out)] == [str(number) for number in range(60)]
 
 
-@pytest.mark.parametrize("mishap", ["disk", "memory"])
+@pytest.mark.parametrize("mishap", ["disk", "memory", "server"])
 def test_an_outage_from_the_first_row_on_is_waited_out(tmp_path, out, mishap):
     call = f'if len((HERE / "built").read_text().split()) < 5: {MISHAPS[mishap]}\n{ECHO}'
     assert run(numbers(tmp_path, 40), out, *write_stage(tmp_path, call))["errors"] == 0
@@ -81,6 +84,19 @@ def test_rows_that_are_too_large_fail_alone_even_at_the_end(tmp_path, out, repli
     run(numbers(tmp_path, 20), out, *write_stage(tmp_path, call), "--replicas", replicas)
     assert [row["text"] for row in rows(out) if row["error"]] == ["18", "19"]
     assert "runs out of memory by itself" in rows(out)[-1]["error"]
+
+
+@pytest.mark.parametrize("mishap", ["mount", "server"])
+def test_rows_whose_own_file_or_server_is_missing_fail_with_no_restart(tmp_path, out, mishap):
+    call = f"""
+    if any(int(row["text"]) % 7 == 0 or int(row["text"]) > 30 for row in rows):
+        {MISHAPS[mishap]}
+    {ECHO}
+    """
+    run(numbers(tmp_path, 100), out, *write_stage(tmp_path, call))
+    failed = [int(row["text"]) for row in rows(out) if row["error"]]
+    assert failed == [number for number in range(100) if number % 7 == 0 or number > 30]
+    assert len(notes(tmp_path, "built")) == 1
 
 
 def test_an_error_that_quotes_a_row_about_disks_is_that_rows(tmp_path, out):

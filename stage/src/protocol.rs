@@ -67,6 +67,8 @@ pub enum Reply {
         keys: Vec<u64>,
         cause: String,
         is_out_of_memory: bool,
+        #[serde(default)]
+        unreachable: Option<Unreachable>,
     },
     /// The process is about to exit.
     Fatal {
@@ -98,6 +100,14 @@ pub enum Reply {
     },
     /// A Python stage has stopped work, after a [`Request::Cancel`] that left it no rows.
     Idle,
+}
+
+/// What a Python stage could not get at. One row may name it wrongly, or it may be away for all.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unreachable {
+    File,
+    Server,
 }
 
 /// A Python stage's exception.

@@ -35,6 +35,8 @@ pub(crate) struct Waiting {
     pub(crate) sink: Sink,
     /// Processes that died with this row alone.
     pub(crate) deaths: u32,
+    /// It could not reach a file or a server, and a row that was sent after that has succeeded.
+    pub(crate) is_on_last_try: bool,
     /// Its part of the limits on what waits. It is freed however slow the row's consumer is.
     pub(crate) _places: Vec<OwnedSemaphorePermit>,
 }
@@ -132,6 +134,7 @@ mod tests {
             since: Instant::now(),
             sink: Sink::new(0, Route::Memory, tokio::sync::mpsc::unbounded_channel().0),
             deaths: 0,
+            is_on_last_try: false,
             _places: Vec::new(),
         };
         (0..).zip(seconds).map(waiting).collect()

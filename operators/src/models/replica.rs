@@ -118,8 +118,9 @@ impl Replica {
         self.rows > 0
     }
 
-    pub(super) fn row(&self, key: u64) -> Option<&Waiting> {
-        self.running.get(&key).map(|(waiting, ..)| waiting)
+    /// A row that it is working on, and when that was sent.
+    pub(super) fn row(&self, key: u64) -> Option<(&Waiting, Instant)> {
+        self.running.get(&key).map(|(waiting, _, sent)| (waiting, sent.at))
     }
 
     /// Sends its trial's next batch once the last is done, or ends the trial.

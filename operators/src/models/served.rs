@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use datafusion::common::{exec_datafusion_err, exec_err};
 use datafusion::error::{DataFusionError, Result};
 use pipeline_stage::ModelSpec;
-use pipeline_stage::protocol::Card;
+use pipeline_stage::protocol::{Card, Unreachable};
 use tokio::sync::mpsc::unbounded_channel;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
@@ -38,6 +38,8 @@ pub(super) enum FaultKind {
     OutOfMemory,
     /// The machine's, such as a full disk.
     Outage,
+    /// The machine's if other rows fail too, and otherwise the row's.
+    Unreachable(Unreachable),
     Other,
 }
 

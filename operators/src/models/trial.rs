@@ -77,6 +77,7 @@ impl Trial {
             since: Instant::now(),
             sink: Sink::new(0, Route::Nowhere, consumer),
             deaths: 0,
+            is_on_last_try: false,
             _places: Vec::new(),
         };
         Self {
@@ -97,6 +98,11 @@ impl Trial {
             self.control_results = None;
         }
         Some(std::mem::take(&mut self.rows)).filter(|rows| !rows.is_empty())
+    }
+
+    /// Time in which this process was stopped does not count as waiting.
+    pub(super) fn excuse_pause(&mut self, pause: Duration) {
+        self.outage_start = self.outage_start.map(|start| Instant::now().min(start + pause));
     }
 
     /// Counts one more outage. Returns the pause before the next attempt, or `None` once outages

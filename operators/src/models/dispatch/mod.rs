@@ -13,6 +13,7 @@ use pipeline_stage::{Device, ModelSpec};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
 
+use self::recovery::Doubted;
 use super::code::{SourceFiles, check_code, code_changed};
 use super::encoders::Encoders;
 use super::host;
@@ -83,6 +84,8 @@ pub(super) struct Dispatcher {
     /// Parts of batches that failed.
     retries: VecDeque<Vec<Waiting>>,
     suspects: VecDeque<Waiting>,
+    /// Rows that could not reach a file or a server, oldest first, until it is known if others can.
+    doubted: VecDeque<Doubted>,
     /// One of the rows that have succeeded.
     control: Option<Control>,
     is_held: bool,
@@ -138,6 +141,7 @@ impl Dispatcher {
             queue: VecDeque::new(),
             retries: VecDeque::new(),
             suspects: VecDeque::new(),
+            doubted: VecDeque::new(),
             control: None,
             is_held: false,
             burst: None,
@@ -181,6 +185,7 @@ impl Dispatcher {
             }
             self.replicas.iter_mut().for_each(Replica::advance_trial);
             while self.send_next(false) {}
+            self.settle_doubt_if_idle();
         }
     }
 
@@ -220,6 +225,7 @@ impl Dispatcher {
                 let is_wanted = |row: &Waiting| !row.sink.is_closed();
                 self.queue.retain(is_wanted);
                 self.suspects.retain(is_wanted);
+                self.doubted.retain(|doubted| is_wanted(&doubted.row));
                 self.retries.iter_mut().for_each(|rows| rows.retain(is_wanted));
                 self.retries.retain(|rows| !rows.is_empty());
                 self.replicas.iter_mut().for_each(Replica::cancel_abandoned);
@@ -274,19 +280,28 @@ impl Dispatcher {
             }
             Some(Reply::Chunks { chunks }) => {
                 let turn = self.encoders.as_ref().map(|encoders| (encoders, place));
+                let mut latest_success = None;
                 for chunk in chunks {
                     if chunk.is_last {
                         self.early_deaths = None;
-                        if let (Some(row), None) = (replica.row(chunk.key), &chunk.error) {
+                        if let (Some((row, sent)), None) = (replica.row(chunk.key), &chunk.error) {
                             Control::keep_smaller(&mut self.control, row);
+                            latest_success = latest_success.max(Some(sent));
                         }
                     }
                     replica.deliver(chunk, turn);
                 }
+                if let Some(sent) = latest_success {
+                    self.retry_doubted_before(sent);
+                }
             }
             Some(Reply::Ready { card }) => self.loaded(index, card)?,
-            Some(Reply::Failed { keys, cause, is_out_of_memory }) => {
-                self.rows_failed(index, &keys, Fault::reported(cause, is_out_of_memory))?;
+            Some(Reply::Failed { keys, cause, is_out_of_memory, unreachable }) => {
+                let mut fault = Fault::reported(cause, is_out_of_memory);
+                if let (FaultKind::Other, Some(what)) = (fault.kind, unreachable) {
+                    fault.kind = FaultKind::Unreachable(what);
+                }
+                self.rows_failed(index, &keys, fault)?;
             }
             Some(Reply::Outage { keys, cause }) => {
                 self.rows_failed(index, &keys, Fault { cause, kind: FaultKind::Outage })?;
@@ -344,6 +359,9 @@ impl Dispatcher {
             for replica in &mut self.replicas {
                 replica.last_heard = Instant::now().min(replica.last_heard + late);
             }
+            let running = self.replicas.iter_mut().flat_map(|replica| &mut replica.trial);
+            let resting = self.restarts.iter_mut().flat_map(|restart| &mut restart.trial);
+            running.chain(resting).for_each(|trial| trial.excuse_pause(late));
         }
     }
 

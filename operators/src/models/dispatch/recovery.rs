@@ -3,6 +3,7 @@
 //! | What befalls a batch | What is done |
 //! |---|---|
 //! | An exception | Its halves are tried, until a row fails alone |
+//! | A missing file or server | The same, but that row fails only if it does again after a later one succeeds |
 //! | An outage, such as a full disk | New processes try it, until one succeeds or the wait is over |
 //! | Out of memory | A new process tries it, which cures a leak. If that fails too, batches are halved |
 //! | A crash or a hang | The process is restarted, and each row is tried with nothing beside it |
@@ -12,8 +13,11 @@
 
 use std::time::{Duration, Instant};
 
+use pipeline_stage::protocol::Unreachable;
+
 use super::{Dispatcher, Restart};
 use crate::models::queue::Waiting;
+use crate::models::replica::Replica;
 use crate::models::served::{Fault, FaultKind, State};
 use crate::models::trial::{Control, Phase, Trial};
 
@@ -33,6 +37,13 @@ struct Failure {
     is_process_alive: bool,
 }
 
+/// A row that could not reach a file or a server when it was tried alone.
+pub(super) struct Doubted {
+    pub(super) row: Waiting,
+    fault: Fault,
+    failed_at: Instant,
+}
+
 impl Dispatcher {
     /// A process has handed back some rows, and lives on.
     pub(super) fn rows_failed(
@@ -45,7 +56,13 @@ impl Dispatcher {
             return self.load_failed(replica, fault);
         }
         let mut rows = self.replicas[replica].recall(|key| keys.contains(&key));
-        if fault.kind != FaultKind::Other && !rows.is_empty() {
+        let is_unreachable = matches!(fault.kind, FaultKind::Unreachable(_));
+        let needs_inquiry = match fault.kind {
+            FaultKind::OutOfMemory | FaultKind::Outage => true,
+            FaultKind::Unreachable(_) => self.has_control(replica),
+            FaultKind::Other => false,
+        };
+        if needs_inquiry && !rows.is_empty() {
             return self.investigate(Failure { replica, rows, fault, is_process_alive: true });
         }
         if rows.len() > 1 {
@@ -53,22 +70,60 @@ impl Dispatcher {
             self.retries.extend([rows, second]);
         } else if let Some(row) = rows.pop() {
             self.early_deaths = None;
-            row.fail(fault.cause);
+            if is_unreachable && !row.is_on_last_try {
+                self.doubted.push_back(Doubted { row, fault, failed_at: Instant::now() });
+            } else {
+                row.fail(fault.cause);
+            }
         }
         Ok(())
     }
 
+    /// A row that was `sent` at that time has succeeded, so any earlier outage is over.
+    pub(super) fn retry_doubted_before(&mut self, sent: Instant) {
+        while let Some(mut doubted) = self.doubted.pop_front_if(|it| it.failed_at < sent) {
+            doubted.row.is_on_last_try = true;
+            self.retries.push_back(vec![doubted.row]);
+        }
+    }
+
+    /// When no other row is left to show whether there is an outage, a control has to.
+    pub(super) fn settle_doubt_if_idle(&mut self) {
+        let is_idle = |it: &Replica| it.is_ready && it.trial.is_none() && it.load() == 0.0;
+        if self.doubted.is_empty()
+            || !self.queue.is_empty()
+            || !self.restarts.is_empty()
+            || !self.replicas.iter().all(is_idle)
+        {
+            return;
+        }
+        let control = self.choose_control(&Trial::default());
+        while let Some(Doubted { row, fault, .. }) = self.doubted.pop_front() {
+            // If no row has found its file, that is likelier a wrong path than a mount that is away.
+            let has_evidence =
+                self.control.is_some() || fault.kind != FaultKind::Unreachable(Unreachable::File);
+            if has_evidence && let Some(control) = control {
+                let trial = Trial::default().retrying(vec![row]).after_control(control);
+                self.replicas[0].trial = Some(trial);
+                return self.replicas[0].advance_trial();
+            }
+            row.fail(fault.cause);
+        }
+    }
+
+    fn has_control(&self, replica: usize) -> bool {
+        self.replicas[replica].trial.as_ref().is_some_and(|trial| trial.phase != Phase::Retry)
+    }
+
     /// A process has ended, or must be ended.
     pub(super) fn process_failed(&mut self, index: usize, fault: Fault) -> Result<(), Fault> {
-        let replica = &mut self.replicas[index];
-        if !replica.is_ready {
+        if !self.replicas[index].is_ready {
             return self.load_failed(index, fault);
         }
-        let has_control = replica.trial.as_ref().is_some_and(|trial| trial.phase != Phase::Retry);
-        if fault.kind == FaultKind::Other && !has_control {
+        if fault.kind == FaultKind::Other && !self.has_control(index) {
             return self.crashed(index, fault);
         }
-        let rows = replica.recall_oldest_batch();
+        let rows = self.replicas[index].recall_oldest_batch();
         self.investigate(Failure { replica: index, rows, fault, is_process_alive: false })
     }
 
@@ -212,7 +267,8 @@ impl Dispatcher {
     /// A row that has succeeded, or until one has, the waiting rows in turn from the smallest.
     fn choose_control(&self, trial: &Trial) -> Option<Control> {
         self.control.clone().or_else(|| {
-            let retries = self.retries.iter().flatten();
+            let doubted = self.doubted.iter().map(|doubted| &doubted.row);
+            let retries = self.retries.iter().flatten().chain(doubted);
             let mut rows: Vec<&Waiting> = self.queue.iter().rev().chain(retries).collect();
             rows.sort_by(|a, b| a.length().total_cmp(&b.length()));
             let turn = (trial.outages as usize).checked_rem(rows.len())?;
@@ -243,12 +299,15 @@ impl Dispatcher {
     }
 
     fn blame(&mut self, rows: Vec<Waiting>, fault: &Fault) {
-        let mut cause = format!("this row keeps stopping the model: {}", fault.cause);
-        if fault.kind == FaultKind::OutOfMemory {
-            // It was this row that didn't fit, and not the batches that were halved to find it.
-            self.restore_batch();
-            cause = format!("this row runs out of memory by itself: {}", fault.cause);
-        }
+        let cause = match fault.kind {
+            FaultKind::OutOfMemory => {
+                // It was this row that didn't fit, and not the batches that were halved to find it.
+                self.restore_batch();
+                format!("this row runs out of memory by itself: {}", fault.cause)
+            }
+            FaultKind::Unreachable(_) => fault.cause.clone(),
+            _ => format!("this row keeps stopping the model: {}", fault.cause),
+        };
         rows.into_iter().for_each(|row| row.fail(cause.clone()));
     }
 

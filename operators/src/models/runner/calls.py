@@ -9,7 +9,16 @@ import sys
 from collections.abc import Container, Iterator, Mapping, Set
 from typing import Any
 
-from .faults import MisuseError, describe, is_out_of_memory, is_outage, message_of, traceback_of
+from .faults import (
+    MisuseError,
+    describe,
+    is_out_of_memory,
+    is_outage,
+    may_be_blameless,
+    message_of,
+    traceback_of,
+    unreachable,
+)
 from .link import Json, Link, encode
 from .results import Chunk, chunk_of
 
@@ -73,10 +82,11 @@ class Caller:
         keys = [key for key in keys if key in self.unfinished]
         self.unfinished.difference_update(keys)
         self.send_traceback(error)
-        reply = {"keys": keys, "cause": describe(error, self.own_files)}
+        reply: Json = {"keys": keys, "cause": describe(error, self.own_files)}
         if is_outage(error):
             self.link.send(reply | {"type": "outage"})
         else:
+            reply["unreachable"] = unreachable(error)
             kind = "fatal" if is_fatal else "failed"
             self.link.send(reply | {"type": kind, "is_out_of_memory": is_out_of_memory(error)})
 
@@ -151,7 +161,7 @@ class Caller:
             if key not in self.unfinished:
                 continue
             if isinstance(outcome, Exception):
-                if is_outage(outcome) or is_out_of_memory(outcome):
+                if may_be_blameless(outcome):
                     blameless = outcome
                     continue
                 self.send_traceback(outcome)

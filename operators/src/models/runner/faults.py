@@ -2,6 +2,7 @@
 
 import errno
 import os
+import socket
 import traceback
 from collections.abc import Container, Iterator
 
@@ -79,6 +80,21 @@ def is_out_of_memory(error: BaseException) -> bool:
         or says(it, MEMORY_WORDS)
         for it in causes(error)
     )
+
+
+def unreachable(error: BaseException) -> str | None:
+    """What it could not get at, if that may as well be away for every row as wrong for one."""
+    for cause in causes(error):
+        is_network = isinstance(cause, (ConnectionError, TimeoutError, socket.gaierror))
+        if is_network or number_of(cause) in (errno.ENETUNREACH, errno.EHOSTUNREACH):
+            return "server"
+        if isinstance(cause, (FileNotFoundError, PermissionError)):
+            return "file"
+    return None
+
+
+def may_be_blameless(error: BaseException) -> bool:
+    return is_outage(error) or is_out_of_memory(error) or unreachable(error) is not None
 
 
 def places(error: BaseException) -> list[tuple[str, int]]:

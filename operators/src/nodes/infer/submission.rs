@@ -140,6 +140,7 @@ impl Submission {
                 since,
                 sink,
                 deaths: 0,
+                is_on_last_try: false,
                 _places,
             });
         }
