@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result};
-use crate::features::{Extractor, Extractors, frame_count, samples_needed};
+use crate::features::{Extractor, Extractors, frame_count, samples_needed, values_held};
 use crate::formats::{self, rescale};
 use crate::resample::{Resamplers, resampled_len};
 use crate::source::Source;
@@ -12,6 +12,8 @@ use crate::spec::{Channel, Features};
 
 /// Buffers above this many samples (32 MB) are freed, so one long file isn't paid for forever.
 const KEPT_SAMPLES: usize = 8 << 20;
+/// Ludwig's spectra have a little over two values for each sample. Only unusual settings give more.
+const WIDEST_FEATURES: usize = 3;
 
 /// A stretch of a recording, in seconds. The default is all of it.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -86,8 +88,8 @@ impl<'a> Request<'a> {
 pub struct Decoder {
     samples: Vec<f32>,
     resampled: Vec<f32>,
-    resamplers: Resamplers,
-    extractors: Extractors,
+    pub(crate) resamplers: Resamplers,
+    pub(crate) extractors: Extractors,
 }
 
 impl Decoder {
@@ -109,6 +111,32 @@ impl Decoder {
     /// # Errors
     /// As for [`Self::load`], or if the source can't be read.
     pub fn load_from(&mut self, source: Source<'_>, request: &Request<'_>) -> Result<Clip<'_>> {
+        self.load_within(source, request, usize::MAX)
+    }
+
+    /// As [`Self::load_from`], if the clip's samples take about `most_bytes` or less. A longer clip
+    /// gives `None`, with little work lost, and is for [`Self::stream`].
+    ///
+    /// # Errors
+    /// As for [`Self::load_from`].
+    pub fn load_short(
+        &mut self,
+        source: Source<'_>,
+        request: &Request<'_>,
+        most_bytes: usize,
+    ) -> Result<Option<Clip<'_>>> {
+        match self.load_within(source, request, most_bytes / size_of::<f32>()) {
+            Err(Error::TooLongToHold) => Ok(None),
+            loaded => loaded.map(Some),
+        }
+    }
+
+    fn load_within(
+        &mut self,
+        source: Source<'_>,
+        request: &Request<'_>,
+        most_samples: usize,
+    ) -> Result<Clip<'_>> {
         let features = request.features;
         features.validate()?;
         request.check_cancelled()?;
@@ -118,12 +146,19 @@ impl Decoder {
         }
 
         let start = Instant::now();
-        let (decoded, length) = formats::decode(source, request, &mut self.samples)?;
+        let (decoded, length) =
+            formats::decode(source, request, most_samples as u64, &mut self.samples)?;
         let (native_rate, warning) = (decoded.rate, decoded.warning);
         let decode_time = start.elapsed();
 
         let sample_rate = features.sample_rate.unwrap_or(native_rate);
         let played_rate = request.played_rate(native_rate);
+        let resampled = resampled_len(self.samples.len(), played_rate, sample_rate)?;
+        if resampled.max(values_held(features, sample_rate, resampled) / WIDEST_FEATURES)
+            > most_samples
+        {
+            return Err(Error::TooLongToHold);
+        }
         let (samples, resample_time) = if sample_rate == played_rate {
             (&self.samples[..], Duration::ZERO)
         } else {

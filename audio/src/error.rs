@@ -26,6 +26,11 @@ pub enum Error {
     /// The storage failed while a [`Ranged`](crate::Ranged) file was being read.
     #[error("{0}")]
     Unreadable(String),
+    /// The clip is to be streamed. [`Decoder::load_short`](crate::Decoder::load_short) gives
+    /// `None` for this, so it reaches no caller.
+    #[doc(hidden)]
+    #[error("the clip is too long to hold")]
+    TooLongToHold,
     /// The request's cancellation flag was set.
     #[error("cancelled")]
     Cancelled,

@@ -26,9 +26,35 @@ pub(crate) struct Framing {
     pub(crate) length: usize,
     pub(crate) hop: usize,
     pub(crate) edges: Edges,
+    /// How far into the samples the first frame's hop starts. It is 0 for a whole clip.
+    skew: usize,
+}
+
+/// Where a block of a streamed clip lies. The default is the clip's start.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Position {
+    /// The first frame to compute.
+    pub(crate) frame: usize,
+    /// The first sample that is held.
+    pub(crate) sample: usize,
 }
 
 impl Framing {
+    pub(crate) const fn new(length: usize, hop: usize, edges: Edges) -> Self {
+        Self { length, hop, edges, skew: 0 }
+    }
+
+    /// The same frames, with both frames and samples counted from `position`.
+    pub(crate) fn at(self, position: Position) -> Self {
+        Self { skew: position.frame * self.hop - position.sample, ..self }
+    }
+
+    /// The first sample that must be held for `frame` and those after it. The margin covers
+    /// centring, mirroring at the clip's end and pre-emphasis.
+    pub(crate) fn first_needed(&self, frame: usize) -> usize {
+        (frame * self.hop).saturating_sub(2 * self.length)
+    }
+
     pub(crate) fn count(&self, samples: usize) -> usize {
         let overlap = self.length.saturating_sub(self.hop);
         match self.edges {
@@ -43,7 +69,7 @@ impl Framing {
 
     /// A clip that is cut off after this many samples still has the same first `frames`.
     pub(crate) fn reach(&self, frames: usize) -> usize {
-        frames * self.hop + self.length
+        self.skew + frames * self.hop + self.length
     }
 
     /// Where frame `index` starts, which can be before the clip does.
@@ -54,7 +80,7 @@ impl Framing {
             Edges::Centred => self.length / 2,
             Edges::Snip | Edges::ShortLast => 0,
         };
-        (index * self.hop) as isize - lead as isize
+        (self.skew + index * self.hop) as isize - lead as isize
     }
 
     /// The samples in a stretch of `frames` consecutive frames.

@@ -26,10 +26,11 @@ mod info;
 mod resample;
 mod source;
 mod spec;
+mod stream;
 mod vector;
 
 pub use decoder::{Clip, Decoder, Request, Span};
-pub use encode::{AudioFormat, Encoded};
+pub use encode::{AudioFormat, AudioWriter, Encoded};
 pub use error::Error;
 pub use features::simd_level;
 pub use info::Info;
@@ -38,3 +39,4 @@ pub use spec::{
     Channel, FeatureKind, Features, KaldiFbank, KaldiFrames, KaldiMfcc, LibrosaMel, LudwigFbank,
     LudwigType, WhisperMel, Window,
 };
+pub use stream::{Outcome, Shape, Streamed};

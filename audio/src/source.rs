@@ -10,7 +10,7 @@ use crate::indexes::{self, Index};
 
 /// A window's reads start small, for headers, and grow while they follow one another.
 const FIRST_READ: usize = 32 << 10;
-const LONGEST_READ: usize = 2 << 20;
+const USUAL_READ: usize = 2 << 20;
 
 /// A file that is too large to be read whole for the part that is wanted.
 pub trait Ranged: Sync {
@@ -27,6 +27,12 @@ pub trait Ranged: Sync {
     /// version. With it, what was learnt in finding one span is kept for the next.
     fn identity(&self) -> Option<u128> {
         None
+    }
+
+    /// How many bytes are worth reading at once, on the way through the file. Each decoder holds
+    /// about as many.
+    fn read_bytes(&self) -> usize {
+        USUAL_READ
     }
 }
 
@@ -55,6 +61,14 @@ impl<'a> Source<'a> {
         match self.0 {
             Bytes::Held(bytes) => bytes.len() as u64,
             Bytes::Ranged { len, .. } => len,
+        }
+    }
+
+    /// See [`Ranged::read_bytes`].
+    pub(crate) fn read_bytes(self) -> usize {
+        match self.0 {
+            Bytes::Held(bytes) => bytes.len(),
+            Bytes::Ranged { file, .. } => file.read_bytes(),
         }
     }
 
@@ -147,6 +161,11 @@ impl Window<'_> {
         Ok(&self.buffer[(offset - self.start) as usize..])
     }
 
+    /// Whether the `len` bytes at `offset` have been read already.
+    pub(crate) fn holds(&self, offset: u64, len: u64) -> bool {
+        offset >= self.start && offset + len <= self.start + self.buffer.len() as u64
+    }
+
     /// The `len` bytes at `offset`, or fewer if the source ends first.
     #[inline]
     pub(crate) fn get(&mut self, offset: u64, len: usize) -> Result<&[u8]> {
@@ -157,7 +176,7 @@ impl Window<'_> {
         let held = self.buffer.len();
         let ahead = rest.start.checked_sub(self.start).filter(|_| held > 0);
         self.next_read = match ahead {
-            Some(ahead) if ahead <= 2 * held as u64 => (2 * self.next_read).min(LONGEST_READ),
+            Some(ahead) if ahead <= 2 * held as u64 => (2 * self.next_read).min(file.read_bytes()),
             _ => FIRST_READ,
         };
         let passed = ahead.map_or(held, |ahead| ahead.min(held as u64) as usize);

@@ -1,5 +1,6 @@
 //! How features lie in a batch: one buffer, with a stretch for each row.
 
+use std::io;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, FixedSizeListArray, Float32Array, ListArray, RecordBatch};
@@ -14,6 +15,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::nodes::BatchStream;
 use crate::runtime::buffers::{Pool, Pooled};
+use crate::runtime::mapped::Mapped;
 
 /// A row's frames, and after them any padding: `List<FixedSizeList<Float32, dim>>`.
 /// Not `LargeList`, which arrow-flight 59 sends under `List`'s schema, garbling its offsets.
@@ -26,6 +28,8 @@ pub(crate) const NUM_SAMPLES: &str = "num_samples";
 pub(crate) const SPEED: &str = "speed";
 /// If a row's features are several voices one after another, the length of each (`List<UInt64>`).
 pub(crate) const VOICE_LENGTHS: &str = "voice_lengths";
+/// The number in the writer's spool of a long row's finished audio file (`UInt64`).
+pub(crate) const ENCODED_FILE: &str = "encoded_file";
 
 /// One very long clip pads all its neighbours. Past this, that is an error, not a swap storm.
 /// It also keeps 32-bit offsets from overflowing.
@@ -54,6 +58,16 @@ pub(crate) struct Layout {
 }
 
 impl Layout {
+    /// The frames that rows of these `lengths` take up, with their padding.
+    fn strides<'a>(&self, lengths: &'a [usize]) -> impl Iterator<Item = usize> + Clone + use<'a> {
+        let longest = || lengths.iter().copied().max().unwrap_or(0);
+        let padded = match self.destination {
+            Destination::Consumer => self.features.fixed_length().unwrap_or_else(longest),
+            Destination::Network | Destination::Cache | Destination::Table => 0,
+        };
+        lengths.iter().map(move |&length| length.max(padded))
+    }
+
     /// Slices batches that are bound for the network into messages. Others stay whole.
     pub(crate) fn cut_for_destination(&self, batches: BatchStream) -> BatchStream {
         if self.destination != Destination::Network {
@@ -85,9 +99,14 @@ pub(crate) fn features_field(dim: usize) -> Field {
     table::features_field(dim).with_nullable(false)
 }
 
+enum Values {
+    Pooled(Pooled<f32>),
+    Mapped(Mapped),
+}
+
 /// A `features` column being written.
 pub(crate) struct FeatureColumn {
-    values: Pooled<f32>,
+    values: Values,
     offsets: OffsetBuffer<i32>,
     lengths: Vec<usize>,
     dim: usize,
@@ -102,41 +121,60 @@ pub(crate) struct Slot<'a> {
 }
 
 impl FeatureColumn {
-    /// Makes room for rows of `lengths` frames.
-    pub(crate) fn new(layout: &Layout, lengths: Vec<usize>, pool: &Arc<Pool<f32>>) -> Result<Self> {
-        let (dim, longest) = (layout.features.dim(), lengths.iter().copied().max().unwrap_or(0));
-        let padded = match layout.destination {
-            Destination::Consumer => layout.features.fixed_length().unwrap_or(longest),
-            Destination::Network | Destination::Cache | Destination::Table => 0,
-        };
-        let strides = lengths.iter().map(|&length| length.max(padded));
-        let values = strides.clone().sum::<usize>().saturating_mul(dim);
-        if values > MAX_BATCH_BYTES / size_of::<f32>() {
+    /// The size of a column with rows of `lengths` frames, unless that is over the limit.
+    pub(crate) fn bytes_for(layout: &Layout, lengths: &[usize]) -> Result<usize> {
+        let strides = layout.strides(lengths);
+        let bytes =
+            strides.clone().sum::<usize>().saturating_mul(layout.features.dim() * size_of::<f32>());
+        if bytes > MAX_BATCH_BYTES {
             return resources_err!(
                 "a batch of {} rows of up to {} frames is over the limit of {} GiB; lower the batch size or the maximum length",
                 lengths.len(),
-                longest.max(padded),
+                strides.max().unwrap_or(0),
                 MAX_BATCH_BYTES >> 30
             );
         }
+        Ok(bytes)
+    }
+
+    /// Makes room for rows of `lengths` frames.
+    pub(crate) fn new(layout: &Layout, lengths: Vec<usize>, pool: &Arc<Pool<f32>>) -> Result<Self> {
+        let len = Self::bytes_for(layout, &lengths)? / size_of::<f32>();
         let values = match layout.destination {
-            Destination::Cache => Pooled::exact(values),
-            _ => pool.take(values),
+            Destination::Cache => Pooled::exact(len),
+            _ => pool.take(len),
         };
-        let values =
-            values.map_err(|_| resources_datafusion_err!("there is no memory for a batch"))?;
-        let (offsets, padding_value) =
-            (OffsetBuffer::from_lengths(strides), layout.features.padding_value());
-        Ok(Self { values, offsets, lengths, dim, padding_value })
+        Self::over(values.map(Values::Pooled), layout, lengths)
+    }
+
+    /// The same for long rows, whose buffers are not worth keeping.
+    pub(crate) fn mapped(layout: &Layout, lengths: Vec<usize>) -> Result<Self> {
+        let values = Mapped::new(Self::bytes_for(layout, &lengths)?);
+        Self::over(values.map(Values::Mapped), layout, lengths)
+    }
+
+    fn over(values: io::Result<Values>, layout: &Layout, lengths: Vec<usize>) -> Result<Self> {
+        Ok(Self {
+            values: values
+                .map_err(|_| resources_datafusion_err!("there is no memory for a batch"))?,
+            offsets: OffsetBuffer::from_lengths(layout.strides(&lengths)),
+            lengths,
+            dim: layout.features.dim(),
+            padding_value: layout.features.padding_value(),
+        })
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        size_of_val(&*self.values)
+        self.offsets.lengths().sum::<usize>() * self.dim * size_of::<f32>()
     }
 
     /// The buffer holds an earlier batch's values, so every slot must be filled.
     pub(crate) fn slots(&mut self) -> impl Iterator<Item = Slot<'_>> {
-        let (mut rest, dim, padding_value) = (&mut *self.values, self.dim, self.padding_value);
+        let mut rest: &mut [f32] = match &mut self.values {
+            Values::Pooled(values) => values,
+            Values::Mapped(values) => bytemuck::cast_slice_mut(values.bytes_mut()),
+        };
+        let (dim, padding_value) = (self.dim, self.padding_value);
         self.offsets.lengths().zip(&self.lengths).map(move |(stride, length)| {
             let values;
             (values, rest) = std::mem::take(&mut rest).split_at_mut(stride * dim);
@@ -145,7 +183,11 @@ impl FeatureColumn {
     }
 
     pub(crate) fn finish(self) -> Result<ArrayRef> {
-        let values = Arc::new(Float32Array::new(self.values.into_arrow(), None));
+        let values = match self.values {
+            Values::Pooled(values) => values.into_arrow(),
+            Values::Mapped(values) => values.into_floats(),
+        };
+        let values = Arc::new(Float32Array::new(values, None));
         let frames =
             Arc::new(FixedSizeListArray::try_new(value_field(), self.dim as i32, values, None)?);
         Ok(Arc::new(ListArray::try_new(frame_field(self.dim), self.offsets, frames, None)?))

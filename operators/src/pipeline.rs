@@ -303,6 +303,7 @@ impl Pipeline {
             layout: self.layout(destination),
             is_voice: self.settings.is_voice,
             prefetch_bytes: self.settings.prefetch_bytes,
+            writer: None,
         };
         Node::<Decode>::plan(decode, Some(rows))
     }

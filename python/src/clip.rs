@@ -5,12 +5,15 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use arrow::buffer::Buffer;
-use pipeline_audio::{Decoder, Features, Request, Source, Span};
+use pipeline_audio::{Decoder, Features, Outcome as Streaming, Request, Shape, Source, Span};
 use pipeline_datasets::storage::{Recording, Storage, locate};
 use pyo3::prelude::*;
 
 use crate::errors::of_flags;
 use crate::rows::Array;
+
+/// A clip with more bytes of samples than this is streamed.
+const SHORT_CLIP_BYTES: usize = 8 << 20;
 
 thread_local! {
     static DECODER: RefCell<Decoder> = RefCell::default();
@@ -55,14 +58,55 @@ impl Extractor {
     fn extract(&self, source: Source<'_>, span: Span) -> Result<Extracted, String> {
         let mut request = Request::new(&self.0);
         request.span = span;
+        let failed = |error: pipeline_audio::Error| error.to_string();
+        let dim = self.0.dim();
         DECODER.with_borrow_mut(|decoder| {
-            let mut clip = decoder.load_from(source, &request).map_err(|it| it.to_string())?;
-            let (mut values, dim) = (clip.to_vec(), self.0.dim());
-            let frames = self.0.fixed_length().unwrap_or(clip.frames());
-            values.resize(frames * dim, self.0.padding_value());
-            let values = Array::of_floats(Buffer::from_vec(values), vec![frames, dim]);
-            Ok((values, clip.sample_rate(), clip.warning().map(String::from)))
+            if let Some(mut clip) =
+                decoder.load_short(source, &request, SHORT_CLIP_BYTES).map_err(failed)?
+            {
+                let mut values = self.padded_buffer(clip.frames())?;
+                clip.write(&mut values[..clip.frames() * dim]);
+                return Ok((
+                    self.array(values),
+                    clip.sample_rate(),
+                    clip.warning().map(String::from),
+                ));
+            }
+            let mut shape = Shape::of(source, &request).map_err(failed)?;
+            // The first try may show that the file's header is wrong.
+            for _ in 0..2 {
+                let mut values = self.padded_buffer(shape.frames)?;
+                match decoder
+                    .stream(source, &request, shape, &mut values[..shape.frames * dim])
+                    .map_err(failed)?
+                {
+                    Streaming::Done(done) => {
+                        return Ok((self.array(values), shape.sample_rate, done.warning));
+                    }
+                    Streaming::Reshaped(found) => shape = found,
+                }
+            }
+            Err("the file changed while it was being read".into())
         })
+    }
+
+    /// Room for `frames`, and after them the padding that the features ask for.
+    fn padded_buffer(&self, frames: usize) -> Result<Vec<f32>, String> {
+        let len = self.0.fixed_length().unwrap_or(frames) * self.0.dim();
+        let mut values = Vec::new();
+        values.try_reserve_exact(len).map_err(|_| {
+            format!(
+                "out of memory: its output needs {} MB",
+                (len * size_of::<f32>()).div_ceil(1_000_000)
+            )
+        })?;
+        values.resize(len, self.0.padding_value());
+        Ok(values)
+    }
+
+    fn array(&self, values: Vec<f32>) -> Array {
+        let shape = vec![values.len() / self.0.dim(), self.0.dim()];
+        Array::of_floats(Buffer::from_vec(values), shape)
     }
 }
 

@@ -1,10 +1,10 @@
-//! A filter bank over a whole clip, around the kernel that does the frames.
+//! A filter bank over a clip or a block of one, around the kernel that does the frames.
 
 use fearless_simd::Level;
 
 use super::kernel::VectorKernel;
 use super::recipe::Recipe;
-use crate::framing::Framing;
+use crate::framing::{Framing, Position};
 
 pub(crate) struct Fbank {
     recipe: Recipe,
@@ -17,14 +17,14 @@ impl Fbank {
         Self { kernel: VectorKernel::new(&recipe, level), recipe, prepared: Vec::new() }
     }
 
-    pub(super) fn extract(&mut self, samples: &[f32], out: &mut [f32]) {
+    pub(super) fn extract(&mut self, samples: &[f32], position: Position, out: &mut [f32]) {
         let mut samples = samples;
         if let Some(preparation) = self.recipe.preparation {
             let frames = out.len() / self.recipe.mel.len();
-            preparation.apply(samples, self.recipe.framing, frames, &mut self.prepared);
+            preparation.apply(samples, self.recipe.framing, position, frames, &mut self.prepared);
             samples = &self.prepared;
         }
-        self.kernel.run(&self.recipe, samples, out);
+        self.kernel.run(&self.recipe, samples, position, out);
     }
 
     /// What the frames of `samples`, which were extracted last, were cut from, and how.
@@ -91,8 +91,8 @@ mod tests {
                 let mut fbank = Fbank::new(recipe.clone(), level);
                 let mut actual = vec![f32::NAN; expected.len()];
                 // Twice, since the second run meets the first one's leftovers.
-                fbank.extract(&samples, &mut actual);
-                fbank.extract(&samples, &mut actual);
+                fbank.extract(&samples, Position::default(), &mut actual);
+                fbank.extract(&samples, Position::default(), &mut actual);
                 for (index, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
                     // As amplitudes, since the log magnifies rounding in bands with no energy.
                     let [got, want] = [actual, expected].map(|log| (log / 2.0).exp());

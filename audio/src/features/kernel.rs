@@ -14,13 +14,14 @@ use fearless_simd::prelude::*;
 
 use super::mel::MelBank;
 use super::recipe::Recipe;
+use crate::framing::{Framing, Position};
 use crate::vector::any_power::AnyPowerSpectrum;
 use crate::vector::lanes::{ln, load, load_transposed, prefetch, store_transposed};
 use crate::vector::power::PowerSpectrum;
 use crate::vector::{self, Kernel, Scratch};
 
 /// Frames in a lane's stretch. Longer ones share more, but their samples fall out of cache.
-const STRETCH: usize = 16;
+pub(super) const STRETCH: usize = 16;
 
 /// One bin of the spectrum. It lies under two triangles at most: a band's and the next band's.
 struct Tap {
@@ -66,8 +67,15 @@ impl VectorKernel {
         }
     }
 
-    pub(super) fn run(&mut self, recipe: &Recipe, samples: &[f32], out: &mut [f32]) {
-        vector::run(self.level, Clip { kernel: self, recipe, samples, out });
+    pub(super) fn run(
+        &mut self,
+        recipe: &Recipe,
+        samples: &[f32],
+        position: Position,
+        out: &mut [f32],
+    ) {
+        let framing = recipe.framing.at(position);
+        vector::run(self.level, Clip { kernel: self, recipe, framing, samples, out });
     }
 }
 
@@ -93,6 +101,7 @@ fn taps(mel: &MelBank, slot: impl Fn(usize) -> usize) -> Vec<Vec<Tap>> {
 struct Clip<'a> {
     kernel: &'a mut VectorKernel,
     recipe: &'a Recipe,
+    framing: Framing,
     samples: &'a [f32],
     out: &'a mut [f32],
 }
@@ -100,8 +109,8 @@ struct Clip<'a> {
 impl Kernel for Clip<'_> {
     #[inline(always)]
     fn run<S: Simd, const L: usize>(self, simd: S) {
-        let Self { kernel, recipe, samples, out } = self;
-        let (framing, bands) = (recipe.framing, kernel.filters.len());
+        let Self { kernel, recipe, framing, samples, out } = self;
+        let bands = kernel.filters.len();
         let (signal, sums) = (kernel.signal.vectors::<L>(), kernel.sums.vectors::<L>());
         let (power, zero) = (kernel.power.vectors::<L>(), S::f32s::splat(simd, 0.0));
         // Cut at every frame's start and end, the signal is two pieces to a hop.

@@ -5,6 +5,7 @@ use std::f64::consts::PI;
 use fearless_simd::{Level, dispatch};
 
 use super::fbank::Fbank;
+use crate::framing::Position;
 use crate::spec::KaldiMfcc;
 
 /// Coefficients are summed this many at a time, in registers.
@@ -34,10 +35,10 @@ impl Mfcc {
         Self { parameters, fbank, weights, logs: Vec::new() }
     }
 
-    pub(super) fn extract(&mut self, samples: &[f32], out: &mut [f32]) {
+    pub(super) fn extract(&mut self, samples: &[f32], position: Position, out: &mut [f32]) {
         let (bands, dim) = (self.parameters.fbank.bands, self.parameters.coefficients);
         self.logs.resize(out.len() / dim * bands, 0.0);
-        self.fbank.extract(samples, &mut self.logs);
+        self.fbank.extract(samples, position, &mut self.logs);
         dispatch!(Level::new(), _ => {
             for (cepstra, logs) in out.chunks_exact_mut(dim).zip(self.logs.chunks_exact(bands)) {
                 for (cepstra, weights) in cepstra.chunks_mut(TILE).zip(&self.weights) {
@@ -52,16 +53,16 @@ impl Mfcc {
             }
         });
         if self.parameters.use_energy {
-            self.put_energies(samples, out);
+            self.put_energies(samples, position, out);
         }
     }
 
-    fn put_energies(&self, samples: &[f32], out: &mut [f32]) {
+    fn put_energies(&self, samples: &[f32], position: Position, out: &mut [f32]) {
         let (framing, samples) = self.fbank.last_input(samples);
         let gain = f64::from(self.parameters.fbank.input_scale).powi(2);
         let mut frame = vec![0.0; framing.length];
         for (index, cepstra) in out.chunks_exact_mut(self.parameters.coefficients).enumerate() {
-            framing.copy(samples, index..index + 1, &mut frame);
+            framing.at(position).copy(samples, index..index + 1, &mut frame);
             let (sum, squares) = frame.iter().fold((0.0, 0.0), |(sum, squares), &sample| {
                 (sum + f64::from(sample), squares + f64::from(sample).powi(2))
             });

@@ -2,6 +2,8 @@
 //!
 //! Every filter bank is one [`recipe::Recipe`], which the vector kernel runs.
 
+mod blocks;
+mod collector;
 mod fbank;
 mod kernel;
 mod mel;
@@ -16,6 +18,8 @@ mod whisper;
 
 use fearless_simd::Level;
 
+pub(crate) use self::blocks::FrameStream;
+pub(crate) use self::collector::Collector;
 use self::fbank::Fbank;
 use self::mfcc::Mfcc;
 pub(crate) use self::recipe::check_rate;
@@ -25,6 +29,7 @@ use self::spectrum::Spectrum;
 use self::whisper::Whisper;
 use crate::decoder::Request;
 use crate::error::{Error, Result};
+use crate::framing::Position;
 use crate::resample::input_needed;
 use crate::spec::{FeatureKind, Features, LudwigType};
 
@@ -49,6 +54,9 @@ pub(crate) fn frame_count(features: &Features, rate: u32, samples: usize) -> Res
             kind.dim(rate)
         )));
     }
+    if let FeatureKind::WhisperMel(mel) = kind {
+        whisper::check_fits(mel, samples, features.max_length)?;
+    }
     let all = all_frames(kind, rate, samples);
     let kept = match features.max_length {
         Some(length) if features.is_padded => length,
@@ -64,6 +72,15 @@ pub(crate) fn frame_count(features: &Features, rate: u32, samples: usize) -> Res
         }
         _ => Ok(kept),
     }
+}
+
+/// How many values are held while the features of so many samples are computed all at once.
+pub(crate) fn values_held(features: &Features, rate: u32, samples: usize) -> usize {
+    let width = match &features.kind {
+        FeatureKind::KaldiMfcc(mfcc) => mfcc.fbank.bands,
+        kind => kind.dim(rate),
+    };
+    all_frames(&features.kind, rate, samples).saturating_mul(width)
 }
 
 fn all_frames(kind: &FeatureKind, rate: u32, samples: usize) -> usize {
@@ -125,11 +142,22 @@ impl Transform {
     /// Writes as many of the clip's first frames as `out` holds.
     fn extract(&mut self, samples: &[f32], out: &mut [f32]) {
         match self {
-            Self::Samples => out.copy_from_slice(&samples[..out.len()]),
-            Self::Fbank(fbank) => fbank.extract(samples, out),
-            Self::Mfcc(mfcc) => mfcc.extract(samples, out),
-            Self::Spectrum(spectrum) => spectrum.extract(samples, out),
             Self::Whisper(whisper) => whisper.extract(samples, out),
+            _ => self.extract_block(samples, Position::default(), out),
+        }
+    }
+
+    /// Writes frames from `position` on. Whisper's samples must be centred already, and its frames
+    /// are left unscaled.
+    fn extract_block(&mut self, samples: &[f32], position: Position, out: &mut [f32]) {
+        match self {
+            Self::Samples => {
+                out.copy_from_slice(&samples[position.frame - position.sample..][..out.len()])
+            }
+            Self::Fbank(fbank) => fbank.extract(samples, position, out),
+            Self::Mfcc(mfcc) => mfcc.extract(samples, position, out),
+            Self::Spectrum(spectrum) => spectrum.extract(samples, position, out),
+            Self::Whisper(whisper) => whisper.fbank.extract(samples, position, out),
         }
     }
 }

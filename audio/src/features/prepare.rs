@@ -5,18 +5,19 @@ use std::f32::consts::TAU;
 use fearless_simd::{Level, dispatch};
 
 use super::recipe::Preparation;
-use crate::framing::Framing;
+use crate::framing::{Framing, Position};
 
 impl Preparation {
-    /// Leaves in `out` as much of the clip, prepared, as its first `frames` need.
+    /// Leaves in `out` as much of the clip, prepared, as `frames` from `position` on need.
     pub(super) fn apply(
         self,
         samples: &[f32],
         framing: Framing,
+        position: Position,
         frames: usize,
         out: &mut Vec<f32>,
     ) {
-        let used = &samples[..framing.reach(frames).min(samples.len())];
+        let used = &samples[..framing.at(position).reach(frames).min(samples.len())];
         out.clear();
         match self {
             Self::Emphasis(coefficient) => {
@@ -26,7 +27,8 @@ impl Preparation {
                 dispatch!(Level::new(), _ => out.extend(rest));
             }
             Self::Dither(deviation) => {
-                out.extend((0..).zip(used).map(|(n, sample)| sample + deviation * gaussian(n)));
+                let numbered = (position.sample as u64..).zip(used);
+                out.extend(numbered.map(|(n, sample)| sample + deviation * gaussian(n)));
             }
         }
     }

@@ -27,25 +27,18 @@ pub(super) fn framing(kind: &FeatureKind, rate: u32) -> Option<Framing> {
 
 pub(super) fn ludwig_framing(fbank: &LudwigFbank, rate: u32) -> Framing {
     let samples = |seconds: f64| (f64::from(rate) * seconds) as usize;
-    Framing {
-        length: samples(fbank.window_s),
-        hop: samples(fbank.shift_s),
-        edges: Edges::ShortLast,
-    }
+    Framing::new(samples(fbank.window_s), samples(fbank.shift_s), Edges::ShortLast)
 }
 
 fn kaldi_framing(fbank: &KaldiFbank, rate: u32) -> Framing {
     // A product that should be whole can fall just short of it.
     let samples = |seconds: f64| (f64::from(rate) * seconds + 1e-6) as usize;
-    Framing {
-        length: samples(fbank.frames.window_s),
-        hop: samples(fbank.frames.shift_s),
-        edges: if fbank.snip_edges { Edges::Snip } else { Edges::Mirror },
-    }
+    let edges = if fbank.snip_edges { Edges::Snip } else { Edges::Mirror };
+    Framing::new(samples(fbank.frames.window_s), samples(fbank.frames.shift_s), edges)
 }
 
 fn librosa_framing(mel: &LibrosaMel) -> Framing {
-    Framing { length: mel.fft_points, hop: mel.hop_length, edges: Edges::Centred }
+    Framing::new(mel.fft_points, mel.hop_length, Edges::Centred)
 }
 
 /// Checks the settings that suit some sample rates and not others.

@@ -9,7 +9,7 @@ pub(super) fn filter_bank(recipe: &Recipe, samples: &[f32]) -> Option<Vec<f32>> 
     let frames = Some(recipe.framing.count(samples.len())).filter(|&frames| frames > 0)?;
     let mut prepared = samples.to_vec();
     if let Some(preparation) = recipe.preparation {
-        preparation.apply(samples, recipe.framing, frames, &mut prepared);
+        preparation.apply(samples, recipe.framing, Default::default(), frames, &mut prepared);
     }
     let fft = RealFftPlanner::new().plan_fft_forward(recipe.fft_size);
     let (mut spectrum, mut out) = (fft.make_output_vec(), Vec::new());

@@ -7,7 +7,7 @@ use realfft::{RealFftPlanner, RealToComplex};
 
 use super::recipe::{LUDWIG_EMPHASIS, Preparation, ludwig_fft_size, ludwig_framing, window};
 use crate::error::Result;
-use crate::framing::Framing;
+use crate::framing::{Framing, Position};
 use crate::spec::{LudwigFbank, LudwigType};
 
 pub(crate) struct Spectrum {
@@ -30,12 +30,13 @@ impl Spectrum {
         })
     }
 
-    pub(super) fn extract(&mut self, samples: &[f32], out: &mut [f32]) {
+    pub(super) fn extract(&mut self, samples: &[f32], position: Position, out: &mut [f32]) {
         let Self { kind, framing, window, fft, emphasised } = self;
         let dim = kind.dim(fft.len());
         Preparation::Emphasis(LUDWIG_EMPHASIS).apply(
             samples,
             *framing,
+            position,
             out.len() / dim,
             emphasised,
         );
@@ -51,7 +52,7 @@ impl Spectrum {
         let ramp: Vec<f32> = window.iter().enumerate().map(|(n, it)| n as f32 * it).collect();
         let (mut bins, mut ramped) = (fft.make_output_vec(), fft.make_output_vec());
         for (index, row) in out.chunks_exact_mut(dim).enumerate() {
-            let samples = &emphasised[index * framing.hop..];
+            let samples = &emphasised[(position.frame + index) * framing.hop - position.sample..];
             transform(samples, window, &mut bins);
             if *kind == LudwigType::GroupDelay {
                 transform(samples, &ramp, &mut ramped);

@@ -5,18 +5,22 @@ use std::f32::consts::LOG10_E;
 use fearless_simd::{Level, dispatch};
 
 use super::fbank::Fbank;
-use crate::framing::{Edges, Framing};
+use super::scaling::peak;
+use crate::error::{Error, Result};
+use crate::framing::{Edges, Framing, Position};
 use crate::spec::WhisperMel;
 
 const FFT: usize = 400;
 const HOP: usize = 160;
-pub(super) const FRAMING: Framing = Framing { length: FFT, hop: HOP, edges: Edges::Snip };
+pub(super) const FRAMING: Framing = Framing::new(FFT, HOP, Edges::Snip);
 pub(super) const WINDOW_SAMPLES: usize = 480_000;
+/// The clip is reflected by this much at each end, which centres the frames.
+pub(super) const EDGE: usize = FFT / 2;
 /// In decades below the peak.
 const RANGE: f32 = 8.0;
 
 /// The clip's length with the silence after it, up to a frame that holds nothing else.
-fn padded_len(mel: &WhisperMel, samples: usize) -> usize {
+pub(super) fn padded_len(mel: &WhisperMel, samples: usize) -> usize {
     match samples > WINDOW_SAMPLES && !mel.is_one_window {
         true => samples,
         false => WINDOW_SAMPLES.min(samples + 2 * FFT),
@@ -31,9 +35,46 @@ pub(super) fn frame_count(mel: &WhisperMel, samples: usize) -> usize {
     }
 }
 
+/// Refuses a clip whose end would be lost, unless `max_length` asks for no more than is kept.
+pub(super) fn check_fits(
+    mel: &WhisperMel,
+    samples: usize,
+    max_length: Option<usize>,
+) -> Result<()> {
+    let is_cropped_by_request = max_length.is_some_and(|frames| frames <= WINDOW_SAMPLES / HOP);
+    if !mel.is_one_window || samples <= WINDOW_SAMPLES || is_cropped_by_request {
+        return Ok(());
+    }
+    let milliseconds = samples.div_ceil(16);
+    Err(Error::OutOfRange(format!(
+        "the clip lasts {} s, and Whisper's features hold 30 s; \
+         cut it up with --segment 30, or keep only its start with --max-length 3000",
+        milliseconds as f64 / 1e3
+    )))
+}
+
+/// Fills the first [`EDGE`] values with the reflection of those that follow.
+pub(super) fn reflect_start(centred: &mut [f32]) {
+    (1..=EDGE).for_each(|gap| centred[EDGE - gap] = centred[EDGE + gap]);
+}
+
+/// Fills the last [`EDGE`] values with the reflection of those before them.
+pub(super) fn reflect_end(centred: &mut [f32]) {
+    let last = centred.len() - EDGE - 1;
+    (1..=EDGE).for_each(|gap| centred[last + gap] = centred[last - gap]);
+}
+
+/// From natural logs to Whisper's scale, with a floor below the whole clip's `peak`.
+pub(super) fn rescale(logs: &mut [f32], peak: f32) {
+    let floor = peak * LOG10_E - RANGE;
+    dispatch!(Level::new(), _ => {
+        logs.iter_mut().for_each(|log| *log = ((*log * LOG10_E).max(floor) + 4.0) / 4.0);
+    });
+}
+
 pub(crate) struct Whisper {
     mel: WhisperMel,
-    fbank: Fbank,
+    pub(super) fbank: Fbank,
     centred: Vec<f32>,
 }
 
@@ -43,7 +84,7 @@ impl Whisper {
     }
 
     pub(super) fn extract(&mut self, samples: &[f32], out: &mut [f32]) {
-        let (len, edge) = (padded_len(&self.mel, samples.len()), FFT / 2);
+        let len = padded_len(&self.mel, samples.len());
         let values = len / HOP * self.mel.bands;
         if out.len() < values {
             // The peak may be among the frames that are cropped away.
@@ -54,19 +95,14 @@ impl Whisper {
         let centred = &mut self.centred;
         centred.clear();
         centred.shrink_to(WINDOW_SAMPLES + FFT);
-        centred.resize(edge, 0.0);
+        centred.resize(EDGE, 0.0);
         centred.extend(&samples[..len.min(samples.len())]);
         centred.resize(len + FFT, 0.0);
-        for gap in 1..=edge {
-            centred[edge - gap] = centred[edge + gap];
-            centred[edge + len - 1 + gap] = centred[edge + len - 1 - gap];
-        }
+        reflect_start(centred);
+        reflect_end(centred);
         let (logs, silence) = out.split_at_mut(values);
-        self.fbank.extract(centred, logs);
-        dispatch!(Level::new(), _ => {
-            let peak = logs.iter().copied().fold(f32::MIN, f32::max) * LOG10_E;
-            logs.iter_mut().for_each(|log| *log = ((*log * LOG10_E).max(peak - RANGE) + 4.0) / 4.0);
-        });
+        self.fbank.extract(centred, Position::default(), logs);
+        rescale(logs, peak(logs));
         silence.fill(logs[values - 1]);
     }
 }

@@ -19,7 +19,8 @@ use fearless_simd::{Level, dispatch};
 pub(crate) use self::fields::rescale;
 use self::packets::{adts::Adts, caf::Caf, matroska::Matroska, mp4::Mp4, ogg::Ogg};
 use self::raw::Raw;
-use self::sink::{Extent, Sink};
+pub(crate) use self::sink::Consumer;
+use self::sink::{Extent, Keeping, Sink};
 use self::sniff::Kind;
 use crate::decoder::{Request, Span};
 use crate::error::{Error, Result};
@@ -94,8 +95,26 @@ impl<'a> Reader<'a> {
         Self::Coded { source, decode: packets::decode::<D>, info: packets::info::<D> }
     }
 
-    fn decode(&self, request: &Request<'_>, extent: Extent, out: &mut Vec<f32>) -> Result<Decoded> {
-        let mut sink = Sink::new(request, extent, out);
+    fn decode(
+        &self,
+        request: &Request<'_>,
+        extent: Extent,
+        most: u64,
+        out: &mut Vec<f32>,
+    ) -> Result<Decoded> {
+        self.fill(Sink::new(request, extent, Keeping::AtMost(most), out))
+    }
+
+    fn stream(
+        &self,
+        request: &Request<'_>,
+        extent: Extent,
+        consume: Consumer<'_>,
+    ) -> Result<Decoded> {
+        self.fill(Sink::new(request, extent, Keeping::Nothing(consume), &mut Vec::new()))
+    }
+
+    fn fill(&self, mut sink: Sink<'_>) -> Result<Decoded> {
         match self {
             Self::Raw(source, raw) => raw.decode(*source, &mut sink)?,
             Self::Coded { source, decode, .. } => decode(*source, &mut sink)?,
@@ -115,10 +134,21 @@ impl<'a> Reader<'a> {
     fn measure(&self, request: &Request<'_>, start: &Decoded) -> Result<Decoded> {
         let total = self.info(Effort::Exact)?.num_samples;
         let span = clamp_span(span_samples(request.span, start.rate)?, total, start.rate)?;
-        let mut last = Vec::new();
-        let end = self.decode(request, Extent::From(span.end - 1), &mut last)?;
-        let length = Some(span.end - 1 - span.start + last.len() as u64);
+        let end = self.stream(request, Extent::From(span.end - 1), &mut |_| Ok(()))?;
+        let length = end.length.map(|last| span.end - 1 - span.start + last);
         Ok(Decoded { length, warning: start.warning.clone().or(end.warning), rate: start.rate })
+    }
+
+    /// Returns the whole span's length too, though `start` may cover only part of it.
+    fn complete(&self, request: &Request<'_>, start: Decoded) -> Result<(Decoded, u64)> {
+        let decoded = match start.length {
+            Some(_) => start,
+            // Whatever stands in the way of a short cut, the long way gives the verdict.
+            None => (self.measure(request, &start))
+                .or_else(|_| self.stream(request, Extent::From(0), &mut |_| Ok(())))?,
+        };
+        let length = decoded.length.unwrap_or_default();
+        Ok((decoded, length))
     }
 }
 
@@ -131,25 +161,39 @@ pub(crate) struct Decoded {
 }
 
 /// Fills the empty `out` with the requested span and channel, or with as much of its start as the
-/// features need. Returns the whole span's length too.
+/// features need, if that is `most` samples or fewer. Returns the whole span's length too.
 pub(crate) fn decode(
     source: Source<'_>,
     request: &Request<'_>,
+    most: u64,
     out: &mut Vec<f32>,
 ) -> Result<(Decoded, u64)> {
     contain_panics(|| {
         let reader = Reader::open(source)?;
-        let mut decoded = reader.decode(request, Extent::Needed, out)?;
-        if decoded.length.is_none() {
-            // Whatever stands in the way of a short cut, the long way gives the verdict.
-            decoded = reader.measure(request, &decoded).or_else(|_| {
-                out.clear();
-                reader.decode(request, Extent::From(0), out)
-            })?;
-        }
-        let length = decoded.length.unwrap_or_default();
-        Ok((decoded, length))
+        reader.complete(request, reader.decode(request, Extent::Needed, most, out)?)
     })
+}
+
+/// As [`decode`], but the samples go to `consume` a block at a time.
+pub(crate) fn stream(
+    source: Source<'_>,
+    request: &Request<'_>,
+    consume: Consumer<'_>,
+) -> Result<(Decoded, u64)> {
+    contain_panics(|| {
+        let reader = Reader::open(source)?;
+        reader.complete(request, reader.stream(request, Extent::Needed, consume)?)
+    })
+}
+
+/// The span's length and the rate, as far as they can be told without decoding.
+pub(crate) fn expected_length(source: Source<'_>, span: Span) -> Result<(u64, u32)> {
+    let mut known = info(source, Effort::Headers)?;
+    // An estimate will do for a span that ends before it.
+    if !known.is_exact && span_samples(span, known.sample_rate)?.end > known.num_samples {
+        known = info(source, Effort::Exact)?;
+    }
+    Ok((span_length(span, known.num_samples, known.sample_rate)?, known.sample_rate))
 }
 
 /// Damaged files can trip assertions in the codecs.

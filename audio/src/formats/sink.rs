@@ -16,6 +16,22 @@ use crate::spec::Channel;
 
 /// Stopping early costs a seek to the end, which takes about as long as decoding this many.
 const FEWEST_KEPT: usize = 1 << 15;
+/// A streamed clip's samples are passed on in blocks of about this many, which stay in cache.
+const BLOCK_SAMPLES: usize = 1 << 15;
+/// A clip's length is projected once this fraction of what may be held has been decoded. It bounds
+/// the work that is lost on a clip that turns out to be long.
+const PROJECTED_AFTER: u64 = 32;
+
+/// Takes each block of a streamed clip.
+pub(crate) type Consumer<'a> = &'a mut dyn FnMut(&[f32]) -> Result<()>;
+
+/// What becomes of the samples.
+pub(super) enum Keeping<'a> {
+    /// They are all held. More than so many are [`Error::TooLongToHold`].
+    AtMost(u64),
+    /// They are passed on.
+    Nothing(Consumer<'a>),
+}
 
 /// How much of the requested span is decoded.
 #[derive(Clone, Copy)]
@@ -29,6 +45,9 @@ pub(super) enum Extent {
 /// Positions count the recording's samples in one channel, from 0, after any encoder delay.
 pub(crate) struct Sink<'a> {
     out: &'a mut Vec<f32>,
+    keeping: Keeping<'a>,
+    /// How many samples have left `out` for the consumer.
+    passed_on: u64,
     request: &'a Request<'a>,
     extent: Extent,
     rate: Option<u32>,
@@ -41,9 +60,24 @@ pub(crate) struct Sink<'a> {
 }
 
 impl<'a> Sink<'a> {
-    pub(super) fn new(request: &'a Request<'a>, extent: Extent, out: &'a mut Vec<f32>) -> Self {
-        let (wanted, warnings) = (0..0, Vec::new());
-        Self { out, request, extent, rate: None, is_cut: false, wanted, position: 0, warnings }
+    pub(super) fn new(
+        request: &'a Request<'a>,
+        extent: Extent,
+        keeping: Keeping<'a>,
+        out: &'a mut Vec<f32>,
+    ) -> Self {
+        Self {
+            out,
+            keeping,
+            passed_on: 0,
+            request,
+            extent,
+            rate: None,
+            is_cut: false,
+            wanted: 0..0,
+            position: 0,
+            warnings: Vec::new(),
+        }
     }
 
     /// Says the rate before any samples, and again wherever it might change. Returns the wanted
@@ -71,7 +105,54 @@ impl<'a> Sink<'a> {
 
     /// Refuses at once a recording of `total` samples if too many of them are wanted.
     pub(super) fn expect(&self, total: u64) -> Result<()> {
-        check_length(total.min(self.wanted.end).saturating_sub(self.wanted.start)).map(drop)
+        self.check_count(self.wanted_of(total))
+    }
+
+    /// Gives up holding a clip that is heading for too many samples, judging by how far into a file
+    /// of `len` bytes the decoder has come.
+    pub(super) fn project(&self, offset: u64, len: u64) -> Result<()> {
+        if let Keeping::AtMost(most) = self.keeping
+            && self.out.len() as u64 > most / PROJECTED_AFTER
+            && let Some(total) =
+                (self.position.max(0) as u64).saturating_mul(len).checked_div(offset)
+            && self.wanted_of(total) > most
+        {
+            return Err(Error::TooLongToHold);
+        }
+        Ok(())
+    }
+
+    fn wanted_of(&self, total: u64) -> u64 {
+        total.min(self.wanted.end).saturating_sub(self.wanted.start)
+    }
+
+    fn check_count(&self, samples: u64) -> Result<()> {
+        check_length(samples)?;
+        match self.keeping {
+            Keeping::AtMost(most) if samples > most => Err(Error::TooLongToHold),
+            _ => Ok(()),
+        }
+    }
+
+    /// The most frames that should be pushed at once.
+    pub(super) fn block_frames(&self) -> u64 {
+        match self.keeping {
+            Keeping::AtMost(_) => u64::MAX,
+            Keeping::Nothing(_) => BLOCK_SAMPLES as u64,
+        }
+    }
+
+    /// Hands the samples to the consumer, if there is one and there are `fewest` or more.
+    #[inline]
+    fn pass_on(&mut self, fewest: usize) -> Result<()> {
+        if let Keeping::Nothing(consume) = &mut self.keeping
+            && self.out.len() >= fewest
+        {
+            self.out.chunks(2 * BLOCK_SAMPLES).try_for_each(consume)?;
+            self.passed_on += self.out.len() as u64;
+            self.out.clear();
+        }
+        Ok(())
     }
 
     /// For a codec that mixes its channels itself.
@@ -85,10 +166,12 @@ impl<'a> Sink<'a> {
         self.position = position;
     }
 
-    /// Says that the recording has `total` samples. Any that were pushed after those are padding.
+    /// Says that the recording has `total` samples. Any after those are padding, and must have
+    /// come in the last push.
     pub(super) fn end_at(&mut self, total: u64) {
         self.position = total.min(i64::MAX as u64) as i64;
-        self.out.truncate(total.saturating_sub(self.wanted.start).min(usize::MAX as u64) as usize);
+        let left = total.saturating_sub(self.wanted.start).saturating_sub(self.passed_on);
+        self.out.truncate(left.min(usize::MAX as u64) as usize);
     }
 
     /// Whether every wanted sample has been pushed.
@@ -117,12 +200,13 @@ impl<'a> Sink<'a> {
         (frames, channels): (usize, usize),
         append: impl FnOnce(Range<usize>, Range<usize>, &mut Vec<f32>),
     ) -> Result<()> {
+        self.pass_on(BLOCK_SAMPLES)?;
         let start = i128::from(self.position);
         self.position = self.position.saturating_add_unsigned(frames as u64);
         let index = |sample: u64| (i128::from(sample) - start).clamp(0, frames as i128) as usize;
         let kept = index(self.wanted.start)..index(self.wanted.end);
         if !kept.is_empty() {
-            check_length((self.out.len() + kept.len()) as u64)?;
+            self.check_count(self.passed_on + (self.out.len() + kept.len()) as u64)?;
             append(kept, chosen_channels(self.request.channel(), channels)?, self.out);
         }
         Ok(())
@@ -135,6 +219,7 @@ impl<'a> Sink<'a> {
         shape: (usize, usize),
         append: impl FnOnce(Range<usize>, Range<usize>, &mut Vec<f32>),
     ) -> Result<()> {
+        self.pass_on(BLOCK_SAMPLES)?;
         let filled = self.out.len();
         self.push(shape, append)?;
         check_finite(&self.out[filled..])
@@ -181,8 +266,10 @@ impl<'a> Sink<'a> {
     }
 
     /// Unless the sink is full, its position must be the recording's length.
-    pub(super) fn finish(self) -> Result<Decoded> {
-        let length = (!self.is_cut || !self.is_full()).then_some(self.out.len() as u64);
+    pub(super) fn finish(mut self) -> Result<Decoded> {
+        self.pass_on(0)?;
+        let count = self.passed_on + self.out.len() as u64;
+        let length = (!self.is_cut || !self.is_full()).then_some(count);
         let rate = self.rate.unwrap_or(1);
         clamp_span(self.wanted, self.position.max(0) as u64, rate)?;
         let warning = (!self.warnings.is_empty()).then(|| self.warnings.join("; "));

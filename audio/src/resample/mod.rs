@@ -3,6 +3,7 @@
 //! rubato defines the result, and serves any pair of rates. For the usual pairs, [`vector`] gives
 //! the same samples several times faster.
 
+mod blocks;
 mod vector;
 
 use std::collections::HashMap;
@@ -12,6 +13,7 @@ use fearless_simd::Level;
 use rubato::audioadapter_buffers::direct::InterleavedSlice;
 use rubato::{Fft, FixedSync, Resampler};
 
+pub(crate) use self::blocks::ResampleStream;
 use self::vector::VectorResampler;
 use crate::error::{Error, Result};
 use crate::formats::check_length;
@@ -95,20 +97,27 @@ impl Resamplers {
         (from, to): (u32, u32),
         buffer: &'a mut Vec<f32>,
     ) -> Result<&'a [f32]> {
-        let failed =
-            |cause| Error::Settings(format!("can't resample from {from} to {to} Hz: {cause}"));
         let length = resampled_len(input.len(), from, to)?;
+        self.plan(from, to)?.run(input, buffer).map_err(|cause| failed(from, to, cause))?;
+        Ok(&buffer[..length])
+    }
+
+    fn plan(&mut self, from: u32, to: u32) -> Result<&mut Plan> {
         if self.0.len() > KEPT_PLANS {
             self.0.clear();
         }
-        let plan = match self.0.entry((from, to)) {
+        Ok(match self.0.entry((from, to)) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry
-                .insert(Plan::new(from as usize, to as usize, Some(Level::new())).map_err(failed)?),
-        };
-        plan.run(input, buffer).map_err(failed)?;
-        Ok(&buffer[..length])
+            Entry::Vacant(entry) => {
+                let plan = Plan::new(from as usize, to as usize, Some(Level::new()));
+                entry.insert(plan.map_err(|cause| failed(from, to, cause))?)
+            }
+        })
     }
+}
+
+fn failed(from: u32, to: u32, cause: Failure) -> Error {
+    Error::Settings(format!("can't resample from {from} to {to} Hz: {cause}"))
 }
 
 /// rubato trims a whole number of samples of delay, which is exact only for even blocks.

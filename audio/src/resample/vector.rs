@@ -8,7 +8,7 @@ use fearless_simd::prelude::*;
 use realfft::RealFftPlanner;
 use realfft::num_complex::Complex32;
 
-use crate::framing::{Edges, Framing};
+use crate::framing::{Edges, Framing, Position};
 use crate::vector::fft::{Fft, unit};
 use crate::vector::lanes::{Complex, Point, load, load_transposed, store_transposed};
 use crate::vector::{self, Kernel, MAX_LANES, Scratch};
@@ -116,7 +116,7 @@ impl VectorResampler {
         let slot = |sample: usize| (2 * inverse.position(sample / 2) + 1 - sample % 2) as u32;
         Some(Self {
             level,
-            framing: Framing { length: size_in, hop: size_in - span_in, edges: Edges::Silence },
+            framing: Framing::new(size_in, size_in - span_in, Edges::Silence),
             kept: (span_out / 2..size_out - span_out / 2).map(slot).collect(),
             forward,
             places,
@@ -130,9 +130,25 @@ impl VectorResampler {
 
     /// Makes `out` at least as long as the resampled clip.
     pub(super) fn resample(&mut self, samples: &[f32], out: &mut Vec<f32>) {
-        let length = self.framing.count(samples.len()) * self.kept.len();
-        out.resize(length, 0.0);
-        vector::run(self.level, Clip { resampler: self, samples, out });
+        self.resample_blocks(samples, Position::default(), self.framing.count(samples.len()), out);
+    }
+
+    /// How the input is cut into blocks.
+    pub(super) fn framing(&self) -> Framing {
+        self.framing
+    }
+
+    /// Leaves in `out` the samples that `count` blocks from `position` on give.
+    pub(super) fn resample_blocks(
+        &mut self,
+        samples: &[f32],
+        position: Position,
+        count: usize,
+        out: &mut Vec<f32>,
+    ) {
+        out.resize(count * self.kept.len(), 0.0);
+        let framing = self.framing.at(position);
+        vector::run(self.level, Clip { resampler: self, framing, samples, out });
     }
 }
 
@@ -145,6 +161,7 @@ fn block_sizes(span_in: usize, span_out: usize) -> (usize, usize) {
 
 struct Clip<'a> {
     resampler: &'a mut VectorResampler,
+    framing: Framing,
     samples: &'a [f32],
     out: &'a mut [f32],
 }
@@ -152,8 +169,8 @@ struct Clip<'a> {
 impl Kernel for Clip<'_> {
     #[inline(always)]
     fn run<S: Simd, const L: usize>(self, simd: S) {
+        let framing = self.framing;
         let VectorResampler {
-            framing,
             forward,
             places,
             inverse,

@@ -161,8 +161,9 @@ pub struct KaldiMfcc {
 pub struct WhisperMel {
     /// The number of mel bands: 80, or 128 for large-v3.
     pub bands: usize,
-    /// Pads or crops every clip to 30 s. Otherwise a longer clip is whole, and a shorter one ends
-    /// with a frame of silence that stands for all that would follow.
+    /// Pads every clip to 30 s, and refuses a longer one unless `max_length` crops it. Otherwise a
+    /// longer clip is whole, and a shorter one ends with a frame of silence that stands for all
+    /// that would follow.
     pub is_one_window: bool,
 }
 

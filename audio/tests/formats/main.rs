@@ -3,6 +3,7 @@
 mod headers;
 mod packets;
 mod spans;
+mod streaming;
 
 use std::fs;
 use std::path::Path;

@@ -1,21 +1,15 @@
 //! Decodes every row, to find the faults that headers don't show.
 
-use std::cell::RefCell;
-
 use arrow::array::RecordBatch;
-use pipeline_audio::{Decoder, Features, Info, Request, Span};
+use pipeline_audio::{Features, Info, Request, Span};
 
 use super::Row;
 use crate::input::probe::{Prober, span_of};
 use crate::storage::Recording;
 use crate::threads::map_on_threads;
 
-/// A longer row is decoded in parts, so that memory doesn't grow with it.
-const PART_SAMPLES: u64 = 1 << 25;
-
-thread_local! {
-    static DECODER: RefCell<Decoder> = RefCell::default();
-}
+/// A longer row is decoded in parts, which are within the limit on a clip's length.
+const PART_SAMPLES: u64 = 1 << 29;
 
 /// Fails the `infos` of rows that can't be decoded, and adds decoders' warnings to `found`.
 pub(super) fn decode(
@@ -62,12 +56,7 @@ fn decode_row(
             false => span.duration.map(|whole| whole - passed),
         };
         request.span = Span { offset: span.offset + passed, duration };
-        let own = DECODER.with_borrow_mut(|decoder| {
-            decoder
-                .load_from(recording.source(), &request)
-                .map(|clip| clip.warning().map(String::from))
-        })?;
-        warning = warning.or(own);
+        warning = warning.or(request.verify(recording.source())?);
     }
     Ok(warning)
 }

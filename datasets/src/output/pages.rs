@@ -21,6 +21,8 @@ const SAME_FRAME: u8 = 2;
 /// Definition levels.
 const NULL_ROW: u8 = 0;
 const PRESENT: u8 = 3;
+/// A long row repeats one copy of the levels of this many frames.
+const SHARED_FRAMES: usize = 1 << 12;
 
 /// One row group's pages.
 #[derive(Default)]
@@ -41,6 +43,7 @@ impl Pages {
         let floats = floats.unwrap_or_default();
         let (values, levels) = (floats.len() / size_of::<f32>(), (floats.len() / 4).max(1));
         let (mut repetition, mut definition) = (Vec::new(), Vec::new());
+        let mut shared_runs = Vec::new();
         run(&mut repetition, NEW_ROW, 1);
         if dim == 1 {
             run(&mut repetition, NEW_FRAME, levels - 1);
@@ -49,20 +52,28 @@ impl Pages {
             run(&mut frame, NEW_FRAME, 1);
             run(&mut frame, SAME_FRAME, dim - 1);
             run(&mut repetition, SAME_FRAME, dim - 1);
-            repetition.extend(frame.repeat(values / dim - 1));
+            let later_frames = values / dim - 1;
+            repetition.extend(frame.repeat(later_frames % SHARED_FRAMES));
+            if later_frames >= SHARED_FRAMES {
+                shared_runs =
+                    vec![Bytes::from(frame.repeat(SHARED_FRAMES)); later_frames / SHARED_FRAMES];
+            }
         }
         run(&mut definition, if values > 0 { PRESENT } else { NULL_ROW }, levels);
 
-        let body = 2 * size_of::<u32>() + repetition.len() + definition.len() + floats.len();
+        let repetition_len = repetition.len() + shared_runs.iter().map(Bytes::len).sum::<usize>();
+        let body = 2 * size_of::<u32>() + repetition_len + definition.len() + floats.len();
         let mut head = page_header(body, levels);
-        for runs in [repetition, definition] {
-            head.extend((runs.len() as u32).to_le_bytes());
-            head.extend(runs);
-        }
-        self.page_sizes.push(head.len() + floats.len());
-        self.bytes += head.len() + floats.len();
+        let page_size = head.len() + body;
+        head.extend((repetition_len as u32).to_le_bytes());
+        head.extend(repetition);
+        let definition = [&(definition.len() as u32).to_le_bytes()[..], &definition].concat();
+        self.page_sizes.push(page_size);
+        self.bytes += page_size;
         self.levels += levels;
-        self.parts.extend([head.into(), floats]);
+        self.parts.push_back(head.into());
+        self.parts.extend(shared_runs);
+        self.parts.extend([definition.into(), floats]);
     }
 
     pub(super) fn describe(&self, column: ColumnDescPtr) -> Result<ColumnCloseResult> {

@@ -8,9 +8,14 @@ use pipeline_audio::{Ranged, Source};
 
 use super::Reader;
 
+/// Enough that a request for part of an object is not mostly latency.
+const READ_BYTES: usize = 2 << 20;
+
 /// A file of which only the parts that a span or a header needs are read.
 pub struct Recording {
     file: Reader,
+    read_bytes: usize,
+    keeps_index: bool,
     bytes_read: AtomicUsize,
     fault: Mutex<Option<io::Error>>,
 }
@@ -18,7 +23,23 @@ pub struct Recording {
 impl Recording {
     /// Reads nothing yet.
     pub fn new(file: Reader) -> Self {
-        Self { file, bytes_read: 0.into(), fault: None.into() }
+        Self {
+            file,
+            read_bytes: READ_BYTES,
+            keeps_index: true,
+            bytes_read: 0.into(),
+            fault: None.into(),
+        }
+    }
+
+    /// Sets how much is read at once, and so held, on the way through the file.
+    pub fn with_read_bytes(self, read_bytes: usize) -> Self {
+        Self { read_bytes, ..self }
+    }
+
+    /// For a file that is read once from end to end, whose index no span would use.
+    pub fn without_index(self) -> Self {
+        Self { keeps_index: false, ..self }
     }
 
     /// For [`pipeline_audio::Decoder::load_from`] and [`pipeline_audio::Info::probe`].
@@ -52,6 +73,10 @@ impl Ranged for Recording {
     }
 
     fn identity(&self) -> Option<u128> {
-        self.file.identity()
+        self.keeps_index.then(|| self.file.identity()).flatten()
+    }
+
+    fn read_bytes(&self) -> usize {
+        self.read_bytes
     }
 }

@@ -79,7 +79,12 @@ impl Inference {
             if let Some(features) = features.clone() {
                 // A table's batch may come in parts, and these rows must start together.
                 let layout = Layout { features, destination: Destination::Consumer };
-                let decode = Decode { layout, prefetch_bytes: None, is_voice: infer.takes_voice() };
+                let decode = Decode {
+                    layout,
+                    prefetch_bytes: None,
+                    is_voice: infer.takes_voice(),
+                    writer: None,
+                };
                 plan = Node::<Decode>::plan(decode, Some(plan))?;
             }
             plan = Node::<LiveInfer>::plan(LiveInfer(Arc::clone(infer)), Some(plan))?;

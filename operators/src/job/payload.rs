@@ -18,6 +18,7 @@ use pipeline_datasets::output::{Media, media_path, sample_key, tar_name};
 use rayon::ThreadPool;
 use rayon::prelude::*;
 
+use super::long_clips::Apart;
 use super::settings::Settings;
 use super::table::{POSITION, after_decoding, beside_written_audio};
 use crate::columns::{batch, named};
@@ -83,35 +84,33 @@ impl Rows {
         self.table[name].as_string()
     }
 
-    /// Makes the floats audio files. `write_apart` may write a row's file itself, and then says how
-    /// many samples it clipped.
+    /// Makes the floats audio files. `write_apart` deals with a row whose clip was too long to hold.
     pub(super) fn encode(
         &mut self,
         format: AudioFormat,
         pool: &ThreadPool,
-        write_apart: impl Fn(&Self, usize) -> Result<Option<usize>> + Sync,
+        write_apart: impl Fn(&Self, usize) -> Result<Option<Apart>> + Sync,
     ) -> Result<()> {
         let rates = self.table[SAMPLE_RATE].as_primitive::<Int64Type>();
         let (ids, warnings) = (self.texts(ID), self.texts(WARNING));
         let encode = |(row, floats): (usize, &Option<Bytes>)| -> Result<_> {
             let mut notes: Vec<String> =
                 warnings.is_valid(row).then(|| warnings.value(row).into()).into_iter().collect();
-            let clipped_apart = write_apart(self, row)?;
-            let file = floats
-                .as_ref()
-                .filter(|_| clipped_apart.is_none())
-                .map(|floats| format.encode(bytemuck::cast_slice(floats), rates.value(row) as u32));
-            let file = file
-                .transpose()
-                .map_err(|error| exec_datafusion_err!("{}: {error}", ids.value(row)))?;
-            let clipped = file.as_ref().map(|file| file.clipped).or(clipped_apart).unwrap_or(0);
+            let (file, clipped) = match (write_apart(self, row)?, floats) {
+                (Some(Apart { file, clipped }), _) => (file, clipped),
+                (None, Some(floats)) => {
+                    let encoded =
+                        format.encode(bytemuck::cast_slice(floats), rates.value(row) as u32);
+                    let encoded = encoded
+                        .map_err(|error| exec_datafusion_err!("{}: {error}", ids.value(row)))?;
+                    (Some(Bytes::from(encoded.bytes)), encoded.clipped)
+                }
+                (None, None) => (None, 0),
+            };
             notes.extend(
                 (clipped > 0).then(|| format!("{clipped} samples beyond full scale were clipped")),
             );
-            Ok((
-                file.map(|file| Bytes::from(file.bytes)),
-                (!notes.is_empty()).then(|| notes.join("; ")),
-            ))
+            Ok((file, (!notes.is_empty()).then(|| notes.join("; "))))
         };
         let encoded: Result<Vec<_>> =
             pool.install(|| self.payloads.par_iter().enumerate().map(encode).collect());

@@ -1,4 +1,4 @@
-//! Long clips wait on disk between a model and a job's writer, which are in one process.
+//! Long clips wait on disk between a model or a decoder and a job's writer, which are in one process.
 //!
 //! The files have no names, so nothing is left behind however the process ends.
 
@@ -39,8 +39,12 @@ impl Spools {
             |it: &Arc<Spool>| (&it.order.pass, it.order.shard) == (&order.pass, order.shard);
         let known = all.iter().filter_map(Weak::upgrade).find(is_ours);
         known.unwrap_or_else(|| {
-            let spool =
-                Arc::new(Spool { order: order.clone(), clips: Mutex::default(), next: 0.into() });
+            let spool = Arc::new(Spool {
+                order: order.clone(),
+                clips: Mutex::default(),
+                files: Mutex::default(),
+                next: 0.into(),
+            });
             all.push(Arc::downgrade(&spool));
             spool
         })
@@ -51,6 +55,7 @@ impl Spools {
 pub(crate) struct Spool {
     order: SpoolOrder,
     clips: Mutex<HashMap<u64, LongClip>>,
+    files: Mutex<HashMap<u64, EncodedFile>>,
     next: AtomicU64,
 }
 
@@ -70,6 +75,24 @@ impl Spool {
     pub(crate) fn take(&self, number: u64) -> Option<LongClip> {
         self.clips.lock().remove(&number)
     }
+
+    /// Returns the file's number.
+    pub(crate) fn put_file(&self, file: EncodedFile) -> u64 {
+        let number = self.next.fetch_add(1, Ordering::Relaxed);
+        self.files.lock().insert(number, file);
+        number
+    }
+
+    pub(crate) fn take_file(&self, number: u64) -> Option<EncodedFile> {
+        self.files.lock().remove(&number)
+    }
+}
+
+/// A long clip's finished audio file.
+pub(crate) struct EncodedFile {
+    pub(crate) file: File,
+    /// How many of its samples were beyond full scale.
+    pub(crate) clipped: usize,
 }
 
 /// A file that is made when it is first needed. A batch's rows share one, so that few are open.

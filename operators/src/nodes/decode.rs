@@ -8,20 +8,24 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::error::Result;
 use futures::{StreamExt, TryStreamExt, stream};
-use pipeline_audio::Features;
+use pipeline_audio::{AudioFormat, Features};
 use serde::{Deserialize, Serialize};
 
 use super::decode_job;
-use super::decode_row::DecodeContext;
+use super::decode_row::{DecodeContext, Writer};
 use super::row_source::{FileCounts, Requests};
 use super::{BatchStream, Operator, Run, required_input};
 use crate::layout::{
-    Destination, LENGTH, Layout, NUM_SAMPLES, SAMPLE_RATE, VOICE_LENGTHS, features_field,
+    Destination, ENCODED_FILE, LENGTH, Layout, NUM_SAMPLES, SAMPLE_RATE, VOICE_LENGTHS,
+    features_field,
 };
+use crate::models::spool::SpoolOrder;
 use crate::report::metric;
 use crate::runtime::backlog::Backlog;
 use crate::runtime::window::prefetch;
 
+/// The files that wait for a decoder, however much prefetch a plan is allowed.
+const MOST_BACKLOG_BYTES: usize = 48 << 20;
 /// Columns that rows have if they come from a model. They are replaced.
 pub(super) const MEASURES: [&str; 2] = [SAMPLE_RATE, NUM_SAMPLES];
 
@@ -31,13 +35,26 @@ pub(crate) struct Decode {
     pub(crate) prefetch_bytes: Option<usize>,
     /// A row may then name no file or several, and only the start of a long one is decoded.
     pub(crate) is_voice: bool,
+    /// Set if its batches go straight to a job's writer.
+    pub(crate) writer: Option<WriterTarget>,
+}
+
+/// What a job's writer does with the rows.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct WriterTarget {
+    /// Where long rows' files wait for it.
+    pub(crate) spool: SpoolOrder,
+    /// The kind of file that it makes of each row, if it writes audio.
+    pub(crate) audio_format: Option<AudioFormat>,
+    /// Whether it has each such file in memory, to put it in a tar or a table.
+    pub(crate) holds_files: bool,
 }
 
 impl Decode {
     /// For jobs and SQL.
     pub(crate) fn for_table(features: &Features, prefetch_bytes: Option<usize>) -> Self {
         let layout = Layout { features: features.clone(), destination: Destination::Table };
-        Self { layout, prefetch_bytes, is_voice: false }
+        Self { layout, prefetch_bytes, is_voice: false, writer: None }
     }
 }
 
@@ -58,6 +75,9 @@ impl Operator for Decode {
             let length = Field::new_list_field(DataType::UInt64, true);
             fields.push(Field::new_list(VOICE_LENGTHS, length, true).into());
         }
+        if self.writer.is_some() {
+            fields.push(Field::new(ENCODED_FILE, DataType::UInt64, true).into());
+        }
         Ok(Arc::new(Schema::new(fields)))
     }
 
@@ -66,7 +86,15 @@ impl Operator for Decode {
         let context = Arc::new(DecodeContext {
             layout: self.layout.clone(),
             is_voice: self.is_voice,
-            backlog: Backlog::new(limits.bytes / 2, run.resources.threads()),
+            writer: self
+                .writer
+                .clone()
+                .map(|target| Writer { spool: run.resources.spools.open(&target.spool), target }),
+            short_clip_bytes: run.resources.short_clip_bytes(),
+            backlog: Backlog::new(
+                MOST_BACKLOG_BYTES.min(limits.bytes / 2),
+                run.resources.threads(),
+            ),
             counts: FileCounts::new(&run),
             read_time: run.time(metric::READ),
             read_wall_time: run.time(metric::READ_WALL),

@@ -9,6 +9,8 @@
 //! A padded batch can't be laid out until every length is known. Compressed files only give
 //! theirs by being decoded, and beside that a copy is free. PCM files wait for their place.
 //! The pool's threads never wait for each other, so they take up batches strictly in order.
+//!
+//! A long row is only measured at first. [`super::decode_parts`] finds room for it.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -22,13 +24,14 @@ use datafusion::error::Result;
 use parking_lot::Mutex;
 use pipeline_datasets::column;
 use pipeline_datasets::input::column::WARNING;
-use pipeline_datasets::output::table::MAX_ROW_BYTES;
 
 use super::decode::MEASURES;
+use super::decode_parts::{self, has_long_rows, part_len};
 use super::decode_row::{DecodeContext, RowState, Rows};
 use super::row_source::Requests;
 use crate::columns::{named, set};
 use crate::layout::{Destination, FeatureColumn, Slot};
+use crate::runtime::buffers::Pooled;
 use crate::runtime::timing::Stopwatch;
 use crate::runtime::window::Ticket;
 use crate::trace;
@@ -41,7 +44,7 @@ const EXTRA_READERS: usize = 7;
 const TASK_FRAMES: usize = 400;
 /// A batch for a table is made in parts, each from about this much of files, and of features.
 const PART_FILE_BYTES: usize = 32 << 20;
-const PART_FEATURE_BYTES: usize = 128 << 20;
+pub(super) const PART_FEATURE_BYTES: usize = 48 << 20;
 
 pub(super) fn run(
     context: &DecodeContext,
@@ -52,51 +55,74 @@ pub(super) fn run(
     let cancelled = ticket.cancelled();
     let rows = Rows::new(context, input, requests, &cancelled);
     let mut states: Vec<RowState> = (0..input.num_rows()).map(|_| RowState::Unread).collect();
-    let (mut start, mut read_until) = (0, 0);
-    loop {
-        if start == read_until {
-            read_until += read(&rows, &mut states[start..], start);
-        }
-        if cancelled.load(Ordering::Relaxed) {
-            return;
-        }
-        let len = part_len(&rows, &mut states[start..read_until], start);
-        let part = &mut states[start..start + len];
-        let features = rows.source.check().and_then(|()| write(&rows, part, start, &mut ticket));
-        let batch = rows.source.check().and(features);
-        let batch =
-            batch.and_then(|features| columns(context, &input.slice(start, len), part, features));
-        start += len;
-        match batch {
-            Ok(batch) if start < states.len() => ticket.hand_over(batch),
-            last => return ticket.finish(last),
-        }
+    if context.layout.destination == Destination::Table {
+        ticket.share_budget();
     }
+    let ready = read(&rows, &mut states, 0);
+    if cancelled.load(Ordering::Relaxed) {
+        return;
+    }
+    if has_long_rows(&states) || part_len(&rows, &mut states[..ready], 0) < states.len() {
+        return decode_parts::deliver(&rows, input, &mut states, ready, ticket);
+    }
+    let lengths = states.iter().map(RowState::frames_in_batch).collect();
+    let pool = &context.resources.batch_buffers;
+    let features = rows.check().and_then(|()| FeatureColumn::new(&context.layout, lengths, pool));
+    let batch = features
+        .and_then(|features| make_part(&rows, input, &mut states, 0, features, Some(&mut ticket)));
+    ticket.finish(batch);
 }
 
-/// How many of the rows that have been read go into the next part.
-fn part_len(rows: &Rows<'_>, states: &mut [RowState], first_row: usize) -> usize {
-    let layout = &rows.context.layout;
-    if layout.destination != Destination::Table {
-        return states.len();
+/// Fills `features` with the rows of `input` that `states` describe. Their memory is counted by the
+/// `ticket`, unless they have a grant.
+pub(super) fn make_part(
+    rows: &Rows<'_>,
+    input: &RecordBatch,
+    states: &mut [RowState],
+    first_row: usize,
+    mut features: FeatureColumn,
+    mut ticket: Option<&mut Ticket>,
+) -> Result<RecordBatch> {
+    let held_bytes = states.iter().map(RowState::held_bytes).sum();
+    if let Some(ticket) = &mut ticket {
+        ticket.measure(held_bytes + features.bytes());
     }
-    let (mut len, mut total) = (0, 0);
-    while len < states.len() && total < PART_FEATURE_BYTES {
-        match states[len].frames() * layout.features.dim() * size_of::<f32>() {
-            bytes @ ..=MAX_ROW_BYTES => total += bytes,
-            _ => {
-                let cause =
-                    format!("its features are over the limit of {} MiB", MAX_ROW_BYTES >> 20);
-                states[len] = rows.failure(first_row + len, cause);
+    write(rows, states, first_row, &mut features);
+    if has_long_rows(states) {
+        features = lay_out_again(rows, states, first_row, features)?;
+        write(rows, states, first_row, &mut features);
+    }
+    if let Some(ticket) = ticket {
+        ticket.release(held_bytes);
+    }
+    rows.check()?;
+    columns(rows.context, &input.slice(first_row, states.len()), states, features.finish()?)
+}
+
+/// For the rare long row that decoded to another length than its header gave.
+fn lay_out_again(
+    rows: &Rows<'_>,
+    states: &mut [RowState],
+    first_row: usize,
+    mut old: FeatureColumn,
+) -> Result<FeatureColumn> {
+    for ((row, state), mut slot) in (first_row..).zip(states.iter_mut()).zip(old.slots()) {
+        match state {
+            RowState::Written(measures) => {
+                let mut values = Pooled::exact(slot.frames().len())?;
+                values.copy_from_slice(slot.frames());
+                *state = RowState::Decoded(values, measures.clone());
             }
+            _ => rows.fail_if_too_large(row, state),
         }
-        len += 1;
     }
-    len
+    drop(old);
+    let lengths = states.iter().map(RowState::frames_in_batch).collect();
+    FeatureColumn::mapped(&rows.context.layout, lengths)
 }
 
 /// Leaves the first so many rows with a known length, or failed. Only a table's stops early.
-fn read(rows: &Rows<'_>, states: &mut [RowState], first_row: usize) -> usize {
+pub(super) fn read(rows: &Rows<'_>, states: &mut [RowState], first_row: usize) -> usize {
     let context = rows.context;
     let is_unread = |state: &RowState| matches!(state, RowState::Unread);
     let unread: Vec<_> =
@@ -104,10 +130,9 @@ fn read(rows: &Rows<'_>, states: &mut [RowState], first_row: usize) -> usize {
     let unread = Mutex::new(unread.into_iter());
     rows.fetched_bytes.store(0, Ordering::Relaxed);
     rows.decoded_bytes.store(0, Ordering::Relaxed);
-    // Each thread gets a row, however long.
     let is_beyond_part = |row: usize, bytes: &AtomicUsize, limit: usize| {
         context.layout.destination == Destination::Table
-            && row >= first_row + context.resources.threads()
+            && row > first_row
             && bytes.load(Ordering::Relaxed) >= limit
     };
     let next = || {
@@ -160,37 +185,25 @@ fn read(rows: &Rows<'_>, states: &mut [RowState], first_row: usize) -> usize {
     states.iter().position(is_unread).unwrap_or(states.len())
 }
 
-fn write(
-    rows: &Rows<'_>,
-    states: &mut [RowState],
-    first_row: usize,
-    ticket: &mut Ticket,
-) -> Result<ArrayRef> {
-    let DecodeContext { layout, resources, .. } = rows.context;
-    let lengths: Vec<usize> = states.iter().map(RowState::frames).collect();
-    let frames: usize = lengths.iter().sum();
-    let mut features = FeatureColumn::new(layout, lengths, &resources.batch_buffers)?;
-    let held_bytes = states.iter().map(RowState::held_bytes).sum();
-    ticket.measure(held_bytes + features.bytes());
-
+fn write(rows: &Rows<'_>, states: &mut [RowState], first_row: usize, features: &mut FeatureColumn) {
+    let frames: usize = states.iter().map(RowState::frames).sum();
     let rows_per_task = (states.len() * TASK_FRAMES).div_ceil(frames.max(1));
     let work = (first_row..).zip(states.iter_mut().zip(features.slots()));
-    let (mut to_decode, mut to_copy): (Vec<_>, Vec<_>) = work
-        .partition(|(_, (state, _))| matches!(state, RowState::Sized { .. } | RowState::Stored(_)));
+    let (mut to_decode, mut to_copy): (Vec<_>, Vec<_>) = work.partition(|(_, (state, _))| {
+        matches!(state, RowState::Sized { .. } | RowState::Stored(_) | RowState::Long(_))
+    });
     let write_rows = |work: &mut [(usize, (&mut RowState, Slot<'_>))]| {
         rows.timed(|clock| {
             work.iter_mut().for_each(|(row, (state, slot))| rows.write(*row, state, slot, clock))
         });
     };
-    resources.pool.in_place_scope(|pool| {
+    rows.context.resources.pool.in_place_scope(|pool| {
         for task in to_decode.chunks_mut(rows_per_task) {
             pool.spawn(|_| write_rows(task));
         }
         // On the pool, these would queue behind the decoding of later batches.
         trace::within("batch", || write_rows(&mut to_copy));
     });
-    ticket.release(held_bytes);
-    features.finish()
 }
 
 fn columns(
@@ -229,8 +242,12 @@ fn columns(
         features,
     ]);
     if context.is_voice {
-        let lists = measures.map(|row| Some(row?.voice_lengths.iter().map(|&it| Some(it as u64))));
+        let lists =
+            measures.clone().map(|row| Some(row?.voice_lengths.iter().map(|&it| Some(it as u64))));
         columns.push(Arc::new(ListArray::from_iter_primitive::<UInt64Type, _, _>(lists)));
+    }
+    if context.writer.is_some() {
+        columns.push(Arc::new(UInt64Array::from_iter(measures.map(|row| row?.encoded_file))));
     }
     Ok(RecordBatch::try_new(Arc::clone(&context.schema), columns)?)
 }

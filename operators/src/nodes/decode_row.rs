@@ -3,21 +3,26 @@
 use std::cell::RefCell;
 use std::fmt::Display;
 use std::io;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
+use bytes::Bytes;
 use datafusion::physical_plan::metrics::Time;
-use pipeline_audio::{Clip, Decoder, Request, Source, Span};
+use pipeline_audio::{AudioFormat, Clip, Decoder, Outcome, Request, Shape, Source, Span};
 use pipeline_datasets::storage::Reader;
 
+use super::decode::WriterTarget;
+use super::decode_long::{CHANGED, LongRow};
 use super::row_source::{FileCounts, Requests, RowSource, Stored};
 use crate::Recording;
 use crate::layout::{Layout, Slot};
+use crate::models::spool::Spool;
 use crate::runtime::Resources;
 use crate::runtime::backlog::{Backlog, Place};
+use crate::runtime::budget::Taker;
 use crate::runtime::buffers::Pooled;
 use crate::runtime::timing::Stopwatch;
 use crate::trace;
@@ -26,11 +31,14 @@ use crate::trace;
 const WORTH_REOPENING: usize = 64 << 10;
 /// A larger file is decoded at once, instead of being held until its batch is laid out.
 const WORTH_HOLDING: usize = 1 << 20;
-/// Files above these sizes are read by range: for a span that starts late, for one that may end
-/// early, and for all of the file.
+/// Files above these sizes are read by range: for a span that starts late, and for one that may
+/// end early. So is any file that is too large for a short clip.
 const RANGED_FOR_OFFSET: u64 = 128 << 10;
 const RANGED_FOR_START: u64 = 4 << 20;
-const RANGED_FOR_ALL: u64 = 64 << 20;
+/// A local file is read in pieces of this size, which stay in cache.
+const LOCAL_READ_BYTES: usize = 256 << 10;
+/// Features of this size are never waited for. Whisper's 80 bands take a little less.
+const ALWAYS_SHORT_BYTES: usize = 1 << 20;
 /// What such a file counts for while it waits, which also bounds how many are open.
 const RANGED_WEIGHT: usize = 4 << 20;
 /// Enough for a WAV header, unless it is long with tags.
@@ -48,6 +56,9 @@ thread_local! {
 pub(super) struct DecodeContext {
     pub(super) layout: Layout,
     pub(super) is_voice: bool,
+    pub(super) writer: Option<Writer>,
+    /// See [`Resources::short_clip_bytes`].
+    pub(super) short_clip_bytes: usize,
     pub(super) schema: SchemaRef,
     pub(super) resources: Arc<Resources>,
     pub(super) backlog: Arc<Backlog>,
@@ -60,7 +71,17 @@ pub(super) struct DecodeContext {
     pub(super) batch_time: Time,
 }
 
+/// The job's writer that takes the batches.
+pub(super) struct Writer {
+    pub(super) target: WriterTarget,
+    pub(super) spool: Arc<Spool>,
+}
+
 impl DecodeContext {
+    pub(super) fn taker(&self) -> Taker {
+        if self.writer.is_some() { Taker::Writer } else { Taker::Unknown }
+    }
+
     pub(super) fn source<'a>(&'a self, rows: &'a RecordBatch, requests: Requests) -> RowSource<'a> {
         RowSource::new(rows, &self.resources.storage, &self.counts, FIRST_REQUEST_BYTES, requests)
     }
@@ -68,12 +89,14 @@ impl DecodeContext {
 
 #[derive(Clone, Default)]
 pub(super) struct Measures {
-    frames: usize,
+    pub(super) frames: usize,
     pub(super) sample_rate: u32,
     pub(super) num_samples: usize,
     /// Empty unless it has several.
     pub(super) voice_lengths: Vec<usize>,
     pub(super) warning: Option<String>,
+    /// Its number in the writer's spool, if it went there and not into its batch.
+    pub(super) encoded_file: Option<u64>,
 }
 
 impl From<Stored> for Measures {
@@ -85,6 +108,8 @@ impl From<Stored> for Measures {
 /// A file, ready for the decoder.
 pub(super) enum Audio {
     Held(Pooled<u8>),
+    /// A long row's object.
+    Fetched(Bytes),
     Ranged(Box<Recording>),
 }
 
@@ -102,6 +127,8 @@ pub(super) enum RowState {
         frames: usize,
         bytes: Option<Pooled<u8>>,
     },
+    /// It is to be streamed, once there is room for its output.
+    Long(Box<LongRow>),
     /// Its features wait in a local shard.
     Stored(Stored),
     Decoded(Pooled<f32>, Measures),
@@ -115,8 +142,25 @@ impl RowState {
     pub(super) fn frames(&self) -> usize {
         match self {
             Self::Sized { frames, .. } | Self::Stored(Stored { frames, .. }) => *frames,
+            Self::Long(long) => long.shape.frames,
             Self::Decoded(_, measures) | Self::Written(measures) => measures.frames,
             Self::Unread | Self::Undecoded { .. } | Self::Absent | Self::Failed(_) => 0,
+        }
+    }
+
+    /// The kind of file that it is to be streamed into, if it won't lie in its batch.
+    pub(super) fn format_apart(&self) -> Option<AudioFormat> {
+        match self {
+            Self::Long(long) => long.format,
+            _ => None,
+        }
+    }
+
+    pub(super) fn frames_in_batch(&self) -> usize {
+        match self {
+            Self::Long(long) if long.format.is_some() => 0,
+            Self::Decoded(_, measures) if measures.encoded_file.is_some() => 0,
+            _ => self.frames(),
         }
     }
 
@@ -124,6 +168,10 @@ impl RowState {
         match self {
             Self::Sized { bytes: Some(bytes), .. } => bytes.len(),
             Self::Decoded(values, _) => size_of_val(&values[..]),
+            Self::Long(long) => match &long.audio {
+                Some(Audio::Held(bytes)) => bytes.len(),
+                _ => 0,
+            },
             _ => 0,
         }
     }
@@ -133,9 +181,9 @@ impl RowState {
 #[derive(Default)]
 pub(super) struct StageClock {
     read: Duration,
-    decode: Duration,
-    resample: Duration,
-    features: Duration,
+    pub(super) decode: Duration,
+    pub(super) resample: Duration,
+    pub(super) features: Duration,
 }
 
 /// One batch of a manifest's rows.
@@ -147,6 +195,8 @@ pub(super) struct Rows<'a> {
     pub(super) fetched_bytes: AtomicUsize,
     /// The size of the features made from them, while those wait for their place.
     pub(super) decoded_bytes: AtomicUsize,
+    /// Why a long row's file could not be written. That is no fault of the row.
+    pub(super) disk_fault: OnceLock<String>,
 }
 
 impl<'a> Rows<'a> {
@@ -157,11 +207,34 @@ impl<'a> Rows<'a> {
         cancelled: &'a AtomicBool,
     ) -> Self {
         let source = context.source(input, requests);
-        Self { context, cancelled, source, fetched_bytes: 0.into(), decoded_bytes: 0.into() }
+        Self {
+            context,
+            cancelled,
+            source,
+            fetched_bytes: 0.into(),
+            decoded_bytes: 0.into(),
+            disk_fault: OnceLock::new(),
+        }
     }
 
     pub(super) fn is_cancelled(&self) -> bool {
-        self.cancelled.load(Ordering::Relaxed) || self.source.has_outage()
+        self.cancelled.load(Ordering::Relaxed)
+            || self.source.has_outage()
+            || self.disk_fault.get().is_some()
+    }
+
+    /// Fails if something has happened that would befall any row.
+    pub(super) fn check(&self) -> datafusion::error::Result<()> {
+        self.source.check()?;
+        self.disk_fault.get().map_or(Ok(()), |cause| Err(io::Error::other(cause.clone()).into()))
+    }
+
+    pub(super) fn feature_bytes(&self, frames: usize) -> usize {
+        frames * self.context.layout.features.dim() * size_of::<f32>()
+    }
+
+    fn is_short(&self, frames: usize) -> bool {
+        self.feature_bytes(frames) <= self.context.short_clip_bytes.max(ALWAYS_SHORT_BYTES)
     }
 
     /// Does the row's waiting for storage.
@@ -211,12 +284,16 @@ impl<'a> Rows<'a> {
         if len > WORTH_REOPENING
             && file.read_head_if_cached(&mut head)
             && let Some(frames) = request.known_frames(&head, len)
+            && self.is_short(frames)
         {
             return Ok(RowState::Sized { frames, bytes: None });
         }
         let _place = self.context.backlog.enter(weight);
-        Ok(match self.read(file, &request)? {
-            Audio::Held(bytes) if len <= WORTH_HOLDING => match request.known_frames(&bytes, len) {
+        Ok(match self.read(row, file, &request)? {
+            Audio::Held(bytes) if len <= WORTH_HOLDING => match request
+                .known_frames(&bytes, len)
+                .filter(|&frames| self.is_short(frames))
+            {
                 Some(frames) => RowState::Sized { frames, bytes: Some(bytes) },
                 None => {
                     RowState::Undecoded { audio: Audio::Held(bytes), more_voices: vec![], _place }
@@ -233,11 +310,11 @@ impl<'a> Rows<'a> {
         others: Vec<String>,
     ) -> io::Result<RowState> {
         let _place = self.context.backlog.enter(weight * (1 + others.len()));
-        let (audio, mut more_voices) = (self.read(first, &self.request_for(row))?, Vec::new());
+        let (audio, mut more_voices) = (self.read(row, first, &self.request_for(row))?, Vec::new());
         let request = self.request(Span::default());
         for path in others {
             let file = self.source.open_voice(&path).inspect(|file| _ = self.count(file, &request));
-            match file.and_then(|file| self.read(file, &request)) {
+            match file.and_then(|file| self.read(row, file, &request)) {
                 Ok(audio) => more_voices.push((path, audio)),
                 Err(error) => {
                     let cause = self.source.explain_at(&path, error);
@@ -251,7 +328,7 @@ impl<'a> Rows<'a> {
     /// Returns the memory that it will take. What is read by range is counted once that is known.
     fn count(&self, file: &Reader, request: &Request<'_>) -> usize {
         self.context.counts.files_read.add(1);
-        if is_ranged(file, request) {
+        if self.is_ranged(file, request) {
             return RANGED_WEIGHT;
         }
         let len = file.size() as usize;
@@ -260,27 +337,47 @@ impl<'a> Rows<'a> {
         len
     }
 
-    fn read(&self, file: Reader, request: &Request<'_>) -> io::Result<Audio> {
-        if is_ranged(&file, request) {
-            return Ok(Audio::Ranged(Recording::new(file).into()));
+    fn is_ranged(&self, file: &Reader, request: &Request<'_>) -> bool {
+        let size = file.size();
+        size > self.context.short_clip_bytes.max(WORTH_HOLDING) as u64
+            || size > RANGED_FOR_START && request.may_stop_early()
+            || size > RANGED_FOR_OFFSET && request.span.offset > 0.0
+    }
+
+    pub(super) fn ranged(&self, row: usize, file: Reader, request: &Request<'_>) -> Audio {
+        let read_bytes = if self.source.is_remote(row) {
+            self.context.short_clip_bytes
+        } else {
+            LOCAL_READ_BYTES
+        };
+        let recording = Recording::new(file).with_read_bytes(read_bytes);
+        let is_whole = request.span.offset == 0.0 && !request.may_stop_early();
+        Audio::Ranged(Box::new(if is_whole { recording.without_index() } else { recording }))
+    }
+
+    fn read(&self, row: usize, file: Reader, request: &Request<'_>) -> io::Result<Audio> {
+        if self.is_ranged(&file, request) {
+            return Ok(self.ranged(row, file, request));
         }
         let mut bytes = self.context.resources.file_buffers.take(file.size() as usize)?;
         file.read_at(&mut bytes, 0).map(|()| Audio::Held(bytes))
     }
 
-    /// Decodes a row whose place in the batch is not yet known.
+    /// Decodes a row whose place in the batch is not yet known, or measures it if it is long.
     pub(super) fn decode(&self, row: usize, state: &mut RowState, clock: &mut StageClock) {
-        let RowState::Undecoded { audio, more_voices, .. } = state else { return };
-        let decoded = self.extract(row, &self.request_for(row), audio, clock, |clip| {
-            let mut values = self.buffer(clip.frames() * self.context.layout.features.dim())?;
-            clip.write(&mut values);
-            Ok(values)
-        });
-        *state = match decoded {
-            Ok((values, measures)) if more_voices.is_empty() => RowState::Decoded(values, measures),
-            Ok(first) => {
-                self.join_voices(row, first, more_voices, clock).unwrap_or_else(RowState::Failed)
+        let RowState::Undecoded { audio, more_voices, _place } =
+            std::mem::replace(state, RowState::Unread)
+        else {
+            unreachable!("only rows that have been read are decoded")
+        };
+        *state = match self.extract(row, &self.request_for(row), &audio, clock) {
+            Ok(Extracted::Long(shape)) => self.long_row(row, shape, audio),
+            Ok(Extracted::Short(values, measures)) if more_voices.is_empty() => {
+                RowState::Decoded(values, measures)
             }
+            Ok(Extracted::Short(values, measures)) => self
+                .join_voices(row, (values, measures), &more_voices, clock)
+                .unwrap_or_else(RowState::Failed),
             Err(cause) => self.failure(row, cause),
         };
     }
@@ -302,20 +399,22 @@ impl<'a> Rows<'a> {
         measures.voice_lengths.push(all.len());
         let request = self.request(Span::default());
         for (path, audio) in others {
-            let decoded = self.extract(row, &request, audio, clock, |clip| Ok(clip.to_vec()));
-            let (samples, other) =
-                decoded.map_err(|cause| self.source.failure_at(row, path, cause))?;
+            let decoded = self.extract(row, &request, audio, clock);
+            let decoded = decoded.map_err(|cause| self.source.failure_at(row, path, cause))?;
+            let Extracted::Short(samples, other) = decoded else {
+                unreachable!("a voice is cut short")
+            };
             let warning = other.warning.map(|warning| format!("{path}: {warning}"));
             measures.warning = measures.warning.or(warning);
             measures.voice_lengths.push(samples.len());
-            all.extend(samples);
+            all.extend_from_slice(&samples);
         }
         let mut values = self.buffer(all.len()).map_err(|cause| self.source.failure(row, cause))?;
         values.copy_from_slice(&all);
         Ok(RowState::Decoded(values, Measures { frames: all.len(), ..measures }))
     }
 
-    /// Fills the row's slot, and leaves it written or failed.
+    /// Fills the row's slot, and leaves it written or failed. See [`Self::write_long`] for the exception.
     pub(super) fn write(
         &self,
         row: usize,
@@ -326,6 +425,12 @@ impl<'a> Rows<'a> {
         let written = match state {
             RowState::Sized { frames, bytes } => {
                 self.decode_into(row, bytes.take(), *frames, slot, clock)
+            }
+            RowState::Long(long) => {
+                match self.write_long(row, long, slot.frames(), clock).transpose() {
+                    Some(written) => written,
+                    None => return,
+                }
             }
             RowState::Stored(stored) => {
                 let start = Instant::now();
@@ -360,56 +465,89 @@ impl<'a> Rows<'a> {
             None if self.is_cancelled() => return Err("cancelled".into()),
             None => {
                 let (start, _span) = (Instant::now(), trace::span("read"));
-                let read = self.source.open(row).and_then(|file| self.read(file, &request));
+                let read = self.source.open(row).and_then(|file| self.read(row, file, &request));
                 clock.read += start.elapsed();
                 read.map_err(|error| self.source.explain(row, error))?
             }
         };
-        let write = |clip: &mut Clip<'_>| {
-            if clip.frames() != frames {
-                return Err("the file changed while it was being read".into());
+        self.with_source(row, &audio, |decoder, source| {
+            if let Some(clip) =
+                load_short(decoder, source, &request, self.context.short_clip_bytes)?
+            {
+                let is_unchanged = clip.frames() == frames;
+                return is_unchanged
+                    .then(|| write_clip(clip, slot.frames(), clock))
+                    .ok_or_else(|| CHANGED.into());
             }
-            clip.write(slot.frames());
-            Ok(())
-        };
-        Ok(self.extract(row, &request, &audio, clock, write)?.1)
+            let shape = Shape::of(source, &request).map_err(|error| error.to_string())?;
+            if shape.frames != frames {
+                return Err(CHANGED.into());
+            }
+            match clock.stream(|| decoder.stream(source, &request, shape, slot.frames()))? {
+                Outcome::Done(done) => Ok(Measures::of_stream(shape, done.warning)),
+                Outcome::Reshaped(_) => Err(CHANGED.into()),
+            }
+        })
     }
 
-    fn extract<T>(
+    fn extract(
         &self,
         row: usize,
         request: &Request<'_>,
         audio: &Audio,
         clock: &mut StageClock,
-        write: impl FnOnce(&mut Clip<'_>) -> Result<T, String>,
-    ) -> Result<(T, Measures), String> {
-        DECODER.with_borrow_mut(|decoder| {
-            let source = match audio {
-                Audio::Held(bytes) => Source::of_bytes(bytes),
-                Audio::Ranged(recording) => recording.source(),
-            };
-            let clip = trace::within("decode", || decoder.load_from(source, request));
-            if let Audio::Ranged(recording) = audio {
-                self.context.counts.bytes_read.add(recording.bytes_read());
-                recording.take_fault().map_or(Ok(()), |it| Err(self.source.explain(row, it)))?;
+    ) -> Result<Extracted, String> {
+        let features = request.features;
+        // Padding can make a long row of a short clip.
+        let padded_frames = features.max_length.filter(|_| features.is_padded).unwrap_or(0);
+        self.with_source(row, audio, |decoder, source| {
+            if self.is_short(padded_frames)
+                && let Some(clip) =
+                    load_short(decoder, source, request, self.context.short_clip_bytes)?
+            {
+                let mut values = self.buffer(clip.frames() * features.dim())?;
+                let measures = write_clip(clip, &mut values, clock);
+                return Ok(Extracted::Short(values, measures));
             }
-            let mut clip = clip.map_err(|error| error.to_string())?;
-            let start = Instant::now();
-            let written = trace::within("features", || write(&mut clip))?;
-            clock.features += start.elapsed();
-            clock.decode += clip.decode_time();
-            clock.resample += clip.resample_time();
-            Ok((
-                written,
-                Measures {
-                    frames: clip.frames(),
-                    sample_rate: clip.sample_rate(),
-                    num_samples: clip.num_samples(),
-                    voice_lengths: Vec::new(),
-                    warning: clip.warning().map(String::from),
-                },
-            ))
+            let mut shape = Shape::of(source, request).map_err(|error| error.to_string())?;
+            // The first try may show that the file's header is wrong.
+            for _ in 0..2 {
+                if !self.is_short(shape.frames) && !self.context.is_voice {
+                    return Ok(Extracted::Long(shape));
+                }
+                let mut values = self.buffer(shape.frames * features.dim())?;
+                match clock.stream(|| decoder.stream(source, request, shape, &mut values))? {
+                    Outcome::Done(done) => {
+                        return Ok(Extracted::Short(
+                            values,
+                            Measures::of_stream(shape, done.warning),
+                        ));
+                    }
+                    Outcome::Reshaped(found) => shape = found,
+                }
+            }
+            Err(CHANGED.into())
         })
+    }
+
+    /// Runs `work` with this thread's decoder. If the storage failed meanwhile, that is the error.
+    pub(super) fn with_source<T>(
+        &self,
+        row: usize,
+        audio: &Audio,
+        work: impl FnOnce(&mut Decoder, Source<'_>) -> Result<T, String>,
+    ) -> Result<T, String> {
+        let source = match audio {
+            Audio::Held(bytes) => Source::of_bytes(bytes),
+            Audio::Fetched(bytes) => Source::of_bytes(bytes),
+            Audio::Ranged(recording) => recording.source(),
+        };
+        let result = DECODER.with_borrow_mut(|decoder| work(decoder, source));
+        if let Audio::Ranged(recording) = audio {
+            self.context.counts.bytes_read.add(recording.bytes_read());
+            recording.take_fault().map_or(Ok(()), |fault| Err(self.source.explain(row, fault)))?;
+        }
+        result
     }
 
     /// Runs `work`, and adds its CPU time to the stages' metrics.
@@ -426,7 +564,7 @@ impl<'a> Rows<'a> {
         stopwatch.stop(&parts, &context.batch_time);
     }
 
-    fn request_for(&self, row: usize) -> Request<'a> {
+    pub(super) fn request_for(&self, row: usize) -> Request<'a> {
         let mut request = self.request(self.source.span(row));
         request.channel = self.source.channel(row);
         request.speed = self.source.speed(row);
@@ -453,9 +591,34 @@ impl<'a> Rows<'a> {
     }
 }
 
-fn is_ranged(file: &Reader, request: &Request<'_>) -> bool {
-    let size = file.size();
-    size > RANGED_FOR_ALL
-        || size > RANGED_FOR_START && request.may_stop_early()
-        || size > RANGED_FOR_OFFSET && request.span.offset > 0.0
+/// What came of decoding a clip whose place in the batch is not yet known.
+enum Extracted {
+    Short(Pooled<f32>, Measures),
+    Long(Shape),
+}
+
+/// Decodes the clip whole, unless it is too long for that.
+fn load_short<'a>(
+    decoder: &'a mut Decoder,
+    source: Source<'_>,
+    request: &Request<'_>,
+    most_bytes: usize,
+) -> Result<Option<Clip<'a>>, String> {
+    trace::within("decode", || decoder.load_short(source, request, most_bytes))
+        .map_err(|error| error.to_string())
+}
+
+fn write_clip(mut clip: Clip<'_>, out: &mut [f32], clock: &mut StageClock) -> Measures {
+    let start = Instant::now();
+    trace::within("features", || clip.write(out));
+    clock.features += start.elapsed();
+    clock.decode += clip.decode_time();
+    clock.resample += clip.resample_time();
+    Measures {
+        frames: clip.frames(),
+        sample_rate: clip.sample_rate(),
+        num_samples: clip.num_samples(),
+        warning: clip.warning().map(String::from),
+        ..Measures::default()
+    }
 }

@@ -5,6 +5,8 @@ pub(crate) mod cache;
 pub(crate) mod control;
 pub(crate) mod decode;
 mod decode_job;
+mod decode_long;
+mod decode_parts;
 mod decode_row;
 pub(crate) mod gather;
 pub(crate) mod infer;

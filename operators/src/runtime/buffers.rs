@@ -49,6 +49,14 @@ impl<T: Pod> Pool<T> {
         })
     }
 
+    pub(crate) fn free_bytes(&self) -> usize {
+        self.free.lock().bytes
+    }
+
+    pub(crate) fn clear(&self) {
+        *self.free.lock() = FreeList { by_len: BTreeMap::new(), bytes: 0 };
+    }
+
     /// A buffer of `len` items, left as its last user wrote them.
     pub(crate) fn take(self: &Arc<Self>, len: usize) -> io::Result<Pooled<T>> {
         let mut free = self.free.lock();

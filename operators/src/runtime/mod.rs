@@ -1,7 +1,9 @@
 //! What plan nodes use of the process that they run in.
 
 pub(crate) mod backlog;
+pub(crate) mod budget;
 pub(crate) mod buffers;
+pub(crate) mod mapped;
 pub(crate) mod process;
 pub(crate) mod threads;
 pub(crate) mod timing;
@@ -9,12 +11,14 @@ pub(crate) mod window;
 
 use std::collections::HashMap;
 use std::num::NonZero;
+use std::ops::RangeInclusive;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use pipeline_datasets::storage::Storage;
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
+use self::budget::BUDGET;
 use self::buffers::Pool;
 use crate::error::{Error, Result};
 use crate::models::Models;
@@ -24,6 +28,10 @@ use crate::nodes::cache::{Cache, CacheKey};
 const MAX_THREADS: usize = 1024;
 /// About one batch of 32 ten-second clips for each thread, with what it is made from.
 pub(crate) const PREFETCH_BYTES_PER_THREAD: usize = 24 << 20;
+/// The decode threads share this for files and samples that they hold whole.
+const HELD_BYTES: usize = 32 << 20;
+/// A thread's share is enough for a stream's blocks, and at most for 40 s at 48 kHz.
+const HELD_BYTES_PER_THREAD: RangeInclusive<usize> = 512 << 10..=8 << 20;
 
 /// Shared by all the plans of one pipeline, or of one worker, as a session extension.
 pub(crate) struct Resources {
@@ -77,6 +85,24 @@ impl Resources {
 
     pub(crate) fn threads(&self) -> usize {
         self.pool.current_num_threads()
+    }
+
+    /// A clip whose file, samples or features are larger than this is streamed.
+    pub(crate) fn short_clip_bytes(&self) -> usize {
+        (HELD_BYTES / self.threads())
+            .clamp(*HELD_BYTES_PER_THREAD.start(), *HELD_BYTES_PER_THREAD.end())
+    }
+
+    /// Frees the buffers that short clips left behind, if long ones have taken their room.
+    pub(crate) fn free_idle_buffers_if_short(&self) {
+        let idle = self.file_buffers.free_bytes()
+            + self.row_buffers.free_bytes()
+            + self.batch_buffers.free_bytes();
+        if !BUDGET.has_room_for(idle) {
+            self.file_buffers.clear();
+            self.row_buffers.clear();
+            self.batch_buffers.clear();
+        }
     }
 
     pub(crate) fn default_prefetch_bytes(&self) -> usize {

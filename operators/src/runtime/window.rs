@@ -10,7 +10,10 @@
 //! A batch's size is known only once it is made, so it is admitted at the size of the largest
 //! recent one. The first batch runs alone until it can say how large it will be, and a batch
 //! larger than the whole budget always runs alone.
+//!
+//! A window may also draw on the process's [budget](super::budget), and deliver a batch in parts.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -21,8 +24,10 @@ use datafusion::error::Result;
 use datafusion::physical_plan::metrics::Gauge;
 use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt};
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 use tokio::sync::{Notify, mpsc, oneshot};
+
+use super::budget::{BUDGET, Budget, Grant, Need, PlanId};
 
 pub(crate) struct Limits {
     pub(crate) bytes: usize,
@@ -37,12 +42,20 @@ struct Usage {
     bytes: usize,
     batches: usize,
     next_batch_bytes: Option<usize>,
+    /// What the process's budget has been told of `bytes`, if they count towards it.
+    budgeted_bytes: Option<usize>,
+    admitted: u64,
+    /// The numbers of the jobs that may still ask for a grant.
+    asking: BTreeSet<u64>,
 }
 
 struct Window {
     limits: Limits,
     usage: Mutex<Usage>,
     changed: Notify,
+    turn_passed: Condvar,
+    plan: PlanId,
+    budget: &'static Budget,
     cancelled: Arc<AtomicBool>,
 }
 
@@ -58,20 +71,40 @@ impl Window {
 
     fn try_admit(self: &Arc<Self>) -> Option<Lease> {
         let mut usage = self.usage.lock();
-        let fits =
-            usage.next_batch_bytes.is_some_and(|next| usage.bytes + next <= self.limits.bytes);
+        let fits = usage.next_batch_bytes.is_some_and(|next| {
+            usage.bytes + next <= self.limits.bytes
+                && (usage.budgeted_bytes.is_none() || self.budget.can_prefetch(next))
+        });
         if usage.batches > 0 && !(fits && usage.batches < self.limits.batches) {
             return None;
         }
         let bytes = usage.next_batch_bytes.unwrap_or(0);
         usage.bytes += bytes;
         usage.batches += 1;
+        self.tell_budget(&mut usage);
         Some(Lease { window: Arc::clone(self), bytes })
+    }
+
+    fn tell_budget(&self, usage: &mut Usage) {
+        if let Some(told) = &mut usage.budgeted_bytes
+            && self.budget.is_this_process()
+        {
+            self.budget.note_prefetched(std::mem::replace(told, usage.bytes), usage.bytes);
+        }
+    }
+
+    fn next_turn(self: &Arc<Self>) -> Turn {
+        let mut usage = self.usage.lock();
+        let number = usage.admitted;
+        usage.admitted += 1;
+        usage.asking.insert(number);
+        Turn { window: Arc::clone(self), number }
     }
 
     fn update(&self, change: impl FnOnce(&mut Usage)) {
         let mut usage = self.usage.lock();
         change(&mut usage);
+        self.tell_budget(&mut usage);
         self.limits.peak_bytes.set_max(usage.bytes);
         // Waking the driver costs a context switch, so it is spared those that can't help.
         let has_room = usage.batches < self.limits.batches;
@@ -97,20 +130,53 @@ impl Drop for Lease {
     }
 }
 
+/// A job's place among those that may ask for grants. Later jobs wait until it is dropped.
+struct Turn {
+    window: Arc<Window>,
+    number: u64,
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        self.window.usage.lock().asking.remove(&self.number);
+        self.window.turn_passed.notify_all();
+    }
+}
+
 /// A job's place in the order. Dropping it unfinished fails the stream.
 pub(crate) struct Ticket {
     lease: Lease,
+    turn: Turn,
     reply: oneshot::Sender<Reply>,
 }
 
-enum Reply {
-    Last(Result<RecordBatch>, Lease),
-    /// More will come through `rest`, once `_taken` is dropped.
-    Part {
-        batch: RecordBatch,
-        rest: oneshot::Receiver<Reply>,
-        _taken: oneshot::Sender<()>,
+struct Reply {
+    batch: Result<RecordBatch>,
+    /// It is held until the consumer comes back for more.
+    grant: Option<Grant>,
+    then: Then,
+}
+
+enum Then {
+    /// The job's next part comes through this.
+    More(oneshot::Receiver<Reply>),
+    End {
+        _lease: Lease,
     },
+}
+
+/// The place in the order of one part of a job's result.
+pub(crate) struct Part {
+    reply: oneshot::Sender<Reply>,
+    grant: Grant,
+    then: Then,
+}
+
+impl Part {
+    pub(crate) fn finish(self, batch: Result<RecordBatch>) {
+        self.grant.deliver();
+        _ = self.reply.send(Reply { batch, grant: Some(self.grant), then: self.then });
+    }
 }
 
 impl Ticket {
@@ -136,15 +202,32 @@ impl Ticket {
         self.lease.window.update(|usage| usage.bytes -= bytes);
     }
 
-    /// Delivers part of the result, and blocks until the consumer has taken it.
-    pub(crate) fn hand_over(&mut self, batch: RecordBatch) {
-        let ((reply, rest), (_taken, wait)) = (oneshot::channel(), oneshot::channel());
-        _ = std::mem::replace(&mut self.reply, reply).send(Reply::Part { batch, rest, _taken });
-        _ = wait.blocking_recv();
+    /// From now on, the whole window counts towards the process's budget.
+    pub(crate) fn share_budget(&self) {
+        self.lease.window.update(|usage| _ = usage.budgeted_bytes.get_or_insert(0));
     }
 
-    pub(crate) fn finish(self, result: Result<RecordBatch>) {
-        _ = self.reply.send(Reply::Last(result, self.lease));
+    /// Blocks until earlier jobs have had their grants, and then until there is room. Returns `None`
+    /// once nobody is waiting for the result.
+    pub(crate) fn grant(&self, need: Need) -> Option<Grant> {
+        let window = &self.lease.window;
+        let is_early = |usage: &mut Usage| usage.asking.first() != Some(&self.turn.number);
+        window.turn_passed.wait_while(&mut window.usage.lock(), is_early);
+        window.budget.grant(window.plan, need, &window.cancelled)
+    }
+
+    /// Takes the place of the result's next part. More must follow.
+    pub(crate) fn part(&mut self, grant: Grant) -> Part {
+        let (next, rest) = oneshot::channel();
+        Part { reply: std::mem::replace(&mut self.reply, next), grant, then: Then::More(rest) }
+    }
+
+    pub(crate) fn last_part(self, grant: Grant) -> Part {
+        Part { reply: self.reply, grant, then: Then::End { _lease: self.lease } }
+    }
+
+    pub(crate) fn finish(self, batch: Result<RecordBatch>) {
+        _ = self.reply.send(Reply { batch, grant: None, then: Then::End { _lease: self.lease } });
     }
 }
 
@@ -166,6 +249,9 @@ pub(crate) fn prefetch<T: Send + 'static>(
         limits,
         usage: Mutex::default(),
         changed: Notify::new(),
+        turn_passed: Condvar::new(),
+        plan: PlanId::new(),
+        budget: &BUDGET,
         cancelled: Arc::default(),
     });
     let guard = CancelOnDrop(Arc::clone(&window));
@@ -179,25 +265,27 @@ pub(crate) fn prefetch<T: Send + 'static>(
             if queue.send(receiver).is_err() {
                 break;
             }
-            start(input, Ticket { lease, reply });
+            start(input, Ticket { lease, turn: window.next_turn(), reply });
         }
         Ok(())
     });
     stream::try_unfold(
-        (None, replies, driver, guard),
-        |(rest, mut replies, driver, guard)| async move {
+        (None, None::<Grant>, replies, driver, guard),
+        |(rest, last_grant, mut replies, driver, guard)| async move {
+            drop(last_grant);
             let next = if rest.is_some() { rest } else { replies.recv().await };
             let Some(reply) = next else {
                 let ended: Result<()> =
                     driver.join().await.map_err(|error| exec_datafusion_err!("{error}"))?;
                 return ended.map(|()| None);
             };
-            let (batch, rest) =
-                match reply.await.map_err(|_| exec_datafusion_err!("a decode thread panicked"))? {
-                    Reply::Last(batch, _lease) => (batch?, None),
-                    Reply::Part { batch, rest, .. } => (batch, Some(rest)),
-                };
-            Ok(Some((batch, (rest, replies, driver, guard))))
+            let Reply { batch, grant, then } =
+                reply.await.map_err(|_| exec_datafusion_err!("a decode thread panicked"))?;
+            let rest = match then {
+                Then::More(rest) => Some(rest),
+                Then::End { .. } => None,
+            };
+            Ok(Some((batch?, (rest, grant, replies, driver, guard))))
         },
     )
     .boxed()

@@ -81,6 +81,7 @@ pub(super) fn decode(source: Source<'_>, sink: &mut Sink<'_>) -> Result<()> {
             sink.warn(warning);
         }
         let Some(step) = step else { break };
+        sink.project(step.frame.offset, source.len())?;
         if let Some(ended) = part.take_if(|_| step.opens_part) {
             ended.finish(sink)?;
         }

@@ -230,6 +230,7 @@ pub(super) fn decode<D: Demuxer>(source: Source<'_>, sink: &mut Sink<'_>) -> Res
     let mut decoder: Option<PacketDecoder> = None;
     while let Some(step) = next {
         sink.check_cancelled()?;
+        sink.project(step.packet.offset, source.len())?;
         let (stream, bytes) = (cursor.stream(), input.bytes(&step.packet, usize::MAX)?);
         let decoder = match &mut decoder {
             Some(decoder) if decoder.is_for(stream) => decoder,

@@ -22,8 +22,6 @@ use crate::source::Source;
 
 /// Real files have a handful before their samples.
 const MAX_CHUNKS: usize = 4096;
-/// How much of a ranged source is converted at a time.
-const READ_BYTES: usize = 4 << 20;
 
 #[derive(Debug, Clone, Copy)]
 enum Coding {
@@ -107,9 +105,13 @@ impl Raw {
                 let data = data.slice(span.start * frame_bytes..span.end * frame_bytes);
                 let (mut window, mut offset) = (data.window(), 0);
                 sink.seek(span.start as i64);
+                let block_bytes = sink.block_frames().saturating_mul(frame_bytes).min(data.len());
+                let read_bytes = data.read_bytes().max(frame_bytes as usize);
                 while offset < data.len() {
                     sink.check_cancelled()?;
-                    let bytes = window.at(offset, READ_BYTES)?;
+                    let is_held = window.holds(offset, frame_bytes);
+                    let bytes = window.at(offset, if is_held { 1 } else { read_bytes })?;
+                    let bytes = &bytes[..bytes.len().min(block_bytes as usize)];
                     encoding.push(bytes, channels, sink)?;
                     offset += bytes.len() as u64 / frame_bytes * frame_bytes;
                 }
