@@ -12,7 +12,6 @@ use arrow::datatypes::{DataType, Field};
 use bytes::Bytes;
 use parquet::arrow::ArrowWriter;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
-use pipeline_datasets::output::Receipt;
 use pipeline_datasets::output::table::{Encoder, FEATURES};
 
 const DIM: usize = 80;
@@ -52,7 +51,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let (start, others) = (Instant::now(), batch.project(&[1])?);
     let mut encoder = Encoder::new(sink(), batch.schema_ref())?;
     (0..BATCHES).try_for_each(|_| encoder.write(&others, vec![Some(bytes.clone()); ROWS]))?;
-    encoder.finish(&Receipt::default())?;
+    encoder.finish([])?;
     report("ours", start);
     Ok(())
 }

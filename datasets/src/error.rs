@@ -1,7 +1,7 @@
 use std::fmt::Display;
 use std::io;
 
-use crate::storage::is_outage;
+use crate::storage::outage_kind;
 
 /// Why an input or an output can't be used at all. A fault in one row is kept in that row instead.
 #[derive(Debug, thiserror::Error)]
@@ -9,19 +9,19 @@ use crate::storage::is_outage;
 pub struct Error {
     location: String,
     cause: String,
-    is_outage: bool,
+    outage: Option<io::ErrorKind>,
 }
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     pub(crate) fn new(location: impl Display, cause: impl Display) -> Self {
-        Self { location: location.to_string(), cause: cause.to_string(), is_outage: false }
+        Self { location: location.to_string(), cause: cause.to_string(), outage: None }
     }
 
     /// For `map_err`.
     pub(crate) fn at(location: &str) -> impl Fn(io::Error) -> Self + Copy {
-        move |error| Self { is_outage: is_outage(&error), ..Self::new(location, error) }
+        move |error| Self { outage: outage_kind(&error), ..Self::new(location, error) }
     }
 
     /// For a caller that names the location itself.
@@ -29,8 +29,9 @@ impl Error {
         if self.location == location { self.cause } else { self.to_string() }
     }
 
+    /// The kind of outage that caused it, if one did.
     #[doc(hidden)]
-    pub fn is_outage(&self) -> bool {
-        self.is_outage
+    pub fn outage(&self) -> Option<io::ErrorKind> {
+        self.outage
     }
 }

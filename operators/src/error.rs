@@ -2,6 +2,8 @@ use std::io::{self, ErrorKind};
 
 use datafusion::error::DataFusionError;
 
+use crate::job::Summary;
+
 /// Why a pipeline stopped. A bad file never stops one: see [`Row::error`](crate::Row::error).
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
@@ -18,6 +20,20 @@ pub enum Error {
     /// An input can't be read, or an output folder can't be written or holds another job.
     #[error("{0}")]
     Storage(String),
+    /// Storage stayed out of reach. No row was failed for it, and the work can be run again.
+    #[error("{0}")]
+    Outage(String),
+    /// A job's sources, its code or its own files are not as they were in an earlier run.
+    #[error("{0}")]
+    Changed(String),
+    /// A job has written all that it can, but no row succeeded, or damage to its input hid rows.
+    #[error("{cause}")]
+    Incomplete {
+        /// Which of those it is.
+        cause: String,
+        /// What the job wrote.
+        summary: Box<Summary>,
+    },
     /// More of a job's rows failed than it allows.
     #[error("{0}")]
     TooManyErrors(String),
@@ -49,8 +65,7 @@ impl From<pipeline_datasets::Error> for Error {
 
 /// A storage error as a plan's.
 pub(crate) fn engine(error: pipeline_datasets::Error) -> DataFusionError {
-    let kind = if error.is_outage() { ErrorKind::NetworkDown } else { ErrorKind::Other };
-    io::Error::new(kind, error.to_string()).into()
+    io::Error::new(error.outage().unwrap_or(ErrorKind::Other), error.to_string()).into()
 }
 
 const TRANSPORT_FAULTS: [&str; 7] = [

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use crate::storage::Reader;
 
-pub(super) struct Cursor {
+pub(crate) struct Cursor {
     file: Arc<Reader>,
     block_bytes: u64,
     block: Vec<u8>,
@@ -14,7 +14,7 @@ pub(super) struct Cursor {
 }
 
 impl Cursor {
-    pub(super) fn new(file: &Arc<Reader>, position: u64, block_bytes: u64) -> Self {
+    pub(crate) fn new(file: &Arc<Reader>, position: u64, block_bytes: u64) -> Self {
         Self { file: Arc::clone(file), block_bytes, block: Vec::new(), block_start: 0, position }
     }
 }

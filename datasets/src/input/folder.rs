@@ -14,9 +14,9 @@ use super::source::{Description, Pieces, Source};
 use super::tars::has_tar_extension;
 use super::text::BLOCK_BYTES;
 use super::written::Table;
-use super::{digest, slices};
+use super::{ROWS_LOST, digest, slices};
 use crate::output::JOB_FILE;
-use crate::storage::{Reader, Storage, if_present, is_s3, parent};
+use crate::storage::{Reader, Storage, if_present, is_outage, is_s3, parent};
 
 /// Some of these can't be decoded. They are listed so that they fail aloud instead of going unseen.
 const AUDIO_EXTENSIONS: [&str; 33] = [
@@ -192,7 +192,11 @@ fn files(
             Ok(_) => {}
             Err(error) => match (error.path(), error.io_error()) {
                 (_, Some(cause)) if error.depth() == 0 => return Err(cause.to_string()),
-                (Some(path), Some(cause)) if path.is_dir() || has_audio_extension(path) => {
+                (_, Some(cause)) if is_outage(cause) => return Err(error.to_string()),
+                (Some(path), Some(cause)) if path.is_dir() => {
+                    push(path, 0, Some(format!("the folder's {ROWS_LOST}: {cause}")));
+                }
+                (Some(path), Some(cause)) if has_audio_extension(path) => {
                     push(path, 0, Some(cause.to_string()));
                 }
                 // A link back to a folder above, or a dead link to something that isn't audio.

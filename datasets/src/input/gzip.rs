@@ -94,5 +94,5 @@ pub(super) fn spool(file: &Arc<Reader>) -> io::Result<Reader> {
             Err(error) => return Err(error),
         }
     }
-    Reader::of_file(copy.into_inner().map_err(|error| outage(error.into_error()))?)
+    Reader::of_file(copy.into_inner().map_err(|error| outage(error.into_error()))?, None)
 }

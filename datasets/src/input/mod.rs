@@ -39,12 +39,14 @@ mod written;
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
+use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
 
 pub use self::columnar::catches_panics;
+pub(crate) use self::columnar::guarded;
+pub(crate) use self::cursor::Cursor;
 use self::folder::Files;
 pub(crate) use self::header::NO_AUDIO_COLUMN;
 use self::listing::Stretch;
@@ -77,6 +79,27 @@ pub mod column {
     /// The fields of [`STORED`]. `start` is the offset of the row's floats in the shard.
     pub const STORED_FIELDS: [&str; 5] =
         ["shard_bytes", "start", "frames", "sample_rate", "num_samples"];
+    /// Only where the input is a job's folder: the hash of the row's features or file (`UInt32`).
+    pub const CHECKSUM: &str = "checksum";
+}
+
+/// A failed row that stands for rows which can't even be counted has this in its error.
+const ROWS_LOST: &str = "rows are lost";
+
+/// Whether a row's error tells of damage that hid an unknown number of rows, as in a cut tar.
+pub fn hides_rows(error: &str) -> bool {
+    error.contains(ROWS_LOST)
+}
+
+/// The locations of the files that a row reads: its audio or that audio's container, and any voices.
+pub fn files_of(rows: &RecordBatch, row: usize) -> Vec<String> {
+    let paths = rows[crate::column::PATH].as_string::<i64>();
+    let mut files = Vec::from_iter(paths.is_valid(row).then(|| container(paths.value(row)).into()));
+    if let Some(lists) = rows.column_by_name(column::MORE_VOICES) {
+        let voices = lists.as_list::<i32>().value(row);
+        files.extend(voices.as_string::<i64>().iter().flatten().map(|it| container(it).into()));
+    }
+    files
 }
 
 /// Enough to tell that an input is not the one that a job started on.
@@ -202,6 +225,20 @@ impl Input {
         };
         let location = real.map_or(self.location.clone(), |real| real.to_string_lossy().into());
         Ok(Identity { location, size, unit: unit.into(), digest })
+    }
+
+    /// The files that the input's location stands for, if it is a folder or a pattern.
+    pub fn listed_files(&self, storage: &Storage) -> Vec<String> {
+        let listed = folder::list(storage, &self.location, &|_| true).ok();
+        let listed = listed.filter(|files| !files.is_empty());
+        let (root, files) = match listed {
+            Some(files) => (self.location.clone(), files),
+            None if is_pattern(&self.location) => {
+                pattern::expand(storage, &self.location).unwrap_or_default()
+            }
+            None => return Vec::new(),
+        };
+        files.iter().map(|file| format!("{root}/{}", file.name)).collect()
     }
 
     /// The whole input, in pieces of at most about `rows` rows.

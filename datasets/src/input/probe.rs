@@ -8,13 +8,15 @@ use arrow::datatypes::Float64Type;
 use parking_lot::Mutex;
 use pipeline_audio::{Info, Span};
 
+use super::container;
 use crate::column::{DURATION, ERROR, OFFSET, PATH};
-use crate::storage::{Recording, Storage, is_outage, is_s3};
+use crate::storage::{Recording, Storage, Witnesses, is_outage, is_s3, tells_of_unreachable};
 use crate::threads::map_on_threads;
 
 const HEAD_BYTES: u64 = 32 << 10;
 const OBJECTS_AT_ONCE: usize = 32;
 const MAX_REMEMBERED: usize = 1 << 16;
+const MAX_WITNESSES: usize = 64;
 
 /// A file's own fault is the inner error. The outer one is an outage, which would befall any file.
 pub(crate) type Outcome<T> = Result<Result<T, String>, String>;
@@ -25,6 +27,7 @@ pub struct Prober {
     measure: fn(&Recording) -> Result<Info, pipeline_audio::Error>,
     pub(crate) threads: usize,
     known: Mutex<HashMap<String, Result<Info, String>>>,
+    witnesses: Mutex<Witnesses>,
 }
 
 pub(crate) fn span_of(rows: &RecordBatch, row: usize) -> Span {
@@ -51,6 +54,7 @@ impl Prober {
             },
             threads: threads.unwrap_or(std::thread::available_parallelism().map_or(1, usize::from)),
             known: Mutex::default(),
+            witnesses: Mutex::default(),
         }
     }
 
@@ -71,6 +75,28 @@ impl Prober {
         recording.take_fault().map_or(Ok(result), fault)
     }
 
+    /// Fails if some of `paths` were missing only because their storage has gone away meanwhile.
+    fn confirm_absences(
+        &self,
+        paths: &[&str],
+        infos: &[Result<Info, String>],
+    ) -> Result<(), String> {
+        let mut witnesses = self.witnesses.lock();
+        let mut absent = Vec::new();
+        for (path, info) in paths.iter().zip(infos) {
+            match info {
+                Ok(_) => witnesses.opened.insert(0, container(path).into()),
+                Err(cause) if tells_of_unreachable(cause) => absent.push(container(path).into()),
+                Err(_) => {}
+            }
+            witnesses.opened.truncate(MAX_WITNESSES);
+        }
+        if witnesses.opened.is_empty() {
+            return Ok(());
+        }
+        witnesses.confirm_absence(&self.storage, &absent).map_err(|error| error.to_string())
+    }
+
     /// For each row, what its span holds, or why it fails.
     pub fn probe(&self, rows: &RecordBatch) -> Result<Vec<Result<Info, String>>, String> {
         let (paths, errors) = (rows[PATH].as_string::<i64>(), rows[ERROR].as_string::<i64>());
@@ -87,6 +113,7 @@ impl Prober {
         let is_remote = new.first().is_some_and(|path| is_s3(path));
         let threads = self.threads.max(if is_remote { OBJECTS_AT_ONCE } else { 1 });
         let infos = map_on_threads(&new, threads, |path| self.read(path, self.measure))?;
+        self.confirm_absences(&new, &infos)?;
         known.extend(new.into_iter().map(String::from).zip(infos));
         let of_row = |row: usize| match errors.is_valid(row) {
             true => Err(errors.value(row).into()),

@@ -4,27 +4,26 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayRef, AsArray, LargeStringArray, RecordBatch, StructArray, UInt64Array,
+    Array, ArrayRef, AsArray, LargeStringArray, RecordBatch, StructArray, UInt32Array, UInt64Array,
     new_null_array,
 };
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, SchemaRef};
 use arrow::error::ArrowError;
 
-use super::column::{MORE_VOICES, STORED, STORED_FIELDS, WARNING, WRITTEN};
+use super::column::{CHECKSUM, MORE_VOICES, STORED, STORED_FIELDS, WARNING, WRITTEN};
 use super::rows::batch;
 use super::source::{Description, Pieces, Roles, Source};
 use super::{packed, slices, tars, voices};
 use crate::error::{Error, Result};
-use crate::output::{Folder, Media, Shard, Tally, table, tar_name};
+use crate::output::{FinishedJob, Folder, Media, Shard, table, tar_name};
 use crate::storage::Storage;
 use crate::{Columns, column};
 
 pub(super) struct Stored {
     storage: Storage,
-    folder: Folder,
+    finished: FinishedJob,
     columns: Columns,
-    shard_count: u64,
     schema: SchemaRef,
     /// `None` if the job wrote audio files.
     features: Option<serde_json::Value>,
@@ -41,27 +40,27 @@ impl Stored {
         location: &str,
         columns: &Columns,
     ) -> Result<Option<Self>> {
-        let Some((folder, mut job)) = Folder::existing(storage, location)? else { return Ok(None) };
+        let Some((folder, job)) = Folder::existing(storage, location)? else { return Ok(None) };
         let fault = |cause| Error::new(location, cause);
-        let Some(totals) = folder.summary::<Tally>()? else {
+        let Some(finished) = FinishedJob::open(folder, job)? else {
             return Err(fault("the job that writes this folder has not finished"));
         };
+        let FinishedJob { folder, job, totals } = &finished;
         if job.has_tars && job.settings["audio_format"].is_null() {
             return Err(fault("WebDataset shards of features can't be an input"));
         }
-        let first = folder.required_shard(0)?;
+        let first = finished.shard(0)?;
         Ok(Some(Self {
             storage: storage.clone(),
-            schema: rows(storage, &folder, &first, columns)?.schema(),
-            shard_count: totals.shards,
+            schema: rows(storage, folder, &first, columns)?.schema(),
             features: (first.has_features() && !columns.have_voices)
-                .then(|| job.settings["features"].take()),
+                .then(|| job.settings["features"].clone()),
             has_audio: first.rows()?.column_by_name(table::NUM_FRAMES).is_some()
                 && !has_frames(first.schema()),
             rows: totals.rows,
-            digest: super::digest([job.id, totals.errors.to_string()]),
+            digest: super::digest([job.id.clone(), totals.errors.to_string()]),
             columns: columns.clone(),
-            folder,
+            finished,
         }))
     }
 }
@@ -72,7 +71,7 @@ impl Source for Stored {
         let columns = Roles { text: Some(table::TEXT.into()), ..Roles::default() };
         Description {
             kind,
-            files: Some(self.shard_count as usize),
+            files: Some(self.finished.totals.shards as usize),
             columns,
             ..Description::default()
         }
@@ -91,9 +90,9 @@ impl Source for Stored {
     }
 
     fn pieces(self: Arc<Self>, len: usize) -> Pieces {
-        Box::new((0..self.shard_count).flat_map(move |index| {
-            let shard = self.folder.required_shard(index);
-            match shard.and_then(|shard| rows(&self.storage, &self.folder, &shard, &self.columns)) {
+        Box::new((0..self.finished.totals.shards).flat_map(move |index| {
+            let (shard, folder) = (self.finished.shard(index), &self.finished.folder);
+            match shard.and_then(|shard| rows(&self.storage, folder, &shard, &self.columns)) {
                 Ok(all) => slices(all, Arc::default(), len).map(Ok).collect(),
                 Err(error) => vec![Err(error.to_string())],
             }
@@ -173,6 +172,11 @@ fn convert(
     let stored = (shard.has_features() && !columns.have_voices).then(|| -> (_, ArrayRef) {
         (STORED, Arc::new(StructArray::from(batch(STORED_FIELDS.into_iter().zip(stored)))))
     });
+    let checksums = (!columns.are_prompts).then(|| -> (_, ArrayRef) {
+        let inventory = shard.inventory().unwrap_or_default();
+        let hashes = (0..len).map(|row| Some(inventory.payload(row)?.hash));
+        (CHECKSUM, Arc::new(UInt32Array::from_iter(hashes)))
+    });
     Ok(batch(
         [
             (column::ID, text(table::ID)?),
@@ -187,6 +191,7 @@ fn convert(
         ]
         .into_iter()
         .chain(stored)
+        .chain(checksums)
         .chain(
             columns
                 .have_voices

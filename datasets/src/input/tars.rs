@@ -26,7 +26,7 @@ const LOCAL_BLOCK_BYTES: u64 = 4 << 10;
 /// Twice the record that `tar` pads an archive to.
 const MAX_PADDING_BYTES: u64 = 20 << 10;
 const MAX_RECORD_BYTES: u64 = 1 << 20;
-const ZEROED: &str = "the tar has a long run of zeros, and any rows that were there are lost";
+const ZEROED: &str = "the tar has a long run of zeros, where any rows are lost";
 
 pub(super) fn is_tar(head: &[u8]) -> bool {
     head.get(257..262) == Some(b"ustar") && head.get(..257).is_some_and(|start| start.contains(&0))
@@ -109,11 +109,11 @@ pub(super) fn samples(
         (Ok(()), Some((_, end))) if end.next_multiple_of(512) >= size => {
             "the tar is truncated, and any later rows are lost".into()
         }
-        (Ok(()), None) if size == 0 => "the file is empty".into(),
+        (Ok(()), None) if size == 0 => "the file is empty, so any rows are lost".into(),
         (Ok(()), _) if !is_padding(walk.end, size) => ZEROED.into(),
         (Ok(()), _) => return Ok(walk.samples),
         (Err(error), None) if !walk.is_gzip && error.kind() == ErrorKind::Other => {
-            "this is not a tar".into()
+            "this is not a tar, so any rows are lost".into()
         }
         (Err(error), _) => {
             format!("the tar is truncated or damaged, and any later rows are lost: {error:.200}")

@@ -1,15 +1,19 @@
 //! The right to write in a job's folder, which lasts as long as one run holds its lock.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::export::Export;
-use super::folder::{Folder, INDEX, JOB_FILE, JobFile, MEDIA, SUMMARY, media_folder};
+use super::folder::{Folder, INDEX, JOB_FILE, JobFile, MEDIA, STATE, SUMMARY, media_folder};
 use super::lock::{is_held, staging};
+use super::shard::Cursor;
 use crate::error::{Error, Result};
-use crate::storage::{Draft, Storage, is_s3};
+use crate::storage::{Checksum, Draft, Storage, if_present, is_s3};
 
 /// A [`Claim`] on its way to a worker.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -35,11 +39,13 @@ impl Pass {
 pub struct Claim {
     pub folder: Folder,
     pub(super) token: String,
+    /// The checksums of the files that it and its clones have published, by location.
+    published: Arc<Mutex<HashMap<String, Checksum>>>,
 }
 
 impl Claim {
     pub(super) fn new(folder: Folder, token: String) -> Self {
-        Self { folder, token }
+        Self { folder, token, published: Arc::default() }
     }
 
     pub fn pass(&self) -> Pass {
@@ -65,16 +71,26 @@ impl Claim {
     }
 
     pub(super) fn create(&self, location: &str) -> Result<Draft> {
-        let draft = self.folder.storage.create(location, &staging(self));
-        draft.or_else(|error| self.check().and(Err(error))).map_err(Error::at(location))
+        self.explain(self.folder.storage.create(location, &staging(self)), location)
     }
 
     pub(super) fn publish(&self, draft: Draft, location: &str) -> Result<()> {
-        draft.publish(|| self.check()).map_err(Error::at(location))
+        self.published.lock().insert(location.into(), draft.checksum());
+        self.explain(draft.publish(|| self.check()), location)
     }
 
-    /// Freezes the job, before any shard is written.
-    pub fn begin(&self, job: &JobFile) -> Result<()> {
+    /// A write may have failed because the whole folder is gone, which is then the better message.
+    fn explain<T>(&self, result: io::Result<T>, location: &str) -> Result<T> {
+        result.or_else(|error| self.check().and(Err(error))).map_err(Error::at(location))
+    }
+
+    /// The checksum of a file that was published. `name` is relative to the folder.
+    pub fn checksum_of(&self, name: &str) -> Option<Checksum> {
+        self.published.lock().get(&self.folder.location(name)).copied()
+    }
+
+    /// Stores what the job is: before any shard is written, and when a change is accepted.
+    pub fn write_job(&self, job: &JobFile) -> Result<()> {
         self.write_json(JOB_FILE, job)
     }
 
@@ -86,7 +102,11 @@ impl Claim {
     /// Marks the job unfinished, before any shard is changed.
     pub fn reopen(&self) -> Result<()> {
         let names = [SUMMARY].into_iter().chain(Export::ALL.map(Export::file_name));
-        self.delete(&names.map(|name| self.folder.location(name)).collect::<Vec<_>>())?;
+        self.delete(&names.map(|name| self.folder.location(name)).collect::<Vec<_>>())
+    }
+
+    /// Makes the folder of the Parquet files that go with tars.
+    pub fn make_index_folder(&self) -> Result<()> {
         self.folder.has_tars.then(|| self.make_folder(INDEX)).transpose().map(drop)
     }
 
@@ -96,6 +116,7 @@ impl Claim {
         let (summary, rest) = files.split_at(files.len().min(1));
         self.delete(summary)?;
         self.delete(rest)?;
+        self.delete(&self.folder.accepted_files()?)?;
         self.folder.remove_empty_folders()
     }
 
@@ -112,14 +133,26 @@ impl Claim {
     pub fn write_media(&self, name: &str, mut bytes: impl Read) -> Result<()> {
         let location = self.folder.location(name);
         let mut draft = self.create(&location)?;
-        io::copy(&mut bytes, &mut draft)
-            .and_then(|_| draft.publish_unsynced())
-            .map_err(Error::at(&location))
+        io::copy(&mut bytes, &mut draft).map_err(Error::at(&location))?;
+        self.published.lock().insert(location.clone(), draft.checksum());
+        self.explain(draft.publish_unsynced(), &location)
+    }
+
+    /// Copies one of the job's files among its state, and returns where. `None` if there is no such file.
+    pub fn keep_copy(&self, name: &str) -> Result<Option<String>> {
+        let original = self.folder.location(name);
+        let file = if_present(self.folder.storage.open(&original)).map_err(Error::at(&original))?;
+        let Some(file) = file else { return Ok(None) };
+        let stamp = file.stamp().0;
+        let copy = self.folder.location(&format!("{STATE}/{name}.{stamp:08x}.old"));
+        let mut draft = self.create(&copy)?;
+        io::copy(&mut Cursor::new(file), &mut draft).map_err(Error::at(&copy))?;
+        self.publish(draft, &copy).map(|()| Some(copy))
     }
 
     fn make_folder(&self, name: &str) -> Result<()> {
         let location = self.folder.location(name);
-        self.folder.storage.make_folder(&location).map_err(Error::at(&location))
+        self.explain(self.folder.storage.make_folder(&location), &location)
     }
 
     fn write_json(&self, name: &str, value: &impl Serialize) -> Result<()> {

@@ -1,13 +1,15 @@
 //! What lies where in a job's folder. `docs/jobs.md` describes it.
 
+use std::collections::BTreeMap;
 use std::fs;
+use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::accepted::AcceptedChange;
 use super::export::Export;
-use super::receipt::Receipt;
-use super::shard::Shard;
+use super::shard::{Found, Shard};
 use crate::error::{Error, Result};
 use crate::input::Identity;
 use crate::storage::{Storage, if_present, is_s3};
@@ -22,7 +24,7 @@ pub(super) const INDEX: &str = "_index";
 const MEDIA_EXTENSIONS: [&str; 4] = ["wav", "flac", "png", "mp4"];
 const MAX_NAME_FROM_ID: usize = 60;
 
-/// What a job is, fixed when it first runs.
+/// What a job is. It is fixed when the job first runs, but for changes that its user accepts.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct JobFile {
     /// Of the whole folder: its layout, its receipts, and how an input is cut into shards.
@@ -36,6 +38,11 @@ pub struct JobFile {
     /// input and settings.
     #[serde(default)]
     pub revision: u32,
+    /// For each model, the digests of its source files by name. Earlier releases kept none.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub code: Vec<BTreeMap<String, String>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub accepted_changes: Vec<AcceptedChange>,
 }
 
 impl JobFile {
@@ -82,7 +89,11 @@ impl Folder {
         self.has(JOB_FILE)
     }
 
-    pub fn has(&self, name: &str) -> Result<bool> {
+    pub fn has_summary(&self) -> Result<bool> {
+        self.has(SUMMARY)
+    }
+
+    fn has(&self, name: &str) -> Result<bool> {
         let location = self.location(name);
         Ok(if_present(self.storage.open(&location)).map_err(Error::at(&location))?.is_some())
     }
@@ -113,43 +124,54 @@ impl Folder {
         Ok(names.iter().filter_map(|name| part_index(name, ".parquet")).collect())
     }
 
-    /// Whether a shard's tar is of the right size, or its media files are all there.
-    pub fn has_payload(&self, receipt: &Receipt) -> Result<bool> {
-        let Receipt { shard, tally, .. } = receipt;
-        if tally.bytes == 0 {
-            return Ok(true);
+    pub fn tar_indices(&self) -> Result<Vec<u64>> {
+        let names = if self.has_tars { self.names_in(&self.root)? } else { Vec::new() };
+        Ok(names.iter().filter_map(|name| part_index(name, ".tar")).collect())
+    }
+
+    /// A test of whether clearing the folder could delete a file, or what is in a folder.
+    pub fn ownership(&self) -> impl Fn(&str) -> bool + Sync + use<> {
+        let real = |path: &Path| fs::canonicalize(path).unwrap_or(path.into());
+        let root = PathBuf::from(&self.root);
+        // A user may have moved these to another disk, and left links.
+        let subfolders = [MEDIA, INDEX].map(|name| real(&root.join(name)));
+        let root = real(&root);
+        let is_inside = move |path: PathBuf| {
+            let is_own_name = |name: &str| {
+                name.is_empty()
+                    || name == SUMMARY
+                    || name.starts_with("part-")
+                        && (name.ends_with(".parquet") || name.ends_with(".tar"))
+                    || Export::ALL.iter().any(|export| export.file_name() == name)
+            };
+            path.strip_prefix(&root).is_ok_and(|name| is_own_name(&name.to_string_lossy()))
+                || subfolders.iter().any(|folder| path.starts_with(folder))
+        };
+        move |location| {
+            // The name may be a link from outside to one of ours, or one of ours that is a link.
+            let path = Path::new(location);
+            let entry = path.parent().zip(path.file_name());
+            is_inside(real(path))
+                || entry.is_some_and(|(folder, name)| is_inside(real(folder).join(name)))
         }
-        if self.has_tars {
-            let location = self.location(&tar_name(*shard));
-            let tar = if_present(self.storage.open(&location)).map_err(Error::at(&location))?;
-            // A retry that was killed may have added samples.
-            return Ok(tar.is_some_and(|tar| tar.size() >= tally.bytes));
-        }
-        let names = self.names_in(&self.location(&media_folder(*shard)))?;
-        Ok(names.iter().filter(|name| is_media_name(name)).count() as u64
-            >= tally.rows - tally.errors)
     }
 
-    /// Whether clearing the folder could delete that file, or what is in that folder.
-    pub fn owns(&self, location: &str) -> bool {
-        let real = |location: &str| fs::canonicalize(location).unwrap_or(location.into());
-        let location = real(location);
-        let Ok(inside) = location.strip_prefix(real(&self.root)) else { return false };
-        let name = inside.to_string_lossy();
-        name.is_empty()
-            || name.starts_with("part-") && (name.ends_with(".parquet") || name.ends_with(".tar"))
-            || inside.starts_with(MEDIA)
-            || Export::ALL.iter().any(|it| it.file_name() == name)
+    /// What lies under the name of that job's shard.
+    pub fn find_shard(&self, job_id: &str, index: u64) -> Result<Found> {
+        Ok(match Shard::open(&self.storage, self.shard_location(index))? {
+            Found::Own(shard) if shard.receipt.job != job_id => Found::Foreign,
+            // A copy of another of the job's shards holds nothing that the job can't make again.
+            Found::Own(shard) if shard.receipt.shard != index => Found::Damaged,
+            found => found,
+        })
     }
 
-    /// `None` if it is missing, or is not a whole shard.
-    pub fn shard(&self, index: u64) -> Result<Option<Shard>> {
-        Shard::open(&self.storage, self.shard_location(index))
-    }
-
+    /// A shard of whichever job wrote it.
     pub fn required_shard(&self, index: u64) -> Result<Shard> {
-        let cause = "the shard is missing or damaged; run its job again";
-        self.shard(index)?.ok_or_else(|| Error::new(self.shard_location(index), cause))
+        match Shard::open(&self.storage, self.shard_location(index))? {
+            Found::Own(shard) => Ok(*shard),
+            _ => Err(self.lost_shard(index)),
+        }
     }
 
     /// The files that only a job would have named so, in any format. The summary comes first.
@@ -197,7 +219,7 @@ fn part_index(name: &str, extension: &str) -> Option<u64> {
     digits.parse().ok().filter(|index| format!("{index:06}") == digits)
 }
 
-fn is_media_name(name: &str) -> bool {
+pub(super) fn is_media_name(name: &str) -> bool {
     name.rsplit_once('.').is_some_and(|(key, extension)| {
         MEDIA_EXTENSIONS.contains(&extension)
             && key.split('_').take(2).filter(|part| is_number(part)).count() == 2

@@ -14,7 +14,7 @@ use uuid::Uuid;
 use super::claim::Claim;
 use super::folder::{Folder, STATE};
 use crate::error::{Error, Result};
-use crate::storage::{Object, if_present, is_s3};
+use crate::storage::{FILES_GONE, OUTAGE, Object, if_present, is_s3};
 
 const LOCK_FILE: &str = "__job/lock";
 const STAGING_PREFIX: &str = "staging-";
@@ -81,10 +81,19 @@ pub(super) fn staging(claim: &Claim) -> String {
 pub(super) fn is_held(claim: &Claim) -> io::Result<bool> {
     let Folder { storage, root, .. } = &claim.folder;
     if !is_s3(root) {
-        return Ok(storage.exists(&staging(claim)));
+        if storage.is_missing(&claim.folder.location(STATE)) {
+            let cause = "the job's folder is not there; a worker must see it at the same path";
+            return Err(io::Error::new(OUTAGE, format!("{FILES_GONE}: {cause}")));
+        }
+        return storage.exists(&staging(claim));
     }
-    let lease = read_lease(&storage.object(&claim.folder.location(LOCK_FILE))?)?;
-    Ok(lease.is_some_and(|lease| lease.is_for(&claim.token)))
+    match read_lease(&storage.object(&claim.folder.location(LOCK_FILE))?) {
+        // The run could read it when it began.
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            Err(io::Error::new(OUTAGE, format!("{FILES_GONE}: the job's lock: {error}")))
+        }
+        lease => Ok(lease?.is_some_and(|lease| lease.is_for(&claim.token))),
+    }
 }
 
 fn busy() -> io::Error {

@@ -4,27 +4,36 @@
 //! file is the commit, so a shard may be attempted any number of times, and nothing else records
 //! progress. Tars and media files are published before the shard that lists them.
 
+mod accepted;
 mod causes;
 mod claim;
 mod export;
+mod finished;
 mod folder;
+mod integrity;
+mod inventory;
 mod lock;
 mod media;
 mod pages;
 mod receipt;
 mod scratch;
+mod seal;
 mod shard;
 pub mod table;
 mod tars;
 
+pub use accepted::AcceptedChange;
 pub use causes::Causes;
 pub use claim::{Claim, Pass};
 pub use export::Export;
+pub use finished::FinishedJob;
 pub(crate) use folder::JOB_FILE;
 pub use folder::{Folder, JobFile, media_path, sample_key, tar_name};
+pub use integrity::{Condition, Depth};
+pub use inventory::Inventory;
 pub use lock::Lock;
 pub use media::Media;
 pub use receipt::{Receipt, Tally};
 pub use scratch::Scratch;
-pub use shard::Shard;
+pub use shard::{Found, Shard};
 pub use tars::{TarReader, TarWriter, json_rows, npy_header, sample_json};

@@ -52,4 +52,10 @@ pub struct Receipt {
     /// Empty in the shards of releases that did not count them.
     #[serde(default, skip_serializing_if = "Causes::is_empty")]
     pub causes: Causes,
+    /// The errors of failed rows that each stand for an unknown number of lost ones.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gaps: Vec<String>,
+    /// How many of the filtered rows were decoded before they were dropped.
+    #[serde(default)]
+    pub dropped_late: u64,
 }

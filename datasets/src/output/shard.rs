@@ -17,47 +17,122 @@ use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::metadata::{PageIndexPolicy, ParquetMetaDataReader};
 use parquet::file::reader::{ChunkReader, Length};
 
+use super::integrity::Depth;
+use super::inventory::{INVENTORY_KEY, Inventory, TableSummer};
 use super::media::Media;
 use super::receipt::Receipt;
+use super::seal::{self, SEAL_KEY};
 use super::table::{NUM_FRAMES, RECEIPT_KEY, WRITER_NAME, features_column, io_error};
 use crate::error::{Error, Result};
-use crate::storage::{Reader, Storage, if_present};
+use crate::input::guarded;
+use crate::storage::{
+    Checksum, OUTAGE, Reader, Storage, if_present, is_outage, is_unreachable, tells_of_outage,
+};
 
 /// A row group's small columns lie together, and one request fetches them all.
 const READ_AHEAD_BYTES: u64 = 64 << 10;
 const BATCH_ROWS: usize = 1024;
+const DAMAGED: &str = "the shard is damaged; run its job again with --verify";
 
 pub struct Shard {
     location: String,
     file: Cursor,
     metadata: ArrowReaderMetadata,
+    /// `None` in the shards of releases that wrote no checksums.
+    seal: Option<Checksum>,
     pub receipt: Receipt,
 }
 
+/// What lies under a shard's name.
+pub enum Found {
+    Missing,
+    /// A file that is cut short, or whose footer can't be read.
+    Damaged,
+    /// A whole Parquet file that another tool or job wrote.
+    Foreign,
+    Own(Box<Shard>),
+}
+
+fn footer_value<'a>(metadata: &'a ArrowReaderMetadata, key: &str) -> Option<&'a str> {
+    let entries = metadata.metadata().file_metadata().key_value_metadata()?;
+    entries.iter().find(|entry| entry.key == key)?.value.as_deref()
+}
+
+/// Runs the Parquet reader. The result is `None` if the file's bytes are at fault, and not the storage.
+fn unless_damaged<T>(read: impl FnOnce() -> ParquetResult<T>) -> io::Result<Option<T>> {
+    match guarded(|| Ok(read().map_err(io_error))) {
+        Ok(Ok(value)) => Ok(Some(value)),
+        Ok(Err(error)) if is_outage(&error) || is_unreachable(&error) => Err(error),
+        // Arrow's reader passes the storage's errors on as text.
+        Ok(Err(error)) if tells_of_outage(&error.to_string()) => Err(io::Error::new(OUTAGE, error)),
+        _ => Ok(None),
+    }
+}
+
 impl Shard {
-    pub(super) fn open(storage: &Storage, location: String) -> Result<Option<Self>> {
+    pub(super) fn open(storage: &Storage, location: String) -> Result<Found> {
         let opened = if_present(storage.open(&location)).map_err(Error::at(&location))?;
-        let Some(reader) = opened else { return Ok(None) };
+        let Some(reader) = opened else { return Ok(Found::Missing) };
         let file = Cursor::new(reader);
-        let metadata = match ArrowReaderMetadata::load(&file, Default::default()).map_err(io_error)
-        {
-            Ok(metadata) => metadata,
-            Err(error)
-                if [ErrorKind::InvalidData, ErrorKind::UnexpectedEof].contains(&error.kind()) =>
-            {
-                return Ok(None);
+        let metadata = unless_damaged(|| ArrowReaderMetadata::load(&file, Default::default()));
+        let Some(metadata) = metadata.map_err(Error::at(&location))? else {
+            return Ok(Found::Damaged);
+        };
+        let footer = metadata.metadata().file_metadata();
+        if footer.created_by().is_some_and(|writer| !writer.starts_with(WRITER_NAME)) {
+            return Ok(Found::Foreign);
+        }
+        let receipt = footer_value(&metadata, RECEIPT_KEY)
+            .and_then(|text| serde_json::from_str::<Receipt>(text).ok())
+            .filter(|receipt| receipt.tally.rows == footer.num_rows() as u64);
+        let seal = footer_value(&metadata, SEAL_KEY).and_then(seal::parse);
+        let has_lost_its_seal = seal.is_none() && footer_value(&metadata, INVENTORY_KEY).is_some();
+        Ok(match receipt {
+            Some(receipt) if footer.created_by().is_some() && !has_lost_its_seal => {
+                Found::Own(Box::new(Self { location, file, metadata, seal, receipt }))
             }
-            Err(error) => return Err(Error::at(&location)(error)),
+            _ => Found::Damaged,
+        })
+    }
+
+    /// `None` in the shards of releases that kept none.
+    pub fn inventory(&self) -> Option<Inventory> {
+        serde_json::from_str(footer_value(&self.metadata, INVENTORY_KEY)?).ok()
+    }
+
+    /// Whether the Parquet file is as it was written.
+    pub(super) fn is_intact(&self, depth: Depth) -> Result<bool> {
+        let file = &*self.file.reader;
+        let is_intact = match (self.seal, depth) {
+            (None, Depth::Sizes) => Ok(true),
+            (None, Depth::Checksums) => return Ok(self.rows_unless_damaged()?.is_some()),
+            (Some(_), _) if self.inventory().is_none() => Ok(false),
+            (Some(seal), Depth::Sizes) => seal::is_in_place(seal, file),
+            (Some(seal), Depth::Checksums) => {
+                Checksum::of_start(file, seal.bytes.min(file.size())).map(|found| found == seal)
+            }
         };
-        let receipt = || -> Option<Receipt> {
-            let footer = metadata.metadata().file_metadata();
-            footer.created_by().filter(|writer| writer.starts_with(WRITER_NAME))?;
-            let entry =
-                footer.key_value_metadata()?.iter().find(|entry| entry.key == RECEIPT_KEY)?;
-            let receipt: Receipt = serde_json::from_str(entry.value.as_ref()?).ok()?;
-            (receipt.tally.rows == footer.num_rows() as u64).then_some(receipt)
-        };
-        Ok(receipt().map(|receipt| Self { location, file, metadata, receipt }))
+        is_intact.map_err(Error::at(&self.location))
+    }
+
+    /// Some of the table's columns, which may be the features or embedded files. The whole file is
+    /// checked first.
+    pub fn checked_batches(
+        &self,
+        columns: &[usize],
+        batch_size: usize,
+    ) -> Result<ParquetRecordBatchReader> {
+        if !self.is_intact(Depth::Checksums)? {
+            return Err(Error::new(&self.location, DAMAGED));
+        }
+        let mask = ProjectionMask::roots(self.metadata.parquet_schema(), columns.iter().copied());
+        self.masked_reader(mask, batch_size).map_err(io_error).map_err(Error::at(&self.location))
+    }
+
+    /// Whether [`Shard::rows`] leaves out that column, or the most of it.
+    pub fn is_payload(&self, column: usize) -> bool {
+        features_column(self.schema()).is_some_and(|(index, _)| index == column)
+            || Media::find(self.schema()).iter().any(|&(_, index)| index == column)
     }
 
     pub fn location(&self) -> &str {
@@ -93,6 +168,14 @@ impl Shard {
         batch_size: usize,
     ) -> ParquetResult<ParquetRecordBatchReader> {
         let mask = ProjectionMask::leaves(self.metadata.parquet_schema(), leaves);
+        self.masked_reader(mask, batch_size)
+    }
+
+    fn masked_reader(
+        &self,
+        mask: ProjectionMask,
+        batch_size: usize,
+    ) -> ParquetResult<ParquetRecordBatchReader> {
         let (file, metadata) = (self.file.clone(), self.metadata.clone());
         let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata);
         builder.with_projection(mask).with_batch_size(batch_size).build()
@@ -109,8 +192,12 @@ impl Shard {
         }))
     }
 
-    /// Everything but the features, or the bytes of embedded files.
+    /// Everything but the features, or the bytes of embedded files. It is checked against its hash.
     pub fn rows(&self) -> Result<RecordBatch> {
+        self.rows_unless_damaged()?.ok_or_else(|| Error::new(&self.location, DAMAGED))
+    }
+
+    pub(super) fn rows_unless_damaged(&self) -> Result<Option<RecordBatch>> {
         let read = || -> ParquetResult<RecordBatch> {
             let (leaves, payload) =
                 (self.metadata.parquet_schema().num_columns(), self.payload_leaves());
@@ -119,7 +206,12 @@ impl Shard {
             let schema = reader.schema();
             Ok(concat_batches(&schema, &reader.collect::<std::result::Result<Vec<_>, _>>()?)?)
         };
-        read().map_err(io_error).map_err(Error::at(&self.location))
+        let is_as_written = |rows: &RecordBatch| {
+            let mut summer = TableSummer::default();
+            summer.add(rows);
+            self.seal.is_none() || self.inventory().is_some_and(|it| it.table == summer.hash())
+        };
+        Ok(unless_damaged(read).map_err(Error::at(&self.location))?.filter(is_as_written))
     }
 
     /// Where the floats of each of [`Shard::rows`] lie: at the end of its page.

@@ -14,13 +14,15 @@ use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use parquet::schema::types::ColumnPath;
+use serde_json::json;
 
 use super::claim::Claim;
+use super::inventory::{INVENTORY_KEY, Inventory, TableSummer};
 use super::media::{self, Media};
 use super::pages::Pages;
 use super::receipt::Receipt;
+use super::seal::{self, SEAL_KEY, Sealer};
 use crate::error::{Error, Result};
-use crate::storage::Draft;
 
 pub const ID: &str = "id";
 pub const TEXT: &str = "text";
@@ -193,10 +195,10 @@ impl<W: Write + Send> Encoder<W> {
         group.close().map(drop)
     }
 
-    pub fn finish(mut self, receipt: &Receipt) -> ParquetResult<W> {
+    /// `notes` go into the footer, in this order.
+    pub fn finish(mut self, notes: impl IntoIterator<Item = KeyValue>) -> ParquetResult<W> {
         self.end_row_group()?;
-        let receipt = serde_json::to_string(receipt).map_err(io::Error::from)?;
-        self.file.append_key_value_metadata(KeyValue::new(RECEIPT_KEY.into(), receipt));
+        notes.into_iter().for_each(|note| self.file.append_key_value_metadata(note));
         self.file.into_inner()
     }
 }
@@ -205,24 +207,41 @@ impl<W: Write + Send> Encoder<W> {
 pub struct TableWriter {
     claim: Claim,
     location: String,
-    encoder: Encoder<Draft>,
+    encoder: Encoder<Sealer>,
+    summer: TableSummer,
 }
 
 impl TableWriter {
     pub fn new(claim: &Claim, shard: u64, schema: &SchemaRef) -> Result<Self> {
         let location = claim.folder.shard_location(shard);
-        let encoder = Encoder::new(claim.create(&location)?, schema).map_err(io_error);
-        Ok(Self { claim: claim.clone(), encoder: encoder.map_err(Error::at(&location))?, location })
+        let encoder = Encoder::new(Sealer::new(claim.create(&location)?), schema);
+        let encoder = encoder.map_err(io_error).map_err(Error::at(&location))?;
+        Ok(Self { claim: claim.clone(), encoder, location, summer: TableSummer::default() })
     }
 
     /// See [`Encoder::write`].
     pub fn write(&mut self, rows: &RecordBatch, payloads: Vec<Option<Bytes>>) -> Result<()> {
+        self.summer.add(rows);
         self.encoder.write(rows, payloads).map_err(io_error).map_err(Error::at(&self.location))
     }
 
-    pub fn commit(self, receipt: &Receipt, has_media: bool) -> Result<()> {
+    pub fn commit(
+        mut self,
+        receipt: &Receipt,
+        mut inventory: Inventory,
+        has_media: bool,
+    ) -> Result<()> {
         let fault = Error::at(&self.location);
-        let draft = self.encoder.finish(receipt).map_err(io_error).map_err(fault)?;
+        inventory.table = self.summer.hash();
+        let notes = [
+            (RECEIPT_KEY, json!(receipt).to_string()),
+            (INVENTORY_KEY, json!(inventory).to_string()),
+            (SEAL_KEY, seal::placeholder()),
+        ];
+        self.encoder.end_row_group().map_err(io_error).map_err(fault)?;
+        self.encoder.file.inner_mut().start_footer();
+        let sealer = self.encoder.finish(notes.map(|(key, text)| KeyValue::new(key.into(), text)));
+        let draft = sealer.map_err(io_error).and_then(Sealer::seal).map_err(fault)?;
         if has_media {
             draft.sync_file_system().map_err(fault)?;
         }
@@ -259,7 +278,7 @@ mod tests {
                 let numbers = RecordBatch::try_from_iter([("number", numbers)]).unwrap();
                 encoder.write(&numbers, features.collect()).unwrap();
             }
-            let file = Bytes::from(encoder.finish(&Receipt::default()).unwrap());
+            let file = Bytes::from(encoder.finish([]).unwrap());
             let reader = ParquetRecordBatchReaderBuilder::try_new(file).unwrap();
             let table = reader.build().unwrap().next().unwrap().unwrap();
             let read = table[FEATURES].as_list::<i32>();

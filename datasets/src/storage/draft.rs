@@ -5,13 +5,17 @@ use std::path::{Path, PathBuf};
 
 use object_store::multipart::PartId;
 
+use super::checksum::{Checksum, Summer};
 use super::s3::{Object, Pending};
 use super::staged::Staged;
 
 const PART_BYTES: usize = 8 << 20;
 const PARTS_AT_ONCE: usize = 4;
 
-pub struct Draft(Target);
+pub struct Draft {
+    target: Target,
+    summer: Summer,
+}
 
 enum Target {
     File(Staged),
@@ -20,17 +24,26 @@ enum Target {
 
 impl Draft {
     pub(super) fn local(path: PathBuf, staging: &Path) -> io::Result<Self> {
-        Staged::new(path, staging).map(|staged| Self(Target::File(staged)))
+        Staged::new(path, staging).map(|staged| Self::of(Target::File(staged)))
     }
 
     pub(super) fn upload(object: Object) -> Self {
         let (buffer, sending, sent) = Default::default();
-        Self(Target::Object(Upload { object, id: None, buffer, sending, sent }))
+        Self::of(Target::Object(Upload { object, id: None, buffer, sending, sent }))
+    }
+
+    fn of(target: Target) -> Self {
+        Self { target, summer: Summer::default() }
+    }
+
+    /// The checksum of what has been written so far.
+    pub(crate) fn checksum(&self) -> Checksum {
+        self.summer.checksum()
     }
 
     /// Makes the file appear, and last through a power cut. `check` has the last word before that.
     pub(crate) fn publish(self, check: impl FnOnce() -> io::Result<()>) -> io::Result<()> {
-        match self.0 {
+        match self.target {
             Target::File(staged) => staged.publish(check),
             Target::Object(upload) => upload.finish(check),
         }
@@ -38,7 +51,7 @@ impl Draft {
 
     /// Makes the file appear, leaving it to [`Draft::sync_file_system`] to make it last.
     pub(crate) fn publish_unsynced(self) -> io::Result<()> {
-        match self.0 {
+        match self.target {
             Target::File(staged) => staged.publish_unsynced(),
             Target::Object(upload) => upload.finish(|| Ok(())),
         }
@@ -46,7 +59,7 @@ impl Draft {
 
     /// Syncs everything on this file's file system: for many small files, far cheaper than each.
     pub(crate) fn sync_file_system(&self) -> io::Result<()> {
-        match &self.0 {
+        match &self.target {
             Target::File(staged) => staged.sync_file_system(),
             Target::Object(_) => Ok(()),
         }
@@ -55,10 +68,12 @@ impl Draft {
 
 impl Write for Draft {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        match &mut self.0 {
-            Target::File(staged) => staged.write(bytes),
-            Target::Object(upload) => upload.write(bytes),
-        }
+        let taken = match &mut self.target {
+            Target::File(staged) => staged.write(bytes)?,
+            Target::Object(upload) => upload.write(bytes)?,
+        };
+        self.summer.add(&bytes[..taken]);
+        Ok(taken)
     }
 
     /// Publishing flushes.

@@ -2,12 +2,15 @@
 //!
 //! A location is a string: an absolute path, or `s3://bucket/key`.
 
+mod checksum;
 mod draft;
+mod faults;
 mod reader;
 mod recording;
 mod roots;
 mod s3;
 mod staged;
+mod witnesses;
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -16,14 +19,21 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use object_store::ObjectStore;
-use rustix::io::Errno;
 
+pub(crate) use self::checksum::Summer;
+pub use self::checksum::{Checksum, Stamp, verify_bytes, verify_file};
 pub use self::draft::Draft;
+pub(crate) use self::faults::FILES_GONE;
+pub use self::faults::{
+    NOT_SET_UP, OUTAGE, is_outage, is_unreachable, outage_kind, tells_of_outage,
+    tells_of_unreachable,
+};
 pub use self::reader::{Opening, Reader};
 pub use self::recording::Recording;
 use self::roots::Roots;
 use self::s3::Buckets;
 pub(crate) use self::s3::Object;
+pub use self::witnesses::Witnesses;
 
 const S3_SCHEME: &str = "s3://";
 
@@ -66,12 +76,6 @@ pub(crate) fn parent(location: &str) -> &str {
         Some(("", _)) | None => "/",
         Some((parent, _)) => parent,
     }
-}
-
-/// Whether the fault is the store's or the machine's, and so says nothing about one file.
-pub fn is_outage(error: &io::Error) -> bool {
-    let is_exhausted = |errno| [Errno::MFILE, Errno::NFILE, Errno::NOTCONN].contains(&errno);
-    error.kind() == ErrorKind::NetworkDown || Errno::from_io_error(error).is_some_and(is_exhausted)
 }
 
 /// Turns "no such file" into `None`.
@@ -128,11 +132,22 @@ impl Storage {
 
     fn start_opening_file(&self, location: &str, head: Range<u64>) -> Opening {
         if !is_s3(location) {
-            return Opening::Done(self.path(location).and_then(|path| Reader::local(&path)));
+            let open = || self.path(location).and_then(Reader::local);
+            return Opening::Done(faults::retry_outage(open(), open));
         }
         match self.object(location) {
             Ok(object) => Opening::start(object, head),
             Err(error) => Opening::Done(Err(error)),
+        }
+    }
+
+    /// The present version of a file. Only an outage is an error.
+    pub fn stamp(&self, location: &str) -> io::Result<Stamp> {
+        match self.open(location) {
+            Ok(file) => Ok(file.stamp()),
+            Err(error) if is_outage(&error) => Err(error),
+            Err(error) if is_unreachable(&error) => Ok(Stamp::UNREACHABLE),
+            Err(_) => Ok(Stamp::NONE),
         }
     }
 
@@ -147,9 +162,18 @@ impl Storage {
         reader.map(|reader| reader.read_range(0..reader.size())).transpose()
     }
 
-    /// For local paths only.
-    pub(crate) fn exists(&self, location: &str) -> bool {
-        self.path(location).is_ok_and(|path| path.exists())
+    /// For local paths only. What is forbidden counts as absent.
+    pub(crate) fn exists(&self, location: &str) -> io::Result<bool> {
+        match self.path(location).and_then(fs::metadata) {
+            Err(error) if is_outage(&error) => Err(error),
+            found => Ok(found.is_ok()),
+        }
+    }
+
+    /// Whether a local path is one that this process may use, and nothing is there.
+    pub(crate) fn is_missing(&self, location: &str) -> bool {
+        let found = self.path(location).and_then(fs::metadata);
+        found.is_err_and(|error| error.kind() == ErrorKind::NotFound)
     }
 
     /// The names of what is directly in a folder, which need not exist.
@@ -159,6 +183,24 @@ impl Storage {
         }
         let entries = if_present(self.path(folder).and_then(fs::read_dir))?.into_iter().flatten();
         entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into())).collect()
+    }
+
+    /// Whether a local folder exists and holds anything, as a bare mount point does not.
+    fn has_entries(&self, folder: &str) -> bool {
+        self.path(folder).and_then(fs::read_dir).is_ok_and(|mut entries| entries.next().is_some())
+    }
+
+    /// The names and sizes of the files in a folder, which need not exist.
+    pub(crate) fn sizes_in(&self, folder: &str) -> io::Result<Vec<(String, u64)>> {
+        if is_s3(folder) {
+            return self.object(folder)?.descendants();
+        }
+        let mut sizes = Vec::new();
+        for name in self.names_in(folder)? {
+            let metadata = if_present(fs::metadata(Path::new(folder).join(&name)))?;
+            sizes.extend(metadata.map(|metadata| (name, metadata.len())));
+        }
+        Ok(sizes)
     }
 
     /// Makes a folder in one that exists.

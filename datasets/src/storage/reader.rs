@@ -1,17 +1,19 @@
 //! An open file or object, read by byte range.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{self, ErrorKind, Read};
 use std::ops::Range;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::SystemTime;
 
 use bytes::Bytes;
 use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
 use twox_hash::XxHash3_128;
 
+use super::checksum::Stamp;
+use super::faults::{is_outage, retry_outage};
 use super::s3::{Object, Part, Pending};
 
 /// A long read of an object is made of several requests at once, since one connection is slow.
@@ -46,17 +48,20 @@ impl Opening {
             }
             head => head?,
         };
-        Ok(Reader { size: head.size, source: Source::Object(object, head, start) })
+        let stamp = Stamp::of(head.size, head.version.as_deref().unwrap_or_default().as_bytes());
+        Ok(Reader { size: head.size, stamp, source: Source::Object(object, head, start) })
     }
 }
 
 pub struct Reader {
     source: Source,
     size: u64,
+    stamp: Stamp,
 }
 
 enum Source {
-    File(File, Option<SystemTime>),
+    /// With its path, if it can be opened again.
+    File(File, Option<PathBuf>),
     /// With the part that was fetched first, and its offset.
     Object(Object, Part, u64),
     /// With its identity, if it has one.
@@ -66,18 +71,23 @@ enum Source {
 }
 
 impl Reader {
-    pub(super) fn local(path: &Path) -> io::Result<Self> {
+    pub(super) fn local(path: PathBuf) -> io::Result<Self> {
         // Without NONBLOCK, opening a named pipe would wait for a writer.
         let flags = OFlags::RDONLY | OFlags::CLOEXEC | OFlags::NONBLOCK;
-        Self::of_file(rustix::fs::open(path, flags, Mode::empty())?.into())
+        let file = rustix::fs::open(&path, flags, Mode::empty())?;
+        Self::of_file(file.into(), Some(path))
     }
 
-    pub(crate) fn of_file(file: File) -> io::Result<Self> {
+    pub(crate) fn of_file(file: File, path: Option<PathBuf>) -> io::Result<Self> {
         let metadata = file.metadata()?;
         if !metadata.is_file() {
             return Err(io::Error::other("not a regular file"));
         }
-        Ok(Self { size: metadata.len(), source: Source::File(file, metadata.modified().ok()) })
+        Ok(Self {
+            size: metadata.len(),
+            stamp: stamp_of(&metadata),
+            source: Source::File(file, path),
+        })
     }
 
     pub fn of_bytes(bytes: Bytes) -> Self {
@@ -85,7 +95,18 @@ impl Reader {
     }
 
     pub(crate) fn of_known_bytes(bytes: Bytes, identity: Option<u128>) -> Self {
-        Self { size: bytes.len() as u64, source: Source::Memory(bytes, identity) }
+        let size = bytes.len() as u64;
+        Self { size, stamp: Stamp::NONE, source: Source::Memory(bytes, identity) }
+    }
+
+    /// The version of the file that it is, or that it was taken out of.
+    pub fn stamp(&self) -> Stamp {
+        self.stamp
+    }
+
+    /// Marks it as having been taken out of a file with that version.
+    pub(crate) fn with_stamp(self, stamp: Stamp) -> Self {
+        Self { stamp, ..self }
     }
 
     /// A stretch of this file as a file of its own, such as a member of a tar.
@@ -93,15 +114,16 @@ impl Reader {
         if range.start > range.end || range.end > self.size {
             return Err(io::Error::other("truncated: the archive ends before this member does"));
         }
-        Ok(Self { size: range.end - range.start, source: Source::Member(self, range.start) })
+        let size = range.end - range.start;
+        Ok(Self { size, stamp: self.stamp, source: Source::Member(self, range.start) })
     }
 
     /// A hash that is the same each time these very bytes are opened.
     pub fn identity(&self) -> Option<u128> {
         let name = match &self.source {
-            Source::File(file, modified) => {
+            Source::File(file, _) => {
                 let it = file.metadata().ok()?;
-                format!("{:?}", (it.dev(), it.ino(), it.ctime(), it.ctime_nsec(), modified))
+                format!("{:?}", (it.dev(), it.ino(), it.ctime(), it.ctime_nsec(), self.stamp))
             }
             Source::Object(object, head, _) => {
                 format!("{} {}", object.name(), head.version.as_ref()?)
@@ -119,7 +141,11 @@ impl Reader {
     /// Fills all of `buffer`.
     pub fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<()> {
         let (object, head, head_start) = match &self.source {
-            Source::File(file, _) => return file.read_exact_at(buffer, offset),
+            Source::File(file, None) => return file.read_exact_at(buffer, offset),
+            Source::File(file, Some(path)) => {
+                let first = file.read_exact_at(buffer, offset);
+                return retry_outage(first, || self.reopen(path)?.read_exact_at(buffer, offset));
+            }
             Source::Object(object, head, start) => (object, head, *start),
             Source::Member(..) if offset.saturating_add(buffer.len() as u64) > self.size => {
                 return Err(ErrorKind::UnexpectedEof.into());
@@ -148,6 +174,17 @@ impl Reader {
         Ok(())
     }
 
+    /// The same file with a new handle, since one from before an outage may stay stale.
+    fn reopen(&self, path: &Path) -> io::Result<File> {
+        match Self::local(path.into()) {
+            Ok(Self { source: Source::File(file, _), stamp, .. }) if stamp == self.stamp => {
+                Ok(file)
+            }
+            Err(error) if is_outage(&error) => Err(error),
+            _ => Err(Errno::STALE.into()),
+        }
+    }
+
     /// The part of `range` that the file has.
     pub fn read_range(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; range.end.min(self.size).saturating_sub(range.start) as usize];
@@ -157,13 +194,17 @@ impl Reader {
 
     /// Fails if a file was written to since it was opened. Every read of an object checks that.
     pub(crate) fn check_unchanged(&self) -> io::Result<()> {
-        let Source::File(file, modified) = &self.source else { return Ok(()) };
-        let now = file.metadata()?;
-        if (now.len(), now.modified().ok()) != (self.size, *modified) {
+        let Source::File(file, _) = &self.source else { return Ok(()) };
+        if stamp_of(&file.metadata()?) != self.stamp {
             return Err(io::Error::other("the file changed while it was being read"));
         }
         Ok(())
     }
+}
+
+fn stamp_of(metadata: &Metadata) -> Stamp {
+    let modified = i128::from(metadata.mtime()) * 1_000_000_000 + i128::from(metadata.mtime_nsec());
+    Stamp::of(metadata.len(), &modified.to_le_bytes())
 }
 
 #[cfg(target_os = "linux")]

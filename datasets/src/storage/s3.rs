@@ -22,6 +22,10 @@ use tokio::runtime::Runtime;
 use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
 
+use super::faults::{
+    ACCESS_DENIED, NO_SUCH_BUCKET, NO_SUCH_OBJECT, NOT_SET_UP, OBJECT_ARCHIVED, OUTAGE,
+    REQUEST_REFUSED, REQUESTS_FAILING, RETRY_PAUSES,
+};
 use super::{S3_SCHEME, check_no_login};
 
 const CREDENTIALS_VARIABLE: &str = "PIPELINE_S3_CREDENTIALS";
@@ -29,7 +33,6 @@ const CREDENTIALS_VARIABLE: &str = "PIPELINE_S3_CREDENTIALS";
 const MAX_REQUESTS: usize = 256;
 /// The library retries refusals, and we add rounds for what it gives up on, such as a cut reply.
 const LIBRARY_RETRIES: usize = 3;
-const ROUND_PAUSES_MS: [u64; 5] = [20, 200, 1000, 2000, 4000];
 /// Allows one more try after a request has timed out.
 const LAST_ROUND_BY: Duration = Duration::from_secs(90);
 /// Refusals that every other object would get too.
@@ -39,6 +42,14 @@ const CREDENTIAL_FAULTS: [&str; 5] = [
     "ExpiredToken",
     "InvalidToken",
     "RequestTimeTooSkewed",
+];
+/// These come with status 400, though they say nothing about the object.
+const GENERAL_400S: [&str; 5] = [
+    "RequestTimeout",
+    "Throttling",
+    "ThrottlingException",
+    "SlowDown",
+    "AuthorizationHeaderMalformed",
 ];
 
 static RUNTIME: PerProcess<io::Result<Runtime>> = PerProcess::new(|| {
@@ -108,7 +119,7 @@ fn connect(bucket: &str) -> io::Result<AmazonS3> {
         None if has_keys => {}
         // Left to itself, the library would ask the cloud's metadata service.
         _ => {
-            return Err(outage(format!(
+            return Err(not_set_up(format!(
                 "there are no S3 credentials: set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or set \
                  {CREDENTIALS_VARIABLE} to `anonymous` for a public bucket or `instance` for this machine's role"
             )));
@@ -116,7 +127,9 @@ fn connect(bucket: &str) -> io::Result<AmazonS3> {
     }
     if let Some(endpoint) = variable("AWS_ENDPOINT_URL_S3").or(variable("AWS_ENDPOINT_URL")) {
         if !url::Url::parse(&endpoint).is_ok_and(|url| url.scheme().starts_with("http")) {
-            return Err(outage(format!("the S3 endpoint {endpoint:?} is not an http(s):// URL")));
+            return Err(not_set_up(format!(
+                "the S3 endpoint {endpoint:?} is not an http(s):// URL"
+            )));
         }
         builder = builder.with_endpoint(endpoint);
     }
@@ -126,11 +139,15 @@ fn connect(bucket: &str) -> io::Result<AmazonS3> {
     let backoff = BackoffConfig { init_backoff: Duration::from_millis(20), ..Default::default() };
     let retry_timeout = Duration::from_secs(10);
     let retry = RetryConfig { backoff, max_retries: LIBRARY_RETRIES, retry_timeout };
-    builder.with_retry(retry).build().map_err(outage)
+    builder.with_retry(retry).build().map_err(not_set_up)
 }
 
 fn outage(cause: impl ToString) -> io::Error {
-    io::Error::new(ErrorKind::NetworkDown, hide_urls(&cause.to_string()))
+    io::Error::new(OUTAGE, hide_urls(&cause.to_string()))
+}
+
+fn not_set_up(cause: impl ToString) -> io::Error {
+    io::Error::new(NOT_SET_UP, hide_urls(&cause.to_string()))
 }
 
 /// The status of a refusal that is the request's own fault. The library gives it only as text.
@@ -146,20 +163,27 @@ fn explain(error: StoreError) -> io::Error {
         (_, Some(code)) if CREDENTIAL_FAULTS.contains(&code) => {
             return outage(format!("S3 refused the credentials ({code})"));
         }
-        (_, Some("NoSuchBucket")) => (ErrorKind::NotFound, "no such bucket"),
-        (_, Some("InvalidObjectState")) => (ErrorKind::Other, "the object is archived"),
-        (StoreError::NotFound { .. }, _) => (ErrorKind::NotFound, "no such object"),
-        (StoreError::PermissionDenied { .. }, _) => (ErrorKind::PermissionDenied, "access denied"),
+        (_, Some("NoSuchBucket")) => (ErrorKind::NotFound, NO_SUCH_BUCKET),
+        (_, Some("InvalidObjectState")) => (ErrorKind::PermissionDenied, OBJECT_ARCHIVED),
+        (StoreError::NotFound { .. }, _) => (ErrorKind::NotFound, NO_SUCH_OBJECT),
+        (StoreError::PermissionDenied { .. }, _) => (ErrorKind::PermissionDenied, ACCESS_DENIED),
         (StoreError::Precondition { .. } | StoreError::AlreadyExists { .. }, _) => {
             (ErrorKind::AlreadyExists, "the object changed while it was in use")
         }
         _ if client_fault(&error) == Some(416) => (ErrorKind::UnexpectedEof, "it ends too soon"),
+        // Such as a key that is too long, or an object that needs its owner's key.
+        _ if client_fault(&error) == Some(400)
+            && code.is_none_or(|code| !GENERAL_400S.contains(&code)) =>
+        {
+            let cause = format!("{REQUEST_REFUSED} ({:.100})", code.unwrap_or("status 400"));
+            return io::Error::new(ErrorKind::PermissionDenied, cause);
+        }
         _ => {
             let causes = std::iter::successors(Some(&error as &dyn std::error::Error), |error| {
                 error.source()
             });
             let root = causes.last().map_or(String::new(), ToString::to_string);
-            return outage(format!("S3 requests keep failing: {root:.300}"));
+            return outage(format!("{REQUESTS_FAILING}: {root:.300}"));
         }
     };
     io::Error::new(kind, cause)
@@ -192,13 +216,13 @@ impl Object {
         request: impl Fn(Self) -> F,
     ) -> io::Result<T> {
         let _turn = REQUESTS.acquire().await;
-        let (mut pauses, start) = (ROUND_PAUSES_MS.into_iter(), Instant::now());
+        let (mut pauses, start) = (RETRY_PAUSES.into_iter(), Instant::now());
         loop {
             match (request(self.clone()).await, pauses.next()) {
                 (Err(error @ StoreError::Generic { .. }), Some(pause))
                     if client_fault(&error).is_none() && start.elapsed() < LAST_ROUND_BY =>
                 {
-                    tokio::time::sleep(Duration::from_millis(pause)).await;
+                    tokio::time::sleep(pause).await;
                 }
                 (result, _) => return result.map_err(explain),
             }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use datafusion::error::{DataFusionError, Result as PlanResult};
 use futures::future::join_all;
@@ -13,6 +13,7 @@ use pipeline_stage::protocol::Card;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
+use super::patience::Patience;
 use super::{Notices, Workers, loading};
 use crate::cluster::{Children, Cluster, Credentials, Unusable};
 use crate::error::{Error, LOST_WORKER, Result, plain};
@@ -68,6 +69,10 @@ struct Member {
     link: std::result::Result<Arc<Link>, String>,
     busy: usize,
     strikes: usize,
+    /// When it first met an outage, if it has finished no piece since.
+    outage_since: Option<Instant>,
+    /// It has been reached again, and is loading its models.
+    is_rejoining: bool,
     seconds_per_row: Option<f64>,
     /// How many rows its models want at once, and how many come in a piece.
     rows_wanted: usize,
@@ -121,6 +126,8 @@ impl Members {
                 link,
                 busy: 0,
                 strikes: 0,
+                outage_since: None,
+                is_rejoining: false,
                 seconds_per_row: None,
                 rows_wanted: 0,
                 piece_rows: usize::MAX,
@@ -256,6 +263,22 @@ impl Members {
         })
     }
 
+    pub(super) fn is_any_up_but(&self, shunned: &[usize]) -> bool {
+        let is_other =
+            |(index, member): (usize, &Member)| member.link.is_ok() && !shunned.contains(&index);
+        self.all.lock().iter().enumerate().any(is_other)
+    }
+
+    /// Whether some worker is still being reconnected to, and would be given work.
+    pub(super) fn may_any_return(&self) -> bool {
+        self.code_conflict.get().is_none()
+            && self.all.lock().iter().any(|member| member.strikes < MAX_STRIKES)
+    }
+
+    pub(super) fn is_any_rejoining(&self) -> bool {
+        self.all.lock().iter().any(|member| member.is_rejoining)
+    }
+
     /// Waits for a lane: on none of `shunned`, unless only those are up.
     pub(super) async fn acquire(self: &Arc<Self>, shunned: &[usize]) -> Result<Lane> {
         let _waiting = Waiting::new(&self.waiting);
@@ -265,11 +288,7 @@ impl Members {
                 return Err(Error::Cluster(conflict.clone()));
             }
             self.check_any_is_up()?;
-            let is_other = |(index, member): (usize, &Member)| {
-                member.link.is_ok() && !shunned.contains(&index)
-            };
-            let shunned =
-                if self.all.lock().iter().enumerate().any(is_other) { shunned } else { &[] };
+            let shunned = if self.is_any_up_but(shunned) { shunned } else { &[] };
             match self.take_lane(shunned, |_| true) {
                 Some(lane) => return Ok(lane),
                 None => changed.await,
@@ -350,6 +369,7 @@ async fn reconnect(members: Weak<Members>, index: usize, dialer: Arc<Dialer>) {
             && let Ok(link) = connect(&url, &dialer).await
             && let Some(members) = members.upgrade()
         {
+            members.all.lock()[index].is_rejoining = true;
             let specs = members.models.lock().clone();
             let loaded = if specs.is_empty() {
                 Ok(Default::default())
@@ -365,6 +385,7 @@ async fn reconnect(members: Weak<Members>, index: usize, dialer: Arc<Dialer>) {
                 ));
             }
             let member = &mut members.all.lock()[index];
+            member.is_rejoining = false;
             match loaded {
                 Ok(loaded) => (member.link, member.rows_wanted) = (Ok(link), loaded.rows_wanted),
                 Err(error) => {
@@ -404,6 +425,33 @@ impl Lane {
     pub(super) fn succeeded(&self, seconds_per_row: f64) {
         let member = &mut self.members.all.lock()[self.member];
         (member.strikes, member.seconds_per_row) = (0, Some(seconds_per_row));
+        member.outage_since = None;
+    }
+
+    /// Notes that storage failed this worker, and returns the cause as a user should read it. A
+    /// worker for which that lasts longer than `wait`, while another does well, gets no more work.
+    pub(super) fn met_outage(&self, error: &DataFusionError, wait: Duration) -> String {
+        let cause = plain(error);
+        let message = if self.is_local() { cause } else { format!("worker {}: {cause}", self.url) };
+        let mut all = self.members.all.lock();
+        let does_well = |member: &Member| {
+            member.link.is_ok() && member.outage_since.is_none() && member.seconds_per_row.is_some()
+        };
+        let does_another_well = all.iter().any(does_well);
+        let member = &mut all[self.member];
+        match member.outage_since {
+            None => {
+                member.outage_since = Some(Instant::now());
+                (self.members.notices)(Patience::new(wait).notice(&message));
+            }
+            Some(since) if since.elapsed() > wait && does_another_well && member.link.is_ok() => {
+                member.link = Err(message.clone());
+                member.strikes = MAX_STRIKES;
+                (self.members.notices)(format!("{message}; going on without it"));
+            }
+            Some(_) => {}
+        }
+        message
     }
 
     pub(super) fn was_overtaken(&self, seconds_per_row: f64) {

@@ -1,32 +1,37 @@
-//! Feeds a fleet the shards that are missing, reading the input only as fast as they are written.
+//! Runs what is left of a job on a fleet, in passes over its input.
+//!
+//! 1. The shards that are missing, while earlier runs' shards are audited.
+//! 2. The shards that the audit found damaged.
+//! 3. The failed rows that may succeed now. Only these change what a finished job holds.
 
-use std::collections::BTreeMap;
-use std::fs::File;
-use std::path::Path;
+use std::collections::{BTreeMap, BTreeSet};
+use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use arrow::array::{AsArray, RecordBatch, UInt32Array};
-use arrow::compute::{filter_record_batch, take_record_batch};
-use arrow::datatypes::{Field, Schema};
 use datafusion::common::exec_err;
 use datafusion::error::Result as PlanResult;
+use futures::future::maybe_done;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
-use pipeline_datasets::column;
-use pipeline_datasets::input::{Piece, container};
-use pipeline_datasets::output::{Pass, Receipt, Tally};
-use pipeline_datasets::storage::is_s3;
+use pipeline_datasets::input::files_of;
+use pipeline_datasets::output::Receipt;
+use pipeline_datasets::storage::Witnesses;
 use serde_json::json;
-use tokio::sync::mpsc;
+use tokio::sync::{OnceCell, mpsc};
 
-use super::prepare::{Prepared, Started};
+use super::audit::Findings;
+use super::blame::MayFail;
+use super::plan::{Planner, Task, Wanted, Work};
+use super::prepare::Prepared;
 use super::progress::{Ledger, Progress};
-use super::summary::RunSummary;
-use super::table::POSITION;
+use super::resume::Started;
+use super::summary::{RunSummary, Summary};
+use super::witnesses::KnownFiles;
 use super::{Event, stages};
 use crate::error::{Error, Result};
-use crate::fleet::{Fleet, Lane, Pace, Workers};
+use crate::fleet::{Fleet, Lane, Pace};
 use crate::nodes::Node;
 use crate::nodes::control::parse_reply;
 use crate::nodes::stamp::Stamp;
@@ -35,124 +40,200 @@ use crate::runtime::threads::blocking;
 use crate::trace;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
+/// The audit of a small job ends within this, so that a change stops it before anything is written.
+const AUDIT_HEAD_START: Duration = Duration::from_secs(2);
+const SAMPLING_TIME: Duration = Duration::from_secs(4);
+/// A shard that is written again may be raced again.
+const MAX_ROUNDS_AFTER_RACES: usize = 3;
 
-/// One shard to write.
-struct Task {
-    /// Those to decode.
-    rows: RecordBatch,
-    order: Arc<Write>,
+/// A job whose shards are all written.
+pub(super) struct Written {
+    started: Started,
+    shards: u64,
+    pub(super) run: RunSummary,
 }
 
-impl Task {
-    /// With the rows that the filter dropped before decoding.
-    fn input_rows(&self) -> u64 {
-        self.order
-            .retried
-            .as_ref()
-            .map_or(self.order.blank.tally.filtered, |rows| rows.len() as u64)
+impl Written {
+    /// Writes any export, and the summary that marks the job finished.
+    pub(super) async fn conclude(self, start: Instant) -> Result<Summary> {
+        let Self { started, shards, run } = self;
+        let (started, summary) =
+            with_folder(started, move |it| it.conclude(shards, &run, start)).await?;
+        // Letting go of a lock in a bucket blocks.
+        blocking(move || {
+ drop(started);
+ Ok(summary)
+ }).await
     }
-}
-
-struct Planner {
-    prepared: Arc<Prepared>,
-    done: Arc<BTreeMap<u64, Receipt>>,
-    pass: Pass,
-    job_id: String,
-    shard_rows: usize,
-}
-
-impl Planner {
-    /// Returns the number of shards in the whole job.
-    fn send_tasks(self, tasks: mpsc::Sender<Task>) -> Result<u64> {
-        let mut shards = 0;
-        for piece in self.prepared.input.pieces(self.shard_rows) {
-            let piece = piece?;
-            let task =
-                trace::within("plan", || self.task(shards, &piece)).map_err(Error::from_engine)?;
-            if task.is_some_and(|task| tasks.blocking_send(task).is_err()) || tasks.is_closed() {
-                break;
-            }
-            shards += 1;
-        }
-        Ok(shards)
-    }
-
-    fn task(&self, shard: u64, piece: &Piece) -> PlanResult<Option<Task>> {
-        let Prepared { job, settings, filter, .. } = &*self.prepared;
-        let retried = match self.done.get(&shard) {
-            Some(earlier) if job.retry_errors && !earlier.failed.is_empty() => {
-                Some(earlier.failed.clone())
-            }
-            Some(_) => return Ok(None),
-            None => None,
-        };
-        let all = with_positions(piece.rows())?;
-        let tally = Tally { shards: 1, filtered: all.num_rows() as u64, ..Tally::default() };
-        let probes =
-            if matches!(job.workers, Workers::Threads(_)) { Vec::new() } else { probes(&all) };
-        let rows = match (&retried, filter.keeps_before_decoding(&all)?) {
-            (Some(failed), _) if failed.iter().any(|&row| row as usize >= all.num_rows()) => {
-                return exec_err!("shard {shard} has rows that the input lacks");
-            }
-            (Some(failed), _) => take_record_batch(&all, &UInt32Array::from(failed.clone()))?,
-            (None, Some(keeps)) => filter_record_batch(&all, &keeps)?,
-            (None, None) => all,
-        };
-        let order = Write {
-            pass: self.pass.clone(),
-            settings: Arc::clone(settings),
-            blank: Receipt {
-                job: self.job_id.clone(),
-                shard,
-                piece: piece.digest(),
-                tally,
-                ..Receipt::default()
-            },
-            probes,
-            retried,
-        };
-        Ok(Some(Task { order: Arc::new(order), rows }))
-    }
-}
-
-/// A few files from all over the piece: objects, and local files that this process can open.
-fn probes(rows: &RecordBatch) -> Vec<String> {
-    const PROBES: usize = 8;
-    let paths = rows[column::PATH]
-        .as_string::<i64>()
-        .iter()
-        .step_by(rows.num_rows().div_ceil(PROBES).max(1));
-    let is_there =
-        |path: &&str| is_s3(path) || Path::new(path).is_file() && File::open(path).is_ok();
-    paths.flatten().map(container).filter(is_there).map(String::from).collect()
-}
-
-fn with_positions(rows: RecordBatch) -> PlanResult<RecordBatch> {
-    let (schema, mut columns, len) = rows.into_parts();
-    columns.push(Arc::new(UInt32Array::from_iter_values(0..len as u32)));
-    let mut fields = schema.fields().to_vec();
-    fields.push(Arc::new(Field::new(POSITION, arrow::datatypes::DataType::UInt32, false)));
-    Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?)
 }
 
 struct Driver<'a> {
-    started: &'a Started,
+    prepared: Arc<Prepared>,
+    fleet: &'a Fleet,
+    on_event: &'a (dyn Fn(Event) + Sync),
     start: Instant,
     ledger: Mutex<Ledger>,
     run: Mutex<RunSummary>,
+    known: Arc<KnownFiles>,
+    /// Files from all over the input, for while none has been opened.
+    sampled: OnceCell<Vec<String>>,
+    /// The shards at which there was more than one attempt.
+    raced: Mutex<BTreeSet<u64>>,
+}
+
+/// Stops a blocking task when the future that waits for it is dropped.
+struct CancelOnDrop(Arc<AtomicBool>);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.store(true, Ordering::Relaxed);
+    }
+}
+
+/// `findings` are those of an audit that has been made already.
+pub(super) async fn write_shards(
+    mut started: Started,
+    findings: Option<Findings>,
+    fleet: &Fleet,
+    start: Instant,
+    on_event: &(dyn Fn(Event) + Sync),
+) -> Result<Written> {
+    let done = Arc::clone(&started.survey.done);
+    let driver = Driver {
+        prepared: Arc::clone(&started.prepared),
+        fleet,
+        on_event,
+        start,
+        ledger: Ledger::new(started.prepared.input.estimated_rows(), done.values()).into(),
+        run: Mutex::default(),
+        known: Arc::default(),
+        sampled: OnceCell::new(),
+        raced: Mutex::default(),
+    };
+    let (shards, findings) = driver.write_missing(&started, findings).await?;
+    let damaged = Vec::from_iter(findings.damaged.iter().map(|shard| done[shard].clone()));
+    let retries = findings.retries.clone();
+    (started, ()) = with_folder(started, move |it| it.accept_sources(&findings)).await?;
+
+    driver.write_again(&started, &damaged).await?;
+    if !retries.is_empty() {
+        (started, ()) = with_folder(started, Started::reopen).await?;
+        let work = retries.into_iter().map(|(shard, rows)| (shard, Work::Retry(rows)));
+        driver.pass(&started, Wanted::Only(work.collect())).await?;
+    }
+    for _ in 0..MAX_ROUNDS_AFTER_RACES {
+        let raced = std::mem::take(&mut *driver.raced.lock());
+        let spoilt;
+        (started, spoilt) = with_folder(started, move |it| it.spoilt_by_races(&raced)).await?;
+        if spoilt.is_empty() {
+            driver.ledger.lock().close();
+            driver.note_progress();
+            driver.check_errors()?;
+            return Ok(Written { started, shards, run: driver.run.into_inner() });
+        }
+        spoilt.iter().for_each(|receipt| driver.ledger.lock().expect_all_of(receipt));
+        driver.write_again(&started, &spoilt).await?;
+    }
+    Err(Error::Cluster("workers keep writing over each other's files; run the job again".into()))
+}
+
+/// Does some blocking work on the job's folder, through any outage.
+async fn with_folder<T: Send + 'static>(
+    mut started: Started,
+    mut work: impl FnMut(&mut Started) -> Result<T> + Send + 'static,
+) -> Result<(Started, T)> {
+    let retrier = started.prepared.retrier.clone();
+    blocking(move || retrier.run(|| work(&mut started)).map(|value| (started, value))).await
 }
 
 impl Driver<'_> {
-    async fn write(&self, fleet: &Fleet, task: Task) -> Result<()> {
-        let attempt = |lane, pace| self.attempt(&task, lane, pace);
-        let (receipt, worker) = fleet.run(task.rows.num_rows(), attempt).await?;
-        self.ledger.lock().settle(
-            &receipt,
-            task.input_rows(),
-            self.started.done.get(&receipt.shard),
-        );
+    /// Returns the number of shards in the whole job, and what the audit found.
+    async fn write_missing(
+        &self,
+        started: &Started,
+        findings: Option<Findings>,
+    ) -> Result<(u64, Findings)> {
+        let Started { prepared, file, survey, .. } = started;
+        let audit = prepared.audit(file, survey, Arc::clone(&self.known));
+        let _cancel = CancelOnDrop(Arc::clone(&audit.is_cancelled));
+        let auditing = async {
+            let findings = match findings {
+                Some(findings) => findings,
+                None if survey.done.is_empty() => Findings::default(),
+                None => blocking(move || audit.run()).await?,
+            };
+            let mut ledger = self.ledger.lock();
+            findings.damaged.iter().for_each(|shard| ledger.expect_all_of(&survey.done[shard]));
+            for (shard, rows) in &findings.retries {
+                ledger.expect_again(&survey.done[shard], rows.len() as u64);
+            }
+            Ok::<_, Error>(findings)
+        };
+        let mut auditing = pin!(maybe_done(auditing));
+        // The rows that put the job over its limit may have been mended since.
+        let is_over_limit = self.check_errors().is_err();
+        let head_start = if is_over_limit { Duration::MAX } else { AUDIT_HEAD_START };
+        _ = tokio::time::timeout(head_start, auditing.as_mut()).await;
+        let audited = async {
+            auditing.as_mut().await;
+            auditing.as_mut().take_output().unwrap_or_else(|| Ok(Findings::default()))
+        };
+        let work = Work::Write(survey.errors_in_lost_shards().map(MayFail::Count));
+        let writing = self.pass(started, Wanted::AllBut(Arc::clone(&survey.done), work));
+        let (findings, shards) = tokio::try_join!(biased; audited, writing)?;
+        Ok((shards, findings))
+    }
+
+    /// Writes shards anew. Only the rows that failed in them before may fail now.
+    async fn write_again(&self, started: &Started, earlier: &[Receipt]) -> Result<()> {
+        let work = |it: &Receipt| (it.shard, Work::Write(Some(MayFail::Rows(it.failed.clone()))));
+        if !earlier.is_empty() {
+            self.pass(started, Wanted::Only(BTreeMap::from_iter(earlier.iter().map(work)))).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns the number of pieces of the input that it went through.
+    async fn pass(&self, started: &Started, wanted: Wanted) -> Result<u64> {
+        let planner = Planner {
+            prepared: Arc::clone(&self.prepared),
+            wanted,
+            pass: started.lock.claim().pass(),
+            job_id: started.file.id.clone(),
+            shard_rows: started.file.shard_rows,
+        };
+        let (sender, mut tasks) = mpsc::channel(1);
+        let writing = stream::poll_fn(move |context| tasks.poll_recv(context))
+            .map(Ok)
+            .try_for_each_concurrent(self.fleet.capacity(), |task| async {
+                self.check_errors()?;
+                self.write(task).await
+            });
+        let planning = blocking(move || planner.send_tasks(sender));
+        let mut work = pin!(async { tokio::try_join!(planning, writing) });
+        loop {
+            (self.on_event)(Event::Progress(self.note_progress()));
+            self.check_errors()?;
+            if let Ok(result) = tokio::time::timeout(REPORT_INTERVAL, &mut work).await {
+                return Ok(result?.0);
+            }
+        }
+    }
+
+    async fn write(&self, task: Task) -> Result<()> {
+        let attempts = AtomicUsize::new(0);
+        let attempt = |lane, pace| {
+            let is_first = attempts.fetch_add(1, Ordering::Relaxed) == 0;
+            self.attempt(&task, lane, pace, is_first)
+        };
+        let (receipt, worker) = self.fleet.run(task.rows.num_rows(), attempt).await?;
+        if attempts.into_inner() > 1 {
+            self.raced.lock().insert(receipt.shard);
+        }
+        self.ledger.lock().settle(&receipt, task.input_rows());
         let mut run = self.run.lock();
-        (run.rows, run.shards) = (run.rows + task.input_rows(), run.shards + 1);
+        run.rows += task.input_rows();
+        run.shards += 1;
         if !worker.is_empty() {
             *run.workers.entry(worker).or_default() += 1;
         }
@@ -164,19 +245,22 @@ impl Driver<'_> {
         task: &Task,
         lane: Arc<Lane>,
         pace: Arc<Pace>,
+        is_first: bool,
     ) -> PlanResult<(Receipt, String)> {
-        let Prepared { job, chain, settings, .. } = &*self.started.prepared;
+        let Prepared { job, chain, settings, .. } = &*self.prepared;
+        let shard = task.order.blank.shard;
         let _span = trace::task("shard", std::process::id()).with(|| {
             let worker = Some(&lane.url).filter(|url| !url.is_empty());
-            json!({"shard": task.order.blank.shard, "rows": task.rows.num_rows(), "worker": worker})
+            json!({"shard": shard, "rows": task.rows.num_rows(), "worker": worker})
         });
-        let chain = stages::for_shard(chain, &task.order);
+        let order = Write { witnesses: self.witnesses(task, is_first).await, ..task.order.clone() };
+        let chain = stages::for_shard(chain, &order);
         let stages = |mut scan| {
             if job.times_batches {
                 scan = Node::<Stamp>::plan(Stamp, Some(scan))?;
             }
             let decoded = stages::plan(scan, &chain, settings, Some(lane.prefetch_bytes()))?;
-            Node::<Write>::plan(Arc::clone(&task.order), Some(decoded))
+            Node::<Write>::plan(order, Some(decoded))
         };
         // A video may take minutes, so its file doesn't wait for those of other rows.
         let batch_size = if settings.writes_frames { 1 } else { job.batch_size };
@@ -186,13 +270,32 @@ impl Driver<'_> {
                 WriteReply::Step(step) => {
                     pace.reach(step.rows as usize);
                     self.run.lock().first_batch_s.get_or_insert(self.start.elapsed().as_secs_f64());
-                    self.ledger.lock().advance(task.order.blank.shard, step);
+                    self.ledger.lock().advance(shard, step);
                 }
                 WriteReply::Latency(seconds) => self.run.lock().latencies_s.push(seconds),
-                WriteReply::Committed(receipt) => return Ok((receipt, lane.url.clone())),
+                WriteReply::Committed { receipt, opened } => {
+                    self.known.add(opened);
+                    return Ok((*receipt, lane.url.clone()));
+                }
             }
         }
-        exec_err!("shard {} ended with no receipt", task.order.blank.shard)
+        exec_err!("shard {shard} ended with no receipt")
+    }
+
+    /// Sampling the input takes a while, so it is left until an attempt has failed.
+    async fn witnesses(&self, task: &Task, is_first_attempt: bool) -> Witnesses {
+        let opened = self.known.near(&task.rows);
+        if is_first_attempt {
+            return Witnesses { opened, sampled: Vec::new() };
+        }
+        let prepared = Arc::clone(&self.prepared);
+        let sample = move || {
+            // As prompts, the rows are drawn without any of their files being opened.
+            let (sample, _) = prepared.input.sample(true, SAMPLING_TIME, |_| Ok(None))?;
+            Ok((0..sample.len()).flat_map(|row| files_of(sample.rows(), row)).collect())
+        };
+        let sampled = self.sampled.get_or_init(async || blocking(sample).await.unwrap_or_default());
+        Witnesses { opened, sampled: sampled.await.clone() }
     }
 
     fn note_progress(&self) -> Progress {
@@ -202,49 +305,7 @@ impl Driver<'_> {
     }
 
     fn check_errors(&self) -> Result<()> {
-        let (limit, ledger) = (self.started.prepared.job.max_errors, self.ledger.lock());
+        let (limit, ledger) = (self.prepared.job.max_errors, self.ledger.lock());
         limit.map_or(Ok(()), |limit| limit.check(&ledger.progress(), &ledger.failures))
     }
-}
-
-/// Returns the number of shards in the whole job, and what this run did.
-pub(super) async fn write_shards(
-    started: &Started,
-    fleet: &Fleet,
-    start: Instant,
-    on_event: &(dyn Fn(Event) + Sync),
-) -> Result<(u64, RunSummary)> {
-    let Started { prepared, lock, file, done } = started;
-    let ledger =
-        Ledger::new(prepared.input.estimated_rows(), done.values(), prepared.job.retry_errors);
-    let driver = Driver { started, start, ledger: ledger.into(), run: Mutex::default() };
-    let planner = Planner {
-        prepared: Arc::clone(prepared),
-        done: Arc::clone(done),
-        pass: lock.claim().pass(),
-        job_id: file.id.clone(),
-        shard_rows: file.shard_rows,
-    };
-    let (sender, mut tasks) = mpsc::channel(1);
-    let writing = stream::poll_fn(move |context| tasks.poll_recv(context))
-        .map(Ok)
-        .try_for_each_concurrent(fleet.capacity(), |task| async {
-            driver.check_errors()?;
-            driver.write(fleet, task).await
-        });
-    let work = async { tokio::try_join!(blocking(move || planner.send_tasks(sender)), writing) };
-    let shards = {
-        let mut work = std::pin::pin!(work);
-        loop {
-            on_event(Event::Progress(driver.note_progress()));
-            driver.check_errors()?;
-            if let Ok(result) = tokio::time::timeout(REPORT_INTERVAL, &mut work).await {
-                break result?.0;
-            }
-        }
-    };
-    driver.ledger.lock().close();
-    driver.note_progress();
-    driver.check_errors()?;
-    Ok((shards, driver.run.into_inner()))
 }

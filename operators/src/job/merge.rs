@@ -1,14 +1,15 @@
-//! `--retry-errors`: reads a shard's rows back, so that they can be written again around new ones.
+//! Reads a shard's rows back, so that they can be written again around failed ones that were retried.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
 
 use arrow::array::{Array, AsArray, RecordBatch};
 use bytes::Bytes;
 use datafusion::common::exec_err;
 use datafusion::error::Result;
-use pipeline_datasets::output::table::{ERROR, OUTPUT_KEY};
+use pipeline_datasets::output::table::{ERROR, OUTPUT_KEY, OUTPUT_PATH};
 use pipeline_datasets::output::{Folder, Shard, TarReader, npy_header};
+use pipeline_datasets::storage::Checksum;
 
 use super::payload::Rows;
 use super::settings::Settings;
@@ -20,6 +21,8 @@ type Files = Box<dyn Iterator<Item = std::result::Result<Option<Bytes>, pipeline
 pub(super) struct Earlier {
     pub(super) shard: Shard,
     table: RecordBatch,
+    /// The checksums of its loose media files, by their paths.
+    pub(super) media: HashMap<String, Checksum>,
     feature_ranges: Vec<Range<u64>>,
     tar: Option<TarReader>,
     /// The embedded files from `next_row` on.
@@ -40,7 +43,12 @@ impl Earlier {
         let tar = has_tar.then(|| TarReader::open(folder, order.blank.shard));
         let files =
             shard.embeds_media().then(|| shard.embedded_files()).transpose().map_err(engine)?;
+        let inventory = shard.inventory().unwrap_or_default();
+        let paths = table.column_by_name(OUTPUT_PATH).filter(|_| order.settings.has_media());
+        let paths = paths.into_iter().flat_map(|paths| paths.as_string::<i32>()).enumerate();
+        let media = paths.filter_map(|(row, path)| Some((path?.into(), inventory.payload(row)?)));
         Ok(Self {
+            media: media.collect(),
             files: files.map(|files| Box::new(files) as Files),
             feature_ranges: shard.feature_ranges(&table).map_err(engine)?,
             tar: tar.transpose().map_err(engine)?,

@@ -5,44 +5,53 @@
 //!                               └─ …         one plan for each shard, on any worker
 //! ```
 
+mod audit;
+mod blame;
 mod drive;
 mod filter;
 pub(crate) mod lengths;
 mod long_clips;
 mod merge;
 mod options;
+mod overwrite;
 mod payload;
+mod plan;
 mod prepare;
 mod progress;
 mod rate;
 #[doc(hidden)]
 pub mod rehearsal;
+mod resume;
 mod revision;
 mod settings;
 mod stages;
 mod summary;
+mod survey;
 mod table;
+mod witnesses;
 mod writer;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use pipeline_audio::{AudioFormat, Channel, Features};
 use pipeline_datasets::storage::is_s3;
 use pipeline_datasets::{Columns, Manifest};
 use pipeline_stage::ModelSpec;
 
+pub(crate) use self::blame::MayFail;
 pub(crate) use self::filter::Filter;
 use self::prepare::Prepared;
 pub use self::progress::{ErrorLimit, Progress};
+use self::resume::Standing;
 pub use self::settings::Format;
 pub(crate) use self::settings::{Settings, stored_features};
 pub use self::summary::{RunSummary, Summary};
 pub(crate) use self::table::own_columns;
 pub(crate) use self::writer::ShardWriter;
 use crate::error::Result;
-use crate::fleet::{Fleet, Notices, Workers};
+use crate::fleet::{DEFAULT_OUTAGE_WAIT, Fleet, Notices, Retrier, Workers};
 use crate::inference::check_input_exists;
 use crate::nodes::infer::{Chain, check_options};
 use crate::runtime::threads::blocking;
@@ -102,8 +111,14 @@ pub struct Job {
     pub batch_size: usize,
     /// Stops the job once more rows than this have failed.
     pub max_errors: Option<ErrorLimit>,
-    /// Decodes again the rows that failed in earlier runs.
+    /// Decodes again all the rows that failed in earlier runs, and not only those that may succeed now.
     pub retry_errors: bool,
+    /// Goes on, and records it, though audio files, a stage's code or a secret have changed.
+    pub accept_changes: bool,
+    /// Checks what earlier runs wrote by its checksums, and not only by its sizes.
+    pub verify: bool,
+    /// How long an outage of storage, or a stage's lack of disk or memory, is waited out.
+    pub outage_wait: Duration,
     /// Deletes what earlier jobs wrote in the folder, and starts afresh.
     pub overwrite: bool,
     /// Where it runs.
@@ -154,6 +169,9 @@ impl Job {
             batch_size: 32,
             max_errors: None,
             retry_errors: false,
+            accept_changes: false,
+            verify: false,
+            outage_wait: DEFAULT_OUTAGE_WAIT,
             overwrite: false,
             workers: Workers::default(),
             command: Vec::new(),
@@ -163,7 +181,10 @@ impl Job {
     /// Runs whatever is left of the job. Dropping the future stops it, and it can be run again.
     ///
     /// # Errors
-    /// If the folder holds another job, or this one can't be finished. A bad row is no error.
+    /// If the folder holds another job, or this one can't be finished. A bad row is no error,
+    /// unless no row succeeded or damage hid an unknown number of rows: see [`Error::Incomplete`].
+    ///
+    /// [`Error::Incomplete`]: crate::Error::Incomplete
     pub async fn run(
         mut self,
         on_event: impl Fn(Event) + Send + Sync + 'static,
@@ -172,27 +193,39 @@ impl Job {
         let notices = Arc::clone(&on_event);
         let notices: Notices = Arc::new(move |notice| notices(Event::Notice(notice)));
         let (fleet, chain, voices) = self.load(&notices).await?;
-        let prepared = Arc::new(blocking(move || Prepared::open(self, chain, voices)).await?);
-        let checked = Arc::clone(&prepared);
-        if let Some(summary) = blocking(move || checked.finished()).await? {
-            return Ok(summary);
-        }
+        let retrier = Retrier::new(self.outage_wait, &notices);
+        let look = move || {
+            let open =
+                || Prepared::open(self.clone(), chain.clone(), voices.clone(), &retrier.notices);
+            let prepared = Arc::new(retrier.run(open)?);
+            let standing = retrier.run(|| prepared.standing())?;
+            Ok((prepared, standing))
+        };
+        let (prepared, audited) = match blocking(look).await? {
+            (_, Standing::Finished(summary)) => return summary.into_outcome(),
+            (prepared, Standing::Unfinished(audited)) => (prepared, audited),
+        };
         prepared.input.warnings().iter().cloned().for_each(&*notices);
         // Before anything is deleted, in case no worker can be had.
         let fleet = match fleet {
             Some(fleet) => fleet,
             None => prepared.job.start_fleet(&notices).await?,
         };
+        if prepared.job.overwrite {
+            overwrite::check(&prepared, &fleet).await?;
+        }
         let started = blocking(move || prepared.start()).await?;
         fleet.expect_pieces_of(started.file.shard_rows);
-        let (shards, run) = drive::write_shards(&started, &fleet, start, &*on_event).await?;
+        let findings = audited.and_then(|audited| audited.findings_for(&started));
+        let written = drive::write_shards(started, findings, &fleet, start, &*on_event).await?;
         drop(fleet);
-        blocking(move || started.conclude(shards, run, start)).await
+        written.conclude(start).await?.into_outcome()
     }
 
     async fn start_fleet(&self, notices: &Notices) -> Result<Fleet> {
         let writes_to_bucket = self.output.to_str().is_some_and(is_s3);
-        Fleet::start(&self.workers, writes_to_bucket, Arc::clone(notices)).await
+        let fleet = Fleet::start(&self.workers, writes_to_bucket, Arc::clone(notices)).await?;
+        Ok(fleet.with_outage_wait(self.outage_wait))
     }
 
     /// Only the models can say what the input must hold, and what the output will. So if there are
@@ -204,6 +237,9 @@ impl Job {
         if !self.models.is_empty() {
             if let Source::Path(path) = &self.input {
                 check_input_exists(path)?;
+            }
+            for model in &mut self.models {
+                model.outage_wait_s = self.outage_wait.as_secs_f64();
             }
             let started = self.start_fleet(notices).await?;
             let cards = fleet.insert(started).load(&mut self.models).await?;

@@ -70,7 +70,8 @@ impl ErrorLimit {
         is_within.then_some(()).ok_or_else(|| {
             Error::TooManyErrors(format!(
                 "{errors} of {rows} rows have failed, which is over --max-errors {self}:{quoted}\n\
-                 Finished shards are kept. Mend the files and add --retry-errors, or raise the limit."
+                 Finished shards are kept. Mend the files and run the job again, or raise the limit. \
+                 --retry-errors also tries the rows whose files have not changed."
             ))
         })
     }
@@ -116,24 +117,26 @@ pub(super) struct Ledger {
 }
 
 impl Ledger {
-    /// With `retries`, the failed rows of earlier runs count as not yet done.
-    pub(super) fn new<'a>(
-        total_rows: u64,
-        earlier: impl Iterator<Item = &'a Receipt>,
-        retries: bool,
-    ) -> Self {
+    pub(super) fn new<'a>(total_rows: u64, earlier: impl Iterator<Item = &'a Receipt>) -> Self {
         let mut ledger =
             Self { settled: Progress { total_rows, ..Progress::default() }, ..Self::default() };
-        for Receipt { tally, failures, .. } in earlier {
-            ledger.settled.rows += tally.input_rows() - if retries { tally.errors } else { 0 };
-            ledger.settled.audio_s += tally.audio_s;
-            if !retries {
-                ledger.settled.errors += tally.errors;
-                ledger.quote(failures);
-            }
-        }
+        earlier.for_each(|receipt| ledger.settle(receipt, receipt.tally.input_rows()));
         ledger.settled.resumed_rows = ledger.settled.rows;
         ledger
+    }
+
+    /// Takes back a shard that was settled, of which so many `rows` are to be done again.
+    pub(super) fn expect_again(&mut self, receipt: &Receipt, rows: u64) {
+        let settled = &mut self.settled;
+        settled.rows -= rows;
+        settled.resumed_rows = settled.resumed_rows.saturating_sub(rows);
+        settled.errors -= receipt.tally.errors;
+        settled.audio_s -= receipt.tally.audio_s;
+        self.failures.retain(|failure| !receipt.failures.contains(failure));
+    }
+
+    pub(super) fn expect_all_of(&mut self, receipt: &Receipt) {
+        self.expect_again(receipt, receipt.tally.input_rows());
     }
 
     /// Of several attempts at a shard, the furthest counts.
@@ -145,13 +148,13 @@ impl Ledger {
         }
     }
 
-    /// `rows` were dealt with, and `earlier` is the receipt that this one replaces.
-    pub(super) fn settle(&mut self, receipt: &Receipt, rows: u64, earlier: Option<&Receipt>) {
+    /// A shard was committed, for which so many `rows` were dealt with.
+    pub(super) fn settle(&mut self, receipt: &Receipt, rows: u64) {
         self.running.remove(&receipt.shard);
         self.quote(&receipt.failures);
         self.settled.rows += rows;
         self.settled.errors += receipt.tally.errors;
-        self.settled.audio_s += receipt.tally.audio_s - earlier.map_or(0.0, |it| it.tally.audio_s);
+        self.settled.audio_s += receipt.tally.audio_s;
     }
 
     /// The input has ended.

@@ -12,6 +12,7 @@ use pipeline_stage::protocol::Card;
 use serde::de::DeserializeOwned;
 
 use super::prepare::{Prepared, default_shard_rows};
+use super::resume::Standing;
 use super::{Job, Source, Summary, drive};
 use crate::error::{Error, Result};
 use crate::fleet::{Fleet, Notices};
@@ -66,10 +67,14 @@ impl Job {
     }
 }
 
+fn silence() -> Notices {
+    Arc::new(drop)
+}
+
 impl Rehearsal {
     /// Starts the job's workers, and loads its models.
     pub async fn start(mut job: Job) -> Result<Self> {
-        let notices: Notices = Arc::new(drop);
+        let notices = silence();
         let (fleet, chain, voices) = job.load(&notices).await?;
         let fleet = match fleet {
             Some(fleet) => fleet,
@@ -93,12 +98,12 @@ impl Rehearsal {
         let (job, chain, voices) = (self.job.clone(), self.chain.clone(), self.voices.clone());
         blocking(move || {
             let start = Instant::now();
-            let prepared = Prepared::open(job, chain, voices)?;
+            let prepared = Arc::new(Prepared::open(job, chain, voices, &silence())?);
             let opening = start.elapsed();
-            if minds_output && prepared.finished()?.is_some() {
+            if minds_output && matches!(prepared.standing()?, Standing::Finished(_)) {
                 return Ok(None);
             }
-            let Prepared { job, chain, input, settings, filter, .. } = &prepared;
+            let Prepared { job, chain, input, settings, filter, .. } = &*prepared;
             let are_prompts = job.columns.are_prompts;
             let (rows, census) = input.sample(are_prompts, time, |rows| {
                 filter.keeps_before_decoding(rows).map_err(|it| Error::from_engine(it).to_string())
@@ -123,12 +128,14 @@ impl Rehearsal {
         job.times_batches = job.models.is_empty();
         let (chain, voices) = (self.chain.clone(), self.voices.clone());
         let started =
-            blocking(move || Arc::new(Prepared::open(job, chain, voices)?).start()).await?;
+            blocking(move || Arc::new(Prepared::open(job, chain, voices, &silence())?).start())
+                .await?;
         self.fleet.expect_pieces_of(started.file.shard_rows);
         let began = Instant::now();
-        let (shards, mut run) = drive::write_shards(&started, &self.fleet, start, &drop).await?;
-        let (working, latencies_s) = (began.elapsed(), std::mem::take(&mut run.latencies_s));
-        let summary = blocking(move || started.conclude(shards, run, start)).await?;
+        let mut written = drive::write_shards(started, None, &self.fleet, start, &drop).await?;
+        let working = began.elapsed();
+        let latencies_s = std::mem::take(&mut written.run.latencies_s);
+        let summary = written.conclude(start).await?;
         Ok(Pass { summary, working, latencies_s })
     }
 

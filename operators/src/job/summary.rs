@@ -3,13 +3,16 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
-use pipeline_datasets::output::{Causes, JobFile, Receipt, Tally};
+use pipeline_datasets::input::hides_rows;
+use pipeline_datasets::output::{AcceptedChange, Causes, JobFile, Receipt, Tally};
+use pipeline_datasets::storage::Checksum;
 use pipeline_stage::secrets;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::Job;
 use super::progress::History;
+use crate::error::{Error, Result};
 use crate::machine::Machine;
 use crate::models::host::{Gpu, gpus};
 
@@ -47,6 +50,17 @@ pub struct Summary {
     pub failures: Vec<String>,
     #[serde(default)]
     causes: Causes,
+    /// The errors of some of the failed rows that each stand for an unknown number of lost ones.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gaps: Vec<String>,
+    /// How many of the filtered rows were decoded before they were dropped.
+    #[serde(skip)]
+    dropped_late: u64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) accepted_changes: Vec<AcceptedChange>,
+    /// The checksum of the manifest for other tools, if the job has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) export: Option<Checksum>,
     settings: serde_json::Value,
     /// The run that finished the job. `None` if it was finished already.
     pub run: Option<RunSummary>,
@@ -82,8 +96,8 @@ pub struct RunSummary {
 }
 
 impl RunSummary {
-    /// Notes how long the run took, and what ran it.
-    pub(super) fn close(&mut self, job: &Job, elapsed: Duration) {
+    /// With how long the run took, and what ran it.
+    pub(super) fn closed(mut self, job: &Job, elapsed: Duration) -> Self {
         let since_epoch = SystemTime::UNIX_EPOCH.elapsed().ok();
         self.wall_s = elapsed.as_secs_f64();
         self.started_unix_s = since_epoch.map(|now| now.saturating_sub(elapsed).as_secs());
@@ -92,6 +106,7 @@ impl RunSummary {
         if !job.models.is_empty() {
             self.gpus.insert("client".into(), gpus());
         }
+        self
     }
 }
 
@@ -99,12 +114,11 @@ impl Summary {
     pub(super) fn new<'a>(
         job: &JobFile,
         tables: String,
-        receipts: impl Iterator<Item = &'a Receipt>,
-        run: RunSummary,
+        receipts: impl Iterator<Item = &'a Receipt> + Clone,
     ) -> Self {
         let (mut total, mut failures) = (Tally::default(), Vec::new());
         let mut causes = Causes::default();
-        for receipt in receipts {
+        for receipt in receipts.clone() {
             total += receipt.tally;
             causes.merge(&receipt.causes);
             failures
@@ -127,13 +141,50 @@ impl Summary {
             failures,
             causes,
             settings: job.settings.clone(),
-            run: Some(run),
+            gaps: Vec::new(),
+            dropped_late: 0,
+            accepted_changes: job.accepted_changes.clone(),
+            export: None,
+            run: None,
         }
-        .without_secrets()
+        .with_losses(receipts)
+    }
+
+    /// The summary of a job that was finished already, as a run with nothing to do gives it.
+    pub(super) fn as_found<'a>(
+        &self,
+        tables: String,
+        receipts: impl Iterator<Item = &'a Receipt> + Clone,
+    ) -> Self {
+        Self { tables, run: None, ..self.clone() }.with_losses(receipts)
+    }
+
+    fn with_losses<'a>(mut self, receipts: impl Iterator<Item = &'a Receipt> + Clone) -> Self {
+        // The shards of earlier releases list no gaps, but may quote one among their failures.
+        let of_shard = |receipt: &'a Receipt| {
+            let errors = if receipt.gaps.is_empty() { &receipt.failures } else { &receipt.gaps };
+            errors.iter().filter(|error| hides_rows(error))
+        };
+        let gaps = receipts.clone().flat_map(of_shard).take(LISTED_FAILURES);
+        self.gaps = gaps.map(|error| secrets::hide_urls(error).to_string()).collect();
+        self.dropped_late = receipts.map(|receipt| receipt.dropped_late).sum();
+        self.without_secrets()
+    }
+
+    /// Fails if the job, though it has written all that it can, must not pass for a good one.
+    pub(super) fn into_outcome(self) -> Result<Self> {
+        let cause = match (self.gaps.first(), self.failures.first()) {
+            (Some(gap), _) => format!("damage to the input hid an unknown number of rows: {gap}"),
+            (_, Some(failure)) if self.errors == self.rows && self.dropped_late == 0 => {
+                format!("no row succeeded. The first to fail was {failure}")
+            }
+            _ => return Ok(self),
+        };
+        Err(Error::Incomplete { cause, summary: self.into() })
     }
 
     /// Failures quote their rows' URLs, and the files of release 0.1.0 hold options in the clear.
-    pub(super) fn without_secrets(self) -> Self {
+    fn without_secrets(self) -> Self {
         let mut json =
             json!({"settings": self.settings, "failures": self.failures, "causes": self.causes});
         secrets::hide_in_record(&mut json);

@@ -1,27 +1,30 @@
 //! Writes one shard in a job's format, and counts what went into it.
 
-use std::io::ErrorKind;
 use std::sync::Arc;
 
 use arrow::array::{Array, AsArray, RecordBatch};
-use arrow::datatypes::{Int64Type, Schema, SchemaRef};
-use datafusion::common::exec_err;
+use arrow::datatypes::{Int64Type, Schema, SchemaRef, UInt32Type};
 use datafusion::error::Result;
+use pipeline_datasets::input::hides_rows;
 use pipeline_datasets::output::table::{
     ERROR, NUM_SAMPLES, OUTPUT_KEY, OUTPUT_PATH, SAMPLE_RATE, TEXT, TableWriter, WARNING,
     features_field,
 };
-use pipeline_datasets::output::{Claim, Receipt, TarWriter, npy_header, sample_json};
-use pipeline_datasets::storage::is_s3;
+use pipeline_datasets::output::{
+    Claim, Inventory, Receipt, TarWriter, npy_header, sample_json, tar_name,
+};
+use pipeline_datasets::storage::{Checksum, is_s3};
 
+use super::blame::Evidence;
 use super::filter::Filter;
 use super::long_clips::LongClips;
 use super::merge::Earlier;
 use super::payload::Rows;
-use super::table::beside_written_audio;
+use super::table::{POSITION, beside_written_audio};
 use crate::columns::{batch, named};
 use crate::error::engine;
 use crate::models::spool::Spool;
+use crate::nodes::seen_files::stamps_of;
 use crate::nodes::write::{Step, Write};
 use crate::runtime::Resources;
 use crate::runtime::threads::map_on_threads;
@@ -40,6 +43,8 @@ pub(crate) struct ShardWriter<'a> {
     tar: Option<TarWriter>,
     earlier: Option<Earlier>,
     receipt: Receipt,
+    inventory: Inventory,
+    evidence: Evidence,
     step: Step,
 }
 
@@ -64,7 +69,12 @@ impl<'a> ShardWriter<'a> {
         let earlier =
             order.retried.as_ref().map(|_| Earlier::open(&claim.folder, order)).transpose()?;
         let mut receipt = order.blank.clone();
-        receipt.tally.bytes = earlier.as_ref().map_or(0, |it| it.shard.receipt.tally.bytes);
+        let mut inventory = Inventory::default();
+        if let Some(Earlier { shard, .. }) = &earlier {
+            receipt.tally.bytes = shard.receipt.tally.bytes;
+            receipt.dropped_late = shard.receipt.dropped_late;
+            inventory.sources = shard.inventory().unwrap_or_default().sources;
+        }
         Ok(Self {
             filter: Filter::plan(settings.filter.as_deref(), decoded)?,
             table: TableWriter::new(&claim, shard, &Arc::new(Schema::new(fields)))
@@ -81,6 +91,8 @@ impl<'a> ShardWriter<'a> {
             claim,
             earlier,
             receipt,
+            inventory,
+            evidence: Evidence::default(),
         })
     }
 
@@ -89,8 +101,11 @@ impl<'a> ShardWriter<'a> {
     }
 
     pub(crate) fn push(&mut self, decoded: &RecordBatch) -> Result<()> {
+        self.evidence.add(decoded, self.order)?;
+        self.note_sources(decoded);
         let (settings, claim) = (&*self.order.settings, &self.claim);
         let mut rows = Rows::of(decoded, self.filter.keeps_after_decoding(decoded)?)?;
+        self.receipt.dropped_late += (decoded.num_rows() - rows.len()) as u64;
         rows.address(settings, self.receipt.shard)?;
         if let Some(format) = settings.audio_format {
             let long = LongClips::take(decoded, &self.spool)?;
@@ -121,32 +136,40 @@ impl<'a> ShardWriter<'a> {
 
     /// Returns the shard's receipt.
     pub(crate) fn commit(mut self) -> Result<Receipt> {
-        if self.step.errors > 0 {
-            self.check_access()?;
-        }
+        self.evidence.confirm(&self.resources.storage, self.order)?;
         self.keep_earlier_rows(None)?;
-        let Self { mut receipt, table, tar, order, .. } = self;
+        let Self { mut receipt, mut inventory, table, tar, order, claim, .. } = self;
         if let Some(tar) = tar {
             receipt.tally.bytes = tar.publish().map_err(engine)?;
+            inventory.tar = claim.checksum_of(&tar_name(receipt.shard));
         }
-        table.commit(&receipt, order.settings.has_media()).map_err(engine)?;
+        table.commit(&receipt, inventory, order.settings.has_media()).map_err(engine)?;
         Ok(receipt)
     }
 
-    /// Keeps a worker that lacks a mount or a permission from passing good rows off as bad.
-    fn check_access(&self) -> Result<()> {
-        let fault = |path: &String| match self.resources.storage.open(path) {
-            // The client has not looked for objects, so a missing one says nothing about us.
-            Err(error) if !is_s3(path) || error.kind() == ErrorKind::PermissionDenied => {
-                Some(format!("{path}: {error}"))
+    /// A few of the files that its rows were read from.
+    pub(crate) fn some_opened_files(&self) -> Vec<String> {
+        self.evidence.some_opened()
+    }
+
+    /// Notes the version of each row's files, also for rows that the filter drops.
+    fn note_sources(&mut self, decoded: &RecordBatch) {
+        let positions = decoded[POSITION].as_primitive::<UInt32Type>().values();
+        for (&position, stamp) in positions.iter().zip(stamps_of(decoded)) {
+            if self.earlier.as_ref().is_none_or(|earlier| earlier.has_failed(position)) {
+                self.inventory.set_source(position as usize, stamp);
             }
-            _ => None,
-        };
-        let faults: Vec<_> =
-            self.order.probes.iter().map(fault).collect::<Option<_>>().unwrap_or_default();
-        faults
-            .first()
-            .map_or(Ok(()), |first| exec_err!("it sees none of a shard's files ({first})"))
+        }
+    }
+
+    /// The checksum of a row's features or file. A loose file was summed as it was written.
+    fn payload_checksum(&self, rows: &Rows, row: usize) -> Option<Checksum> {
+        if !self.order.settings.has_media() {
+            return rows.payloads[row].as_deref().map(Checksum::of);
+        }
+        let paths = rows.texts(OUTPUT_PATH);
+        let path = paths.is_valid(row).then(|| paths.value(row))?;
+        self.claim.checksum_of(path).or_else(|| self.earlier.as_ref()?.media.get(path).copied())
     }
 
     fn keep_earlier_rows(&mut self, until: Option<u32>) -> Result<()> {
@@ -170,7 +193,12 @@ impl<'a> ShardWriter<'a> {
     }
 
     fn append(&mut self, rows: Rows) -> Result<()> {
-        let Receipt { tally, failed, failures, causes, .. } = &mut self.receipt;
+        if !self.order.settings.is_table_only || self.order.settings.writes_frames {
+            let checksums = (0..rows.len()).map(|row| self.payload_checksum(&rows, row));
+            let checksums = Vec::from_iter(checksums);
+            self.inventory.payloads.extend(checksums);
+        }
+        let Receipt { tally, failed, failures, causes, gaps, .. } = &mut self.receipt;
         tally.rows += rows.len() as u64;
         tally.filtered = tally.filtered.saturating_sub(rows.len() as u64);
         tally.warnings += (rows.len() - rows.texts(WARNING).null_count()) as u64;
@@ -182,6 +210,9 @@ impl<'a> ShardWriter<'a> {
                 failed.push(position);
                 quote(failures, error);
                 causes.count(error);
+                if hides_rows(error) {
+                    quote(gaps, error);
+                }
             }
         }
         if let Some(tar) = &mut self.tar {

@@ -96,7 +96,8 @@ pub(super) fn make_part(
         ticket.release(held_bytes);
     }
     rows.check()?;
-    columns(rows.context, &input.slice(first_row, states.len()), states, features.finish()?)
+    let part = input.slice(first_row, states.len());
+    rows.source.stamp(columns(rows.context, &part, states, features.finish()?)?)
 }
 
 /// For the rare long row that decoded to another length than its header gave.

@@ -14,6 +14,7 @@ pub(crate) mod info;
 pub(crate) mod piece;
 pub(crate) mod row_source;
 pub(crate) mod scan;
+pub(crate) mod seen_files;
 pub(crate) mod stamp;
 pub(crate) mod write;
 

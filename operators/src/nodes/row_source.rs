@@ -16,11 +16,14 @@ use datafusion::physical_plan::metrics::Count;
 use parking_lot::Mutex;
 use pipeline_audio::Span;
 use pipeline_datasets::column;
-use pipeline_datasets::input::column::{MORE_VOICES, STORED};
-use pipeline_datasets::storage::{Opening, Reader, Storage, is_outage, is_s3};
+use pipeline_datasets::input::column::{CHECKSUM, MORE_VOICES, STORED};
+use pipeline_datasets::storage::{
+    Opening, Reader, Stamp, Storage, is_s3, is_unreachable, outage_kind, verify_bytes, verify_file,
+};
 
 use super::Run;
 use super::infer::{FIRST_CHUNK_AT, GENERATED, SPOOLED, file_of};
+use super::seen_files::{SOURCE_STAMP, SeenFiles};
 use crate::layout::{NUM_SAMPLES, SAMPLE_RATE, SPEED};
 
 /// How many objects of a batch are requested before they are needed.
@@ -83,7 +86,11 @@ pub(super) struct RowSource<'a> {
     /// What the first request for an object asks for.
     head_bytes: u64,
     ahead: Mutex<Requests>,
-    outage: OnceLock<String>,
+    /// The hashes of what an earlier job stored for these rows.
+    checksums: Option<&'a UInt32Array>,
+    /// Only a job's rows record the versions of their files.
+    seen: Option<SeenFiles>,
+    outage: OnceLock<(io::ErrorKind, String)>,
 }
 
 impl<'a> RowSource<'a> {
@@ -113,6 +120,8 @@ impl<'a> RowSource<'a> {
             stored: rows.column_by_name(STORED).filter(|_| generated.is_none()).map(fields),
             head_bytes,
             ahead: Mutex::new(ahead),
+            checksums: rows.column_by_name(CHECKSUM).map(|hashes| hashes.as_primitive()),
+            seen: rows.column_by_name(SOURCE_STAMP).map(|_| SeenFiles::default()),
             outage: OnceLock::new(),
         }
     }
@@ -203,12 +212,35 @@ impl<'a> RowSource<'a> {
             ahead.start_from(row, self);
             ahead.0[row].take()
         });
-        started.flatten().unwrap_or_else(|| self.start(row)).wait()
+        let file = started.flatten().unwrap_or_else(|| self.start(row)).wait()?;
+        self.note(self.paths.value(row), file.stamp());
+        match self.checksum(row) {
+            Some(hash) => verify_file(file, hash),
+            None => Ok(file),
+        }
+    }
+
+    fn checksum(&self, row: usize) -> Option<u32> {
+        self.checksums.filter(|hashes| hashes.is_valid(row)).map(|hashes| hashes.value(row))
+    }
+
+    fn note(&self, location: &str, stamp: Stamp) {
+        self.seen.iter().for_each(|seen| seen.note(location, stamp));
+    }
+
+    /// Gives some of the batch's finished rows the versions of their files, if they keep those.
+    pub(super) fn stamp(&self, rows: RecordBatch) -> Result<RecordBatch> {
+        match &self.seen {
+            Some(seen) => seen.stamp(rows),
+            None => Ok(rows),
+        }
     }
 
     /// Opens one of [`Self::more_voices`].
     pub(super) fn open_voice(&self, location: &str) -> io::Result<Reader> {
-        self.storage.start_opening(location, self.head_bytes).wait()
+        let file = self.storage.start_opening(location, self.head_bytes).wait()?;
+        self.note(location, file.stamp());
+        Ok(file)
     }
 
     pub(super) fn read_stored(
@@ -218,12 +250,15 @@ impl<'a> RowSource<'a> {
         out: &mut [f32],
     ) -> io::Result<()> {
         let shard = self.storage.open(self.paths.value(row))?;
+        self.note(self.paths.value(row), shard.stamp());
         if shard.size() != stored.shard_bytes {
             return Err(io::Error::other("the shard was rewritten while it was being read"));
         }
         self.counts.files_read.add(1);
         self.counts.bytes_read.add(size_of_val(out));
-        shard.read_at(bytemuck::cast_slice_mut(out), stored.start)
+        let bytes = bytemuck::cast_slice_mut(out);
+        shard.read_at(bytes, stored.start)?;
+        self.checksum(row).map_or(Ok(()), |hash| verify_bytes(bytes, hash))
     }
 
     /// The error's text. If it would befall any row, it also fails the batch: see [`Self::check`].
@@ -232,8 +267,10 @@ impl<'a> RowSource<'a> {
     }
 
     pub(super) fn explain_at(&self, path: &str, error: io::Error) -> String {
-        if is_outage(&error) {
-            self.outage.get_or_init(|| format!("{path}: {error}"));
+        if let Some(kind) = outage_kind(&error) {
+            self.outage.get_or_init(|| (kind, format!("{path}: {error}")));
+        } else if is_unreachable(&error) {
+            self.note(path, Stamp::UNREACHABLE);
         }
         error.to_string()
     }
@@ -243,7 +280,7 @@ impl<'a> RowSource<'a> {
     }
 
     pub(super) fn check(&self) -> Result<()> {
-        let outage = |cause: &String| io::Error::new(io::ErrorKind::NetworkDown, cause.clone());
+        let outage = |(kind, cause): &(_, String)| io::Error::new(*kind, cause.clone());
         self.outage.get().map_or(Ok(()), |cause| Err(outage(cause).into()))
     }
 

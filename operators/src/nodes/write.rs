@@ -10,19 +10,20 @@ use datafusion::error::Result;
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use futures::{StreamExt, TryStreamExt, stream};
 use pipeline_datasets::output::{Pass, Receipt};
+use pipeline_datasets::storage::Witnesses;
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
 use super::control::{reply, reply_schema};
 use super::stamp::seconds_since_stamp;
 use super::{BatchStream, Operator, Run};
-use crate::job::{Settings, ShardWriter};
+use crate::job::{MayFail, Settings, ShardWriter};
 use crate::models::spool::SpoolOrder;
 use crate::trace;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Write {
     pub(crate) pass: Pass,
     pub(crate) settings: Arc<Settings>,
@@ -32,6 +33,10 @@ pub(crate) struct Write {
     pub(crate) retried: Option<Vec<u32>>,
     /// Some of the piece's files. A worker that can reach none of them is wrongly set up.
     pub(crate) probes: Vec<String>,
+    /// Files that can tell a missing file from storage that is away.
+    pub(crate) witnesses: Witnesses,
+    /// Set if the shard is being made again.
+    pub(crate) may_fail: Option<MayFail>,
 }
 
 impl Write {
@@ -55,7 +60,11 @@ pub(crate) enum WriteReply {
     Step(Step),
     /// Of a stamped batch, in seconds.
     Latency(f64),
-    Committed(Receipt),
+    /// With a few of the files that its rows were read from.
+    Committed {
+        receipt: Box<Receipt>,
+        opened: Vec<String>,
+    },
 }
 
 impl Operator for Write {
@@ -95,9 +104,10 @@ impl Operator for Write {
                     _ = replies.blocking_send(reply(&WriteReply::Latency(seconds)));
                 }
             }
-            _ = replies.try_send(reply(&WriteReply::Step(writer.step().clone())));
-            let receipt = trace::within("commit", || writer.commit())?;
-            _ = replies.blocking_send(reply(&WriteReply::Committed(receipt)));
+            _ = replies.blocking_send(reply(&WriteReply::Step(writer.step().clone())));
+            let opened = writer.some_opened_files();
+            let receipt = trace::within("commit", || writer.commit())?.into();
+            _ = replies.blocking_send(reply(&WriteReply::Committed { receipt, opened }));
             Ok(())
         });
         Ok(builder.build().boxed())

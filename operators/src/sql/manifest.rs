@@ -12,10 +12,6 @@ use arrow::datatypes::{DataType, Field, Float64Type, Schema, SchemaRef};
 use datafusion::catalog::streaming::StreamingTable;
 use datafusion::catalog::{TableFunctionArgs, TableFunctionImpl, TableProvider};
 use datafusion::common::{plan_datafusion_err, plan_err};
-use datafusion::datasource::file_format::parquet::ParquetFormat;
-use datafusion::datasource::listing::{
-    ListingOptions, ListingTable, ListingTableConfig, ListingTableUrl,
-};
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
 use datafusion::logical_expr::Expr;
@@ -23,12 +19,12 @@ use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use datafusion::physical_plan::streaming::PartitionStream;
 use pipeline_datasets::input::Input;
 use pipeline_datasets::input::column::{WARNING, WRITTEN};
-use pipeline_datasets::output::{Folder, Tally};
-use pipeline_datasets::storage::{Storage, is_s3, locate};
+use pipeline_datasets::output::Folder;
+use pipeline_datasets::storage::{Storage, locate};
 use pipeline_datasets::{Columns, column};
-use url::Url;
 
 use super::clip::{self, HAS_SPANS};
+use super::job_table::JobTable;
 use crate::columns::{batch, named, set};
 use crate::error::engine;
 use crate::fleet::Notices;
@@ -79,8 +75,8 @@ impl TableFunctionImpl for ReadManifest {
         let job = locate(Path::new(path))
             .ok()
             .and_then(|root| Folder::existing(&self.storage, &root).ok()?);
-        if let Some((folder, _)) = job.filter(|_| columns.options.is_default()) {
-            return job_table(&folder);
+        if let Some((folder, file)) = job.filter(|_| columns.options.is_default()) {
+            return Ok(Arc::new(JobTable::open(folder, file)?));
         }
         let input = Input::open(&self.storage, Path::new(path), &columns).map_err(engine)?;
         let schema = shown(&input, &RecordBatch::new_empty(input.schema()))?.schema();
@@ -89,27 +85,6 @@ impl TableFunctionImpl for ReadManifest {
             vec![Arc::new(Rows { input, schema, reader: self.clone() })],
         )?))
     }
-}
-
-/// A job's output is its Parquet files as they are.
-fn job_table(folder: &Folder) -> Result<Arc<dyn TableProvider>> {
-    let tables = folder.tables();
-    if folder.summary::<Tally>().map_err(engine)?.is_none() {
-        return plan_err!(
-            "the job in {} has not finished; for what it has, read FROM '{tables}/*.parquet'",
-            folder.root()
-        );
-    }
-    let url = match is_s3(&tables) {
-        true => Url::parse(&format!("{tables}/")).ok(),
-        false => Url::from_directory_path(Path::new(&tables).canonicalize()?).ok(),
-    };
-    let url = url.ok_or_else(|| plan_datafusion_err!("{tables} can't be made a URL"))?;
-    let schema = Schema::new(folder.required_shard(0).map_err(engine)?.schema().fields().clone());
-    let config = ListingTableConfig::new(ListingTableUrl::parse(url)?.with_glob("part-*.parquet")?)
-        .with_listing_options(ListingOptions::new(Arc::new(ParquetFormat::new())))
-        .with_schema(Arc::new(schema));
-    Ok(Arc::new(ListingTable::try_new(config)?))
 }
 
 /// The table's columns. Paths are made whole, so that functions can open them.

@@ -16,13 +16,15 @@ use super::Arguments;
 use super::job_file::{PATHS, beside, is_repeated, key_of, model_beside};
 
 /// These say how one command is run, and are no part of the job.
-pub(super) const PASSING: [&str; 9] = [
+pub(super) const PASSING: [&str; 11] = [
     "tune",
     "save",
     "dry-run",
     "json",
     "overwrite",
     "retry-errors",
+    "accept-changes",
+    "verify",
     "report",
     "trace",
     "trace-limit",

@@ -14,7 +14,9 @@ use super::Arguments;
 pub(super) const PATHS: [&str; 7] =
     ["input", "output", "report", "trace", "audio-root", "voice", "tls-ca"];
 /// A flag for one of these sets aside the file's keys for all.
-const RIVALS: [&[&str]; 2] = [&["workers", "cluster"], &["overwrite", "retry-errors"]];
+const RIVALS: [&[&str]; 2] = [&["workers", "cluster"], &["overwrite", "retry-errors", "verify"]];
+/// In a file, these would give consent anew each time that the same command is run to resume a job.
+const CONSENTS: [&str; 2] = ["overwrite", "accept-changes"];
 
 pub(super) fn key_of(argument: &Arg) -> &str {
     argument.get_long().unwrap_or(argument.get_id().as_str())
@@ -46,9 +48,18 @@ pub(super) fn arguments(path: &Path) -> Result<Arguments> {
         }
         for (key, value) in text.trim_start_matches('\u{feff}').parse::<Table>()? {
             let name = key.replace('_', "-");
+            if CONSENTS.contains(&&*name) {
+                bail!(
+                    "{key} would apply to every run of this job; remove it, and give --{name} on the command line when you mean it"
+                );
+            }
             let Some(argument) = command.get_arguments().find(|argument| key_of(argument) == name)
             else {
-                let known: Vec<_> = command.get_arguments().map(key_of).collect();
+                let known: Vec<_> = command
+                    .get_arguments()
+                    .map(key_of)
+                    .filter(|key| !CONSENTS.contains(key))
+                    .collect();
                 bail!("{key:?} is no setting of a job; the settings are {}", known.join(", "));
             };
             let rivals =

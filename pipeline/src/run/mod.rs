@@ -10,16 +10,17 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::sync::Arc;
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, ValueEnum};
-use pipeline_operators::{AudioFormat, ErrorLimit, Format, Job};
+use pipeline_operators::{AudioFormat, Error, ErrorLimit, Format, Job};
 
 use self::display::Display;
 use self::tune::Tuning;
 use self::tune_flags::TuneFlags;
 use crate::features::FeatureFlags;
-use crate::flags::{ColumnFlags, PlacementFlags, count_up_to};
+use crate::flags::{ColumnFlags, PlacementFlags, count_up_to, parse_time};
 use crate::interrupt::until_stopped;
 use crate::models::{ModelFlags, ModelPlacementFlags, VoiceFlag};
 use crate::report::ReportFlag;
@@ -57,6 +58,7 @@ Examples:
   pipeline run prompts.csv --output speech --model irodori --voice me.wav
   pipeline run prompts.txt --output videos --model wan --num-frames 33
   pipeline run job.toml --tune --max-memory 8GB
+  pipeline run job.toml --verify
   pipeline run job.toml --retry-errors")]
 pub(crate) struct Arguments {
     /// A folder, a pattern, a manifest, a corpus, tar shards, prompts, an earlier job's output, or a .toml job
@@ -79,11 +81,20 @@ pub(crate) struct Arguments {
     /// Stop once more than this many rows, or this share of them, have failed
     #[arg(long, value_name = "N|P%")]
     max_errors: Option<ErrorLimit>,
-    /// Decode again the rows that failed in earlier runs
+    /// Try all failed rows again, and not only those whose cause may have passed
     #[arg(long)]
     retry_errors: bool,
+    /// Keep the finished rows and go on, though audio files or a stage's code have changed
+    #[arg(long)]
+    accept_changes: bool,
+    /// Check what earlier runs wrote by its checksums, and make again what is damaged
+    #[arg(long)]
+    verify: bool,
+    /// How long to wait for storage that is away, or a stage that lacks disk or memory [default: 15s]
+    #[arg(long, value_name = "TIME", value_parser = parse_time)]
+    outage_wait: Option<f64>,
     /// Delete what earlier jobs wrote in DIR, and nothing else, and start again
-    #[arg(long, conflicts_with = "retry_errors")]
+    #[arg(long, conflicts_with_all = ["retry_errors", "accept_changes", "verify"])]
     overwrite: bool,
     /// Input rows in each shard [default: from 64, or 8 for videos, to 1024, by the input's size]
     #[arg(long, value_name = "N", value_parser = count_up_to(1 << 20))]
@@ -166,6 +177,9 @@ impl Arguments {
         job.shard_rows = self.shard_rows;
         job.max_errors = self.max_errors;
         job.retry_errors = self.retry_errors;
+        job.accept_changes = self.accept_changes;
+        job.verify = self.verify;
+        job.outage_wait = self.outage_wait.map_or(job.outage_wait, Duration::from_secs_f64);
         job.overwrite = self.overwrite;
         job.workers = self.placement.workers()?;
         job.command = pipeline_operators::launch::recorded_arguments();
@@ -188,10 +202,15 @@ fn run_job(arguments: Arguments, source: Option<PathBuf>) -> Result<ExitCode> {
     }
     let display = Arc::new(Display::new(!job.models.is_empty()));
     let shown = Arc::clone(&display);
-    let finished = until_stopped(1, async { Ok(job.run(move |event| shown.show(event)).await?) });
+    let finished = until_stopped(1, async {
+        match job.run(move |event| shown.show(event)).await {
+            Err(Error::Incomplete { cause, summary }) => Ok((*summary, Some(cause))),
+            outcome => Ok((outcome?, None)),
+        }
+    });
     display.clear();
-    let summary = match finished? {
-        Ok(summary) => summary,
+    let (summary, shortfall) = match finished? {
+        Ok(outcome) => outcome,
         Err(code) => {
             say("Stopped. Run the job again, without --overwrite, to resume it.");
             return Ok(code);
@@ -204,5 +223,5 @@ fn run_job(arguments: Arguments, source: Option<PathBuf>) -> Result<ExitCode> {
         print(&display::outcome(&summary, &output))?;
     }
     report.of_job(&output)?;
-    Ok(ExitCode::SUCCESS)
+    shortfall.map_or(Ok(ExitCode::SUCCESS), |cause| Err(anyhow!(cause)))
 }

@@ -23,7 +23,8 @@ use crate::{print, say};
     override_usage = "pipeline tune [OPTIONS] <JOB.toml>\n       pipeline tune [OPTIONS] <INPUT> --output <DIR>"
 )]
 #[command(mut_arg("tune", |it| it.hide(true)), mut_arg("overwrite", |it| it.hide(true)))]
-#[command(mut_arg("retry_errors", |it| it.hide(true)))]
+#[command(mut_arg("retry_errors", |it| it.hide(true)), mut_arg("verify", |it| it.hide(true)))]
+#[command(mut_arg("accept_changes", |it| it.hide(true)))]
 #[command(mut_arg("json", |it| it.help("Print the findings as one JSON record")))]
 #[command(after_help = "\
 It takes the flags of `pipeline run`, and writes nothing in the job's output. A placement flag that

@@ -17,8 +17,9 @@ use arrow::json::writer::{EncoderOptions, make_encoder};
 
 pub(super) use self::prompts::as_text;
 pub use self::table::catches_panics;
+pub(crate) use self::table::guarded;
 use self::table::{Batch, is_bulky, is_bytes};
-pub(super) use self::table::{Result as TableResult, TableFile, guarded, is_table};
+pub(super) use self::table::{Result as TableResult, TableFile, is_table};
 use super::clip::Clip;
 use super::column::WRITTEN;
 use super::gzip::is_gzip;

@@ -30,7 +30,7 @@ pub fn catches_panics() -> bool {
 }
 
 /// The libraries that read these files panic on some kinds of damage.
-pub(in crate::input) fn guarded<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn guarded<T>(read: impl FnOnce() -> Result<T>) -> Result<T> {
     let was_guarded = IS_GUARDED.replace(true);
     let result = catch_unwind(AssertUnwindSafe(read));
     IS_GUARDED.set(was_guarded);

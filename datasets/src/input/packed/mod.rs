@@ -125,10 +125,12 @@ pub(crate) fn start_opening(storage: &Storage, location: &str, head_bytes: u64) 
     let (storage, location, column) = (storage.clone(), file.to_string(), name.to_string());
     Some(Opening::Later(Box::new(move || {
         let file = open(&storage, &location)?;
-        match place {
+        let stamp = file.stamp();
+        let inner = match place {
             Place::Unzipped(range) => unzipped(&file, &location)?.member(range),
             place => guarded(|| cell(file, &location, &place, &column)).map_err(as_io),
-        }
+        };
+        Ok(inner?.with_stamp(stamp))
     })))
 }
 

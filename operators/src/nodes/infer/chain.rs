@@ -115,6 +115,11 @@ impl Chain {
         self.first_with_audio().filter(|(_, infer)| !infer.takes_voice())?.0.as_ref()
     }
 
+    /// What is decoded from the voices that rows name, if they may name any.
+    pub(crate) fn voice_features(&self) -> Option<&Features> {
+        self.first_with_audio().filter(|(_, infer)| infer.takes_voice())?.0.as_ref()
+    }
+
     /// How an input is to be read for these models.
     pub(crate) fn columns(&self, named: &Columns, voices: &Voices) -> Result<Columns> {
         let mut columns = named.clone();

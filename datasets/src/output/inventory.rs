@@ -1,0 +1,147 @@
+//! What a shard was made from and what it consists of, for noticing later changes to either.
+//!
+//! It is in the shard's footer beside the receipt, and is parsed only when it is wanted. Shards from
+//! releases before it have none, and are checked as far as they can be without.
+
+use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::datatypes::DataType;
+use serde::{Deserialize, Serialize};
+
+use crate::storage::{Checksum, Stamp, Summer};
+
+pub(super) const INVENTORY_KEY: &str = "pipeline.inventory";
+const VERSION: u32 = 1;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Inventory {
+    version: u32,
+    /// For each row of the shard's piece of the input, the version of its files. It may end early.
+    pub sources: Vec<Stamp>,
+    /// For each row of the table, its features or its media file. It may end early.
+    pub payloads: Vec<Option<Checksum>>,
+    pub tar: Option<Checksum>,
+    /// The hash of the values in the table's other columns. See [`TableSummer`].
+    pub(super) table: u32,
+}
+
+impl Default for Inventory {
+    fn default() -> Self {
+        Self { version: VERSION, sources: Vec::new(), payloads: Vec::new(), tar: None, table: 0 }
+    }
+}
+
+impl Inventory {
+    pub fn source(&self, position: usize) -> Stamp {
+        self.sources.get(position).copied().unwrap_or_default()
+    }
+
+    pub fn set_source(&mut self, position: usize, stamp: Stamp) {
+        if stamp != self.source(position) {
+            self.sources.resize(self.sources.len().max(position + 1), Stamp::NONE);
+            self.sources[position] = stamp;
+        }
+    }
+
+    pub fn payload(&self, row: usize) -> Option<Checksum> {
+        self.payloads.get(row).copied().flatten()
+    }
+}
+
+/// Hashes a table's values, however they are batched. Hashing the file would not do, because the
+/// small columns are read without the features that lie between them.
+#[derive(Default)]
+pub(super) struct TableSummer {
+    columns: Vec<Summer>,
+}
+
+impl TableSummer {
+    pub(super) fn add(&mut self, rows: &RecordBatch) {
+        if rows.num_rows() == 0 {
+            return;
+        }
+        self.columns.resize_with(rows.num_columns(), Summer::default);
+        let mut bytes = Vec::new();
+        for (summer, column) in self.columns.iter_mut().zip(rows.columns()) {
+            bytes.clear();
+            append_values(column, &mut bytes);
+            summer.add(&bytes);
+        }
+    }
+
+    pub(super) fn hash(&self) -> u32 {
+        let hashes = self.columns.iter().flat_map(|column| column.checksum().hash.to_le_bytes());
+        Checksum::of(&hashes.collect::<Vec<_>>()).hash
+    }
+}
+
+/// Stored hashes depend on this form, so it may gain types and must not change otherwise.
+fn append_values(array: &dyn Array, out: &mut Vec<u8>) {
+    let data = array.to_data();
+    for row in 0..array.len() {
+        out.push(array.is_valid(row).into());
+        if array.is_null(row) {
+            continue;
+        }
+        match array.data_type() {
+            DataType::Boolean => out.push(array.as_boolean().value(row).into()),
+            DataType::Utf8 => {
+                let text = array.as_string::<i32>().value(row);
+                out.extend((text.len() as u32).to_le_bytes());
+                out.extend(text.as_bytes());
+            }
+            DataType::List(_) => {
+                let items = array.as_list::<i32>().value(row);
+                out.extend((items.len() as u32).to_le_bytes());
+                append_values(&items, out);
+            }
+            DataType::Struct(_) => {
+                for field in array.as_struct().columns() {
+                    append_values(&field.slice(row, 1), out);
+                }
+            }
+            other => {
+                let Some(width) = other.primitive_width() else { continue };
+                out.extend(&data.buffers()[0][(data.offset() + row) * width..][..width]);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use arrow::array::{ArrayRef, Int64Array, ListArray, StringArray};
+    use arrow::datatypes::Float32Type;
+
+    use super::*;
+
+    fn hash(texts: [Option<&str>; 3], numbers: [i64; 3], last: f32, batch_rows: usize) -> u32 {
+        let lists = [Some(vec![Some(1.0), Some(2.0)]), None, Some(vec![Some(last)])];
+        let columns: [(&str, ArrayRef); 3] = [
+            ("text", Arc::new(StringArray::from(texts.to_vec()))),
+            ("number", Arc::new(Int64Array::from(numbers.to_vec()))),
+            ("list", Arc::new(ListArray::from_iter_primitive::<Float32Type, _, _>(lists))),
+        ];
+        let table = RecordBatch::try_from_iter(columns).unwrap();
+        let mut summer = TableSummer::default();
+        for start in (0..3).step_by(batch_rows) {
+            summer.add(&table.slice(start, batch_rows.min(3 - start)));
+        }
+        summer.hash()
+    }
+
+    #[test]
+    fn a_tables_hash_follows_its_values_and_not_its_batches() {
+        let texts = [Some("ab"), Some("c"), None];
+        let expected = hash(texts, [1, 2, 3], 3.0, 3);
+        assert_eq!([1, 2].map(|rows| hash(texts, [1, 2, 3], 3.0, rows)), [expected; 2]);
+        let others = [
+            hash([Some("a"), Some("bc"), None], [1, 2, 3], 3.0, 3),
+            hash([Some("ab"), Some("c"), Some("")], [1, 2, 3], 3.0, 3),
+            hash(texts, [1, 2, 4], 3.0, 3),
+            hash(texts, [1, 2, 3], 3.5, 3),
+        ];
+        assert!(!others.contains(&expected));
+    }
+}

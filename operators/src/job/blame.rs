@@ -1,0 +1,110 @@
+//! Before a shard is committed: are its failed rows really their own fault?
+
+use std::collections::BTreeSet;
+use std::io;
+
+use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::datatypes::UInt32Type;
+use datafusion::error::Result;
+use pipeline_datasets::column;
+use pipeline_datasets::input::files_of;
+use pipeline_datasets::storage::{OUTAGE, Stamp, Storage, Witnesses, tells_of_unreachable};
+use serde::{Deserialize, Serialize};
+
+use super::table::POSITION;
+use crate::nodes::seen_files::stamps_of;
+use crate::nodes::write::Write;
+
+/// Enough of a shard's files to speak for its folders.
+const MAX_OPENED: usize = 1024;
+
+/// Which rows may fail in a shard that is made again. The others were good.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) enum MayFail {
+    /// Those at these positions, in order.
+    Rows(Vec<u32>),
+    /// So many, since only the job's summary is left to tell.
+    Count(u64),
+}
+
+/// What the rows of one attempt at a shard have shown about their files.
+#[derive(Default)]
+pub(super) struct Evidence {
+    opened: Vec<String>,
+    absent: BTreeSet<String>,
+    errors: u64,
+}
+
+impl Evidence {
+    /// Takes in decoded rows, and fails if one that was good in an earlier run has failed.
+    pub(super) fn add(&mut self, rows: &RecordBatch, order: &Write) -> Result<()> {
+        let errors = rows[column::ERROR].as_string::<i64>();
+        let positions = rows[POSITION].as_primitive::<UInt32Type>();
+        for (row, stamp) in stamps_of(rows).enumerate() {
+            if stamp.is_version() && self.opened.len() < MAX_OPENED {
+                self.opened.extend(files_of(rows, row));
+            }
+            if errors.is_null(row) {
+                continue;
+            }
+            let error = errors.value(row);
+            // The client may have tried the file already, to cut it into segments.
+            let is_absent =
+                stamp == Stamp::UNREACHABLE || stamp == Stamp::NONE && tells_of_unreachable(error);
+            if is_absent {
+                self.absent.insert(culprit(files_of(rows, row), error));
+            }
+            self.errors += 1;
+            let was_good = match &order.may_fail {
+                Some(MayFail::Rows(failed)) => failed.binary_search(&positions.value(row)).is_err(),
+                Some(MayFail::Count(most)) => self.errors > *most,
+                None => false,
+            };
+            if was_good {
+                let kind = if is_absent { OUTAGE } else { io::ErrorKind::Other };
+                return Err(io::Error::new(kind, lost_source(order, error)).into());
+            }
+        }
+        self.absent.remove("");
+        Ok(())
+    }
+
+    /// Fails with an outage if files were missing or forbidden through no fault of their own.
+    pub(super) fn confirm(&self, storage: &Storage, order: &Write) -> Result<()> {
+        // Rows that are tried again lose nothing by failing again.
+        if self.absent.is_empty() || order.retried.is_some() {
+            return Ok(());
+        }
+        let fault = |path: &String| storage.open(path).err().map(|it| format!("{path}: {it}"));
+        let faults: Option<Vec<_>> = order.probes.iter().map(fault).collect();
+        if let Some(first) = faults.unwrap_or_default().first() {
+            let cause = format!("it sees none of a shard's files ({first})");
+            return Err(io::Error::new(OUTAGE, cause).into());
+        }
+        let Witnesses { opened, sampled } = &order.witnesses;
+        let witnesses = Witnesses {
+            opened: self.opened.iter().rev().chain(opened).cloned().collect(),
+            sampled: order.probes.iter().chain(sampled).cloned().collect(),
+        };
+        Ok(witnesses.confirm_absence(storage, &Vec::from_iter(self.absent.iter().cloned()))?)
+    }
+
+    /// A few of the files that were opened, as witnesses for later shards.
+    pub(super) fn some_opened(&self) -> Vec<String> {
+        super::witnesses::a_few_of(&self.opened)
+    }
+}
+
+/// Which of a row's files its error is about. It is empty if the error is about none of them.
+fn culprit(files: Vec<String>, error: &str) -> String {
+    files.into_iter().rfind(|file| error.contains(file.as_str())).unwrap_or_default()
+}
+
+fn lost_source(order: &Write, error: &str) -> String {
+    format!(
+        "shard {} of {} must be made again, but a row that was good now fails ({error:.500}). \
+         Nothing was replaced. Bring its source back; or, to give such rows up, delete that shard's \
+         Parquet file and _summary.json",
+        order.blank.shard, order.pass.root
+    )
+}

@@ -1,0 +1,145 @@
+//! Turns pieces of the input into tasks, reading it only as fast as they are taken.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
+use arrow::compute::{filter_record_batch, take_record_batch};
+use arrow::datatypes::{DataType, Field, Schema};
+use datafusion::common::exec_err;
+use datafusion::error::Result as PlanResult;
+use pipeline_datasets::input::Piece;
+use pipeline_datasets::output::{Pass, Receipt, Tally};
+use pipeline_datasets::storage::{Stamp, Witnesses};
+use tokio::sync::mpsc;
+
+use super::blame::MayFail;
+use super::prepare::Prepared;
+use super::table::POSITION;
+use super::witnesses::probes;
+use crate::error::{Error, Result};
+use crate::fleet::Workers;
+use crate::nodes::seen_files::SOURCE_STAMP;
+use crate::nodes::write::Write;
+use crate::trace;
+
+/// What to do about one shard.
+#[derive(Clone)]
+pub(super) enum Work {
+    /// Write all of it. If it was written before, only some rows may fail.
+    Write(Option<MayFail>),
+    /// Decode the failed rows at these positions again, and keep the others.
+    Retry(Vec<u32>),
+}
+
+/// The shards of one pass over the input.
+pub(super) enum Wanted {
+    AllBut(Arc<BTreeMap<u64, Receipt>>, Work),
+    Only(BTreeMap<u64, Work>),
+}
+
+impl Wanted {
+    fn work(&self, shard: u64) -> Option<&Work> {
+        match self {
+            Self::AllBut(done, work) => (!done.contains_key(&shard)).then_some(work),
+            Self::Only(listed) => listed.get(&shard),
+        }
+    }
+
+    fn ends_before(&self, shard: u64) -> bool {
+        matches!(self, Self::Only(listed) if listed.range(shard..).next().is_none())
+    }
+}
+
+/// One shard to write.
+pub(super) struct Task {
+    /// The rows to decode.
+    pub(super) rows: RecordBatch,
+    pub(super) order: Write,
+}
+
+impl Task {
+    /// With the rows that the filter dropped before decoding.
+    pub(super) fn input_rows(&self) -> u64 {
+        let retried = self.order.retried.as_ref();
+        retried.map_or(self.order.blank.tally.filtered, |rows| rows.len() as u64)
+    }
+}
+
+pub(super) struct Planner {
+    pub(super) prepared: Arc<Prepared>,
+    pub(super) wanted: Wanted,
+    pub(super) pass: Pass,
+    pub(super) job_id: String,
+    pub(super) shard_rows: usize,
+}
+
+impl Planner {
+    /// Returns the number of pieces that it went through.
+    pub(super) fn send_tasks(self, tasks: mpsc::Sender<Task>) -> Result<u64> {
+        let mut pieces = self.prepared.pieces(self.shard_rows);
+        let mut shard = 0;
+        while !self.wanted.ends_before(shard)
+            && !tasks.is_closed()
+            && let Some(piece) = pieces.next().transpose()?
+        {
+            if let Some(work) = self.wanted.work(shard) {
+                let task = trace::within("plan", || self.task(shard, &piece, work.clone()));
+                _ = tasks.blocking_send(task.map_err(Error::from_engine)?);
+            }
+            shard += 1;
+        }
+        Ok(shard)
+    }
+
+    fn task(&self, shard: u64, piece: &Piece, work: Work) -> PlanResult<Task> {
+        let Prepared { job, settings, filter, .. } = &*self.prepared;
+        let (retried, may_fail) = match work {
+            Work::Write(may_fail) => (None, may_fail),
+            Work::Retry(positions) => (Some(positions), None),
+        };
+        let all = with_job_columns(piece.rows())?;
+        let tally = Tally { shards: 1, filtered: all.num_rows() as u64, ..Tally::default() };
+        let probes =
+            if matches!(job.workers, Workers::Threads(_)) { Vec::new() } else { probes(&all) };
+        let rows = match (&retried, filter.keeps_before_decoding(&all)?) {
+            (Some(failed), _) if failed.iter().any(|&row| row as usize >= all.num_rows()) => {
+                return exec_err!("shard {shard} has rows that the input lacks");
+            }
+            (Some(failed), _) => take_record_batch(&all, &UInt32Array::from(failed.clone()))?,
+            (None, Some(keeps)) => filter_record_batch(&all, &keeps)?,
+            (None, None) => all,
+        };
+        let order = Write {
+            pass: self.pass.clone(),
+            settings: Arc::clone(settings),
+            blank: Receipt {
+                job: self.job_id.clone(),
+                shard,
+                piece: piece.digest(),
+                tally,
+                ..Receipt::default()
+            },
+            probes,
+            witnesses: Witnesses::default(),
+            retried,
+            may_fail,
+        };
+        Ok(Task { order, rows })
+    }
+}
+
+/// Adds each row's position, and a place for the version of its files.
+fn with_job_columns(rows: RecordBatch) -> PlanResult<RecordBatch> {
+    let (schema, mut columns, len) = rows.into_parts();
+    let mut fields = schema.fields().to_vec();
+    let added: [(&str, ArrayRef); 2] = [
+        (POSITION, Arc::new(UInt32Array::from_iter_values(0..len as u32))),
+        (SOURCE_STAMP, Arc::new(UInt32Array::from_value(Stamp::NONE.0, len))),
+    ];
+    for (name, values) in added {
+        fields.push(Arc::new(Field::new(name, DataType::UInt32, false)));
+        columns.push(values);
+    }
+    Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?)
+}

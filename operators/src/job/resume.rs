@@ -1,0 +1,358 @@
+//! Taking a job's folder, and finishing with it: is this the folder's job, and does it all add up?
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Instant, SystemTime};
+
+use pipeline_datasets::input::Identity;
+use pipeline_datasets::output::{AcceptedChange, Condition, Depth, Export, JobFile, Lock, Receipt};
+use serde::Deserialize;
+use uuid::Uuid;
+
+use super::audit::{Audit, Findings};
+use super::prepare::{Prepared, default_shard_rows};
+use super::progress::Progress;
+use super::revision;
+use super::settings::Settings;
+use super::summary::{RunSummary, Summary};
+use super::survey::Survey;
+use super::witnesses::KnownFiles;
+use crate::error::{Error, Result};
+
+/// What a look at the folder shows, before it is locked.
+pub(super) enum Standing {
+    Finished(Box<Summary>),
+    /// With the audit of a job that had seemed finished.
+    Unfinished(Option<Audited>),
+}
+
+/// An audit that need not be repeated while the folder holds the same job.
+pub(super) struct Audited {
+    job_id: String,
+    findings: Findings,
+}
+
+/// A job that has its folder.
+pub(super) struct Started {
+    pub(super) prepared: Arc<Prepared>,
+    pub(super) lock: Lock,
+    pub(super) file: JobFile,
+    /// What earlier runs left.
+    pub(super) survey: Survey,
+}
+
+/// The folder's job, and how this one differs from it in ways that a user may accept.
+struct Resumable {
+    file: JobFile,
+    changes: Vec<String>,
+}
+
+impl Prepared {
+    /// It writes nothing, not even a lock.
+    pub(super) fn standing(self: &Arc<Self>) -> Result<Standing> {
+        let Some(Resumable { file, changes }) = self.resumable()? else {
+            return Ok(Standing::Unfinished(None));
+        };
+        if !changes.is_empty() || !self.folder.has_summary()? {
+            return Ok(Standing::Unfinished(None));
+        }
+        let survey = Survey::take(self, &file)?;
+        let Some(summary) = survey.true_summary() else { return Ok(Standing::Unfinished(None)) };
+        self.check_pieces(&file, &survey.done)?;
+        let findings = self.audit(&file, &survey, Arc::default()).run()?;
+        // A cut set has whole paths, so it is made again if the folder has moved.
+        let has_moved = self.settings.format.export() == Some(Export::Lhotse)
+            && summary.tables != self.folder.tables();
+        let is_recorded = summary.accepted_changes.len() == file.accepted_changes.len();
+        if !survey.is_export_sound(self)? || has_moved || !is_recorded || !findings.is_empty() {
+            return Ok(Standing::Unfinished(Some(Audited { job_id: file.id, findings })));
+        }
+        if let Some(limit) = self.job.max_errors {
+            let (rows, errors) = (summary.input_rows, summary.errors);
+            let progress = Progress { rows, total_rows: rows, errors, ..Progress::default() };
+            limit.check(&progress, &summary.failures)?;
+        }
+        let summary = summary.as_found(self.folder.tables(), survey.done.values());
+        Ok(Standing::Finished(summary.into()))
+    }
+
+    pub(super) fn audit(
+        self: &Arc<Self>,
+        file: &JobFile,
+        survey: &Survey,
+        known: Arc<KnownFiles>,
+    ) -> Audit {
+        Audit {
+            prepared: Arc::clone(self),
+            shard_rows: file.shard_rows,
+            done: Arc::clone(&survey.done),
+            known,
+            is_cancelled: Arc::default(),
+        }
+    }
+
+    pub(super) fn start(self: &Arc<Self>) -> Result<Started> {
+        let lock = Lock::acquire(&self.folder)?;
+        // Asked again, since another job may have come and gone.
+        let Resumable { file, changes } = match self.resumable()? {
+            Some(resumable) => resumable,
+            None => {
+                let file = self.new_job_file();
+                lock.claim().clear()?;
+                lock.claim().write_job(&file)?;
+                Resumable { file, changes: Vec::new() }
+            }
+        };
+        let survey = Survey::take(self, &file)?;
+        if let Some(difference) = revision::difference(self, &self.folder, &file, &survey.done)? {
+            return Err(self.another_job(&difference));
+        }
+        self.check_pieces(&file, &survey.done)?;
+        survey.is_export_sound(self)?;
+        let mut started = Started { prepared: Arc::clone(self), lock, file, survey };
+        // A job from a release that kept no digests of code is held to today's code from now on.
+        if !changes.is_empty() || started.file.code != self.code() {
+            started.accept(changes)?;
+        }
+        started.lock.claim().make_index_folder()?;
+        // A finished job stays so while its lost files are made again, in case they can't be.
+        if started.survey.summary.is_none() {
+            started.reopen()?;
+        }
+        Ok(started)
+    }
+
+    fn new_job_file(&self) -> JobFile {
+        let usual_rows =
+            default_shard_rows(self.input.estimated_rows(), self.settings.writes_frames);
+        JobFile {
+            version: JobFile::VERSION,
+            id: Uuid::new_v4().to_string(),
+            input: self.identity.clone(),
+            settings: serde_json::json!(*self.settings),
+            shard_rows: self.job.shard_rows.unwrap_or(usual_rows),
+            has_tars: self.settings.has_tars(),
+            revision: revision::REVISION,
+            code: self.code(),
+            accepted_changes: Vec::new(),
+        }
+    }
+
+    /// The digests of each model's source files, or nothing if no model has any.
+    fn code(&self) -> Vec<BTreeMap<String, String>> {
+        let code = Vec::from_iter(self.chain.models().map(|infer| infer.card.code.clone()));
+        if code.iter().all(BTreeMap::is_empty) { Vec::new() } else { code }
+    }
+
+    /// The folder's job if it is this one, or `None` if this one may start afresh.
+    fn resumable(&self) -> Result<Option<Resumable>> {
+        let root = self.folder.root();
+        if !self.folder.has_job()? {
+            let Some(file) = self.folder.own_files()?.into_iter().next() else { return Ok(None) };
+            // A job that has just begun may have written that.
+            if !self.folder.has_job()? {
+                return Err(Error::Storage(format!(
+                    "{file} is in the way, and no job of ours wrote it; move it, or choose another folder"
+                )));
+            }
+        }
+        if self.job.overwrite {
+            return Ok(None);
+        }
+        let Some(file) = self.folder.job()? else { return Ok(None) };
+        let earlier = Settings::deserialize(&file.settings).map_err(|error| {
+            Error::Storage(format!("{root}: its job's settings are unknown: {error}"))
+        })?;
+        let differences = self.differences(&file, &earlier);
+        if !differences.is_empty() {
+            return Err(self.another_job(&differences.join("; ")));
+        }
+        let changes = self.acceptable_changes(&file, &earlier);
+        if !changes.is_empty() && !self.job.accept_changes {
+            return Err(self.unaccepted(&changes.join("; ")));
+        }
+        Ok(Some(Resumable { file, changes }))
+    }
+
+    /// What makes this another job than the folder's.
+    fn differences(&self, file: &JobFile, earlier: &Settings) -> Vec<String> {
+        let mut differences = self.settings.changes_from(earlier);
+        if let Some(rows) = self.job.shard_rows.filter(|&rows| rows != file.shard_rows) {
+            differences.push(format!("--shard-rows was {}, and is now {rows}", file.shard_rows));
+        }
+        let was = &file.input;
+        let Identity { location, size, unit, digest } = &self.identity;
+        if (was.size, &was.digest) == (*size, digest) {
+            return differences;
+        }
+        differences.push(if was.location != *location {
+            format!("the input was {}, and is now {location}", was.location)
+        } else if was.size != *size {
+            format!(
+                "the input {location} has changed: it had {} {unit}, and now has {size}",
+                was.size
+            )
+        } else {
+            format!("the input {location} has changed")
+        });
+        differences
+    }
+
+    /// What may or may not change the results, which only the user can know.
+    fn acceptable_changes(&self, file: &JobFile, earlier: &Settings) -> Vec<String> {
+        let mut changes = Vec::new();
+        let (was, is) = (&file.input.location, &self.identity.location);
+        if was != is {
+            changes.push(format!("the input was {was}, and is now {is}"));
+        }
+        let secrets = self.settings.changed_secrets(earlier);
+        changes.extend(secrets.iter().map(|name| format!("--option {name} has another value")));
+        for (infer, code) in self.chain.models().zip(&file.code) {
+            let names = infer.card.changed_code(code);
+            if !names.is_empty() {
+                changes.push(format!("the stage's code has changed, in {}", names.join(", ")));
+            }
+        }
+        changes
+    }
+
+    /// Finds what the input's identity misses, such as an edit deep in a long manifest.
+    fn check_pieces(&self, file: &JobFile, done: &BTreeMap<u64, Receipt>) -> Result<()> {
+        let mut pieces = self.pieces(file.shard_rows);
+        for index in 0..done.last_key_value().map_or(0, |(last, _)| last + 1) {
+            let piece = pieces.next().transpose()?;
+            let Some(receipt) = done.get(&index) else { continue };
+            // The audit looks at audio files, and can name the one that has changed.
+            if !piece.is_some_and(|it| it.digest_covers_audio() || it.digest() == receipt.piece) {
+                let (input, shard) = (self.input.location(), self.folder.shard_location(index));
+                let change = format!("the input {input} has changed, in the rows of {shard}");
+                return Err(self.another_job(&change));
+            }
+        }
+        Ok(())
+    }
+
+    fn another_job(&self, differences: &str) -> Error {
+        Error::Storage(format!(
+            "{} holds another job: {differences}. Add --overwrite to delete its files and start again, or choose another folder",
+            self.folder.root()
+        ))
+    }
+
+    pub(super) fn unaccepted(&self, change: &str) -> Error {
+        Error::Changed(format!(
+            "{} was begun before a change: {change}. If its finished rows are still right, as after \
+             copying files or mending a bug that only failed rows, add --accept-changes, which keeps \
+             them and records this. Otherwise add --overwrite to start again",
+            self.folder.root()
+        ))
+    }
+
+    pub(super) fn edited(&self, file: &str) -> Error {
+        Error::Changed(format!(
+            "{file} is whole, but is not what the job wrote, so someone has edited or added it. It was \
+             left as it is. Move it out of the folder and run the job again, which makes its own; or \
+             add --overwrite to delete everything and start again"
+        ))
+    }
+}
+
+impl Audited {
+    pub(super) fn findings_for(self, started: &Started) -> Option<Findings> {
+        (self.job_id == started.file.id).then_some(self.findings)
+    }
+}
+
+impl Started {
+    /// Records `changes`, and makes the job's file describe this run's job.
+    fn accept(&mut self, changes: Vec<String>) -> Result<()> {
+        let unix_s = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
+        let records = changes.into_iter().map(|change| AcceptedChange { unix_s, change });
+        self.file.accepted_changes.extend(records);
+        self.file.input = self.prepared.identity.clone();
+        self.file.settings = serde_json::json!(*self.prepared.settings);
+        self.file.code = self.prepared.code();
+        Ok(self.lock.claim().write_job(&self.file)?)
+    }
+
+    /// Takes the present versions of changed sources as those of the finished rows.
+    pub(super) fn accept_sources(&mut self, findings: &Findings) -> Result<()> {
+        let Some(change) = findings.change() else { return Ok(()) };
+        // The record comes first, so that no change is ever accepted without one.
+        self.accept(vec![change])?;
+        for (&shard, stamps) in &findings.restamped {
+            self.lock.claim().accept_sources(shard, stamps.clone())?;
+        }
+        Ok(())
+    }
+
+    /// Marks the job unfinished, before the rows of any shard change.
+    pub(super) fn reopen(&mut self) -> Result<()> {
+        self.keep_unchecked_export()?;
+        self.survey.summary = None;
+        Ok(self.lock.claim().reopen()?)
+    }
+
+    /// With no checksum of an export, there is no telling whether someone has edited it.
+    fn keep_unchecked_export(&self) -> Result<()> {
+        let has_checksum = self.survey.summary.as_ref().is_some_and(|it| it.export.is_some());
+        if let Some(export) = self.prepared.settings.format.export().filter(|_| !has_checksum)
+            && let Some(copy) = self.lock.claim().keep_copy(export.file_name())?
+        {
+            let name = export.file_name();
+            (self.prepared.retrier.notices)(format!("{name} is made again; the old one is {copy}"));
+        }
+        Ok(())
+    }
+
+    /// Stops all earlier attempts, and returns those of the `raced` shards in which a loser's tar or
+    /// media file has replaced the winner's with other bytes.
+    pub(super) fn spoilt_by_races(&mut self, raced: &BTreeSet<u64>) -> Result<Vec<Receipt>> {
+        self.lock.fence()?;
+        let folder = &self.prepared.folder;
+        let mut spoilt = Vec::new();
+        for &index in raced {
+            let shard = folder.required_shard(index)?;
+            if shard.receipt.tally.bytes > 0
+                && folder.condition_of(&shard, Depth::Checksums)? != Condition::Sound
+            {
+                spoilt.push(shard.receipt);
+            }
+        }
+        Ok(spoilt)
+    }
+
+    /// Counts what is really in the folder, and marks the job finished if all `shards` are there.
+    pub(super) fn conclude(
+        &self,
+        shards: u64,
+        run: &RunSummary,
+        start: Instant,
+    ) -> Result<Summary> {
+        let (claim, folder) = (self.lock.claim(), &self.prepared.folder);
+        let survey = Survey::take(&self.prepared, &self.file)?;
+        if let Some(&added) = survey.unreadable.iter().find(|&&index| index >= shards) {
+            return Err(Error::Changed(format!(
+                "{} is none of the job's {shards} shards, and would be read as one. It was left as it is; \
+                 move it out of the folder, and run the job again",
+                folder.shard_location(added)
+            )));
+        }
+        if !survey.done.keys().copied().eq(0..shards) {
+            return Err(Error::Storage(format!(
+                "{} has {} of the job's {shards} shards, though all were written; run the job again",
+                folder.root(),
+                survey.done.len()
+            )));
+        }
+        let mut summary = Summary::new(&self.file, folder.tables(), survey.done.values());
+        if let Some(export) = self.prepared.settings.format.export() {
+            self.keep_unchecked_export()?;
+            export.write(claim, shards)?;
+            summary.export = claim.checksum_of(export.file_name());
+        }
+        summary.run = Some(run.clone().closed(&self.prepared.job, start.elapsed()));
+        claim.conclude(&summary)?;
+        Ok(summary)
+    }
+}

@@ -1,0 +1,52 @@
+//! The files that a job has read, which can later show whether their storage is still there.
+
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::ops::Bound::{Excluded, Included, Unbounded};
+use std::path::Path;
+
+use arrow::array::{AsArray, RecordBatch};
+use parking_lot::Mutex;
+use pipeline_datasets::column;
+use pipeline_datasets::input::container;
+
+const KEPT_OF_A_SHARD: usize = 4;
+const PROBES: usize = 8;
+const NEIGHBOURS_ON_EACH_SIDE: usize = 2;
+
+#[derive(Default)]
+pub(super) struct KnownFiles(Mutex<BTreeSet<String>>);
+
+impl KnownFiles {
+    pub(super) fn add(&self, files: Vec<String>) {
+        self.0.lock().extend(files);
+    }
+
+    /// Those whose paths sort next to the paths of `rows`, and so are likely on the same storage.
+    pub(super) fn near(&self, rows: &RecordBatch) -> Vec<String> {
+        let known = self.0.lock();
+        let mut near = BTreeSet::new();
+        for path in spread_paths(rows) {
+            let before = known.range::<str, _>((Unbounded, Excluded(path))).rev();
+            let after = known.range::<str, _>((Included(path), Unbounded));
+            near.extend(before.take(NEIGHBOURS_ON_EACH_SIDE));
+            near.extend(after.take(NEIGHBOURS_ON_EACH_SIDE));
+        }
+        near.into_iter().cloned().collect()
+    }
+}
+
+pub(super) fn a_few_of(files: &[String]) -> Vec<String> {
+    files.iter().step_by(files.len().div_ceil(KEPT_OF_A_SHARD).max(1)).cloned().collect()
+}
+
+/// A few local files from all over the piece that this process can open, and so a worker should.
+pub(super) fn probes(rows: &RecordBatch) -> Vec<String> {
+    let is_there = |path: &&str| Path::new(path).is_file() && File::open(path).is_ok();
+    spread_paths(rows).filter(is_there).map(String::from).collect()
+}
+
+fn spread_paths(rows: &RecordBatch) -> impl Iterator<Item = &str> {
+    let paths = rows[column::PATH].as_string::<i64>().iter();
+    paths.step_by(rows.num_rows().div_ceil(PROBES).max(1)).flatten().map(container)
+}

@@ -1,0 +1,137 @@
+//! A finished job's table. Each shard is checked as it is read, so damage never becomes a result.
+
+use std::sync::Arc;
+
+use arrow::array::{RecordBatch, RecordBatchOptions};
+use arrow::datatypes::{Schema, SchemaRef};
+use async_trait::async_trait;
+use datafusion::catalog::{Session, TableProvider};
+use datafusion::common::plan_err;
+use datafusion::error::Result;
+use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::logical_expr::{Expr, TableType};
+use datafusion::physical_plan::ExecutionPlan;
+use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
+use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
+use pipeline_datasets::output::{FinishedJob, Folder, JobFile};
+
+use crate::error::engine;
+use crate::runtime::threads::map_on_threads;
+
+/// Reading a shard's small columns is mostly waiting, in a bucket.
+const SHARDS_AT_ONCE: usize = 8;
+/// A row of features or embedded audio is often a megabyte.
+const PAYLOAD_BATCH_ROWS: usize = 32;
+
+#[derive(Debug)]
+pub(super) struct JobTable {
+    job: FinishedJob,
+    schema: SchemaRef,
+    /// The places of the features, or of embedded files.
+    payload_columns: Vec<usize>,
+}
+
+impl JobTable {
+    pub(super) fn open(folder: Folder, file: JobFile) -> Result<Self> {
+        let Some(job) = FinishedJob::open(folder.clone(), file).map_err(engine)? else {
+            return plan_err!(
+                "the job in {} has not finished; for what it has, read FROM '{}/*.parquet'",
+                folder.root(),
+                folder.tables()
+            );
+        };
+        let first = job.shard(0).map_err(engine)?;
+        let schema = Arc::new(Schema::new(first.schema().fields().clone()));
+        let payload_columns =
+            (0..schema.fields().len()).filter(|&column| first.is_payload(column)).collect();
+        Ok(Self { job, schema, payload_columns })
+    }
+}
+
+#[async_trait]
+impl TableProvider for JobTable {
+    fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    fn table_type(&self) -> TableType {
+        TableType::Base
+    }
+
+    async fn scan(
+        &self,
+        _: &dyn Session,
+        projection: Option<&Vec<usize>>,
+        _: &[Expr],
+        limit: Option<usize>,
+    ) -> Result<Arc<dyn ExecutionPlan>> {
+        let columns = projection.cloned().unwrap_or((0..self.schema.fields().len()).collect());
+        let schema = Arc::new(self.schema.project(&columns)?);
+        let scan = Scan {
+            job: self.job.clone(),
+            schema: Arc::clone(&schema),
+            reads_payload: columns.iter().any(|column| self.payload_columns.contains(column)),
+            columns,
+        };
+        let partitions = vec![Arc::new(scan) as _];
+        Ok(Arc::new(StreamingTableExec::try_new(schema, partitions, None, [], false, limit)?))
+    }
+}
+
+#[derive(Debug, Clone)]
+struct Scan {
+    job: FinishedJob,
+    schema: SchemaRef,
+    columns: Vec<usize>,
+    reads_payload: bool,
+}
+
+impl Scan {
+    /// Passes on every shard's rows, until `send` says that no more are wanted.
+    fn read(&self, send: impl Fn(RecordBatch) -> bool) -> Result<()> {
+        let indices = Vec::from_iter(0..self.job.totals.shards);
+        if self.reads_payload {
+            for index in indices {
+                let shard = self.job.shard(index).map_err(engine)?;
+                let batches = shard.checked_batches(&self.columns, PAYLOAD_BATCH_ROWS);
+                for rows in batches.map_err(engine)? {
+                    if !send(self.chosen_columns(&rows?)?) {
+                        return Ok(());
+                    }
+                }
+            }
+            return Ok(());
+        }
+        for some in indices.chunks(SHARDS_AT_ONCE) {
+            let read = |&index: &u64| self.job.shard(index)?.rows();
+            for rows in map_on_threads(some, SHARDS_AT_ONCE, read).map_err(engine)? {
+                if !send(self.chosen_columns(&rows)?) {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn chosen_columns(&self, rows: &RecordBatch) -> Result<RecordBatch> {
+        let places = self.schema.fields().iter().map(|field| rows.schema().index_of(field.name()));
+        let chosen = rows.project(&places.collect::<Result<Vec<_>, _>>()?)?;
+        let options = RecordBatchOptions::new().with_row_count(Some(rows.num_rows()));
+        let columns = chosen.columns().to_vec();
+        Ok(RecordBatch::try_new_with_options(Arc::clone(&self.schema), columns, &options)?)
+    }
+}
+
+impl PartitionStream for Scan {
+    fn schema(&self) -> &SchemaRef {
+        &self.schema
+    }
+
+    fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
+        let mut builder = RecordBatchReceiverStreamBuilder::new(Arc::clone(&self.schema), 1);
+        let batches = builder.tx();
+        let scan = self.clone();
+        builder.spawn_blocking(move || scan.read(|rows| batches.blocking_send(Ok(rows)).is_ok()));
+        builder.build()
+    }
+}
