@@ -11,8 +11,6 @@
 //! # Ok::<(), pipeline_audio::Error>(())
 //! ```
 
-#![forbid(unsafe_code)]
-
 mod decoder;
 mod encode;
 mod error;

@@ -1,6 +1,5 @@
 //! Delay, padding, joins and cuts in Ogg, Matroska, MP4 and ADTS.
 
-use opus_pure::{Application, OpusDecoder, OpusEncoder};
 use pipeline_audio::{Channel, Span};
 use symphonia::core::checksum::Crc32;
 use symphonia::core::io::Monitor;
@@ -10,24 +9,49 @@ use super::{fixture, position, refusal, samples, warning, whole};
 const FRAME: usize = 960;
 
 /// Packets of 20 ms of a gliding tone.
+#[expect(unsafe_code, reason = "libopus takes raw pointers")]
 pub(super) fn opus_packets(count: usize) -> Vec<Vec<u8>> {
-    let mut encoder = OpusEncoder::new(48_000, 1, Application::Audio).unwrap();
     let tone =
         |index: usize| 0.3 * (0.03 * index as f64 + 1e-7 * (index as f64).powi(2)).sin() as f32;
-    let encode = |number: usize| {
-        let (samples, mut packet): (Vec<f32>, _) =
-            ((number * FRAME..(number + 1) * FRAME).map(tone).collect(), vec![0; 250]);
-        let len = encoder.encode(&samples, FRAME, &mut packet).unwrap();
-        packet[..len].to_vec()
-    };
-    (0..count).map(encode).collect()
+    let samples: Vec<f32> = (0..count * FRAME).map(tone).collect();
+    let application = unsafe_libopus::OPUS_APPLICATION_RESTRICTED_LOWDELAY;
+    // SAFETY: Each buffer is as long as libopus is told, and the encoder outlives its calls.
+    unsafe {
+        let encoder = unsafe_libopus::opus_encoder_create(48_000, 1, application, &mut 0);
+        let encode = |frame: &[f32]| {
+            let mut packet = [0; 250];
+            let out = packet.as_mut_ptr();
+            let len =
+                unsafe_libopus::opus_encode_float(encoder, frame.as_ptr(), FRAME as i32, out, 250);
+            packet[..usize::try_from(len).unwrap()].to_vec()
+        };
+        let packets = samples.chunks(FRAME).map(encode).collect();
+        unsafe_libopus::opus_encoder_destroy(encoder);
+        packets
+    }
 }
 
+/// Every sample of the packets. An empty packet is concealed as a lost one.
+#[expect(unsafe_code, reason = "libopus takes raw pointers")]
 fn untrimmed(packets: &[Vec<u8>]) -> Vec<f32> {
-    let mut decoder = OpusDecoder::new(48_000, 1).unwrap();
     let mut all = vec![0.0; packets.len() * FRAME];
-    for (packet, out) in packets.iter().zip(all.chunks_mut(FRAME)) {
-        decoder.decode(packet, FRAME, out).unwrap();
+    // SAFETY: Each buffer is as long as libopus is told, and the decoder outlives its calls.
+    unsafe {
+        let decoder = unsafe_libopus::opus_decoder_create(48_000, 1, &mut 0);
+        for (packet, out) in packets.iter().zip(all.chunks_mut(FRAME)) {
+            let len = packet.len() as i32;
+            let out = out.as_mut_ptr();
+            let frames = unsafe_libopus::opus_decode_float(
+                decoder,
+                packet.as_ptr(),
+                len,
+                out,
+                FRAME as i32,
+                0,
+            );
+            assert_eq!(frames, FRAME as i32);
+        }
+        unsafe_libopus::opus_decoder_destroy(decoder);
     }
     all
 }

@@ -3,6 +3,7 @@
 pub(super) mod aac;
 pub(super) mod decoder;
 pub(super) mod general;
+mod libopus;
 pub(super) mod opus;
 pub(super) mod pcm;
 pub(super) mod vorbis;
