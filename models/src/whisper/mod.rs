@@ -192,6 +192,7 @@ fn load(spec: &ModelSpec, threads: usize, beat: &Beat) -> Result<Loaded> {
         can_make_features: true,
         revision,
         sources: Vec::new(),
+        code: Default::default(),
         used_options: options.used(),
         warnings: warning.into_iter().collect(),
     };

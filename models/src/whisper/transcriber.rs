@@ -27,7 +27,21 @@ pub(super) struct Task {
     seed: u32,
     language: i64,
     has_text: bool,
+    /// Text that the engine has not been sent.
+    unsent: String,
     segments: Vec<Value>,
+}
+
+impl Task {
+    /// The transcript's next part. Spaces are held back until text follows them, so that the
+    /// whole has none at either end, even if its first or last windows are empty.
+    fn take_text(&mut self) -> String {
+        let spaces = self.unsent.split_off(self.unsent.trim_end().len());
+        let text = std::mem::replace(&mut self.unsent, spaces);
+        let text = if self.has_text { text } else { text.trim_start().into() };
+        self.has_text |= !text.is_empty();
+        text
+    }
 }
 
 /// One stream's caches.
@@ -118,6 +132,7 @@ impl TokenModel for Transcriber {
             seed: row.seed,
             language: self.model.settings.language.unwrap_or(CHOSEN),
             has_text: false,
+            unsent: String::new(),
             segments: Vec::new(),
         })
     }
@@ -186,15 +201,14 @@ impl TokenModel for Transcriber {
         task.done += if settings.may_end { heard } else { window };
 
         let mut chunk = Chunk { is_last: task.done >= task.frames, ..Chunk::default() };
-        let text = if task.has_text { &text } else { text.trim_start() };
-        task.has_text |= !text.is_empty();
-        chunk
-            .values
-            .insert(TRANSCRIPT.into(), if chunk.is_last { text.trim_end() } else { text }.into());
-        chunk.values.insert(
-            LANGUAGE.into(),
-            vocabulary.language_code(task.language).unwrap_or("en").into(),
-        );
+        // The engine joins a row's texts, so only the transcript comes in parts.
+        task.unsent += &text;
+        let part = task.take_text();
+        chunk.values.insert(TRANSCRIPT.into(), part.into());
+        if chunk.is_last {
+            let language = vocabulary.language_code(task.language).unwrap_or("en");
+            chunk.values.insert(LANGUAGE.into(), language.into());
+        }
         if chunk.is_last && settings.timestamps {
             chunk.values.insert(SEGMENTS.into(), json!(task.segments).to_string().into());
         }
