@@ -1,13 +1,10 @@
-"""Full-size files of random values, written as the published ones were, and a Hub for them."""
+"""Full-size files of random values, written as the published ones were."""
 
-import contextlib
-import http.server
 import json
 import math
 import os
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -56,53 +53,6 @@ def waves(folder):
 
 def are_alike(one, other):
     return one is other or (one.shape == other.shape and abs(one - other).max() < 1e-3)
-
-
-@contextlib.contextmanager
-def mock_hub(checkpoint):
-    """Serves a folder as `someone/model`, and breaks off the first large download."""
-
-    class Hub(http.server.BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            path = checkpoint / self.path.split("/", 5)[-1]
-            is_known = self.path.startswith("/someone/model/")
-            is_known &= self.headers["authorization"] == "Bearer secret"
-            if not is_known or not path.exists():
-                self.send_response(404 if is_known else 401)
-                if is_known:
-                    self.send_header("x-repo-commit", "c" * 40)
-                self.send_header("content-length", 0)
-                self.end_headers()
-                return None
-            size = path.stat().st_size
-            first, last = self.headers.get("range", "bytes=0-")[6:].split("-")
-            span = range(int(first), min(int(last or size) + 1, size))
-            self.send_response(206 if "range" in self.headers else 200)
-            self.send_header("x-repo-commit", "c" * 40)
-            self.send_header("etag", f'"{path.stat().st_ino}"')
-            self.send_header("content-length", len(span))
-            self.end_headers()
-            return path, span
-
-        def do_GET(self):
-            path, span = self.do_HEAD()
-            if len(span) > 100_000_000 and not server.has_broken:
-                server.has_broken, span = True, span[: len(span) // 2]
-            server.sent += len(span)
-            with path.open("rb") as file:
-                file.seek(span.start)
-                self.wfile.write(file.read(len(span)))
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.sent, server.has_broken = 0, False
-        threading.Thread(target=server.serve_forever).start()
-        try:
-            yield server
-        finally:
-            server.shutdown()
 
 
 def downloaded(repository, *names):

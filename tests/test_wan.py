@@ -15,7 +15,8 @@ import pytest
 import torch
 from PIL import Image
 
-from checkpoints import cached_repository, mock_hub, published
+from checkpoints import cached_repository, published
+from hub import mock_hub
 from support import FIXTURES, ROOT, pipeline, refusal, rows, run, write_csv
 
 TINY = FIXTURES / "wan"

@@ -12,7 +12,8 @@ import safetensors.numpy
 import soundfile
 import soxr
 
-from checkpoints import mock_hub, whisper_tiny
+from checkpoints import whisper_tiny
+from hub import mock_hub
 from support import ROOT, pipeline, refusal, rows, run, sql, write_csv
 
 TINY = "openai/whisper-tiny"
@@ -82,12 +83,24 @@ def test_long_audio_and_timestamps_follow_transformers(speech, theirs, tmp_path,
     shutil.copy(speech / "b.wav", folder / "short.wav")
     run(folder, out, "--model", TINY, *F32, "--timestamps", "--features-on", features_on)
     assert rows(out)[0]["num_samples"] > 35 * 16_000
+    assert [row["language"] for row in rows(out)] == ["en", "en"]
     for row in rows(out):
         text, times = theirs(folder / row["id"], return_timestamps=True)
         length, segments = row["num_samples"] / 16_000, json.loads(row["segments"])
         assert row["transcript"] == text == " ".join(segment["text"] for segment in segments)
         ours = [(segment["start"], segment["end"]) for segment in segments]
         np.testing.assert_allclose(ours, np.minimum(times, length), atol=0.011)
+
+
+def test_a_clip_of_many_windows_has_one_language_and_one_warning(speech, checkpoint, tmp_path, out):
+    samples = soundfile.read(speech / "b.wav")[0]
+    soundfile.write(path := tmp_path / "long.wav", np.resize(samples, 65 * 16_000), 16_000)
+    flags = ["--option", "max_new_tokens=4", "--where", "language = 'en'"]
+    run(path, out, "--model", checkpoint, *flags)
+    [row] = rows(out)
+    assert row["warning"].count("cut off") == 1
+    assert row["transcript"] == " ".join(row["transcript"].split())
+    assert len(row["transcript"].split()) > 4
 
 
 def test_where_drops_mislabelled_clips(speech, checkpoint, tmp_path, out):
@@ -193,7 +206,19 @@ def test_doctor_says_how_to_get_what_is_missing(tmp_path, corpus, out):
 
 @pytest.fixture
 def hub(checkpoint):
+    """It breaks off the first large download."""
+
+    def break_once(body):
+        if len(body) > 100_000_000 and not server.has_broken:
+            server.has_broken = True
+            return body[: len(body) // 2]
+        return body
+
     with mock_hub(checkpoint) as server:
+        server.has_broken = False
+        server.answer = lambda request: request.serve(
+            break_once if request.command == "GET" else bytes
+        )
         yield server
 
 
