@@ -21,7 +21,8 @@ STOPPING_SECONDS = 10
 def run(input: StrPath, output: StrPath | None = None, **flags: object) -> dict[str, Any]:
     """Runs or resumes a job, as `pipeline run` does, and returns its summary.
 
-    `input` may be a job file. Rows that fail are counted in the summary, and raise nothing.
+    `input` may be a job file. Rows that fail are counted in the summary. They raise `Error` only
+    if no row succeeded, or if damage to the input hid an unknown number of rows.
     """
     return record_of(["run"], input, {"output": output, **flags})
 
