@@ -4,6 +4,7 @@ import gzip
 import json
 import os
 import shutil
+import subprocess
 import tarfile
 
 import pyarrow.parquet as pq
@@ -11,7 +12,18 @@ import pytest
 import soundfile
 
 from kills import contents
-from support import pipeline, refusal, rows, run, sql, times, write_csv
+from support import (
+    finish,
+    pipeline,
+    refusal,
+    rows,
+    run,
+    sql,
+    start,
+    times,
+    wait_for_shards,
+    write_csv,
+)
 
 BRIEFLY = "--outage-wait=0.3s"
 
@@ -315,3 +327,26 @@ def test_a_job_file_cant_consent_for_every_run(corpus, key):
     assert f"--{key} on the command line" in refusal("run", job)
     job.write_text('input = "train.csv"\noutput = "out"\n')
     assert json.loads(pipeline("run", job, f"--{key}", "--json")[0])["rows"] == 40
+
+
+def test_a_worker_with_another_version_of_a_file_stops_the_job(corpus, tmp_path, out, start_worker):
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("it needs the right to make a mount namespace")
+    soundfile.write(tmp_path / "other.wav", corpus.samples[0], 16000)
+    script = 'mount --bind "$1" "$2" && shift 2 && exec "$@"'
+    swap = [tmp_path / "other.wav", corpus.folder / "clips/18.wav"]
+    worker = start_worker(prefix=["unshare", "--mount", "sh", "-c", script, "sh", *swap])
+    message = refusal("run", corpus.manifest, "-o", out, "--cluster", worker.url)
+    assert "clips/18.wav" in message and "--accept-changes" in message
+    assert not list(out.glob("*.parquet"))
+    summary = run(corpus.manifest, out, "--cluster", worker.url, "--accept-changes")
+    assert "clips/18.wav" in summary["accepted_changes"][0]["change"]
+    assert run(corpus.manifest, out)["run"] is None
+
+
+def test_a_file_that_changes_between_its_shards_stops_the_job(corpus, out):
+    listed = write_csv(corpus.folder / "same.csv", [{"path": "clips/38.wav"}] * 20_000)
+    job = start("run", listed, "-o", out, "--shard-rows=50", "--feature-dim=4")
+    wait_for_shards(out, 3)
+    os.utime(corpus.folder / "clips/38.wav", (1, 1))
+    assert "38.wav has changed while the job ran" in finish(job, succeeds=False)[1]

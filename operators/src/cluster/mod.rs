@@ -30,7 +30,7 @@ use crate::runtime::Resources;
 
 /// Plans are not a stable format, so a client and its workers must be the same release.
 /// The last number goes up whenever a node's settings or replies change.
-const VERSION: &str = concat!("pipeline ", env!("CARGO_PKG_VERSION"), ", protocol 6");
+const VERSION: &str = concat!("pipeline ", env!("CARGO_PKG_VERSION"), ", protocol 7");
 
 /// Running `pipeline worker` processes. Clones share their connections.
 #[derive(Clone)]

@@ -17,6 +17,7 @@ use super::patience::Patience;
 use super::{Notices, Workers, loading};
 use crate::cluster::{Children, Cluster, Credentials, Unusable};
 use crate::error::{Error, LOST_WORKER, Result, plain};
+use crate::job::OTHER_VERSION;
 use crate::models::is_code_change;
 use crate::nodes::control::Command;
 use crate::nodes::{Node, Plan};
@@ -110,8 +111,8 @@ pub(super) struct Members {
     models: Mutex<Vec<ModelSpec>>,
     /// What each of those said of itself when it was first loaded.
     cards: Mutex<Vec<Card>>,
-    /// Why no more work is given out, once some worker is found to have other code for a stage.
-    code_conflict: OnceLock<String>,
+    /// Why no more work is given out, once some worker is found to have other code or other files.
+    conflict: OnceLock<String>,
 }
 
 impl Members {
@@ -143,7 +144,7 @@ impl Members {
                 loader: Default::default(),
                 models: Mutex::default(),
                 cards: Mutex::default(),
-                code_conflict: OnceLock::new(),
+                conflict: OnceLock::new(),
             })
         };
         let (mut urls, credentials, children) = match workers {
@@ -235,8 +236,8 @@ impl Members {
         Ok(cards)
     }
 
-    fn halt_for_code(&self, conflict: String) {
-        _ = self.code_conflict.set(conflict);
+    fn halt(&self, conflict: String) {
+        _ = self.conflict.set(conflict);
         self.changed.notify_waiters();
     }
 
@@ -271,7 +272,7 @@ impl Members {
 
     /// Whether some worker is still being reconnected to, and would be given work.
     pub(super) fn may_any_return(&self) -> bool {
-        self.code_conflict.get().is_none()
+        self.conflict.get().is_none()
             && self.all.lock().iter().any(|member| member.strikes < MAX_STRIKES)
     }
 
@@ -284,7 +285,7 @@ impl Members {
         let _waiting = Waiting::new(&self.waiting);
         loop {
             let changed = self.changed.notified();
-            if let Some(conflict) = self.code_conflict.get() {
+            if let Some(conflict) = self.conflict.get() {
                 return Err(Error::Cluster(conflict.clone()));
             }
             self.check_any_is_up()?;
@@ -380,7 +381,7 @@ async fn reconnect(members: Weak<Members>, index: usize, dialer: Arc<Dialer>) {
                 && let Some(files) =
                     loading::code_difference(&specs, &members.cards.lock(), &loaded.cards)
             {
-                return members.halt_for_code(format!(
+                return members.halt(format!(
                     "worker {url} has joined with different code for {files}; {SAME_CODE_ADVICE}"
                 ));
             }
@@ -465,8 +466,8 @@ impl Lane {
         }
         let cause = plain(&error);
         let message = format!("worker {}: {cause}", self.url);
-        if is_code_change(&cause) {
-            self.members.halt_for_code(message.clone());
+        if is_code_change(&cause) || cause.starts_with(OTHER_VERSION) {
+            self.members.halt(message.clone());
         }
         let mut all = self.members.all.lock();
         let member = &mut all[self.member];

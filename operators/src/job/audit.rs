@@ -3,7 +3,7 @@
 //!
 //! It opens every file that finished rows were made from, so on a large job it runs beside new work.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -12,18 +12,15 @@ use pipeline_datasets::column;
 use pipeline_datasets::input::{Piece, files_of};
 use pipeline_datasets::output::table::ERROR;
 use pipeline_datasets::output::{Condition, Depth, Inventory, Receipt, Shard};
-use pipeline_datasets::storage::{
-    NOT_SET_UP, Stamp, is_s3, outage_kind, tells_of_outage, tells_of_unreachable,
-};
+use pipeline_datasets::storage::{Stamp, tells_of_outage, tells_of_unreachable};
 
 use super::prepare::Prepared;
+use super::versions::present_stamps;
 use super::witnesses::{KnownFiles, a_few_of};
-use crate::error::{Error, Result};
-use crate::fleet::Workers;
+use crate::error::Result;
 use crate::runtime::threads::map_on_threads;
 
 const SHARDS_AT_ONCE: usize = 16;
-const OBJECTS_AT_ONCE_IN_A_SHARD: usize = 16;
 const NAMED_FILES: usize = 3;
 
 /// A row whose error has one of these may succeed in another run, though its files are the same.
@@ -133,9 +130,9 @@ impl Audit {
         found.changed =
             self.changed_files(&shard, inventory.as_ref(), piece, &rows, &found.stamps)?;
 
-        let is_sound = |depth| match folder.condition_of(&shard, depth)? {
-            Condition::Sound => Ok(true),
-            Condition::Damaged(_) => Ok(false),
+        let damaged_file = |depth| match folder.condition_of(&shard, depth)? {
+            Condition::Sound => Ok(None),
+            Condition::Damaged(file) => Ok(Some(file)),
             Condition::Edited(file) => Err(self.prepared.edited(&file)),
         };
         let inventory = inventory.unwrap_or_default();
@@ -149,46 +146,31 @@ impl Audit {
         let needs_checksums = job.verify
             || !found.retries.is_empty()
             || matches!(table, Some(Err(_)))
-            || !is_sound(Depth::Sizes)?;
-        found.is_damaged = needs_checksums && !is_sound(Depth::Checksums)?;
+            || damaged_file(Depth::Sizes)?.is_some();
+        if needs_checksums && let Some(file) = damaged_file(Depth::Checksums)? {
+            self.prepared.note_damage(&file);
+            found.is_damaged = true;
+        }
 
         // Files that are gone for good must not pass for an outage, once the user has said so.
         if !job.accept_changes {
             let read = (0..rows.num_rows()).filter(|&row| inventory.source(row).is_version());
-            self.known.add(a_few_of(&Vec::from_iter(read.flat_map(|row| files_of(&rows, row)))));
+            let files = Vec::from_iter(read.flat_map(|row| files_of(&rows, row)));
+            self.known.add_from_earlier_run(a_few_of(&files));
         }
         Ok(found)
     }
 
     /// The present version of each row's files. Rows that the shard never opened are passed over.
     fn stamps(&self, rows: &RecordBatch, shard: &Shard) -> Result<Vec<Stamp>> {
-        let Prepared { job, storage, .. } = &*self.prepared;
+        let job = &self.prepared.job;
         let inventory = shard.inventory();
         let is_wanted = |row: usize| match &inventory {
             Some(inventory) if inventory.source(row) != Stamp::NONE => true,
             None if job.accept_changes => true,
             _ => shard.receipt.failed.binary_search(&(row as u32)).is_ok(),
         };
-        let of_rows: Vec<Vec<String>> = (0..rows.num_rows())
-            .map(|row| if is_wanted(row) { files_of(rows, row) } else { Vec::new() })
-            .collect();
-        let files = Vec::from_iter(BTreeSet::from_iter(of_rows.iter().flatten()));
-        let stamp = |file: &&String| match storage.stamp(file) {
-            // Only running workers need have credentials for the audio's bucket.
-            Err(error)
-                if outage_kind(&error) == Some(NOT_SET_UP)
-                    && matches!(job.workers, Workers::Running { .. }) =>
-            {
-                Ok(Stamp::NONE)
-            }
-            stamp => stamp.map_err(|error| Error::Storage(format!("{file}: {error}"))),
-        };
-        let is_remote = files.iter().any(|file| is_s3(file));
-        let threads = if is_remote { OBJECTS_AT_ONCE_IN_A_SHARD } else { 1 };
-        let stamps = map_on_threads(&files, threads, stamp)?;
-        let stamps: HashMap<&String, Stamp> = files.into_iter().zip(stamps).collect();
-        let of_row = |files: &Vec<String>| Stamp::combine(files.iter().map(|file| stamps[file]));
-        Ok(of_rows.iter().map(of_row).collect())
+        present_stamps(&self.prepared, rows, is_wanted)
     }
 
     /// The sources of rows that did not fail. One that is gone is no change: nothing new can come of it.

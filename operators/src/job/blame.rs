@@ -1,10 +1,11 @@
-//! Before a shard is committed: are its failed rows really their own fault?
+//! Before a shard is committed: were its files the right ones, and are its failed rows their own fault?
 
 use std::collections::BTreeSet;
 use std::io;
 
 use arrow::array::{Array, AsArray, RecordBatch};
 use arrow::datatypes::UInt32Type;
+use datafusion::common::exec_err;
 use datafusion::error::Result;
 use pipeline_datasets::column;
 use pipeline_datasets::input::files_of;
@@ -12,6 +13,7 @@ use pipeline_datasets::storage::{OUTAGE, Stamp, Storage, Witnesses, tells_of_unr
 use serde::{Deserialize, Serialize};
 
 use super::table::POSITION;
+use super::witnesses::a_few_of;
 use crate::nodes::seen_files::stamps_of;
 use crate::nodes::write::Write;
 
@@ -27,10 +29,23 @@ pub(crate) enum MayFail {
     Count(u64),
 }
 
+/// How a worker's error starts if it has another version of a file than the client.
+pub(crate) const OTHER_VERSION: &str = "it sees another version of";
+
+/// What an attempt at a shard tells the client about the files that it read.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Sources {
+    /// A few of them, with their versions.
+    pub(super) opened: Vec<(String, Stamp)>,
+    /// The first that was not the version which the client expected.
+    pub(super) unexpected: Option<String>,
+}
+
 /// What the rows of one attempt at a shard have shown about their files.
 #[derive(Default)]
 pub(super) struct Evidence {
-    opened: Vec<String>,
+    opened: Vec<(String, Stamp)>,
+    unexpected: Option<String>,
     absent: BTreeSet<String>,
     errors: u64,
 }
@@ -41,8 +56,9 @@ impl Evidence {
         let errors = rows[column::ERROR].as_string::<i64>();
         let positions = rows[POSITION].as_primitive::<UInt32Type>();
         for (row, stamp) in stamps_of(rows).enumerate() {
-            if stamp.is_version() && self.opened.len() < MAX_OPENED {
-                self.opened.extend(files_of(rows, row));
+            if stamp.is_version() {
+                let expected = order.expected.get(positions.value(row) as usize).copied();
+                self.add_opened(files_of(rows, row), stamp, expected, order)?;
             }
             if errors.is_null(row) {
                 continue;
@@ -69,6 +85,30 @@ impl Evidence {
         Ok(())
     }
 
+    fn add_opened(
+        &mut self,
+        files: Vec<String>,
+        stamp: Stamp,
+        expected: Option<Stamp>,
+        order: &Write,
+    ) -> Result<()> {
+        let expected = expected.filter(|expected| expected.is_version()).unwrap_or(stamp);
+        if expected != stamp {
+            let names = self.unexpected.get_or_insert_with(|| files.join(" or "));
+            if !order.accepts_changes {
+                return exec_err!(
+                    "{OTHER_VERSION} {names} than the client does, by its size or time. Give every \
+                     host the same files; or, if they are copies of one another, add --accept-changes"
+                );
+            }
+        }
+        // The stamp of several voices is no one file's.
+        let stamp = if files.len() == 1 { expected } else { Stamp::NONE };
+        let room = MAX_OPENED.saturating_sub(self.opened.len());
+        self.opened.extend(files.into_iter().take(room).map(|file| (file, stamp)));
+        Ok(())
+    }
+
     /// Fails with an outage if files were missing or forbidden through no fault of their own.
     pub(super) fn confirm(&self, storage: &Storage, order: &Write) -> Result<()> {
         // Rows that are tried again lose nothing by failing again.
@@ -83,15 +123,14 @@ impl Evidence {
         }
         let Witnesses { opened, sampled } = &order.witnesses;
         let witnesses = Witnesses {
-            opened: self.opened.iter().rev().chain(opened).cloned().collect(),
+            opened: self.opened.iter().rev().map(|(file, _)| file).chain(opened).cloned().collect(),
             sampled: order.probes.iter().chain(sampled).cloned().collect(),
         };
         Ok(witnesses.confirm_absence(storage, &Vec::from_iter(self.absent.iter().cloned()))?)
     }
 
-    /// A few of the files that were opened, as witnesses for later shards.
-    pub(super) fn some_opened(&self) -> Vec<String> {
-        super::witnesses::a_few_of(&self.opened)
+    pub(super) fn sources(&self) -> Sources {
+        Sources { opened: a_few_of(&self.opened), unexpected: self.unexpected.clone() }
     }
 }
 

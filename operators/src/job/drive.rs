@@ -22,7 +22,7 @@ use serde_json::json;
 use tokio::sync::{OnceCell, mpsc};
 
 use super::audit::Findings;
-use super::blame::MayFail;
+use super::blame::{MayFail, Sources};
 use super::plan::{Planner, Task, Wanted, Work};
 use super::prepare::Prepared;
 use super::progress::{Ledger, Progress};
@@ -61,9 +61,10 @@ impl Written {
             with_folder(started, move |it| it.conclude(shards, &run, start)).await?;
         // Letting go of a lock in a bucket blocks.
         blocking(move || {
- drop(started);
- Ok(summary)
- }).await
+            drop(started);
+            Ok(summary)
+        })
+        .await
     }
 }
 
@@ -79,6 +80,8 @@ struct Driver<'a> {
     sampled: OnceCell<Vec<String>>,
     /// The shards at which there was more than one attempt.
     raced: Mutex<BTreeSet<u64>>,
+    /// The first accepted change that each worker met while the job ran.
+    changes: Mutex<BTreeMap<String, String>>,
 }
 
 /// Stops a blocking task when the future that waits for it is dropped.
@@ -109,6 +112,7 @@ pub(super) async fn write_shards(
         known: Arc::default(),
         sampled: OnceCell::new(),
         raced: Mutex::default(),
+        changes: Mutex::default(),
     };
     let (shards, findings) = driver.write_missing(&started, findings).await?;
     let damaged = Vec::from_iter(findings.damaged.iter().map(|shard| done[shard].clone()));
@@ -126,6 +130,10 @@ pub(super) async fn write_shards(
         let spoilt;
         (started, spoilt) = with_folder(started, move |it| it.spoilt_by_races(&raced)).await?;
         if spoilt.is_empty() {
+            let changes = Vec::from_iter(driver.changes.lock().values().cloned());
+            if !changes.is_empty() {
+                (started, ()) = with_folder(started, move |it| it.accept(changes.clone())).await?;
+            }
             driver.ledger.lock().close();
             driver.note_progress();
             driver.check_errors()?;
@@ -226,7 +234,8 @@ impl Driver<'_> {
             let is_first = attempts.fetch_add(1, Ordering::Relaxed) == 0;
             self.attempt(&task, lane, pace, is_first)
         };
-        let (receipt, worker) = self.fleet.run(task.rows.num_rows(), attempt).await?;
+        let (receipt, sources, worker) = self.fleet.run(task.rows.num_rows(), attempt).await?;
+        self.note_sources(sources, &worker)?;
         if attempts.into_inner() > 1 {
             self.raced.lock().insert(receipt.shard);
         }
@@ -240,13 +249,28 @@ impl Driver<'_> {
         Ok(())
     }
 
+    fn note_sources(&self, Sources { opened, unexpected }: Sources, worker: &str) -> Result<()> {
+        if let Some(file) = self.known.add(opened) {
+            let change = format!("{file} has changed while the job ran");
+            if !self.prepared.job.accept_changes {
+                return Err(self.prepared.unaccepted(&change));
+            }
+            self.changes.lock().entry(String::new()).or_insert(change);
+        }
+        if let Some(file) = unexpected {
+            let change = format!("worker {worker} had other versions of files, such as {file}");
+            self.changes.lock().entry(worker.into()).or_insert(change);
+        }
+        Ok(())
+    }
+
     async fn attempt(
         &self,
         task: &Task,
         lane: Arc<Lane>,
         pace: Arc<Pace>,
         is_first: bool,
-    ) -> PlanResult<(Receipt, String)> {
+    ) -> PlanResult<(Receipt, Sources, String)> {
         let Prepared { job, chain, settings, .. } = &*self.prepared;
         let shard = task.order.blank.shard;
         let _span = trace::task("shard", std::process::id()).with(|| {
@@ -273,9 +297,8 @@ impl Driver<'_> {
                     self.ledger.lock().advance(shard, step);
                 }
                 WriteReply::Latency(seconds) => self.run.lock().latencies_s.push(seconds),
-                WriteReply::Committed { receipt, opened } => {
-                    self.known.add(opened);
-                    return Ok((*receipt, lane.url.clone()));
+                WriteReply::Committed { receipt, sources } => {
+                    return Ok((*receipt, sources, lane.url.clone()));
                 }
             }
         }

@@ -28,6 +28,7 @@ mod stages;
 mod summary;
 mod survey;
 mod table;
+mod versions;
 mod witnesses;
 mod writer;
 
@@ -40,7 +41,7 @@ use pipeline_datasets::storage::is_s3;
 use pipeline_datasets::{Columns, Manifest};
 use pipeline_stage::ModelSpec;
 
-pub(crate) use self::blame::MayFail;
+pub(crate) use self::blame::{MayFail, OTHER_VERSION, Sources};
 pub(crate) use self::filter::Filter;
 use self::prepare::Prepared;
 pub use self::progress::{ErrorLimit, Progress};

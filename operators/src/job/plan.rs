@@ -16,6 +16,7 @@ use tokio::sync::mpsc;
 use super::blame::MayFail;
 use super::prepare::Prepared;
 use super::table::POSITION;
+use super::versions::expected_of_workers;
 use super::witnesses::probes;
 use crate::error::{Error, Result};
 use crate::fleet::Workers;
@@ -85,20 +86,26 @@ impl Planner {
         {
             if let Some(work) = self.wanted.work(shard) {
                 let task = trace::within("plan", || self.task(shard, &piece, work.clone()));
-                _ = tasks.blocking_send(task.map_err(Error::from_engine)?);
+                _ = tasks.blocking_send(task?);
             }
             shard += 1;
         }
         Ok(shard)
     }
 
-    fn task(&self, shard: u64, piece: &Piece, work: Work) -> PlanResult<Task> {
+    fn task(&self, shard: u64, piece: &Piece, work: Work) -> Result<Task> {
+        let all = with_job_columns(piece.rows()).map_err(Error::from_engine)?;
+        let mut task = self.task_of(shard, piece, all.clone(), work).map_err(Error::from_engine)?;
+        task.order.expected = expected_of_workers(&self.prepared, &all)?;
+        Ok(task)
+    }
+
+    fn task_of(&self, shard: u64, piece: &Piece, all: RecordBatch, work: Work) -> PlanResult<Task> {
         let Prepared { job, settings, filter, .. } = &*self.prepared;
         let (retried, may_fail) = match work {
             Work::Write(may_fail) => (None, may_fail),
             Work::Retry(positions) => (Some(positions), None),
         };
-        let all = with_job_columns(piece.rows())?;
         let tally = Tally { shards: 1, filtered: all.num_rows() as u64, ..Tally::default() };
         let probes =
             if matches!(job.workers, Workers::Threads(_)) { Vec::new() } else { probes(&all) };
@@ -124,6 +131,8 @@ impl Planner {
             witnesses: Witnesses::default(),
             retried,
             may_fail,
+            expected: Vec::new(),
+            accepts_changes: job.accept_changes,
         };
         Ok(Task { order, rows })
     }

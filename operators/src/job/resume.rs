@@ -108,7 +108,14 @@ impl Prepared {
             return Err(self.another_job(&difference));
         }
         self.check_pieces(&file, &survey.done)?;
-        survey.is_export_sound(self)?;
+        if let Some(export) = self.settings.format.export()
+            && !survey.is_export_sound(self)?
+        {
+            self.note_damage(&self.folder.location(export.file_name()));
+        }
+        if let Some(index) = survey.first_lost_shard() {
+            self.note_damage(&self.folder.shard_location(index));
+        }
         let mut started = Started { prepared: Arc::clone(self), lock, file, survey };
         // A job from a release that kept no digests of code is held to today's code from now on.
         if !changes.is_empty() || started.file.code != self.code() {
@@ -248,6 +255,10 @@ impl Prepared {
         ))
     }
 
+    pub(super) fn note_damage(&self, file: &str) {
+        (self.retrier.notices)(format!("{file} is missing or damaged, and will be made again"));
+    }
+
     pub(super) fn edited(&self, file: &str) -> Error {
         Error::Changed(format!(
             "{file} is whole, but is not what the job wrote, so someone has edited or added it. It was \
@@ -265,7 +276,7 @@ impl Audited {
 
 impl Started {
     /// Records `changes`, and makes the job's file describe this run's job.
-    fn accept(&mut self, changes: Vec<String>) -> Result<()> {
+    pub(super) fn accept(&mut self, changes: Vec<String>) -> Result<()> {
         let unix_s = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
         let records = changes.into_iter().map(|change| AcceptedChange { unix_s, change });
         self.file.accepted_changes.extend(records);

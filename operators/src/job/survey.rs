@@ -7,7 +7,7 @@ use pipeline_datasets::output::{Condition, Found, JobFile, Receipt, Tally};
 
 use super::prepare::Prepared;
 use super::summary::Summary;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::runtime::threads::map_on_threads;
 
 const FOOTERS_AT_ONCE: usize = 16;
@@ -71,6 +71,14 @@ impl Survey {
         })
     }
 
+    /// The first shard that was written once, and is no longer whole.
+    pub(super) fn first_lost_shard(&self) -> Option<u64> {
+        match &self.summary {
+            Some(summary) => (0..summary.shards).find(|index| !self.done.contains_key(index)),
+            None => self.unreadable.iter().copied().min(),
+        }
+    }
+
     /// How many rows had failed in the shards that a finished job has lost.
     pub(super) fn errors_in_lost_shards(&self) -> Option<u64> {
         Some(self.summary.as_ref()?.errors.saturating_sub(self.totals().errors))
@@ -89,7 +97,7 @@ impl Survey {
         match prepared.folder.condition_of_export(export, summary.export, lines)? {
             Condition::Sound => Ok(true),
             Condition::Damaged(_) => Ok(false),
-            Condition::Edited(file) => Err::<_, Error>(prepared.edited(&file)),
+            Condition::Edited(file) => Err(prepared.edited(&file)),
         }
     }
 }

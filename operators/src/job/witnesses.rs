@@ -1,6 +1,6 @@
 //! The files that a job has read, which can later show whether their storage is still there.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::ops::Bound::{Excluded, Included, Unbounded};
 use std::path::Path;
@@ -9,17 +9,34 @@ use arrow::array::{AsArray, RecordBatch};
 use parking_lot::Mutex;
 use pipeline_datasets::column;
 use pipeline_datasets::input::container;
+use pipeline_datasets::storage::Stamp;
 
 const KEPT_OF_A_SHARD: usize = 4;
 const PROBES: usize = 8;
 const NEIGHBOURS_ON_EACH_SIDE: usize = 2;
 
+/// Each has its version, if this run has read it.
 #[derive(Default)]
-pub(super) struct KnownFiles(Mutex<BTreeSet<String>>);
+pub(super) struct KnownFiles(Mutex<BTreeMap<String, Stamp>>);
 
 impl KnownFiles {
-    pub(super) fn add(&self, files: Vec<String>) {
-        self.0.lock().extend(files);
+    pub(super) fn add_from_earlier_run(&self, files: Vec<String>) {
+        let mut known = self.0.lock();
+        files.into_iter().for_each(|file| _ = known.entry(file).or_default());
+    }
+
+    /// Returns one of them that this run has read before in another version, such as a tar that
+    /// was replaced between two of its shards.
+    pub(super) fn add(&self, files: Vec<(String, Stamp)>) -> Option<String> {
+        let mut known = self.0.lock();
+        let mut changed = None;
+        for (file, stamp) in files {
+            let earlier = known.insert(file.clone(), stamp).unwrap_or_default();
+            if earlier.is_version() && stamp.is_version() && earlier != stamp {
+                changed = Some(file);
+            }
+        }
+        changed
     }
 
     /// Those whose paths sort next to the paths of `rows`, and so are likely on the same storage.
@@ -29,14 +46,15 @@ impl KnownFiles {
         for path in spread_paths(rows) {
             let before = known.range::<str, _>((Unbounded, Excluded(path))).rev();
             let after = known.range::<str, _>((Included(path), Unbounded));
-            near.extend(before.take(NEIGHBOURS_ON_EACH_SIDE));
-            near.extend(after.take(NEIGHBOURS_ON_EACH_SIDE));
+            let both =
+                before.take(NEIGHBOURS_ON_EACH_SIDE).chain(after.take(NEIGHBOURS_ON_EACH_SIDE));
+            near.extend(both.map(|(file, _)| file));
         }
         near.into_iter().cloned().collect()
     }
 }
 
-pub(super) fn a_few_of(files: &[String]) -> Vec<String> {
+pub(super) fn a_few_of<T: Clone>(files: &[T]) -> Vec<T> {
     files.iter().step_by(files.len().div_ceil(KEPT_OF_A_SHARD).max(1)).cloned().collect()
 }
 

@@ -15,7 +15,7 @@ use pipeline_datasets::output::{
 };
 use pipeline_datasets::storage::{Checksum, is_s3};
 
-use super::blame::Evidence;
+use super::blame::{Evidence, Sources};
 use super::filter::Filter;
 use super::long_clips::LongClips;
 use super::merge::Earlier;
@@ -147,9 +147,8 @@ impl<'a> ShardWriter<'a> {
         Ok(receipt)
     }
 
-    /// A few of the files that its rows were read from.
-    pub(crate) fn some_opened_files(&self) -> Vec<String> {
-        self.evidence.some_opened()
+    pub(crate) fn sources(&self) -> Sources {
+        self.evidence.sources()
     }
 
     /// Notes the version of each row's files, also for rows that the filter drops.
@@ -157,7 +156,11 @@ impl<'a> ShardWriter<'a> {
         let positions = decoded[POSITION].as_primitive::<UInt32Type>().values();
         for (&position, stamp) in positions.iter().zip(stamps_of(decoded)) {
             if self.earlier.as_ref().is_none_or(|earlier| earlier.has_failed(position)) {
-                self.inventory.set_source(position as usize, stamp);
+                // It is the client that looks again in a later run, so its version is the one kept.
+                let expected = self.order.expected.get(position as usize).copied();
+                let agreed =
+                    expected.filter(|expected| expected.is_version() && stamp.is_version());
+                self.inventory.set_source(position as usize, agreed.unwrap_or(stamp));
             }
         }
     }

@@ -10,14 +10,14 @@ use datafusion::error::Result;
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use futures::{StreamExt, TryStreamExt, stream};
 use pipeline_datasets::output::{Pass, Receipt};
-use pipeline_datasets::storage::Witnesses;
+use pipeline_datasets::storage::{Stamp, Witnesses};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
 use super::control::{reply, reply_schema};
 use super::stamp::seconds_since_stamp;
 use super::{BatchStream, Operator, Run};
-use crate::job::{MayFail, Settings, ShardWriter};
+use crate::job::{MayFail, Settings, ShardWriter, Sources};
 use crate::models::spool::SpoolOrder;
 use crate::trace;
 
@@ -37,6 +37,10 @@ pub(crate) struct Write {
     pub(crate) witnesses: Witnesses,
     /// Set if the shard is being made again.
     pub(crate) may_fail: Option<MayFail>,
+    /// For each row of the piece, the version of its files that the client sees. It may be empty.
+    pub(crate) expected: Vec<Stamp>,
+    /// Whether files of another version than that are taken.
+    pub(crate) accepts_changes: bool,
 }
 
 impl Write {
@@ -60,10 +64,9 @@ pub(crate) enum WriteReply {
     Step(Step),
     /// Of a stamped batch, in seconds.
     Latency(f64),
-    /// With a few of the files that its rows were read from.
     Committed {
         receipt: Box<Receipt>,
-        opened: Vec<String>,
+        sources: Sources,
     },
 }
 
@@ -105,9 +108,9 @@ impl Operator for Write {
                 }
             }
             _ = replies.blocking_send(reply(&WriteReply::Step(writer.step().clone())));
-            let opened = writer.some_opened_files();
+            let sources = writer.sources();
             let receipt = trace::within("commit", || writer.commit())?.into();
-            _ = replies.blocking_send(reply(&WriteReply::Committed { receipt, opened }));
+            _ = replies.blocking_send(reply(&WriteReply::Committed { receipt, sources }));
             Ok(())
         });
         Ok(builder.build().boxed())
