@@ -3,12 +3,15 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use pipeline_audio::{Decoder, Features, Request};
-use pipeline_datasets::storage::{Storage, locate};
+use pipeline_audio::{Features, Request};
+use pipeline_datasets::storage::{Recording, Storage, locate};
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
 
 use crate::error::{Error, Result};
+
+/// How much of a file is read at once.
+const HASHED_BYTES: u64 = 4 << 20;
 
 /// Enough to tell that they are not those that a job started with.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -46,9 +49,12 @@ impl Voice {
     fn open(path: &Path) -> std::result::Result<Self, Box<dyn std::error::Error>> {
         let location = locate(&path.canonicalize().unwrap_or(path.into()))?;
         let file = Storage::default().open(&location)?;
-        let bytes = file.read_range(0..file.size())?;
-        Decoder::new().load(&bytes, &Request::new(&Features::waveform()))?;
-        Ok(Self { location, digest: format!("{:032x}", XxHash3_128::oneshot(&bytes)) })
+        let mut hasher = XxHash3_128::new();
+        for start in (0..file.size()).step_by(HASHED_BYTES as usize) {
+            hasher.write(&file.read_range(start..start + HASHED_BYTES)?);
+        }
+        Request::new(&Features::waveform()).verify(Recording::new(file).source())?;
+        Ok(Self { location, digest: format!("{:032x}", hasher.finish_128()) })
     }
 }
 

@@ -62,7 +62,7 @@ pub(super) fn run(
     if cancelled.load(Ordering::Relaxed) {
         return;
     }
-    if has_long_rows(&states) || part_len(&rows, &mut states[..ready], 0) < states.len() {
+    if has_long_rows(&rows, &states) || part_len(&rows, &mut states[..ready], 0) < states.len() {
         return decode_parts::deliver(&rows, input, &mut states, ready, ticket);
     }
     let lengths = states.iter().map(RowState::frames_in_batch).collect();
@@ -88,7 +88,7 @@ pub(super) fn make_part(
         ticket.measure(held_bytes + features.bytes());
     }
     write(rows, states, first_row, &mut features);
-    if has_long_rows(states) {
+    if has_long_rows(rows, states) {
         features = lay_out_again(rows, states, first_row, features)?;
         write(rows, states, first_row, &mut features);
     }

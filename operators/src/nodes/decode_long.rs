@@ -197,8 +197,8 @@ impl Rows<'_> {
         let writer = self.context.writer.as_ref().expect("only a writer's rows have a format");
         let pass = &writer.target.spool.pass;
         let disk_failed = |error: io::Error| {
-            self.disk_fault
-                .get_or_init(|| format!("{}: can't keep a long clip on disk: {error}", pass.root));
+            let cause = format!("{}: can't keep a long clip on disk: {error}", pass.root);
+            self.disk_fault.get_or_init(|| io::Error::new(error.kind(), cause));
             Error::Cancelled
         };
         let file = pass

@@ -19,8 +19,8 @@ use crate::runtime::window::Ticket;
 /// Among long rows, a part is small enough for several to be under way.
 const LONG_PART_BYTES: usize = 16 << 20;
 
-pub(super) fn has_long_rows(states: &[RowState]) -> bool {
-    states.iter().any(|state| matches!(state, RowState::Long(_)))
+pub(super) fn has_long_rows(rows: &Rows<'_>, states: &[RowState]) -> bool {
+    states.iter().any(|state| rows.is_long(state))
 }
 
 /// How many of the rows that have been read go into the next part. Only a table's has fewer than all.
@@ -28,7 +28,7 @@ pub(super) fn part_len(rows: &Rows<'_>, states: &mut [RowState], first_row: usiz
     if rows.context.layout.destination != Destination::Table {
         return states.len();
     }
-    let limit = if has_long_rows(states) { LONG_PART_BYTES } else { PART_FEATURE_BYTES };
+    let limit = if has_long_rows(rows, states) { LONG_PART_BYTES } else { PART_FEATURE_BYTES };
     let mut total = 0;
     for (index, state) in states.iter_mut().enumerate() {
         rows.fail_if_too_large(first_row + index, state);
@@ -113,7 +113,7 @@ fn make_room(
         let need = Need { bytes, taker: rows.context.taker(), is_exclusive };
         let Some(grant) = ticket.grant(need) else { return Ok(None) };
         rows.context.resources.free_idle_buffers_if_short();
-        let allocate = || match has_long_rows(part) {
+        let allocate = || match has_long_rows(rows, part) {
             true => FeatureColumn::mapped(layout, lengths),
             false => FeatureColumn::new(layout, lengths, &rows.context.resources.batch_buffers),
         };
@@ -130,8 +130,8 @@ fn make_room(
             (first_row..).zip(part.iter_mut()).max_by_key(|(_, state)| rows.output_bytes(state));
         let is_table = layout.destination == Destination::Table;
         match largest {
-            Some((row, state @ RowState::Long(_)))
-                if is_table || !is_affordable(rows.output_bytes(state)) =>
+            Some((row, state))
+                if rows.is_long(state) && (is_table || !is_affordable(rows.output_bytes(state))) =>
             {
                 let megabytes = rows.output_bytes(state).div_ceil(1_000_000);
                 let cause = format!(

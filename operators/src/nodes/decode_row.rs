@@ -129,7 +129,7 @@ pub(super) enum RowState {
     },
     /// It is to be streamed, once there is room for its output.
     Long(Box<LongRow>),
-    /// Its features wait in a local shard.
+    /// Its features wait in a shard, which is local unless they are long.
     Stored(Stored),
     Decoded(Pooled<f32>, Measures),
     Written(Measures),
@@ -196,7 +196,7 @@ pub(super) struct Rows<'a> {
     /// The size of the features made from them, while those wait for their place.
     pub(super) decoded_bytes: AtomicUsize,
     /// Why a long row's file could not be written. That is no fault of the row.
-    pub(super) disk_fault: OnceLock<String>,
+    pub(super) disk_fault: OnceLock<io::Error>,
 }
 
 impl<'a> Rows<'a> {
@@ -226,11 +226,21 @@ impl<'a> Rows<'a> {
     /// Fails if something has happened that would befall any row.
     pub(super) fn check(&self) -> datafusion::error::Result<()> {
         self.source.check()?;
-        self.disk_fault.get().map_or(Ok(()), |cause| Err(io::Error::other(cause.clone()).into()))
+        let copy = |fault: &io::Error| io::Error::new(fault.kind(), fault.to_string());
+        self.disk_fault.get().map_or(Ok(()), |fault| Err(copy(fault).into()))
     }
 
     pub(super) fn feature_bytes(&self, frames: usize) -> usize {
         frames * self.context.layout.features.dim() * size_of::<f32>()
+    }
+
+    /// Whether its output must wait for room in the process's budget.
+    pub(super) fn is_long(&self, state: &RowState) -> bool {
+        match state {
+            RowState::Long(_) => true,
+            RowState::Stored(stored) => !self.is_short(stored.frames),
+            _ => false,
+        }
     }
 
     fn is_short(&self, frames: usize) -> bool {
@@ -257,7 +267,7 @@ impl<'a> Rows<'a> {
     }
 
     fn fetch_stored(&self, row: usize, stored: Stored) -> io::Result<RowState> {
-        if !self.source.is_remote(row) {
+        if !self.source.is_remote(row) || !self.is_short(stored.frames) {
             return Ok(RowState::Stored(stored));
         }
         let mut values = self
