@@ -10,7 +10,7 @@ use arrow::datatypes::{DataType, Field, Fields, Schema};
 use arrow::error::ArrowError;
 use serde_json::json;
 
-pub(super) const BYTES: &str = "bytes";
+const BYTES: &str = "bytes";
 const PATH: &str = "path";
 /// The key under which a schema describes its columns to that library.
 const HUGGING_FACE: &str = "huggingface";
@@ -89,10 +89,10 @@ pub(super) fn stored_schema(table: &Schema) -> Schema {
     Schema::new_with_metadata(fields, HashMap::from([(HUGGING_FACE.into(), info.to_string())]))
 }
 
-/// One row of [`Media::names`] as it is stored.
-pub(super) fn with_bytes(name: &ArrayRef, file: Option<&[u8]>) -> Result<ArrayRef, ArrowError> {
-    let file = file.filter(|_| name.is_valid(0));
+/// [`Media::names`] with the type that it is stored as. The files are left out, since their pages are
+/// written apart.
+pub(super) fn as_stored(name: &ArrayRef) -> Result<ArrayRef, ArrowError> {
     let columns: Vec<ArrayRef> =
-        vec![Arc::new(BinaryArray::from(vec![file])), Arc::clone(name.as_struct().column(0))];
+        vec![Arc::new(BinaryArray::new_null(name.len())), Arc::clone(name.as_struct().column(0))];
     Ok(Arc::new(StructArray::try_new(stored_fields(), columns, name.nulls().cloned())?))
 }

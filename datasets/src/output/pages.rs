@@ -1,7 +1,9 @@
-//! The `features` column as Parquet pages, one for each row, with the floats as they lie in memory.
+//! The `features` column or embedded files as Parquet pages, one for each row, with the bytes as they
+//! lie in memory.
 //!
 //! The library works out two levels for every float, which costs more than computing the features
 //! (`benches/pages.rs`). Here the levels are a few runs, and a row can be read back with one read.
+//! The library would also copy a file three times, which matters for a long recording.
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
@@ -21,6 +23,9 @@ const SAME_FRAME: u8 = 2;
 /// Definition levels.
 const NULL_ROW: u8 = 0;
 const PRESENT: u8 = 3;
+/// Those of a file, which is an optional field of an optional struct.
+const NULL_FILE: u8 = 1;
+const PRESENT_FILE: u8 = 2;
 /// A long row repeats one copy of the levels of this many frames.
 const SHARED_FRAMES: usize = 1 << 12;
 
@@ -74,6 +79,28 @@ impl Pages {
         self.parts.push_back(head.into());
         self.parts.extend(shared_runs);
         self.parts.extend([definition.into(), floats]);
+    }
+
+    /// `has_struct` says whether the row has a name for the file, even if it has no `file`.
+    pub(super) fn push_file(&mut self, has_struct: bool, file: Option<Bytes>) {
+        let file = file.filter(|_| has_struct);
+        let level = match &file {
+            Some(_) => PRESENT_FILE,
+            None if has_struct => NULL_FILE,
+            None => NULL_ROW,
+        };
+        let mut definition = Vec::new();
+        run(&mut definition, level, 1);
+        let mut start = (definition.len() as u32).to_le_bytes().to_vec();
+        start.extend(definition);
+        start.extend(file.iter().flat_map(|file| (file.len() as u32).to_le_bytes()));
+        let file = file.unwrap_or_default();
+        let mut head = page_header(start.len() + file.len(), 1);
+        head.extend(start);
+        self.page_sizes.push(head.len() + file.len());
+        self.bytes += head.len() + file.len();
+        self.levels += 1;
+        self.parts.extend([head.into(), file]);
     }
 
     pub(super) fn describe(&self, column: ColumnDescPtr) -> Result<ColumnCloseResult> {

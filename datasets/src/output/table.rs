@@ -1,9 +1,10 @@
 //! Writes one shard's Parquet file.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch};
+use arrow::array::{Array, ArrayRef, RecordBatch};
 use arrow::datatypes::{DataType, Field, SchemaRef};
 use bytes::Bytes;
 use parquet::arrow::ArrowWriter;
@@ -13,7 +14,6 @@ use parquet::errors::{ParquetError, Result as ParquetResult};
 use parquet::file::metadata::KeyValue;
 use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
-use parquet::schema::types::ColumnPath;
 use serde_json::json;
 
 use super::claim::Claim;
@@ -62,6 +62,8 @@ pub(super) const RECEIPT_KEY: &str = "pipeline.receipt";
 pub(super) const WRITER_NAME: &str = "pipeline";
 /// What a writer holds in memory, and the least that other tools must read at once.
 const ROW_GROUP_BYTES: usize = 16 << 20;
+/// A row this long ends its group at once, so that the writers of many shards don't each hold some.
+const LONG_ROW_BYTES: usize = 2 << 20;
 
 /// Frames of `dim` floats. Null in a row that failed.
 pub fn features_field(dim: usize) -> Field {
@@ -99,9 +101,10 @@ pub struct Encoder<W: Write + Send> {
     features: Option<(usize, usize)>,
     /// The places of the columns of embedded files.
     media: Vec<usize>,
-    /// Those of the open row group, less the one for features.
+    /// The open row group's writer for each leaf.
     columns: Vec<ArrowColumnWriter>,
-    pages: Pages,
+    /// By their leaves, the features or the files, whose writers stay empty.
+    pages: BTreeMap<usize, Pages>,
 }
 
 impl<W: Write + Send> Encoder<W> {
@@ -111,18 +114,12 @@ impl<W: Write + Send> Encoder<W> {
         // Some readers look for these in the footer, and not in the Arrow schema.
         let notes =
             schema.metadata().iter().map(|(key, value)| KeyValue::new(key.clone(), value.clone()));
-        let mut properties = WriterProperties::builder()
+        let properties = WriterProperties::builder()
             .set_key_value_metadata(Some(notes.collect()))
             .set_created_by(format!("{WRITER_NAME} version {}", env!("CARGO_PKG_VERSION")))
             .set_compression(Compression::SNAPPY)
             .set_dictionary_enabled(false)
             .set_statistics_enabled(EnabledStatistics::Chunk);
-        for (media, _) in &media {
-            let files = ColumnPath::new(vec![media.column().into(), media::BYTES.into()]);
-            properties = properties
-                .set_column_compression(files.clone(), Compression::UNCOMPRESSED)
-                .set_column_statistics_enabled(files, EnabledStatistics::None);
-        }
         let writer = ArrowWriter::try_new(out, Arc::clone(&schema), Some(properties.build()))?;
         let (file, factory) = writer.into_serialized_writer()?;
         let features = features_column(&schema);
@@ -134,7 +131,7 @@ impl<W: Write + Send> Encoder<W> {
             features,
             media,
             columns: Vec::new(),
-            pages: Pages::default(),
+            pages: BTreeMap::new(),
         })
     }
 
@@ -144,53 +141,61 @@ impl<W: Write + Send> Encoder<W> {
             return self.append(rows.columns(), payloads);
         }
         // One at a time, so that a row group ends as soon as it is full.
-        payloads.into_iter().enumerate().try_for_each(|(row, file)| {
-            let (_, mut columns, _) = rows.slice(row, 1).into_parts();
-            for &index in &self.media {
-                columns[index] = media::with_bytes(&columns[index], file.as_deref())?;
-            }
-            self.append(&columns, Vec::new())
-        })
+        payloads
+            .into_iter()
+            .enumerate()
+            .try_for_each(|(row, file)| self.append(rows.slice(row, 1).columns(), vec![file]))
     }
 
-    fn append(&mut self, arrays: &[ArrayRef], features: Vec<Option<Bytes>>) -> ParquetResult<()> {
+    fn append(&mut self, arrays: &[ArrayRef], payloads: Vec<Option<Bytes>>) -> ParquetResult<()> {
         if arrays.iter().all(|array| array.is_empty()) {
             return Ok(());
         }
         if self.columns.is_empty() {
             self.columns =
                 self.factory.create_column_writers(self.file.flushed_row_groups().len())?;
-            self.features.map(|(index, _)| self.columns.remove(index));
         }
-        let is_apart = |index| self.features.is_some_and(|(place, _)| place == index);
-        let fields = self.schema.fields().iter().enumerate().filter(|(index, _)| !is_apart(*index));
-        let mut writers = self.columns.iter_mut();
-        for ((_, field), array) in fields.zip(arrays) {
-            for (leaf, writer) in compute_leaves(field, array)?.iter().zip(&mut writers) {
-                writer.write(leaf)?;
+        let mut arrays = arrays.iter();
+        let mut leaf = 0;
+        for (index, field) in self.schema.fields().iter().enumerate() {
+            if let Some((_, dim)) = self.features.filter(|(place, _)| *place == index) {
+                let pages = self.pages.entry(leaf).or_default();
+                payloads.iter().for_each(|floats| pages.push(floats.clone(), dim));
+                leaf += 1;
+                continue;
+            }
+            let Some(mut array) = arrays.next().cloned() else { break };
+            if self.media.contains(&index) {
+                self.pages
+                    .entry(leaf)
+                    .or_default()
+                    .push_file(array.is_valid(0), payloads[0].clone());
+                array = media::as_stored(&array)?;
+            }
+            for values in compute_leaves(field, &array)? {
+                if !self.pages.contains_key(&leaf) {
+                    self.columns[leaf].write(&values)?;
+                }
+                leaf += 1;
             }
         }
-        if let Some((_, dim)) = self.features {
-            features.into_iter().for_each(|floats| self.pages.push(floats, dim));
-        }
-        let held: usize =
-            self.columns.iter().map(ArrowColumnWriter::get_estimated_total_bytes).sum();
-        if held + self.pages.bytes() >= ROW_GROUP_BYTES { self.end_row_group() } else { Ok(()) }
+        let in_columns = self.columns.iter().map(ArrowColumnWriter::get_estimated_total_bytes);
+        let held: usize = in_columns.chain(self.pages.values().map(Pages::bytes)).sum();
+        let has_long_row = payloads.iter().flatten().any(|payload| payload.len() >= LONG_ROW_BYTES);
+        if held >= ROW_GROUP_BYTES || has_long_row { self.end_row_group() } else { Ok(()) }
     }
 
     fn end_row_group(&mut self) -> ParquetResult<()> {
         if self.columns.is_empty() {
             return Ok(());
         }
-        let pages = std::mem::take(&mut self.pages);
-        let features =
-            self.features.map(|(index, _)| (index, self.file.schema_descr().column(index)));
+        let leaves = self.file.schema_descr().columns().to_vec();
         let mut group = self.file.next_row_group()?;
-        for (index, column) in self.columns.drain(..).enumerate() {
-            if let Some((_, descriptor)) = features.clone().filter(|(place, _)| *place == index) {
-                group.append_column(&pages, pages.describe(descriptor)?)?;
+        for (leaf, (column, descriptor)) in self.columns.drain(..).zip(leaves).enumerate() {
+            match self.pages.remove(&leaf) {
+                Some(pages) => group.append_column(&pages, pages.describe(descriptor)?)?,
+                None => column.close()?.append_to_row_group(&mut group)?,
             }
-            column.close()?.append_to_row_group(&mut group)?;
         }
         group.close().map(drop)
     }
@@ -264,7 +269,7 @@ mod tests {
         let mut random = ChaCha8Rng::seed_from_u64(9);
         for dim in [1, 2, 13, 64, 65, 80, 1024] {
             let mut row = |_| {
-                let frames = [0, 1, 2, 70, 300][random.next_u32() as usize % 5];
+                let frames = [0, 1, 2, 70, 300, 9000 / dim][random.next_u32() as usize % 6];
                 (0..frames * dim).map(|_| random.next_u32() as f32).collect::<Vec<_>>()
             };
             let rows: Vec<_> = (0..100).map(&mut row).collect();

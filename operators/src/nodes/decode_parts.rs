@@ -131,7 +131,8 @@ fn make_room(
         let is_table = layout.destination == Destination::Table;
         match largest {
             Some((row, state))
-                if rows.is_long(state) && (is_table || !is_affordable(rows.output_bytes(state))) =>
+                if rows.is_long(state)
+                    && (is_table || !is_affordable(rows.output_bytes(state))) =>
             {
                 let megabytes = rows.output_bytes(state).div_ceil(1_000_000);
                 let cause = format!(
