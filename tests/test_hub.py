@@ -108,7 +108,8 @@ def test_processes_that_no_lock_excludes_each_write_their_own_file(hub, user):
     assert (user.snapshot / NAME).read_bytes() == WEIGHTS
 
 
-def test_a_killed_download_goes_on_in_the_next_run(hub, user):
+@pytest.mark.parametrize("idle_s", [0, 3600])
+def test_a_killed_download_goes_on_in_the_next_run(hub, user, idle_s):
     killed = threading.Event()
 
     def stall(request):
@@ -122,6 +123,8 @@ def test_a_killed_download_goes_on_in_the_next_run(hub, user):
     job.kill()
     job.communicate()
     killed.set()
+    [part] = user.folder.glob(parts)
+    os.utime(part, (0, time.time() - idle_s))
     user.run()
     last = list(filter(is_download, hub.requests))[-1]
     assert last.headers["range"].startswith("bytes=100000-")

@@ -4,7 +4,7 @@
 //! excludes nobody. That file gets the blob's name only once its length and hash are right.
 
 use std::fs::{self, File};
-use std::io::{self, IsTerminal, Read, Seek, Write};
+use std::io::{self, IsTerminal, Read, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -43,11 +43,11 @@ impl Download<'_> {
         let partial = self.blobs.join(format!("{etag}.{:016x}.part", fastrand::u64(..)));
         let bar = self.progress_bar()?;
         for attempt in 0..ATTEMPTS {
-            let mut file = File::create(&partial)?;
             // What another process left is of unknown worth, so only a hash can vouch for it.
-            if attempt == 0 && checksum::is_hash(etag) {
-                self.take_over(&mut file)?;
+            if attempt == 0 && checksum::is_hash(etag) && self.take_over(&partial).is_err() {
+                _ = fs::remove_file(&partial);
             }
+            let mut file = File::options().create(true).append(true).open(&partial)?;
             let filled = self.fill(&mut file, &bar);
             if filled.is_err() && file.metadata()?.len() == 0 {
                 _ = fs::remove_file(&partial);
@@ -93,20 +93,17 @@ impl Download<'_> {
             .collect()
     }
 
-    /// Starts `file` with a copy of the longest partial file, whose writer may still be running.
-    fn take_over(&self, file: &mut File) -> io::Result<()> {
-        let others = self.partial_files();
-        let longest = others.iter().max_by_key(|(_, metadata)| metadata.len());
-        if let Some(other) = longest.and_then(|(path, _)| File::open(path).ok()) {
-            let mut other = other.take(self.remote.size);
-            while io::copy(&mut other.by_ref().take(BUFFER_BYTES as u64), file)? > 0 {
-                (self.beat)();
-            }
+    /// Starts `own` from the longest partial file, which is copied if its writer may be running.
+    fn take_over(&self, own: &Path) -> io::Result<()> {
+        let longest = self.partial_files().into_iter().max_by_key(|(_, file)| file.len());
+        let Some((path, metadata)) = longest else { return Ok(()) };
+        if metadata.modified()?.elapsed().is_ok_and(|idle| idle > ABANDONED_AFTER) {
+            return fs::rename(path, own);
         }
-        for (path, metadata) in others {
-            if metadata.modified()?.elapsed().is_ok_and(|idle| idle > ABANDONED_AFTER) {
-                _ = fs::remove_file(path);
-            }
+        let mut original = File::open(path)?;
+        let mut copy = File::create(own)?;
+        while io::copy(&mut Read::take(&mut original, BUFFER_BYTES as u64), &mut copy)? > 0 {
+            (self.beat)();
         }
         Ok(())
     }
@@ -114,11 +111,11 @@ impl Download<'_> {
     /// Goes on until the file is long enough. It gives up only after failures with no progress.
     fn fill(&self, file: &mut File, bar: &ProgressBar) -> Result<()> {
         let mut backoff = Backoff::new(self.beat);
-        let mut furthest = file.stream_position()?;
-        while file.stream_position()? < self.remote.size {
+        let mut furthest = file.metadata()?.len();
+        while file.metadata()?.len() < self.remote.size {
             let Err(failure) = self.append(file, bar) else { break };
-            if file.stream_position()? > furthest {
-                furthest = file.stream_position()?;
+            if file.metadata()?.len() > furthest {
+                furthest = file.metadata()?.len();
                 backoff.reset();
             }
             backoff.wait_after(failure)?;
@@ -129,10 +126,9 @@ impl Download<'_> {
     /// Asks once for the rest of the file.
     fn append(&self, file: &mut File, bar: &ProgressBar) -> Result<(), Failure> {
         let size = self.remote.size;
-        let held = file.stream_position().map_err(Failure::permanent)?;
+        let held = file.metadata().map_err(Failure::permanent)?.len();
         let (mut position, mut body) = self.client.read(self.path, held..size)?;
         file.set_len(position).map_err(Failure::permanent)?;
-        file.seek(io::SeekFrom::End(0)).map_err(Failure::permanent)?;
         let mut buffer = vec![0; BUFFER_BYTES];
         while position < size {
             let broken = |cause: String| {

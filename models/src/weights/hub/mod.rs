@@ -11,7 +11,7 @@ mod download;
 mod retry;
 mod settings;
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::fs;
 use std::io::Read;
 use std::path::PathBuf;
@@ -39,6 +39,8 @@ pub(crate) struct Repository {
     commit: OnceCell<String>,
     /// The name of a file that the repository is known to have.
     known_file: OnceCell<String>,
+    /// Whether the Hub has failed to say if a file that is likely absent is so.
+    is_unreachable: Cell<bool>,
     cache: Cache,
     client: Client,
     beat: Beat,
@@ -58,6 +60,7 @@ impl Repository {
             revision: revision.into(),
             commit: cache.commit().map_or_else(OnceCell::new, OnceCell::from),
             known_file: OnceCell::new(),
+            is_unreachable: Cell::new(false),
             cache,
             client: Client::new(settings),
             beat,
@@ -145,9 +148,11 @@ impl Repository {
         let folder = self.cache.folder().display();
         match absence.filter(|_| !is_damaged) {
             Some(Absence::Certain) => Ok(None),
-            Some(Absence::Likely) if is_offline => Ok(None),
+            Some(Absence::Likely) if is_offline || self.is_unreachable.get() => Ok(None),
             // A model that is all in the cache must still load with no network.
-            Some(Absence::Likely) => Ok(self.ask(name).unwrap_or(None)),
+            Some(Absence::Likely) => {
+                Ok(self.ask(name).inspect_err(|_| self.is_unreachable.set(true)).unwrap_or(None))
+            }
             None if is_offline && is_damaged => {
                 bail!(
                     "{name} in {folder} fails its hash; unset HF_HUB_OFFLINE to download it again"
