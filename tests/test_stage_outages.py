@@ -99,6 +99,22 @@ def test_rows_whose_own_file_or_server_is_missing_fail_with_no_restart(tmp_path,
     assert len(notes(tmp_path, "built")) == 1
 
 
+@pytest.mark.parametrize("mishap", ["memory", "killed", "server", "mount"])
+@pytest.mark.parametrize("bad", [1, 3])
+def test_a_run_with_only_a_few_bad_rows_left_ends(tmp_path, out, mishap, bad):
+    call = f'if any(int(row["text"]) < {bad} for row in rows): {MISHAPS[mishap]}\n{ECHO}'
+    flags = [*write_stage(tmp_path, call), *BRIEF]
+    source = numbers(tmp_path, 6)
+    assert run(source, out, *flags)["errors"] == bad
+    assert run(source, out, *flags, "--retry-errors")["errors"] == bad
+
+
+def test_memory_that_is_short_from_the_start_fails_no_row(tmp_path, out):
+    flags = [*write_stage(tmp_path, "raise MemoryError"), "--shard-rows", 4, *BRIEF]
+    assert "restarts did not help" in refusal("run", numbers(tmp_path, 40), "-o", out, *flags)
+    assert not list(out.glob("*.parquet"))
+
+
 def test_an_error_that_quotes_a_row_about_disks_is_that_rows(tmp_path, out):
     (tmp_path / "prompts.txt").write_text("1\nNo space left on device\nout of memory\n")
     flags = write_stage(tmp_path, 'return [int(row["text"]) for row in rows]', '{"n": int}')

@@ -35,7 +35,7 @@ pub(crate) struct Waiting {
     pub(crate) sink: Sink,
     /// Processes that died with this row alone.
     pub(crate) deaths: u32,
-    /// It could not reach a file or a server, and a row that was sent after that has succeeded.
+    /// An outage has been ruled out as the cause of its failure, so the next one is its own.
     pub(crate) is_on_last_try: bool,
     /// Its part of the limits on what waits. It is freed however slow the row's consumer is.
     pub(crate) _places: Vec<OwnedSemaphorePermit>,

@@ -93,6 +93,8 @@ pub(super) struct Dispatcher {
     /// `None` once a row is done.
     early_deaths: Option<u32>,
     failed_loads: u32,
+    /// How many rows were given a last try while no row had succeeded.
+    last_tries: usize,
 }
 
 /// Each replica's device.
@@ -147,6 +149,7 @@ impl Dispatcher {
             burst: None,
             early_deaths: Some(0),
             failed_loads: 0,
+            last_tries: 0,
         }
     }
 

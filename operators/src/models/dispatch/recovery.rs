@@ -25,6 +25,8 @@ use crate::models::trial::{Control, Phase, Trial};
 const DEATHS_TO_SUSPECT: u32 = 2;
 /// With this many deaths before any row is done, it is the model that is at fault.
 const DEATHS_TO_GIVE_UP: u32 = 24;
+/// The most rows that are blamed with no row succeeding. More that all fail are an outage.
+const MAX_LAST_TRIES: usize = 12;
 const FAILED_LOADS_TO_GIVE_UP: u32 = 3;
 /// What is halved if memory runs out before a model has said what its batch is.
 const ASSUMED_BATCH: usize = 128;
@@ -100,9 +102,9 @@ impl Dispatcher {
         let control = self.choose_control(&Trial::default());
         while let Some(Doubted { row, fault, .. }) = self.doubted.pop_front() {
             // If no row has found its file, that is likelier a wrong path than a mount that is away.
-            let has_evidence =
-                self.control.is_some() || fault.kind != FaultKind::Unreachable(Unreachable::File);
-            if has_evidence && let Some(control) = control {
+            let is_file = fault.kind == FaultKind::Unreachable(Unreachable::File);
+            let needs_control = !row.is_on_last_try && (self.control.is_some() || !is_file);
+            if needs_control && let Some(control) = control {
                 let trial = Trial::default().retrying(vec![row]).after_control(control);
                 self.replicas[0].trial = Some(trial);
                 return self.replicas[0].advance_trial();
@@ -182,13 +184,10 @@ impl Dispatcher {
         let is_new = !replica.has_ended_rows();
         let trial = replica.trial.take().filter(|trial| is_new || trial.phase != Phase::Retry);
         match trial {
-            Some(mut trial) if trial.phase == Phase::Control => {
-                trial = match self.choose_control(&trial) {
+            Some(trial) if trial.phase == Phase::Control => {
+                let trial = match self.choose_control(&trial) {
                     Some(control) => trial.after_control(control),
-                    None => {
-                        let rows = std::mem::take(&mut trial.rows);
-                        trial.retrying(rows)
-                    }
+                    None => Trial::default(),
                 };
                 self.wait_out(failure.replica, trial, failure.fault)
             }
@@ -231,17 +230,22 @@ impl Dispatcher {
         self.requeue(rows.split_off(size.min(rows.len())));
         match trial {
             // The row has run out of memory in a process that had done nothing else.
-            Some(trial) => match self.choose_control(&trial) {
-                Some(control) if is_process_alive => {
-                    self.replicas[replica].trial =
-                        Some(trial.retrying(rows).after_control(control));
+            Some(trial) => {
+                let trial = trial.retrying(rows);
+                let is_last_try = trial.rows.iter().all(|row| row.is_on_last_try);
+                match self.choose_control(&trial).filter(|_| !is_last_try) {
+                    Some(control) if is_process_alive => {
+                        self.replicas[replica].trial = Some(trial.after_control(control));
+                    }
+                    Some(control) => {
+                        self.restart(replica, Some(trial.after_control(control)), Duration::ZERO);
+                    }
+                    None => {
+                        self.blame(trial.rows, &fault);
+                        self.restart(replica, None, Duration::ZERO);
+                    }
                 }
-                Some(control) => {
-                    let trial = trial.retrying(rows).after_control(control);
-                    self.restart(replica, Some(trial), Duration::ZERO);
-                }
-                None => self.retry_only_row(replica, trial.retrying(rows), &fault),
-            },
+            }
             None => {
                 self.warn(format_args!("{}; starting it again", fault.cause));
                 // If batches were halved down to this row, it or a leak was the cause.
@@ -253,15 +257,18 @@ impl Dispatcher {
         }
     }
 
-    /// With no other row to compare it with, only time can tell a row too large from an outage.
-    fn retry_only_row(&mut self, replica: usize, mut trial: Trial, fault: &Fault) {
-        match trial.pause_for_outage(self.spec.outage_wait_s) {
-            Some(pause) => self.restart(replica, Some(trial), pause),
-            None => {
-                self.blame(trial.rows, fault);
-                self.restart(replica, None, Duration::ZERO);
-            }
+    /// Until some row has succeeded, only time can tell bad rows from an outage. If few enough are
+    /// left when the wait is over, they are taken to be bad, or their job could never end.
+    fn give_last_tries(&mut self, trial: &mut Trial) -> bool {
+        let mut rows: Vec<&mut Waiting> = trial.rows.iter_mut().chain(&mut self.queue).collect();
+        rows.extend(self.retries.iter_mut().flatten());
+        rows.extend(self.doubted.iter_mut().map(|doubted| &mut doubted.row));
+        self.last_tries += rows.iter().filter(|row| !row.is_on_last_try).count();
+        let are_few = self.control.is_none() && self.last_tries <= MAX_LAST_TRIES;
+        if are_few {
+            rows.into_iter().for_each(|row| row.is_on_last_try = true);
         }
+        are_few
     }
 
     /// A row that has succeeded, or until one has, the waiting rows in turn from the smallest.
@@ -270,6 +277,9 @@ impl Dispatcher {
             let doubted = self.doubted.iter().map(|doubted| &doubted.row);
             let retries = self.retries.iter().flatten().chain(doubted);
             let mut rows: Vec<&Waiting> = self.queue.iter().rev().chain(retries).collect();
+            if rows.is_empty() {
+                rows.extend(&trial.rows);
+            }
             rows.sort_by(|a, b| a.length().total_cmp(&b.length()));
             let turn = (trial.outages as usize).checked_rem(rows.len())?;
             Some(Control::of(rows[turn]))
@@ -280,6 +290,11 @@ impl Dispatcher {
     fn wait_out(&mut self, replica: usize, mut trial: Trial, fault: Fault) -> Result<(), Fault> {
         let patience_s = self.spec.outage_wait_s;
         let Some(pause) = trial.pause_for_outage(patience_s) else {
+            let may_be_rows = self.replicas[replica].is_ready && fault.kind != FaultKind::Outage;
+            if may_be_rows && self.give_last_tries(&mut trial) {
+                self.restart(replica, Some(Trial::default().retrying(trial.rows)), Duration::ZERO);
+                return Ok(());
+            }
             let cause = format!("{}; restarts did not help in {patience_s} s", fault.cause);
             return Err(Fault { cause, kind: FaultKind::Outage });
         };
