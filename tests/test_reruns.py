@@ -84,6 +84,7 @@ def test_a_changed_tar_is_named(corpus, out):
 
 
 def test_a_copy_of_the_input_elsewhere_can_be_accepted(corpus, tmp_path, out):
+    corpus.mend()
     run(corpus.manifest, out, "--shard-rows=16")
     stop_after_two_shards(out)
     copy = shutil.copytree(corpus.folder, tmp_path / "copy", copy_function=shutil.copy)

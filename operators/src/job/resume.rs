@@ -117,8 +117,9 @@ impl Prepared {
             self.note_damage(&self.folder.shard_location(index));
         }
         let mut started = Started { prepared: Arc::clone(self), lock, file, survey };
-        // A job from a release that kept no digests of code is held to today's code from now on.
-        if !changes.is_empty() || started.file.code != self.code() {
+        // A job that an earlier release began is held to today's rules and code from now on.
+        let is_older = started.file.revision != revision::REVISION;
+        if !changes.is_empty() || is_older {
             started.accept(changes)?;
         }
         started.lock.claim().make_index_folder()?;
@@ -282,6 +283,7 @@ impl Started {
         self.file.accepted_changes.extend(records);
         self.file.input = self.prepared.identity.clone();
         self.file.settings = serde_json::json!(*self.prepared.settings);
+        self.file.revision = revision::REVISION;
         self.file.code = self.prepared.code();
         Ok(self.lock.claim().write_job(&self.file)?)
     }
