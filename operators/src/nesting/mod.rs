@@ -7,6 +7,7 @@
 
 mod runtime;
 mod shape;
+mod tokens;
 
 use std::collections::VecDeque;
 
@@ -15,14 +16,13 @@ use datafusion::error::{DataFusionError, Result};
 use datafusion::logical_expr::Expr;
 use datafusion::sql::parser::{CopyToSource, DFParser, Statement};
 use datafusion::sql::sqlparser::ast::ExprWithAlias;
-use datafusion::sql::sqlparser::dialect::GenericDialect;
-use datafusion::sql::sqlparser::keywords::Keyword;
 use datafusion::sql::sqlparser::parser::ParserError;
-use datafusion::sql::sqlparser::tokenizer::{Token, Tokenizer};
 
 const MAX_TERMS: usize = 100_000;
-/// The parser's own limit.
-const MAX_BRACKETS: usize = 50;
+/// The parser's own limit. Nested types have the same.
+const MAX_LEVELS: usize = 50;
+/// A statement's own clauses take a few of the parser's levels.
+const LEVELS_OF_CLAUSES: usize = 4;
 /// Above the largest frame of any recursion in DataFusion and its parser. Only the pages that
 /// are used take memory.
 const STACK_BYTES_PER_TERM: usize = 8 << 10;
@@ -41,8 +41,7 @@ impl Stack {
     /// # Errors
     /// If the SQL is too long, or is not made of SQL's tokens.
     pub(crate) fn for_sql(sql: &str) -> Result<Self> {
-        let tokens = Tokenizer::new(&GenericDialect, sql).tokenize().map_err(ParserError::from)?;
-        let terms = tokens.iter().filter(|token| is_term(token)).count();
+        let terms = tokens::count_terms(sql)?;
         if terms > MAX_TERMS {
             return plan_err!(
                 "it has {terms} names, keywords and operators, and the limit is {MAX_TERMS}; a list in IN (…) may be of any length"
@@ -62,28 +61,16 @@ impl Stack {
     }
 }
 
-/// Whether it can add a level to a tree. Constants and their lists can't.
-fn is_term(token: &Token) -> bool {
-    match token {
-        Token::Word(word) => {
-            ![Keyword::NULL, Keyword::TRUE, Keyword::FALSE].contains(&word.keyword)
-        }
-        Token::Whitespace(_) | Token::Number(..) | Token::SingleQuotedString(_) => false,
-        Token::Comma | Token::LParen | Token::RParen | Token::RBracket => false,
-        _ => true,
-    }
-}
-
 /// Parses a `--where`. It must be called on the SQL's [`Stack`].
 pub(crate) fn parse_condition(sql: &str) -> Result<ExprWithAlias> {
-    let mut condition = DFParser::parse_sql_into_expr(sql).map_err(explain)?;
+    let mut condition = DFParser::parse_sql_into_expr(sql).map_err(|error| explain(error, sql))?;
     shape::balance_and_check(&mut condition)?;
     Ok(condition)
 }
 
 /// Parses a query's statements. It must be called on the SQL's [`Stack`].
 pub(crate) fn parse_statements(sql: &str) -> Result<VecDeque<Statement>> {
-    let mut statements = DFParser::parse_sql(sql).map_err(explain)?;
+    let mut statements = DFParser::parse_sql(sql).map_err(|error| explain(error, sql))?;
     statements.iter_mut().try_for_each(balance_and_check)?;
     Ok(statements)
 }
@@ -100,15 +87,17 @@ fn balance_and_check(statement: &mut Statement) -> Result<()> {
     }
 }
 
-fn explain(error: DataFusionError) -> DataFusionError {
-    match error.find_root() {
-        DataFusionError::SQL(cause, _) if **cause == ParserError::RecursionLimitExceeded => {
-            DataFusionError::Plan(format!(
-                "its brackets, calls and subqueries are nested too deeply; the limit is {MAX_BRACKETS} levels"
-            ))
-        }
-        _ => error,
+/// At its limit, the parser may take a keyword for a name, and then complain of what follows.
+fn explain(error: DataFusionError, sql: &str) -> DataFusionError {
+    let DataFusionError::SQL(cause, _) = error.find_root() else { return error };
+    let is_too_deep = **cause == ParserError::RecursionLimitExceeded
+        || tokens::count_levels(sql).is_ok_and(|levels| levels + LEVELS_OF_CLAUSES >= MAX_LEVELS);
+    if !is_too_deep {
+        return error;
     }
+    DataFusionError::Plan(format!(
+        "its brackets, CASEs and subqueries are nested too deeply; the limit is {MAX_LEVELS} levels"
+    ))
 }
 
 /// All the `parts`, joined by `AND` in a balanced tree. `None` if there are none.

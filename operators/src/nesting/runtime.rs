@@ -8,6 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
+use arrow::datatypes::{DataType, FieldRef};
 use datafusion::common::exec_err;
 use datafusion::error::Result as PlanResult;
 use datafusion::execution::SendableRecordBatchStream;
@@ -16,7 +17,7 @@ use futures::{StreamExt, stream};
 use tokio::runtime::Builder;
 use tokio::sync::{mpsc, oneshot};
 
-use super::{Stack, USUAL_STACK_BYTES};
+use super::{MAX_LEVELS, Stack, USUAL_STACK_BYTES};
 use crate::error::{Error, Result};
 
 /// Decoding and models have threads of their own, so these only move rows.
@@ -64,7 +65,7 @@ impl Stack {
                 Err(error) => return drop(schema_sender.send(Err(no_threads(error)))),
             };
             let send_rows = async {
-                let mut rows = match start().await {
+                let mut rows = match start().await.and_then(check_types) {
                     Ok(rows) => rows,
                     Err(error) => return drop(schema_sender.send(Err(error))),
                 };
@@ -92,6 +93,26 @@ impl Stack {
         let schema = schema.await.map_err(|_| Error::Execution(PANICKED.into()))??;
         let rows = stream::poll_fn(move |context| remote.poll_next(context));
         Ok(Box::pin(RecordBatchStreamAdapter::new(schema, rows)))
+    }
+}
+
+/// The rows go on to the caller's thread, which has no room for a deeply nested type.
+fn check_types(rows: SendableRecordBatchStream) -> Result<SendableRecordBatchStream> {
+    if rows.schema().fields().iter().any(|field| levels_of(field) > MAX_LEVELS) {
+        return Err(Error::Settings(format!(
+            "a column's type is nested too deeply; the limit is {MAX_LEVELS} levels"
+        )));
+    }
+    Ok(rows)
+}
+
+fn levels_of(field: &FieldRef) -> usize {
+    use DataType::{FixedSizeList, LargeList, LargeListView, List, ListView, Map, Struct};
+    match field.data_type() {
+        List(item) | LargeList(item) | ListView(item) | LargeListView(item) => 1 + levels_of(item),
+        FixedSizeList(item, _) | Map(item, _) => 1 + levels_of(item),
+        Struct(fields) => 1 + fields.iter().map(levels_of).max().unwrap_or(0),
+        _ => 0,
     }
 }
 
