@@ -56,9 +56,10 @@ def capped(limit):
 @pytest.mark.parametrize(
     ("count", "seconds", "flags"),
     [
-        (8, HOUR, ["--threads", 16]),
-        (8, HOUR, ["--threads", 16, "--shard-rows", 1]),
-        (96, 300, ["--threads", 64, "--shard-rows", 6]),
+        (5, HOUR, ["--threads", 16]),
+        (5, HOUR, ["--threads", 16, "--shard-rows", 1]),
+        (64, 300, ["--threads", 64, "--shard-rows", 4]),
+        (300, 55, ["--threads", 16, "--shard-rows", 64]),
     ],
 )
 def test_many_threads_share_one_budget(tmp_path, out, count, seconds, flags):

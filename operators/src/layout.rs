@@ -15,7 +15,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::nodes::BatchStream;
 use crate::runtime::buffers::{Pool, Pooled};
-use crate::runtime::mapped::Mapped;
 
 /// A row's frames, and after them any padding: `List<FixedSizeList<Float32, dim>>`.
 /// Not `LargeList`, which arrow-flight 59 sends under `List`'s schema, garbling its offsets.
@@ -99,14 +98,9 @@ pub(crate) fn features_field(dim: usize) -> Field {
     table::features_field(dim).with_nullable(false)
 }
 
-enum Values {
-    Pooled(Pooled<f32>),
-    Mapped(Mapped),
-}
-
 /// A `features` column being written.
 pub(crate) struct FeatureColumn {
-    values: Values,
+    values: Pooled<f32>,
     offsets: OffsetBuffer<i32>,
     lengths: Vec<usize>,
     dim: usize,
@@ -144,16 +138,16 @@ impl FeatureColumn {
             Destination::Cache => Pooled::exact(len),
             _ => pool.take(len),
         };
-        Self::over(values.map(Values::Pooled), layout, lengths)
+        Self::over(values, layout, lengths)
     }
 
     /// The same for long rows, whose buffers are not worth keeping.
     pub(crate) fn mapped(layout: &Layout, lengths: Vec<usize>) -> Result<Self> {
-        let values = Mapped::new(Self::bytes_for(layout, &lengths)?);
-        Self::over(values.map(Values::Mapped), layout, lengths)
+        let len = Self::bytes_for(layout, &lengths)? / size_of::<f32>();
+        Self::over(Pooled::mapped(len), layout, lengths)
     }
 
-    fn over(values: io::Result<Values>, layout: &Layout, lengths: Vec<usize>) -> Result<Self> {
+    fn over(values: io::Result<Pooled<f32>>, layout: &Layout, lengths: Vec<usize>) -> Result<Self> {
         Ok(Self {
             values: values
                 .map_err(|_| resources_datafusion_err!("there is no memory for a batch"))?,
@@ -165,16 +159,12 @@ impl FeatureColumn {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.offsets.lengths().sum::<usize>() * self.dim * size_of::<f32>()
+        size_of_val(&*self.values)
     }
 
     /// The buffer holds an earlier batch's values, so every slot must be filled.
     pub(crate) fn slots(&mut self) -> impl Iterator<Item = Slot<'_>> {
-        let mut rest: &mut [f32] = match &mut self.values {
-            Values::Pooled(values) => values,
-            Values::Mapped(values) => bytemuck::cast_slice_mut(values.bytes_mut()),
-        };
-        let (dim, padding_value) = (self.dim, self.padding_value);
+        let (mut rest, dim, padding_value) = (&mut *self.values, self.dim, self.padding_value);
         self.offsets.lengths().zip(&self.lengths).map(move |(stride, length)| {
             let values;
             (values, rest) = std::mem::take(&mut rest).split_at_mut(stride * dim);
@@ -183,11 +173,7 @@ impl FeatureColumn {
     }
 
     pub(crate) fn finish(self) -> Result<ArrayRef> {
-        let values = match self.values {
-            Values::Pooled(values) => values.into_arrow(),
-            Values::Mapped(values) => values.into_floats(),
-        };
-        let values = Arc::new(Float32Array::new(values, None));
+        let values = Arc::new(Float32Array::new(self.values.into_arrow(), None));
         let frames =
             Arc::new(FixedSizeListArray::try_new(value_field(), self.dim as i32, values, None)?);
         Ok(Arc::new(ListArray::try_new(frame_field(self.dim), self.offsets, frames, None)?))

@@ -20,7 +20,7 @@ use crate::error::engine;
 use crate::layout::ENCODED_FILE;
 use crate::models::spool::{EncodedFile, LongClip, Spool};
 use crate::nodes::infer::SPOOLED;
-use crate::runtime::mapped::Mapped;
+use crate::runtime::buffers::Pooled;
 
 const BUFFER_BYTES: usize = 256 << 10;
 
@@ -97,9 +97,9 @@ impl LongClips {
         let is_loose = rows.table.column_by_name(OUTPUT_PATH).is_some()
             && rows.table.column_by_name(OUTPUT_KEY).is_none();
         if !is_loose {
-            let mut bytes = Mapped::new(len as usize).map_err(fault)?;
-            file.read_exact(bytes.bytes_mut()).map_err(fault)?;
-            return Ok(Some(Apart { clipped: *clipped, file: Some(bytes.into_bytes()) }));
+            let mut bytes = Pooled::<u8>::mapped(len as usize).map_err(fault)?;
+            file.read_exact(&mut bytes).map_err(fault)?;
+            return Ok(Some(Apart { clipped: *clipped, file: Some(Bytes::from_owner(bytes)) }));
         }
         let name = rows.texts(OUTPUT_PATH).value(row);
         claim.write_media(name, BufReader::with_capacity(BUFFER_BYTES, file)).map_err(engine)?;

@@ -26,7 +26,7 @@ use pipeline_datasets::column;
 use pipeline_datasets::input::column::WARNING;
 
 use super::decode::MEASURES;
-use super::decode_parts::{self, has_long_rows, part_len};
+use super::decode_parts::{self, has_long_rows, needs_parts};
 use super::decode_row::{DecodeContext, RowState, Rows};
 use super::row_source::Requests;
 use crate::columns::{named, set};
@@ -42,9 +42,9 @@ const SLOW_READ: Duration = Duration::from_micros(200);
 const EXTRA_READERS: usize = 7;
 /// Less audio than this is decoded sooner than it is handed to another thread.
 const TASK_FRAMES: usize = 400;
-/// A batch for a table is made in parts, each from about this much of files, and of features.
+/// Of a batch for a table, the rows that are read at once have about this much of files, and of features.
 const PART_FILE_BYTES: usize = 32 << 20;
-pub(super) const PART_FEATURE_BYTES: usize = 48 << 20;
+const PART_FEATURE_BYTES: usize = 48 << 20;
 
 pub(super) fn run(
     context: &DecodeContext,
@@ -62,7 +62,7 @@ pub(super) fn run(
     if cancelled.load(Ordering::Relaxed) {
         return;
     }
-    if has_long_rows(&rows, &states) || part_len(&rows, &mut states[..ready], 0) < states.len() {
+    if ready < states.len() || needs_parts(&rows, &states) {
         return decode_parts::deliver(&rows, input, &mut states, ready, ticket);
     }
     let lengths = states.iter().map(RowState::frames_in_batch).collect();

@@ -12,7 +12,7 @@ use pipeline_datasets::output::table::MAX_ROW_BYTES;
 use super::decode_row::{Audio, Measures, RowState, Rows, StageClock};
 use crate::layout::Destination;
 use crate::models::spool::EncodedFile;
-use crate::runtime::mapped::Mapped;
+use crate::runtime::buffers::Pooled;
 use crate::trace;
 
 /// What a stream holds besides its output and what it has read: blocks of samples, and a codec.
@@ -129,10 +129,10 @@ impl Rows<'_> {
             }
             let fetch = || {
                 let object = self.source.open(row)?;
-                let mut bytes = Mapped::new(object.size() as usize)?;
-                object.read_at(bytes.bytes_mut(), 0)?;
+                let mut bytes = Pooled::mapped(object.size() as usize)?;
+                object.read_at(&mut bytes, 0)?;
                 self.context.counts.bytes_read.add(object.size() as usize);
-                io::Result::Ok(Audio::Fetched(bytes.into_bytes()))
+                io::Result::Ok(Audio::Held(bytes))
             };
             match trace::within("read", fetch) {
                 Ok(audio) => long.audio = Some(audio),

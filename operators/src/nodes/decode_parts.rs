@@ -9,31 +9,38 @@ use arrow::array::RecordBatch;
 use datafusion::common::resources_err;
 use datafusion::error::Result;
 
-use super::decode_job::{PART_FEATURE_BYTES, make_part, read};
+use super::decode_job::{make_part, read};
 use super::decode_row::{RowState, Rows};
 use crate::layout::{Destination, FeatureColumn};
 use crate::runtime::budget::{Grant, Need};
 use crate::runtime::mapped::is_affordable;
 use crate::runtime::window::Ticket;
 
-/// Among long rows, a part is small enough for several to be under way.
-const LONG_PART_BYTES: usize = 16 << 20;
+/// A table's batch of short rows is made whole up to this size: 32 clips of 30 s, in 80 bands.
+const WHOLE_BATCH_BYTES: usize = 32 << 20;
+/// A part is small enough for several to be under way.
+const PART_BYTES: usize = 16 << 20;
+
+pub(super) fn needs_parts(rows: &Rows<'_>, states: &[RowState]) -> bool {
+    let bytes: usize = states.iter().map(|state| rows.output_bytes(state)).sum();
+    let is_table = rows.context.layout.destination == Destination::Table;
+    has_long_rows(rows, states) || is_table && bytes > WHOLE_BATCH_BYTES
+}
 
 pub(super) fn has_long_rows(rows: &Rows<'_>, states: &[RowState]) -> bool {
     states.iter().any(|state| rows.is_long(state))
 }
 
 /// How many of the rows that have been read go into the next part. Only a table's has fewer than all.
-pub(super) fn part_len(rows: &Rows<'_>, states: &mut [RowState], first_row: usize) -> usize {
+fn part_len(rows: &Rows<'_>, states: &mut [RowState], first_row: usize) -> usize {
     if rows.context.layout.destination != Destination::Table {
         return states.len();
     }
-    let limit = if has_long_rows(rows, states) { LONG_PART_BYTES } else { PART_FEATURE_BYTES };
     let mut total = 0;
     for (index, state) in states.iter_mut().enumerate() {
         rows.fail_if_too_large(first_row + index, state);
         let bytes = rows.output_bytes(state) + rows.working_bytes(state);
-        if index > 0 && (total >= limit || bytes >= limit) {
+        if index > 0 && (total >= PART_BYTES || bytes >= PART_BYTES) {
             return index;
         }
         total += bytes;

@@ -9,7 +9,6 @@ use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use bytes::Bytes;
 use datafusion::physical_plan::metrics::Time;
 use pipeline_audio::{AudioFormat, Clip, Decoder, Outcome, Request, Shape, Source, Span};
 use pipeline_datasets::storage::Reader;
@@ -108,8 +107,6 @@ impl From<Stored> for Measures {
 /// A file, ready for the decoder.
 pub(super) enum Audio {
     Held(Pooled<u8>),
-    /// A long row's object.
-    Fetched(Bytes),
     Ranged(Box<Recording>),
 }
 
@@ -244,7 +241,8 @@ impl<'a> Rows<'a> {
     }
 
     fn is_short(&self, frames: usize) -> bool {
-        self.feature_bytes(frames) <= self.context.short_clip_bytes.max(ALWAYS_SHORT_BYTES)
+        // The usual features take half as much as their samples.
+        self.feature_bytes(frames) <= (self.context.short_clip_bytes / 2).max(ALWAYS_SHORT_BYTES)
     }
 
     /// Does the row's waiting for storage.
@@ -549,7 +547,6 @@ impl<'a> Rows<'a> {
     ) -> Result<T, String> {
         let source = match audio {
             Audio::Held(bytes) => Source::of_bytes(bytes),
-            Audio::Fetched(bytes) => Source::of_bytes(bytes),
             Audio::Ranged(recording) => recording.source(),
         };
         let result = DECODER.with_borrow_mut(|decoder| work(decoder, source));

@@ -2,7 +2,8 @@
 //!
 //! Ours are large, vary in size, and are made on one thread and freed on another. An allocator
 //! either gives such memory back, and a page fault for every 4 KB then costs as much as the
-//! features do, or it hoards it for each thread.
+//! features do, or it hoards it for each thread. So large ones are mapped, and are kept or given back
+//! as the pool decides.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -15,8 +16,45 @@ use bytemuck::Pod;
 use bytes::Bytes;
 use parking_lot::Mutex;
 
+use super::mapped::Mapped;
+
 /// A free buffer serves a request down to this fraction of its size.
 const LOOSEST_FIT: usize = 8;
+/// Smaller buffers come from the allocator.
+const MAPPED_BYTES: usize = 256 << 10;
+
+enum Items<T> {
+    Allocated(Vec<T>),
+    Mapped(Mapped),
+}
+
+impl<T: Pod> Items<T> {
+    fn zeroed(len: usize) -> io::Result<Self> {
+        match len.saturating_mul(size_of::<T>()) {
+            bytes @ MAPPED_BYTES.. => Mapped::new(bytes).map(Self::Mapped),
+            _ => allocate(len),
+        }
+    }
+
+    fn all(&self) -> &[T] {
+        match self {
+            Self::Allocated(items) => items,
+            Self::Mapped(mapped) => bytemuck::cast_slice(mapped.bytes()),
+        }
+    }
+
+    fn all_mut(&mut self) -> &mut [T] {
+        match self {
+            Self::Allocated(items) => items,
+            Self::Mapped(mapped) => bytemuck::cast_slice_mut(mapped.bytes_mut()),
+        }
+    }
+}
+
+fn allocate<T: Pod>(len: usize) -> io::Result<Items<T>> {
+    let items = bytemuck::try_zeroed_vec(len).map_err(|()| io::ErrorKind::OutOfMemory)?;
+    Ok(Items::Allocated(items))
+}
 
 pub(crate) struct Pool<T> {
     free: Mutex<FreeList<T>>,
@@ -24,13 +62,13 @@ pub(crate) struct Pool<T> {
 }
 
 struct FreeList<T> {
-    by_len: BTreeMap<usize, Vec<Vec<T>>>,
+    by_len: BTreeMap<usize, Vec<Items<T>>>,
     bytes: usize,
 }
 
 impl<T> FreeList<T> {
     /// The last one back is the likeliest to be in the processor's cache.
-    fn pop(&mut self, len: usize) -> Option<Vec<T>> {
+    fn pop(&mut self, len: usize) -> Option<Items<T>> {
         let alike = self.by_len.get_mut(&len)?;
         let items = alike.pop();
         if alike.is_empty() {
@@ -53,8 +91,14 @@ impl<T: Pod> Pool<T> {
         self.free.lock().bytes
     }
 
-    pub(crate) fn clear(&self) {
-        *self.free.lock() = FreeList { by_len: BTreeMap::new(), bytes: 0 };
+    /// Frees its smallest idle buffers, until they come to `most_bytes` or less.
+    pub(crate) fn trim(&self, most_bytes: usize) {
+        let mut free = self.free.lock();
+        while free.bytes > most_bytes
+            && let Some(&len) = free.by_len.keys().next()
+        {
+            free.pop(len);
+        }
     }
 
     /// A buffer of `len` items, left as its last user wrote them.
@@ -65,21 +109,17 @@ impl<T: Pod> Pool<T> {
         let chosen = fitting.or_else(|| free.by_len.range(..len).next_back()).map(|(&len, _)| len);
         let found = chosen.and_then(|len| free.pop(len));
         drop(free);
-        let items = match found.filter(|items| items.len() >= len) {
+        let items = match found.filter(|items| items.all().len() >= len) {
             Some(items) => items,
             // Rounding up lets one buffer serve clips and batches of about its size.
-            None => zeroed(len.next_multiple_of((len.next_power_of_two() / 8).max(1)))?,
+            None => Items::zeroed(len.next_multiple_of((len.next_power_of_two() / 8).max(1)))?,
         };
         Ok(Pooled { items, len, home: Arc::downgrade(self) })
     }
 }
 
-fn zeroed<T: Pod>(len: usize) -> io::Result<Vec<T>> {
-    bytemuck::try_zeroed_vec(len).map_err(|()| io::ErrorKind::OutOfMemory.into())
-}
-
-pub(crate) struct Pooled<T> {
-    items: Vec<T>,
+pub(crate) struct Pooled<T: Pod> {
+    items: Items<T>,
     len: usize,
     home: Weak<Pool<T>>,
 }
@@ -87,7 +127,14 @@ pub(crate) struct Pooled<T> {
 impl<T: Pod> Pooled<T> {
     /// A buffer that belongs to no pool.
     pub(crate) fn exact(len: usize) -> io::Result<Self> {
-        Ok(Self { items: zeroed(len)?, len, home: Weak::new() })
+        Ok(Self { items: allocate(len)?, len, home: Weak::new() })
+    }
+
+    /// A buffer for long rows, which goes back to the system.
+    pub(crate) fn mapped(len: usize) -> io::Result<Self> {
+        let mapped = Mapped::new(len * size_of::<T>())?;
+        mapped.prefer_huge_pages();
+        Ok(Self { items: Items::Mapped(mapped), len, home: Weak::new() })
     }
 }
 
@@ -101,35 +148,36 @@ impl Pooled<f32> {
     }
 }
 
-impl<T> Deref for Pooled<T> {
+impl<T: Pod> Deref for Pooled<T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        &self.items[..self.len]
+        &self.items.all()[..self.len]
     }
 }
 
-impl<T> DerefMut for Pooled<T> {
+impl<T: Pod> DerefMut for Pooled<T> {
     fn deref_mut(&mut self) -> &mut [T] {
-        &mut self.items[..self.len]
+        &mut self.items.all_mut()[..self.len]
     }
 }
 
-impl AsRef<[u8]> for Pooled<f32> {
+impl<T: Pod> AsRef<[u8]> for Pooled<T> {
     fn as_ref(&self) -> &[u8] {
         bytemuck::cast_slice(self)
     }
 }
 
-impl<T> Drop for Pooled<T> {
+impl<T: Pod> Drop for Pooled<T> {
     fn drop(&mut self) {
         let Some(pool) = self.home.upgrade() else { return };
         // In a forked child, the lock may be held by a thread that is not there.
         let Some(mut free) = pool.free.try_lock_for(Duration::from_millis(100)) else { return };
-        let bytes = size_of_val(&self.items[..]);
+        let bytes = size_of_val(self.items.all());
         if free.bytes + bytes <= pool.max_free_bytes {
             free.bytes += bytes;
-            free.by_len.entry(self.items.len()).or_default().push(std::mem::take(&mut self.items));
+            let items = std::mem::replace(&mut self.items, Items::Allocated(Vec::new()));
+            free.by_len.entry(items.all().len()).or_default().push(items);
         }
     }
 }

@@ -1,12 +1,10 @@
-//! Memory for long rows, straight from the system.
+//! Memory for large buffers, straight from the system.
 //!
 //! It goes back as soon as it is dropped, where an allocator might keep it for each thread, and
 //! asking for too much is an error.
 
 use std::io;
 
-use arrow::buffer::{Buffer, ScalarBuffer};
-use bytes::Bytes;
 use memmap2::MmapMut;
 
 use super::process::available_memory;
@@ -21,27 +19,21 @@ pub(crate) struct Mapped(MmapMut);
 
 impl Mapped {
     pub(crate) fn new(bytes: usize) -> io::Result<Self> {
-        let map = MmapMut::map_anon(bytes)?;
-        // Small pages cost about as much in faults as the features do. It is only advice.
+        MmapMut::map_anon(bytes).map(Self)
+    }
+
+    /// For memory that is written once, small pages cost about as much in faults as the features do.
+    pub(crate) fn prefer_huge_pages(&self) {
         #[cfg(target_os = "linux")]
-        let _ = map.advise(memmap2::Advice::HugePage);
-        Ok(Self(map))
+        let _ = self.0.advise(memmap2::Advice::HugePage);
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.0
     }
 
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         &mut self.0
-    }
-
-    pub(crate) fn into_bytes(self) -> Bytes {
-        Bytes::from_owner(self.0)
-    }
-
-    pub(crate) fn into_floats(self) -> ScalarBuffer<f32> {
-        match self.0.len() {
-            // An empty `Bytes` may not be aligned for floats.
-            0 => Vec::new().into(),
-            _ => Buffer::from(self.into_bytes()).into(),
-        }
     }
 }
 

@@ -32,6 +32,8 @@ pub(crate) const PREFETCH_BYTES_PER_THREAD: usize = 24 << 20;
 const HELD_BYTES: usize = 32 << 20;
 /// A thread's share is enough for a stream's blocks, and at most for 40 s at 48 kHz.
 const HELD_BYTES_PER_THREAD: RangeInclusive<usize> = 512 << 10..=8 << 20;
+/// What a pool keeps while the budget is full. That of batches keeps three times this: one part.
+const IDLE_BYTES: usize = 8 << 20;
 
 /// Shared by all the plans of one pipeline, or of one worker, as a session extension.
 pub(crate) struct Resources {
@@ -99,9 +101,9 @@ impl Resources {
             + self.row_buffers.free_bytes()
             + self.batch_buffers.free_bytes();
         if !BUDGET.has_room_for(idle) {
-            self.file_buffers.clear();
-            self.row_buffers.clear();
-            self.batch_buffers.clear();
+            self.file_buffers.trim(IDLE_BYTES);
+            self.row_buffers.trim(IDLE_BYTES);
+            self.batch_buffers.trim(3 * IDLE_BYTES);
         }
     }
 
