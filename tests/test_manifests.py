@@ -174,12 +174,13 @@ def test_lhotse_cuts_are_what_lhotse_loads(root, out):
     part = whole.truncate(offset=0.2345, duration=0.6)
     good = [part.with_channels(3), part.with_channels(0), part.with_channels([2, 3])]
     bad = [whole, good[0].perturb_speed(1.1), good[0].pad(2.0)]
+    bad.append(good[0].resample(8000).resample(RATE))
     CutSet.from_cuts(good + bad).to_file(root / "cuts.jsonl")
     found = decode(root / "cuts.jsonl", out, "--channel", "mean")
     for row, cut in zip(found, good, strict=False):
         assert np.array_equal(features(row)[:, 0], cut.load_audio().mean(axis=0))
     assert [row["text"] for row in found[:2]] == ["first second", None]
-    causes = ["no one file", "Speed", "MixedCut"]
+    causes = ["no one file", "Speed", "MixedCut", "8000 Hz and back"]
     assert all(cause in row["error"] for cause, row in zip(causes, found[3:], strict=True))
     query = f"SELECT decode(audio) AS a FROM read_manifest('{root}/cuts.jsonl') LIMIT 1"
     assert np.allclose(np.ravel(sql(query)[0]["a"]), good[0].load_audio()[0], atol=1e-7)

@@ -9,7 +9,7 @@ use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
 use super::header::{Header, names_main_column};
-use super::lhotse::Lhotse;
+use super::lhotse::{Lhotse, NARROWED};
 use super::listing::{Head, STRETCH_BYTES, end_of_lines};
 use super::records::{Field, Keys, Record, with_own_names};
 use super::rows::RowsBuilder;
@@ -89,8 +89,10 @@ impl Json {
         let (mut json, mut keys) =
             (Self { shape: Shape::of(start), keys: Keys::default(), lhotse }, Keys::default());
         let (mut rows, mut first_fault) = (0, None);
+        let mut has_narrowed_rows = false;
         json.for_each_record(start, 1, |Record { line, fields, error, .. }| {
             rows += 1;
+            has_narrowed_rows |= error.as_ref().is_some_and(|error| error.starts_with(NARROWED));
             first_fault = first_fault.take().or(line.zip(error));
             keys.learn(fields, columns);
         });
@@ -103,6 +105,7 @@ impl Json {
             None => keys.columns(columns, true)?,
         };
         table.has_channels |= json.lhotse.is_some();
+        table.has_revised_spans |= has_narrowed_rows;
         json.keys = keys;
         Ok((json, Head { header, table, data_start: 0, rows }))
     }

@@ -18,6 +18,8 @@ use crate::manifest::Columns;
 use crate::storage::{Reader, Storage, if_present};
 
 const LABELS: [&str; 3] = ["speaker", "language", "gender"];
+/// How the error starts for a recording whose resampling is an effect.
+pub(super) const NARROWED: &str = "its recording is resampled to";
 
 pub(super) enum Lhotse {
     Cuts,
@@ -45,6 +47,8 @@ struct AudioSource {
 #[derive(Clone, Deserialize)]
 struct Transform {
     name: String,
+    #[serde(default)]
+    kwargs: Value,
 }
 
 #[derive(Deserialize)]
@@ -193,6 +197,15 @@ impl Recording {
         (self.id.clone(), self)
     }
 
+    /// A rate that it is resampled down to and then up from, which takes away part of its sound.
+    fn narrowest_rate(&self) -> Option<u64> {
+        let steps = self.transforms.as_deref()?;
+        let target = |step: &Transform| step.kwargs["target_sampling_rate"].as_u64();
+        let first = steps.first()?.kwargs["source_sampling_rate"].as_u64()?;
+        let last = target(steps.last()?)?;
+        steps.iter().filter_map(target).min().filter(|&rate| rate < first.min(last))
+    }
+
     /// Gives the record the file that has these channels, and their place in it. `None` is all.
     fn locate(
         &self,
@@ -214,6 +227,11 @@ impl Recording {
             return Err(format!(
                 "its recording has the transform {}; apply it with lhotse's save_audios",
                 it.name
+            ));
+        }
+        if let Some(rate) = self.narrowest_rate() {
+            return Err(format!(
+                "{NARROWED} {rate} Hz and back; apply that with lhotse's save_audios"
             ));
         }
         let has_all =

@@ -141,10 +141,6 @@ impl Keys {
         row.warnings.extend(warnings);
         let Some((clip, written)) = &clip else { return rows.push(row, cell) };
         clip.apply(&mut row);
-        if row.channel.is_some() && header.audio.is_some_and(|audio| !self.holds_clips[audio]) {
-            row.error
-                .get_or_insert("its audio has a channel, and that of earlier rows none".into());
-        }
         // The column keeps the whole clip, since its path alone would name another sound.
         let is_audio = |column: usize| Some(column) == header.audio;
         rows.push(row, |column| if is_audio(column) { Some(written) } else { cell(column) });

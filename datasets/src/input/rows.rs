@@ -131,6 +131,10 @@ impl<'a> RowsBuilder<'a> {
         if let Some((_, lists)) = &mut self.voices {
             lists.append_value(more_voices.map(Some));
         }
+        if row.channel.is_some() && self.channels.is_none() {
+            let cause = "it chooses a channel, and the first rows of its manifest are whole files";
+            row.error.get_or_insert(cause.into());
+        }
         self.written.push(cell, &mut row.warnings);
         let prompt_id = (!self.has_audio).then(|| self.prompt_id(&row));
         self.ids.append_value(prompt_id.as_deref().or(row.id).or(row.audio).unwrap_or_default());

@@ -129,7 +129,7 @@ pub(super) struct Table {
     decimal_comma: bool,
     pub(super) has_audio: bool,
     pub(super) has_channels: bool,
-    has_revised_spans: bool,
+    pub(super) has_revised_spans: bool,
     audio: Option<usize>,
     roles: Roles,
     pub(super) notes: Vec<String>,

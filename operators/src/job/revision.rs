@@ -30,7 +30,7 @@ pub(super) fn difference(
         _ if embeds_audio && (is_cropped || renames_own_columns(input.schema())) => {
             "described the input's audio as if it were the embedded audio"
         }
-        _ if input.has_revised_spans() => "took other offsets from this input",
+        _ if input.has_revised_spans() => "took other offsets or sounds from this input",
         _ if has_misjudged_rows(prepared, folder, file, done)? => {
             "tested --where on stated durations that are wrong"
         }

@@ -175,18 +175,13 @@ impl Columnar {
         let kinds: Vec<Kind> = fields.iter().map(kind_of).collect();
         let mut table = Table::new(&names, &kinds, &header, false)?;
         let mut no_table = Table::of_fields(&Default::default());
-        if holds_clips(audio) {
-            // Copies of whole files stay as plain as they were, unless later rows may differ.
-            let is_whole = |(rows, _): &Batch| {
-                let cells = as_texts(rows, audio).ok()?;
-                let mut cells = cells.as_string::<i64>().iter().flatten();
-                let has_all_rows = table_file.estimated_rows().ok()? <= rows.num_rows() as u64;
-                Some(has_all_rows && cells.all(|cell| Clip::parse(cell).is_none()))
-            };
-            if first.as_ref().and_then(is_whole) != Some(true) {
-                table.expect_clips();
-                no_table.expect_clips();
-            }
+        let chooses_parts = |(rows, _): &Batch| {
+            let Ok(cells) = as_texts(rows, audio) else { return false };
+            cells.as_string::<i64>().iter().flatten().any(|cell| Clip::parse(cell).is_some())
+        };
+        if holds_clips(audio) && first.as_ref().is_some_and(chooses_parts) {
+            table.expect_clips();
+            no_table.expect_clips();
         }
         table.retain(|position| !is_dropped(&fields[position]));
         let dropped: Vec<&str> =
