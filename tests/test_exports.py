@@ -261,3 +261,18 @@ def test_an_earlier_releases_filter_resumes_only_if_the_durations_were_right(cor
         assert run(manifest, out, "--where", condition)["rows"] == 1
     else:
         assert "stated durations" in refusal("run", manifest, "-o", out, "--where", condition)
+
+
+@pytest.mark.parametrize("seconds", [30, 31])
+def test_an_earlier_releases_whisper_features_resume_only_if_none_was_cut(tmp_path, out, seconds):
+    soundfile.write(tmp_path / "a.wav", noise(seconds * 16000, 1), 16000)
+    run(tmp_path / "a.wav", out, "--features=whisper", "--max-length=3000")
+    # That release wrote the same row with no --max-length.
+    job = json.loads((out / "__job/job.json").read_text())
+    job["settings"]["features"]["max_length"] = None
+    (out / "__job/job.json").write_text(json.dumps(job))
+    as_if_from_the_first_release(out)
+    if seconds == 30:
+        assert run(tmp_path / "a.wav", out, "--features=whisper")["rows"] == 1
+    else:
+        assert "--segment 30" in refusal("run", tmp_path / "a.wav", "-o", out, "--features=whisper")

@@ -3,14 +3,24 @@
 use std::collections::{BTreeMap, HashSet};
 
 use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::Int64Type;
+use pipeline_audio::{FeatureKind, Features};
 use pipeline_datasets::column::ID;
+use pipeline_datasets::output::table::{NUM_SAMPLES, SAMPLE_RATE};
 use pipeline_datasets::output::{Folder, JobFile, Receipt};
 
 use super::prepare::Prepared;
 use super::table::renames_own_columns;
 use crate::error::{Error, Result};
+use crate::nodes::infer::Infer;
 
-/// The [`JobFile::revision`] of new jobs.
+/// The length of Whisper's window, in seconds and in frames.
+const WINDOW_S: i64 = 30;
+const WINDOW_FRAMES: usize = 3000;
+/// The built-in Whisper's output that revision 0 repeated for each window.
+const LANGUAGE: &str = "language";
+
+/// The [`JobFile::revision`] of new jobs, and of older ones that prove to have no [`difference`].
 pub(super) const REVISION: u32 = 1;
 
 /// What would differ between the shards that are `done` and new ones, if anything.
@@ -20,13 +30,20 @@ pub(super) fn difference(
     file: &JobFile,
     done: &BTreeMap<u64, Receipt>,
 ) -> Result<Option<String>> {
-    let Prepared { settings, input, .. } = prepared;
+    let Prepared { settings, input, chain, .. } = prepared;
     let embeds_audio = settings.embed_media && settings.audio_format.is_some();
     let is_cropped = settings.features.max_length.is_some();
+    let has_good_rows = done.values().any(|receipt| receipt.tally.rows > receipt.tally.errors);
+    let has_filtered_rows = done.values().any(|receipt| receipt.tally.filtered > 0);
+    let tests_language =
+        settings.filter.as_ref().is_some_and(|filter| filter.to_lowercase().contains(LANGUAGE));
+    let runs_whisper = chain.models().any(is_built_in_whisper);
     let fault = match file.revision {
         REVISION => return Ok(None),
         later if later > REVISION => return Ok(Some("a later release began it".into())),
-        _ if settings.has_tars() => "wrote other keys in its samples' JSON",
+        _ if done.is_empty() => return Ok(None),
+        // Every sample's JSON differs, if only in its `warning`, which was null.
+        _ if settings.has_tars() && has_good_rows => "wrote other keys in its samples' JSON",
         _ if embeds_audio && (is_cropped || renames_own_columns(input.schema())) => {
             "described the input's audio as if it were the embedded audio"
         }
@@ -34,9 +51,46 @@ pub(super) fn difference(
         _ if has_misjudged_rows(prepared, folder, file, done)? => {
             "tested --where on stated durations that are wrong"
         }
+        _ if needs_one_window(prepared) && has_long_rows(folder, done)? => {
+            "cut clips to Whisper's 30 s, which now takes --segment 30 or --max-length 3000"
+        }
+        _ if runs_whisper
+            && (tests_language && has_filtered_rows || has_long_rows(folder, done)?) =>
+        {
+            "repeated Whisper's `language` for a clip over 30 s"
+        }
         _ => return Ok(None),
     };
     Ok(Some(format!("an earlier release began it, and {fault}")))
+}
+
+fn is_built_in_whisper(infer: &Infer) -> bool {
+    !infer.spec.is_python() && infer.card.outputs.iter().any(|(name, _)| name == LANGUAGE)
+}
+
+/// Whether a clip over 30 s fails, for the job's features or for those that a stage takes.
+fn needs_one_window(prepared: &Prepared) -> bool {
+    let Prepared { settings, input, chain, .. } = prepared;
+    let is_one_window = |features: &Features| {
+        matches!(&features.kind, FeatureKind::WhisperMel(mel) if mel.is_one_window)
+            && features.max_length.is_none_or(|frames| frames > WINDOW_FRAMES)
+    };
+    let mut heard = chain.0.iter().filter_map(|(features, _)| features.as_ref());
+    let is_decoded = input.stored_features().is_none();
+    is_decoded && (is_one_window(&settings.features) || heard.any(is_one_window))
+}
+
+/// Whether a shard has a good row that is longer than Whisper's window.
+fn has_long_rows(folder: &Folder, done: &BTreeMap<u64, Receipt>) -> Result<bool> {
+    for &index in done.keys() {
+        let table = folder.required_shard(index)?.rows()?;
+        let counts = |name: &str| table[name].as_primitive::<Int64Type>().iter();
+        let mut lengths = counts(NUM_SAMPLES).zip(counts(SAMPLE_RATE));
+        if lengths.any(|(samples, rate)| samples > rate.map(|rate| rate * WINDOW_S)) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 /// Whether a shard has a row that `--where` now drops, or lacks one that it now keeps.
