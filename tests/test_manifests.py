@@ -189,17 +189,24 @@ def test_lhotse_cuts_are_what_lhotse_loads(root, out):
     assert [it["status"] for it in record["results"]] == ["ok", "ok"]
 
 
+def salvage(source, out, *flags):
+    """The rows of a job that fails, since damage hid an unknown number of them."""
+    said = refusal("run", source, "--output", out, *corpora.WAVEFORM, *flags)
+    assert "unknown number of rows" in said
+    return rows(out)
+
+
 def test_a_damaged_shard_costs_only_its_own_rows(root, out):
     source = corpora.webdataset(root)
     whole = (root / "shard-001.tar").read_bytes()
     (root / "shard-000.tar").write_text("<html>Not found</html>")
     (root / "shard-001.tar").write_bytes(whole[: whole.rindex(b"fLaC") + 100])
-    found = decode(source, out)
+    found = salvage(source, out)
     assert "shard-000.tar: this is not a tar" in found[0]["error"]
     assert "truncated" in found[2]["error"]
     assert [row["id"] for row in found if not row["error"]] == [CLIPS[n].id for n in (2, 4, 5)]
     (root / "cut.tgz").write_bytes(gzip.compress(whole)[:-1000])
-    found = decode(root / "cut.tgz", out, "--overwrite")
+    found = salvage(root / "cut.tgz", out, "--overwrite")
     assert np.array_equal(samples_of(found[0]), CLIPS[2].samples) and "trunc" in found[1]["error"]
 
 
@@ -314,7 +321,7 @@ def test_a_truncated_parquet_shard_is_one_failed_row(root, out):
     for name in "abc":
         pq.write_table(corpora.embedded(), root / f"{name}.parquet")
     (root / "a.parquet").write_bytes((root / "a.parquet").read_bytes()[:-100])
-    [failed, *found] = decode(root, out)
+    [failed, *found] = salvage(root, out)
     assert "a.parquet" in failed["error"] and "truncated" in failed["error"]
     check(found[: len(CLIPS)])
     check(found[len(CLIPS) :])

@@ -119,13 +119,17 @@ impl Segments {
 
     /// The input's columns, less those that each part's own offset and duration replace.
     fn own_columns(&self, own: &StructArray) -> Vec<(FieldRef, ArrayRef)> {
-        let names = own.column_names();
+        // With no offset, a duration is only the file's length, which its parts add up to.
+        let has_offset = own.column_names().iter().any(|name| name.eq_ignore_ascii_case(OFFSET));
+        let is_kept = |(name, _): &(&str, _)| has_offset || !name.eq_ignore_ascii_case(DURATION);
+        let kept = own.column_names().into_iter().zip(own.columns()).filter(is_kept);
+        let (names, arrays): (Vec<&str>, Vec<&ArrayRef>) = kept.unzip();
         let new_names = match self.names_other_audio {
             true => names_beside_new_audio(&names),
             false => names.iter().map(|name| name.to_string()).collect(),
         };
         let mut columns = Vec::new();
-        for ((name, new_name), values) in names.into_iter().zip(new_names).zip(own.columns()) {
+        for ((name, new_name), values) in names.into_iter().zip(new_names).zip(arrays) {
             let name = if Some(name) == self.audio_column.as_deref() { name } else { &new_name };
             if ![OFFSET, DURATION].iter().any(|ours| ours.eq_ignore_ascii_case(name)) {
                 let field = Field::new(name, values.data_type().clone(), true);
