@@ -116,6 +116,16 @@ def test_a_manifests_signed_urls_stay_out_of_the_summary_and_the_report(corpus, 
     assert all(name.endswith((".parquet", ".csv")) for name in holders(folder))
 
 
+def test_a_url_in_a_condition_is_hidden_and_still_compared(corpus, folder):
+    condition = f"text <> 'https://host.invalid/a?sig={SECRET}' AND speaker = 's0'"
+    flags = ["--workers=1", "--where"]
+    for _ in range(2):
+        assert run(corpus.manifest, "out", *flags, condition)["rows"] == 10
+    assert holders(folder) == []
+    other = condition.replace(SECRET, "another")
+    assert "--where was" in refusal("run", corpus.manifest, "-o", "out", *flags, other)
+
+
 @pytest.mark.parametrize(
     "arguments",
     [

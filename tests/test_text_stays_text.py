@@ -33,7 +33,8 @@ def written(folder):
         "COPY ({}) TO 'folder' STORED AS CSV PARTITIONED BY (part)",
         "CREATE TABLE t AS {}; COPY t TO 'a.csv'",
         "EXPLAIN ANALYZE COPY ({}) TO 'a.csv'",
-        """CREATE TABLE s AS {}; CREATE EXTERNAL TABLE t ("=name" TEXT, coded TEXT, n INT, part TEXT)
+        """CREATE TABLE s AS {};
+           CREATE EXTERNAL TABLE t ("=name" TEXT, coded TEXT, n INT, part TEXT)
            STORED AS CSV LOCATION 'folder/'; INSERT INTO t SELECT * FROM s""",
     ],
 )

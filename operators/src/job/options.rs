@@ -86,19 +86,19 @@ impl std::fmt::Debug for Options {
 }
 
 /// A salted, slow hash of a secret. The name of its last field stands for its algorithm and cost.
-#[derive(Clone, Serialize, Deserialize)]
-struct Digest {
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub(super) struct Digest {
     salt: String,
     pbkdf2_sha256_100k: String,
 }
 
 impl Digest {
-    fn of(secret: &str) -> Self {
+    pub(super) fn of(secret: &str) -> Self {
         let salt = Uuid::new_v4().simple().to_string();
         Self { pbkdf2_sha256_100k: hash(secret, &salt), salt }
     }
 
-    fn is_of(&self, secret: &str) -> bool {
+    pub(super) fn is_of(&self, secret: &str) -> bool {
         hash(secret, &self.salt) == self.pbkdf2_sha256_100k
     }
 }

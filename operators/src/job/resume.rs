@@ -137,7 +137,7 @@ impl Prepared {
             version: JobFile::VERSION,
             id: Uuid::new_v4().to_string(),
             input: self.identity.clone(),
-            settings: serde_json::json!(*self.settings),
+            settings: self.settings.stored(),
             shard_rows: self.job.shard_rows.unwrap_or(usual_rows),
             has_tars: self.settings.has_tars(),
             revision: revision::REVISION,
@@ -171,6 +171,7 @@ impl Prepared {
         let earlier = Settings::deserialize(&file.settings).map_err(|error| {
             Error::Storage(format!("{root}: its job's settings are unknown: {error}"))
         })?;
+        let earlier = earlier.with_filter_from(&self.settings);
         let differences = self.differences(&file, &earlier);
         if !differences.is_empty() {
             return Err(self.another_job(&differences.join("; ")));
@@ -282,7 +283,7 @@ impl Started {
         let records = changes.into_iter().map(|change| AcceptedChange { unix_s, change });
         self.file.accepted_changes.extend(records);
         self.file.input = self.prepared.identity.clone();
-        self.file.settings = serde_json::json!(*self.prepared.settings);
+        self.file.settings = self.prepared.settings.stored();
         self.file.revision = revision::REVISION;
         self.file.code = self.prepared.code();
         Ok(self.lock.claim().write_job(&self.file)?)

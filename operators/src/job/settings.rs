@@ -9,10 +9,11 @@ use pipeline_datasets::input::ReadOptions;
 use pipeline_datasets::output::table::OUTPUT_FRAMES;
 use pipeline_datasets::output::{Export, Media};
 use pipeline_stage::Precision;
+use pipeline_stage::secrets::hide_urls;
 use serde::{Deserialize, Serialize};
 
 use super::Job;
-use super::options::Options;
+use super::options::{Digest, Options};
 use crate::error::{Error, Result};
 use crate::nodes::infer::{Chain, Infer};
 use crate::voice::Voices;
@@ -55,6 +56,9 @@ pub(crate) struct Settings {
     pub(super) embed_media: bool,
     #[serde(rename = "where")]
     pub(super) filter: Option<String>,
+    /// Only in a job file, and only if `filter` is shown there without the secret of a URL in it.
+    #[serde(rename = "secret_digests", default, skip_serializing_if = "Option::is_none")]
+    filter_digest: Option<Digest>,
     audio_column: Option<String>,
     text_column: Option<String>,
     id_column: Option<String>,
@@ -173,6 +177,7 @@ impl Settings {
             audio_format,
             embed_media: job.embed_media,
             filter: job.filter.as_deref().map(|filter| filter.trim().into()),
+            filter_digest: None,
             audio_column: job.columns.audio.clone(),
             text_column: job.columns.text.clone(),
             id_column: job.columns.id.clone(),
@@ -185,6 +190,22 @@ impl Settings {
             is_table_only,
             writes_frames,
         })
+    }
+
+    /// What a job file holds. Workers get the whole filter, since they must run it.
+    pub(super) fn stored(&self) -> serde_json::Value {
+        let filter = self.filter.as_deref().map(hide_urls);
+        let secret = self.filter.as_deref().filter(|_| filter != self.filter);
+        serde_json::json!(Self { filter, filter_digest: secret.map(Digest::of), ..self.clone() })
+    }
+
+    /// Stored settings with their whole filter, if that is the one in `current`.
+    pub(super) fn with_filter_from(mut self, current: &Self) -> Self {
+        let digest = self.filter_digest.take();
+        if digest.zip(current.filter.as_ref()).is_some_and(|(digest, sql)| digest.is_of(sql)) {
+            self.filter.clone_from(&current.filter);
+        }
+        self
     }
 
     pub(super) fn has_tars(&self) -> bool {
