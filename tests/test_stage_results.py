@@ -3,10 +3,7 @@
 import json
 import random
 import struct
-from decimal import Decimal
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from inline_stages import numbers, write_stage
@@ -132,19 +129,13 @@ def test_streamed_lists_are_joined_and_the_next_stage_sees_them_exactly(tmp_path
     assert (row["echo"], row["warning"]) == (repr(expected), "w")
 
 
-def test_large_integers_reach_a_stage_whole(tmp_path, out):
-    big = 2**70 + 1
-    columns = {
-        "text": ["a"],
-        "unsigned": pa.array([2**64 - 1], pa.uint64()),
-        "wide": pa.array([Decimal(big)], pa.decimal128(38, 0)),
-        "scaled": pa.array([Decimal(big)], pa.decimal128(38, 2)),
-        "nested": [[2**62 + 1]],
-    }
-    pq.write_table(pa.table(columns), tmp_path / "in.parquet")
-    call = 'return [str([r["unsigned"], r["wide"], r["scaled"], r["nested"]]) for r in rows]'
-    run(tmp_path / "in.parquet", out, *write_stage(tmp_path, call))
-    assert json.loads(rows(out)[0]["echo"]) == [2**64 - 1, big, big, [2**62 + 1]]
+@pytest.mark.parametrize("others", [[7], [2**70 + 1]])
+def test_large_integers_reach_a_stage_unrounded(tmp_path, out, others):
+    values = [2**62 + 1, *others]
+    source = tmp_path / "in.jsonl"
+    source.write_text("".join(json.dumps({"text": "a", "n": n}) + "\n" for n in values))
+    run(source, out, *write_stage(tmp_path, 'return [str(row["n"]) for row in rows]'))
+    assert [json.loads(row["echo"]) for row in rows(out)] == values
 
 
 @pytest.fixture(params=["threads", "workers", "cluster"])

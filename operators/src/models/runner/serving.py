@@ -14,7 +14,6 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from decimal import Decimal
 from typing import Any, NoReturn
 
 from .calls import Caller, Row
@@ -25,15 +24,6 @@ from .supervisor import Supervisor
 
 # It is ready beforehand, since there may be no memory to make it with.
 NO_MEMORY_LEFT = encode({"type": "fatal", "cause": "MemoryError", "is_out_of_memory": True})
-
-
-def exact_number(digits: str) -> int | float:
-    """A float, unless it is a whole decimal that a float would round."""
-    number = float(digits)
-    if "e" in digits.lower() or not number.is_integer():
-        return number
-    decimal = Decimal(digits)
-    return int(decimal) if decimal == int(decimal) != int(number) else number
 
 
 class Runner:
@@ -136,7 +126,7 @@ class Runner:
     def row(self, sent: Json, audio: bytearray) -> Row:
         row = sent["columns"]
         if exact := sent.get("exact_columns"):
-            row |= json.loads(exact, parse_float=exact_number)
+            row |= json.loads(exact)
         if row.get("seed") in (None, ""):
             row["seed"] = sent["seed"]
         if wanted := self.card["takes_audio"]:

@@ -8,7 +8,7 @@ use arrow::array::{
     RecordBatch, StringArray, StringBuilder, UInt32Array, UInt64Array, new_null_array,
 };
 use arrow::buffer::{Buffer, NullBuffer, OffsetBuffer};
-use arrow::datatypes::{DataType, FieldRef, Schema};
+use arrow::datatypes::{DataType, FieldRef};
 use datafusion::error::Result;
 use pipeline_datasets::column;
 use pipeline_datasets::input::column::{WARNING, WRITTEN};
@@ -54,15 +54,9 @@ pub(super) fn visible(rows: &RecordBatch) -> Result<RecordBatch> {
     batch(columns)
 }
 
-/// Those of the `visible` columns whose numbers a JSON value can't always hold: decimals, and 64-bit
-/// floats inside lists and structs.
+/// Those of the `visible` columns whose numbers our JSON parser may change: lists of 64-bit floats.
 pub(super) fn inexact_in_json(visible: &RecordBatch) -> Result<RecordBatch> {
-    let is_inexact = |field: &FieldRef| {
-        let is_nested = field.data_type().is_nested();
-        Schema::new([Arc::clone(field)]).flattened_fields().iter().any(|part| {
-            part.data_type().is_decimal() || is_nested && *part.data_type() == DataType::Float64
-        })
-    };
+    let is_inexact = |field: &FieldRef| matches!(field.data_type(), DataType::List(item) if *item.data_type() == DataType::Float64);
     let fields = visible.schema_ref().fields();
     let indices: Vec<usize> = (0..fields.len()).filter(|&at| is_inexact(&fields[at])).collect();
     Ok(visible.project(&indices)?)
