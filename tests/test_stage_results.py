@@ -164,3 +164,14 @@ def test_an_exception_while_loading_shows_its_traceback(tmp_path, out, placement
     err = refusal(*flags, *write_stage(tmp_path, "pass", init='{}["weights"]'))
     assert err.count("Traceback") == 1 and '{}["weights"]' in err
     assert "return )" in refusal(*flags, *write_stage(tmp_path, "return )"))
+
+
+def test_a_secret_option_is_hidden_in_a_traceback(tmp_path, out):
+    (tmp_path / "s.py").write_text(
+        "class S:\n"
+        "    def __init__(self, token): raise RuntimeError(f'{token} was refused')\n"
+        "    def __call__(self, rows): pass\n"
+    )
+    flags = ["--model", f"python:{tmp_path}/s.py:S", "--option", "token=open-sesame"]
+    err = refusal("run", numbers(tmp_path, 1), "-o", out, *flags)
+    assert "Traceback" in err and "was refused" in err and "open-sesame" not in err
