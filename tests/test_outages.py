@@ -250,3 +250,16 @@ def test_ctrl_c_ends_the_wait(mounted, out):
     job.send_signal(signal.SIGINT)
     finish(job, succeeds=False)
     assert job.returncode == 130
+
+
+def test_a_finished_job_stays_so_if_its_failed_rows_cant_be_tried_again(tmp_path, out):
+    (tmp_path / "calls.py").write_text(
+        "class Calls:\n    takes = 'text'\n    outputs = {'n': int}\n"
+        "    def __call__(self, rows):\n"
+        "        return [1 if r['text'] == 'live' else ConnectionError('dead') for r in rows]\n"
+    )
+    (tmp_path / "prompts.txt").write_text("live\ndead\n" * 20)
+    flags = ["--model", f"python:{tmp_path}/calls.py:Calls", BRIEFLY]
+    for _ in range(2):
+        assert run(tmp_path / "prompts.txt", out, *flags)["errors"] == 20
+        assert (out / "_summary.json").exists()

@@ -119,7 +119,6 @@ def test_an_earlier_releases_job_and_a_bare_summary_still_give_a_report(corpus, 
     outcome, errors = plots(page)
     assert outcome.texts[0] == "What became of the rows" and page.count("data:image") == 4
     assert [round(width / errors.bars[0]) for width in errors.bars] == [1, 1, 3]
-    (out / "_summary.json").write_text(json.dumps(summary | {"errors": 2}))
     assert run(corpus.manifest, out)["run"] is None
     (out / "_summary.json").unlink()
     assert "has not finished" in refusal("report", out, cwd=tmp_path)

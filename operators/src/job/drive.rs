@@ -122,8 +122,7 @@ pub(super) async fn write_shards(
     driver.write_again(&started, &damaged).await?;
     if !retries.is_empty() {
         (started, ()) = with_folder(started, Started::reopen).await?;
-        let work = retries.into_iter().map(|(shard, rows)| (shard, Work::Retry(rows)));
-        driver.pass(&started, Wanted::Only(work.collect())).await?;
+        driver.retry(&started, retries).await?;
     }
     for _ in 0..MAX_ROUNDS_AFTER_RACES {
         let raced = std::mem::take(&mut *driver.raced.lock());
@@ -197,6 +196,31 @@ impl Driver<'_> {
         let work = |it: &Receipt| (it.shard, Work::Write(Some(MayFail::Rows(it.failed.clone()))));
         if !earlier.is_empty() {
             self.pass(started, Wanted::Only(BTreeMap::from_iter(earlier.iter().map(work)))).await?;
+        }
+        Ok(())
+    }
+
+    /// Unless the user asked for this, the job can finish without it, as it would have before.
+    async fn retry(&self, started: &Started, rows: BTreeMap<u64, Vec<u32>>) -> Result<()> {
+        let work = rows.iter().map(|(&shard, rows)| (shard, Work::Retry(rows.clone())));
+        let cause = match self.pass(started, Wanted::Only(work.collect())).await {
+            Err(Error::Outage(cause) | Error::Execution(cause) | Error::Cluster(cause))
+                if !self.prepared.job.retry_errors =>
+            {
+                cause
+            }
+            result => return result.map(drop),
+        };
+        (self.on_event)(Event::Notice(format!(
+            "some failed rows could not be tried again: {cause}"
+        )));
+        let mut ledger = self.ledger.lock();
+        for (shard, rows) in &rows {
+            if ledger.is_expected(*shard) {
+                // The attempt may have got as far as replacing a tar.
+                self.raced.lock().insert(*shard);
+                ledger.settle(&started.survey.done[shard], rows.len() as u64);
+            }
         }
         Ok(())
     }

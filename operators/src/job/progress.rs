@@ -1,6 +1,6 @@
 //! How far a running job has got, and whether too much of it is failing.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
@@ -113,6 +113,8 @@ impl History {
 pub(super) struct Ledger {
     settled: Progress,
     running: HashMap<u64, Step>,
+    /// The shards that were taken back, and have not been settled since.
+    expected: HashSet<u64>,
     pub(super) failures: Vec<String>,
 }
 
@@ -127,6 +129,7 @@ impl Ledger {
 
     /// Takes back a shard that was settled, of which so many `rows` are to be done again.
     pub(super) fn expect_again(&mut self, receipt: &Receipt, rows: u64) {
+        self.expected.insert(receipt.shard);
         let settled = &mut self.settled;
         settled.rows -= rows;
         settled.resumed_rows = settled.resumed_rows.saturating_sub(rows);
@@ -137,6 +140,10 @@ impl Ledger {
 
     pub(super) fn expect_all_of(&mut self, receipt: &Receipt) {
         self.expect_again(receipt, receipt.tally.input_rows());
+    }
+
+    pub(super) fn is_expected(&self, shard: u64) -> bool {
+        self.expected.contains(&shard)
     }
 
     /// Of several attempts at a shard, the furthest counts.
@@ -151,6 +158,7 @@ impl Ledger {
     /// A shard was committed, for which so many `rows` were dealt with.
     pub(super) fn settle(&mut self, receipt: &Receipt, rows: u64) {
         self.running.remove(&receipt.shard);
+        self.expected.remove(&receipt.shard);
         self.quote(&receipt.failures);
         self.settled.rows += rows;
         self.settled.errors += receipt.tally.errors;

@@ -61,13 +61,13 @@ impl Survey {
         totals
     }
 
-    /// The summary, if all its shards are there and it still tells the truth about them.
+    /// The summary, if all its shards are there and are the ones that it counted.
     pub(super) fn true_summary(&self) -> Option<&Summary> {
         let totals = self.totals();
         self.summary.as_ref().filter(|summary| {
             self.done.keys().copied().eq(0..summary.shards)
                 && self.unreadable.is_empty()
-                && (totals.rows, totals.errors) == (summary.rows, summary.errors)
+                && (totals.rows, totals.bytes) == (summary.rows, summary.bytes)
         })
     }
 
