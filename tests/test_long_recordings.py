@@ -150,3 +150,18 @@ def test_whisper_features_never_lose_the_end_of_a_clip(tmp_path):
         assert run(clips, tmp_path / name, "--features", "whisper", *flags)["errors"] == 0
     query = f"SELECT fbank(audio, 'whisper') IS NULL AS failed FROM read_manifest('{clips}')"
     assert [row["failed"] for row in sql(query)] == [False, True]
+
+
+def test_python_streams_long_clips_and_refuses_to_crop_for_whisper(tmp_path):
+    import pipeline
+
+    clips = [noise(tmp_path / f"clips/{row}.flac", seconds) for row, seconds in enumerate([150, 1])]
+    (batch,) = pipeline.Loader(tmp_path / "clips", "waveform", batch_size=2, shuffle=False)
+    for values, length, clip in zip(batch["features"], batch["length"], clips, strict=True):
+        assert np.array_equal(values[:length].ravel() * 32768, clip)
+        assert not values[length:].any()
+    path = tmp_path / "clips/0.flac"
+    assert np.array_equal(pipeline.features(path, "waveform").ravel() * 32768, clips[0])
+    with pytest.raises(pipeline.Error, match="--segment"):
+        pipeline.features(path, "whisper")
+    assert pipeline.features(path, "whisper", max_length=3000).shape == (3000, 80)

@@ -141,10 +141,14 @@ impl FeatureColumn {
         Self::over(values, layout, lengths)
     }
 
-    /// The same for long rows, whose buffers are not worth keeping.
-    pub(crate) fn mapped(layout: &Layout, lengths: Vec<usize>) -> Result<Self> {
+    /// The same, with hardly more memory than [`Self::bytes_for`] says.
+    pub(crate) fn snug(
+        layout: &Layout,
+        lengths: Vec<usize>,
+        pool: &Arc<Pool<f32>>,
+    ) -> Result<Self> {
         let len = Self::bytes_for(layout, &lengths)? / size_of::<f32>();
-        Self::over(Pooled::mapped(len), layout, lengths)
+        Self::over(pool.take_snug(len), layout, lengths)
     }
 
     fn over(values: io::Result<Pooled<f32>>, layout: &Layout, lengths: Vec<usize>) -> Result<Self> {

@@ -62,8 +62,9 @@ pub(super) const RECEIPT_KEY: &str = "pipeline.receipt";
 pub(super) const WRITER_NAME: &str = "pipeline";
 /// What a writer holds in memory, and the least that other tools must read at once.
 const ROW_GROUP_BYTES: usize = 16 << 20;
-/// A row this long ends its group at once, so that the writers of many shards don't each hold some.
-const LONG_ROW_BYTES: usize = 2 << 20;
+/// Features this long end their group at once, so that the writers of many shards don't each hold some.
+/// A file must be four times as long, since each would have a group to itself.
+const LONG_ROW_BYTES: usize = 1 << 20;
 
 /// Frames of `dim` floats. Null in a row that failed.
 pub fn features_field(dim: usize) -> Field {
@@ -181,7 +182,8 @@ impl<W: Write + Send> Encoder<W> {
         }
         let in_columns = self.columns.iter().map(ArrowColumnWriter::get_estimated_total_bytes);
         let held: usize = in_columns.chain(self.pages.values().map(Pages::bytes)).sum();
-        let has_long_row = payloads.iter().flatten().any(|payload| payload.len() >= LONG_ROW_BYTES);
+        let long_bytes = if self.media.is_empty() { LONG_ROW_BYTES } else { 4 * LONG_ROW_BYTES };
+        let has_long_row = payloads.iter().flatten().any(|payload| payload.len() >= long_bytes);
         if held >= ROW_GROUP_BYTES || has_long_row { self.end_row_group() } else { Ok(()) }
     }
 

@@ -119,7 +119,7 @@ fn lay_out_again(
     }
     drop(old);
     let lengths = states.iter().map(RowState::frames_in_batch).collect();
-    FeatureColumn::mapped(&rows.context.layout, lengths)
+    FeatureColumn::snug(&rows.context.layout, lengths, &rows.context.resources.batch_buffers)
 }
 
 /// Leaves the first so many rows with a known length, or failed. Only a table's stops early.

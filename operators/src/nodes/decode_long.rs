@@ -80,8 +80,9 @@ impl Rows<'_> {
         let format = self.context.writer.as_ref().and_then(|writer| writer.target.audio_format);
         RowState::Long(Box::new(LongRow {
             shape,
-            // Thousands of rows may be waiting, and can't all have an open file.
-            audio: Some(audio).filter(|audio| !matches!(audio, Audio::Ranged(_))),
+            // Thousands of rows may be waiting, so only what was downloaded is kept.
+            audio: Some(audio)
+                .filter(|audio| matches!(audio, Audio::Held(_)) && self.source.is_remote(row)),
             object_bytes,
             format: format.filter(|_| shape.frames * size_of::<f32>() >= ENCODED_APART_BYTES),
             is_reshaped: false,

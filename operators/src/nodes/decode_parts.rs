@@ -120,12 +120,9 @@ fn make_room(
         let need = Need { bytes, taker: rows.context.taker(), is_exclusive };
         let Some(grant) = ticket.grant(need) else { return Ok(None) };
         rows.context.resources.free_idle_buffers_if_short();
-        let allocate = || match has_long_rows(rows, part) {
-            true => FeatureColumn::mapped(layout, lengths),
-            false => FeatureColumn::new(layout, lengths, &rows.context.resources.batch_buffers),
-        };
+        let pool = &rows.context.resources.batch_buffers;
         if is_affordable(bytes)
-            && let Ok(features) = allocate()
+            && let Ok(features) = FeatureColumn::snug(layout, lengths, pool)
         {
             return Ok(Some((grant, features)));
         }

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::physical_plan::metrics::Time;
-use pipeline_audio::{AudioFormat, Clip, Decoder, Outcome, Request, Shape, Source, Span};
+use pipeline_audio::{AudioFormat, Clip, Decoder, Outcome, Ranged, Request, Shape, Source, Span};
 use pipeline_datasets::storage::Reader;
 
 use super::decode::WriterTarget;
@@ -292,9 +292,14 @@ impl<'a> Rows<'a> {
         if len > WORTH_REOPENING
             && file.read_head_if_cached(&mut head)
             && let Some(frames) = request.known_frames(&head, len)
-            && self.is_short(frames)
         {
-            return Ok(RowState::Sized { frames, bytes: None });
+            if self.is_short(frames) {
+                return Ok(RowState::Sized { frames, bytes: None });
+            }
+            // For now it is only measured.
+            let _place = self.context.backlog.enter(RANGED_WEIGHT);
+            let audio = self.ranged(row, file, &request);
+            return Ok(RowState::Undecoded { audio, more_voices: Vec::new(), _place });
         }
         let _place = self.context.backlog.enter(weight);
         Ok(match self.read(row, file, &request)? {
@@ -336,7 +341,7 @@ impl<'a> Rows<'a> {
     /// Returns the memory that it will take. What is read by range is counted once that is known.
     fn count(&self, file: &Reader, request: &Request<'_>) -> usize {
         self.context.counts.files_read.add(1);
-        if self.is_ranged(file, request) {
+        if self.is_ranged(file.size(), request) {
             return RANGED_WEIGHT;
         }
         let len = file.size() as usize;
@@ -345,8 +350,7 @@ impl<'a> Rows<'a> {
         len
     }
 
-    fn is_ranged(&self, file: &Reader, request: &Request<'_>) -> bool {
-        let size = file.size();
+    fn is_ranged(&self, size: u64, request: &Request<'_>) -> bool {
         size > self.context.short_clip_bytes.max(WORTH_HOLDING) as u64
             || size > RANGED_FOR_START && request.may_stop_early()
             || size > RANGED_FOR_OFFSET && request.span.offset > 0.0
@@ -364,7 +368,7 @@ impl<'a> Rows<'a> {
     }
 
     fn read(&self, row: usize, file: Reader, request: &Request<'_>) -> io::Result<Audio> {
-        if self.is_ranged(&file, request) {
+        if self.is_ranged(file.size(), request) {
             return Ok(self.ranged(row, file, request));
         }
         let mut bytes = self.context.resources.file_buffers.take(file.size() as usize)?;
@@ -551,7 +555,10 @@ impl<'a> Rows<'a> {
         };
         let result = DECODER.with_borrow_mut(|decoder| work(decoder, source));
         if let Audio::Ranged(recording) = audio {
-            self.context.counts.bytes_read.add(recording.bytes_read());
+            // A smaller file was counted when it was opened.
+            if self.is_ranged(recording.size(), &self.request_for(row)) {
+                self.context.counts.bytes_read.add(recording.bytes_read());
+            }
             recording.take_fault().map_or(Ok(()), |fault| Err(self.source.explain(row, fault)))?;
         }
         result

@@ -15,7 +15,7 @@ use pipeline_audio::forks::PerProcess;
 
 /// The docs promise 300 MB beyond one row. The rest of that is the program itself, the decode
 /// threads' own buffers and the writers' row groups. It is enough for a second hour of 80 bands.
-const BUDGET_BYTES: usize = 144 << 20;
+const BUDGET_BYTES: usize = 128 << 20;
 /// Prefetch leaves the rest of the budget to long rows.
 const PREFETCH_BYTES: usize = 96 << 20;
 /// How often a waiter looks whether it has been cancelled.

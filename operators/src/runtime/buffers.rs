@@ -20,6 +20,8 @@ use super::mapped::Mapped;
 
 /// A free buffer serves a request down to this fraction of its size.
 const LOOSEST_FIT: usize = 8;
+/// A snug buffer that is larger goes back to the system, since few rows would fit it.
+const LARGEST_SNUG_BYTES: usize = 32 << 20;
 /// Smaller buffers come from the allocator.
 const MAPPED_BYTES: usize = 256 << 10;
 
@@ -99,6 +101,22 @@ impl<T: Pod> Pool<T> {
         {
             free.pop(len);
         }
+    }
+
+    /// As [`Self::take`], for a caller who counts `len` as all that it holds.
+    pub(crate) fn take_snug(self: &Arc<Self>, len: usize) -> io::Result<Pooled<T>> {
+        let mut free = self.free.lock();
+        let fitting = free.by_len.range(len..=len + len / 8).next().map(|(&len, _)| len);
+        let found = fitting.and_then(|len| free.pop(len));
+        drop(free);
+        let mut buffer = match found {
+            Some(items) => Pooled { items, len, home: Weak::new() },
+            None => Pooled::mapped(len)?,
+        };
+        if size_of_val(&buffer[..]) <= LARGEST_SNUG_BYTES {
+            buffer.home = Arc::downgrade(self);
+        }
+        Ok(buffer)
     }
 
     /// A buffer of `len` items, left as its last user wrote them.
