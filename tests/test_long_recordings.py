@@ -2,7 +2,9 @@
 
 import io
 import os
+import re
 import resource
+import signal
 import struct
 import tarfile
 
@@ -11,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 import soundfile
 
-from support import features, finish, rows, run, sql, start, write_csv
+from support import features, finish, refusal, rows, run, sql, start, write_csv
 
 HOUR = 3600
 BUDGET = 300e6
@@ -34,6 +36,12 @@ def noise(path, seconds, rate=16_000):
     path.parent.mkdir(exist_ok=True)
     soundfile.write(path, levels, rate)
     return levels
+
+
+def understated(mp3):
+    """The same file, with a header that counts 100 frames too few."""
+    at = re.search(b"Xing|Info", mp3).start() + 8
+    return mp3[:at] + struct.pack(">I", struct.unpack_from(">I", mp3, at)[0] - 100) + mp3[at + 4 :]
 
 
 def peak_bytes(folder, *arguments):
@@ -110,14 +118,16 @@ def test_streamed_rows_equal_held_ones(tmp_path):
         noise(clips / name, seconds, rate)
     noise(clips / "d.ogg", 20, 48_000)
     noise(clips / "e.wav", 50)
-    # This one's header and its last frame both give half of its length.
     (clips / "f.flac").write_bytes((clips / "a.flac").read_bytes() * 2)
     (clips / "g.flac").write_bytes((clips / "a.flac").read_bytes()[:-50_000])
+    (clips / "h.mp3").write_bytes(understated((clips / "c.mp3").read_bytes()))
     for threads in (1, 64):
         run(clips, tmp_path / str(threads), "--features", "lhotse", "--threads", threads)
     held, streamed = (pq.read_table(tmp_path / name) for name in ("1", "64"))
-    assert held["error"].null_count == 6
+    assert held["error"].null_count == 7
     assert streamed.equals(held)
+    stated = sql(f"SELECT audio_info('{clips}/h.mp3').duration AS seconds")[0]["seconds"]
+    assert held["num_samples"][-1].as_py() > 16_000 * (stated + 1)
 
 
 def test_under_a_cap_only_the_row_that_cant_fit_fails(tmp_path, out):
@@ -130,12 +140,32 @@ def test_under_a_cap_only_the_row_that_cant_fit_fails(tmp_path, out):
     assert "b.wav: out of memory" in error and "--segment" in error
 
 
+def test_a_full_disk_under_a_long_file_stops_the_job_and_fails_no_row(tmp_path, out):
+    def limit_files():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 22, 1 << 22))
+
+    source, flags = silence(tmp_path / "long.wav", 300), ["--audio-format", "wav"]
+    limited = {"preexec_fn": limit_files, "restore_signals": False}
+    assert "long clip" in refusal("run", source, "-o", out, *flags, **limited)
+    assert run(source, out, *flags, "--workers", 2)["errors"] == 0
+    assert soundfile.info(out / rows(out)[0]["output_path"]).duration == 300
+
+
 def test_a_query_with_two_calls_on_long_rows_ends(tmp_path):
     records = [{"path": str(silence(tmp_path / f"{row}.wav", HOUR))} for row in range(3)]
     manifest = write_csv(tmp_path / "long.csv", records)
     counts = "array_length(fbank(audio)) AS a, array_length(fbank(audio, 'lhotse')) AS b"
     results = sql(f"SELECT {counts} FROM read_manifest('{manifest}')")
     assert results == [{"a": 100 * HOUR - 2, "b": 100 * HOUR}] * 3
+
+
+def test_a_job_reads_back_long_features(tmp_path, out):
+    for row, seconds in enumerate([150, 1, 200]):
+        noise(tmp_path / f"clips/{row}.wav", seconds)
+    run(tmp_path / "clips", tmp_path / "first")
+    run(tmp_path / "first", out)
+    assert pq.read_table(out)["features"].equals(pq.read_table(tmp_path / "first")["features"])
 
 
 def test_whisper_features_never_lose_the_end_of_a_clip(tmp_path):
@@ -157,11 +187,11 @@ def test_python_streams_long_clips_and_refuses_to_crop_for_whisper(tmp_path):
 
     clips = [noise(tmp_path / f"clips/{row}.flac", seconds) for row, seconds in enumerate([150, 1])]
     (batch,) = pipeline.Loader(tmp_path / "clips", "waveform", batch_size=2, shuffle=False)
-    for values, length, clip in zip(batch["features"], batch["length"], clips, strict=True):
+    for values, length, clip in zip(batch["features"], batch["lengths"], clips, strict=True):
         assert np.array_equal(values[:length].ravel() * 32768, clip)
         assert not values[length:].any()
     path = tmp_path / "clips/0.flac"
-    assert np.array_equal(pipeline.features(path, "waveform").ravel() * 32768, clips[0])
-    with pytest.raises(pipeline.Error, match="--segment"):
-        pipeline.features(path, "whisper")
-    assert pipeline.features(path, "whisper", max_length=3000).shape == (3000, 80)
+    assert np.array_equal(pipeline.fbank(path, "waveform").ravel() * 32768, clips[0])
+    with pytest.raises(pipeline.RowError, match="--segment"):
+        pipeline.fbank(path, "whisper")
+    assert pipeline.fbank(path, "whisper", max_length=3000).shape == (3000, 80)

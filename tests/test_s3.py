@@ -271,3 +271,16 @@ def test_tuning_leaves_nothing_in_the_bucket(bucket, corpus):
     output, _ = pipeline("tune", corpus.manifest, "-o", bucket / "out", *flags, env=bucket.env)
     assert json.loads(output)["prediction"]["output_bytes"] > 0
     assert bucket.keys("out") == []
+
+
+def test_long_objects_are_streamed(bucket, tmp_path):
+    levels = np.random.default_rng(2).integers(-9000, 9000, 16_000 * 300, dtype=np.int16)
+    (tmp_path / "long").mkdir()
+    soundfile.write(tmp_path / "long/a.wav", levels, 16_000)
+    soundfile.write(tmp_path / "long/b.flac", levels[: 16_000 * 150], 16_000)
+    bucket.upload(tmp_path / "long", "long")
+    run(bucket / "long/", bucket / "copy", "--audio-format", "wav", env=bucket.env)
+    copy = bucket.download("copy", tmp_path / "copy")
+    for row, seconds in zip(rows(copy), [300, 150], strict=True):
+        written = soundfile.read(copy / row["output_path"], dtype="int16")[0]
+        assert np.array_equal(written, levels[: 16_000 * seconds])
