@@ -64,14 +64,13 @@ def test_exports_have_the_records_figures_and_no_formulas(benchmarked, tmp_path)
     record = read(benchmarked / "concurrency.json")
     formulas = ["=1+1", "+1", "-1|x", "@SUM(A1)", "\t=1", HOSTILE]
     failed = [{"mode": it, "status": "error", "message": it} for it in formulas]
-    guarded = [f"'{it}" for it in formulas[:4]]
     source = saved(tmp_path, record | {"results": record["results"] + failed})
     found = lines(report(tmp_path, source, kind="csv"))
     for line, row in zip(found, record["results"], strict=False):
         assert float(line["rate"]) == pytest.approx(row["samples_per_s"])
         assert float(line["latency_p99_s"]) == pytest.approx(row["latency_s"]["p99"])
     for column in ("name", "message"):
-        assert [it[column] for it in found[-6:]] == [*guarded, "'\\t=1", HOSTILE]
+        assert [it[column] for it in found[-6:]] == [*(f"'{it}" for it in formulas[:5]), HOSTILE]
     text = report(tmp_path, source, kind="md")
     assert "| \\=1+1 | error |" in text and "| \\-1\\|x | error |" in text
     assert not re.search(r"(?<!\\)<", text.partition("\n")[2])

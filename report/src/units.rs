@@ -42,9 +42,11 @@ pub fn printable(text: &str) -> String {
     escaped(text, is_unprintable)
 }
 
-/// The same, for text that keeps its lines.
+/// The same, for text that keeps its tabs and line breaks. A lone carriage return is no line break.
 pub fn printable_lines(text: &str) -> String {
-    escaped(text, |character| character != '\n' && is_unprintable(character))
+    let needs_escape = |character| !matches!(character, '\t' | '\n') && is_unprintable(character);
+    let parts: Vec<String> = text.split("\r\n").map(|part| escaped(part, needs_escape)).collect();
+    parts.join("\r\n")
 }
 
 /// Beside the control characters, these are the marks that break a line or reverse what follows.
@@ -76,5 +78,6 @@ mod tests {
         assert_eq!([2e-5, 0.25, 3.0].map(seconds), ["20.0 µs", "250 ms", "3.0 s"]);
         assert_eq!([147_200, 64_000_000, 2_500_000_000].map(bytes), ["147 kB", "64 MB", "2.5 GB"]);
         assert_eq!(printable("é\u{1b}[2J\n"), "é\\u{1b}[2J\\n");
+        assert_eq!(printable_lines("a\tb\r\nc\rd\n\0"), "a\tb\r\nc\\rd\n\\u{0}");
     }
 }

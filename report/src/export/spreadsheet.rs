@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::section::{COLUMNS, Section};
-use crate::units::printable;
+use crate::units::printable_lines;
 
 const FIRST: [&str; 8] =
     ["record", "benchmark", "weights", "name", "status", "message", "unit", "rate"];
@@ -32,6 +32,6 @@ pub(super) fn render(sections: &[Section]) -> Result<String> {
 fn as_text(cell: &str) -> String {
     let is_formula =
         cell.trim_start().starts_with(['=', '+', '-', '@']) || cell.starts_with(['\t', '\r']);
-    let cell = printable(cell);
+    let cell = printable_lines(cell);
     if is_formula { format!("'{cell}") } else { cell }
 }
