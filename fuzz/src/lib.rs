@@ -9,7 +9,7 @@ use pipeline_audio::Ranged;
 pub fn crash_on_own_panics() {
     let crash = std::panic::take_hook();
     std::panic::set_hook(Box::new(move |panic| {
-        let is_codec = |file: &str| file.contains("/symphonia-") || file.contains("/unsafe-libopus-");
+        let is_codec = |file: &str| file.contains("/symphonia-");
         if !panic.location().is_some_and(|place| is_codec(place.file())) {
             crash(panic);
         }

@@ -14,19 +14,19 @@ pub(super) fn opus_packets(count: usize) -> Vec<Vec<u8>> {
     let tone =
         |index: usize| 0.3 * (0.03 * index as f64 + 1e-7 * (index as f64).powi(2)).sin() as f32;
     let samples: Vec<f32> = (0..count * FRAME).map(tone).collect();
-    let application = unsafe_libopus::OPUS_APPLICATION_RESTRICTED_LOWDELAY;
+    let application = opusic_sys::OPUS_APPLICATION_RESTRICTED_LOWDELAY;
     // SAFETY: Each buffer is as long as libopus is told, and the encoder outlives its calls.
     unsafe {
-        let encoder = unsafe_libopus::opus_encoder_create(48_000, 1, application, &mut 0);
+        let encoder = opusic_sys::opus_encoder_create(48_000, 1, application, &mut 0);
         let encode = |frame: &[f32]| {
             let mut packet = [0; 250];
             let out = packet.as_mut_ptr();
             let len =
-                unsafe_libopus::opus_encode_float(encoder, frame.as_ptr(), FRAME as i32, out, 250);
+                opusic_sys::opus_encode_float(encoder, frame.as_ptr(), FRAME as i32, out, 250);
             packet[..usize::try_from(len).unwrap()].to_vec()
         };
         let packets = samples.chunks(FRAME).map(encode).collect();
-        unsafe_libopus::opus_encoder_destroy(encoder);
+        opusic_sys::opus_encoder_destroy(encoder);
         packets
     }
 }
@@ -37,21 +37,15 @@ fn untrimmed(packets: &[Vec<u8>]) -> Vec<f32> {
     let mut all = vec![0.0; packets.len() * FRAME];
     // SAFETY: Each buffer is as long as libopus is told, and the decoder outlives its calls.
     unsafe {
-        let decoder = unsafe_libopus::opus_decoder_create(48_000, 1, &mut 0);
+        let decoder = opusic_sys::opus_decoder_create(48_000, 1, &mut 0);
         for (packet, out) in packets.iter().zip(all.chunks_mut(FRAME)) {
             let len = packet.len() as i32;
             let out = out.as_mut_ptr();
-            let frames = unsafe_libopus::opus_decode_float(
-                decoder,
-                packet.as_ptr(),
-                len,
-                out,
-                FRAME as i32,
-                0,
-            );
+            let frames =
+                opusic_sys::opus_decode_float(decoder, packet.as_ptr(), len, out, FRAME as i32, 0);
             assert_eq!(frames, FRAME as i32);
         }
-        unsafe_libopus::opus_decoder_destroy(decoder);
+        opusic_sys::opus_decoder_destroy(decoder);
     }
     all
 }

@@ -1,13 +1,10 @@
 //! A safe handle on libopus's multistream decoder.
-//!
-//! `unsafe-libopus` is libopus 1.3.1 translated to Rust. It gives the reference's samples with
-//! no CMake or system library, and keeps the reference's interface of raw pointers.
 
 #![expect(unsafe_code, reason = "libopus takes raw pointers")]
 
 use std::ptr::NonNull;
 
-use unsafe_libopus::{
+use opusic_sys::{
     OpusMSDecoder, opus_multistream_decode_float, opus_multistream_decoder_create,
     opus_multistream_decoder_destroy, opus_packet_get_nb_samples,
 };
