@@ -44,7 +44,8 @@ fn main() -> Result<()> {
         let list = list.ok_or_else(|| format!("{makefile} has no {variable}"))?;
         build.files(list.split_whitespace().map(|file| root.join(file)));
     }
-    for name in ["OPUS_BUILD", "VAR_ARRAYS", "HAVE_LRINT", "HAVE_LRINTF"] {
+    // The last of these only silences a warning that a debug build is not optimised.
+    for name in ["OPUS_BUILD", "VAR_ARRAYS", "HAVE_LRINT", "HAVE_LRINTF", "OPUS_WILL_BE_SLOW"] {
         build.define(name, None);
     }
     build
