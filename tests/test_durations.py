@@ -106,6 +106,23 @@ def test_in_a_large_input_it_fails_by_name_and_breaks_no_budget(manifest):
     assert [error.id for error in loader.errors] == ["long0"]
 
 
+@pytest.mark.parametrize(
+    ("condition", "placement"),
+    [(None, {}), ("duration < 2", {}), (None, {"eager": True}), (None, {"workers": 1})],
+)
+def test_nor_does_it_end_the_epoch_if_its_batch_would_not_fit(manifest, condition, placement):
+    stated = [("short", 0.05)] * MANY
+    stated[2500] = ("talk", 0.05)
+    source = manifest(stated)
+    # Padded to its 150 s, a batch of 2,000 rows would take 9.6 GB.
+    soundfile.write(source.parent / "talk.wav", noise(150 * RATE, 1), RATE)
+    options = {"max_seconds": 100, "bucket": False, "on_error": "skip", **SAMPLES}
+    loader = Loader(source, where=condition, **options, **placement)
+    batches = list(loader)
+    assert len(ids(batches)) == MANY - 1 and max(map(padded_seconds, batches)) <= 100
+    assert [error.id for error in loader.errors] == ([] if condition else ["talk2500"])
+
+
 def test_ranks_stay_in_step_and_resume_when_a_whole_batch_proves_too_long(manifest):
     stated = [("short", 0.05)] * MANY
     stated[6:8] = [("long", 0.05)] * 2

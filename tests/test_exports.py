@@ -7,6 +7,8 @@ import tarfile
 import datasets
 import lhotse
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import soundfile
 import webdataset
@@ -99,7 +101,9 @@ def test_hugging_face_loads_tars_whose_values_come_late(corpus, tmp_path, out):
     (corpus.folder / "clips/twice.wav").write_bytes(
         (corpus.folder / "clips/00.wav").read_bytes() * 2
     )
-    manifest = write_jsonl(corpus.folder / "late.jsonl", records)
+    records[0] |= dict.fromkeys(late) | {"score": float("nan")}
+    manifest = corpus.folder / "late.parquet"
+    pq.write_table(pa.Table.from_pylist(records), manifest)
     run(manifest, out, "--format=webdataset", "--shard-rows=6")
     loaded = datasets.load_dataset(
         "webdataset", data_files=f"{out}/*.tar", split="train", cache_dir=tmp_path / "cache"
@@ -110,6 +114,35 @@ def test_hugging_face_loads_tars_whose_values_come_late(corpus, tmp_path, out):
     with tarfile.open(out / "part-000001.tar") as tar:
         sample = json.load(tar.extractfile(index[7]["output_key"] + ".json"))
     assert {name: sample[name] for name in late} == late
+
+
+LATE_STAGE = """
+class Late:
+    takes = "text"
+    output_rate = 8000
+    outputs = {"values": list, "words": list[str]}
+
+    def __call__(self, rows):
+        early = {"values": [], "words": []}
+        late = {"values": [0.5], "words": ["a"]}
+        return [(late if row["text"] == "late" else early) | {"audio": [0.0] * 800} for row in rows]
+"""
+
+
+def test_hugging_face_loads_tars_whose_first_lists_are_empty(tmp_path, out):
+    (tmp_path / "late.py").write_text(LATE_STAGE)
+    prompts = write_lines(tmp_path / "prompts.txt", ["early"] * 6 + ["late"])
+    model = f"--model=python:{tmp_path}/late.py:Late"
+    summary = run(prompts, out, "--format=webdataset", "--features=kaldi", model)
+    loaded = datasets.load_dataset(
+        "webdataset", data_files=f"{out}/*.tar", split="train", cache_dir=tmp_path / "cache"
+    )
+    assert (summary["errors"], [row["text"] for row in loaded["json"]][5:]) == (
+        0,
+        ["early", "late"],
+    )
+    samples = webdataset.WebDataset([str(out / "part-000000.tar")], shardshuffle=False).decode()
+    assert [sample["json"].get("words") for sample in samples] == [None] * 6 + [["a"]]
 
 
 def inputs_of(kind, folder):

@@ -14,7 +14,7 @@ use pipeline_datasets::column::{ID, TEXT};
 use pipeline_datasets::input::column::WARNING;
 
 use super::dataset::Dataset;
-use super::verdict::{self, Verdict};
+use super::verdict::{Planned, Verdict};
 use super::{aside, lost};
 use crate::batch::Batch;
 use crate::columns::batch;
@@ -153,15 +153,63 @@ impl Feed {
         loses_rows && settings.batching.ranks > 1
     }
 
+    fn planned(&self, index: usize) -> Planned<'_> {
+        let augmented = self.augmented.as_ref();
+        Planned { dataset: &self.dataset, rows: &self.planned[index], augmented }
+    }
+
+    /// Has the batches made anew, from the next on.
+    async fn restart(&mut self) -> Result<()> {
+        let rest = &self.planned[self.next..];
+        self.batches = self.pipeline.listed(rest, self.augmented.as_ref()).await?;
+        Ok(())
+    }
+
+    /// A row far longer than stated may pad its batch past what memory holds. This takes such rows
+    /// out of the next batch and returns their failures, or `None` if it has no such row.
+    async fn leave_out_misstated_rows(&mut self) -> Result<Option<Vec<Notice>>> {
+        let verdicts = self.planned(self.next).judge_measured().await?;
+        let ids = self.dataset.manifest.rows()[ID].as_string::<i64>();
+        let rows = &self.planned[self.next];
+        let mut kept = Vec::new();
+        let mut failures = Vec::new();
+        for (&row, verdict) in rows.iter().zip(verdicts) {
+            match verdict {
+                Verdict::Good => kept.push(row),
+                Verdict::Filtered => {}
+                Verdict::Failed(message) => {
+                    let id = ids.value(row as usize).into();
+                    failures.push(Notice { id, message, is_failure: true });
+                }
+            }
+        }
+        // A batch can't be empty, so one row stays, and is dropped once it is decoded.
+        kept.extend(rows.first().filter(|_| kept.is_empty()));
+        if kept.len() == rows.len() {
+            return Ok(None);
+        }
+        self.planned[self.next] = kept;
+        self.restart().await?;
+        Ok(Some(failures))
+    }
+
     async fn receive(&mut self) -> Result<Option<Made>> {
-        let Some(batch) = self.batches.try_next().await? else { return Ok(None) };
         let index = self.next;
+        let mut received = self.batches.try_next().await;
+        let mut has_failures = false;
+        if matches!(received, Err(Error::OutOfMemory(_)))
+            && index < self.planned.len()
+            && let Some(failures) = self.leave_out_misstated_rows().await?
+        {
+            has_failures = !failures.is_empty();
+            self.notices.extend(failures.into_iter().filter(|_| index >= self.start.batch));
+            received = self.batches.try_next().await;
+        }
+        let Some(batch) = received? else { return Ok(None) };
         self.next += 1;
-        let verdicts =
-            verdict::of_rows(&self.dataset, &batch, &self.planned[index], self.augmented.as_ref())?;
+        let verdicts = self.planned(index).judge_decoded(&batch)?;
         let warnings = batch.record_batch()[WARNING].as_string::<i64>();
         let mut good = Vec::new();
-        let mut has_failures = false;
         for (place, (row, verdict)) in batch.rows().zip(verdicts).enumerate() {
             let is_failure = matches!(verdict, Verdict::Failed(_));
             has_failures |= is_failure;
@@ -191,8 +239,7 @@ impl Feed {
             self.group.0 -= 1;
             self.next = self.group.0;
             self.notices.clear();
-            let rest = &self.planned[self.next..];
-            self.batches = self.pipeline.listed(rest, self.augmented.as_ref()).await?;
+            self.restart().await?;
         }
         Ok(())
     }

@@ -92,7 +92,7 @@ fn stated(rows: &RecordBatch) -> Vec<Option<f64>> {
         .collect()
 }
 
-async fn probe(
+pub(super) async fn probe(
     prober: &Arc<Prober>,
     rows: &RecordBatch,
     chosen: &[u32],

@@ -1,9 +1,14 @@
 //! Holds each decoded row to its real length, since its batch may be planned by a stated one.
 
+use std::sync::Arc;
+
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Float64Type;
+use pipeline_datasets::input::Prober;
+use pipeline_datasets::storage::Storage;
 
 use super::dataset::Dataset;
+use super::seconds::probe;
 use crate::batch::Batch;
 use crate::error::Result;
 use crate::job::lengths::{PLANNING_SLACK_S, ROUNDING_S};
@@ -17,29 +22,58 @@ pub(super) enum Verdict {
     Failed(String),
 }
 
-/// The verdict on each row of `batch`, which holds the dataset's `planned` rows.
-/// `augmented` is the epoch's [`Dataset::augmented`].
-pub(super) fn of_rows(
-    dataset: &Dataset,
-    batch: &Batch,
-    planned: &[u32],
-    augmented: Option<&RecordBatch>,
+/// The dataset's rows that one batch is planned to hold.
+pub(super) struct Planned<'a> {
+    pub(super) dataset: &'a Dataset,
+    pub(super) rows: &'a [u32],
+    /// The epoch's [`Dataset::augmented`].
+    pub(super) augmented: Option<&'a RecordBatch>,
+}
+
+impl Planned<'_> {
+    fn speed(&self, row: u32) -> f64 {
+        let speeds = self.augmented.and_then(|rows| rows.column_by_name(SPEED));
+        speeds.map_or(1.0, |speeds| speeds.as_primitive::<Float64Type>().value(row as usize))
+    }
+
+    /// The verdict on each row, once they have been decoded into `batch`.
+    pub(super) fn judge_decoded(&self, batch: &Batch) -> Result<Vec<Verdict>> {
+        let lengths = batch.rows().zip(self.rows).map(|(decoded, &row)| match decoded.error() {
+            Some(error) => Err(error.into()),
+            None => Ok(decoded.seconds() * self.speed(row)),
+        });
+        judge(self, lengths)
+    }
+
+    /// The verdict on each row, going by its file's header. Decoding will name any other fault.
+    pub(super) async fn judge_measured(&self) -> Result<Vec<Verdict>> {
+        let prober = Arc::new(Prober::new(&Storage::default(), true, None));
+        let measured = probe(&prober, self.dataset.manifest.rows(), self.rows).await?;
+        let lengths = measured.into_iter().zip(self.rows).map(|(real, &row)| {
+            Ok(real.or(self.dataset.uncropped_seconds(row as usize)).unwrap_or_default())
+        });
+        judge(self, lengths)
+    }
+}
+
+/// `lengths` has each row's real length in seconds, at its own speed, or else its error.
+fn judge(
+    planned: &Planned<'_>,
+    lengths: impl Iterator<Item = std::result::Result<f64, String>>,
 ) -> Result<Vec<Verdict>> {
-    let speeds = augmented.and_then(|rows| rows.column_by_name(SPEED));
-    let mut verdicts = Vec::with_capacity(planned.len());
+    let Planned { dataset, rows, .. } = *planned;
+    let mut verdicts = Vec::with_capacity(rows.len());
     let mut overlong = Vec::new();
-    for (place, (decoded, &row)) in batch.rows().zip(planned).enumerate() {
-        let row = row as usize;
-        let speed = speeds.map_or(1.0, |speeds| speeds.as_primitive::<Float64Type>().value(row));
-        let real = decoded.seconds() * speed;
-        let stated = dataset.uncropped_seconds(row).unwrap_or(real);
-        verdicts.push(match decoded.error() {
-            Some(error) => Verdict::Failed(error.into()),
-            None if (real - stated).abs() <= ROUNDING_S => Verdict::Good,
-            None if !dataset.meets_condition(row, real)? => Verdict::Filtered,
-            None => {
+    for (place, (length, &row)) in lengths.zip(rows).enumerate() {
+        verdicts.push(match (length, dataset.uncropped_seconds(row as usize)) {
+            (Err(error), _) => Verdict::Failed(error),
+            (Ok(_), None) => Verdict::Good,
+            (Ok(real), Some(stated)) if (real - stated).abs() <= ROUNDING_S => Verdict::Good,
+            (Ok(real), _) if !dataset.meets_condition(row as usize, real)? => Verdict::Filtered,
+            (Ok(real), Some(stated)) => {
                 if real > stated + PLANNING_SLACK_S {
-                    overlong.push(Overlong { place, heard: decoded.seconds(), real, stated });
+                    let heard = real / planned.speed(row);
+                    overlong.push(Overlong { place, heard, real, stated });
                 }
                 Verdict::Good
             }
@@ -56,7 +90,7 @@ pub(super) fn of_rows(
         let cause = format_args!(
             "it is {real:.2} s long and its duration says {stated:.2}, so its batch would pass max_seconds; mend the duration"
         );
-        verdicts[place] = Verdict::Failed(dataset.name_failure(planned[place] as usize, cause));
+        verdicts[place] = Verdict::Failed(dataset.name_failure(rows[place] as usize, cause));
         rows_left -= 1;
     }
     Ok(verdicts)
