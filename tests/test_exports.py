@@ -309,3 +309,10 @@ def test_an_earlier_releases_whisper_features_resume_only_if_none_was_cut(tmp_pa
         assert run(tmp_path / "a.wav", out, "--features=whisper")["rows"] == 1
     else:
         assert "--segment 30" in refusal("run", tmp_path / "a.wav", "-o", out, "--features=whisper")
+
+
+def test_an_earlier_releases_job_over_opus_is_refused(corpus, out):
+    soundfile.write(corpus.folder / "a.ogg", corpus.samples[0], 16000, subtype="OPUS")
+    run(corpus.folder / "a.ogg", out)
+    as_if_from_the_first_release(out)
+    assert "decoded Opus" in refusal("run", corpus.folder / "a.ogg", "-o", out)

@@ -3,9 +3,11 @@
 use std::collections::{BTreeMap, HashSet};
 
 use arrow::array::{AsArray, RecordBatch};
+use arrow::compute::filter_record_batch;
 use arrow::datatypes::Int64Type;
 use pipeline_audio::{FeatureKind, Features};
-use pipeline_datasets::column::ID;
+use pipeline_datasets::column::{ID, PATH};
+use pipeline_datasets::input::Prober;
 use pipeline_datasets::output::table::{NUM_SAMPLES, SAMPLE_RATE};
 use pipeline_datasets::output::{Folder, JobFile, Receipt};
 
@@ -19,6 +21,7 @@ const WINDOW_S: i64 = 30;
 const WINDOW_FRAMES: usize = 3000;
 /// The built-in Whisper's output that revision 0 repeated for each window.
 const LANGUAGE: &str = "language";
+const NEVER_OPUS: [&str; 7] = ["wav", "flac", "mp3", "sph", "aif", "aiff", "au"];
 
 /// The [`JobFile::revision`] of new jobs, and of older ones that prove to have no [`difference`].
 pub(super) const REVISION: u32 = 1;
@@ -59,9 +62,41 @@ pub(super) fn difference(
         {
             "repeated Whisper's `language` for a clip over 30 s"
         }
+        _ if has_read_opus(prepared, file, done)? => "decoded Opus with a decoder that had a fault",
         _ => return Ok(None),
     };
     Ok(Some(format!("an earlier release began it, and {fault}")))
+}
+
+/// Whether any row of a finished shard is Opus. Only files whose names allow that are opened.
+fn has_read_opus(
+    prepared: &Prepared,
+    file: &JobFile,
+    done: &BTreeMap<u64, Receipt>,
+) -> Result<bool> {
+    if prepared.input.stored_features().is_some() {
+        return Ok(false);
+    }
+    let prober = Prober::new(&prepared.storage, false, None);
+    let may_be_opus = |path: Option<&str>| {
+        let extension = path?.rsplit('.').next()?.to_lowercase();
+        Some(!NEVER_OPUS.contains(&extension.as_str()))
+    };
+    let shards = done.last_key_value().map_or(0, |(last, _)| last + 1);
+    for (index, piece) in (0..shards).zip(prepared.pieces(file.shard_rows)) {
+        if !done.contains_key(&index) {
+            continue;
+        }
+        let rows = piece?.rows();
+        let chosen = rows[PATH].as_string::<i64>().iter().map(may_be_opus).collect();
+        let rows =
+            filter_record_batch(&rows, &chosen).map_err(|it| Error::from_engine(it.into()))?;
+        let infos = prober.probe(&rows).map_err(Error::Storage)?;
+        if infos.iter().flatten().any(|info| info.codec == "opus") {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }
 
 fn is_built_in_whisper(infer: &Infer) -> bool {
