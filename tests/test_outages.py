@@ -263,3 +263,15 @@ def test_a_finished_job_stays_so_if_its_failed_rows_cant_be_tried_again(tmp_path
     for _ in range(2):
         assert run(tmp_path / "prompts.txt", out, *flags)["errors"] == 20
         assert (out / "_summary.json").exists()
+
+
+@pytest.mark.parametrize("comes", [True, False])
+def test_a_second_mount_is_waited_for_once(corpus, out, comes):
+    (corpus.folder / "second").mkdir()
+    late = [{"path": f"second/clips/{row:02}.wav"} for row in range(0, 40, 2)]
+    listed = write_csv(corpus.folder / "two.csv", [{"path": "clips/00.wav"}, *late])
+    job = start("run", listed, "-o", out, "--json", "--outage-wait", "15s" if comes else "0.3s")
+    assert "second is empty" in job.stderr.readline()
+    if comes:
+        (corpus.folder / "second/clips").symlink_to(corpus.folder / "clips")
+    assert json.loads(finish(job)[0])["errors"] == (0 if comes else 20)

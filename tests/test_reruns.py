@@ -196,6 +196,10 @@ def cut(path, share=0.5):
     os.truncate(path, int(path.stat().st_size * share))
 
 
+def keep_first_line(out):
+    os.truncate(out / "_manifest.jsonl", (out / "_manifest.jsonl").read_bytes().index(b"\n") + 1)
+
+
 DAMAGE = {
     "a footer": ([], lambda out: overwrite_bytes(out / "part-000001.parquet", -600, b"\xff" * 590)),
     "a zeroed footer": (
@@ -206,6 +210,7 @@ DAMAGE = {
     "a cut WAV": (["--format=nemo", "--workers=2"], lambda out: cut(first_media(out))),
     "a cut FLAC": (["--audio-format=flac"], lambda out: cut(first_media(out), 0.9)),
     "a cut manifest": (["--format=nemo"], lambda out: cut(out / "_manifest.jsonl", 0.51)),
+    "a manifest cut between lines": (["--format=nemo"], keep_first_line),
     "a cut cut set": (["--format=lhotse"], lambda out: cut(out / "_cuts.jsonl.gz")),
     "a cut tar": (["--format=webdataset"], lambda out: cut(out / "part-000001.tar")),
 }
@@ -351,3 +356,79 @@ def test_a_file_that_changes_between_its_shards_stops_the_job(corpus, out):
     wait_for_shards(out, 3)
     os.utime(corpus.folder / "clips/38.wav", (1, 1))
     assert "38.wav has changed while the job ran" in finish(job, succeeds=False)[1]
+
+
+def test_overwrite_knows_its_folder_through_another_mount(corpus, tmp_path, out):
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("it needs the right to make a mount namespace")
+    run(corpus.manifest, out, "--format=nemo")
+    twin = tmp_path / "twin"
+    twin.mkdir()
+    script = 'mount --bind "$1" "$2" && shift 2 && exec "$@"'
+    prefix = ["unshare", "--mount", "sh", "-c", script, "sh", out, twin]
+    clip = twin / first_media(out, 0).relative_to(out)
+    for source in (twin, twin / "_manifest.jsonl", write_csv(tmp_path / "l.csv", [{"path": clip}])):
+        assert "its own input" in refusal("run", source, "-o", out, "--overwrite", prefix=prefix)
+
+
+def test_a_cut_index_of_an_unfinished_job_never_costs_its_tar(corpus, out):
+    corpus.mend()
+    flags = ["--format=webdataset", "--audio-format=wav", "--shard-rows=16", BRIEFLY]
+    run(corpus.manifest, out, *flags)
+    (out / "_summary.json").unlink()
+    cut(out / "_index/part-000000.parquet")
+    (corpus.folder / "clips/00.wav").unlink()
+    assert "a row that was good" in refused_untouched(corpus.manifest, out, *flags)
+
+
+def test_a_mended_row_makes_no_room_for_another_to_fail(corpus, out):
+    run(corpus.manifest, out)
+    corpus.mend()
+    (corpus.folder / "clips/00.wav").unlink()
+    cut(out / "part-000000.parquet")
+    assert "clips/00.wav" in refused_untouched(corpus.manifest, out, BRIEFLY)
+
+
+def test_a_spoilt_manifest_is_no_input_and_is_kept_when_it_is_replaced(corpus, tmp_path, out):
+    run(corpus.manifest, out, "--format=nemo")
+    manifest = out / "_manifest.jsonl"
+    edited = manifest.read_text().replace("line 3", 'a "stray quote')
+    manifest.write_text(edited)
+    assert "run its job again" in refusal("run", manifest, "-o", tmp_path / "next")
+    run(corpus.manifest, out, "--format=nemo")
+    assert [path.read_text() for path in out.glob("__job/*.old")] == [edited]
+
+
+def test_accepting_a_mended_stage_tries_its_failed_rows_again(corpus, tmp_path, out):
+    def write_stage(value):
+        (tmp_path / "mine.py").write_text(
+            "class Mine:\n    takes = 'text'\n    outputs = {'n': int}\n"
+            f"    def __call__(self, rows): return [{value} for _ in rows]\n"
+        )
+
+    flags = ["--model", f"python:{tmp_path}/mine.py:Mine"]
+    write_stage("misspelt")
+    assert "NameError" in refusal("run", corpus.manifest, "-o", out, *flags)
+    write_stage("1")
+    assert run(corpus.manifest, out, *flags, "--accept-changes")["errors"] == 0
+
+
+def test_segments_name_the_file_that_is_away_or_has_moved_their_rows(corpus, out):
+    flags = ["--segment=0.4", BRIEFLY]
+    run(corpus.manifest, out, *flags)
+    (corpus.folder / "clips").rename(corpus.folder / "away")
+    message = refused_untouched(corpus.manifest, out, *flags)
+    assert "clips/00.wav can't be opened" in message and "--overwrite" not in message
+    (corpus.folder / "away").rename(corpus.folder / "clips")
+    assert run(corpus.manifest, out, *flags)["run"] is None
+    corpus.mend()
+    assert "clips/07.flac on" in refused_untouched(corpus.manifest, out, *flags)
+
+
+def test_a_kill_between_a_tar_and_its_index_lets_the_same_rows_fail_again(corpus, out):
+    run(corpus.manifest, out, "--format=webdataset")
+    expected = contents(out)
+    for name in ("_summary.json", "__job/failed.json", "_index/part-000000.parquet"):
+        (out / name).unlink()
+    run(corpus.manifest, out, "--format=webdataset")
+    assert contents(out) == expected

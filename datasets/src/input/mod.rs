@@ -62,6 +62,7 @@ pub use self::source::{Description, Roles};
 pub use self::written::{misfit_opening, unique_name};
 use crate::error::{Error, Result};
 use crate::manifest::{Columns, Manifest};
+use crate::output::Folder;
 use crate::storage::{self, Storage};
 
 /// The columns that pieces have besides a [`Manifest`]'s.
@@ -137,6 +138,7 @@ impl std::fmt::Debug for Input {
 impl Input {
     pub fn open(storage: &Storage, path: &Path, columns: &Columns) -> Result<Self> {
         let location = storage::locate(path).map_err(|cause| Error::new(path.display(), cause))?;
+        Folder::check_export(storage, &location)?;
         let open = || {
             let source = detect::input(storage, &location, columns)?;
             match columns.options.segment {

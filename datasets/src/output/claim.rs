@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::export::Export;
+use super::failed::FAILED_FILE;
 use super::folder::{Folder, INDEX, JOB_FILE, JobFile, MEDIA, STATE, SUMMARY, media_folder};
 use super::lock::{is_held, staging};
 use super::shard::Cursor;
@@ -117,6 +118,9 @@ impl Claim {
         self.delete(summary)?;
         self.delete(rest)?;
         self.delete(&self.folder.accepted_files()?)?;
+        if self.folder.has(FAILED_FILE)? {
+            self.delete(&[self.folder.location(FAILED_FILE)])?;
+        }
         self.folder.remove_empty_folders()
     }
 
@@ -138,11 +142,11 @@ impl Claim {
         self.explain(draft.publish_unsynced(), &location)
     }
 
-    /// Copies one of the job's files among its state, and returns where. `None` if there is no such file.
+    /// Copies one of the job's files among its state, and returns where. `None` if it is missing or empty.
     pub fn keep_copy(&self, name: &str) -> Result<Option<String>> {
         let original = self.folder.location(name);
         let file = if_present(self.folder.storage.open(&original)).map_err(Error::at(&original))?;
-        let Some(file) = file else { return Ok(None) };
+        let Some(file) = file.filter(|file| file.size() > 0) else { return Ok(None) };
         let stamp = file.stamp().0;
         let copy = self.folder.location(&format!("{STATE}/{name}.{stamp:08x}.old"));
         let mut draft = self.create(&copy)?;

@@ -12,6 +12,7 @@ use serde_json::{Map, Value, json};
 use twox_hash::XxHash3_128;
 
 use super::claim::Claim;
+use super::folder::Folder;
 use super::table::{self, ID, NUM_FRAMES, OUTPUT_PATH, SAMPLE_RATE, TEXT, WARNING};
 use super::tars::json_rows;
 use crate::error::{Error, Result};
@@ -38,28 +39,33 @@ impl Export {
         let location = claim.folder.location(self.file_name());
         let (mut draft, fault) = (claim.create(&location)?, Error::at(&location));
         match self {
-            Self::Nemo => self.write_lines(claim, shards, &mut draft)?,
+            Self::Nemo => self.write_lines(&claim.folder, shards, &mut draft)?,
             Self::Lhotse => {
                 let mut compressor = GzEncoder::new(&mut draft, Compression::fast());
-                self.write_lines(claim, shards, &mut compressor)?;
+                self.write_lines(&claim.folder, shards, &mut compressor)?;
                 compressor.finish().map_err(fault)?;
             }
         }
         claim.publish(draft, &location)
     }
 
-    fn write_lines(self, claim: &Claim, shards: u64, out: &mut dyn Write) -> Result<()> {
-        let location = claim.folder.location(self.file_name());
+    pub(super) fn write_lines(
+        self,
+        folder: &Folder,
+        shards: u64,
+        out: &mut dyn Write,
+    ) -> Result<()> {
+        let location = folder.location(self.file_name());
         let (mut out, mut ids, fault) = (BufWriter::new(out), HashSet::new(), Error::at(&location));
         for index in 0..shards {
-            let rows = claim.folder.required_shard(index)?.rows()?;
+            let rows = folder.required_shard(index)?.rows()?;
             let rows = with_exported_names(&rows).and_then(|rows| json_rows(&rows));
             for row in rows.map_err(io::Error::other).map_err(fault)? {
                 let row = serde_json::from_str(&row).map_err(io::Error::from).map_err(fault)?;
                 let Some(clip) = Clip::of(row) else { continue };
                 let line = match self {
                     Self::Nemo => clip.nemo(),
-                    Self::Lhotse => clip.lhotse(&claim.folder.root, &mut ids),
+                    Self::Lhotse => clip.lhotse(&folder.root, &mut ids),
                 };
                 writeln!(out, "{line}").map_err(fault)?;
             }

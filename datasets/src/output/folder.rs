@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -93,7 +92,7 @@ impl Folder {
         self.has(SUMMARY)
     }
 
-    fn has(&self, name: &str) -> Result<bool> {
+    pub(super) fn has(&self, name: &str) -> Result<bool> {
         let location = self.location(name);
         Ok(if_present(self.storage.open(&location)).map_err(Error::at(&location))?.is_some())
     }
@@ -127,33 +126,6 @@ impl Folder {
     pub fn tar_indices(&self) -> Result<Vec<u64>> {
         let names = if self.has_tars { self.names_in(&self.root)? } else { Vec::new() };
         Ok(names.iter().filter_map(|name| part_index(name, ".tar")).collect())
-    }
-
-    /// A test of whether clearing the folder could delete a file, or what is in a folder.
-    pub fn ownership(&self) -> impl Fn(&str) -> bool + Sync + use<> {
-        let real = |path: &Path| fs::canonicalize(path).unwrap_or(path.into());
-        let root = PathBuf::from(&self.root);
-        // A user may have moved these to another disk, and left links.
-        let subfolders = [MEDIA, INDEX].map(|name| real(&root.join(name)));
-        let root = real(&root);
-        let is_inside = move |path: PathBuf| {
-            let is_own_name = |name: &str| {
-                name.is_empty()
-                    || name == SUMMARY
-                    || name.starts_with("part-")
-                        && (name.ends_with(".parquet") || name.ends_with(".tar"))
-                    || Export::ALL.iter().any(|export| export.file_name() == name)
-            };
-            path.strip_prefix(&root).is_ok_and(|name| is_own_name(&name.to_string_lossy()))
-                || subfolders.iter().any(|folder| path.starts_with(folder))
-        };
-        move |location| {
-            // The name may be a link from outside to one of ours, or one of ours that is a link.
-            let path = Path::new(location);
-            let entry = path.parent().zip(path.file_name());
-            is_inside(real(path))
-                || entry.is_some_and(|(folder, name)| is_inside(real(folder).join(name)))
-        }
     }
 
     /// What lies under the name of that job's shard.

@@ -3,22 +3,24 @@
 //! A file that differs is *damaged* if it is no longer whole, and may then be made again. If it is
 //! whole, someone has *edited* it, and their work must not be lost.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::io::{self, BufRead, BufReader};
 use std::sync::Arc;
 
 use arrow::array::AsArray;
 use flate2::read::MultiGzDecoder;
 use pipeline_audio::{Decoder, Features, Info, Request};
+use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::export::Export;
 use super::folder::{Folder, is_media_name, media_folder, tar_name};
 use super::inventory::Inventory;
+use super::receipt::Tally;
 use super::shard::{Cursor, Shard};
 use super::table::OUTPUT_PATH;
 use crate::error::{Error, Result};
-use crate::storage::{Checksum, Reader, Recording, if_present, is_outage};
+use crate::storage::{Checksum, Reader, Recording, Storage, if_present, is_outage, parent};
 
 const TAR_BLOCK_BYTES: u64 = 512;
 
@@ -86,6 +88,18 @@ impl Folder {
         Ok((maker == Some(Maker::Other)).then_some(location))
     }
 
+    /// The positions of the rows whose samples a shard's tar has, as far as it can be read.
+    pub fn positions_in_tar(&self, shard: u64) -> Result<BTreeSet<u32>> {
+        let location = self.location(&tar_name(shard));
+        let mut positions = BTreeSet::new();
+        let note = |header: &tar::Header| {
+            let name = String::from_utf8_lossy(&header.path_bytes()).into_owned();
+            positions.extend(name.split(['_', '.']).nth(1).and_then(|it| it.parse::<u32>().ok()));
+        };
+        let walked = self.storage.open(&location).and_then(|tar| walk_tar(tar, note));
+        walked.map(|_| positions).map_err(Error::at(&location))
+    }
+
     fn condition_of_media(
         &self,
         shard: &Shard,
@@ -130,24 +144,54 @@ impl Folder {
         })
     }
 
-    /// The condition of a job's manifest for other tools. Without a `checksum`, it can only be held
-    /// to its number of `lines`.
+    /// The condition of a finished job's manifest for other tools. Without a `checksum`, it can only
+    /// be held to its number of lines.
     pub fn condition_of_export(
         &self,
         export: Export,
         checksum: Option<Checksum>,
-        lines: u64,
+        totals: &Tally,
     ) -> Result<Condition> {
-        self.judge(&self.location(export.file_name()), |file| {
+        let location = self.location(export.file_name());
+        let lines = totals.rows - totals.errors;
+        self.judge(&location, |file| {
             if checksum.map_or(Ok(false), |checksum| checksum.matches(&file))? {
                 return Ok(Verdict::Same);
             }
+            let is_cut_between_lines = || {
+                let file = self.storage.open(&location)?;
+                let mut start = Prefix { rest: BufReader::new(Cursor::new(file)), is_same: true };
+                let has_shards = export.write_lines(self, totals.shards, &mut start).is_ok();
+                io::Result::Ok(has_shards && start.is_same && start.rest.fill_buf()?.is_empty())
+            };
             Ok(match count_json_lines(file, export == Export::Lhotse)? {
                 Some(found) if checksum.is_none() && found == lines => Verdict::Same,
                 None | Some(0) => Verdict::Broken,
+                Some(found) if found < lines && is_cut_between_lines()? => Verdict::Broken,
                 Some(_) => Verdict::Whole,
             })
         })
+    }
+
+    /// Fails if `location` is a finished job's manifest for other tools, and is cut or damaged.
+    pub(crate) fn check_export(storage: &Storage, location: &str) -> Result<()> {
+        #[derive(Deserialize)]
+        struct Summary {
+            #[serde(flatten)]
+            totals: Tally,
+            export: Checksum,
+        }
+        let is_named = |export: &Export| location.rsplit('/').next() == Some(export.file_name());
+        let Some(export) = Export::ALL.into_iter().find(is_named) else { return Ok(()) };
+        let folder = Self::new(storage, parent(location), false);
+        // Without a summary that has its checksum, it is a manifest like any other.
+        let Ok(Some(summary)) = folder.summary::<Summary>() else { return Ok(()) };
+        match folder.condition_of_export(export, Some(summary.export), &summary.totals)? {
+            Condition::Damaged(file) => {
+                Err(Error::new(file, "it is missing, cut or damaged; run its job again"))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// A file that is missing counts as damaged.
@@ -162,6 +206,26 @@ impl Folder {
             Some(Verdict::Whole) => Condition::Edited(location.into()),
             Some(Verdict::Broken) | None => Condition::Damaged(location.into()),
         })
+    }
+}
+
+/// Compares what is written to it with a file, as far as that file goes.
+struct Prefix {
+    rest: BufReader<Cursor>,
+    is_same: bool,
+}
+
+impl io::Write for Prefix {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let held = self.rest.fill_buf()?;
+        let len = held.len().min(bytes.len());
+        self.is_same &= held[..len] == bytes[..len];
+        self.rest.consume(len);
+        Ok(if len == 0 { bytes.len() } else { len })
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 
@@ -229,25 +293,28 @@ enum Maker {
     Other,
 }
 
+/// Shows `visit` each header. Returns where the last member ends, or `None` if a header is damaged.
+fn walk_tar(file: Reader, mut visit: impl FnMut(&tar::Header)) -> io::Result<Option<u64>> {
+    let mut archive = tar::Archive::new(crate::input::Cursor::new(&Arc::new(file), 0, 4096));
+    let mut end = 0;
+    for entry in archive.entries_with_seek()? {
+        let entry = match entry {
+            Err(error) if is_outage(&error) => return Err(error),
+            Err(_) => return Ok(None),
+            Ok(entry) => entry,
+        };
+        visit(entry.header());
+        end = (entry.raw_file_position() + entry.size()).next_multiple_of(TAR_BLOCK_BYTES);
+    }
+    Ok(Some(end))
+}
+
 /// `None` if the tar is not whole. Ours has no dates, and no padding after its two closing blocks.
 fn tar_maker(file: Reader) -> io::Result<Option<Maker>> {
     let size = file.size();
-    let mut archive = tar::Archive::new(crate::input::Cursor::new(&Arc::new(file), 0, 4096));
-    let mut end = 0;
     let mut has_dates = false;
-    let mut walk = || {
-        for entry in archive.entries_with_seek()? {
-            let entry = entry?;
-            has_dates |= entry.header().mtime().is_ok_and(|time| time != 0);
-            end = (entry.raw_file_position() + entry.size()).next_multiple_of(TAR_BLOCK_BYTES);
-        }
-        io::Result::Ok(())
-    };
-    match walk() {
-        Err(error) if is_outage(&error) => return Err(error),
-        Err(_) => return Ok(None),
-        Ok(()) => {}
-    }
+    let note = |header: &tar::Header| has_dates |= header.mtime().is_ok_and(|time| time != 0);
+    let Some(end) = walk_tar(file, note)? else { return Ok(None) };
     let closed = end + 2 * TAR_BLOCK_BYTES;
     Ok(match size {
         _ if end == 0 || size < closed => None,

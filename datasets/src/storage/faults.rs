@@ -59,7 +59,8 @@ pub(super) const ACCESS_DENIED: &str = "access denied";
 pub(super) const OBJECT_ARCHIVED: &str = "the object is archived";
 pub(super) const REQUEST_REFUSED: &str = "S3 refused the request";
 pub(super) const REQUESTS_FAILING: &str = "S3 requests keep failing";
-pub(crate) const FILES_GONE: &str = "the storage seems to be away";
+/// How the error starts if files are missing or forbidden, and it is no fault of theirs.
+pub const FILES_GONE: &str = "the storage seems to be away";
 
 /// Whether the fault is the storage's or the machine's, and so says nothing about one file.
 pub fn is_outage(error: &io::Error) -> bool {

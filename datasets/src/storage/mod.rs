@@ -23,9 +23,8 @@ use object_store::ObjectStore;
 pub(crate) use self::checksum::Summer;
 pub use self::checksum::{Checksum, Stamp, verify_bytes, verify_file};
 pub use self::draft::Draft;
-pub(crate) use self::faults::FILES_GONE;
 pub use self::faults::{
-    NOT_SET_UP, OUTAGE, is_outage, is_unreachable, outage_kind, tells_of_outage,
+    FILES_GONE, NOT_SET_UP, OUTAGE, is_outage, is_unreachable, outage_kind, tells_of_outage,
     tells_of_unreachable,
 };
 pub use self::reader::{Opening, Reader};
@@ -33,7 +32,7 @@ pub use self::recording::Recording;
 use self::roots::Roots;
 use self::s3::Buckets;
 pub(crate) use self::s3::Object;
-pub use self::witnesses::Witnesses;
+pub use self::witnesses::{MAY_BE_A_MOUNT_POINT, Witnesses};
 
 const S3_SCHEME: &str = "s3://";
 
@@ -188,6 +187,14 @@ impl Storage {
     /// Whether a local folder exists and holds anything, as a bare mount point does not.
     fn has_entries(&self, folder: &str) -> bool {
         self.path(folder).and_then(fs::read_dir).is_ok_and(|mut entries| entries.next().is_some())
+    }
+
+    /// The nearest local folder that exists, from `folder` upwards, if it is empty.
+    fn empty_ancestor<'a>(&self, folder: &'a str) -> Option<&'a str> {
+        let ancestors = Path::new(folder).ancestors().filter_map(Path::to_str);
+        let nearest = ancestors.filter(|_| !is_s3(folder)).find(|it| !self.is_missing(it))?;
+        let mut entries = self.path(nearest).and_then(fs::read_dir).ok()?;
+        entries.next().is_none().then_some(nearest)
     }
 
     /// The names and sizes of the files in a folder, which need not exist.

@@ -15,10 +15,13 @@ use crate::threads::map_on_threads;
 /// So many witnesses are asked about one folder, since a user may have deleted one or two.
 const WITNESSES_ASKED: usize = 4;
 const FOLDERS_JUDGED: usize = 64;
-/// Fewer forbidden objects than this, among rows that work, say nothing about their whole bucket.
-const OBJECTS_THAT_CONDEMN_A_BUCKET: usize = 8;
+/// Fewer absent files than this, among rows that work, say nothing about their whole bucket or mount.
+const FILES_THAT_SUGGEST_AN_OUTAGE: usize = 8;
 const OBJECTS_AT_ONCE: usize = 32;
 const SAMPLED_OBJECTS_TRIED: usize = 64;
+
+/// In the error of an outage that may as well be a folder whose files were deleted.
+pub const MAY_BE_A_MOUNT_POINT: &str = "is empty, as a mount point is";
 
 /// Files that can show whether storage is there.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -27,6 +30,8 @@ pub struct Witnesses {
     pub opened: Vec<String>,
     /// Files from all over the input, which may not exist. They are tried if nothing was opened.
     pub sampled: Vec<String>,
+    /// Whether an empty folder that should hold many files is taken for a mount that is yet to come.
+    pub waits_for_mounts: bool,
 }
 
 impl Witnesses {
@@ -40,6 +45,10 @@ impl Witnesses {
             absent.iter().map(|file| (parent(file), file)).collect();
         for file in by_folder.values().step_by(by_folder.len().div_ceil(FOLDERS_JUDGED).max(1)) {
             self.confirm_storage_of(file, absent, &mut opener)?;
+        }
+        if self.waits_for_mounts && absent.len() >= FILES_THAT_SUGGEST_AN_OUTAGE {
+            let empty = by_folder.keys().find_map(|folder| storage.empty_ancestor(folder));
+            empty.map_or(Ok(()), |folder| Err(away(format!("{folder} {MAY_BE_A_MOUNT_POINT}"))))?;
         }
         // The storage may have come back since these were tried, and before the witnesses were.
         let still_absent = |file: &String| match storage.open(file) {
@@ -68,7 +77,7 @@ impl Witnesses {
             };
         }
         let is_stray = !self.opened.is_empty()
-            && absent.iter().filter(is_in_same_store).count() < OBJECTS_THAT_CONDEMN_A_BUCKET;
+            && absent.iter().filter(is_in_same_store).count() < FILES_THAT_SUGGEST_AN_OUTAGE;
         let Err(error) = opener.storage.open(file) else { return Ok(()) };
         let is_merely_missing = error.kind() == io::ErrorKind::NotFound
             && (is_s3(file) || opener.storage.has_entries(parent(file)));
@@ -133,7 +142,7 @@ mod tests {
             fs::write(path(name), "").unwrap();
         }
         let opened = vec![path("one/a/1.wav"), path("two/a/1.wav")];
-        let witnesses = Witnesses { opened, sampled: Vec::new() };
+        let witnesses = Witnesses { opened, ..Witnesses::default() };
         let is_blamed =
             |name| witnesses.confirm_absence(&Storage::default(), &[path(name)]).is_ok();
         assert!(is_blamed("two/a/2.wav") && is_blamed("two/b/1.wav"));
@@ -150,7 +159,7 @@ mod tests {
         fs::create_dir(path("mount")).unwrap();
         fs::write(path("here.wav"), "").unwrap();
         let is_blamed = |name, sampled| {
-            let witnesses = Witnesses { opened: Vec::new(), sampled: vec![path(sampled)] };
+            let witnesses = Witnesses { sampled: vec![path(sampled)], ..Witnesses::default() };
             witnesses.confirm_absence(&Storage::default(), &[path(name)]).is_ok()
         };
         assert!(is_blamed("gone.wav", "gone.wav"));

@@ -86,6 +86,8 @@ pub(super) struct Audit {
     pub(super) shard_rows: usize,
     pub(super) done: Arc<BTreeMap<u64, Receipt>>,
     pub(super) known: Arc<KnownFiles>,
+    /// Whether every failed row is worth another try.
+    pub(super) retries_all: bool,
     pub(super) is_cancelled: Arc<AtomicBool>,
 }
 
@@ -230,9 +232,8 @@ impl Audit {
         };
         let errors = table[ERROR].as_string::<i32>().iter().flatten();
         let failed = shard.receipt.failed.iter().copied().zip(errors);
-        let is_wanted = |&(position, error): &(u32, &str)| {
-            self.prepared.job.retry_errors || may_succeed(position, error)
-        };
+        let is_wanted =
+            |&(position, error): &(u32, &str)| self.retries_all || may_succeed(position, error);
         failed.filter(is_wanted).map(|(position, _)| position).collect()
     }
 }

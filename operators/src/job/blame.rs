@@ -25,8 +25,12 @@ const MAX_OPENED: usize = 1024;
 pub(crate) enum MayFail {
     /// Those at these positions, in order.
     Rows(Vec<u32>),
+    /// Any but those at these positions.
+    AllBut(BTreeSet<u32>),
     /// So many, since only the job's summary is left to tell.
     Count(u64),
+    /// Any whose file is there, since nothing is left to tell.
+    Present,
 }
 
 /// How a worker's error starts if it has another version of a file than the client.
@@ -73,7 +77,9 @@ impl Evidence {
             self.errors += 1;
             let was_good = match &order.may_fail {
                 Some(MayFail::Rows(failed)) => failed.binary_search(&positions.value(row)).is_err(),
+                Some(MayFail::AllBut(good)) => good.contains(&positions.value(row)),
                 Some(MayFail::Count(most)) => self.errors > *most,
+                Some(MayFail::Present) => is_absent,
                 None => false,
             };
             if was_good {
@@ -121,10 +127,11 @@ impl Evidence {
             let cause = format!("it sees none of a shard's files ({first})");
             return Err(io::Error::new(OUTAGE, cause).into());
         }
-        let Witnesses { opened, sampled } = &order.witnesses;
+        let Witnesses { opened, sampled, waits_for_mounts } = &order.witnesses;
         let witnesses = Witnesses {
             opened: self.opened.iter().rev().map(|(file, _)| file).chain(opened).cloned().collect(),
             sampled: order.probes.iter().chain(sampled).cloned().collect(),
+            waits_for_mounts: *waits_for_mounts,
         };
         Ok(witnesses.confirm_absence(storage, &Vec::from_iter(self.absent.iter().cloned()))?)
     }
@@ -143,7 +150,7 @@ fn lost_source(order: &Write, error: &str) -> String {
     format!(
         "shard {} of {} must be made again, but a row that was good now fails ({error:.500}). \
          Nothing was replaced. Bring its source back; or, to give such rows up, delete that shard's \
-         Parquet file and _summary.json",
+         Parquet file, any tar of it, and _summary.json",
         order.blank.shard, order.pass.root
     )
 }

@@ -17,7 +17,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use pipeline_datasets::input::files_of;
 use pipeline_datasets::output::Receipt;
-use pipeline_datasets::storage::Witnesses;
+use pipeline_datasets::storage::{MAY_BE_A_MOUNT_POINT, Witnesses};
 use serde_json::json;
 use tokio::sync::{OnceCell, mpsc};
 
@@ -78,6 +78,8 @@ struct Driver<'a> {
     known: Arc<KnownFiles>,
     /// Files from all over the input, for while none has been opened.
     sampled: OnceCell<Vec<String>>,
+    /// Whether an empty folder is still waited for, which a run does only once.
+    waits_for_mounts: AtomicBool,
     /// The shards at which there was more than one attempt.
     raced: Mutex<BTreeSet<u64>>,
     /// The first accepted change that each worker met while the job ran.
@@ -111,6 +113,7 @@ pub(super) async fn write_shards(
         run: Mutex::default(),
         known: Arc::default(),
         sampled: OnceCell::new(),
+        waits_for_mounts: true.into(),
         raced: Mutex::default(),
         changes: Mutex::default(),
     };
@@ -161,7 +164,8 @@ impl Driver<'_> {
         findings: Option<Findings>,
     ) -> Result<(u64, Findings)> {
         let Started { prepared, file, survey, .. } = started;
-        let audit = prepared.audit(file, survey, Arc::clone(&self.known));
+        let mut audit = prepared.audit(file, survey, Arc::clone(&self.known));
+        audit.retries_all |= started.has_new_stage;
         let _cancel = CancelOnDrop(Arc::clone(&audit.is_cancelled));
         let auditing = async {
             let findings = match findings {
@@ -185,8 +189,9 @@ impl Driver<'_> {
             auditing.as_mut().await;
             auditing.as_mut().take_output().unwrap_or_else(|| Ok(Findings::default()))
         };
-        let work = Work::Write(survey.errors_in_lost_shards().map(MayFail::Count));
-        let writing = self.pass(started, Wanted::AllBut(Arc::clone(&survey.done), work));
+        let missing =
+            Wanted::Missing { done: Arc::clone(&survey.done), lost: started.lost.clone() };
+        let writing = self.pass(started, missing);
         let (findings, shards) = tokio::try_join!(biased; audited, writing)?;
         Ok((shards, findings))
     }
@@ -258,7 +263,14 @@ impl Driver<'_> {
             let is_first = attempts.fetch_add(1, Ordering::Relaxed) == 0;
             self.attempt(&task, lane, pace, is_first)
         };
-        let (receipt, sources, worker) = self.fleet.run(task.rows.num_rows(), attempt).await?;
+        let (receipt, sources, worker) = match self.fleet.run(task.rows.num_rows(), attempt).await {
+            // Other files can be read, and nothing was mounted there, so the folder is simply empty.
+            Err(Error::Outage(cause)) if cause.contains(MAY_BE_A_MOUNT_POINT) => {
+                self.waits_for_mounts.store(false, Ordering::Relaxed);
+                self.fleet.run(task.rows.num_rows(), attempt).await?
+            }
+            result => result?,
+        };
         self.note_sources(sources, &worker)?;
         if attempts.into_inner() > 1 {
             self.raced.lock().insert(receipt.shard);
@@ -332,8 +344,9 @@ impl Driver<'_> {
     /// Sampling the input takes a while, so it is left until an attempt has failed.
     async fn witnesses(&self, task: &Task, is_first_attempt: bool) -> Witnesses {
         let opened = self.known.near(&task.rows);
+        let waits_for_mounts = self.waits_for_mounts.load(Ordering::Relaxed);
         if is_first_attempt {
-            return Witnesses { opened, sampled: Vec::new() };
+            return Witnesses { opened, sampled: Vec::new(), waits_for_mounts };
         }
         let prepared = Arc::clone(&self.prepared);
         let sample = move || {
@@ -342,7 +355,7 @@ impl Driver<'_> {
             Ok((0..sample.len()).flat_map(|row| files_of(sample.rows(), row)).collect())
         };
         let sampled = self.sampled.get_or_init(async || blocking(sample).await.unwrap_or_default());
-        Witnesses { opened, sampled: sampled.await.clone() }
+        Witnesses { opened, sampled: sampled.await.clone(), waits_for_mounts }
     }
 
     fn note_progress(&self) -> Progress {

@@ -196,11 +196,13 @@ impl Job {
         let (fleet, chain, voices) = self.load(&notices).await?;
         let retrier = Retrier::new(self.outage_wait, &notices);
         let look = move || {
-            let open =
-                || Prepared::open(self.clone(), chain.clone(), voices.clone(), &retrier.notices);
-            let prepared = Arc::new(retrier.run(open)?);
-            let standing = retrier.run(|| prepared.standing())?;
-            Ok((prepared, standing))
+            retrier.run(|| {
+                let (job, notices) = (self.clone(), &retrier.notices);
+                let prepared =
+                    Arc::new(Prepared::open(job, chain.clone(), voices.clone(), notices)?);
+                let standing = prepared.standing()?;
+                Ok((prepared, standing))
+            })
         };
         let (prepared, audited) = match blocking(look).await? {
             (_, Standing::Finished(summary)) => return summary.into_outcome(),

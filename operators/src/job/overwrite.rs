@@ -9,6 +9,7 @@ use arrow::compute::take_record_batch;
 use futures::TryStreamExt;
 use pipeline_datasets::column;
 use pipeline_datasets::input::files_of;
+use pipeline_datasets::output::Ownership;
 
 use super::prepare::Prepared;
 use crate::error::{Error, Result};
@@ -45,11 +46,12 @@ fn scan(prepared: &Prepared) -> Result<Option<RecordBatch>> {
     if folder.own_files()?.is_empty() {
         return Ok(None);
     }
-    refuse_own_files(prepared, &input.listed_files(storage))?;
+    let owned = Ownership::of(folder);
+    refuse_own_files(&owned, &input.listed_files(storage))?;
     let mut first = RecordBatch::new_empty(input.schema());
     for piece in prepared.pieces(PIECE_ROWS) {
         let rows = piece?.rows();
-        refuse_own_rows(prepared, &rows)?;
+        refuse_own_rows(&owned, &rows)?;
         if first.num_rows() == 0 {
             first = rows.slice(0, rows.num_rows().min(1));
         }
@@ -57,14 +59,13 @@ fn scan(prepared: &Prepared) -> Result<Option<RecordBatch>> {
     Ok(Some(first))
 }
 
-pub(super) fn refuse_own_rows(prepared: &Prepared, rows: &RecordBatch) -> Result<()> {
+pub(super) fn refuse_own_rows(owned: &Ownership, rows: &RecordBatch) -> Result<()> {
     let files = BTreeSet::from_iter((0..rows.num_rows()).flat_map(|row| files_of(rows, row)));
-    refuse_own_files(prepared, &Vec::from_iter(files))
+    refuse_own_files(owned, &Vec::from_iter(files))
 }
 
-pub(super) fn refuse_own_files(prepared: &Prepared, files: &[String]) -> Result<()> {
-    let owns = prepared.folder.ownership();
-    let check = |file: &String| match owns(file) {
+pub(super) fn refuse_own_files(owned: &Ownership, files: &[String]) -> Result<()> {
+    let check = |file: &String| match owned.includes(file) {
         true => Err(Error::Settings(format!(
             "the job would write over its own input, {file}; choose another --output"
         ))),

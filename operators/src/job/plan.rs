@@ -35,15 +35,17 @@ pub(super) enum Work {
 
 /// The shards of one pass over the input.
 pub(super) enum Wanted {
-    AllBut(Arc<BTreeMap<u64, Receipt>>, Work),
+    Missing { done: Arc<BTreeMap<u64, Receipt>>, lost: BTreeMap<u64, MayFail> },
     Only(BTreeMap<u64, Work>),
 }
 
 impl Wanted {
-    fn work(&self, shard: u64) -> Option<&Work> {
+    fn work(&self, shard: u64) -> Option<Work> {
         match self {
-            Self::AllBut(done, work) => (!done.contains_key(&shard)).then_some(work),
-            Self::Only(listed) => listed.get(&shard),
+            Self::Missing { done, lost } => {
+                (!done.contains_key(&shard)).then(|| Work::Write(lost.get(&shard).cloned()))
+            }
+            Self::Only(listed) => listed.get(&shard).cloned(),
         }
     }
 
@@ -85,7 +87,7 @@ impl Planner {
             && let Some(piece) = pieces.next().transpose()?
         {
             if let Some(work) = self.wanted.work(shard) {
-                let task = trace::within("plan", || self.task(shard, &piece, work.clone()));
+                let task = trace::within("plan", || self.task(shard, &piece, work));
                 _ = tasks.blocking_send(task?);
             }
             shard += 1;

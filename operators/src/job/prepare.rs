@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use datafusion::error::Result as PlanResult;
 use pipeline_datasets::input::{Identity, Input, Piece};
-use pipeline_datasets::output::Folder;
+use pipeline_datasets::output::{Folder, Ownership};
 use pipeline_datasets::storage::{Storage, locate, tells_of_outage, tells_of_unreachable};
 
 use super::filter::Filter;
@@ -91,10 +91,11 @@ impl Prepared {
 
     /// This finds most mistakes at once, even in a long input.
     fn try_first_rows(&self) -> Result<()> {
-        overwrite::refuse_own_files(self, &[self.input.location().into()])?;
+        let owned = Ownership::of(&self.folder);
+        overwrite::refuse_own_files(&owned, &[self.input.location().into()])?;
         let Some(piece) = self.input.pieces(FIRST_ROWS).next().transpose()? else { return Ok(()) };
         let rows = piece.rows();
-        overwrite::refuse_own_rows(self, &rows)?;
+        overwrite::refuse_own_rows(&owned, &rows)?;
         self.filter.keeps_before_decoding(&rows).map(drop).map_err(Error::from_engine)
     }
 

@@ -4,20 +4,29 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
-use pipeline_datasets::input::Identity;
-use pipeline_datasets::output::{AcceptedChange, Condition, Depth, Export, JobFile, Lock, Receipt};
+use arrow::array::{Array, RecordBatch};
+use pipeline_datasets::column::ERROR;
+use pipeline_datasets::input::{Identity, files_of};
+use pipeline_datasets::output::{
+    AcceptedChange, Claim, Condition, Depth, Export, JobFile, Lock, Receipt,
+};
+use pipeline_datasets::storage::{FILES_GONE, Stamp};
 use serde::Deserialize;
 use uuid::Uuid;
 
 use super::audit::{Audit, Findings};
+use super::blame::MayFail;
 use super::prepare::{Prepared, default_shard_rows};
 use super::progress::Progress;
 use super::revision;
 use super::settings::Settings;
 use super::summary::{RunSummary, Summary};
 use super::survey::Survey;
+use super::versions::present_stamps;
 use super::witnesses::KnownFiles;
 use crate::error::{Error, Result};
+
+const SOME_MAY_BE_AWAY: &str = " (if some are only away, as on a mount, bring them back)";
 
 /// What a look at the folder shows, before it is locked.
 pub(super) enum Standing {
@@ -39,6 +48,10 @@ pub(super) struct Started {
     pub(super) file: JobFile,
     /// What earlier runs left.
     pub(super) survey: Survey,
+    /// The shards that they wrote and that are lost, with the rows that may fail in them.
+    pub(super) lost: BTreeMap<u64, MayFail>,
+    /// Whether a stage has other code or another secret than before, which may have mended failures.
+    pub(super) has_new_stage: bool,
 }
 
 /// The folder's job, and how this one differs from it in ways that a user may accept.
@@ -53,12 +66,16 @@ impl Prepared {
         let Some(Resumable { file, changes }) = self.resumable()? else {
             return Ok(Standing::Unfinished(None));
         };
-        if !changes.is_empty() || !self.folder.has_summary()? {
+        // Segments depend on the audio. An outage must show here, where the input is opened anew.
+        let has_segments = self.input.description().segment.is_some();
+        if !has_segments && !self.folder.has_summary()? {
             return Ok(Standing::Unfinished(None));
         }
         let survey = Survey::take(self, &file)?;
-        let Some(summary) = survey.true_summary() else { return Ok(Standing::Unfinished(None)) };
         self.check_pieces(&file, &survey.done)?;
+        let Some(summary) = survey.true_summary().filter(|_| changes.is_empty()) else {
+            return Ok(Standing::Unfinished(None));
+        };
         let findings = self.audit(&file, &survey, Arc::default()).run()?;
         // A cut set has whole paths, so it is made again if the folder has moved.
         let has_moved = self.settings.format.export() == Some(Export::Lhotse)
@@ -87,6 +104,7 @@ impl Prepared {
             shard_rows: file.shard_rows,
             done: Arc::clone(&survey.done),
             known,
+            retries_all: self.job.retry_errors,
             is_cancelled: Arc::default(),
         }
     }
@@ -112,11 +130,17 @@ impl Prepared {
             && !survey.is_export_sound(self)?
         {
             self.note_damage(&self.folder.location(export.file_name()));
+            // It may be an edit with a slip in it.
+            self.keep_export(lock.claim(), export)?;
         }
-        if let Some(index) = survey.first_lost_shard() {
+        let lost = survey.lost_shards(self)?;
+        if let Some(&index) = lost.keys().next() {
             self.note_damage(&self.folder.shard_location(index));
         }
-        let mut started = Started { prepared: Arc::clone(self), lock, file, survey };
+        let has_moved = file.input.location != self.identity.location;
+        let has_new_stage = changes.len() > usize::from(has_moved);
+        let mut started =
+            Started { prepared: Arc::clone(self), lock, file, survey, lost, has_new_stage };
         // A job that an earlier release began is held to today's rules and code from now on.
         let is_older = started.file.revision != revision::REVISION;
         if !changes.is_empty() || is_older {
@@ -198,8 +222,9 @@ impl Prepared {
             format!("the input was {}, and is now {location}", was.location)
         } else if was.size != *size {
             format!(
-                "the input {location} has changed: it had {} {unit}, and now has {size}",
-                was.size
+                "the input {location} has changed: it had {} {unit}, and now has {size}{}",
+                was.size,
+                if *size < was.size && unit == "files" { SOME_MAY_BE_AWAY } else { "" }
             )
         } else {
             format!("the input {location} has changed")
@@ -232,13 +257,45 @@ impl Prepared {
             let piece = pieces.next().transpose()?;
             let Some(receipt) = done.get(&index) else { continue };
             // The audit looks at audio files, and can name the one that has changed.
-            if !piece.is_some_and(|it| it.digest_covers_audio() || it.digest() == receipt.piece) {
-                let (input, shard) = (self.input.location(), self.folder.shard_location(index));
-                let change = format!("the input {input} has changed, in the rows of {shard}");
-                return Err(self.another_job(&change));
+            let rows = match piece {
+                Some(it) if it.digest_covers_audio() || it.digest() == receipt.piece => continue,
+                piece => piece.map(|piece| piece.rows()),
+            };
+            let (input, shard) = (self.input.location(), self.folder.shard_location(index));
+            let mut change = format!("the input {input} has changed, in the rows of {shard}");
+            if let Some(rows) = rows
+                && let Some(file) = self.first_changed_file(index, &rows)?
+            {
+                change.push_str(&format!(", from {file} on"));
             }
+            return Err(self.another_job(&change));
         }
         Ok(())
+    }
+
+    /// The first file of a shard's rows that is not the one which the shard has in that place.
+    ///
+    /// # Errors
+    /// An outage, if that file can't be opened. The rows may then be the same once it can.
+    fn first_changed_file(&self, shard: u64, rows: &RecordBatch) -> Result<Option<String>> {
+        let shard = self.folder.required_shard(shard)?;
+        let inventory = shard.inventory().unwrap_or_default();
+        let stamps = present_stamps(self, rows, |_| true)?;
+        let differs = |&row: &usize| match (inventory.source(row), stamps[row]) {
+            (Stamp::NONE, Stamp::UNREACHABLE) => !shard.receipt.failed.contains(&(row as u32)),
+            (Stamp::NONE, _) => {
+                shard.receipt.failed.contains(&(row as u32)) && rows[ERROR].is_null(row)
+            }
+            (was, is) => was != is,
+        };
+        let Some(row) = (0..rows.num_rows()).find(differs) else { return Ok(None) };
+        let file = files_of(rows, row).join(" or ");
+        if stamps[row] == Stamp::UNREACHABLE && self.input.description().segment.is_some() {
+            return Err(Error::Storage(format!(
+                "{FILES_GONE}: {file} can't be opened, and --segment needs its length to find the job's rows"
+            )));
+        }
+        Ok(Some(file))
     }
 
     fn another_job(&self, differences: &str) -> Error {
@@ -259,6 +316,13 @@ impl Prepared {
 
     pub(super) fn note_damage(&self, file: &str) {
         (self.retrier.notices)(format!("{file} is missing or damaged, and will be made again"));
+    }
+
+    fn keep_export(&self, claim: &Claim, export: Export) -> Result<()> {
+        if let Some(copy) = claim.keep_copy(export.file_name())? {
+            (self.retrier.notices)(format!("the old {} is kept as {copy}", export.file_name()));
+        }
+        Ok(())
     }
 
     pub(super) fn edited(&self, file: &str) -> Error {
@@ -310,13 +374,8 @@ impl Started {
     /// With no checksum of an export, there is no telling whether someone has edited it.
     fn keep_unchecked_export(&self) -> Result<()> {
         let has_checksum = self.survey.summary.as_ref().is_some_and(|it| it.export.is_some());
-        if let Some(export) = self.prepared.settings.format.export().filter(|_| !has_checksum)
-            && let Some(copy) = self.lock.claim().keep_copy(export.file_name())?
-        {
-            let name = export.file_name();
-            (self.prepared.retrier.notices)(format!("{name} is made again; the old one is {copy}"));
-        }
-        Ok(())
+        let export = self.prepared.settings.format.export().filter(|_| !has_checksum);
+        export.map_or(Ok(()), |export| self.prepared.keep_export(self.lock.claim(), export))
     }
 
     /// Stops all earlier attempts, and returns those of the `raced` shards in which a loser's tar or
@@ -359,6 +418,7 @@ impl Started {
                 survey.done.len()
             )));
         }
+        claim.record_failed_rows(survey.done.values())?;
         let mut summary = Summary::new(&self.file, folder.tables(), survey.done.values());
         if let Some(export) = self.prepared.settings.format.export() {
             self.keep_unchecked_export()?;

@@ -1,10 +1,11 @@
 //! What a job's folder holds already, as far as its shards' footers tell.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use pipeline_datasets::output::{Condition, Found, JobFile, Receipt, Tally};
 
+use super::blame::MayFail;
 use super::prepare::Prepared;
 use super::summary::Summary;
 use crate::error::Result;
@@ -71,17 +72,30 @@ impl Survey {
         })
     }
 
-    /// The first shard that was written once, and is no longer whole.
-    pub(super) fn first_lost_shard(&self) -> Option<u64> {
-        match &self.summary {
-            Some(summary) => (0..summary.shards).find(|index| !self.done.contains_key(index)),
-            None => self.unreadable.iter().copied().min(),
+    /// For each shard that was written once and is lost, which of its rows may fail when it is made again.
+    pub(super) fn lost_shards(&self, prepared: &Prepared) -> Result<BTreeMap<u64, MayFail>> {
+        let folder = &prepared.folder;
+        let counted = self.summary.iter().flat_map(|summary| 0..summary.shards);
+        let tars = BTreeSet::from_iter(folder.tar_indices()?);
+        let written = counted.chain(self.unreadable.iter().chain(&tars).copied());
+        let lost = BTreeSet::from_iter(written.filter(|index| !self.done.contains_key(index)));
+        if lost.is_empty() {
+            return Ok(BTreeMap::new());
         }
-    }
-
-    /// How many rows had failed in the shards that a finished job has lost.
-    pub(super) fn errors_in_lost_shards(&self) -> Option<u64> {
-        Some(self.summary.as_ref()?.errors.saturating_sub(self.totals().errors))
+        let failed = folder.failed_rows()?;
+        let errors = self.summary.as_ref().map(|it| it.errors.saturating_sub(self.totals().errors));
+        let may_fail = |index: u64| -> Result<MayFail> {
+            Ok(match (&failed, errors) {
+                (Some(failed), _) => MayFail::Rows(failed.get(&index).cloned().unwrap_or_default()),
+                (None, Some(errors)) => MayFail::Count(errors),
+                // This is also what a run leaves that is killed between a tar and its index.
+                (None, None) if tars.contains(&index) => {
+                    MayFail::AllBut(folder.positions_in_tar(index)?)
+                }
+                (None, None) => MayFail::Present,
+            })
+        };
+        lost.into_iter().map(|index| Ok((index, may_fail(index)?))).collect()
     }
 
     /// Whether a finished job's manifest for other tools is as it was written.
@@ -93,8 +107,9 @@ impl Survey {
         else {
             return Ok(true);
         };
-        let lines = summary.rows - summary.errors;
-        match prepared.folder.condition_of_export(export, summary.export, lines)? {
+        let Summary { shards, rows, errors, .. } = *summary;
+        let totals = Tally { shards, rows, errors, ..Tally::default() };
+        match prepared.folder.condition_of_export(export, summary.export, &totals)? {
             Condition::Sound => Ok(true),
             Condition::Damaged(_) => Ok(false),
             Condition::Edited(file) => Err(prepared.edited(&file)),

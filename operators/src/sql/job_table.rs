@@ -20,8 +20,7 @@ use crate::runtime::threads::map_on_threads;
 
 /// Reading a shard's small columns is mostly waiting, in a bucket.
 const SHARDS_AT_ONCE: usize = 8;
-/// A row of features or embedded audio is often a megabyte.
-const PAYLOAD_BATCH_ROWS: usize = 32;
+const PAYLOAD_BATCH_BYTES: u64 = 8 << 20;
 
 #[derive(Debug)]
 pub(super) struct JobTable {
@@ -93,7 +92,11 @@ impl Scan {
         if self.reads_payload {
             for index in indices {
                 let shard = self.job.shard(index).map_err(engine)?;
-                let batches = shard.checked_batches(&self.columns, PAYLOAD_BATCH_ROWS);
+                let payloads = shard.inventory().unwrap_or_default().payloads;
+                let largest = payloads.iter().flatten().map(|payload| payload.bytes).max();
+                let row_bytes = largest.unwrap_or(shard.size() / shard.receipt.tally.rows.max(1));
+                let batch_rows = (PAYLOAD_BATCH_BYTES / row_bytes.max(1)).clamp(1, 8192);
+                let batches = shard.checked_batches(&self.columns, batch_rows as usize);
                 for rows in batches.map_err(engine)? {
                     if !send(self.chosen_columns(&rows?)?) {
                         return Ok(());

@@ -112,9 +112,6 @@ pub(super) fn outcome(summary: &Summary, output: &Path) -> String {
                 seconds(run.wall_s)
             )
         }
-        None if summary.errors > 0 => {
-            "The job is already complete, and nothing has changed for its failed rows.".into()
-        }
         None => "The job is already complete; nothing was done.".into(),
     }];
     lines.push(holds);
@@ -146,7 +143,7 @@ pub(super) fn problems(summary: &Summary, output: &Path) -> Vec<String> {
     let mut lines = Vec::new();
     if summary.errors > 0 {
         lines.push(format!(
-            "{} failed, with the cause in `error`. Mend files and run again, or add --retry-errors:",
+            "{} failed, with the cause in `error`; --retry-errors tries again:",
             counted(summary.errors, "row")
         ));
         let shown = &summary.failures[..summary.failures.len().min(SHOWN_FAILURES)];
