@@ -52,6 +52,31 @@ def test_each_row_has_its_own_voice_seed_and_fault(prompts, out):
     assert sorted(alike) == ["plain", "same"]
 
 
+@pytest.mark.parametrize("stream", ["false", "true"])
+def test_speech_that_reaches_the_model_s_own_limit_fails_its_row(tmp_path, stream):
+    folder = shutil.copytree(TINY, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"max_new_tokens": 6}))
+    records = [{"id": seed, "text": "Rain again.", "seed": seed} for seed in range(8)]
+    prompts = write_csv(tmp_path / "seeds.csv", records)
+    flags = ("--model", folder, "--dtype", "f32", "--option", f"stream={stream}")
+    run(prompts, tmp_path / "asked", *flags, "--max-new", 6)
+    run(prompts, tmp_path / "usual", *flags)
+    cut = {row["id"] for row in rows(tmp_path / "asked") if row["warning"]}
+    failed = [row for row in rows(tmp_path / "usual") if "--max-new" in (row["error"] or "")]
+    assert cut and {row["id"] for row in failed} == cut
+    assert all("limit of 6 frames" in row["error"] and not row["output_path"] for row in failed)
+
+    run(prompts, tmp_path / "random", *flags, "--weights", "random")
+    assert not any(row["error"] or row["warning"] for row in rows(tmp_path / "random"))
+
+
+def test_speech_that_runs_out_of_room_fails_whatever_the_user_s_limit(tmp_path, out):
+    records = [{"id": words, "text": "a " * words} for words in range(100, 256, 6)]
+    run(write_csv(tmp_path / "a.csv", records), out, "--model", TINY, "--max-new", 20)
+    assert any("leaves room for no more" in (row["error"] or "") for row in rows(out))
+    assert all("limit of 20 frames" in row["warning"] for row in rows(out) if row["warning"])
+
+
 def test_placement_and_streaming_change_no_result(prompts, tmp_path):
     told = ("--voice-text", "That is me.")
     run(prompts, tmp_path / "one", *SHORT, *told, "--batch-size", 1)
@@ -69,7 +94,7 @@ def test_a_row_s_own_voice_never_gets_the_transcript_of_the_usual_one(prompts, o
 
 
 def test_a_forced_length_that_does_not_fit_fails_its_row(prompts, out):
-    run(prompts, out, "--model", TINY, "--forced-length", 250)
+    refusal("run", prompts, "--output", out, "--model", TINY, "--forced-length", 250)
     assert "250 are forced" in rows(out)[0]["error"]
 
 

@@ -43,14 +43,48 @@ def test_each_row_has_its_own_voice_seed_and_fault(prompts, out):
     run(prompts, out, *SHORT)
     table, audio = {row["id"]: row for row in rows(out)}, waves(out)
     causes = {"empty": "empty", "marks": "not spoken", "lost": "lost.wav", "word": "seven"}
-    causes["click"] = "needs 40 ms"
+    causes |= {"click": "needs 40 ms", "long": "32 tokens; split it"}
     assert {key for key, row in table.items() if row["error"]} == set(causes)
     assert all(cause in table[key]["error"] for key, cause in causes.items())
-    assert [key for key, row in table.items() if row["warning"]] == ["long"]
-    assert "32 tokens" in table["long"]["warning"]
+    # The tiny checkpoint never falls silent, so it fills the length that it is given.
+    warnings = {table[key]["warning"] for key in table.keys() - causes}
+    assert warnings == {"the speech was cut off at the limit of 0.2 s"}
     assert (table["plain"]["sample_rate"], len(audio["plain"])) == (48000, 9600)
     alike = [key for key in table.keys() - causes if are_alike(audio[key], audio["plain"])]
     assert sorted(alike) == ["plain", "same"]
+
+
+def test_speech_that_outlasts_the_usual_length_fails_its_row(tmp_path, out):
+    prompts = write_csv(tmp_path / "a.csv", [{"id": "a", "text": "雨"}])
+    refusal("run", prompts, "--output", out, "--model", TINY, "--steps", 1)
+    [row] = rows(out)
+    assert "limit of 30 s; split the text, or set the limit with --seconds" in row["error"]
+    assert row["output_path"] is None
+
+
+def test_random_weights_take_a_text_of_any_length(prompts, out):
+    run(prompts, out, *SHORT, "--weights", "random")
+    table = {row["id"]: row for row in rows(out)}
+    assert table["long"]["error"] is None and "32 tokens" in table["long"]["warning"]
+    assert table["plain"]["warning"] is None
+
+
+def test_a_voice_is_cut_only_on_request(tmp_path):
+    noise = np.random.default_rng(0).uniform(-0.3, 0.3, 31 * 48000)
+    lengths = {"start": 1, "long": 31}
+    for key, seconds in lengths.items():
+        soundfile.write(tmp_path / f"{key}.wav", noise[: seconds * 48000], 48000)
+    records = [{"id": key, "text": "雨", "voice": f"{key}.wav", "seed": 7} for key in lengths]
+    prompts = write_csv(tmp_path / "a.csv", records)
+    flags = ("--model", TINY, "--dtype", "f32", "--steps", 2, "--forced-length", 3)
+    run(prompts, tmp_path / "usual", *flags)
+    start, long = rows(tmp_path / "usual")
+    assert start["error"] is None and "--option voice_seconds=30" in long["error"]
+
+    run(prompts, tmp_path / "cut", *flags, "--option", "voice_seconds=1")
+    warnings = [row["warning"] for row in rows(tmp_path / "cut")]
+    assert warnings == [None, "only a voice's first 1 s are used"]
+    assert are_alike(waves(tmp_path / "cut")["long"], waves(tmp_path / "usual")["start"])
 
 
 @pytest.mark.parametrize("flags", [["--batch-size", 4, "--streams", 2], ["--workers", 2]])
@@ -59,6 +93,13 @@ def test_placement_changes_no_result(prompts, tmp_path, flags):
     run(prompts, tmp_path / "other", *SHORT, *flags)
     one, other = waves(tmp_path / "one"), waves(tmp_path / "other")
     assert all(are_alike(wave, other[key]) for key, wave in one.items())
+
+
+def test_the_benchmark_counts_speech_that_fills_the_length_that_it_sets(tmp_path):
+    prompts = write_csv(tmp_path / "a.csv", [{"id": "a", "text": "雨"}])
+    flags = ("--model", TINY, "--prompts", prompts, "--quick", "--modes", "serial", "--json")
+    [result] = json.loads(pipeline("bench", "concurrency", *flags)[0])["results"]
+    assert (result["status"], result["errors"]) == ("ok", 0)
 
 
 def test_a_job_writes_upstreams_samples(tmp_path, out):

@@ -9,7 +9,7 @@ import safetensors.torch
 import soundfile
 
 from checkpoints import are_alike, cached_repository, generate, published, waves
-from support import FIXTURES, pipeline, rows, run
+from support import FIXTURES, pipeline, rows, run, write_csv
 
 TINY = FIXTURES / "vibevoice"
 SHORT = ("--model", TINY, "--dtype", "f32", "--ddpm-steps", 3)
@@ -68,6 +68,35 @@ def test_rows_end_by_themselves_wherever_they_run(scripts, tmp_path):
     assert all(are_alike(wave, other[key]) for key, wave in one.items())
     assert len({len(wave) for wave in one.values() if wave is not None}) > 1
     assert any("cut off" in (row["warning"] or "") for row in rows(tmp_path / "one"))
+
+
+def test_speech_that_reaches_the_model_s_own_limit_fails_its_row(tmp_path):
+    records = [{"id": seed, "text": "Hi.", "seed": seed} for seed in range(8)]
+    scripts = write_csv(tmp_path / "seeds.csv", records)
+    run(scripts, tmp_path / "asked", *SHORT, "--option", "length_factor=2")
+    cut = {row["id"] for row in rows(tmp_path / "asked") if "cut off" in (row["warning"] or "")}
+    # A limit that no row reaches excuses none.
+    for name, flags in {"usual": (), "higher": ("--max-new", 5000)}.items():
+        run(scripts, tmp_path / name, *SHORT, *flags)
+        failed = [row for row in rows(tmp_path / name) if "length_factor" in (row["error"] or "")]
+        assert cut and {row["id"] for row in failed} == cut
+        assert not any(row["output_path"] for row in failed)
+
+
+def test_a_voice_is_cut_only_on_request(tmp_path):
+    noise = np.random.default_rng(0).uniform(-0.3, 0.3, 121 * 24_000)
+    soundfile.write(tmp_path / "start.wav", noise[:24_000], 24_000)
+    soundfile.write(tmp_path / "long.wav", noise, 24_000)
+    cases = {key: (TALK, [f"{key}.wav", "ana.wav"]) for key in ("start", "long")}
+    scripts = write_scripts(tmp_path, cases)
+    run(scripts, tmp_path / "usual", *FORCED)
+    start, long = rows(tmp_path / "usual")
+    assert start["error"] is None and "--option voice_seconds=120" in long["error"]
+
+    run(scripts, tmp_path / "cut", *FORCED, "--option", "voice_seconds=1")
+    warnings = [row["warning"] for row in rows(tmp_path / "cut")]
+    assert warnings == [None, "only a voice's first 1 s are used"]
+    assert are_alike(waves(tmp_path / "cut")["long"], waves(tmp_path / "usual")["start"])
 
 
 def test_the_benchmark_sees_every_frame_as_a_chunk():

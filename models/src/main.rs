@@ -11,6 +11,7 @@ mod generate;
 mod irodori;
 mod kernels;
 mod layers;
+mod limits;
 mod options;
 mod probe;
 mod rows;

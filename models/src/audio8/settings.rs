@@ -43,6 +43,8 @@ pub(super) struct Settings {
     pub(super) sampling: Sampling,
     /// The most frames.
     pub(super) limit: i64,
+    /// Whether the user gave `--max-new`.
+    pub(super) is_limit_users: bool,
     pub(super) is_forced: bool,
     /// What is said in a voice whose row doesn't tell.
     pub(super) voice_text: String,
@@ -83,6 +85,7 @@ impl Settings {
                 window: config.ras_window_size,
             },
             limit: forced.or(most).unwrap_or(usual.max_new_tokens.clamp(1, config.max_seq_len - 1)),
+            is_limit_users: most.is_some(),
             is_forced: forced.is_some(),
             voice_text: options.get("voice_text")?.unwrap_or_default(),
             streams_audio: options.get("stream")?.unwrap_or(false),

@@ -14,8 +14,8 @@ use super::prompt::Prompt;
 use crate::backend::Download;
 use crate::generate::timing::Timing;
 use crate::generate::{Generator, Occupant};
-use crate::rows;
 use crate::voices::VoiceCache;
+use crate::{limits, rows};
 
 const TRANSCRIPT_COLUMNS: [&str; 7] = [
     "voice_text",
@@ -77,8 +77,28 @@ impl Speaker {
         Tensor::cat(&[text.slice(0, 0, middle, 1), frames, text.slice(0, middle, None, 1)], 0)
     }
 
+    /// Fails if the row has reached its limit, or gives a warning where the user set that.
+    fn check_ending(&self, task: &Task, frames: i64) -> Result<Option<String>, String> {
+        let Audio8 { config, settings, may_stop, .. } = &*self.model;
+        if !may_stop || frames < task.limit {
+            return Ok(None);
+        }
+        let is_users = settings.is_limit_users && frames == settings.limit;
+        let way_out = if task.timing.prompt_tokens + frames < config.max_seq_len {
+            "split the text, or raise the limit with --max-new"
+        } else {
+            "the prompt leaves room for no more, so split the text or shorten any voice"
+        };
+        let what = format!("the speech was cut off at the limit of {frames} frames");
+        limits::cut_short(is_users, what, way_out).map(Some)
+    }
+
     /// Queues the decoding of the frames that the row has made since its last chunk.
     fn send(&mut self, occupant: &mut Occupant<Task>, Progress { frames, is_live, .. }: Progress) {
+        let warning = match self.check_ending(&occupant.task, frames) {
+            Ok(warning) => warning,
+            Err(cause) => return self.leaving.push((rows::failure(occupant.key, cause), None)),
+        };
         let (Audio8 { backend, network, codec, settings, .. }, task) =
             (&*self.model, &mut occupant.task);
         let (start, done) = (Instant::now(), task.timing.frames);
@@ -88,9 +108,7 @@ impl Speaker {
                 &codec.decode(task.decoding.get_or_insert_with(|| codec.decoding()), &codes),
             )
         });
-        let mut chunk = Chunk { key: occupant.key, is_last: !is_live, ..Chunk::default() };
-        chunk.warning = (frames == task.limit && self.model.may_stop)
-            .then(|| format!("the speech was cut off at the limit of {frames} frames"));
+        let mut chunk = Chunk { key: occupant.key, is_last: !is_live, warning, ..Chunk::default() };
         task.timing.frames = frames;
         if settings.is_timed {
             wave.as_ref().inspect(|wave| wave.wait_for_it());

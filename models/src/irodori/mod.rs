@@ -26,7 +26,7 @@ use pipeline_stage::{ModelSpec, Precision};
 
 use self::codec::Codec;
 use self::config::{CodecConfig, Config};
-use self::network::{EMBEDDING, Network, VOICE_FRAMES};
+use self::network::{EMBEDDING, Network};
 use self::settings::Settings;
 use self::stream::Stream;
 use self::text::Vocabulary;
@@ -56,6 +56,7 @@ struct Irodori {
     config: Config,
     codec_config: CodecConfig,
     settings: Settings,
+    is_random: bool,
     times: Vec<f32>,
     vocabulary: Vocabulary,
     network: Network,
@@ -136,7 +137,17 @@ impl Irodori {
             let network = Network::new(weights, &config, settings.frames, &times);
             (network, Codec::new(weights, &codec_config))
         });
-        Ok(Self { backend, config, codec_config, settings, times, vocabulary, network, codec })
+        Ok(Self {
+            backend,
+            config,
+            codec_config,
+            settings,
+            is_random: true,
+            times,
+            vocabulary,
+            network,
+            codec,
+        })
     }
 
     fn stored(
@@ -168,8 +179,17 @@ impl Irodori {
         let times = settings.times();
         let build = |weights: &Weights<'_>| Network::new(weights, &config, settings.frames, &times);
         let (network, revision) = checkpoint.load(backend, beat, build)?;
-        let model =
-            Self { backend, config, codec_config, settings, times, vocabulary, network, codec };
+        let model = Self {
+            backend,
+            config,
+            codec_config,
+            settings,
+            is_random: false,
+            times,
+            vocabulary,
+            network,
+            codec,
+        };
         let warnings = warning.into_iter().chain(codec_warning).collect();
         Ok(Stored { model, revision: Some(revision + &codec_revision), warnings })
     }
@@ -194,8 +214,9 @@ fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
         ));
     }
 
-    let (sample_rate, hop) = (model.codec_config.sample_rate, model.codec_config.hop());
-    let (voice, usual) = ([(VOICE_FRAMES * hop) as usize, 1], backend.gpu.map_or(1, |_| GPU_BATCH));
+    let sample_rate = model.codec_config.sample_rate;
+    let voice = [model.settings.voice_limit.samples_to_send(), 1];
+    let usual = backend.gpu.map_or(1, |_| GPU_BATCH);
     let card = Card {
         revision,
         used_options: options.used(),

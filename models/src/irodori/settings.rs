@@ -5,7 +5,9 @@ use std::ops::RangeInclusive;
 use anyhow::{Result, bail, ensure};
 
 use super::config::CodecConfig;
+use super::network::VOICE_FRAMES;
 use crate::options::Options;
+use crate::voices::VoiceLimit;
 
 /// Ten times what it was trained on.
 const MAX_SECONDS: f64 = 300.0;
@@ -35,7 +37,11 @@ pub(super) struct Settings {
     pub(super) steps: usize,
     pub(super) samples: i64,
     pub(super) frames: i64,
+    /// Whether the user gave `--seconds`.
+    pub(super) is_length_users: bool,
+    pub(super) is_forced: bool,
     pub(super) trims: bool,
+    pub(super) voice_limit: VoiceLimit,
     /// The text's and the speaker's. Zero is off.
     pub(super) guidance: [f64; 2],
     pub(super) mode: Mode,
@@ -49,9 +55,9 @@ pub(super) struct Settings {
 impl Settings {
     pub(super) fn new(options: &Options, codec: &CodecConfig) -> Result<Self> {
         let (rate, hop) = (f64::from(codec.sample_rate), codec.hop());
-        let seconds = options.within("seconds", 0.001..=MAX_SECONDS)?.unwrap_or(30.0);
+        let seconds = options.within("seconds", 0.001..=MAX_SECONDS)?;
         let forced = options.within("forced_length", 1..=(MAX_SECONDS * rate) as i64 / hop)?;
-        let samples = forced.map_or((seconds * rate) as i64, |frames| frames * hop);
+        let samples = forced.map_or((seconds.unwrap_or(30.0) * rate) as i64, |frames| frames * hop);
 
         let mode = match options.get::<String>("guidance_mode")?.as_deref() {
             None | Some("independent") => Mode::Independent,
@@ -81,6 +87,13 @@ impl Settings {
             steps: options.within("steps", 1..=1000)?.unwrap_or(40),
             samples,
             frames: (samples + hop - 1) / hop,
+            is_length_users: seconds.is_some(),
+            is_forced: forced.is_some(),
+            voice_limit: VoiceLimit::new(
+                options,
+                (VOICE_FRAMES * hop) as usize,
+                codec.sample_rate,
+            )?,
             trims: options.get("trim_tail")?.unwrap_or(true) && forced.is_none(),
             guidance: [text, speaker],
             mode,

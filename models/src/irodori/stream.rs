@@ -8,11 +8,10 @@ use pipeline_stage::serve::Model;
 use tch::Tensor;
 
 use super::Irodori;
-use super::network::VOICE_FRAMES;
 use super::sampler::{PassGraphs, Sampler};
 use super::tail::Moments;
 use crate::backend::{Download, Graphs};
-use crate::rows;
+use crate::{limits, rows};
 
 struct Request {
     key: u64,
@@ -53,8 +52,8 @@ impl Stream {
 
     /// A row's ids, its seed, and any warning.
     fn open(&self, row: &Row) -> Result<(Vec<i64>, i64, Option<String>), String> {
-        let Irodori { vocabulary, codec_config, .. } = &*self.model;
-        let (ids, warning) = vocabulary.encode(&rows::column(row, "text"))?;
+        let Irodori { vocabulary, codec_config, settings, is_random, .. } = &*self.model;
+        let (ids, cut_text) = vocabulary.encode(&rows::column(row, "text"))?;
         let (samples, frame) = (row.audio.len(), codec_config.hop() as usize);
         if (1..frame).contains(&samples) {
             let [has, needs] =
@@ -62,7 +61,8 @@ impl Stream {
             return Err(format!("the voice lasts {has} ms, and needs {needs} ms at least"));
         }
         rows::check_voice(&row.audio)?;
-        Ok((ids, rows::seed(row)?, warning))
+        let cut_voice = settings.voice_limit.check(&row.audio, *is_random)?;
+        Ok((ids, rows::seed(row)?, limits::joined([cut_text, cut_voice])))
     }
 
     /// A step of the sampler, or after those the decoding of a row. Returns the row if it fails.
@@ -74,23 +74,27 @@ impl Stream {
         }
         let Request { key, warning, index } = requests.pop_front()?;
         let moments = moments.get_or_insert_with(|| Moments::of(&sampler.latents));
-        self.leaving = samples_kept(model, &moments[index as usize]).map(|samples| {
-            let wave = model.codec.decode(&sampler.latents.get(index), samples);
-            (
-                Chunk { key, is_last: true, warning, ..Chunk::default() },
-                model.backend.download(&wave),
-            )
-        });
+        let moments = &moments[index as usize];
+        let decoded =
+            samples_kept(model, moments).ok_or(rows::OVERFLOW.into()).and_then(|samples| {
+                let warning = limits::joined([warning, check_ending(model, moments)?]);
+                let wave = model.codec.decode(&sampler.latents.get(index), samples);
+                let chunk = Chunk { key, is_last: true, warning, ..Chunk::default() };
+                Ok((chunk, model.backend.download(&wave)))
+            });
         self.batch.take_if(|batch| batch.requests.is_empty());
-        self.leaving.is_none().then(|| rows::failure(key, rows::OVERFLOW.into()))
+        match decoded {
+            Ok(leaving) => self.leaving = Some(leaving),
+            Err(cause) => return Some(rows::failure(key, cause)),
+        }
+        None
     }
 
     fn start(&mut self, texts: &[&[i64]], voices: &[&[f32]], seeds: &[i64]) -> Sampler {
-        let Irodori { network, codec, config, codec_config, settings, .. } = &*self.model;
-        let most = (VOICE_FRAMES * codec_config.hop()) as usize;
+        let Irodori { network, codec, config, settings, .. } = &*self.model;
         let hear = |voice: &&[f32]| {
             (!voice.is_empty())
-                .then(|| network.hear(&codec.encode(&voice[..voice.len().min(most)])))
+                .then(|| network.hear(&codec.encode(settings.voice_limit.heard(voice))))
         };
         let texts = network.read(texts, &mut self.text_graphs);
         let requests: Vec<_> = texts.into_iter().zip(voices.iter().map(hear)).collect();
@@ -147,6 +151,18 @@ impl Model for Stream {
             batch.requests.is_empty()
         });
     }
+}
+
+/// Fails if the speech outlasts the latent, or gives a warning where the user chose its length.
+fn check_ending(model: &Irodori, moments: &Moments) -> Result<Option<String>, String> {
+    let Irodori { settings, codec_config, is_random, .. } = model;
+    if *is_random || settings.is_forced || !moments.never_ends() {
+        return Ok(None);
+    }
+    let seconds = settings.samples as f64 / f64::from(codec_config.sample_rate);
+    let what = format!("the speech was cut off at the limit of {seconds} s");
+    let way_out = "split the text, or set the limit with --seconds";
+    limits::cut_short(settings.is_length_users, what, way_out).map(Some)
 }
 
 /// `None` if the latent has overflowed. One that is flat from its start is kept whole.

@@ -23,6 +23,11 @@ impl Moments {
         self.0.as_flattened().iter().all(|value| value.is_finite())
     }
 
+    /// Whether the speech is still going on in the last frame.
+    pub(super) fn never_ends(&self) -> bool {
+        self.flat_from() == self.0.len()
+    }
+
     /// The first frame from which a window is flat, with zeros past the end.
     pub(super) fn flat_from(&self) -> usize {
         let is_flat = |&start: &usize| {

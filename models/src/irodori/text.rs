@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use unicode_normalization::UnicodeNormalization;
 
 use super::config::Config;
+use crate::limits;
 use crate::tokenizer::{FILE, MAX_TOKEN_CHARS, Tokenizer, is_blank};
 use crate::weights::Files;
 
@@ -47,11 +48,14 @@ pub(super) struct Vocabulary {
     tokenizer: Tokenizer,
     start: Option<i64>,
     limit: usize,
+    /// Only for random weights, which say no text anyway.
+    may_cut: bool,
 }
 
 impl Vocabulary {
     pub(super) fn blank(config: &Config) -> Result<Self> {
-        Self::new(Tokenizer::blank(config.text_vocab_size, TOKENS_PER_CHAR), config)
+        let tokenizer = Tokenizer::blank(config.text_vocab_size, TOKENS_PER_CHAR);
+        Ok(Self { may_cut: true, ..Self::new(tokenizer, config)? })
     }
 
     pub(super) fn read(files: &Files, config: &Config) -> Result<Self> {
@@ -62,10 +66,10 @@ impl Vocabulary {
         let (size, wanted) = (tokenizer.len(), config.text_vocab_size);
         ensure!(size == wanted, "{FILE} has {size} tokens, and the model {wanted}");
         let start = config.text_add_bos.then(|| tokenizer.control("<s>", 1)).transpose()?;
-        Ok(Self { tokenizer, start, limit: config.max_text_len as usize })
+        Ok(Self { tokenizer, start, limit: config.max_text_len as usize, may_cut: false })
     }
 
-    /// Also returns a warning if the text was too long.
+    /// A text that is too long is an error, or for random weights is cut and has a warning.
     pub(super) fn encode(&self, text: &str) -> Result<(Vec<i64>, Option<String>), String> {
         let plain = normalize(text);
         if plain.is_empty() {
@@ -81,8 +85,11 @@ impl Vocabulary {
         if ids.is_empty() {
             return Err("the text has no tokens".into());
         }
-        let warning = (ids.len() > self.limit)
-            .then(|| format!("the text was cut off at the limit of {} tokens", self.limit));
+        let too_long = || {
+            let what = format!("the text is over the limit of {} tokens", self.limit);
+            limits::cut_short(self.may_cut, what, "split it into shorter rows")
+        };
+        let warning = (ids.len() > self.limit || end.is_some()).then(too_long).transpose()?;
         ids.truncate(self.limit);
         Ok((ids, warning))
     }

@@ -54,6 +54,7 @@ struct VibeVoice {
     settings: Settings,
     /// Not with random weights, nor with a forced length.
     may_stop: bool,
+    is_random: bool,
     prompter: Prompter,
     network: Network,
 }
@@ -134,7 +135,7 @@ impl VibeVoice {
         let network = weights::random(backend, |weights| {
             Network::new(weights, &config, &settings, prompter.ids)
         });
-        Ok(Self { backend, config, settings, may_stop: false, prompter, network })
+        Ok(Self { backend, config, settings, may_stop: false, is_random: true, prompter, network })
     }
 
     fn stored(
@@ -154,6 +155,7 @@ impl VibeVoice {
             backend,
             config,
             may_stop: settings.forced_frames.is_none(),
+            is_random: false,
             settings,
             prompter,
             network,
@@ -199,13 +201,14 @@ fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
     let bytes = spec.streams.unwrap_or(1) * slot_bytes(&model.config, backend);
     let usual =
         backend.gpu.map_or(CPU_BATCH, |gpu| generate::slots_that_fit(gpu, bytes, GPU_BATCH));
+    let voices = [model.settings.voice_limit.samples_to_send(), MAX_SPEAKERS];
     let card = Card {
         outputs: Timing::outputs(model.settings.is_timed, backend),
         is_continuous: true,
         revision,
         used_options: options.used(),
         warnings,
-        ..family::speech_card(spec, backend, RATE, [VOICE_SAMPLES, MAX_SPEAKERS], usual)
+        ..family::speech_card(spec, backend, RATE, voices, usual)
     };
     let (model, slots) = (Arc::new(model), card.batch_size);
     let new_stream = move || -> Box<dyn Model> { Box::new(model.stream(slots)) };

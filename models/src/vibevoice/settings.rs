@@ -4,9 +4,10 @@ use anyhow::Result;
 use tch::Kind;
 
 use super::config::Config;
+use super::{RATE, VOICE_SAMPLES};
 use crate::backend::Backend;
 use crate::options::{Options, within};
-use crate::voices::VoiceCache;
+use crate::voices::{VoiceCache, VoiceLimit};
 
 const MAX_SOLVER_STEPS: i64 = 200;
 
@@ -17,8 +18,10 @@ pub(super) struct Settings {
     pub(super) rounds_timesteps: bool,
     /// A row may take this many steps for each token of its prompt.
     pub(super) length_factor: f64,
+    pub(super) is_length_factor_users: bool,
     pub(super) most_steps: Option<i64>,
     pub(super) forced_frames: Option<i64>,
+    pub(super) voice_limit: VoiceLimit,
     pub(super) keeps_voices: bool,
     pub(super) is_timed: bool,
 }
@@ -27,6 +30,7 @@ impl Settings {
     pub(super) fn new(options: &Options, config: &Config, backend: Backend) -> Result<Self> {
         let steps = options.get("ddpm_steps")?.unwrap_or(config.head.ddpm_num_inference_steps);
         let length = |name| options.within(name, 1..=config.language.max_position_embeddings - 1);
+        let length_factor = options.within("length_factor", 0.01..=100.0)?;
         // It always streams.
         options.get::<bool>("stream")?;
         Ok(Self {
@@ -37,9 +41,11 @@ impl Settings {
             )?,
             guidance: options.within("cfg_scale", 0.0..=100.0)?.unwrap_or(1.3),
             rounds_timesteps: backend.kind == Kind::BFloat16,
-            length_factor: options.within("length_factor", 0.01..=100.0)?.unwrap_or(2.0),
+            length_factor: length_factor.unwrap_or(2.0),
+            is_length_factor_users: length_factor.is_some(),
             most_steps: length("max_new_tokens")?,
             forced_frames: length("forced_length")?,
+            voice_limit: VoiceLimit::new(options, VOICE_SAMPLES, RATE)?,
             keeps_voices: VoiceCache::is_wanted(options)?,
             is_timed: options.get("timing")?.unwrap_or(false),
         })

@@ -6,11 +6,12 @@ use std::time::{Duration, Instant};
 use pipeline_stage::protocol::{Chunk, Row};
 use tch::Tensor;
 
+use super::VibeVoice;
 use super::frames::{Entrant, Slots, Snapshot};
 use super::script::{Prompt, Script};
-use super::{RATE, VOICE_SAMPLES, VibeVoice};
 use crate::generate::timing::Timing;
 use crate::generate::{Generator, Occupant};
+use crate::limits::{self, joined};
 use crate::rows;
 use crate::voices::VoiceCache;
 
@@ -56,12 +57,13 @@ impl Speaker {
     }
 
     pub(super) fn entrant(&mut self, slot: i64, task: &mut Task) -> Entrant {
-        let VibeVoice { backend, network, .. } = &*self.model;
+        let VibeVoice { backend, network, settings, .. } = &*self.model;
         let embedded = network.embeddings.index_select(0, &backend.upload_slice(&task.prompt.ids));
         let row = std::mem::take(&mut task.row);
         for ((samples, noise), &start) in
             rows::voices(&row).zip(&task.voice_noise).zip(&task.prompt.voice_starts)
         {
+            let samples = settings.voice_limit.heard(samples);
             let mean = self
                 .voices
                 .get(samples, |samples| network.encode_voice(&backend.upload_slice(samples)));
@@ -88,6 +90,23 @@ impl Speaker {
             config.language.max_position_embeddings - tokens,
         )
     }
+
+    /// For a row that ran out of steps: its failure, or its warning if the user set that limit.
+    fn cut_off(&self, tokens: i64, frames: i64) -> Result<String, String> {
+        let VibeVoice { config, settings, .. } = &*self.model;
+        let room = config.language.max_position_embeddings - tokens;
+        let by_factor = ((tokens as f64 * settings.length_factor) as i64).max(1);
+        let limit = room.min(by_factor);
+        let is_users = settings.most_steps.is_some_and(|most| most <= limit)
+            || settings.is_length_factor_users && by_factor == limit;
+        let way_out = if by_factor < room {
+            "split the text, or raise the limit with --option length_factor=N"
+        } else {
+            "the prompt leaves room for no more, so split the text"
+        };
+        let what = format!("the speech was cut off at the limit, after {frames} frames");
+        limits::cut_short(is_users, what, way_out)
+    }
 }
 
 impl Generator for Speaker {
@@ -98,20 +117,20 @@ impl Generator for Speaker {
     }
 
     fn open(&mut self, row: Row) -> Result<Task, String> {
-        let (VibeVoice { config, prompter, .. }, started) = (&*self.model, Instant::now());
+        let VibeVoice { config, prompter, settings, is_random, .. } = &*self.model;
+        let started = Instant::now();
         let (text, seed, width) =
             (rows::column(&row, "text"), rows::seed(&row)?, config.acoustic.vae_dim);
         let (script, slip) = Script::parse(&text)?;
         rows::check_voice(&row.audio)?;
         let voices: Vec<&[f32]> = rows::voices(&row).take(script.voices_wanted()).collect();
         let unmatched = script.unmatched(rows::voices(&row).count());
-        let frames =
-            Vec::from_iter(voices.iter().map(|it| it.len().div_ceil(config.hop() as usize)));
+        let longest = voices.iter().copied().max_by_key(|voice| voice.len()).unwrap_or_default();
+        let cut = settings.voice_limit.check(longest, *is_random)?;
+        let heard = voices.iter().map(|voice| settings.voice_limit.heard(voice));
+        let frames = Vec::from_iter(heard.map(|voice| voice.len().div_ceil(config.hop() as usize)));
         let prompt = prompter.prompt(&script, &frames)?;
 
-        let is_cut = voices.iter().any(|voice| voice.len() >= VOICE_SAMPLES);
-        let cut = is_cut
-            .then(|| format!("only a voice's first {} s are used", VOICE_SAMPLES / RATE as usize));
         let voice = |(index, &frames): (i64, &usize)| {
             let drawn =
                 rows::noise(seed.wrapping_add(VOICE_SEED * index), &[frames as i64 + 1, width]);
@@ -172,10 +191,12 @@ impl Generator for Speaker {
             let mut chunk =
                 Chunk { key: occupant.key, is_last: !progress.is_live, ..Chunk::default() };
             if chunk.is_last {
-                let cut = (*may_stop && !progress.has_stopped).then(|| {
-                    format!("the speech was cut off at the limit, after {} frames", progress.frames)
-                });
-                chunk.warning = joined([task.warning.take(), cut]);
+                let is_cut = *may_stop && !progress.has_stopped;
+                let cut = is_cut.then(|| self.cut_off(task.timing.prompt_tokens, progress.frames));
+                match cut.transpose() {
+                    Ok(cut) => chunk.warning = joined([task.warning.take(), cut]),
+                    Err(cause) => chunk.error = Some(cause),
+                }
             }
             if chunk.is_last && settings.is_timed {
                 let cached = network.language.entry_bytes()
@@ -204,8 +225,4 @@ impl Generator for Speaker {
     fn cancel(&mut self, _key: u64, slot: Option<i64>) {
         slot.inspect(|&slot| self.slots.clear(slot));
     }
-}
-
-fn joined<const N: usize>(warnings: [Option<String>; N]) -> Option<String> {
-    warnings.into_iter().flatten().reduce(|one, other| format!("{one}; {other}"))
 }

@@ -44,9 +44,12 @@ fn any_text_gives_ids_in_range_or_an_error() {
             (0..len).map(|_| pieces[random.next_u32() as usize % pieces.len()]).collect();
         assert!(!text::normalize(&text).contains("………"));
         for vocabulary in [&model.vocabulary, &Vocabulary::blank(&model.config).unwrap()] {
-            let Ok((ids, warning)) = vocabulary.encode(&text) else {
-                assert_eq!(text::normalize(&text), "");
-                continue;
+            let (ids, warning) = match vocabulary.encode(&text) {
+                Ok(encoded) => encoded,
+                Err(cause) => {
+                    assert_eq!(text::normalize(&text).is_empty(), !cause.contains("32 tokens"));
+                    continue;
+                }
             };
             assert!((2..=32).contains(&ids.len()) && ids.iter().all(|id| (0..421).contains(id)));
             assert!(warning.is_none() || ids.len() == 32);
@@ -126,16 +129,30 @@ fn a_row_ends_where_its_latent_goes_flat() {
     );
 }
 
+#[test]
+fn by_default_a_row_fails_only_if_its_latent_never_goes_flat() {
+    let model = Arc::new(tiny(Backend::CPU, &[("steps", "1")]));
+    let mut stream = Stream::new(model, 2);
+    stream.admit(vec![row(0, "あ", Vec::new()), row(1, "い", Vec::new())]);
+    stream.step();
+    _ = stream.latents().get(1).slice(0, 7, None, 1).zero_();
+    let chunks = Vec::from_iter((0..2).flat_map(|_| stream.step()));
+    assert!(chunks[0].error.as_ref().unwrap().contains("limit of 30 s; split the text"));
+    let Chunk { error, warning, audio, .. } = &chunks[1];
+    assert_eq!((error, warning, audio.len()), (&None, &None, 7 * 1920));
+}
+
 fn rows_do_not_depend_on_their_neighbours(backend: Backend, limit: f64) {
     let model = Arc::new(tiny(backend, &[("seconds", "0.5"), ("steps", "4")]));
     let voice = |len| Vec::try_from(noise(3, &[len]) / 8).unwrap();
     let rows = vec![
         row(0, "あ", Vec::new()),
-        row(1, &"いう".repeat(40), voice(9000)),
+        row(1, &"いう".repeat(4), voice(9000)),
         row(2, "。", Vec::new()),
         row(3, "えお", voice(200_000)),
         row(4, "か", voice(100)),
         row(5, "きく", Vec::new()),
+        row(6, &"いう".repeat(40), Vec::new()),
     ];
     let mut stream = Stream::new(model, rows.len());
     let together = run(&mut stream, rows.clone());
@@ -144,7 +161,7 @@ fn rows_do_not_depend_on_their_neighbours(backend: Backend, limit: f64) {
     };
     assert_eq!(
         (keys(|it| it.error.is_some()), keys(|it| it.warning.is_some())),
-        (vec![2, 4], vec![1])
+        (vec![2, 4, 6], vec![0, 1, 3, 5])
     );
     for (row, batched) in rows.iter().zip(&together).filter(|(_, it)| it.error.is_none()) {
         let alone = &run(&mut stream, vec![row.clone()])[0].audio;
