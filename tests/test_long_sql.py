@@ -42,6 +42,7 @@ def test_a_long_query_works(name):
     assert ask(query) == expected
 
 
+DEEP_TYPE = "List(" * 20_000 + "Int32" + ")" * 20_000
 REFUSED = {
     "OR": "SELECT " + chain("a = {}", "OR", 200_000),
     "+": "SELECT " + chain("1", "+", 90_000),
@@ -53,7 +54,10 @@ REFUSED = {
     "CASE": "SELECT " + "CASE WHEN true THEN " * 2000 + "1" + " END" * 2000,
     "NOT": "SELECT " + "NOT " * 5000 + "true",
     "type": "SELECT NULL::int" + "[]" * 30_000,
-    "type in text": "SELECT arrow_cast(NULL, '" + "List(" * 30_000 + "Int32" + ")" * 30_000 + "')",
+    "type in text": f"SELECT arrow_cast(NULL, '{DEEP_TYPE}')",
+    "type in dollars": f"SELECT arrow_cast(NULL, $${DEEP_TYPE}$$)",
+    "type in escaped text": f"SELECT arrow_cast(NULL, E'{DEEP_TYPE}')",
+    "type in a dictionary": f"SELECT arrow_cast(NULL, 'Dictionary(Int8, {DEEP_TYPE})')",
     "UNION": chain("SELECT {}", "UNION ALL", 30_000),
     "joins": "SELECT 1 FROM " + chain("t AS t{}", "CROSS JOIN", 5000),
     "WITH": "WITH " + chain("t{} AS (SELECT 1)", ",", 5000) + " SELECT 1",

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::{DataType, FieldRef};
+use arrow::datatypes::DataType;
 use datafusion::common::exec_err;
 use datafusion::error::Result as PlanResult;
 use datafusion::execution::SendableRecordBatchStream;
@@ -98,7 +98,7 @@ impl Stack {
 
 /// The rows go on to the caller's thread, which has no room for a deeply nested type.
 fn check_types(rows: SendableRecordBatchStream) -> Result<SendableRecordBatchStream> {
-    if rows.schema().fields().iter().any(|field| levels_of(field) > MAX_LEVELS) {
+    if rows.schema().fields().iter().any(|field| levels_of(field.data_type()) > MAX_LEVELS) {
         return Err(Error::Settings(format!(
             "a column's type is nested too deeply; the limit is {MAX_LEVELS} levels"
         )));
@@ -106,14 +106,21 @@ fn check_types(rows: SendableRecordBatchStream) -> Result<SendableRecordBatchStr
     Ok(rows)
 }
 
-fn levels_of(field: &FieldRef) -> usize {
-    use DataType::{FixedSizeList, LargeList, LargeListView, List, ListView, Map, Struct};
-    match field.data_type() {
-        List(item) | LargeList(item) | ListView(item) | LargeListView(item) => 1 + levels_of(item),
-        FixedSizeList(item, _) | Map(item, _) => 1 + levels_of(item),
-        Struct(fields) => 1 + fields.iter().map(levels_of).max().unwrap_or(0),
-        _ => 0,
-    }
+fn levels_of(data_type: &DataType) -> usize {
+    let inner: Vec<&DataType> = match data_type {
+        DataType::List(item)
+        | DataType::LargeList(item)
+        | DataType::ListView(item)
+        | DataType::LargeListView(item)
+        | DataType::FixedSizeList(item, _)
+        | DataType::Map(item, _) => vec![item.data_type()],
+        DataType::Struct(fields) => fields.iter().map(|field| field.data_type()).collect(),
+        DataType::Union(fields, _) => fields.iter().map(|(_, field)| field.data_type()).collect(),
+        DataType::Dictionary(keys, values) => vec![keys.as_ref(), values.as_ref()],
+        DataType::RunEndEncoded(ends, values) => vec![ends.data_type(), values.data_type()],
+        _ => return 0,
+    };
+    1 + inner.into_iter().map(levels_of).max().unwrap_or(0)
 }
 
 fn no_threads(error: std::io::Error) -> Error {

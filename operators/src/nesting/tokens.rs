@@ -20,7 +20,8 @@ pub(super) fn count_terms(sql: &str) -> Result<usize> {
         Token::SingleQuotedString(text) => text.matches('(').count().saturating_sub(1),
         Token::Whitespace(_) | Token::Number(..) => 0,
         Token::Comma | Token::LParen | Token::RParen | Token::RBracket => 0,
-        _ => 1,
+        // Text may also be quoted in other ways, such as `$$…$$` and `E'…'`.
+        other => other.to_string().matches('(').count().max(1),
     };
     Ok(tokenize(sql)?.iter().map(terms).sum())
 }
