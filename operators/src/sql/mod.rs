@@ -11,6 +11,7 @@ mod dots;
 pub mod formulas;
 mod functions;
 mod hoist;
+mod job_names;
 mod job_table;
 mod lift;
 mod load;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::catalog::Session;
+use datafusion::catalog::{DynamicFileCatalog, MemoryCatalogProviderList, Session};
 use datafusion::common::tree_node::TreeNode;
 use datafusion::error::Result as PlanResult;
 use datafusion::execution::SessionStateBuilder;
@@ -19,6 +19,7 @@ use pipeline_datasets::storage::Storage;
 use url::Url;
 
 use super::functions::Function;
+use super::job_names::JobNames;
 use super::load::LoadPlanner;
 use super::load_exec::BATCH_ROWS;
 use super::manifest::ReadManifest;
@@ -50,8 +51,11 @@ pub(super) fn new(
     let stores =
         Arc::new(Stores { storage: storage.clone(), others: DefaultObjectStoreRegistry::new() });
     let runtime = RuntimeEnvBuilder::new().with_object_store_registry(stores).build_arc();
+    let jobs = Arc::new(JobNames { storage: storage.clone() });
+    let tables = DynamicFileCatalog::new(Arc::new(MemoryCatalogProviderList::new()), jobs);
     let state = SessionStateBuilder::new()
         .with_config(config)
+        .with_catalog_list(Arc::new(tables))
         .with_runtime_env(runtime.map_err(Error::from_engine)?)
         .with_default_features()
         .with_query_planner(Arc::new(Planner {
