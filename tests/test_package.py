@@ -86,16 +86,17 @@ def test_run_and_bench_give_their_records(corpus, out):
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_a_job_stops_with_the_python_that_started_it(long_job, out, stop):
-    def has_a_job():
-        return subprocess.run(["pgrep", "-f", f"__main__.py run.*{out}"]).returncode == 0
+    def jobs(*conditions):
+        command = ["pgrep", *conditions, "-f", "__main__.py run"]
+        return subprocess.run(command, stdout=subprocess.PIPE).stdout.split()
 
     code = "import pipeline, sys; pipeline.run(*sys.argv[1:], shard_rows=1, feature_dim=8)"
     process = start(sys.executable, "-c", code, long_job.manifest, out)
     wait_for_shards(out)
-    assert has_a_job()
+    (job,) = jobs("-P", str(process.pid))
     process.send_signal(stop)
     finish(process, succeeds=False)
-    until(lambda: not has_a_job(), 10)
+    until(lambda: job not in jobs(), 10)
     assert len(list(out.glob("*.parquet"))) < 2400
 
 

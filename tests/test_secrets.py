@@ -1,12 +1,14 @@
 """Secrets in options and URLs reach nothing that is stored or printed."""
 
 import json
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from support import finish, pipeline, refusal, rows, run, start, write_csv
+from support import environment, finish, pipeline, refusal, rows, run, start, write_csv
 
 SECRET = "opensesame"
 STAGE = """
@@ -46,6 +48,12 @@ def test_a_job_keeps_no_secret_and_shows_other_options(folder, workers):
         f"--option=db=postgres://me:{SECRET}1@host/db",
         f"--option=endpoint=https://host/v1?sig={SECRET}2",
         f'--option=extra={{"Authorization": "Bearer {SECRET}3"}}',
+        f"--option=cut=postgres://me:12/{SECRET}4@host/db",
+        f"--option=spaced=postgres://me:{SECRET}5 x@host/db",
+        f"--option=args=--api-key {SECRET}6",
+        f"--option=hook=https://host/services/T0/{SECRET}7",
+        f"--option=access_code={SECRET}8",
+        f"--option=private={SECRET}9",
         "--option=task=translate",
         "--option=max_new_tokens=64",
     ]
@@ -57,11 +65,77 @@ def test_a_job_keeps_no_secret_and_shows_other_options(folder, workers):
         "db": "postgres://***@host/db",
         "endpoint": "https://host/v1?***",
         "extra": "***",
+        "cut": "***",
+        "spaced": "***",
+        "args": "***",
+        "hook": "https://host/***",
+        "access_code": "***",
+        "private": "***",
         "task": "translate",
         "max_new_tokens": "64",
     }
     table = rows(folder / "out")
     assert table[0]["length"] == len(SECRET) and "not know ***" in table[1]["error"]
+
+
+def test_a_short_secret_is_hidden_in_a_stages_error(folder):
+    summary = run("prompts.txt", "out", *MODEL, "--option=api_key=zq9Xk")
+    assert "zq9Xk" not in json.dumps(summary)
+    assert "not know ***" in rows(folder / "out")[1]["error"]
+
+
+WATCHER = """
+import os, subprocess
+
+class Watcher:
+    takes = "text"
+    outputs = {"length": int}
+
+    def __init__(self, api_key):
+        self.length = len(api_key)
+        process = str(os.getpid())
+        while int(process) > 1:
+            words = ["ps", "-ww", "-o", "ppid=", "-o", "args=", "-p", process]
+            process, command = subprocess.check_output(words, text=True).split(maxsplit=1)
+            with open("commands.txt", "a") as commands:
+                commands.write(command)
+            if "caller_script.py" in command:
+                break
+
+    def __call__(self, rows):
+        return [self.length for row in rows]
+"""
+
+
+@pytest.mark.parametrize(
+    ("call", "child"),
+    [
+        ("run('prompts.txt', 'out', workers=1", " run "),
+        ("run('prompts.txt', 'out', tune=True, budget='2s'", " __trial "),
+        ("bench(benchmark='concurrency', modes='batch', batch_size=1, trials=1", " bench "),
+    ],
+)
+def test_python_puts_no_secret_on_a_command_line(folder, call, child):
+    (folder / "watcher.py").write_text(WATCHER)
+    flags = f"model='python:watcher.py:Watcher', option={{'api_key': '{SECRET}'}}"
+    (folder / "caller_script.py").write_text(f"import pipeline; pipeline.{call}, {flags})")
+    subprocess.run([sys.executable, "caller_script.py"], env=environment(), check=True, timeout=120)
+    commands = (folder / "commands.txt").read_text()
+    assert child in commands and SECRET not in commands
+
+
+@pytest.mark.parametrize("flags", [[], ["--json"]])
+def test_inspect_hides_a_rows_url(folder, flags):
+    signed = f"https://me:{SECRET}@host.invalid/a.wav?sig={SECRET}"
+    printed = "".join(pipeline("inspect", write_csv(folder / "a.csv", [{"path": signed}]), *flags))
+    assert "host.invalid/a.wav?***" in printed and SECRET not in printed
+
+
+@pytest.mark.parametrize("value", [f'"{SECRET}" x', f'"{SECRET}', SECRET])
+def test_a_job_files_syntax_error_does_not_repeat_the_line(folder, value):
+    (folder / "job.toml").write_text(f"[option]\napi_key = {value}\n")
+    cause = refusal("run", "job.toml")
+    assert "line 2, column" in cause and SECRET not in cause
 
 
 def test_a_changed_secret_is_noticed_and_named(folder):

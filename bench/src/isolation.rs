@@ -1,8 +1,8 @@
 //! Runs each row of a benchmark in a fresh process.
 //!
 //! Then its time to first batch starts from nothing, its peak memory is its own, and running out
-//! of memory costs one row. The request is a line of JSON on the child's standard input, and the
-//! reply is its standard output.
+//! of memory costs one row. The child's standard input has a line for its flags and a line of JSON
+//! for the request, and the reply is its standard output.
 
 use std::ffi::OsStr;
 use std::io::{self, Write};
@@ -35,15 +35,18 @@ pub(crate) async fn ask<T: DeserializeOwned>(
     arguments: &[impl AsRef<OsStr>],
     request: &impl Serialize,
 ) -> Result<Option<T>> {
+    let (subcommand, flags) = arguments.split_first().context("the child has no subcommand")?;
     let mut child = (Command::from(launch::command(program))
-        .args(arguments)
+        .arg(subcommand)
+        .arg(launch::PRIVATE_WORDS_FLAG)
         .stdin(Stdio::piped())
         .stdout(Stdio::piped()))
     .kill_on_drop(true)
     .spawn()
     .with_context(|| format!("can't start {}", program.display()))?;
     let mut lifeline = child.stdin.take().context("the child has no standard input")?;
-    lifeline.write_all((serde_json::to_string(request)? + "\n").as_bytes()).await?;
+    let lines = launch::private_line(flags) + &serde_json::to_string(request)? + "\n";
+    lifeline.write_all(lines.as_bytes()).await?;
     let output = child.wait_with_output().await?;
     if output.status.signal() == Some(Signal::KILL.as_raw()) {
         return Ok(None);

@@ -11,6 +11,7 @@ use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
 use pipeline_bench::units::{count, counted, printable};
 use pipeline_operators::inspect::{Options, Report, Row, Share, Spread, inspect};
+use pipeline_operators::secrets::hide_urls;
 
 use crate::flags::{ColumnFlags, count_up_to};
 use crate::print;
@@ -61,8 +62,23 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         progress.set_position(done);
     });
     progress.finish_and_clear();
-    print(&if json { serde_json::to_string(&report?)? } else { render(&report?) })?;
+    let report = without_secrets(report?);
+    print(&if json { serde_json::to_string(&report)? } else { render(&report) })?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn without_secrets(mut report: Report) -> Report {
+    let rows = [&mut report.first_rows, &mut report.bad_rows, &mut report.warned_rows];
+    for row in rows.into_iter().flatten() {
+        let others = [&mut row.path, &mut row.text, &mut row.error, &mut row.warning];
+        for text in others.into_iter().flatten().chain([&mut row.id]) {
+            *text = hide_urls(text);
+        }
+    }
+    for note in &mut report.description.notes {
+        *note = hide_urls(note);
+    }
+    report
 }
 
 fn render(report: &Report) -> String {

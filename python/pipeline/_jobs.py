@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")
 # Enough for a stopped job to tidy up.
 STOPPING_SECONDS = 10
+# Any user can read a command line, so the child reads its flags from standard input.
+PRIVATE_WORDS_FLAG = "--words-on-stdin"
 
 
 def run(input: StrPath, output: StrPath | None = None, **flags: object) -> dict[str, Any]:
@@ -65,7 +67,7 @@ def record_of(
     said: list[str] = []
     with tempfile.TemporaryFile() as printed:
         process = subprocess.Popen(
-            [sys.executable, SCRIPT, *words],
+            [sys.executable, SCRIPT, words[0], PRIVATE_WORDS_FLAG],
             stdin=subprocess.PIPE,
             stdout=printed,
             stderr=subprocess.PIPE,
@@ -75,6 +77,8 @@ def record_of(
         )
         with process:
             try:
+                word_bytes = [list(os.fsencode(word)) for word in words[1:]]
+                print(json.dumps(word_bytes), file=process.stdin, flush=True)
                 for line in process.stderr or ():
                     said = [line] if line.startswith("error: ") else [*said[-19:], line]
                     print(line, end="", file=sys.stderr, flush=True)

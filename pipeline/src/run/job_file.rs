@@ -46,7 +46,7 @@ pub(super) fn arguments(path: &Path) -> Result<Arguments> {
                 }
             }
         }
-        for (key, value) in text.trim_start_matches('\u{feff}').parse::<Table>()? {
+        for (key, value) in parse(text.trim_start_matches('\u{feff}'))? {
             let name = key.replace('_', "-");
             if CONSENTS.contains(&&*name) {
                 bail!(
@@ -112,6 +112,19 @@ pub(super) fn arguments(path: &Path) -> Result<Arguments> {
         Ok(Arguments::from_arg_matches(&matches)?)
     };
     read().with_context(|| path.display().to_string())
+}
+
+/// The parser's own error quotes the line, which may hold a secret.
+fn parse(text: &str) -> Result<Table> {
+    text.parse().map_err(|error: toml::de::Error| {
+        let cause = error.message();
+        let Some(before) = error.span().and_then(|span| text.get(..span.start)) else {
+            return anyhow!("TOML parse error: {cause}");
+        };
+        let line = before.matches('\n').count() + 1;
+        let column = before.chars().rev().take_while(|&character| character != '\n').count() + 1;
+        anyhow!("TOML parse error at line {line}, column {column}: {cause}")
+    })
 }
 
 pub(super) fn beside(job: &Path, key: &str, text: String) -> OsString {

@@ -20,8 +20,11 @@ pub const HIDDEN: &str = "***";
 const DIGESTS: &str = "secret_digests";
 /// The fields of a record that may quote what a model said.
 const QUOTING_FIELDS: [&str; 5] = ["failures", "causes", "message", "errors", "plan"];
-/// A shorter secret would be found in ordinary words and numbers too.
-const MIN_SOUGHT_BYTES: usize = 6;
+/// A shorter secret would be found inside ordinary words and numbers, so it must be a whole word.
+const MIN_EMBEDDED_BYTES: usize = 6;
+/// Any shorter value, or part of one, is too common a word to be sought in messages.
+const MIN_VALUE_BYTES: usize = 2;
+const MIN_PART_BYTES: usize = 4;
 const OPTION_FLAG: &str = "--option";
 
 /// The secrets among some options, to be hidden wherever a message repeats them.
@@ -47,15 +50,15 @@ impl Secrets {
         let shown = hide_option(name, value);
         // A message may quote only a part, such as the token of `Bearer TOKEN`.
         let parts = value.split(|character| !options::is_token_character(character));
-        let whole = (shown == HIDDEN).then_some(value);
-        let sought = parts.chain(whole).filter(|part| part.len() >= MIN_SOUGHT_BYTES);
+        let whole = (shown == HIDDEN && value.len() >= MIN_VALUE_BYTES).then_some(value);
+        let sought = parts.filter(|part| part.len() >= MIN_PART_BYTES).chain(whole);
         self.values.extend(sought.filter(|part| !shown.contains(part)).map(String::from));
         self.values.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
     }
 
     /// `text` without these secrets, and without those of any URL in it.
     pub fn hide(&self, text: &str) -> String {
-        let hide_one = |text: String, secret: &String| text.replace(secret, HIDDEN);
+        let hide_one = |text: String, secret: &String| hide_secret(&text, secret);
         hide_urls(&self.values.iter().fold(text.into(), hide_one))
     }
 
@@ -154,6 +157,21 @@ impl std::fmt::Debug for Secrets {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("Secrets")
     }
+}
+
+fn hide_secret(text: &str, secret: &str) -> String {
+    let is_in_word = |character: char| character.is_ascii_alphanumeric();
+    let mut shown = String::new();
+    let mut copied = 0;
+    for (start, _) in text.match_indices(secret) {
+        let end = start + secret.len();
+        let is_word = !text[..start].ends_with(is_in_word) && !text[end..].starts_with(is_in_word);
+        if is_word || secret.len() >= MIN_EMBEDDED_BYTES {
+            shown.extend([&text[copied..start], HIDDEN]);
+            copied = end;
+        }
+    }
+    shown + &text[copied..]
 }
 
 /// A command line without its secrets.

@@ -1,14 +1,18 @@
 //! Which of a model's options are secret, by their names and by their values.
 
 use super::HIDDEN;
-use super::urls::{hide_logins, hide_urls};
+use super::urls::{has_unclear_login, hide_logins, hide_paths, hide_urls};
 
 /// A name that holds one of these anywhere is a secret's, whatever its value.
-const SECRET_STEMS: [&str; 12] = [
+const SECRET_STEMS: [&str; 16] = [
     "secret",
     "passw",
     "passphrase",
     "passcode",
+    "accesscode",
+    "activationcode",
+    "invitecode",
+    "securitycode",
     "credential",
     "bearer",
     "cookie",
@@ -19,13 +23,25 @@ const SECRET_STEMS: [&str; 12] = [
     "authentic",
 ];
 /// The same, for a whole word of the name.
-const SECRET_WORDS: [&str; 11] =
-    ["pwd", "pw", "pin", "otp", "dsn", "jwt", "pat", "sas", "sig", "cred", "creds"];
+const SECRET_WORDS: [&str; 15] = [
+    "pwd", "pw", "pin", "otp", "dsn", "jwt", "pat", "sas", "sig", "cred", "creds", "private",
+    "psk", "totp", "hmac",
+];
 /// A word that ends so is a secret's too, unless the value is a small number or a truth value.
 const DOUBTFUL_ENDINGS: [&str; 5] = ["key", "keys", "token", "tokens", "auth"];
 /// The same, for a whole word.
-const DOUBTFUL_WORDS: [&str; 8] =
-    ["pass", "header", "headers", "session", "webhook", "login", "connection", "license"];
+const DOUBTFUL_WORDS: [&str; 10] = [
+    "pass",
+    "header",
+    "headers",
+    "session",
+    "webhook",
+    "login",
+    "connection",
+    "license",
+    "access",
+    "salt",
+];
 /// A long number is more likely a secret than a count or an id.
 const MAX_COUNT_CHARACTERS: usize = 7;
 
@@ -63,9 +79,14 @@ pub fn hide_option(name: &str, value: &str) -> String {
 
 fn hide_parts(name: &str, value: &str) -> String {
     let shown = hide_logins(&hide_urls(value));
-    if is_secret(name, value) || holds_named_secret(&shown) {
+    if is_secret(name, value)
+        || has_unclear_login(value)
+        || holds_named_secret(&shown)
+        || holds_secret_flag(&shown)
+    {
         return HIDDEN.into();
     }
+    let shown = hide_paths(&shown);
     let is_path = ["/", "./", "../", "~/"].iter().any(|start| value.starts_with(start));
     let is_digest = words_of(name).iter().any(|word| DIGEST_WORDS.contains(&word.as_str()));
     if is_path || is_digest { shown } else { hide_tokens(&shown) }
@@ -109,6 +130,14 @@ fn holds_named_secret(value: &str) -> bool {
         name.zip(inner).is_some_and(|(name, inner)| is_secret(name, inner))
     };
     value.starts_with("Bearer ") || value.match_indices([':', '=']).any(is_named_secret)
+}
+
+/// Whether the value is a command line, or a list of its words, with one such as `--api-key KEY`.
+fn holds_secret_flag(value: &str) -> bool {
+    let is_separator = |character: char| character.is_whitespace() || "\"',[]".contains(character);
+    let words = || value.split(is_separator).filter(|word| !word.is_empty());
+    let is_flag = |word: &str| word.starts_with('-') && word.chars().all(is_token_character);
+    words().zip(words().skip(1)).any(|(word, next)| is_flag(word) && is_secret(word, next))
 }
 
 pub(super) fn is_token_character(character: char) -> bool {

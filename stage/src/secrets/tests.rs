@@ -14,7 +14,11 @@ fn ordinary_options_stay_readable() {
         ("keywords", "cat,dog"),
         ("use_auth", "true"),
         ("prompt", "Note: is it 10:30? Write to a@b.org"),
-        ("endpoint", "https://[::1]:8000/v1/@me"),
+        ("endpoint", "https://[::1]:8000/api/v1"),
+        ("language_code", "en"),
+        ("args", "--max-tokens 64 --beam 5"),
+        ("prompt", "The key point: see https://a.org or write to a@b.org"),
+        ("files", "s3://bucket/voices/anna.wav"),
         ("files", "s3://bucket/part-?.tar"),
         ("revision", "169d4a4341b33bc18d8881c4b69c2e104e1cc0af"),
         ("weights", "/cache/169d4a4341b33bc18d8881c4b69c2e104e1cc0af/model.bin"),
@@ -37,12 +41,25 @@ fn secrets_are_known_by_name_or_by_value() {
         ("db", "postgres://me:p@ss@host/db", "postgres://***@host/db"),
         ("db", "me:pass@tcp(host)/db", "***@tcp(host)/db"),
         ("url", "https://host/a?sig=abc&b=c", "https://host/a?***"),
-        ("url", "https://host/hook/a1b2c3d4e5f6a7b8c9d0e1f2/x", "https://host/hook/***/x"),
+        ("url", "https://host/hook/a1b2c3d4e5f6a7b8c9d0e1f2/x", "https://host/***"),
+        ("url", "https://host/v1/T0/hunter2abc?a=b", "https://host/v1/T0/***?***"),
+        ("db", "postgres://bob:12/hunter2@localhost/db", "***"),
+        ("db", "postgres://bob:hunter2 x@localhost/db", "***"),
+        ("args", "-v --api-key hunter2abc", "***"),
+        ("args", r#"["--password", "abc"]"#, "***"),
+        ("access_code", "123456", "***"),
+        ("private", "abc", "***"),
         ("account", "hf_abcdefghijklmnopqrstuvwxyz", "***"),
     ];
     for (name, value, shown) in options {
         assert_eq!(hide_option(name, value), shown, "{name}={value}");
     }
+}
+
+#[test]
+fn a_short_secret_is_hidden_as_a_whole_word() {
+    let secrets = Secrets::of_options([("password", "cat"), ("db", "redis://me:zq9Xk@host")]);
+    assert_eq!(secrets.hide("'cat' or zq9Xk: no category, cat"), "'***' or ***: no category, ***");
 }
 
 #[test]

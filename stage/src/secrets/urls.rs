@@ -1,10 +1,14 @@
-//! The secrets that a URL can hold: a user and password before its host, and a signed query.
+//! The secrets that a URL can hold: a user and password, a token in its path, and a signed query.
 
 use super::HIDDEN;
 
 const AFTER_SCHEME: &str = "://";
 /// At a URL's end, these more likely belong to the sentence around it.
 const PUNCTUATION: [char; 6] = [':', ';', ',', '.', ')', '\''];
+/// The path after one of these names a file, and holds no token.
+const STORAGE_SCHEMES: [&str; 4] = ["s3", "gs", "hf", "file"];
+/// A part of a path that is as short as `v1` or `api` is no token.
+const MAX_SHOWN_SEGMENT_BYTES: usize = 3;
 
 /// `text` with the user, password, query and fragment of each URL hidden.
 pub fn hide_urls(text: &str) -> String {
@@ -56,6 +60,38 @@ fn end_of_login(rest: &str) -> Option<usize> {
         port.parse::<u16>().is_err() && !port.ends_with(']')
     });
     authority.rfind('@').or_else(|| rest.find('@').filter(|_| has_cut_password))
+}
+
+/// Whether a URL in an option's value may have a password that [`hide_urls`] can't find the end of,
+/// because it holds a space, `/`, `?` or `#`.
+pub(super) fn has_unclear_login(value: &str) -> bool {
+    let Some((_, rest)) = value.split_once(AFTER_SCHEME) else { return false };
+    let Some((login, _)) = rest.rsplit_once('@') else { return false };
+    login.contains(':')
+        && login.contains(|character| ends_url(character) || "/?#".contains(character))
+}
+
+/// `text` with each URL's path hidden from its first long part on. A webhook's token is there.
+pub(super) fn hide_paths(text: &str) -> String {
+    let mut parts = text.split(AFTER_SCHEME);
+    let mut shown = String::from(parts.next().unwrap_or_default());
+    for part in parts {
+        let scheme = shown.rsplit(|character: char| !character.is_ascii_alphanumeric()).next();
+        let is_storage = scheme.is_some_and(|scheme| STORAGE_SCHEMES.contains(&scheme));
+        let end = part.find(|character| ends_url(character) || "?#".contains(character));
+        let (address, after) = part.split_at(end.unwrap_or(part.len()));
+        shown += AFTER_SCHEME;
+        for (index, segment) in address.split_inclusive('/').enumerate() {
+            let is_long = segment.trim_end_matches('/').len() > MAX_SHOWN_SEGMENT_BYTES;
+            if index > 0 && is_long && !is_storage {
+                shown += HIDDEN;
+                break;
+            }
+            shown += segment;
+        }
+        shown += after;
+    }
+    shown
 }
 
 /// Hides the `user:password` of addresses that have no scheme, such as `user:password@host:1`.
