@@ -73,6 +73,55 @@ def test_an_outage_from_the_first_row_on_is_waited_out(tmp_path, out, mishap):
     assert run(numbers(tmp_path, 40), out, *write_stage(tmp_path, call))["errors"] == 0
 
 
+WRITES = {
+    "wav": ("soundfile", 'soundfile.write(path, numpy.zeros(99999), 16000, format="WAV")'),
+    "flac": ("soundfile", 'soundfile.write(path, numpy.zeros(99999), 16000, format="FLAC")'),
+    "torch": ("torch", "torch.save(torch.zeros(99999), path)"),
+    "numpy": ("numpy", "numpy.zeros(99999).tofile(path)"),
+}
+
+
+@pytest.mark.parametrize("writer", WRITES)
+def test_a_full_disk_that_a_library_does_not_name_fails_no_row(tmp_path, out, writer):
+    module, write = WRITES[writer]
+    pytest.importorskip(module)
+    call = f"""
+    import numpy, {module}
+    is_full = self.calls > 1 and len((HERE / "built").read_text().split()) == 1
+    path = "/dev/full" if is_full else str(HERE / "written")
+    {write}
+    {ECHO}
+    """
+    flags = [*write_stage(tmp_path, call), "--batch-size", 4]
+    assert run(numbers(tmp_path, 8), out, *flags)["errors"] == 0
+    assert len(notes(tmp_path, "built")) == 2
+
+
+def test_soundfile_on_a_disk_that_is_full_from_the_start_stops_the_job(tmp_path, out):
+    call = f'import numpy, soundfile; path = "/dev/full"; {WRITES["wav"][1]}'
+    flags = [*write_stage(tmp_path, call), *BRIEF]
+    assert "restarts did not help" in refusal("run", numbers(tmp_path, 3), "-o", out, *flags)
+
+
+@pytest.mark.parametrize("bad", [1, 6])
+@pytest.mark.parametrize(
+    "use", ['read(HERE / "absent.wav")', "read(__file__)", 'write(HERE / "no/a.wav", [0.0], 8000)']
+)
+def test_a_missing_or_damaged_sound_file_is_its_rows_fault(tmp_path, out, use, bad):
+    call = f"""
+    import soundfile
+    if any(int(row["text"]) < {bad} for row in rows):
+        soundfile.{use}
+    {ECHO}
+    """
+    source, flags = numbers(tmp_path, 6), write_stage(tmp_path, call)
+    if bad == 6:
+        assert "no row succeeded" in refusal("run", source, "-o", out, *flags)
+    else:
+        assert run(source, out, *flags)["errors"] == bad
+    assert len(notes(tmp_path, "built")) == 1
+
+
 def test_an_outage_while_loading_is_waited_out(tmp_path, out):
     init = f'if len((HERE / "built").read_text().split()) < 3: {MISHAPS["disk"]}'
     assert run(numbers(tmp_path, 2), out, *write_stage(tmp_path, ECHO, init=init))["errors"] == 0

@@ -15,6 +15,9 @@ SKIPS = {
     "short list": f'return [row["text"] for row in {KEPT}]',
     "pairs": 'yield from ((i, r["text"]) for i, r in enumerate(rows) if r["text"] != "3")',
     "renumbered pairs": f'yield from enumerate(row["text"] for row in {KEPT})',
+    "renumbered endings": (
+        f'for i, r in enumerate({KEPT}): yield i, {{"echo": r["text"], "is_last": True}}'
+    ),
     "filters in place": f'rows[:] = {KEPT}; return [row["text"] for row in rows]',
     "none": 'return [None if row["text"] == "3" else row["text"] for row in rows]',
     "one too many": 'for row in rows: yield from [row["text"]] * (1 + (row["text"] == "3"))',
@@ -28,6 +31,28 @@ def test_a_skipped_row_fails_and_shifts_no_other(tmp_path, out, way):
     run(numbers(tmp_path, 12), out, *write_stage(tmp_path, SKIPS[way]))
     assert [row["text"] for row in rows(out) if row["error"]] == ["3"]
     assert all(row["echo"] == row["text"] for row in rows(out) if not row["error"])
+
+
+def test_a_skipped_row_shifts_no_ending_or_exception_in_sql(tmp_path):
+    call = f"""
+    for i, r in enumerate({KEPT}):
+        yield i, ValueError("bad") if r["text"] == "5" else {{"echo": r["text"], "is_last": True}}
+        yield i, "ignored"
+    """
+    query = f"SELECT text, infer(text) AS result FROM read_prompts('{numbers(tmp_path, 8)}')"
+    found = sql(query, *write_stage(tmp_path, call))
+    echoes = {row["text"]: row["result"].get("echo") for row in found}
+    assert echoes == {text: None if text in "35" else text for text in "01234567"}
+
+
+def test_a_generator_is_closed_once_all_its_rows_have_ended(tmp_path, out):
+    call = """
+    for i, r in enumerate(rows):
+        yield i, {"echo": r["text"], "is_last": True}
+    note("went on")
+    """
+    assert run(numbers(tmp_path, 4), out, *write_stage(tmp_path, call))["errors"] == 0
+    assert not (tmp_path / "went on").exists()
 
 
 @pytest.mark.parametrize(

@@ -137,6 +137,10 @@ pub struct Row {
     /// For a Python stage, a JSON object of the columns whose numbers `columns` may have rounded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub exact_columns: Option<String>,
+    /// For a Python stage, whether the row's end is wanted at once, before it is known that the
+    /// stage has skipped no row of its batch.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub may_end_early: bool,
     /// Frames × dim, or nothing.
     #[serde(skip)]
     pub audio: Vec<f32>,

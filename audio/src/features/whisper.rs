@@ -48,7 +48,8 @@ pub(super) fn check_fits(
     let milliseconds = samples.div_ceil(16);
     Err(Error::OutOfRange(format!(
         "the clip lasts {} s, and Whisper's features hold 30 s; \
-         cut it up with --segment 30, or keep only its start with --max-length 3000",
+         cut it up with `pipeline run --segment 30`, or keep only its start, \
+         with --max-length 3000 in a job, max_length=3000 in a loader or clip(path, 0, 30) in SQL",
         milliseconds as f64 / 1e3
     )))
 }

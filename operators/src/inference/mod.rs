@@ -163,7 +163,7 @@ impl Site {
     ) -> Result<Inference> {
         let loader = loading::Loader::default();
         let loaded = loader.load(&self.placement, &specs).await.map_err(Error::from_engine)?;
-        let chain = Chain::new(specs.clone(), loaded.cards, seed, channel)?;
+        let chain = Chain::new(specs.clone(), loaded.cards, seed, channel)?.timed();
         check_options(chain.models())?;
         Ok(Inference {
             site: self.clone(),

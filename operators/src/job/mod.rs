@@ -246,7 +246,8 @@ impl Job {
             }
             let started = self.start_fleet(notices).await?;
             let cards = fleet.insert(started).load(&mut self.models).await?;
-            chain = Chain::new(self.models.clone(), cards, self.seed, self.model_channel)?;
+            chain = Chain::new(self.models.clone(), cards, self.seed, self.model_channel)?
+                .cropped_like(self.features.as_ref());
             check_options(chain.models())?;
             chain.warnings().for_each(&**notices);
         }

@@ -34,11 +34,12 @@ const EXIT_TIME: Duration = Duration::from_secs(5);
 const KILL_TIME: Duration = Duration::from_secs(30);
 
 /// The modules that `runner/__init__.py` is sent, each after those that it imports.
-const RUNNER: [(&str, &str); 10] = [
+const RUNNER: [(&str, &str); 11] = [
     ("link", include_str!("runner/link.py")),
     ("supervisor", include_str!("runner/supervisor.py")),
     ("imports", include_str!("runner/imports.py")),
     ("own_code", include_str!("runner/own_code.py")),
+    ("libraries", include_str!("runner/libraries.py")),
     ("faults", include_str!("runner/faults.py")),
     ("values", include_str!("runner/values.py")),
     ("loading", include_str!("runner/loading.py")),

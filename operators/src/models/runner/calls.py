@@ -7,7 +7,7 @@ halves, and so comes down to single rows, about which there is no doubt.
 import operator
 import sys
 from collections.abc import Container, Iterator, Mapping, Set
-from typing import Any
+from typing import Any, NamedTuple
 
 from .faults import (
     MisuseError,
@@ -22,7 +22,13 @@ from .faults import (
 from .link import Json, Link, encode
 from .results import Chunk, chunk_of
 
-Row = tuple[int, Json]
+
+class Row(NamedTuple):
+    key: int
+    columns: Json
+    may_end_early: bool
+
+
 # What a result has become: a chunk, or the exception that fails its row.
 Outcome = Chunk | Exception
 
@@ -34,8 +40,9 @@ CHANGED_ROWS = (
 
 class Batch:
     def __init__(self, rows: list[Row]) -> None:
-        self.keys = [key for key, _ in rows]
-        self.rows = [row for _, row in rows]
+        self.keys = [row.key for row in rows]
+        self.rows = [row.columns for row in rows]
+        self.may_end_early = all(row.may_end_early for row in rows)
         # The stage gets a list of its own, which is then compared with ours.
         self.given = list(self.rows)
 
@@ -120,6 +127,9 @@ class Caller:
         # Results with no index are held, as only their count shows whether a row was skipped.
         held: list[Outcome] = []
         mentioned: set[int] = set()
+        # A stage may number only the rows that it keeps, which shows only when it has finished.
+        # Until then the rows' endings wait here, so that the engine can take back their chunks.
+        endings: dict[int, Outcome] = {}
         for item in results:
             if not isinstance(item, tuple):
                 held.append(detached(self.outcome(item)))
@@ -134,18 +144,37 @@ class Caller:
                 key = batch.key_at(item[0])
                 self.check_order(batch)
                 mentioned.add(key)
-                self.emit([(key, self.outcome(item[1]))], are_last=False)
+                if batch.may_end_early:
+                    self.emit([(key, self.outcome(item[1]))], are_last=False)
+                elif key in endings:
+                    self.link.send({"type": "alive"})
+                elif (ending := self.emit_but_ending(key, self.outcome(item[1]))) is not None:
+                    endings[key] = ending
             if held and mentioned:
                 raise MisuseError("it yielded both plain results and (index, result) pairs")
             if self.unfinished.isdisjoint(batch.keys):
                 return
+            is_wanted = (key in self.unfinished and key not in endings for key in batch.keys)
+            if len(mentioned) == len(batch.keys) and not any(is_wanted):
+                break
         if not mentioned:
             self.end_rows(batch, held, "yielded")
         elif len(mentioned) < len(batch.keys):
-            # It may have numbered only the rows that it kept.
             raise MisuseError(f"it yielded for {len(mentioned)} of {len(batch.keys)} rows")
         else:
-            self.emit([(key, Chunk({})) for key in batch.keys], are_last=True)
+            self.emit([(key, endings.get(key, Chunk({}))) for key in batch.keys], are_last=True)
+
+    def emit_but_ending(self, key: int, outcome: Outcome) -> Outcome | None:
+        """Sends a result and leaves its row open. Returns what would have ended the row."""
+        if isinstance(outcome, Exception):
+            if key in self.unfinished and may_be_blameless(outcome):
+                raise outcome
+            self.link.send({"type": "alive"})
+            return outcome
+        is_last = outcome.fields["is_last"]
+        outcome.fields["is_last"] = False
+        self.emit([(key, outcome)], are_last=False)
+        return Chunk({}) if is_last else None
 
     def outcome(self, result: Any) -> Outcome:
         try:

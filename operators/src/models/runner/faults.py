@@ -6,6 +6,7 @@ import socket
 import traceback
 from collections.abc import Container, Iterator
 
+from .libraries import is_failed_write, may_be_file_fault
 from .link import Json
 
 OUTAGE_NAMES = "ENOSPC EDQUOT EROFS EIO EREMOTEIO ESTALE ENOTCONN EHOSTDOWN ENETDOWN EMFILE ENFILE"
@@ -69,7 +70,12 @@ def number_of(error: BaseException) -> int | None:
 
 
 def is_outage(error: BaseException) -> bool:
-    return any(number_of(it) in OUTAGE_NUMBERS or says(it, OUTAGE_WORDS) for it in causes(error))
+    return any(
+        number_of(it) in OUTAGE_NUMBERS
+        or says(it, OUTAGE_WORDS)
+        or is_failed_write(it, message_of(it), OUTAGE_NUMBERS)
+        for it in causes(error)
+    )
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -88,7 +94,7 @@ def unreachable(error: BaseException) -> str | None:
         is_network = isinstance(cause, (ConnectionError, TimeoutError, socket.gaierror))
         if is_network or number_of(cause) in (errno.ENETUNREACH, errno.EHOSTUNREACH):
             return "server"
-        if isinstance(cause, (FileNotFoundError, PermissionError)):
+        if isinstance(cause, (FileNotFoundError, PermissionError)) or may_be_file_fault(cause):
             return "file"
     return None
 

@@ -137,7 +137,7 @@ class Runner:
             if wanted.get("extra_voices"):
                 ends = [0, *itertools.accumulate(sent["voice_lengths"] or [len(values)])]
                 row["voices"] = [values[a:b] for a, b in itertools.pairwise(ends) if b > a]
-        return sent["key"], row
+        return Row(sent["key"], row, sent.get("may_end_early", False))
 
     def serve(self) -> None:
         load, _ = self.link.receive()

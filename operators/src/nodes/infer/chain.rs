@@ -16,6 +16,9 @@ use crate::nodes::decode::Decode;
 use crate::nodes::{Node, Plan};
 use crate::voice::Voices;
 
+/// The frames in Whisper's 30 s.
+const WINDOW_FRAMES: usize = 3000;
+
 /// Every option must mean something to one of the models.
 pub(crate) fn check_options<'a>(models: impl Iterator<Item = &'a Infer>) -> Result<()> {
     let models: Vec<&Infer> = models.collect();
@@ -90,7 +93,8 @@ impl Chain {
             if card.makes_audio.is_some() {
                 channel = Channel::Mean;
             }
-            Ok((input, Arc::new(Infer { spec, card, seed, spool: None, usual_voice: None })))
+            let infer = Infer { spec, card, seed, spool: None, usual_voice: None, is_timed: false };
+            Ok((input, Arc::new(infer)))
         };
         specs.into_iter().zip(cards).map(stage).collect::<Result<_>>().map(Self)
     }
@@ -150,6 +154,25 @@ impl Chain {
 
     pub(crate) fn with_usual_voice(mut self, location: Option<String>) -> Self {
         self.0.iter_mut().for_each(|(_, it)| Arc::make_mut(it).usual_voice.clone_from(&location));
+        self
+    }
+
+    pub(crate) fn timed(mut self) -> Self {
+        self.0.iter_mut().for_each(|(_, infer)| Arc::make_mut(infer).is_timed = true);
+        self
+    }
+
+    /// If a job's own features keep no more than Whisper's window, models that take one window
+    /// hear the start of a longer clip. They get the whole window, since they can take no less.
+    pub(crate) fn cropped_like(mut self, written: Option<&Features>) -> Self {
+        let kept = written.and_then(|features| features.max_length);
+        if kept.is_some_and(|frames| frames <= WINDOW_FRAMES) {
+            for heard in self.0.iter_mut().filter_map(|(features, _)| features.as_mut()) {
+                if matches!(&heard.kind, FeatureKind::WhisperMel(mel) if mel.is_one_window) {
+                    heard.max_length = Some(WINDOW_FRAMES);
+                }
+            }
+        }
         self
     }
 

@@ -53,6 +53,8 @@ pub(crate) struct Infer {
     pub(crate) spool: Option<SpoolOrder>,
     /// Where the voice of rows that name none is.
     pub(crate) usual_voice: Option<String>,
+    /// Whether a benchmark or a listener wants each row as soon as the model says that it is done.
+    pub(crate) is_timed: bool,
 }
 
 impl Infer {

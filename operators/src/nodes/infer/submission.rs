@@ -123,6 +123,7 @@ impl Submission {
                 }),
                 columns,
                 exact_columns: exact_json.get_mut(index).map(std::mem::take),
+                may_end_early: infer.is_timed && infer.spec.is_python(),
                 audio: Vec::new(),
             };
             let sink = Sink::new(index, route.clone(), sink.clone());
