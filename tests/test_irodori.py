@@ -69,22 +69,17 @@ def test_random_weights_take_a_text_of_any_length(prompts, out):
     assert table["plain"]["warning"] is None
 
 
-def test_a_voice_is_cut_only_on_request(tmp_path):
+def test_a_long_voice_is_its_start(tmp_path, out):
     noise = np.random.default_rng(0).uniform(-0.3, 0.3, 31 * 48000)
-    lengths = {"start": 1, "long": 31}
+    lengths = {"start": 30, "long": 31}
     for key, seconds in lengths.items():
         soundfile.write(tmp_path / f"{key}.wav", noise[: seconds * 48000], 48000)
     records = [{"id": key, "text": "雨", "voice": f"{key}.wav", "seed": 7} for key in lengths]
     prompts = write_csv(tmp_path / "a.csv", records)
     flags = ("--model", TINY, "--dtype", "f32", "--steps", 2, "--forced-length", 3)
-    run(prompts, tmp_path / "usual", *flags)
-    start, long = rows(tmp_path / "usual")
-    assert start["error"] is None and "--option voice_seconds=30" in long["error"]
-
-    run(prompts, tmp_path / "cut", *flags, "--option", "voice_seconds=1")
-    warnings = [row["warning"] for row in rows(tmp_path / "cut")]
-    assert warnings == [None, "only a voice's first 1 s are used"]
-    assert are_alike(waves(tmp_path / "cut")["long"], waves(tmp_path / "usual")["start"])
+    run(prompts, out, *flags)
+    assert [row["warning"] for row in rows(out)] == [None, "only a voice's first 30 s are used"]
+    assert are_alike(waves(out)["long"], waves(out)["start"])
 
 
 @pytest.mark.parametrize("flags", [["--batch-size", 4, "--streams", 2], ["--workers", 2]])

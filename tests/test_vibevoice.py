@@ -83,22 +83,6 @@ def test_speech_that_reaches_the_model_s_own_limit_fails_its_row(tmp_path):
         assert not any(row["output_path"] for row in failed)
 
 
-def test_a_voice_is_cut_only_on_request(tmp_path):
-    noise = np.random.default_rng(0).uniform(-0.3, 0.3, 121 * 24_000)
-    soundfile.write(tmp_path / "start.wav", noise[:24_000], 24_000)
-    soundfile.write(tmp_path / "long.wav", noise, 24_000)
-    cases = {key: (TALK, [f"{key}.wav", "ana.wav"]) for key in ("start", "long")}
-    scripts = write_scripts(tmp_path, cases)
-    run(scripts, tmp_path / "usual", *FORCED)
-    start, long = rows(tmp_path / "usual")
-    assert start["error"] is None and "--option voice_seconds=120" in long["error"]
-
-    run(scripts, tmp_path / "cut", *FORCED, "--option", "voice_seconds=1")
-    warnings = [row["warning"] for row in rows(tmp_path / "cut")]
-    assert warnings == [None, "only a voice's first 1 s are used"]
-    assert are_alike(waves(tmp_path / "cut")["long"], waves(tmp_path / "usual")["start"])
-
-
 def test_the_benchmark_sees_every_frame_as_a_chunk():
     flags = (*FORCED, "--text", "Hello.", "--batch-sizes", "1,3", "--trials", 1, "--json")
     results = json.loads(pipeline("bench", "streaming", *flags)[0])["results"]

@@ -10,27 +10,14 @@ use crate::options::Options;
 
 const MOST_KEPT: usize = 64;
 
-/// The longest voice that a model hears whole.
+/// The longest voice that a model hears whole. The start of a longer one is as good a sample of it.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct VoiceLimit {
-    samples: usize,
-    seconds: f64,
-    is_users: bool,
+    pub(crate) samples: usize,
+    pub(crate) sample_rate: u32,
 }
 
 impl VoiceLimit {
-    /// The model takes `most_samples`, and the `voice_seconds` option may ask for fewer.
-    pub(crate) fn new(options: &Options, most_samples: usize, sample_rate: u32) -> Result<Self> {
-        let rate = f64::from(sample_rate);
-        let most_seconds = most_samples as f64 / rate;
-        let asked = options.within("voice_seconds", most_seconds.min(1.0)..=most_seconds)?;
-        Ok(Self {
-            samples: asked.map_or(most_samples, |seconds| (seconds * rate).round() as usize),
-            seconds: asked.unwrap_or(most_seconds),
-            is_users: asked.is_some(),
-        })
-    }
-
     /// How much of a voice the engine must send. The extra sample shows that one is too long.
     pub(crate) fn samples_to_send(self) -> usize {
         self.samples + 1
@@ -40,18 +27,9 @@ impl VoiceLimit {
         &voice[..voice.len().min(self.samples)]
     }
 
-    /// Fails if the voice is too long, or gives a warning where it may be cut.
-    pub(crate) fn check(self, voice: &[f32], is_random: bool) -> Result<Option<String>, String> {
-        let Self { samples, seconds, is_users } = self;
-        if voice.len() <= samples {
-            Ok(None)
-        } else if is_users || is_random {
-            Ok(Some(format!("only a voice's first {seconds} s are used")))
-        } else {
-            Err(format!(
-                "a voice is over the limit of {seconds} s; shorten it, or use its start with --option voice_seconds={seconds}"
-            ))
-        }
+    pub(crate) fn warning(self, voice: &[f32]) -> Option<String> {
+        let seconds = self.samples as f64 / f64::from(self.sample_rate);
+        (voice.len() > self.samples).then(|| format!("only a voice's first {seconds} s are used"))
     }
 }
 

@@ -89,11 +89,10 @@ impl Settings {
             frames: (samples + hop - 1) / hop,
             is_length_users: seconds.is_some(),
             is_forced: forced.is_some(),
-            voice_limit: VoiceLimit::new(
-                options,
-                (VOICE_FRAMES * hop) as usize,
-                codec.sample_rate,
-            )?,
+            voice_limit: VoiceLimit {
+                samples: (VOICE_FRAMES * hop) as usize,
+                sample_rate: codec.sample_rate,
+            },
             trims: options.get("trim_tail")?.unwrap_or(true) && forced.is_none(),
             guidance: [text, speaker],
             mode,

@@ -52,7 +52,7 @@ impl Stream {
 
     /// A row's ids, its seed, and any warning.
     fn open(&self, row: &Row) -> Result<(Vec<i64>, i64, Option<String>), String> {
-        let Irodori { vocabulary, codec_config, settings, is_random, .. } = &*self.model;
+        let Irodori { vocabulary, codec_config, settings, .. } = &*self.model;
         let (ids, cut_text) = vocabulary.encode(&rows::column(row, "text"))?;
         let (samples, frame) = (row.audio.len(), codec_config.hop() as usize);
         if (1..frame).contains(&samples) {
@@ -61,7 +61,7 @@ impl Stream {
             return Err(format!("the voice lasts {has} ms, and needs {needs} ms at least"));
         }
         rows::check_voice(&row.audio)?;
-        let cut_voice = settings.voice_limit.check(&row.audio, *is_random)?;
+        let cut_voice = settings.voice_limit.warning(&row.audio);
         Ok((ids, rows::seed(row)?, limits::joined([cut_text, cut_voice])))
     }
 

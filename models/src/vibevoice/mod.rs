@@ -54,7 +54,6 @@ struct VibeVoice {
     settings: Settings,
     /// Not with random weights, nor with a forced length.
     may_stop: bool,
-    is_random: bool,
     prompter: Prompter,
     network: Network,
 }
@@ -135,7 +134,7 @@ impl VibeVoice {
         let network = weights::random(backend, |weights| {
             Network::new(weights, &config, &settings, prompter.ids)
         });
-        Ok(Self { backend, config, settings, may_stop: false, is_random: true, prompter, network })
+        Ok(Self { backend, config, settings, may_stop: false, prompter, network })
     }
 
     fn stored(
@@ -155,7 +154,6 @@ impl VibeVoice {
             backend,
             config,
             may_stop: settings.forced_frames.is_none(),
-            is_random: false,
             settings,
             prompter,
             network,

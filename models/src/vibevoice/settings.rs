@@ -45,7 +45,7 @@ impl Settings {
             is_length_factor_users: length_factor.is_some(),
             most_steps: length("max_new_tokens")?,
             forced_frames: length("forced_length")?,
-            voice_limit: VoiceLimit::new(options, VOICE_SAMPLES, RATE)?,
+            voice_limit: VoiceLimit { samples: VOICE_SAMPLES, sample_rate: RATE },
             keeps_voices: VoiceCache::is_wanted(options)?,
             is_timed: options.get("timing")?.unwrap_or(false),
         })

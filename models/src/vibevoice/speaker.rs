@@ -117,7 +117,7 @@ impl Generator for Speaker {
     }
 
     fn open(&mut self, row: Row) -> Result<Task, String> {
-        let VibeVoice { config, prompter, settings, is_random, .. } = &*self.model;
+        let VibeVoice { config, prompter, settings, .. } = &*self.model;
         let started = Instant::now();
         let (text, seed, width) =
             (rows::column(&row, "text"), rows::seed(&row)?, config.acoustic.vae_dim);
@@ -126,7 +126,7 @@ impl Generator for Speaker {
         let voices: Vec<&[f32]> = rows::voices(&row).take(script.voices_wanted()).collect();
         let unmatched = script.unmatched(rows::voices(&row).count());
         let longest = voices.iter().copied().max_by_key(|voice| voice.len()).unwrap_or_default();
-        let cut = settings.voice_limit.check(longest, *is_random)?;
+        let cut = settings.voice_limit.warning(longest);
         let heard = voices.iter().map(|voice| settings.voice_limit.heard(voice));
         let frames = Vec::from_iter(heard.map(|voice| voice.len().div_ceil(config.hop() as usize)));
         let prompt = prompter.prompt(&script, &frames)?;
