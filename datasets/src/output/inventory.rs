@@ -17,7 +17,7 @@ pub struct Inventory {
     version: u32,
     /// For each row of the shard's piece of the input, the version of its files. It may end early.
     pub sources: Vec<Stamp>,
-    /// For each row of the table, its features or its media file. It may end early.
+    /// For each row of the table, its features or its media file. Features in a tar have none.
     pub payloads: Vec<Option<Checksum>>,
     pub tar: Option<Checksum>,
     /// The hash of the values in the table's other columns. See [`TableSummer`].

@@ -7,14 +7,18 @@
 
 use std::collections::VecDeque;
 use std::io::{self, Read};
+use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
+use parking_lot::Mutex;
 use parquet::basic::Encoding;
 use parquet::column::writer::ColumnCloseResult;
 use parquet::errors::{ParquetError, Result};
 use parquet::file::metadata::{ColumnChunkMetaData, OffsetIndexBuilder};
 use parquet::file::reader::{ChunkReader, Length};
 use parquet::schema::types::ColumnDescPtr;
+
+use crate::storage::Checksum;
 
 /// Repetition levels: what a value is the first of.
 const NEW_ROW: u8 = 0;
@@ -29,10 +33,25 @@ const PRESENT_FILE: u8 = 2;
 /// A long row repeats one copy of the levels of this many frames.
 const SHARED_FRAMES: usize = 1 << 12;
 
+#[derive(Clone)]
+struct Part {
+    bytes: Bytes,
+    /// Whether it is a row's features, and has not been summed yet.
+    needs_checksum: bool,
+}
+
+impl Part {
+    fn plain(bytes: impl Into<Bytes>) -> Self {
+        Self { bytes: bytes.into(), needs_checksum: false }
+    }
+}
+
 /// One row group's pages.
 #[derive(Default)]
 pub(super) struct Pages {
-    parts: VecDeque<Bytes>,
+    parts: VecDeque<Part>,
+    /// The checksum of each row's features, once they have been copied out.
+    checksums: Arc<Mutex<Vec<Option<Checksum>>>>,
     page_sizes: Vec<usize>,
     levels: usize,
     bytes: usize,
@@ -76,9 +95,9 @@ impl Pages {
         self.page_sizes.push(page_size);
         self.bytes += page_size;
         self.levels += levels;
-        self.parts.push_back(head.into());
-        self.parts.extend(shared_runs);
-        self.parts.extend([definition.into(), floats]);
+        self.parts.push_back(Part::plain(head));
+        self.parts.extend(shared_runs.into_iter().map(Part::plain));
+        self.parts.extend([Part::plain(definition), Part { bytes: floats, needs_checksum: true }]);
     }
 
     /// `has_struct` says whether the row has a name for the file, even if it has no `file`.
@@ -100,7 +119,11 @@ impl Pages {
         self.page_sizes.push(head.len() + file.len());
         self.bytes += head.len() + file.len();
         self.levels += 1;
-        self.parts.extend([head.into(), file]);
+        self.parts.extend([Part::plain(head), Part::plain(file)]);
+    }
+
+    pub(super) fn take_checksums(&self) -> Vec<Option<Checksum>> {
+        std::mem::take(&mut self.checksums.lock())
     }
 
     pub(super) fn describe(&self, column: ColumnDescPtr) -> Result<ColumnCloseResult> {
@@ -166,15 +189,26 @@ fn page_header(body_bytes: usize, levels: usize) -> Vec<u8> {
     header
 }
 
-pub(super) struct Parts(VecDeque<Bytes>);
+pub(super) struct Parts {
+    rest: VecDeque<Part>,
+    checksums: Arc<Mutex<Vec<Option<Checksum>>>>,
+}
 
 impl Read for Parts {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        while self.0.pop_front_if(|part| part.is_empty()).is_some() {}
-        let Some(part) = self.0.front_mut() else { return Ok(0) };
-        let len = part.len().min(buffer.len());
-        part.copy_to_slice(&mut buffer[..len]);
-        Ok(len)
+        while let Some(Part { bytes, needs_checksum }) = self.rest.front_mut() {
+            // Summed just before they are copied, the floats are fetched from memory only once.
+            if std::mem::take(needs_checksum) {
+                self.checksums.lock().push((!bytes.is_empty()).then(|| Checksum::of(bytes)));
+            }
+            if !bytes.is_empty() {
+                let len = bytes.len().min(buffer.len());
+                bytes.copy_to_slice(&mut buffer[..len]);
+                return Ok(len);
+            }
+            self.rest.pop_front();
+        }
+        Ok(0)
     }
 }
 
@@ -189,7 +223,7 @@ impl ChunkReader for Pages {
     type T = Parts;
 
     fn get_read(&self, _start: u64) -> Result<Parts> {
-        Ok(Parts(self.parts.clone()))
+        Ok(Parts { rest: self.parts.clone(), checksums: Arc::clone(&self.checksums) })
     }
 
     fn get_bytes(&self, _start: u64, _length: usize) -> Result<Bytes> {

@@ -23,6 +23,7 @@ use super::pages::Pages;
 use super::receipt::Receipt;
 use super::seal::{self, SEAL_KEY, Sealer};
 use crate::error::{Error, Result};
+use crate::storage::Checksum;
 
 pub const ID: &str = "id";
 pub const TEXT: &str = "text";
@@ -106,6 +107,9 @@ pub struct Encoder<W: Write + Send> {
     columns: Vec<ArrowColumnWriter>,
     /// By their leaves, the features or the files, whose writers stay empty.
     pages: BTreeMap<usize, Pages>,
+    rows: usize,
+    /// One for each row of the row groups that are written, if the table has features.
+    feature_checksums: Vec<Option<Checksum>>,
 }
 
 impl<W: Write + Send> Encoder<W> {
@@ -133,6 +137,8 @@ impl<W: Write + Send> Encoder<W> {
             media,
             columns: Vec::new(),
             pages: BTreeMap::new(),
+            rows: 0,
+            feature_checksums: Vec::new(),
         })
     }
 
@@ -156,6 +162,7 @@ impl<W: Write + Send> Encoder<W> {
             self.columns =
                 self.factory.create_column_writers(self.file.flushed_row_groups().len())?;
         }
+        self.rows += arrays.first().map_or(0, |array| array.len());
         let mut arrays = arrays.iter();
         let mut leaf = 0;
         for (index, field) in self.schema.fields().iter().enumerate() {
@@ -195,7 +202,12 @@ impl<W: Write + Send> Encoder<W> {
         let mut group = self.file.next_row_group()?;
         for (leaf, (column, descriptor)) in self.columns.drain(..).zip(leaves).enumerate() {
             match self.pages.remove(&leaf) {
-                Some(pages) => group.append_column(&pages, pages.describe(descriptor)?)?,
+                Some(pages) => {
+                    group.append_column(&pages, pages.describe(descriptor)?)?;
+                    self.feature_checksums.extend(pages.take_checksums());
+                    // A last row that failed has no bytes, so the copy ends before it.
+                    self.feature_checksums.resize(self.features.map_or(0, |_| self.rows), None);
+                }
                 None => column.close()?.append_to_row_group(&mut group)?,
             }
         }
@@ -232,6 +244,7 @@ impl TableWriter {
         self.encoder.write(rows, payloads).map_err(io_error).map_err(Error::at(&self.location))
     }
 
+    /// It adds the checksums of the table and of any features to `inventory`.
     pub fn commit(
         mut self,
         receipt: &Receipt,
@@ -239,13 +252,14 @@ impl TableWriter {
         has_media: bool,
     ) -> Result<()> {
         let fault = Error::at(&self.location);
+        self.encoder.end_row_group().map_err(io_error).map_err(fault)?;
         inventory.table = self.summer.hash();
+        inventory.payloads.append(&mut self.encoder.feature_checksums);
         let notes = [
             (RECEIPT_KEY, json!(receipt).to_string()),
             (INVENTORY_KEY, json!(inventory).to_string()),
             (SEAL_KEY, seal::placeholder()),
         ];
-        self.encoder.end_row_group().map_err(io_error).map_err(fault)?;
         self.encoder.file.inner_mut().start_footer();
         let sealer = self.encoder.finish(notes.map(|(key, text)| KeyValue::new(key.into(), text)));
         let draft = sealer.map_err(io_error).and_then(Sealer::seal).map_err(fault)?;

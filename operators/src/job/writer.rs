@@ -165,7 +165,7 @@ impl<'a> ShardWriter<'a> {
         }
     }
 
-    /// The checksum of a row's features or file. A loose file was summed as it was written.
+    /// The checksum of a row's file. A loose one was summed as it was written.
     fn payload_checksum(&self, rows: &Rows, row: usize) -> Option<Checksum> {
         if !self.order.settings.has_media() {
             return rows.payloads[row].as_deref().map(Checksum::of);
@@ -196,7 +196,8 @@ impl<'a> ShardWriter<'a> {
     }
 
     fn append(&mut self, rows: Rows) -> Result<()> {
-        if !self.order.settings.is_table_only || self.order.settings.writes_frames {
+        // The table sums its own features, and those in a tar are never read back alone.
+        if !self.order.settings.media().is_empty() {
             let checksums = (0..rows.len()).map(|row| self.payload_checksum(&rows, row));
             let checksums = Vec::from_iter(checksums);
             self.inventory.payloads.extend(checksums);
