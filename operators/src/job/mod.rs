@@ -7,6 +7,7 @@
 
 mod audit;
 mod blame;
+mod changes;
 mod drive;
 mod filter;
 pub(crate) mod lengths;

@@ -27,7 +27,8 @@ use pipeline_datasets::input::column::WARNING;
 
 use super::decode::MEASURES;
 use super::decode_parts::{self, has_long_rows, needs_parts};
-use super::decode_row::{DecodeContext, RowState, Rows};
+use super::decode_row::{DecodeContext, Rows};
+use super::decode_state::RowState;
 use super::row_source::Requests;
 use crate::columns::{named, set};
 use crate::layout::{Destination, FeatureColumn, Slot};

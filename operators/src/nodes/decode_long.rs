@@ -9,7 +9,8 @@ use pipeline_audio::{
 };
 use pipeline_datasets::output::table::MAX_ROW_BYTES;
 
-use super::decode_row::{Audio, Measures, RowState, Rows, StageClock};
+use super::decode_row::{Rows, StageClock};
+use super::decode_state::{Audio, Measures, RowState};
 use crate::layout::Destination;
 use crate::models::spool::EncodedFile;
 use crate::runtime::buffers::Pooled;

@@ -10,7 +10,8 @@ use datafusion::common::resources_err;
 use datafusion::error::Result;
 
 use super::decode_job::{make_part, read};
-use super::decode_row::{RowState, Rows};
+use super::decode_row::Rows;
+use super::decode_state::RowState;
 use crate::layout::{Destination, FeatureColumn};
 use crate::runtime::budget::{Grant, Need};
 use crate::runtime::mapped::is_affordable;

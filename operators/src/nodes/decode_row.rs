@@ -10,17 +10,18 @@ use std::time::{Duration, Instant};
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::physical_plan::metrics::Time;
-use pipeline_audio::{AudioFormat, Clip, Decoder, Outcome, Ranged, Request, Shape, Source, Span};
+use pipeline_audio::{Clip, Decoder, Outcome, Ranged, Request, Shape, Source, Span};
 use pipeline_datasets::storage::Reader;
 
 use super::decode::WriterTarget;
-use super::decode_long::{CHANGED, LongRow};
+use super::decode_long::CHANGED;
+use super::decode_state::{Audio, Measures, RowState};
 use super::row_source::{FileCounts, Requests, RowSource, Stored};
 use crate::Recording;
 use crate::layout::{Layout, Slot};
 use crate::models::spool::Spool;
 use crate::runtime::Resources;
-use crate::runtime::backlog::{Backlog, Place};
+use crate::runtime::backlog::Backlog;
 use crate::runtime::budget::Taker;
 use crate::runtime::buffers::Pooled;
 use crate::runtime::timing::Stopwatch;
@@ -83,94 +84,6 @@ impl DecodeContext {
 
     pub(super) fn source<'a>(&'a self, rows: &'a RecordBatch, requests: Requests) -> RowSource<'a> {
         RowSource::new(rows, &self.resources.storage, &self.counts, FIRST_REQUEST_BYTES, requests)
-    }
-}
-
-#[derive(Clone, Default)]
-pub(super) struct Measures {
-    pub(super) frames: usize,
-    pub(super) sample_rate: u32,
-    pub(super) num_samples: usize,
-    /// Empty unless it has several.
-    pub(super) voice_lengths: Vec<usize>,
-    pub(super) warning: Option<String>,
-    /// Its number in the writer's spool, if it went there and not into its batch.
-    pub(super) encoded_file: Option<u64>,
-}
-
-impl From<Stored> for Measures {
-    fn from(Stored { frames, sample_rate, num_samples, .. }: Stored) -> Self {
-        Self { frames, sample_rate, num_samples, ..Self::default() }
-    }
-}
-
-/// A file, ready for the decoder.
-pub(super) enum Audio {
-    Held(Pooled<u8>),
-    Ranged(Box<Recording>),
-}
-
-pub(super) enum RowState {
-    Unread,
-    /// Only decoding will tell its length.
-    Undecoded {
-        audio: Audio,
-        /// Each with its location.
-        more_voices: Vec<(String, Audio)>,
-        _place: Place,
-    },
-    /// With no `bytes`, they wait in the page cache.
-    Sized {
-        frames: usize,
-        bytes: Option<Pooled<u8>>,
-    },
-    /// It is to be streamed, once there is room for its output.
-    Long(Box<LongRow>),
-    /// Its features wait in a shard, which is local unless they are long.
-    Stored(Stored),
-    Decoded(Pooled<f32>, Measures),
-    Written(Measures),
-    /// It has no voice.
-    Absent,
-    Failed(String),
-}
-
-impl RowState {
-    pub(super) fn frames(&self) -> usize {
-        match self {
-            Self::Sized { frames, .. } | Self::Stored(Stored { frames, .. }) => *frames,
-            Self::Long(long) => long.shape.frames,
-            Self::Decoded(_, measures) | Self::Written(measures) => measures.frames,
-            Self::Unread | Self::Undecoded { .. } | Self::Absent | Self::Failed(_) => 0,
-        }
-    }
-
-    /// The kind of file that it is to be streamed into, if it won't lie in its batch.
-    pub(super) fn format_apart(&self) -> Option<AudioFormat> {
-        match self {
-            Self::Long(long) => long.format,
-            _ => None,
-        }
-    }
-
-    pub(super) fn frames_in_batch(&self) -> usize {
-        match self {
-            Self::Long(long) if long.format.is_some() => 0,
-            Self::Decoded(_, measures) if measures.encoded_file.is_some() => 0,
-            _ => self.frames(),
-        }
-    }
-
-    pub(super) fn held_bytes(&self) -> usize {
-        match self {
-            Self::Sized { bytes: Some(bytes), .. } => bytes.len(),
-            Self::Decoded(values, _) => size_of_val(&values[..]),
-            Self::Long(long) => match &long.audio {
-                Some(Audio::Held(bytes)) => bytes.len(),
-                _ => 0,
-            },
-            _ => 0,
-        }
     }
 }
 

@@ -8,6 +8,7 @@ mod decode_job;
 mod decode_long;
 mod decode_parts;
 mod decode_row;
+mod decode_state;
 pub(crate) mod gather;
 pub(crate) mod infer;
 pub(crate) mod info;

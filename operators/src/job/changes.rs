@@ -1,0 +1,169 @@
+//! Whether this is the job that its folder holds, and what has changed if it is not quite.
+
+use std::collections::BTreeMap;
+
+use arrow::array::{Array, RecordBatch};
+use pipeline_datasets::column::ERROR;
+use pipeline_datasets::input::{Identity, files_of};
+use pipeline_datasets::output::{JobFile, Receipt};
+use pipeline_datasets::storage::{FILES_GONE, Stamp};
+use serde::Deserialize;
+
+use super::prepare::Prepared;
+use super::settings::Settings;
+use super::versions::present_stamps;
+use crate::error::{Error, Result};
+
+const SOME_MAY_BE_AWAY: &str = " (if some are only away, as on a mount, bring them back)";
+
+/// The folder's job, and how this one differs from it in ways that a user may accept.
+pub(super) struct Resumable {
+    pub(super) file: JobFile,
+    pub(super) changes: Vec<String>,
+}
+
+impl Prepared {
+    /// The digests of each model's source files, or nothing if no model has any.
+    pub(super) fn code(&self) -> Vec<BTreeMap<String, String>> {
+        let code = Vec::from_iter(self.chain.models().map(|infer| infer.card.code.clone()));
+        if code.iter().all(BTreeMap::is_empty) { Vec::new() } else { code }
+    }
+
+    /// The folder's job if it is this one, or `None` if this one may start afresh.
+    pub(super) fn resumable(&self) -> Result<Option<Resumable>> {
+        let root = self.folder.root();
+        if !self.folder.has_job()? {
+            let Some(file) = self.folder.own_files()?.into_iter().next() else { return Ok(None) };
+            // A job that has just begun may have written that.
+            if !self.folder.has_job()? {
+                return Err(Error::Storage(format!(
+                    "{file} is in the way, and no job of ours wrote it; move it, or choose another folder"
+                )));
+            }
+        }
+        if self.job.overwrite {
+            return Ok(None);
+        }
+        let Some(file) = self.folder.job()? else { return Ok(None) };
+        let earlier = Settings::deserialize(&file.settings).map_err(|error| {
+            Error::Storage(format!("{root}: its job's settings are unknown: {error}"))
+        })?;
+        let earlier = earlier.with_filter_from(&self.settings);
+        let differences = self.differences(&file, &earlier);
+        if !differences.is_empty() {
+            return Err(self.another_job(&differences.join("; ")));
+        }
+        let changes = self.acceptable_changes(&file, &earlier);
+        if !changes.is_empty() && !self.job.accept_changes {
+            return Err(self.unaccepted(&changes.join("; ")));
+        }
+        Ok(Some(Resumable { file, changes }))
+    }
+
+    /// What makes this another job than the folder's.
+    fn differences(&self, file: &JobFile, earlier: &Settings) -> Vec<String> {
+        let mut differences = self.settings.changes_from(earlier);
+        if let Some(rows) = self.job.shard_rows.filter(|&rows| rows != file.shard_rows) {
+            differences.push(format!("--shard-rows was {}, and is now {rows}", file.shard_rows));
+        }
+        let was = &file.input;
+        let Identity { location, size, unit, digest } = &self.identity;
+        if (was.size, &was.digest) == (*size, digest) {
+            return differences;
+        }
+        differences.push(if was.location != *location {
+            format!("the input was {}, and is now {location}", was.location)
+        } else if was.size != *size {
+            format!(
+                "the input {location} has changed: it had {} {unit}, and now has {size}{}",
+                was.size,
+                if *size < was.size && unit == "files" { SOME_MAY_BE_AWAY } else { "" }
+            )
+        } else {
+            format!("the input {location} has changed")
+        });
+        differences
+    }
+
+    /// What may or may not change the results, which only the user can know.
+    fn acceptable_changes(&self, file: &JobFile, earlier: &Settings) -> Vec<String> {
+        let mut changes = Vec::new();
+        let (was, is) = (&file.input.location, &self.identity.location);
+        if was != is {
+            changes.push(format!("the input was {was}, and is now {is}"));
+        }
+        let secrets = self.settings.changed_secrets(earlier);
+        changes.extend(secrets.iter().map(|name| format!("--option {name} has another value")));
+        for (infer, code) in self.chain.models().zip(&file.code) {
+            let names = infer.card.changed_code(code);
+            if !names.is_empty() {
+                changes.push(format!("the stage's code has changed, in {}", names.join(", ")));
+            }
+        }
+        changes
+    }
+
+    /// Finds what the input's identity misses, such as an edit deep in a long manifest.
+    pub(super) fn check_pieces(&self, file: &JobFile, done: &BTreeMap<u64, Receipt>) -> Result<()> {
+        let mut pieces = self.pieces(file.shard_rows);
+        for index in 0..done.last_key_value().map_or(0, |(last, _)| last + 1) {
+            let piece = pieces.next().transpose()?;
+            let Some(receipt) = done.get(&index) else { continue };
+            // The audit looks at audio files, and can name the one that has changed.
+            let rows = match piece {
+                Some(it) if it.digest_covers_audio() || it.digest() == receipt.piece => continue,
+                piece => piece.map(|piece| piece.rows()),
+            };
+            let (input, shard) = (self.input.location(), self.folder.shard_location(index));
+            let mut change = format!("the input {input} has changed, in the rows of {shard}");
+            if let Some(rows) = rows
+                && let Some(file) = self.first_changed_file(index, &rows)?
+            {
+                change.push_str(&format!(", from {file} on"));
+            }
+            return Err(self.another_job(&change));
+        }
+        Ok(())
+    }
+
+    /// The first file of a shard's rows that is not the one which the shard has in that place.
+    ///
+    /// # Errors
+    /// An outage, if that file can't be opened. The rows may then be the same once it can.
+    fn first_changed_file(&self, shard: u64, rows: &RecordBatch) -> Result<Option<String>> {
+        let shard = self.folder.required_shard(shard)?;
+        let inventory = shard.inventory().unwrap_or_default();
+        let stamps = present_stamps(self, rows, |_| true)?;
+        let differs = |&row: &usize| match (inventory.source(row), stamps[row]) {
+            (Stamp::NONE, Stamp::UNREACHABLE) => !shard.receipt.failed.contains(&(row as u32)),
+            (Stamp::NONE, _) => {
+                shard.receipt.failed.contains(&(row as u32)) && rows[ERROR].is_null(row)
+            }
+            (was, is) => was != is,
+        };
+        let Some(row) = (0..rows.num_rows()).find(differs) else { return Ok(None) };
+        let file = files_of(rows, row).join(" or ");
+        if stamps[row] == Stamp::UNREACHABLE && self.input.description().segment.is_some() {
+            return Err(Error::Storage(format!(
+                "{FILES_GONE}: {file} can't be opened, and --segment needs its length to find the job's rows"
+            )));
+        }
+        Ok(Some(file))
+    }
+
+    pub(super) fn another_job(&self, differences: &str) -> Error {
+        Error::Storage(format!(
+            "{} holds another job: {differences}. Add --overwrite to delete its files and start again, or choose another folder",
+            self.folder.root()
+        ))
+    }
+
+    pub(super) fn unaccepted(&self, change: &str) -> Error {
+        Error::Changed(format!(
+            "{} was begun before a change: {change}. If its finished rows are still right, as after \
+             copying files or mending a bug that only failed rows, add --accept-changes, which keeps \
+             them and records this. Otherwise add --overwrite to start again",
+            self.folder.root()
+        ))
+    }
+}
