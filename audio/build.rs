@@ -34,16 +34,23 @@ const SOURCE_LISTS: [(&str, &str); 5] = [
     ("silk_sources.mk", "SILK_SOURCES_FLOAT"),
 ];
 
+/// One of libopus's files gives way to a faster one with the same results.
+const THEIR_UPSAMPLER: &str = "silk/resampler_private_IIR_FIR.c";
+const OUR_UPSAMPLER: &str = "src/formats/codec/silk_upsampler.c";
+
 fn main() -> Result<()> {
     println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::rerun-if-changed={OUR_UPSAMPLER}");
     let root = source_folder().map_err(|cause| format!("can't find libopus's source: {cause}"))?;
     let mut build = cc::Build::new();
     for (makefile, variable) in SOURCE_LISTS {
         let text = fs::read_to_string(root.join(makefile))?.replace("\\\n", " ");
         let list = text.lines().find_map(|line| line.strip_prefix(variable)?.strip_prefix(" ="));
         let list = list.ok_or_else(|| format!("{makefile} has no {variable}"))?;
-        build.files(list.split_whitespace().map(|file| root.join(file)));
+        let files = list.split_whitespace().filter(|file| *file != THEIR_UPSAMPLER);
+        build.files(files.map(|file| root.join(file)));
     }
+    build.file(OUR_UPSAMPLER);
     // The last of these only silences a warning that a debug build is not optimised.
     for name in ["OPUS_BUILD", "VAR_ARRAYS", "HAVE_LRINT", "HAVE_LRINTF", "OPUS_WILL_BE_SLOW"] {
         build.define(name, None);

@@ -10,6 +10,7 @@ from support import features, rows, run
 RATE = 48_000
 # libopus's settings that choose each mode, and the numbers that name it in a packet's first byte.
 MODES = {
+    "narrow speech": ({"application": "voip", "b": "8000", "cutoff": "4000"}, range(4)),
     "speech": ({"application": "voip", "b": "16000", "cutoff": "8000"}, range(12)),
     "hybrid": ({"application": "voip", "b": "20000", "cutoff": "12000"}, range(12, 16)),
     "music": ({"application": "lowdelay", "b": "64000"}, range(16, 32)),
