@@ -1,6 +1,7 @@
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
+use datafusion::error::DataFusionError;
 use datafusion::execution::SendableRecordBatchStream;
 use futures::{Stream, StreamExt, TryStreamExt};
 
@@ -42,7 +43,14 @@ impl Stream for Batches {
 
     fn poll_next(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let Some(stream) = &mut self.stream else { return Poll::Ready(None) };
-        let next = ready!(stream.poll_next_unpin(context));
+        let mut next = ready!(stream.poll_next_unpin(context));
+        // When a worker dies, the cluster library's own error may overtake ours, which names it.
+        if matches!(next, Some(Err(_)))
+            && let Poll::Ready(named @ Some(Err(DataFusionError::Context(..)))) =
+                stream.poll_next_unpin(context)
+        {
+            next = named;
+        }
         if !matches!(next, Some(Ok(_))) {
             self.stream = None;
         }
