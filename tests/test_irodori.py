@@ -189,9 +189,9 @@ def test_a_cpu_job_says_when_its_rows_will_take_minutes(tmp_path):
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text('{"text": ""}\n')
     flags = ["--model", "irodori", "--weights", "random", "--device", "cpu"]
-    (_, usual), (summary, short) = (
-        pipeline("run", prompts, *flags, "--steps", steps, "--output", tmp_path / str(steps))
+    usual, short = (
+        refusal("run", prompts, *flags, "--steps", steps, "--output", tmp_path / str(steps))
         for steps in (40, 2)
     )
     assert "which can take a CPU minutes; try fewer --steps" in usual
-    assert "the text is empty" in summary and "TFLOP" not in short
+    assert "the text is empty" in short and "TFLOP" not in short
