@@ -162,7 +162,7 @@ impl Irodori {
         let checkpoint = Checkpoint::open(&files)?;
         let config = Config::read(&checkpoint.metadata)?;
         let warning = checkpoint.check(|weights| Network::new(weights, &config, 1, &[]))?;
-        let vocabulary = read_vocabulary(name, &config, beat)?;
+        let mut vocabulary = read_vocabulary(name, &config, beat)?;
 
         let (codec_files, place) = companion(name, CODEC, CODEC_ID, beat)?;
         let load_codec = || -> Result<_> {
@@ -176,6 +176,7 @@ impl Irodori {
             load_codec().with_context(|| format!("the codec {place}"))?;
 
         let settings = Settings::new(options, &codec_config)?;
+        vocabulary.may_cut = settings.is_forced;
         let times = settings.times();
         let build = |weights: &Weights<'_>| Network::new(weights, &config, settings.frames, &times);
         let (network, revision) = checkpoint.load(backend, beat, build)?;

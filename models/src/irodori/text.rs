@@ -48,8 +48,8 @@ pub(super) struct Vocabulary {
     tokenizer: Tokenizer,
     start: Option<i64>,
     limit: usize,
-    /// Only for random weights, which say no text anyway.
-    may_cut: bool,
+    /// Only for random weights or a forced length, with which no text is said whole anyway.
+    pub(super) may_cut: bool,
 }
 
 impl Vocabulary {
