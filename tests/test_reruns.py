@@ -432,3 +432,13 @@ def test_a_kill_between_a_tar_and_its_index_lets_the_same_rows_fail_again(corpus
         (out / name).unlink()
     run(corpus.manifest, out, "--format=webdataset")
     assert contents(out) == expected
+
+
+def test_a_shard_that_was_corrected_in_sql_is_read_with_the_others(corpus, tmp_path, out):
+    run(corpus.manifest, out, "--shard-rows=16")
+    shard, corrected = out / "part-000000.parquet", tmp_path / "corrected.parquet"
+    sql(f"COPY (SELECT * REPLACE ('corrected' AS text) FROM '{shard}') TO '{corrected}'")
+    corrected.replace(shard)
+    assert shard.name in refused_untouched(corpus.manifest, out)
+    query = f"SELECT count(*) AS n FROM '{out}/*.parquet' WHERE text = 'corrected'"
+    assert sql(query) == [{"n": 16}]

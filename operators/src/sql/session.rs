@@ -43,7 +43,9 @@ pub(super) fn new(
         .with_extension(Resources::new(threads, storage.clone())?)
         .with_information_schema(true)
         // With more, rows would come in a different order each time.
-        .with_target_partitions(1);
+        .with_target_partitions(1)
+        // Otherwise COPY changes the type of a shard's text, and it can't be read with the others.
+        .set_bool("datafusion.execution.parquet.schema_force_view_types", false);
     // DataFusion's nodes gather 8,192 rows, which with audio in them would be gigabytes.
     if Function::ALL.iter().any(|function| sql.to_ascii_lowercase().contains(function.name())) {
         config = config.with_batch_size(BATCH_ROWS);
