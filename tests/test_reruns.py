@@ -45,6 +45,14 @@ def overwrite_bytes(path, offset, data):
         file.write(data)
 
 
+def with_bind_mount(source, target):
+    """The prefix for a command that alone sees `source` at `target`."""
+    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
+        pytest.skip("it needs the right to make a mount namespace")
+    script = 'mount --bind "$1" "$2" && shift 2 && exec "$@"'
+    return ["unshare", "--mount", "sh", "-c", script, "sh", source, target]
+
+
 def first_media(out, shard=1):
     return min((out / f"_media/{shard:06}").iterdir())
 
@@ -336,12 +344,9 @@ def test_a_job_file_cant_consent_for_every_run(corpus, key):
 
 
 def test_a_worker_with_another_version_of_a_file_stops_the_job(corpus, tmp_path, out, start_worker):
-    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
-        pytest.skip("it needs the right to make a mount namespace")
     soundfile.write(tmp_path / "other.wav", corpus.samples[0], 16000)
-    script = 'mount --bind "$1" "$2" && shift 2 && exec "$@"'
     swap = [tmp_path / "other.wav", corpus.folder / "clips/18.wav"]
-    worker = start_worker(prefix=["unshare", "--mount", "sh", "-c", script, "sh", *swap])
+    worker = start_worker(prefix=with_bind_mount(*swap))
     message = refusal("run", corpus.manifest, "-o", out, "--cluster", worker.url)
     assert "clips/18.wav" in message and "--accept-changes" in message
     assert not list(out.glob("*.parquet"))
@@ -359,13 +364,10 @@ def test_a_file_that_changes_between_its_shards_stops_the_job(corpus, out):
 
 
 def test_overwrite_knows_its_folder_through_another_mount(corpus, tmp_path, out):
-    if subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode:
-        pytest.skip("it needs the right to make a mount namespace")
     run(corpus.manifest, out, "--format=nemo")
     twin = tmp_path / "twin"
     twin.mkdir()
-    script = 'mount --bind "$1" "$2" && shift 2 && exec "$@"'
-    prefix = ["unshare", "--mount", "sh", "-c", script, "sh", out, twin]
+    prefix = with_bind_mount(out, twin)
     clip = twin / first_media(out, 0).relative_to(out)
     for source in (twin, twin / "_manifest.jsonl", write_csv(tmp_path / "l.csv", [{"path": clip}])):
         assert "its own input" in refusal("run", source, "-o", out, "--overwrite", prefix=prefix)
