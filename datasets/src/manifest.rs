@@ -4,10 +4,11 @@ use std::path::Path;
 
 use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{concat_batches, take_record_batch};
+use serde::{Deserialize, Serialize};
 
 use crate::epoch::epoch_order;
 use crate::error::Error;
-use crate::input::column::{WARNING, WRITTEN};
+use crate::input::column::{INPUT_COLUMNS, WARNING};
 use crate::input::{Input, ReadOptions};
 use crate::storage::Storage;
 
@@ -33,7 +34,8 @@ pub mod column {
 }
 
 /// Names a manifest's columns, where they should not be detected.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Columns {
     /// The column of audio paths.
@@ -95,7 +97,7 @@ impl Manifest {
         columns: &Columns,
         rows: usize,
     ) -> Result<Self, Error> {
-        Self::read(path.as_ref(), columns, rows, &[WARNING, WRITTEN])
+        Self::read(path.as_ref(), columns, rows, &[WARNING, INPUT_COLUMNS])
     }
 
     /// With the input's own columns, which models may read.

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use pipeline_stage::ModelSpec;
-use pipeline_stage::protocol::{AudioInput, Card, Needs, Preset};
+use pipeline_stage::protocol::{AudioInput, MemoryEstimate, ModelInfo, Preset};
 use pipeline_stage::serve::Model;
 
 use crate::backend::Backend;
-use crate::weights::{Beat, Checkpoint, Files};
+use crate::weights::{Checkpoint, Files, Heartbeat};
 use crate::{audio8, irodori, vibevoice, wan, whisper};
 
 /// A family's short names, each with its repository on the Hub.
@@ -20,14 +20,17 @@ impl Names {
     }
 
     /// Any other name is a folder or a repository.
-    pub(crate) fn open(&self, name: &str, beat: &Beat) -> Result<Files> {
-        Files::open(self.0.iter().find(|it| it.0 == name).map_or(name, |it| it.1), Arc::clone(beat))
+    pub(crate) fn open(&self, name: &str, heartbeat: &Heartbeat) -> Result<Files> {
+        Files::open(
+            self.0.iter().find(|it| it.0 == name).map_or(name, |it| it.1),
+            Arc::clone(heartbeat),
+        )
     }
 }
 
 /// A model whose weights are on its device.
 pub(crate) struct Loaded {
-    pub(crate) card: Card,
+    pub(crate) info: ModelInfo,
     pub(crate) backend: Backend,
     /// Whether our own CPU kernels do most of its work.
     pub(crate) runs_on_rayon: bool,
@@ -49,27 +52,27 @@ impl<M> From<M> for Stored<M> {
     }
 }
 
-/// The start of a speaking model's card. It takes so many `voices`, of so many `samples`.
+/// The start of a speaking model's info. It takes so many `voices`, of so many `samples`.
 pub(crate) fn speech_card(
     spec: &ModelSpec,
     backend: Backend,
     sample_rate: u32,
     [samples, voices]: [usize; 2],
     usual_batch: usize,
-) -> Card {
+) -> ModelInfo {
     let (voice_samples, extra_voices) = (Some(samples), voices - 1);
     let voice =
         AudioInput { features: Preset::Waveform, dim: 1, sample_rate, voice_samples, extra_voices };
-    Card {
+    ModelInfo {
         takes_audio: Some(voice),
         makes_audio: Some(sample_rate),
-        ..card(spec, backend, usual_batch)
+        ..info(spec, backend, usual_batch)
     }
 }
 
-/// The start of any card: it takes text, and makes nothing.
-pub(crate) fn card(spec: &ModelSpec, backend: Backend, usual_batch: usize) -> Card {
-    Card {
+/// The start of any info: it takes text, and makes nothing.
+pub(crate) fn info(spec: &ModelSpec, backend: Backend, usual_batch: usize) -> ModelInfo {
+    ModelInfo {
         takes_audio: None,
         outputs: Vec::new(),
         makes_audio: None,
@@ -102,18 +105,18 @@ pub(crate) struct Family {
     pub(crate) tensor: &'static str,
     /// Checks a checkpoint without its data.
     pub(crate) check: fn(&str) -> Result<Checked>,
-    pub(crate) needs: fn(&ModelSpec) -> Result<Needs>,
+    pub(crate) needs: fn(&ModelSpec) -> Result<MemoryEstimate>,
     /// It is also told how many threads it has.
-    pub(crate) load: fn(&ModelSpec, usize, &Beat) -> Result<Loaded>,
+    pub(crate) load: fn(&ModelSpec, usize, &Heartbeat) -> Result<Loaded>,
 }
 
 impl Family {
     /// A published model's name is enough, so that random weights need no network.
-    pub(crate) fn of(name: &str, beat: &Beat) -> Result<Self> {
+    pub(crate) fn of(name: &str, heartbeat: &Heartbeat) -> Result<Self> {
         if let Some(family) = FAMILIES.into_iter().find(|family| (family.is_named)(name)) {
             return Ok(family);
         }
-        let files = Files::open(name, Arc::clone(beat))?;
+        let files = Files::open(name, Arc::clone(heartbeat))?;
         if files.at_hand(wan::INDEX).is_some() {
             return Ok(wan::FAMILY);
         }

@@ -36,7 +36,7 @@ use serde_json::json;
 
 use crate::backend::cuda::Gpu;
 use crate::family::{Family, Loaded};
-use crate::weights::Beat;
+use crate::weights::Heartbeat;
 
 /// How libtorch, CUDA, cuBLAS and cuDNN say it.
 const OUT_OF_MEMORY: [&str; 4] =
@@ -115,7 +115,7 @@ fn run(server: &Arc<Server>) -> Result<std::convert::Infallible> {
         bail!(stale)
     };
     let (beating, gpu) = (Arc::clone(server), OnceLock::<Gpu>::new());
-    let beat: Beat = Arc::new(move || beating.beat());
+    let heartbeat: Heartbeat = Arc::new(move || beating.heartbeat());
     tch::set_num_threads(threads as i32);
     rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
     std::thread::scope(|scope| {
@@ -123,16 +123,17 @@ fn run(server: &Arc<Server>) -> Result<std::convert::Infallible> {
             server.listen(|resets| gpu.get().map(|gpu| gpu.peak_bytes(resets)));
             leave()
         });
-        let Loaded { card, backend, runs_on_rayon, new_stream } = Family::of(&spec.name, &beat)
-            .and_then(|family| (family.load)(&spec, threads, &beat))
-            .unwrap_or_else(|error| give_up(server, &format!("{error:#}")));
+        let Loaded { info, backend, runs_on_rayon, new_stream } =
+            Family::of(&spec.name, &heartbeat)
+                .and_then(|family| (family.load)(&spec, threads, &heartbeat))
+                .unwrap_or_else(|error| give_up(server, &format!("{error:#}")));
         backend.synchronize();
         backend.gpu.inspect(|&it| _ = gpu.set(it));
         let (new_stream, (ready, readied)) = (Arc::new(new_stream), mpsc::channel());
         // One at a time, since they capture graphs.
-        for stream in 0..card.streams {
+        for stream in 0..info.streams {
             let (new_stream, ready, share) =
-                (Arc::clone(&new_stream), ready.clone(), threads / card.streams);
+                (Arc::clone(&new_stream), ready.clone(), threads / info.streams);
             scope.spawn(move || {
                 // libtorch's threads spin after their work, which would slow our own kernels'.
                 tch::set_num_threads(if runs_on_rayon { 1 } else { share.max(1) as i32 });
@@ -143,9 +144,9 @@ fn run(server: &Arc<Server>) -> Result<std::convert::Infallible> {
                 server.run(stream, &mut *model)
             });
             readied.recv()?;
-            beat();
+            heartbeat();
         }
-        server.reply(&Reply::Ready { card });
+        server.reply(&Reply::Ready { info });
         loop {
             std::thread::park();
         }

@@ -23,7 +23,7 @@ enum Source {
     /// With its added tokens, which it no longer knows itself.
     File(Box<tokenizers::Tokenizer>, Vec<Added>),
     /// How many tokens each character beyond ASCII makes.
-    Chance(f64),
+    Synthetic(f64),
 }
 
 #[derive(Deserialize)]
@@ -35,7 +35,7 @@ struct Added {
 impl Tokenizer {
     /// It gives lifelike numbers of ids, and the same ones for the same text.
     pub(crate) fn blank(size: i64, tokens_per_other_char: f64) -> Self {
-        Self { source: Source::Chance(tokens_per_other_char), size }
+        Self { source: Source::Synthetic(tokens_per_other_char), size }
     }
 
     /// The same for Qwen's vocabulary, which has about a token for each character of Hindi.
@@ -70,7 +70,7 @@ impl Tokenizer {
                 .iter()
                 .map(|it| it.id.saturating_add(1))
                 .fold(inner.get_vocab_size(false) as i64, i64::max),
-            Source::Chance(_) => self.size,
+            Source::Synthetic(_) => self.size,
         }
     }
 
@@ -81,7 +81,7 @@ impl Tokenizer {
                 (added.iter().find(|it| it.content == name).map(|it| it.id))
                     .or_else(|| inner.token_to_id(name).map(i64::from))
             }
-            Source::Chance(_) => Some(usual % self.size),
+            Source::Synthetic(_) => Some(usual % self.size),
         };
         id.filter(|id| (0..self.size).contains(id)).with_context(|| format!("{FILE} has no {name}"))
     }
@@ -92,7 +92,7 @@ impl Tokenizer {
                 let encoded = inner.encode_fast(text, false).map_err(|error| error.to_string())?;
                 encoded.get_ids().iter().map(|&id| id.into()).collect()
             }
-            Source::Chance(other) => {
+            Source::Synthetic(other) => {
                 let share = |c: char| if c.is_ascii() { TOKENS_PER_ASCII_CHAR } else { *other };
                 let count = text.chars().map(share).sum::<f64>().ceil() as u128;
                 let hash = XxHash3_128::oneshot(text.as_bytes());

@@ -92,10 +92,10 @@ fn python() -> Result<String, String> {
 fn check_model(spec: ModelSpec) -> Result<String> {
     if spec.is_python() {
         let load =
-            async { Ok(Site::new(None, None)?.load(vec![spec], 0, Channel::Mean).await?.cards()) };
-        let cards = until_stopped(1, load)?.map_err(|_| anyhow!("stopped"))?;
-        let outputs = cards.iter().flat_map(|card| {
-            card.outputs.iter().map(|it| &*it.0).chain(card.makes_audio.map(|_| "audio"))
+            async { Ok(Site::new(None, None)?.load(vec![spec], 0, Channel::Mean).await?.infos()) };
+        let infos = until_stopped(1, load)?.map_err(|_| anyhow!("stopped"))?;
+        let outputs = infos.iter().flat_map(|info| {
+            info.outputs.iter().map(|it| &*it.0).chain(info.makes_audio.map(|_| "audio"))
         });
         return Ok(format!("it loads, and gives {}", outputs.collect::<Vec<_>>().join(", ")));
     }

@@ -55,7 +55,7 @@ pub enum Request {
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Reply {
     Ready {
-        card: Card,
+        info: ModelInfo,
     },
     /// It is still making progress.
     Alive,
@@ -190,7 +190,7 @@ impl Frames {
 
 /// What a loaded model says of itself.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Card {
+pub struct ModelInfo {
     /// `None` if it reads only text.
     pub takes_audio: Option<AudioInput>,
     pub outputs: Vec<(String, ValueKind)>,
@@ -223,7 +223,7 @@ pub struct Card {
     pub warnings: Vec<String>,
 }
 
-impl Card {
+impl ModelInfo {
     /// The names of the files that differ between its [`code`](Self::code) and `other`, or that
     /// only one of them has.
     pub fn changed_code(&self, other: &BTreeMap<String, String>) -> Vec<String> {
@@ -287,7 +287,7 @@ pub struct Usage {
 /// What a built-in model will need. `pipeline-models needs` prints it for the spec on its standard
 /// input, and reads no weights.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Needs {
+pub struct MemoryEstimate {
     /// Such as `whisper`.
     pub family: String,
     /// For each process, in the precision that the spec asks for.

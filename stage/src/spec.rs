@@ -44,7 +44,7 @@ pub struct ModelSpec {
     /// A benchmark's settings. They give way to `options`, and a model need not know them.
     #[doc(hidden)]
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
-    pub offers: BTreeMap<String, String>,
+    pub default_options: BTreeMap<String, String>,
     /// `None` is half precision on a GPU, and `F32` on a CPU.
     pub precision: Option<Precision>,
     /// Where it computes.
@@ -83,7 +83,7 @@ impl ModelSpec {
             name: with_whole_path(name),
             random_weights: false,
             options: BTreeMap::new(),
-            offers: BTreeMap::new(),
+            default_options: BTreeMap::new(),
             precision: None,
             device: Device::Auto,
             features_on_device: false,
@@ -105,12 +105,12 @@ impl ModelSpec {
         Self { name: with_whole_path(name), ..self }
     }
 
-    /// With its offers among its options.
+    /// With its default options among its options.
     #[doc(hidden)]
     #[must_use]
-    pub fn with_offers_taken(mut self) -> Self {
-        self.offers.append(&mut self.options);
-        std::mem::swap(&mut self.offers, &mut self.options);
+    pub fn with_default_options(mut self) -> Self {
+        self.default_options.append(&mut self.options);
+        std::mem::swap(&mut self.default_options, &mut self.options);
         self
     }
 

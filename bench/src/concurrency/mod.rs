@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use pipeline_operators::Manifest;
-use pipeline_operators::inference::{Needs, Voices};
+use pipeline_operators::inference::{MemoryEstimate, Voices};
 
 use self::measure::Setup;
 use self::options::Strategy;
@@ -36,7 +36,7 @@ struct Sweep<'a> {
     prompts: &'a Path,
     voices: Voices,
     stand: Stand,
-    needs: Option<Needs>,
+    needs: Option<MemoryEstimate>,
     requests: usize,
     times: Option<Vec<Duration>>,
     /// The rows that will be tried.
@@ -77,7 +77,7 @@ pub async fn run(mut options: Options) -> Result<Record> {
         reference: Reference::default(),
     };
     let strategies = options.strategies();
-    sweep.runnable = strategies.iter().filter(|it| sweep.obstacle(**it).is_none()).count();
+    sweep.runnable = strategies.iter().filter(|it| sweep.skip_reason(**it).is_none()).count();
     if let Some((row_s, load_s)) = sweep.stand.cpu_times_s(sweep.needs.as_ref()) {
         sweep.announce(row_s * requests as f64, load_s);
     }
@@ -119,7 +119,7 @@ fn count_prompts(path: &Path, options: &Options) -> Result<usize> {
 
 impl Sweep<'_> {
     /// Why a strategy is not worth loading the model for.
-    fn obstacle(&self, strategy: Strategy) -> Option<Verdict> {
+    fn skip_reason(&self, strategy: Strategy) -> Option<Verdict> {
         let (width, requests) = (strategy.width(), self.requests);
         if requests < width {
             return Some(Verdict::new(
@@ -128,7 +128,7 @@ impl Sweep<'_> {
             ));
         }
         let spec = strategy.place(self.options.model.clone());
-        self.stand.obstacle(self.needs.as_ref(), &spec)
+        self.stand.skip_reason(self.needs.as_ref(), &spec)
     }
 
     /// `pass_s` is the time that all the requests take, one after another.
@@ -142,8 +142,8 @@ impl Sweep<'_> {
 
     async fn add_result(&mut self, strategy: Strategy, progress: Progress) -> Result<()> {
         let mut facts = Facts::default();
-        let verdict = match self.obstacle(strategy) {
-            Some(obstacle) => obstacle,
+        let verdict = match self.skip_reason(strategy) {
+            Some(skip_reason) => skip_reason,
             None => match self.load_and_measure(strategy, progress, &mut facts).await {
                 Ok(outputs) => self.check(strategy, outputs, &mut facts),
                 Err(error) => {
@@ -167,7 +167,7 @@ impl Sweep<'_> {
     ) -> Result<Outputs> {
         let spec = strategy.place(self.options.model.clone());
         let loaded = self.stand.load(spec, self.options.seed, &mut progress).await?;
-        check_comparable(&loaded.inference.cards())?;
+        check_comparable(&loaded.inference.infos())?;
         facts.load_s = Some(loaded.load_s);
         let outputs = self.measure(strategy, &loaded, progress, facts).await;
         loaded.inference.unload().await?;
@@ -181,7 +181,7 @@ impl Sweep<'_> {
         progress: Progress,
         facts: &mut Facts,
     ) -> Result<Outputs> {
-        let (options, Loaded { inference, card, .. }) = (self.options, loaded);
+        let (options, Loaded { inference, info, .. }) = (self.options, loaded);
         let columns = inference.columns(&options.columns, &self.voices)?;
         ensure!(
             columns.are_prompts || options.prompts.is_some(),
@@ -191,7 +191,7 @@ impl Sweep<'_> {
         let prompts = Manifest::open_for_models(self.prompts, &columns, self.requests)?;
         self.has_started = true;
         loaded.check_batch(strategy.batch_size, strategy.streams)?;
-        facts.dtype = card.precision;
+        facts.dtype = info.precision;
 
         let (times, requests, start) = (self.times.clone(), self.requests, Instant::now());
         let mut setup =

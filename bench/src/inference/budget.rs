@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow, bail};
 use indicatif::HumanDuration;
-use pipeline_operators::inference::{self, Gpu, Needs};
+use pipeline_operators::inference::{self, Gpu, MemoryEstimate};
 use pipeline_operators::{Device, ModelSpec};
 
 use crate::progress::say;
@@ -41,7 +41,7 @@ impl Budget {
     }
 
     /// `None` for a Python stage, which can't say.
-    pub(crate) fn needs(spec: &ModelSpec) -> Result<Option<Needs>> {
+    pub(crate) fn needs(spec: &ModelSpec) -> Result<Option<MemoryEstimate>> {
         (!spec.is_python())
             .then(|| inference::needs(spec))
             .transpose()
@@ -49,7 +49,7 @@ impl Budget {
     }
 
     /// Why the model can't be placed as `spec` has it, if it can't.
-    pub(crate) fn shortfall(&self, needs: &Needs, spec: &ModelSpec) -> Option<String> {
+    pub(crate) fn shortfall(&self, needs: &MemoryEstimate, spec: &ModelSpec) -> Option<String> {
         let [rows, streams, replicas] =
             [spec.batch_size, spec.streams, spec.replicas].map(|it| it.unwrap_or(1) as u64);
         let stream = needs.stream_bytes + rows * needs.row_bytes;
@@ -66,7 +66,7 @@ impl Budget {
 }
 
 /// A guess at one row's time on so many cores, and at the time to load.
-pub(crate) fn cpu_times_s(needs: &Needs, cores: usize) -> Option<(f64, f64)> {
+pub(crate) fn cpu_times_s(needs: &MemoryEstimate, cores: usize) -> Option<(f64, f64)> {
     let row_s = needs.row_flops? / (CORE_FLOPS * cores as f64);
     Some((row_s, needs.weight_bytes as f64 / LOADED_BYTES_PER_S))
 }
@@ -83,8 +83,12 @@ mod tests {
 
     #[test]
     fn streams_share_weights_and_replicas_do_not() {
-        let needs =
-            Needs { weight_bytes: 1000, stream_bytes: 100, row_bytes: 10, ..Needs::default() };
+        let needs = MemoryEstimate {
+            weight_bytes: 1000,
+            stream_bytes: 100,
+            row_bytes: 10,
+            ..MemoryEstimate::default()
+        };
         let mut spec = ModelSpec::new("any");
         (spec.batch_size, spec.streams, spec.replicas) = (Some(4), Some(3), Some(2));
         let fits = |free| {

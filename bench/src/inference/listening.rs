@@ -9,7 +9,7 @@ use pipeline_operators::inference::Inference;
 
 use super::outputs::{Output, Outputs};
 use super::record::quote_failure;
-use super::sketch::Sketch;
+use super::sketch::CountSketch;
 use super::trial::{Request, Trial};
 
 /// Starts so many rows at once wherever the model is, and reads every sample as it comes.
@@ -19,9 +19,10 @@ pub(crate) async fn listen(
     rows_each: usize,
     failures: &mut Vec<String>,
 ) -> Result<(Trial, Outputs)> {
-    let rate = inference.cards()[0].makes_audio.context("the model makes no audio")?;
+    let rate = inference.infos()[0].makes_audio.context("the model makes no audio")?;
     let (bytes_per_s, rows) = (f64::from(rate) * 4.0, rows_each * inference.workers());
-    let mut streams: Vec<_> = (0..rows).map(|_| (Request::default(), Sketch::of(&[]))).collect();
+    let mut streams: Vec<_> =
+        (0..rows).map(|_| (Request::default(), CountSketch::of(&[]))).collect();
     let (start, mut ended) = (Instant::now(), 0);
     let mut arrivals = inference.listen(prompts, rows_each).await?;
     while let Some(chunks) = arrivals.try_next().await? {

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::{Result, ensure};
-use pipeline_operators::inference::{Card, Finished};
+use pipeline_operators::inference::{Finished, ModelInfo};
 use pipeline_operators::{Device, Precision};
 use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::record::Verdict;
-use super::sketch::Sketch;
+use super::sketch::CountSketch;
 use crate::record::Status;
 
 const TOLERANCE: f64 = 1e-3;
@@ -24,9 +24,9 @@ pub(crate) fn is_exact(device: Device, dtype: Option<Precision>) -> bool {
 }
 
 /// Frames are not compared, so a benchmark that compares results could not vouch for them.
-pub(crate) fn check_comparable(cards: &[Card]) -> Result<()> {
+pub(crate) fn check_comparable(infos: &[ModelInfo]) -> Result<()> {
     ensure!(
-        cards.iter().all(|card| !card.makes_frames),
+        infos.iter().all(|info| !info.makes_frames),
         "a model that makes pictures or videos is measured by `pipeline bench throughput`"
     );
     Ok(())
@@ -35,7 +35,7 @@ pub(crate) fn check_comparable(cards: &[Card]) -> Result<()> {
 pub(crate) struct Output {
     /// Null is a failure.
     values: Value,
-    audio: Option<Sketch>,
+    audio: Option<CountSketch>,
 }
 
 impl Output {
@@ -43,11 +43,11 @@ impl Output {
     pub(crate) fn of(row: Finished) -> Self {
         let values =
             if row.error.is_none() { json!([row.values, row.audio_s]) } else { Value::Null };
-        Self { values, audio: row.samples.map(|samples| Sketch::of(&samples)) }
+        Self { values, audio: row.samples.map(|samples| CountSketch::of(&samples)) }
     }
 
     /// `None` is a failure.
-    pub(super) fn of_audio(audio: Option<Sketch>) -> Self {
+    pub(super) fn of_audio(audio: Option<CountSketch>) -> Self {
         Self { values: audio.as_ref().map_or(Value::Null, |_| json!([])), audio }
     }
 }

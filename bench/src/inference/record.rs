@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use pipeline_operators::ModelSpec;
-use pipeline_operators::inference::{Card, ModelUsage, Voices};
+use pipeline_operators::inference::{ModelInfo, ModelUsage, Voices};
 use pipeline_operators::secrets::{hide_option, hide_urls};
 use serde::Serialize;
 
@@ -63,9 +63,11 @@ impl Workload {
         Self { is_one_text: true, ..Self::new(None, std::slice::from_ref(model), seed, voices) }
     }
 
-    /// Counts the offers that the model took among the options.
-    pub(crate) fn add_offers(&mut self, spec: &ModelSpec, card: &Card) {
-        for (name, value) in spec.offers.iter().filter(|it| card.used_options.contains(it.0)) {
+    /// Counts the default options that the model took among the options.
+    pub(crate) fn add_offers(&mut self, spec: &ModelSpec, info: &ModelInfo) {
+        for (name, value) in
+            spec.default_options.iter().filter(|it| info.used_options.contains(it.0))
+        {
             self.options.entry(name.clone()).or_insert(value.clone());
         }
     }

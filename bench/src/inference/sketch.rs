@@ -6,7 +6,7 @@
 const SUMS: usize = 1024;
 
 #[derive(Debug)]
-pub(crate) struct Sketch {
+pub(crate) struct CountSketch {
     samples: usize,
     sums: Vec<f32>,
 }
@@ -17,7 +17,7 @@ fn is_negated(index: u32) -> u32 {
     (mixed ^ mixed >> 13).wrapping_mul(0xc2b2_ae35) >> 31
 }
 
-impl Sketch {
+impl CountSketch {
     /// Of little-endian floats.
     pub(crate) fn of(bytes: &[u8]) -> Self {
         let mut sketch = Self { samples: 0, sums: vec![0.0; SUMS] };
@@ -62,7 +62,7 @@ mod tests {
 
     fn distance(a: &[f32], b: &[f32]) -> Option<f64> {
         let sketch = |samples: &[f32]| {
-            Sketch::of(&samples.iter().flat_map(|it| it.to_le_bytes()).collect::<Vec<_>>())
+            CountSketch::of(&samples.iter().flat_map(|it| it.to_le_bytes()).collect::<Vec<_>>())
         };
         sketch(a).distance(&sketch(b))
     }
@@ -95,9 +95,9 @@ mod tests {
         let bytes: Vec<u8> =
             (0..9000).flat_map(|_| (random.next_u32() as f32).to_le_bytes()).collect();
         for _ in 0..20 {
-            let mut sketch = Sketch::of(&[]);
+            let mut sketch = CountSketch::of(&[]);
             bytes.chunks(4 * (1 + random.next_u32() as usize % 4000)).for_each(|it| sketch.add(it));
-            assert_eq!(sketch.distance(&Sketch::of(&bytes)), Some(0.0));
+            assert_eq!(sketch.distance(&CountSketch::of(&bytes)), Some(0.0));
         }
     }
 

@@ -14,31 +14,36 @@ pub(crate) const FRAME_CAP: &str = "max_new_tokens";
 pub(crate) const FORCED_LENGTH: &str = "forced_length";
 
 /// The model alone in one process and one stream, with settings of the benchmark's.
-pub(crate) fn place(model: &ModelSpec, batch_size: usize, offers: &[(&str, &str)]) -> ModelSpec {
+pub(crate) fn place(
+    model: &ModelSpec,
+    batch_size: usize,
+    default_options: &[(&str, &str)],
+) -> ModelSpec {
     let mut spec = model.clone();
     (spec.batch_size, spec.replicas, spec.streams) = (Some(batch_size), Some(1), Some(1));
     spec.halves_batch = false;
-    spec.offers.extend(offers.iter().map(|&(name, value)| (name.into(), value.into())));
+    spec.default_options
+        .extend(default_options.iter().map(|&(name, value)| (name.into(), value.into())));
     spec
 }
 
 /// Offers a length under the name `option`, unless the user has asked for one of either kind.
 pub(crate) fn offer_length(model: &mut ModelSpec, option: &str, frames: usize) {
     if ![FRAME_CAP, FORCED_LENGTH].iter().any(|&name| model.options.contains_key(name)) {
-        model.offers.insert(option.into(), frames.to_string());
+        model.default_options.insert(option.into(), frames.to_string());
     }
 }
 
 /// The text as an input of one row, read as a job would read it.
 pub(crate) fn prompt(
     name: &str,
-    Loaded { inference, card, .. }: &Loaded,
+    Loaded { inference, info, .. }: &Loaded,
     text: &str,
     voices: &Voices,
 ) -> Result<Manifest> {
     let columns = inference.columns(&Columns::default(), voices)?;
     ensure!(
-        columns.are_prompts && card.makes_audio.is_some(),
+        columns.are_prompts && info.makes_audio.is_some(),
         "this benchmark is for a model that makes audio from text, and {name} does not"
     );
     one_row(&columns, text)

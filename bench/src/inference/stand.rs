@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Instant;
 
 use anyhow::{Result, ensure};
-use pipeline_operators::inference::{self, Card, Gpu, Inference, Needs, Site};
+use pipeline_operators::inference::{self, Gpu, Inference, MemoryEstimate, ModelInfo, Site};
 use pipeline_operators::{Channel, Cluster, Device, ModelSpec};
 
 use super::budget::{Budget, announce_cpu_time, cpu_times_s};
@@ -29,7 +29,7 @@ pub(crate) struct Stand {
 
 pub(crate) struct Loaded {
     pub(crate) inference: Inference,
-    pub(crate) card: Card,
+    pub(crate) info: ModelInfo,
     pub(crate) load_s: f64,
 }
 
@@ -72,14 +72,18 @@ impl Stand {
     }
 
     /// Why the model is not worth loading as `spec` has it.
-    pub(crate) fn obstacle(&self, needs: Option<&Needs>, spec: &ModelSpec) -> Option<Verdict> {
+    pub(crate) fn skip_reason(
+        &self,
+        needs: Option<&MemoryEstimate>,
+        spec: &ModelSpec,
+    ) -> Option<Verdict> {
         let mut all = spec.clone();
         all.replicas = Some(spec.replicas.unwrap_or(1) * self.neighbours);
         Some(Verdict::new(Status::Oom, self.budget.shortfall(needs?, &all)?))
     }
 
     /// A guess at one row's time, and at the time to load.
-    pub(crate) fn cpu_times_s(&self, needs: Option<&Needs>) -> Option<(f64, f64)> {
+    pub(crate) fn cpu_times_s(&self, needs: Option<&MemoryEstimate>) -> Option<(f64, f64)> {
         cpu_times_s(needs?, self.cores)
     }
 
@@ -103,14 +107,14 @@ impl Stand {
         }
         let (start, loading) = (Instant::now(), self.site.load(vec![spec], seed, Channel::Mean));
         let inference = progress.during("loading", loading).await?;
-        let (load_s, card) = (start.elapsed().as_secs_f64(), inference.cards().swap_remove(0));
-        for warning in &card.warnings {
+        let (load_s, info) = (start.elapsed().as_secs_f64(), inference.infos().swap_remove(0));
+        for warning in &info.warnings {
             if !self.warnings.contains(warning) {
                 say(&format!("warning: {}", printable(warning)));
                 self.warnings.push(warning.clone());
             }
         }
-        Ok(Loaded { inference, card, load_s })
+        Ok(Loaded { inference, info, load_s })
     }
 
     pub(crate) async fn memory(&self, inference: &Inference) -> Result<Memory> {
@@ -132,7 +136,7 @@ impl Stand {
 
 impl Loaded {
     pub(crate) fn check_batch(&self, batch_size: usize, streams: usize) -> Result<()> {
-        let chosen = (self.card.batch_size, self.card.streams);
+        let chosen = (self.info.batch_size, self.info.streams);
         ensure!(
             chosen == (batch_size, streams),
             "the model chose a batch of {} and {} streams instead",

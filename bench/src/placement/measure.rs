@@ -102,7 +102,7 @@ impl Setup<'_> {
     /// Small, so that the model starts soon, and so that few rows wait outside its queue.
     fn piece_rows(&self) -> usize {
         let tasks = self.clusters[0].as_ref().map_or(1, Cluster::worker_count);
-        tasks * self.inference.cards()[0].batch_size.min(PIECE_ROWS)
+        tasks * self.inference.infos()[0].batch_size.min(PIECE_ROWS)
     }
 
     async fn trial(
@@ -176,7 +176,7 @@ impl Setup<'_> {
             feeder.processes().await?.into_iter().chain(self.model_site.processes().await?);
         let engines: BTreeMap<_, _> = engines.map(|it| (it.name, it.peak_memory_bytes)).collect();
         facts.memory = Memory::of(engines.into_values(), models);
-        if self.inference.cards().iter().any(|card| card.device != pipeline_operators::Device::Cpu)
+        if self.inference.infos().iter().any(|info| info.device != pipeline_operators::Device::Cpu)
         {
             let hosts: BTreeMap<_, _> = self.model_site.gpus().await?.into_iter().collect();
             facts.memory.gpu_driver_memory_bytes =
@@ -192,7 +192,7 @@ impl Setup<'_> {
         [before, after]: [&[ModelUsage]; 2],
         facts: &mut Facts,
     ) {
-        let cards = self.inference.cards();
+        let infos = self.inference.infos();
         let stage_shares = |stage: usize| {
             let (mut replicas, mut busy_s, mut batches_s) = (0.0, 0.0, 0.0);
             for usage in after.iter().filter(|usage| usage.stage == stage) {
@@ -201,11 +201,11 @@ impl Setup<'_> {
                 busy_s += usage.busy_s - earlier.map_or(0.0, |it| it.busy_s);
                 batches_s += usage.batches_s - earlier.map_or(0.0, |it| it.batches_s);
             }
-            let batches = (facts.rows * facts.epochs) as f64 / cards[stage].batch_size as f64;
-            let capacity = batches.min(replicas * cards[stage].streams as f64);
+            let batches = (facts.rows * facts.epochs) as f64 / infos[stage].batch_size as f64;
+            let capacity = batches.min(replicas * infos[stage].streams as f64);
             (stage, 1.0 - busy_s / replicas / effort.wall_s, batches_s / capacity / effort.wall_s)
         };
-        let busiest = (0..cards.len())
+        let busiest = (0..infos.len())
             .map(stage_shares)
             .filter(|it| it.1.is_finite())
             .min_by(|a, b| a.1.total_cmp(&b.1));
@@ -219,7 +219,7 @@ impl Setup<'_> {
             || waiting < SELDOM && fill > WELL_FED
             || fill > 1.0 - SELDOM
         {
-            if cards.len() == 1 { "model" } else { &self.options.models[stage].name }
+            if infos.len() == 1 { "model" } else { &self.options.models[stage].name }
         } else if effort.read_wall_s > SATURATED * thread_s {
             "read"
         } else if decode_busy > WELL_FED {

@@ -73,7 +73,7 @@ pub async fn run(program: &Path, mut options: Options) -> Result<Record> {
     let voices = Voices::open(&options.voices)?;
     // A trial repeats its rows, and no result may be reused.
     for model in &mut options.models {
-        model.offers.insert("voice_cache".into(), "false".into());
+        model.default_options.insert("voice_cache".into(), "false".into());
     }
     let (head, sites) = (Head::new("placement"), Sites::start(program, &options).await?);
     let left = options
@@ -157,17 +157,17 @@ impl Sweep<'_> {
         self.unload().await;
         let (start, site) = (Instant::now(), self.sites.site(hosts)?);
         let inference = site.load(specs.clone(), options.seed, options.channel).await?;
-        let (load_s, cards) = (start.elapsed().as_secs_f64(), inference.cards());
-        check_comparable(&cards)?;
+        let (load_s, infos) = (start.elapsed().as_secs_f64(), inference.infos());
+        check_comparable(&infos)?;
         if self.manifest.is_none() {
             let columns = inference.columns(&options.columns, &self.voices)?;
             let rows = options.n_samples.unwrap_or(GPU_ROWS[0]);
             self.manifest = Some(Manifest::open_for_models(&options.input, &columns, rows)?);
             self.abilities =
-                Some((inference.features().is_some(), cards.iter().any(|it| it.can_make_features)));
-            specs.iter().zip(&cards).for_each(|(spec, card)| self.workload.add_offers(spec, card));
+                Some((inference.features().is_some(), infos.iter().any(|it| it.can_make_features)));
+            specs.iter().zip(&infos).for_each(|(spec, info)| self.workload.add_offers(spec, info));
             if options.varies_settings() {
-                self.left.extend(placement.variations(&cards, options.is_quick));
+                self.left.extend(placement.variations(&infos, options.is_quick));
             }
         }
         self.loaded = Some(Loaded { hosts: hosts.clone(), specs, inference, load_s });
@@ -193,20 +193,20 @@ impl Sweep<'_> {
         else {
             return Ok(self.reason_to_skip(placement));
         };
-        let (options, card) = (self.options, &inference.cards()[0]);
+        let (options, info) = (self.options, &inference.infos()[0]);
         (outcome.batch_size, outcome.streams, outcome.dtype) =
-            (Some(card.batch_size), Some(card.streams), card.precision);
+            (Some(info.batch_size), Some(info.streams), info.precision);
         outcome.facts.load_s = Some(*load_s);
         let rows = options.n_samples.unwrap_or(match placement.device {
             Device::Cpu => {
-                CPU_ROWS[usize::from(options.is_quick)].max(options.rows_to_fill(card.streams))
+                CPU_ROWS[usize::from(options.is_quick)].max(options.rows_to_fill(info.streams))
             }
-            _ if inference.cards().iter().any(|it| it.makes_audio.is_some()) => {
-                let width = card.batch_size * card.streams * placement.replicas.unwrap_or(1);
+            _ if inference.infos().iter().any(|it| it.makes_audio.is_some()) => {
+                let width = info.batch_size * info.streams * placement.replicas.unwrap_or(1);
                 (SPEECH_BATCHES * width)
                     .clamp(MIN_SPEECH_ROWS, GPU_ROWS[usize::from(options.is_quick)])
             }
-            _ => (GPU_BATCHES * card.batch_size)
+            _ => (GPU_BATCHES * info.batch_size)
                 .clamp(MIN_GPU_ROWS, GPU_ROWS[usize::from(options.is_quick)]),
         });
         let setup = Setup {

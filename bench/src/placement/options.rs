@@ -4,7 +4,7 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use pipeline_operators::inference::Card;
+use pipeline_operators::inference::ModelInfo;
 use pipeline_operators::{Channel, Columns, Device, ModelSpec};
 use serde::Serialize;
 
@@ -121,8 +121,8 @@ impl Placement {
     }
 
     /// Each differs from this one, whose models have these cards, in one way.
-    pub(super) fn variations(self, cards: &[Card], is_quick: bool) -> Vec<Self> {
-        let Card { batch_size, streams, .. } = cards[0];
+    pub(super) fn variations(self, infos: &[ModelInfo], is_quick: bool) -> Vec<Self> {
+        let ModelInfo { batch_size, streams, .. } = infos[0];
         let is_on_cpu = self.device == Device::Cpu;
         let base = Self { mode: Mode::LAZY_LOCAL, ..self };
         let mut sizes = vec![1, batch_size / 4];
@@ -137,7 +137,7 @@ impl Placement {
         all.push(Self { replicas: Some(2), ..base });
         all.push(Self { features_on: FeaturesOn::Gpu, device: Device::Cuda(None), ..base });
         // Speech on a CPU would take many times as long as all the rest.
-        if is_on_cpu || cards.iter().all(|card| card.makes_audio.is_none()) {
+        if is_on_cpu || infos.iter().all(|info| info.makes_audio.is_none()) {
             all.push(Self {
                 device: if is_on_cpu { Device::Cuda(None) } else { Device::Cpu },
                 ..base

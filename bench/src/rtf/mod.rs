@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use pipeline_operators::ModelSpec;
-use pipeline_operators::inference::{Needs, Voices};
+use pipeline_operators::inference::{MemoryEstimate, Voices};
 
 use self::measure::Speaker;
 pub use self::record::Record;
@@ -74,7 +74,7 @@ pub async fn run(options: Options) -> Result<Record> {
     }
     let needs = Budget::needs(&model).or_else(|_| {
         // A small model may have no room for so many frames, and then has a lower cap of its own.
-        model.offers.remove(speech::FRAME_CAP);
+        model.default_options.remove(speech::FRAME_CAP);
         Budget::needs(&model)
     })?;
     let modes = choose_modes(&model, needs.as_ref(), modes)?;
@@ -117,7 +117,7 @@ pub async fn run(options: Options) -> Result<Record> {
 /// Each mode, with whether it runs on the device. A Python stage can't say which it has.
 fn choose_modes(
     model: &ModelSpec,
-    needs: Option<&Needs>,
+    needs: Option<&MemoryEstimate>,
     asked: Vec<String>,
 ) -> Result<Vec<(String, bool)>> {
     let mut known = match needs {
@@ -149,8 +149,8 @@ impl Ladder {
 
     async fn add_result(&mut self, mode: &str, can_run: bool, progress: Progress) -> Result<()> {
         let (spec, device) = (self.spec(mode, "timing"), self.stand.budget.device);
-        let obstacle = match can_run {
-            true => self.stand.obstacle(Budget::needs(&spec)?.as_ref(), &spec),
+        let skip_reason = match can_run {
+            true => self.stand.skip_reason(Budget::needs(&spec)?.as_ref(), &spec),
             false if self.stand.budget.gpu.is_none() => {
                 Some(Verdict::new(Status::Skipped, "it needs a GPU"))
             }
@@ -159,8 +159,8 @@ impl Ladder {
             }
         };
         let mut facts = Facts::default();
-        let verdict = match obstacle {
-            Some(obstacle) => obstacle,
+        let verdict = match skip_reason {
+            Some(skip_reason) => skip_reason,
             None => match self.time(spec, progress, &mut facts).await {
                 Ok(outputs) => self.check(mode, outputs, &mut facts),
                 Err(error) => Verdict::of_failure(error, self.has_started)?,
@@ -191,8 +191,8 @@ impl Ladder {
         facts: &mut Facts,
     ) -> Result<Outputs> {
         let loaded = self.stand.load(spec, self.seed, &mut progress).await?;
-        (facts.load_s, facts.dtype) = (Some(loaded.load_s), loaded.card.precision);
-        self.workload.model.add_offers(&self.model, &loaded.card);
+        (facts.load_s, facts.dtype) = (Some(loaded.load_s), loaded.info.precision);
+        self.workload.model.add_offers(&self.model, &loaded.info);
         let measure = async {
             let mut speaker = self.ready(&loaded, progress).await?;
             let outputs = speaker.time(self.workload.runs, facts).await?;

@@ -9,7 +9,7 @@ use std::path::Path;
 
 use anyhow::{Result, ensure};
 use pipeline_operators::ModelSpec;
-use pipeline_operators::inference::{Needs, Voices};
+use pipeline_operators::inference::{MemoryEstimate, Voices};
 
 pub use self::options::{Mode, Options};
 pub use self::record::Record;
@@ -68,7 +68,7 @@ pub async fn run(program: &Path, options: Options) -> Result<Record> {
         speech::offer_length(&mut model, speech::FORCED_LENGTH, QUICK_FRAMES);
     }
     model
-        .offers
+        .default_options
         .extend(generated.as_ref().map(|_| ("voice_text".into(), voice::TRANSCRIPT.into())));
     // Running workers may have the built-in models where this machine has not.
     let needs =
@@ -118,7 +118,7 @@ impl Sweep {
     async fn add_result(
         &mut self,
         (mode, batch_size): (Mode, usize),
-        needs: Option<&Needs>,
+        needs: Option<&MemoryEstimate>,
         progress: Progress,
     ) -> Result<()> {
         let is_the_end = |it: &Outcome| {
@@ -130,8 +130,8 @@ impl Sweep {
         let is_cached = (mode == Mode::Cached).to_string();
         let spec = speech::place(&self.model, batch_size, &[(VOICE_CACHE, &is_cached)]);
         let (device, mut facts) = (spec.device, Facts::default());
-        let verdict = match self.stand.obstacle(needs, &spec) {
-            Some(obstacle) => obstacle,
+        let verdict = match self.stand.skip_reason(needs, &spec) {
+            Some(skip_reason) => skip_reason,
             None => {
                 match self.load_and_measure(spec, (mode, batch_size), progress, &mut facts).await {
                     Ok(verdict) => verdict,
@@ -155,11 +155,11 @@ impl Sweep {
         facts: &mut Facts,
     ) -> Result<Verdict> {
         let loaded = self.stand.load(spec, self.seed, &mut progress).await?;
-        (facts.load_s, facts.dtype) = (Some(loaded.load_s), loaded.card.precision);
-        self.workload.model.add_offers(&self.model, &loaded.card);
+        (facts.load_s, facts.dtype) = (Some(loaded.load_s), loaded.info.precision);
+        self.workload.model.add_offers(&self.model, &loaded.info);
         if self.is_voice_generated {
             let takes_voice =
-                loaded.card.takes_audio.as_ref().is_some_and(|it| it.voice_samples.is_some());
+                loaded.info.takes_audio.as_ref().is_some_and(|it| it.voice_samples.is_some());
             self.workload.model.voice = takes_voice.then(|| "generated".into());
             if !takes_voice {
                 self.voices = Voices::default();
@@ -180,7 +180,7 @@ impl Sweep {
         let prompt = speech::prompt(&self.model.name, loaded, &self.workload.text, &self.voices)?;
         self.has_started = true;
         loaded.check_batch(size, 1)?;
-        let has_cache = loaded.card.used_options.iter().any(|it| it == VOICE_CACHE);
+        let has_cache = loaded.info.used_options.iter().any(|it| it == VOICE_CACHE);
         if mode == Mode::Cached && (self.voices.is_empty() || !has_cache) {
             return Ok(Verdict::new(
                 Status::Skipped,
@@ -207,7 +207,7 @@ impl Sweep {
         }
         let (result, is_exact) = (
             (self.results.len(), render::name(mode, size)),
-            is_exact(loaded.card.device, facts.dtype),
+            is_exact(loaded.info.device, facts.dtype),
         );
         let (agreement, verdict) = self.reference.check(result, outputs, is_exact);
         facts.agreement = agreement;

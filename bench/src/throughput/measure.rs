@@ -9,7 +9,7 @@ use pipeline_operators::Manifest;
 use pipeline_operators::inference::Prompt;
 
 use super::files::{Answer, Folder, stem};
-use super::requests::obstacle;
+use super::requests::skip_reason;
 use crate::inference::stand::Loaded;
 use crate::progress::Progress;
 
@@ -48,7 +48,8 @@ impl<'a> Run<'a> {
         batch_size: usize,
         progress: Progress,
     ) -> Self {
-        let sound = requests.iter().enumerate().filter(|(_, request)| obstacle(request).is_none());
+        let sound =
+            requests.iter().enumerate().filter(|(_, request)| skip_reason(request).is_none());
         let shapes = sound.map(|(place, request)| (place, loaded.inference.shape(request)));
         Self { loaded, template, requests, batches: batches(shapes, batch_size), progress }
     }
@@ -86,7 +87,7 @@ impl<'a> Run<'a> {
         let mut answers = self.pass(&batches, folder).await?;
         let answer = |(place, request): (usize, &Prompt)| {
             let refusal =
-                || Answer { error: obstacle(request).map(String::from), ..Answer::default() };
+                || Answer { error: skip_reason(request).map(String::from), ..Answer::default() };
             let answer = answers.remove(&place).unwrap_or_else(refusal);
             Answer { error: answer.error.map(|cause| format!("{}: {cause}", request.id)), ..answer }
         };
@@ -100,7 +101,7 @@ impl<'a> Run<'a> {
     ) -> Result<HashMap<usize, Answer>> {
         let name = |&place: &usize| (place, stem(place, &self.requests[place].id));
         let stems: HashMap<_, _> = batches.iter().flatten().map(name).collect();
-        let (folder, rate) = (Arc::clone(folder), self.loaded.card.makes_audio);
+        let (folder, rate) = (Arc::clone(folder), self.loaded.info.makes_audio);
         let (start, mut answers) = (Instant::now(), HashMap::new());
         let write = move |place, arrival: Instant, row| {
             let arrival_s = (arrival - start).as_secs_f64();

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use pipeline_operators::inference::{Needs, Prompt, Values, Voices};
+use pipeline_operators::inference::{MemoryEstimate, Prompt, Values, Voices};
 use pipeline_operators::{Columns, ModelSpec};
 
 use self::files::Folder;
@@ -133,31 +133,31 @@ impl Dataset {
 impl Benchmark {
     /// What the model needs for the largest of the requests' sizes that it takes and has room for,
     /// or else why there is none.
-    fn fit(&self) -> Result<(Option<Needs>, Option<Verdict>)> {
+    fn fit(&self) -> Result<(Option<MemoryEstimate>, Option<Verdict>)> {
         let Options { model, .. } = &self.options;
         let Some(usual) = Budget::needs(model)? else { return Ok((None, None)) };
         let sizes = self.requests.all.iter().filter_map(requests::size);
         let sizes: BTreeSet<_> = sizes.map(|size| (size.iter().product::<u64>(), size)).collect();
-        let mut obstacle = None;
+        let mut skip_reason = None;
         for (_, size) in sizes.iter().rev().take(SIZES_TRIED).chain(sizes.first()) {
             let mut sized = model.clone();
             sized
-                .offers
+                .default_options
                 .extend(SIZE.into_iter().zip(size).map(|(name, it)| (name.into(), it.to_string())));
             let Ok(needs) = Budget::needs(&sized) else { continue };
-            obstacle = self.stand.obstacle(needs.as_ref(), &sized);
-            if obstacle.is_none() {
+            skip_reason = self.stand.skip_reason(needs.as_ref(), &sized);
+            if skip_reason.is_none() {
                 return Ok((needs, None));
             }
         }
-        let obstacle = obstacle.or(self.stand.obstacle(Some(&usual), model));
-        Ok((Some(usual), obstacle))
+        let skip_reason = skip_reason.or(self.stand.skip_reason(Some(&usual), model));
+        Ok((Some(usual), skip_reason))
     }
 
     async fn measure(&mut self) -> Result<Verdict> {
-        let (needs, obstacle) = self.fit()?;
-        if let Some(obstacle) = obstacle {
-            return Ok(obstacle);
+        let (needs, skip_reason) = self.fit()?;
+        if let Some(skip_reason) = skip_reason {
+            return Ok(skip_reason);
         }
         let Options { model, batch_size, seed, shows_progress, .. } = &self.options;
         if let Some((row_s, load_s)) = self.stand.cpu_times_s(needs.as_ref()) {
@@ -167,12 +167,12 @@ impl Benchmark {
         let mut spec = model.clone();
         // A speech model's timing is for one stream, and waits for the device.
         if needs.is_none_or(|needs| needs.family == "wan") {
-            spec.offers.insert("timing".into(), "true".into());
+            spec.default_options.insert("timing".into(), "true".into());
         }
         let mut progress = Progress::new("throughput".into()).hidden_if(!shows_progress);
         let loaded = self.stand.load(spec, *seed, &mut progress).await?;
         self.outcome.load_s = Some(loaded.load_s);
-        self.workload.add_offers(model, &loaded.card);
+        self.workload.add_offers(model, &loaded.info);
         let verdict = self.time(&loaded, progress).await;
         loaded.inference.unload().await?;
         verdict
@@ -221,14 +221,14 @@ impl Benchmark {
         Ok(verdict)
     }
 
-    fn line(&self, Loaded { card, .. }: &Loaded, results: Results) -> Line {
+    fn line(&self, Loaded { info, .. }: &Loaded, results: Results) -> Line {
         let (options, Requests { settings, file, manifest_sha256, .. }) =
             (&self.options, &self.requests);
         let manifest = file.as_ref().filter(|_| options.manifest.is_some());
         let metadata = Metadata {
             timestamp: chrono::Local::now().format("%Y-%m-%dT%H:%M:%S").to_string(),
             model_path: options.model_path.clone(),
-            task_type: if card.makes_frames {
+            task_type: if info.makes_frames {
                 VIDEO_TASK.into()
             } else {
                 options.task_name.clone()
@@ -238,8 +238,8 @@ impl Benchmark {
             request_manifest_sha256: manifest_sha256.clone(),
             engine: concat!("pipeline ", env!("CARGO_PKG_VERSION")),
             random_weights: options.model.random_weights,
-            device: card.device,
-            dtype: card.precision,
+            device: info.device,
+            dtype: info.precision,
         };
         let configuration = Configuration {
             num_inference_steps: settings[STEPS].clone(),

@@ -42,7 +42,7 @@ pub(super) struct Requests {
 }
 
 impl Requests {
-    /// The flags that requests carry become mere offers to the model, which may read them in the rows.
+    /// The flags that requests carry become mere default options to the model, which may read them in the rows.
     pub(super) async fn of(options: &mut Options) -> Result<Self> {
         let settings = take_settings(options)?;
         let count = COUNTS[usize::from(options.is_quick)];
@@ -125,11 +125,11 @@ fn take_settings(Options { model, seed, is_quick, .. }: &mut Options) -> Result<
         let is_float = setting == "guidance_scale";
         settings
             .insert(setting.into(), if is_float { number.as_f64().into() } else { number.into() });
-        model.offers.insert(option.into(), text);
+        model.default_options.insert(option.into(), text);
     }
     if let Some((name, text)) = model.options.remove_entry("negative_prompt") {
         settings.insert(name.clone(), text.clone().into());
-        model.offers.insert(name, text);
+        model.default_options.insert(name, text);
     }
     Ok(settings)
 }
@@ -146,7 +146,7 @@ pub(super) fn size(request: &Prompt) -> Option<[u64; 3]> {
 }
 
 /// Why it fails without reaching the model.
-pub(super) fn obstacle(request: &Prompt) -> Option<&'static str> {
+pub(super) fn skip_reason(request: &Prompt) -> Option<&'static str> {
     if request
         .columns
         .get(IMAGE)

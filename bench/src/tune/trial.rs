@@ -143,9 +143,9 @@ impl Reading {
 fn shape_of(job: &Job, rehearsal: &Rehearsal, reading: &Reading, counts_gpus: bool) -> Shape {
     let (is_cluster, workers) = (local_processes(job).is_none(), reading.processes.len() - 1);
     let threads = reading.processes.iter().map(|it| it.threads).sum();
-    let (cards, specs) = (rehearsal.cards(), rehearsal.specs());
-    let widest = cards.iter().enumerate().max_by_key(|(_, it)| it.batch_size * it.streams);
-    let model = widest.map(|(stage, card)| {
+    let (infos, specs) = (rehearsal.infos(), rehearsal.specs());
+    let widest = infos.iter().enumerate().max_by_key(|(_, it)| it.batch_size * it.streams);
+    let model = widest.map(|(stage, info)| {
         let processes = reading.models.iter().filter(|it| it.stage == stage).count();
         let replicas = (processes / workers.max(1)).max(1);
         let gpus = match specs[stage].device {
@@ -157,14 +157,14 @@ fn shape_of(job: &Job, rehearsal: &Rehearsal, reading: &Reading, counts_gpus: bo
         ModelShape {
             replicas,
             gpus,
-            streams: card.streams,
+            streams: info.streams,
             features_on_gpu: specs[stage].features_on_device,
-            can_make_features: cards.iter().any(|it| it.can_make_features),
+            can_make_features: infos.iter().any(|it| it.can_make_features),
             is_python: specs.iter().any(|it| it.is_python()),
-            is_chain: cards.len() > 1,
+            is_chain: infos.len() > 1,
         }
     });
-    let batch_size = widest.map_or(job.batch_size, |(_, card)| card.batch_size);
+    let batch_size = widest.map_or(job.batch_size, |(_, info)| info.batch_size);
     Shape { threads, workers, is_cluster, batch_size, model }
 }
 

@@ -70,7 +70,7 @@ pub mod column {
     /// Something about the row that its user should know (`LargeUtf8`).
     pub const WARNING: &str = "warning";
     /// A struct of the input's own columns.
-    pub const WRITTEN: &str = "written";
+    pub const INPUT_COLUMNS: &str = "written";
     /// Only where rows may choose one channel of their file: its index (`UInt32`).
     pub const CHANNEL: &str = "channel";
     /// Only among prompts that may have voices: a list of the locations of those after the first.
@@ -159,7 +159,7 @@ impl Input {
 
     pub fn from_manifest(manifest: &Manifest) -> Result<Self> {
         let location = "rows in memory".to_string();
-        let source = Arc::new(match manifest.rows().column_by_name(column::WRITTEN) {
+        let source = Arc::new(match manifest.rows().column_by_name(column::INPUT_COLUMNS) {
             Some(_) => Files::of_rows(manifest.rows().clone(), manifest.stored_features().cloned()),
             None => {
                 let rows = rows::with_path_as_written(manifest.rows());

@@ -2,7 +2,7 @@
 
 use arrow::array::{AsArray, RecordBatch};
 
-use super::column::WRITTEN;
+use super::column::INPUT_COLUMNS;
 use super::header::{AUDIO_NAMES, simplified};
 use super::packed::container;
 use crate::column::{OFFSET, PATH};
@@ -64,7 +64,7 @@ pub fn names_beside_new_audio(names: &[&str]) -> Vec<String> {
 ///
 /// It goes by names and columns, which survive being copied and listed in another manifest.
 pub fn is_audio_of_a_job(rows: &RecordBatch) -> bool {
-    let own_names = rows[WRITTEN].as_struct().column_names();
+    let own_names = rows[INPUT_COLUMNS].as_struct().column_names();
     let has_counts =
         [SAMPLE_RATE, NUM_SAMPLES, NUM_FRAMES].iter().all(|name| own_names.contains(name));
     let is_from_job = |path: &str| {

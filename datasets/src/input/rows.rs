@@ -11,7 +11,7 @@ use arrow::datatypes::{DataType, Field};
 use arrow::error::ArrowError;
 use pipeline_stage::secrets::hide_urls;
 
-use super::column::{CHANNEL, MORE_VOICES, WARNING, WRITTEN};
+use super::column::{CHANNEL, INPUT_COLUMNS, MORE_VOICES, WARNING};
 use super::written::{Table, TableBuilder};
 use crate::storage::{is_s3, is_url};
 use crate::{Columns, column};
@@ -161,7 +161,7 @@ impl<'a> RowsBuilder<'a> {
             (column::DURATION, Arc::new(self.durations.finish())),
             (column::ERROR, Arc::new(self.errors.finish())),
             (WARNING, Arc::new(self.warnings.finish())),
-            (WRITTEN, Arc::new(self.written.finish(rows))),
+            (INPUT_COLUMNS, Arc::new(self.written.finish(rows))),
         ];
         let channels = self.channels.map(|mut it| (CHANNEL, Arc::new(it.finish()) as ArrayRef));
         batch(columns.into_iter().chain(voices).chain(channels))
@@ -197,7 +197,7 @@ pub(super) fn with_path_as_written(rows: &RecordBatch) -> Result<RecordBatch, Ar
     let names = rows.schema_ref().fields().iter().map(|field| field.name().as_str());
     Ok(batch(names.zip(rows.columns().iter().cloned()).chain([
         (WARNING, new_null_array(&DataType::LargeUtf8, rows.num_rows())),
-        (WRITTEN, Arc::new(written)),
+        (INPUT_COLUMNS, Arc::new(written)),
     ])))
 }
 

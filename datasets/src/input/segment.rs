@@ -10,7 +10,7 @@ use arrow::datatypes::{Field, FieldRef, SchemaRef};
 use arrow::error::ArrowError;
 use pipeline_audio::Span;
 
-use super::column::WRITTEN;
+use super::column::INPUT_COLUMNS;
 use super::header::{AUDIO_NAMES, simplified};
 use super::origin::{is_audio_of_a_job, names_beside_new_audio};
 use super::probe::{Prober, span_of};
@@ -63,7 +63,8 @@ impl Segments {
         let is_other_audio = |name: &&str| {
             Some(*name) != audio_column.as_deref() && AUDIO_NAMES.contains(&&*simplified(name))
         };
-        let has_other_audio = first[WRITTEN].as_struct().column_names().iter().any(is_other_audio);
+        let has_other_audio =
+            first[INPUT_COLUMNS].as_struct().column_names().iter().any(is_other_audio);
         let mut segments = Self {
             whole,
             prober,
@@ -154,7 +155,7 @@ impl Segments {
             });
         let is_cut: Vec<bool> = cuts.iter().map(|cut| cut.span.is_some()).collect();
 
-        let mut written = self.own_columns(rows[WRITTEN].as_struct());
+        let mut written = self.own_columns(rows[INPUT_COLUMNS].as_struct());
         let added = [
             self.adds_path().then(|| (PATH, Arc::clone(&rows[PATH]))),
             Some((OFFSET, floats(&|_, cut| cut.shown.0))),
@@ -183,7 +184,7 @@ impl Segments {
                     ERROR,
                     Arc::new(LargeStringArray::from_iter(cuts.iter().map(|it| it.error.as_ref()))),
                 ),
-                (WRITTEN, Arc::new(StructArray::from(written))),
+                (INPUT_COLUMNS, Arc::new(StructArray::from(written))),
             ],
         ))
     }

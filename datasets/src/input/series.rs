@@ -7,7 +7,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, SchemaRef};
 use arrow::error::ArrowError;
 
-use super::column::{CHANNEL, WARNING, WRITTEN};
+use super::column::{CHANNEL, INPUT_COLUMNS, WARNING};
 use super::folder::Found;
 use super::records::{Field, Held, Parts, Record, with_own_names};
 use super::source::{Description, Pieces, Source, in_pieces};
@@ -170,11 +170,12 @@ impl Source for Series {
 
 /// Gives rows the columns of `schema`. A value that has no place there is quoted in its row's warning.
 fn conform(rows: &RecordBatch, schema: &SchemaRef, file: &str) -> Result<RecordBatch, ArrowError> {
-    let (mut written, mut warnings) = (Arc::clone(&rows[WRITTEN]), Arc::clone(&rows[WARNING]));
-    if let DataType::Struct(wanted) = schema.field_with_name(WRITTEN)?.data_type()
-        && wanted != rows[WRITTEN].as_struct().fields()
+    let (mut written, mut warnings) =
+        (Arc::clone(&rows[INPUT_COLUMNS]), Arc::clone(&rows[WARNING]));
+    if let DataType::Struct(wanted) = schema.field_with_name(INPUT_COLUMNS)?.data_type()
+        && wanted != rows[INPUT_COLUMNS].as_struct().fields()
     {
-        let own = rows[WRITTEN].as_struct();
+        let own = rows[INPUT_COLUMNS].as_struct();
         let texts: Result<Vec<_>, _> =
             own.columns().iter().map(|it| cast(it, &DataType::LargeUtf8)).collect();
         let (texts, table) = (texts?, Table::of_fields(wanted));
@@ -206,7 +207,7 @@ fn conform(rows: &RecordBatch, schema: &SchemaRef, file: &str) -> Result<RecordB
     });
     let errors: ArrayRef = Arc::new(LargeStringArray::from_iter(errors));
     let columns = schema.fields().iter().map(|field| match field.name().as_str() {
-        WRITTEN => Arc::clone(&written),
+        INPUT_COLUMNS => Arc::clone(&written),
         WARNING => Arc::clone(&warnings),
         column::ERROR => Arc::clone(&errors),
         name => rows

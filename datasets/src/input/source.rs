@@ -163,7 +163,7 @@ pub(super) fn digest_of_rows(rows: &RecordBatch) -> String {
         let folder = super::packed::container(path).rfind('/').unwrap_or(0);
         &path[folder..]
     });
-    let written = rows[super::column::WRITTEN].as_struct();
+    let written = rows[super::column::INPUT_COLUMNS].as_struct();
     // A folder's own column of paths is whole too.
     let own = written.fields().iter().zip(written.columns());
     let own = own.filter(|(field, _)| field.name() != column::PATH).map(|(_, values)| values);

@@ -11,7 +11,7 @@ use arrow::compute::cast;
 use arrow::datatypes::{DataType, SchemaRef};
 use arrow::error::ArrowError;
 
-use super::column::{CHECKSUM, MORE_VOICES, STORED, STORED_FIELDS, WARNING, WRITTEN};
+use super::column::{CHECKSUM, INPUT_COLUMNS, MORE_VOICES, STORED, STORED_FIELDS, WARNING};
 use super::rows::batch;
 use super::source::{Description, Pieces, Roles, Source};
 use super::{packed, slices, tars, voices};
@@ -187,7 +187,7 @@ fn convert(
             (column::DURATION, new_null_array(&DataType::Float64, len)),
             (column::ERROR, text(table::ERROR)?),
             (WARNING, text(table::WARNING)?),
-            (WRITTEN, Arc::new(StructArray::from(table.project(&own)?))),
+            (INPUT_COLUMNS, Arc::new(StructArray::from(table.project(&own)?))),
         ]
         .into_iter()
         .chain(stored)

@@ -266,7 +266,7 @@ impl<'a> TableBuilder<'a> {
         for (column, values) in self.table.columns.iter().zip(&mut self.columns) {
             let written = cell(column.position);
             let value = written.unwrap_or_default().trim();
-            let misfit = match values {
+            let type_mismatch = match values {
                 Values::Text(texts) => {
                     texts.append_option(written);
                     None
@@ -285,7 +285,7 @@ impl<'a> TableBuilder<'a> {
                     boolean(value).is_none().then_some("true or false")
                 }
             };
-            if let Some(expected) = misfit.filter(|_| !is_missing(value)) {
+            if let Some(expected) = type_mismatch.filter(|_| !is_missing(value)) {
                 warnings.push(format!(
                     "{}{value:?}, and in earlier rows {expected}",
                     misfit_opening(&column.name)

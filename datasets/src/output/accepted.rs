@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::claim::Claim;
 use super::folder::{Folder, STATE};
+use super::lease::WriteLease;
 use crate::error::{Error, Result};
 use crate::storage::Stamp;
 
@@ -45,7 +45,7 @@ impl Folder {
     }
 }
 
-impl Claim {
+impl WriteLease {
     pub fn accept_sources(&self, shard: u64, sources: Vec<Stamp>) -> Result<()> {
         let text = serde_json::json!(AcceptedSources { version: VERSION, sources }).to_string();
         self.write_media(&file_name(shard), text.as_bytes())

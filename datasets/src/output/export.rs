@@ -11,8 +11,8 @@ use flate2::write::GzEncoder;
 use serde_json::{Map, Value, json};
 use twox_hash::XxHash3_128;
 
-use super::claim::Claim;
 use super::folder::Folder;
+use super::lease::WriteLease;
 use super::table::{self, ID, NUM_FRAMES, OUTPUT_PATH, SAMPLE_RATE, TEXT, WARNING};
 use super::tars::json_rows;
 use crate::error::{Error, Result};
@@ -35,18 +35,18 @@ impl Export {
         }
     }
 
-    pub fn write(self, claim: &Claim, shards: u64) -> Result<()> {
-        let location = claim.folder.location(self.file_name());
-        let (mut draft, fault) = (claim.create(&location)?, Error::at(&location));
+    pub fn write(self, lease: &WriteLease, shards: u64) -> Result<()> {
+        let location = lease.folder.location(self.file_name());
+        let (mut draft, fault) = (lease.create(&location)?, Error::at(&location));
         match self {
-            Self::Nemo => self.write_lines(&claim.folder, shards, &mut draft)?,
+            Self::Nemo => self.write_lines(&lease.folder, shards, &mut draft)?,
             Self::Lhotse => {
                 let mut compressor = GzEncoder::new(&mut draft, Compression::fast());
-                self.write_lines(&claim.folder, shards, &mut compressor)?;
+                self.write_lines(&lease.folder, shards, &mut compressor)?;
                 compressor.finish().map_err(fault)?;
             }
         }
-        claim.publish(draft, &location)
+        lease.publish(draft, &location)
     }
 
     pub(super) fn write_lines(

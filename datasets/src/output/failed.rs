@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use super::claim::Claim;
 use super::folder::Folder;
+use super::lease::WriteLease;
 use super::receipt::Receipt;
 use crate::error::{Error, Result};
 
@@ -32,7 +32,7 @@ impl Folder {
     }
 }
 
-impl Claim {
+impl WriteLease {
     pub fn record_failed_rows<'a>(
         &self,
         receipts: impl Iterator<Item = &'a Receipt>,

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use uuid::Uuid;
 
-use super::claim::Claim;
 use super::folder::{Folder, STATE};
+use super::lease::WriteLease;
 use crate::error::{Error, Result};
 use crate::storage::{FILES_GONE, OUTAGE, Object, if_present, is_s3};
 
@@ -24,7 +24,7 @@ const LEASE: Duration = Duration::from_secs(5);
 const GRACE: Duration = Duration::from_secs(1);
 
 pub struct Lock {
-    claim: Claim,
+    lease: WriteLease,
     hold: Hold,
 }
 
@@ -36,20 +36,21 @@ enum Hold {
 impl Lock {
     /// Makes the folder if need be. Whatever earlier runs still have in hand can't be published.
     pub fn acquire(folder: &Folder) -> Result<Self> {
-        let claim = Claim::new(folder.clone(), Uuid::new_v4().simple().to_string());
-        let hold = if is_s3(&folder.root) { lease(&claim) } else { lock_file(&claim) };
-        Ok(Self { hold: hold.map_err(Error::at(&folder.root))?, claim })
+        let lease = WriteLease::new(folder.clone(), Uuid::new_v4().simple().to_string());
+        let hold = if is_s3(&folder.root) { lease(&lease) } else { lock_file(&lease) };
+        Ok(Self { hold: hold.map_err(Error::at(&folder.root))?, lease })
     }
 
-    pub fn claim(&self) -> &Claim {
-        &self.claim
+    pub fn lease(&self) -> &WriteLease {
+        &self.lease
     }
 
     /// Makes earlier claims void, so that nothing changes while the shards are counted.
     pub fn fence(&mut self) -> Result<()> {
         if let Hold::File { .. } = self.hold {
-            self.claim = Claim::new(self.claim.folder.clone(), Uuid::new_v4().simple().to_string());
-            restage(&self.claim).map_err(Error::at(&self.claim.folder.root))?;
+            self.lease =
+                WriteLease::new(self.lease.folder.clone(), Uuid::new_v4().simple().to_string());
+            restage(&self.lease).map_err(Error::at(&self.lease.folder.root))?;
         }
         Ok(())
     }
@@ -58,7 +59,7 @@ impl Lock {
 impl Drop for Lock {
     fn drop(&mut self) {
         match &mut self.hold {
-            Hold::File { .. } => _ = remove_staging(&staging(&self.claim)),
+            Hold::File { .. } => _ = remove_staging(&staging(&self.lease)),
             Hold::Lease { stop, renewer } => {
                 drop(stop.take());
                 // If the store is down, the lease runs out by itself.
@@ -73,26 +74,26 @@ impl Drop for Lock {
     }
 }
 
-pub(super) fn staging(claim: &Claim) -> String {
-    claim.folder.location(&format!("{STATE}/{STAGING_PREFIX}{}", claim.token))
+pub(super) fn staging(lease: &WriteLease) -> String {
+    lease.folder.location(&format!("{STATE}/{STAGING_PREFIX}{}", lease.token))
 }
 
-/// Whether the run that made `claim` still has the folder.
-pub(super) fn is_held(claim: &Claim) -> io::Result<bool> {
-    let Folder { storage, root, .. } = &claim.folder;
+/// Whether the run that made `lease` still has the folder.
+pub(super) fn is_held(lease: &WriteLease) -> io::Result<bool> {
+    let Folder { storage, root, .. } = &lease.folder;
     if !is_s3(root) {
-        if storage.is_missing(&claim.folder.location(STATE)) {
+        if storage.is_missing(&lease.folder.location(STATE)) {
             let cause = "the job's folder is not there; a worker must see it at the same path";
             return Err(io::Error::new(OUTAGE, format!("{FILES_GONE}: {cause}")));
         }
-        return storage.exists(&staging(claim));
+        return storage.exists(&staging(lease));
     }
-    match read_lease(&storage.object(&claim.folder.location(LOCK_FILE))?) {
+    match read_lease(&storage.object(&lease.folder.location(LOCK_FILE))?) {
         // The run could read it when it began.
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
             Err(io::Error::new(OUTAGE, format!("{FILES_GONE}: the job's lock: {error}")))
         }
-        lease => Ok(lease?.is_some_and(|lease| lease.is_for(&claim.token))),
+        lease => Ok(lease?.is_some_and(|lease| lease.is_for(&lease.token))),
     }
 }
 
@@ -100,8 +101,8 @@ fn busy() -> io::Error {
     io::Error::other("another job is writing to this folder")
 }
 
-fn lock_file(claim: &Claim) -> io::Result<Hold> {
-    let folder = &claim.folder;
+fn lock_file(lease: &WriteLease) -> io::Result<Hold> {
+    let folder = &lease.folder;
     fs::create_dir_all(folder.location(STATE))?;
     let file = File::options().append(true).create(true).open(folder.location(LOCK_FILE))?;
     let start = Instant::now();
@@ -112,19 +113,19 @@ fn lock_file(claim: &Claim) -> io::Result<Hold> {
         }
         thread::sleep(GRACE / 20);
     }
-    restage(claim)?;
+    restage(lease)?;
     Ok(Hold::File { _locked: file })
 }
 
 /// A file is published by a rename out of its run's staging folder, so removing that voids the run.
-fn restage(claim: &Claim) -> io::Result<()> {
-    for entry in fs::read_dir(claim.folder.location(STATE))? {
+fn restage(lease: &WriteLease) -> io::Result<()> {
+    for entry in fs::read_dir(lease.folder.location(STATE))? {
         let entry = entry?;
         if entry.file_name().to_string_lossy().starts_with(STAGING_PREFIX) {
             remove_staging(&entry.path().to_string_lossy())?;
         }
     }
-    fs::create_dir(staging(claim))
+    fs::create_dir(staging(lease))
 }
 
 /// It is renamed first, since a worker may still be adding to it.
@@ -162,9 +163,9 @@ fn write_lease(object: &Object, last: Option<Lease>, token: &str, beat: u64) -> 
     }
 }
 
-fn lease(claim: &Claim) -> io::Result<Hold> {
-    let (storage, token) = (claim.folder.storage.clone(), claim.token.clone());
-    let location = claim.folder.location(LOCK_FILE);
+fn lease(lease: &WriteLease) -> io::Result<Hold> {
+    let (storage, token) = (lease.folder.storage.clone(), lease.token.clone());
+    let location = lease.folder.location(LOCK_FILE);
     let object = storage.object(&location)?;
     let (mut found, start) = (read_lease(&object)?, Instant::now());
     while found.is_some() && start.elapsed() < LEASE {

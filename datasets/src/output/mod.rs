@@ -6,13 +6,13 @@
 
 mod accepted;
 mod causes;
-mod claim;
 mod export;
 mod failed;
 mod finished;
 mod folder;
 mod integrity;
 mod inventory;
+mod lease;
 mod lock;
 mod media;
 mod ownership;
@@ -26,13 +26,13 @@ mod tars;
 
 pub use accepted::AcceptedChange;
 pub use causes::Causes;
-pub use claim::{Claim, Pass};
 pub use export::Export;
 pub use finished::FinishedJob;
 pub(crate) use folder::JOB_FILE;
 pub use folder::{Folder, JobFile, media_path, sample_key, tar_name};
 pub use integrity::{Condition, Depth};
 pub use inventory::Inventory;
+pub use lease::{LeaseToken, WriteLease};
 pub use lock::Lock;
 pub use media::Media;
 pub use ownership::Ownership;

@@ -16,8 +16,8 @@ use parquet::file::properties::{EnabledStatistics, WriterProperties};
 use parquet::file::writer::SerializedFileWriter;
 use serde_json::json;
 
-use super::claim::Claim;
 use super::inventory::{INVENTORY_KEY, Inventory, TableSummer};
+use super::lease::WriteLease;
 use super::media::{self, Media};
 use super::pages::Pages;
 use super::receipt::Receipt;
@@ -224,18 +224,18 @@ impl<W: Write + Send> Encoder<W> {
 
 /// A shard's file on its way to being committed.
 pub struct TableWriter {
-    claim: Claim,
+    lease: WriteLease,
     location: String,
     encoder: Encoder<Sealer>,
     summer: TableSummer,
 }
 
 impl TableWriter {
-    pub fn new(claim: &Claim, shard: u64, schema: &SchemaRef) -> Result<Self> {
-        let location = claim.folder.shard_location(shard);
-        let encoder = Encoder::new(Sealer::new(claim.create(&location)?), schema);
+    pub fn new(lease: &WriteLease, shard: u64, schema: &SchemaRef) -> Result<Self> {
+        let location = lease.folder.shard_location(shard);
+        let encoder = Encoder::new(Sealer::new(lease.create(&location)?), schema);
         let encoder = encoder.map_err(io_error).map_err(Error::at(&location))?;
-        Ok(Self { claim: claim.clone(), encoder, location, summer: TableSummer::default() })
+        Ok(Self { lease: lease.clone(), encoder, location, summer: TableSummer::default() })
     }
 
     /// See [`Encoder::write`].
@@ -266,7 +266,7 @@ impl TableWriter {
         if has_media {
             draft.sync_file_system().map_err(fault)?;
         }
-        self.claim.publish(draft, &self.location)
+        self.lease.publish(draft, &self.location)
     }
 }
 

@@ -10,8 +10,8 @@ use arrow::error::ArrowError;
 use arrow::json::WriterBuilder;
 use arrow::json::writer::LineDelimited;
 
-use super::claim::Claim;
 use super::folder::{Folder, tar_name};
+use super::lease::WriteLease;
 use super::shard::Cursor;
 use crate::error::{Error, Result};
 use crate::storage::Draft;
@@ -19,17 +19,17 @@ use crate::storage::Draft;
 const BLOCK_BYTES: u64 = 512;
 
 pub struct TarWriter {
-    claim: Claim,
+    lease: WriteLease,
     location: String,
     tar: tar::Builder<Draft>,
     bytes: u64,
 }
 
 impl TarWriter {
-    pub fn new(claim: &Claim, shard: u64) -> Result<Self> {
-        let location = claim.folder.location(&tar_name(shard));
-        let tar = tar::Builder::new(claim.create(&location)?);
-        Ok(Self { claim: claim.clone(), location, tar, bytes: 0 })
+    pub fn new(lease: &WriteLease, shard: u64) -> Result<Self> {
+        let location = lease.folder.location(&tar_name(shard));
+        let tar = tar::Builder::new(lease.create(&location)?);
+        Ok(Self { lease: lease.clone(), location, tar, bytes: 0 })
     }
 
     /// Adds a file made of `head` and then `body`. It has no date, so that every run gives the same tar.
@@ -50,7 +50,7 @@ impl TarWriter {
         }
         let draft = self.tar.into_inner().map_err(Error::at(&self.location))?;
         // The archive ends with two empty blocks.
-        self.claim.publish(draft, &self.location).map(|()| self.bytes + 2 * BLOCK_BYTES)
+        self.lease.publish(draft, &self.location).map(|()| self.bytes + 2 * BLOCK_BYTES)
     }
 }
 

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use pipeline_stage::protocol::{Card, Needs};
+use pipeline_stage::protocol::{MemoryEstimate, ModelInfo};
 use pipeline_stage::serve::Model;
 use pipeline_stage::{ModelSpec, Precision};
 use tch::{Kind, Tensor};
@@ -35,7 +35,7 @@ use crate::generate::timing::Timing;
 use crate::generate::{self, DecodeLoop, GPU_STEPS_BETWEEN_LOOKS, Pace};
 use crate::options::Options;
 use crate::tokenizer::Tokenizer;
-use crate::weights::{self, Beat, Checkpoint, Files, Weights};
+use crate::weights::{self, Checkpoint, Files, Heartbeat, Weights};
 
 const NAME: &str = "audio8";
 const NAMES: Names =
@@ -63,8 +63,8 @@ fn read_config(files: &Files) -> Result<Config> {
 }
 
 /// With no network for a published model.
-fn sizes(name: &str, beat: &Beat) -> Result<Config> {
-    if NAMES.has(name) { Ok(Config::default()) } else { read_config(&NAMES.open(name, beat)?) }
+fn sizes(name: &str, heartbeat: &Heartbeat) -> Result<Config> {
+    if NAMES.has(name) { Ok(Config::default()) } else { read_config(&NAMES.open(name, heartbeat)?) }
 }
 
 /// Also corrects the two sizes that differ between releases, whatever the config says.
@@ -100,7 +100,7 @@ fn check(name: &str) -> Result<(String, Option<String>)> {
     Ok((format!("Audio8, {width} wide, {slow} + {fast} layers, {tensors} tensors"), warning))
 }
 
-fn needs(spec: &ModelSpec) -> Result<Needs> {
+fn needs(spec: &ModelSpec) -> Result<MemoryEstimate> {
     let (config, backend) =
         (sizes(&spec.name, &weights::no_beat())?, Backend::planned(spec, Precision::Bf16));
     let mut options = spec.options.clone();
@@ -114,7 +114,7 @@ fn needs(spec: &ModelSpec) -> Result<Needs> {
     // The decoder's four stages take about this many multiplications for each square of its width.
     let frame =
         slow_step + config.num_codebooks * fast_pass + 1300 * config.codec_decoder_dim.pow(2);
-    Ok(Needs {
+    Ok(MemoryEstimate {
         family: NAME.into(),
         weight_bytes: (transformers + weights::count(|weights| Codec::new(weights, &config)))
             * bytes,
@@ -130,8 +130,13 @@ fn needs(spec: &ModelSpec) -> Result<Needs> {
 }
 
 impl Audio8 {
-    fn random(name: &str, backend: Backend, options: &Options, beat: &Beat) -> Result<Self> {
-        let config = sizes(name, beat)?;
+    fn random(
+        name: &str,
+        backend: Backend,
+        options: &Options,
+        heartbeat: &Heartbeat,
+    ) -> Result<Self> {
+        let config = sizes(name, heartbeat)?;
         let settings = Settings::new(options, &config, &Generation::default(), backend)?;
         let prompter = Prompter::new(Tokenizer::qwen_like(config.vocab_size), config.max_seq_len)?;
         let (network, codec) = weights::random(backend, |weights| {
@@ -144,9 +149,9 @@ impl Audio8 {
         name: &str,
         backend: Backend,
         options: &Options,
-        beat: &Beat,
+        heartbeat: &Heartbeat,
     ) -> Result<Stored<Self>> {
-        let files = NAMES.open(name, beat)?;
+        let files = NAMES.open(name, heartbeat)?;
         let (mut config, checkpoint) = (read_config(&files)?, Checkpoint::open(&files)?);
         let usual = Generation::read(files.json("generation_config.json")?.unwrap_or_default())
             .context("generation_config.json")?;
@@ -158,9 +163,9 @@ impl Audio8 {
         let archive = open_codec(&files, &mut config)?;
         let build = |weights: &Weights<'_>| Codec::new(weights, &config);
         let codec_warning = archive.check(build).context(config.codec_filename.clone())?;
-        let (codec, codec_revision) = archive.load(backend, beat, build)?;
+        let (codec, codec_revision) = archive.load(backend, heartbeat, build)?;
         let (network, revision) = checkpoint
-            .load(backend, beat, |weights| Network::new(weights, &config, settings.mode))?;
+            .load(backend, heartbeat, |weights| Network::new(weights, &config, settings.mode))?;
         let model = Self {
             backend,
             config,
@@ -209,12 +214,12 @@ impl Audio8 {
     }
 }
 
-fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
+fn load(spec: &ModelSpec, _threads: usize, heartbeat: &Heartbeat) -> Result<Loaded> {
     let backend = Backend::new(spec.device, spec.precision, Precision::Bf16)?;
     let options = Options::new(spec.options.clone());
     let Stored { model, revision, warnings } = match spec.random_weights {
-        true => Audio8::random(&spec.name, backend, &options, beat)?.into(),
-        false => Audio8::stored(&spec.name, backend, &options, beat)?,
+        true => Audio8::random(&spec.name, backend, &options, heartbeat)?.into(),
+        false => Audio8::stored(&spec.name, backend, &options, heartbeat)?,
     };
     let (Audio8 { config, settings, network, .. }, streams) = (&model, spec.streams.unwrap_or(1));
     let slot_bytes = streams * config.max_seq_len as usize * network.slow.entry_bytes();
@@ -222,7 +227,7 @@ fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
         backend.gpu.map_or(CPU_BATCH, |gpu| generate::slots_that_fit(gpu, slot_bytes, GPU_BATCH));
     // A voice can't be cut short of its transcript, so one that is too long must be seen to be.
     let voice = [(config.max_seq_len * FRAME_SAMPLES) as usize, 1];
-    let card = Card {
+    let info = ModelInfo {
         outputs: Timing::outputs(settings.is_timed, backend),
         is_continuous: settings.is_continuous,
         revision,
@@ -230,7 +235,7 @@ fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
         warnings,
         ..family::speech_card(spec, backend, config.codec_sample_rate, voice, usual)
     };
-    let (model, batch_size) = (Arc::new(model), card.batch_size);
+    let (model, batch_size) = (Arc::new(model), info.batch_size);
     let new_stream = move || -> Box<dyn Model> { Box::new(model.stream(batch_size)) };
-    Ok(Loaded { card, backend, runs_on_rayon: false, new_stream: Box::new(new_stream) })
+    Ok(Loaded { info, backend, runs_on_rayon: false, new_stream: Box::new(new_stream) })
 }

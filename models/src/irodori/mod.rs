@@ -20,7 +20,7 @@ mod text;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use pipeline_stage::protocol::{Card, Needs};
+use pipeline_stage::protocol::{MemoryEstimate, ModelInfo};
 use pipeline_stage::serve::Model;
 use pipeline_stage::{ModelSpec, Precision};
 
@@ -34,7 +34,7 @@ use crate::backend::Backend;
 use crate::family::{self, Family, Loaded, Names, Stored};
 use crate::options::Options;
 use crate::tokenizer;
-use crate::weights::{self, Beat, Checkpoint, Files, Weights};
+use crate::weights::{self, Checkpoint, Files, Heartbeat, Weights};
 
 const NAME: &str = "irodori";
 const MODEL_ID: &str = "Aratako/Irodori-TTS-500M";
@@ -63,21 +63,21 @@ struct Irodori {
     codec: Codec,
 }
 
-fn companion(name: &str, file: &str, id: &str, beat: &Beat) -> Result<(Files, String)> {
+fn companion(name: &str, file: &str, id: &str, heartbeat: &Heartbeat) -> Result<(Files, String)> {
     Files::companion(
-        (id == "." || !NAMES.has(name)).then(|| NAMES.open(name, beat)).transpose()?,
+        (id == "." || !NAMES.has(name)).then(|| NAMES.open(name, heartbeat)).transpose()?,
         file,
         id,
-        beat,
+        heartbeat,
     )
 }
 
 /// The sizes, with no weights downloaded. A codec that is not at hand is the published one.
-fn sizes(spec: &ModelSpec, beat: &Beat) -> Result<(Config, CodecConfig)> {
+fn sizes(spec: &ModelSpec, heartbeat: &Heartbeat) -> Result<(Config, CodecConfig)> {
     if NAMES.has(&spec.name) {
         return Ok((Config::published(), CodecConfig::published()));
     }
-    let files = NAMES.open(&spec.name, beat)?;
+    let files = NAMES.open(&spec.name, heartbeat)?;
     let codec = match files.at_hand(CODEC) {
         Some(_) => {
             CodecConfig::read(&Checkpoint::open_archive(&files, CODEC)?.metadata).context(CODEC)?
@@ -94,19 +94,19 @@ fn check_fit(config: &Config, codec: &CodecConfig) -> Result<()> {
     Ok(())
 }
 
-fn read_vocabulary(name: &str, config: &Config, beat: &Beat) -> Result<Vocabulary> {
-    let (files, place) = companion(name, tokenizer::FILE, &config.text_tokenizer_repo, beat)?;
+fn read_vocabulary(name: &str, config: &Config, heartbeat: &Heartbeat) -> Result<Vocabulary> {
+    let (files, place) = companion(name, tokenizer::FILE, &config.text_tokenizer_repo, heartbeat)?;
     Vocabulary::read(&files, config).with_context(|| format!("the tokenizer {place}"))
 }
 
 fn check(name: &str) -> Result<(String, Option<String>)> {
-    let beat = weights::no_beat();
-    let files = NAMES.open(name, &beat)?;
+    let heartbeat = weights::no_beat();
+    let files = NAMES.open(name, &heartbeat)?;
     let checkpoint = Checkpoint::open(&files)?;
     let config = Config::read(&checkpoint.metadata)?;
     let mut warning = checkpoint.check(|weights| Network::new(weights, &config, 1, &[]))?;
-    read_vocabulary(name, &config, &beat)?;
-    let (codec, place) = companion(name, CODEC, CODEC_ID, &beat)?;
+    read_vocabulary(name, &config, &heartbeat)?;
+    let (codec, place) = companion(name, CODEC, CODEC_ID, &heartbeat)?;
     let mut check_codec = || {
         if codec.at_hand(CODEC).is_none() {
             ensure!(codec.has(CODEC)?, "it has no {CODEC}");
@@ -122,15 +122,20 @@ fn check(name: &str) -> Result<(String, Option<String>)> {
     Ok((format!("Irodori, {} wide, {} layers, {tensors} tensors", dit.width, dit.layers), warning))
 }
 
-fn needs(spec: &ModelSpec) -> Result<Needs> {
+fn needs(spec: &ModelSpec) -> Result<MemoryEstimate> {
     let (config, codec) = sizes(spec, &weights::no_beat())?;
     let settings = Settings::new(&Options::new(spec.options.clone()), &codec)?;
     Ok(needs::estimate(Backend::planned(spec, Precision::Bf16), &config, &codec, &settings))
 }
 
 impl Irodori {
-    fn random(spec: &ModelSpec, backend: Backend, options: &Options, beat: &Beat) -> Result<Self> {
-        let (config, codec_config) = sizes(spec, beat)?;
+    fn random(
+        spec: &ModelSpec,
+        backend: Backend,
+        options: &Options,
+        heartbeat: &Heartbeat,
+    ) -> Result<Self> {
+        let (config, codec_config) = sizes(spec, heartbeat)?;
         let settings = Settings::new(options, &codec_config)?;
         let (times, vocabulary) = (settings.times(), Vocabulary::blank(&config)?);
         let (network, codec) = weights::random(backend, |weights| {
@@ -154,23 +159,23 @@ impl Irodori {
         name: &str,
         backend: Backend,
         options: &Options,
-        beat: &Beat,
+        heartbeat: &Heartbeat,
     ) -> Result<Stored<Self>> {
         // A slip in an option should not cost a download.
         Settings::new(options, &CodecConfig::published())?;
-        let files = NAMES.open(name, beat)?;
+        let files = NAMES.open(name, heartbeat)?;
         let checkpoint = Checkpoint::open(&files)?;
         let config = Config::read(&checkpoint.metadata)?;
         let warning = checkpoint.check(|weights| Network::new(weights, &config, 1, &[]))?;
-        let mut vocabulary = read_vocabulary(name, &config, beat)?;
+        let mut vocabulary = read_vocabulary(name, &config, heartbeat)?;
 
-        let (codec_files, place) = companion(name, CODEC, CODEC_ID, beat)?;
+        let (codec_files, place) = companion(name, CODEC, CODEC_ID, heartbeat)?;
         let load_codec = || -> Result<_> {
             let checkpoint = Checkpoint::open_archive(&codec_files, CODEC)?;
             let sizes = CodecConfig::read(&checkpoint.metadata)?;
             check_fit(&config, &sizes)?;
             let build = |weights: &Weights<'_>| Codec::new(weights, &sizes);
-            Ok((checkpoint.check(build)?, checkpoint.load(backend, beat, build)?, sizes))
+            Ok((checkpoint.check(build)?, checkpoint.load(backend, heartbeat, build)?, sizes))
         };
         let (codec_warning, (codec, codec_revision), codec_config) =
             load_codec().with_context(|| format!("the codec {place}"))?;
@@ -179,7 +184,7 @@ impl Irodori {
         vocabulary.may_cut = settings.is_forced;
         let times = settings.times();
         let build = |weights: &Weights<'_>| Network::new(weights, &config, settings.frames, &times);
-        let (network, revision) = checkpoint.load(backend, beat, build)?;
+        let (network, revision) = checkpoint.load(backend, heartbeat, build)?;
         let model = Self {
             backend,
             config,
@@ -196,12 +201,12 @@ impl Irodori {
     }
 }
 
-fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
+fn load(spec: &ModelSpec, _threads: usize, heartbeat: &Heartbeat) -> Result<Loaded> {
     let backend = Backend::new(spec.device, spec.precision, Precision::Bf16)?;
     let options = Options::new(spec.options.clone());
     let Stored { model, revision, mut warnings } = match spec.random_weights {
-        true => Irodori::random(spec, backend, &options, beat)?.into(),
-        false => Irodori::stored(&spec.name, backend, &options, beat)?,
+        true => Irodori::random(spec, backend, &options, heartbeat)?.into(),
+        false => Irodori::stored(&spec.name, backend, &options, heartbeat)?,
     };
     let (frames, trained) = (model.settings.frames, model.config.fixed_target_latent_steps);
     warnings.extend(trained.filter(|&trained| frames > trained).map(|trained| {
@@ -218,14 +223,14 @@ fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
     let sample_rate = model.codec_config.sample_rate;
     let voice = [model.settings.voice_limit.samples_to_send(), 1];
     let usual = backend.gpu.map_or(1, |_| GPU_BATCH);
-    let card = Card {
+    let info = ModelInfo {
         revision,
         used_options: options.used(),
         warnings,
         ..family::speech_card(spec, backend, sample_rate, voice, usual)
     };
-    let (model, batch_size) = (Arc::new(model), card.batch_size);
+    let (model, batch_size) = (Arc::new(model), info.batch_size);
     let new_stream =
         move || -> Box<dyn Model> { Box::new(Stream::new(Arc::clone(&model), batch_size)) };
-    Ok(Loaded { card, backend, runs_on_rayon: false, new_stream: Box::new(new_stream) })
+    Ok(Loaded { info, backend, runs_on_rayon: false, new_stream: Box::new(new_stream) })
 }

@@ -1,6 +1,6 @@
 //! Estimates of Irodori's memory and arithmetic, from its sizes alone.
 
-use pipeline_stage::protocol::Needs;
+use pipeline_stage::protocol::MemoryEstimate;
 
 use super::codec::Codec;
 use super::config::{CodecConfig, Config, Stack};
@@ -20,7 +20,7 @@ pub(super) fn estimate(
     config: &Config,
     codec: &CodecConfig,
     settings: &Settings,
-) -> Needs {
+) -> MemoryEstimate {
     let (frames, bytes) = (settings.frames, backend.kind.elt_size_in_bytes() as u64);
     let values = weights::count(|weights| Network::new(weights, config, frames, &[]))
         + weights::count(|weights| Codec::new(weights, codec));
@@ -43,7 +43,7 @@ pub(super) fn estimate(
     }
     let signal = frames.min(Codec::longest_window(backend)) * samples * channels;
     let signals = SIGNALS_AT_ONCE[usize::from(backend.fused().is_none())];
-    Needs {
+    MemoryEstimate {
         family: super::NAME.into(),
         weight_bytes: values * bytes,
         stream_bytes: (signals * signal) as u64 * bytes,

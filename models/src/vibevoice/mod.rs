@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use pipeline_stage::protocol::{Card, Needs, Row};
+use pipeline_stage::protocol::{MemoryEstimate, ModelInfo, Row};
 use pipeline_stage::serve::Model;
 use pipeline_stage::{ModelSpec, Precision};
 
@@ -33,7 +33,7 @@ use crate::generate::timing::Timing;
 use crate::generate::{self, DecodeLoop, Pace};
 use crate::options::Options;
 use crate::tokenizer::{self, Tokenizer};
-use crate::weights::{self, Beat, Checkpoint, Files, Weights};
+use crate::weights::{self, Checkpoint, Files, Heartbeat, Weights};
 
 const NAME: &str = "vibevoice";
 const MODEL_ID: &str = "microsoft/VibeVoice-1.5B";
@@ -63,13 +63,17 @@ fn read_config(files: &Files) -> Result<Config> {
 }
 
 /// With no network for the published model.
-fn sizes(name: &str, beat: &Beat) -> Result<Config> {
-    if NAMES.has(name) { Ok(Config::published()) } else { read_config(&NAMES.open(name, beat)?) }
+fn sizes(name: &str, heartbeat: &Heartbeat) -> Result<Config> {
+    if NAMES.has(name) {
+        Ok(Config::published())
+    } else {
+        read_config(&NAMES.open(name, heartbeat)?)
+    }
 }
 
-fn read_prompter(name: &str, config: &Config, beat: &Beat) -> Result<Prompter> {
-    let own = (!NAMES.has(name)).then(|| NAMES.open(name, beat)).transpose()?;
-    let (files, place) = Files::companion(own, tokenizer::FILE, TOKENIZER_ID, beat)?;
+fn read_prompter(name: &str, config: &Config, heartbeat: &Heartbeat) -> Result<Prompter> {
+    let own = (!NAMES.has(name)).then(|| NAMES.open(name, heartbeat)).transpose()?;
+    let (files, place) = Files::companion(own, tokenizer::FILE, TOKENIZER_ID, heartbeat)?;
     let Language { vocab_size, max_position_embeddings, .. } = config.language;
     let prompter = Tokenizer::read(&files, vocab_size)
         .and_then(|it| Prompter::new(it, max_position_embeddings));
@@ -98,7 +102,7 @@ fn slot_bytes(config: &Config, backend: Backend) -> usize {
         * backend.kind.elt_size_in_bytes()
 }
 
-fn needs(spec: &ModelSpec) -> Result<Needs> {
+fn needs(spec: &ModelSpec) -> Result<MemoryEstimate> {
     let (config, backend) =
         (sizes(&spec.name, &weights::no_beat())?, Backend::planned(spec, Precision::Bf16));
     let settings = Settings::new(&Options::new(spec.options.clone()), &config, backend)?;
@@ -111,7 +115,7 @@ fn needs(spec: &ModelSpec) -> Result<Needs> {
         * (config.head.hidden() + width);
     // A step's two branches in the language model and the codecs come to about twice the weights.
     let frame = 4.0 * (values as f64 + head as f64);
-    Ok(Needs {
+    Ok(MemoryEstimate {
         family: NAME.into(),
         weight_bytes: values * bytes,
         stream_bytes: 8 * 10 * u64::from(RATE) * config.acoustic.encoder_n_filters as u64 * bytes,
@@ -124,8 +128,13 @@ fn needs(spec: &ModelSpec) -> Result<Needs> {
 }
 
 impl VibeVoice {
-    fn random(name: &str, backend: Backend, options: &Options, beat: &Beat) -> Result<Self> {
-        let config = sizes(name, beat)?;
+    fn random(
+        name: &str,
+        backend: Backend,
+        options: &Options,
+        heartbeat: &Heartbeat,
+    ) -> Result<Self> {
+        let config = sizes(name, heartbeat)?;
         let (settings, language) = (Settings::new(options, &config, backend)?, &config.language);
         let prompter = Prompter::new(
             Tokenizer::qwen_like(language.vocab_size),
@@ -141,15 +150,15 @@ impl VibeVoice {
         name: &str,
         backend: Backend,
         settings: impl FnOnce(&Config) -> Result<Settings>,
-        beat: &Beat,
+        heartbeat: &Heartbeat,
     ) -> Result<Stored<Self>> {
-        let files = NAMES.open(name, beat)?;
+        let files = NAMES.open(name, heartbeat)?;
         let config = read_config(&files)?;
         let (settings, checkpoint) = (settings(&config)?, Checkpoint::open(&files)?);
-        let prompter = read_prompter(name, &config, beat)?;
+        let prompter = read_prompter(name, &config, heartbeat)?;
         let build = |weights: &Weights<'_>| Network::new(weights, &config, &settings, prompter.ids);
         let (warning, (network, revision)) =
-            (checkpoint.check(build)?, checkpoint.load(backend, beat, build)?);
+            (checkpoint.check(build)?, checkpoint.load(backend, heartbeat, build)?);
         let model = Self {
             backend,
             config,
@@ -187,20 +196,23 @@ impl VibeVoice {
     }
 }
 
-fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
+fn load(spec: &ModelSpec, _threads: usize, heartbeat: &Heartbeat) -> Result<Loaded> {
     let backend = Backend::new(spec.device, spec.precision, Precision::Bf16)?;
     let options = Options::new(spec.options.clone());
     let Stored { model, revision, warnings } = match spec.random_weights {
-        true => VibeVoice::random(&spec.name, backend, &options, beat)?.into(),
-        false => {
-            VibeVoice::stored(&spec.name, backend, |it| Settings::new(&options, it, backend), beat)?
-        }
+        true => VibeVoice::random(&spec.name, backend, &options, heartbeat)?.into(),
+        false => VibeVoice::stored(
+            &spec.name,
+            backend,
+            |it| Settings::new(&options, it, backend),
+            heartbeat,
+        )?,
     };
     let bytes = spec.streams.unwrap_or(1) * slot_bytes(&model.config, backend);
     let usual =
         backend.gpu.map_or(CPU_BATCH, |gpu| generate::slots_that_fit(gpu, bytes, GPU_BATCH));
     let voices = [model.settings.voice_limit.samples_to_send(), MAX_SPEAKERS];
-    let card = Card {
+    let info = ModelInfo {
         outputs: Timing::outputs(model.settings.is_timed, backend),
         is_continuous: true,
         revision,
@@ -208,7 +220,7 @@ fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
         warnings,
         ..family::speech_card(spec, backend, RATE, voices, usual)
     };
-    let (model, slots) = (Arc::new(model), card.batch_size);
+    let (model, slots) = (Arc::new(model), info.batch_size);
     let new_stream = move || -> Box<dyn Model> { Box::new(model.stream(slots)) };
-    Ok(Loaded { card, backend, runs_on_rayon: false, new_stream: Box::new(new_stream) })
+    Ok(Loaded { info, backend, runs_on_rayon: false, new_stream: Box::new(new_stream) })
 }

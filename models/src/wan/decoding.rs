@@ -48,7 +48,7 @@ impl Decoding {
         let stretch = self.stretches.pop()?;
         self.past.start_stretch(self.stretches.is_empty());
         let colours =
-            model.vae.decode(&stretch, self.pixels.is_empty(), &mut self.past, &model.beat);
+            model.vae.decode(&stretch, self.pixels.is_empty(), &mut self.past, &model.heartbeat);
         let mut colours = colours.to_kind(Kind::Float).contiguous();
         self.checks += colours.flatten(1, -1).sum_dim_intlist(1, false, None);
         let mut levels = (probe::noted("video", colours.clamp_(-1, 1)) + 1) * 127.5;

@@ -9,7 +9,7 @@ use crate::kernels::video;
 use crate::layers::span_attention::{Heads, Spans};
 use crate::layers::{Linear, Residual, rms, rotary};
 use crate::probe;
-use crate::weights::{Beat, Weights};
+use crate::weights::{Heartbeat, Weights};
 
 pub(super) const PATCH_EMBEDDING: &str = "patch_embedding.weight";
 
@@ -122,13 +122,13 @@ impl Dit {
         &self,
         [latents, times, turns]: [&Tensor; 3],
         [within, across]: [&Spans; 2],
-        beat: &Beat,
+        heartbeat: &Heartbeat,
     ) -> Tensor {
         let (length, [blocks, head]) = (latents.size()[1], self.time.modulation(times));
         let tokens = self.embedding.forward_few(&latents.to_kind(self.backend.kind).flatten(0, 1));
         let mut residual = Residual::new(self.backend, tokens);
         for (layer, block) in (0..).zip(&self.blocks) {
-            beat();
+            heartbeat();
             let [shift, scale, gate, later_shift, later_scale, later_gate] =
                 blocks.select(1, layer).unbind(1).try_into().expect("a block has six rows");
             let input = residual.modulated([&scale, &shift], length, self.epsilon);

@@ -18,7 +18,7 @@ mod vae;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use pipeline_stage::protocol::{Card, Needs, OWN_BATCH_SIZE, ValueKind};
+use pipeline_stage::protocol::{MemoryEstimate, ModelInfo, OWN_BATCH_SIZE, ValueKind};
 use pipeline_stage::serve::Model;
 use pipeline_stage::{ModelSpec, Precision};
 use tch::Kind;
@@ -35,7 +35,7 @@ use crate::family::{self, Family, Loaded, Names, Stored};
 use crate::layers::span_attention::Memory;
 use crate::layers::volume::Arithmetic;
 use crate::options::Options;
-use crate::weights::{self, Beat, Checkpoint, Files};
+use crate::weights::{self, Checkpoint, Files, Heartbeat};
 
 const NAME: &str = "wan";
 const MODEL_ID: &str = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers";
@@ -66,12 +66,16 @@ struct Wan {
     dit: Dit,
     vae: Vae,
     /// On a CPU, one step can outlast the engine's patience.
-    beat: Beat,
+    heartbeat: Heartbeat,
 }
 
 /// With no weights downloaded.
-fn sizes(name: &str, beat: &Beat) -> Result<Config> {
-    Ok(if NAMES.has(name) { Config::default() } else { Config::read(&NAMES.open(name, beat)?)?.0 })
+fn sizes(name: &str, heartbeat: &Heartbeat) -> Result<Config> {
+    Ok(if NAMES.has(name) {
+        Config::default()
+    } else {
+        Config::read(&NAMES.open(name, heartbeat)?)?.0
+    })
 }
 
 /// Beside a transformer in half precision, f32 means what it does by default in PyTorch.
@@ -115,7 +119,7 @@ fn check(name: &str) -> Result<(String, Option<String>)> {
     Ok((what, (!warnings.is_empty()).then(|| warnings.join("; "))))
 }
 
-fn needs(spec: &ModelSpec) -> Result<Needs> {
+fn needs(spec: &ModelSpec) -> Result<MemoryEstimate> {
     let config = sizes(&spec.name, &weights::no_beat())?;
     let settings = Settings::new(&Options::new(spec.options.clone()), &config)?;
     let (shape, _) = settings.shape(&settings.usual, &config)?;
@@ -123,7 +127,12 @@ fn needs(spec: &ModelSpec) -> Result<Needs> {
 }
 
 impl Wan {
-    fn random(config: Config, backend: Backend, options: &Options, beat: &Beat) -> Result<Self> {
+    fn random(
+        config: Config,
+        backend: Backend,
+        options: &Options,
+        heartbeat: &Heartbeat,
+    ) -> Result<Self> {
         let (settings, vocabulary) =
             (Settings::new(options, &config)?, Vocabulary::blank(&config.text)?);
         let (text_encoder, dit, vae) = weights::random(backend, |weights| {
@@ -138,7 +147,7 @@ impl Wan {
             text_encoder,
             dit,
             vae,
-            beat: Arc::clone(beat),
+            heartbeat: Arc::clone(heartbeat),
         })
     }
 
@@ -146,9 +155,9 @@ impl Wan {
         name: &str,
         backend: Backend,
         options: &Options,
-        beat: &Beat,
+        heartbeat: &Heartbeat,
     ) -> Result<Stored<Self>> {
-        let files = NAMES.open(name, beat)?;
+        let files = NAMES.open(name, heartbeat)?;
         let (config, warning) = Config::read(&files)?;
         let settings = Settings::new(options, &config)?;
         let ([text, dit, vae], mut warnings) = checkpoints(&files, &config)?;
@@ -156,10 +165,11 @@ impl Wan {
         let (vocabulary, arithmetic) =
             (Vocabulary::read(&files, &config.text)?, vae_arithmetic(backend, &settings));
         let (text_encoder, first) =
-            text.load(backend, beat, |weights| TextEncoder::new(weights, &config.text))?;
-        let (dit, second) = dit.load(backend, beat, |weights| Dit::new(weights, &config.dit))?;
+            text.load(backend, heartbeat, |weights| TextEncoder::new(weights, &config.text))?;
+        let (dit, second) =
+            dit.load(backend, heartbeat, |weights| Dit::new(weights, &config.dit))?;
         let (vae, third) =
-            vae.load(backend, beat, |weights| Vae::new(weights, &config.vae, arithmetic))?;
+            vae.load(backend, heartbeat, |weights| Vae::new(weights, &config.vae, arithmetic))?;
         let model = Self {
             backend,
             config,
@@ -168,7 +178,7 @@ impl Wan {
             text_encoder,
             dit,
             vae,
-            beat: Arc::clone(beat),
+            heartbeat: Arc::clone(heartbeat),
         };
         Ok(Stored { model, revision: Some([first, second, third].concat()), warnings })
     }
@@ -183,7 +193,7 @@ impl Wan {
         };
         let remember = |prompts: &[&[i64]]| {
             let lengths: Vec<i64> = prompts.iter().map(|ids| ids.len() as i64).collect();
-            (self.beat)();
+            (self.heartbeat)();
             self.dit.text.remember(&self.text_encoder.encode(prompts), &lengths)
         };
         prompts.chunk_by(is_together).flat_map(remember).collect()
@@ -201,7 +211,7 @@ fn warn_if_slow(spec: &ModelSpec) -> Result<()> {
     Ok(())
 }
 
-fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
+fn load(spec: &ModelSpec, _threads: usize, heartbeat: &Heartbeat) -> Result<Loaded> {
     let backend = Backend::new(spec.device, spec.precision, Precision::Bf16)?;
     let options = Options::new(spec.options.clone());
     match backend.gpu {
@@ -210,28 +220,28 @@ fn load(spec: &ModelSpec, _threads: usize, beat: &Beat) -> Result<Loaded> {
         None => warn_if_slow(spec)?,
     }
     let Stored { model, revision, mut warnings } = match spec.random_weights {
-        true => Wan::random(sizes(&spec.name, beat)?, backend, &options, beat)?.into(),
-        false => Wan::stored(&spec.name, backend, &options, beat)?,
+        true => Wan::random(sizes(&spec.name, heartbeat)?, backend, &options, heartbeat)?.into(),
+        false => Wan::stored(&spec.name, backend, &options, heartbeat)?,
     };
     let (shape, rounded) = model.settings.shape(&model.settings.usual, &model.config)?;
     warnings.extend(rounded);
     let filling = ((GPU_TOKENS / shape.tokens()) as usize).clamp(GPU_BATCH.0, GPU_BATCH.1);
     let kinds = [ValueKind::Float, ValueKind::Float, ValueKind::Float, ValueKind::Integer];
     let timings = TIMINGS.map(String::from).into_iter().zip(kinds);
-    let card = Card {
+    let info = ModelInfo {
         outputs: timings.filter(|_| model.settings.is_timed).collect(),
         makes_frames: true,
         shape_columns: SHAPE_COLUMNS.map(String::from).into(),
         revision,
         used_options: options.used(),
         warnings,
-        ..family::card(spec, backend, backend.gpu.map_or(1, |_| filling))
+        ..family::info(spec, backend, backend.gpu.map_or(1, |_| filling))
     };
     let is_given = spec.batch_size.is_some() && !spec.options.contains_key(OWN_BATCH_SIZE);
     let most_tokens = if is_given { i64::MAX } else { GPU_TOKENS };
-    let (model, batch_size) = (Arc::new(model), card.batch_size);
+    let (model, batch_size) = (Arc::new(model), info.batch_size);
     let new_stream = move || -> Box<dyn Model> {
         Box::new(Stream::new(Arc::clone(&model), batch_size, most_tokens))
     };
-    Ok(Loaded { card, backend, runs_on_rayon: false, new_stream: Box::new(new_stream) })
+    Ok(Loaded { info, backend, runs_on_rayon: false, new_stream: Box::new(new_stream) })
 }

@@ -1,6 +1,6 @@
 //! Estimates of Wan's memory and arithmetic, from its sizes alone.
 
-use pipeline_stage::protocol::Needs;
+use pipeline_stage::protocol::MemoryEstimate;
 
 use super::config::Config;
 use super::decoding::stretch_values;
@@ -23,7 +23,7 @@ pub(super) fn estimate(
     config: &Config,
     settings: &Settings,
     shape: Shape,
-) -> Needs {
+) -> MemoryEstimate {
     let Config { text, dit, vae, .. } = config;
     let decoder = super::vae_arithmetic(backend, settings).backend;
     let [bytes, vae_bytes] = [backend, decoder].map(|it| it.kind.elt_size_in_bytes() as i64);
@@ -51,7 +51,7 @@ pub(super) fn estimate(
     let memory = PROMPT_TOKENS * 2 * dit.num_layers * width;
     let row_bytes = (sequences * tokens * (dit.ffn_dim + 8 * width) + memory) * bytes;
     let decoder_bytes = (kept + STRETCHES_AT_ONCE * stretch_values(vae, shape)) * vae_bytes;
-    Needs {
+    MemoryEstimate {
         family: super::NAME.into(),
         weight_bytes: ((text_values + dit_values) * bytes + vae_values * vae_bytes * 4 / 3) as u64,
         // A row is not denoised while it is decoded.

@@ -106,7 +106,7 @@ impl Sampler {
     }
 
     /// No member may be done.
-    pub(super) fn step(&mut self, Wan { dit, beat, .. }: &Wan, graphs: &mut PassGraphs) {
+    pub(super) fn step(&mut self, Wan { dit, heartbeat, .. }: &Wan, graphs: &mut PassGraphs) {
         let Self { backend, members, state, turns, step, pass } = self;
         let Pass { sources, opposites, guidance, spans: [within, across] } =
             pass.get_or_insert_with(|| Pass::new(*backend, dit, members, state.size()[2]));
@@ -128,7 +128,7 @@ impl Sampler {
                 dit.velocity(
                     [latents, times, turns],
                     [&within.with_table(own), &across.with_table(other)],
-                    beat,
+                    heartbeat,
                 )
             });
         let wanted = velocities.narrow(0, 0, members.len() as i64);

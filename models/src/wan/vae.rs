@@ -6,7 +6,7 @@ use super::config::VaeConfig;
 use crate::backend::{Backend, Frozen};
 use crate::layers::volume::{Arithmetic, Clip, Conv, Past, PixelNorm};
 use crate::layers::{aligned, padded};
-use crate::weights::{Beat, Weights};
+use crate::weights::{Heartbeat, Weights};
 
 pub(super) const COLOURS: i64 = 3;
 const CUBE: [i64; 3] = [3, 3, 3];
@@ -174,7 +174,7 @@ impl Vae {
         stretch: &Tensor,
         is_first: bool,
         past: &mut Past,
-        beat: &Beat,
+        heartbeat: &Heartbeat,
     ) -> Tensor {
         let mut shape = stretch.size();
         shape[4] = aligned(shape[4]);
@@ -184,7 +184,7 @@ impl Vae {
         clip = second.forward(attention.forward(first.forward(clip, past)), past);
         for level in &self.levels {
             for residual in &level.residuals {
-                beat();
+                heartbeat();
                 clip = residual.forward(clip, past);
             }
             match &level.doubles_time {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use serde::de::DeserializeOwned;
 
-use super::Beat;
+use super::Heartbeat;
 use super::hub::Repository;
 
 pub(crate) enum Files {
@@ -18,8 +18,8 @@ pub(crate) enum Files {
 
 impl Files {
     /// The engine names a folder by its whole path.
-    pub(crate) fn open(name: &str, beat: Beat) -> Result<Self> {
-        match (Path::new(name), Repository::named(name, beat)) {
+    pub(crate) fn open(name: &str, heartbeat: Heartbeat) -> Result<Self> {
+        match (Path::new(name), Repository::named(name, heartbeat)) {
             (_, Some(repository)) => Ok(Self::Hub(repository.into())),
             (path, _) if path.is_absolute() && path.is_dir() => Ok(Self::Folder(path.into())),
             _ => bail!(
@@ -34,13 +34,14 @@ impl Files {
         own: Option<Self>,
         file: &str,
         id: &str,
-        beat: &Beat,
+        heartbeat: &Heartbeat,
     ) -> Result<(Self, String)> {
         match own {
             Some(own) if id == "." || own.has(file)? => Ok((own, "in its own folder".into())),
-            _ => {
-                Ok((Self::open(id, Arc::clone(beat)).context(id.to_string())?, format!("in {id}")))
-            }
+            _ => Ok((
+                Self::open(id, Arc::clone(heartbeat)).context(id.to_string())?,
+                format!("in {id}"),
+            )),
         }
     }
 

@@ -33,9 +33,9 @@ const LISTED_EXTRAS: usize = 8;
 const DIGESTED_BYTES: usize = 256;
 
 /// Called now and then during slow work, to show that it is going on.
-pub(crate) type Beat = Arc<dyn Fn() + Send + Sync>;
+pub(crate) type Heartbeat = Arc<dyn Fn() + Send + Sync>;
 
-pub(crate) fn no_beat() -> Beat {
+pub(crate) fn no_beat() -> Heartbeat {
     Arc::new(|| ())
 }
 
@@ -159,7 +159,7 @@ impl<'a> Checkpoint<'a> {
     pub(crate) fn load<T>(
         &self,
         backend: Backend,
-        beat: &Beat,
+        heartbeat: &Heartbeat,
         build: impl Fn(&Weights<'_>) -> T,
     ) -> Result<(T, String)> {
         let open = |shard: &String| -> Result<File> {
@@ -172,7 +172,7 @@ impl<'a> Checkpoint<'a> {
             shards[*shard].read_exact_at(&mut bytes, *start)?;
             digest.write(&bytes);
         }
-        let source = Source::Files(self, shards, beat);
+        let source = Source::Files(self, shards, heartbeat);
         let network = build(&Weights { source: &source, backend, prefix: String::new() });
         Ok((network, format!("{:032x}", digest.finish_128())))
     }
@@ -200,7 +200,7 @@ enum Source<'a> {
     /// Notes what is asked for. A tensor with no shape may be there or not.
     Nothing(RefCell<BTreeMap<String, Option<Vec<i64>>>>),
     Random,
-    Files(&'a Checkpoint<'a>, Vec<File>, &'a Beat),
+    Files(&'a Checkpoint<'a>, Vec<File>, &'a Heartbeat),
 }
 
 /// The tensors whose names start in one way.
@@ -243,10 +243,10 @@ impl Weights<'_> {
                 };
                 backend.empty(shape).normal_(mean, spread)
             }
-            Source::Files(checkpoint, shards, beat) => {
+            Source::Files(checkpoint, shards, heartbeat) => {
                 let (shard, entry) = &checkpoint.entries[&name];
                 let read = |start: u64, len: u64| {
-                    beat();
+                    heartbeat();
                     let mut bytes = vec![0; len as usize];
                     if let Err(error) = shards[*shard].read_exact_at(&mut bytes, start) {
                         panic!("{}: {error}", checkpoint.shards[*shard]);

@@ -13,7 +13,7 @@ mod vocabulary;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use pipeline_stage::protocol::{AudioInput, Card, Needs, Preset, ValueKind};
+use pipeline_stage::protocol::{AudioInput, MemoryEstimate, ModelInfo, Preset, ValueKind};
 use pipeline_stage::{ModelSpec, Precision};
 
 use self::config::{Config, Generation, POSITIONS};
@@ -28,7 +28,7 @@ use crate::backend::Backend;
 use crate::family::{Family, Loaded};
 use crate::generate::{self, DecodeLoop, GPU_STEPS_BETWEEN_LOOKS, Pace, Sampler, Tokens};
 use crate::options::Options;
-use crate::weights::{self, Beat, Checkpoint, Files};
+use crate::weights::{self, Checkpoint, Files, Heartbeat};
 
 const TRANSCRIPT: &str = "transcript";
 const LANGUAGE: &str = "language";
@@ -111,7 +111,7 @@ fn check(name: &str) -> Result<(String, Option<String>)> {
     ))
 }
 
-fn needs(spec: &ModelSpec) -> Result<Needs> {
+fn needs(spec: &ModelSpec) -> Result<MemoryEstimate> {
     let (name, backend) = (full_name(&spec.name), Backend::planned(spec, Precision::F16));
     let stored = || read_config(&Files::open(&name, weights::no_beat())?);
     let config = Config::published(&name).map_or_else(stored, Ok)?;
@@ -119,17 +119,17 @@ fn needs(spec: &ModelSpec) -> Result<Needs> {
         weights::count(|weights| Network::new(weights, &config)),
         backend.kind.elt_size_in_bytes(),
     );
-    Ok(Needs {
+    Ok(MemoryEstimate {
         family: "whisper".into(),
         weight_bytes: values * bytes as u64,
         row_bytes: (POSITIONS * config.d_model) as u64 * bytes as u64,
-        ..Needs::default()
+        ..MemoryEstimate::default()
     })
 }
 
-fn load(spec: &ModelSpec, threads: usize, beat: &Beat) -> Result<Loaded> {
+fn load(spec: &ModelSpec, threads: usize, heartbeat: &Heartbeat) -> Result<Loaded> {
     let (name, options) = (full_name(&spec.name), Options::new(spec.options.clone()));
-    let (files, sampler) = (Files::open(&name, Arc::clone(beat))?, Sampler::new(&options)?);
+    let (files, sampler) = (Files::open(&name, Arc::clone(heartbeat))?, Sampler::new(&options)?);
     let backend = Backend::new(spec.device, spec.precision, Precision::F16)?;
     let config = match (&files, spec.random_weights) {
         (Files::Hub(_), true) => Config::published(&name)
@@ -154,7 +154,7 @@ fn load(spec: &ModelSpec, threads: usize, beat: &Beat) -> Result<Loaded> {
     } else {
         let checkpoint = Checkpoint::open(&files)?;
         let warning = checkpoint.check(build)?;
-        let (network, revision) = checkpoint.load(backend, beat, build)?;
+        let (network, revision) = checkpoint.load(backend, heartbeat, build)?;
         (network, Some(revision), warning)
     };
 
@@ -172,7 +172,7 @@ fn load(spec: &ModelSpec, threads: usize, beat: &Beat) -> Result<Loaded> {
     };
     let outputs =
         [TRANSCRIPT, LANGUAGE].into_iter().chain(model.settings.timestamps.then_some(SEGMENTS));
-    let card = Card {
+    let info = ModelInfo {
         takes_audio: Some(AudioInput {
             features,
             dim,
@@ -209,5 +209,5 @@ fn load(spec: &ModelSpec, threads: usize, beat: &Beat) -> Result<Loaded> {
         Box::new(DecodeLoop::new(tokens, pace))
     };
     let runs_on_rayon = backend.simd().is_some();
-    Ok(Loaded { card, backend, runs_on_rayon, new_stream: Box::new(new_stream) })
+    Ok(Loaded { info, backend, runs_on_rayon, new_stream: Box::new(new_stream) })
 }

@@ -8,7 +8,7 @@ use datafusion::error::{DataFusionError, Result as PlanResult};
 use futures::StreamExt;
 use futures::future::join_all;
 use parking_lot::Mutex;
-use pipeline_stage::protocol::Card;
+use pipeline_stage::protocol::ModelInfo;
 use pipeline_stage::{Device, ModelSpec};
 
 use crate::models::Causes;
@@ -38,7 +38,11 @@ pub(crate) async fn choose_devices(
 }
 
 /// Names the first model whose code differs between two sets of cards, and the files that differ.
-pub(super) fn code_difference(specs: &[ModelSpec], a: &[Card], b: &[Card]) -> Option<String> {
+pub(super) fn code_difference(
+    specs: &[ModelSpec],
+    a: &[ModelInfo],
+    b: &[ModelInfo],
+) -> Option<String> {
     specs.iter().zip(a.iter().zip(b)).find_map(|(spec, (a, b))| {
         let files = a.changed_code(&b.code);
         (!files.is_empty()).then(|| format!("{}, in {}", spec.name, files.join(", ")))

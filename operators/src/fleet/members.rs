@@ -9,7 +9,7 @@ use futures::future::join_all;
 use parking_lot::Mutex;
 use pipeline_datasets::storage::Storage;
 use pipeline_stage::ModelSpec;
-use pipeline_stage::protocol::Card;
+use pipeline_stage::protocol::ModelInfo;
 use serde::de::DeserializeOwned;
 use tokio::sync::Notify;
 
@@ -110,7 +110,7 @@ pub(super) struct Members {
     /// What a worker must load before it joins.
     models: Mutex<Vec<ModelSpec>>,
     /// What each of those said of itself when it was first loaded.
-    cards: Mutex<Vec<Card>>,
+    infos: Mutex<Vec<ModelInfo>>,
     /// Why no more work is given out, once some worker is found to have other code or other files.
     conflict: OnceLock<String>,
 }
@@ -143,7 +143,7 @@ impl Members {
                 _children: children,
                 loader: Default::default(),
                 models: Mutex::default(),
-                cards: Mutex::default(),
+                infos: Mutex::default(),
                 conflict: OnceLock::new(),
             })
         };
@@ -198,7 +198,7 @@ impl Members {
         self.all.lock().iter().map(lanes).sum()
     }
 
-    pub(super) async fn load(&self, specs: &mut [ModelSpec]) -> Result<Vec<Card>> {
+    pub(super) async fn load(&self, specs: &mut [ModelSpec]) -> Result<Vec<ModelInfo>> {
         let links: Vec<_> = self.all.lock().iter().map(|member| member.link.clone().ok()).collect();
         loading::choose_devices(specs, links.iter().flatten().map(|link| &link.placement)).await;
         self.models.lock().extend_from_slice(specs);
@@ -206,16 +206,16 @@ impl Members {
             Some(self.loader.load(&link.as_ref()?.placement, specs).await)
         };
         let results = join_all(links.iter().map(load)).await;
-        let mut first: Option<(String, Vec<Card>)> = None;
+        let mut first: Option<(String, Vec<ModelInfo>)> = None;
         let mut refusals = Vec::new();
         for (member, result) in self.all.lock().iter_mut().zip(results) {
             match result {
                 Some(Ok(loaded)) => {
                     member.rows_wanted = loaded.rows_wanted;
                     let url = &member.url;
-                    let (first_url, cards) =
-                        first.get_or_insert_with(|| (url.clone(), loaded.cards.clone()));
-                    if let Some(files) = loading::code_difference(specs, cards, &loaded.cards) {
+                    let (first_url, infos) =
+                        first.get_or_insert_with(|| (url.clone(), loaded.infos.clone()));
+                    if let Some(files) = loading::code_difference(specs, infos, &loaded.infos) {
                         return Err(Error::Cluster(format!(
                             "workers {first_url} and {url} have different code for {files}; {SAME_CODE_ADVICE}"
                         )));
@@ -230,10 +230,10 @@ impl Members {
         refusals
             .into_iter()
             .for_each(|cause| (self.notices)(format!("{cause}; going on without it")));
-        let (_, cards) =
+        let (_, infos) =
             first.ok_or_else(|| Error::Cluster("no worker has loaded the models".into()))?;
-        self.cards.lock().extend_from_slice(&cards);
-        Ok(cards)
+        self.infos.lock().extend_from_slice(&infos);
+        Ok(infos)
     }
 
     fn halt(&self, conflict: String) {
@@ -379,7 +379,7 @@ async fn reconnect(members: Weak<Members>, index: usize, dialer: Arc<Dialer>) {
             };
             if let Ok(loaded) = &loaded
                 && let Some(files) =
-                    loading::code_difference(&specs, &members.cards.lock(), &loaded.cards)
+                    loading::code_difference(&specs, &members.infos.lock(), &loaded.infos)
             {
                 return members.halt(format!(
                     "worker {url} has joined with different code for {files}; {SAME_CODE_ADVICE}"

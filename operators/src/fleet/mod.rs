@@ -18,7 +18,7 @@ use futures::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use pipeline_datasets::storage::{OUTAGE, outage_kind};
 use pipeline_stage::ModelSpec;
-use pipeline_stage::protocol::Card;
+use pipeline_stage::protocol::ModelInfo;
 use serde::de::DeserializeOwned;
 
 pub(crate) use self::members::Lane;
@@ -126,7 +126,7 @@ impl Fleet {
     }
 
     /// Loads models wherever they can run, and settles their devices. Other workers get no more work.
-    pub(crate) async fn load(&self, specs: &mut [ModelSpec]) -> Result<Vec<Card>> {
+    pub(crate) async fn load(&self, specs: &mut [ModelSpec]) -> Result<Vec<ModelInfo>> {
         self.members.load(specs).await
     }
 

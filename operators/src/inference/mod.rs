@@ -31,7 +31,7 @@ use pipeline_datasets::storage::Storage;
 use pipeline_datasets::{Columns, column};
 use pipeline_stage::ModelSpec;
 pub use pipeline_stage::protocol::{
-    Card, Needs, VERSION as PROTOCOL_VERSION, Values, cache_folder,
+    MemoryEstimate, ModelInfo, VERSION as PROTOCOL_VERSION, Values, cache_folder,
 };
 pub use pipeline_video::extension as frames_extension;
 use serde::de::DeserializeOwned;
@@ -163,7 +163,7 @@ impl Site {
     ) -> Result<Inference> {
         let loader = loading::Loader::default();
         let loaded = loader.load(&self.placement, &specs).await.map_err(Error::from_engine)?;
-        let chain = Chain::new(specs.clone(), loaded.cards, seed, channel)?.timed();
+        let chain = Chain::new(specs.clone(), loaded.infos, seed, channel)?.timed();
         check_options(chain.models())?;
         Ok(Inference {
             site: self.clone(),
@@ -205,8 +205,8 @@ pub struct Inference {
 }
 
 impl Inference {
-    pub fn cards(&self) -> Vec<Card> {
-        self.chain.models().map(|infer| infer.card.clone()).collect()
+    pub fn infos(&self) -> Vec<ModelInfo> {
+        self.chain.models().map(|infer| infer.info.clone()).collect()
     }
 
     /// What the first model takes. `None` if that is text.

@@ -13,7 +13,7 @@ use datafusion::common::runtime::{JoinSet, SpawnedTask};
 use datafusion::common::{exec_datafusion_err, internal_datafusion_err};
 use datafusion::error::Result as PlanResult;
 use futures::TryStreamExt;
-use pipeline_datasets::input::column::WRITTEN;
+use pipeline_datasets::input::column::INPUT_COLUMNS;
 use pipeline_datasets::{Manifest, column};
 use serde_json::Value;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -59,7 +59,7 @@ impl Prompt {
         set(&mut columns, ARRIVED_AT, Arc::new(UInt64Array::from_value(now(), 1)));
         if !self.columns.is_empty() {
             let own = self.columns.iter().map(|(name, value)| (name.clone(), cell(value)));
-            set(&mut columns, WRITTEN, Arc::new(StructArray::from(batch(own.collect())?)));
+            set(&mut columns, INPUT_COLUMNS, Arc::new(StructArray::from(batch(own.collect())?)));
         }
         batch(columns)
     }
@@ -86,7 +86,7 @@ async fn answer(
 impl Inference {
     /// Equal for prompts that the first model wants in one batch.
     pub fn shape(&self, prompt: &Prompt) -> u64 {
-        shape_of(&self.chain.0[0].1.card, &prompt.columns)
+        shape_of(&self.chain.0[0].1.info, &prompt.columns)
     }
 
     /// Gives a lone model on this host these `batches`, each a list of places among `prompts`.

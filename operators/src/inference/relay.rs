@@ -53,7 +53,7 @@ impl Inference {
             }
         };
         let piece_rows =
-            self.chain.models().map(|it| it.card.batch_size).fold(PIECE_ROWS, usize::min);
+            self.chain.models().map(|it| it.info.batch_size).fold(PIECE_ROWS, usize::min);
         let pieces = self.rows_wanted.div_ceil(piece_rows) + 1;
         in_pieces(decoded, piece_rows)
             .map_ok(send)

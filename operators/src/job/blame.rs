@@ -151,6 +151,6 @@ fn lost_source(order: &Write, error: &str) -> String {
         "shard {} of {} must be made again, but a row that was good now fails ({error:.500}). \
          Nothing was replaced. Bring its source back; or, to give such rows up, delete that shard's \
          Parquet file, any tar of it, and _summary.json",
-        order.blank.shard, order.pass.root
+        order.blank.shard, order.lease.root
     )
 }

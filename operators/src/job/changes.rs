@@ -25,7 +25,7 @@ pub(super) struct Resumable {
 impl Prepared {
     /// The digests of each model's source files, or nothing if no model has any.
     pub(super) fn code(&self) -> Vec<BTreeMap<String, String>> {
-        let code = Vec::from_iter(self.chain.models().map(|infer| infer.card.code.clone()));
+        let code = Vec::from_iter(self.chain.models().map(|infer| infer.info.code.clone()));
         if code.iter().all(BTreeMap::is_empty) { Vec::new() } else { code }
     }
 
@@ -95,7 +95,7 @@ impl Prepared {
         let secrets = self.settings.changed_secrets(earlier);
         changes.extend(secrets.iter().map(|name| format!("--option {name} has another value")));
         for (infer, code) in self.chain.models().zip(&file.code) {
-            let names = infer.card.changed_code(code);
+            let names = infer.info.changed_code(code);
             if !names.is_empty() {
                 changes.push(format!("the stage's code has changed, in {}", names.join(", ")));
             }

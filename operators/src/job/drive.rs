@@ -235,7 +235,7 @@ impl Driver<'_> {
         let planner = Planner {
             prepared: Arc::clone(&self.prepared),
             wanted,
-            pass: started.lock.claim().pass(),
+            lease: started.lock.lease().token(),
             job_id: started.file.id.clone(),
             shard_rows: started.file.shard_rows,
         };

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use datafusion::common::internal_datafusion_err;
 use datafusion::error::Result;
 use pipeline_audio::AudioFormat;
-use pipeline_datasets::output::Claim;
+use pipeline_datasets::output::WriteLease;
 use pipeline_datasets::output::table::{ID, OUTPUT_KEY, OUTPUT_PATH, SAMPLE_RATE};
 
 use super::payload::Rows;
@@ -76,12 +76,12 @@ impl LongClips {
         rows: &Rows,
         row: usize,
         format: AudioFormat,
-        claim: &Claim,
+        lease: &WriteLease,
     ) -> Result<Option<Apart>> {
         let Some(clip) = self.by_position.get(&rows.positions[row]) else { return Ok(None) };
         let fault = |error: io::Error| {
             let id = rows.texts(ID).value(row);
-            io::Error::other(format!("{}: the file of {id}: {error}", claim.pass().root))
+            io::Error::other(format!("{}: the file of {id}: {error}", lease.token().root))
         };
         let made;
         let EncodedFile { file, clipped } = match clip {
@@ -102,7 +102,7 @@ impl LongClips {
             return Ok(Some(Apart { clipped: *clipped, file: Some(Bytes::from_owner(bytes)) }));
         }
         let name = rows.texts(OUTPUT_PATH).value(row);
-        claim.write_media(name, BufReader::with_capacity(BUFFER_BYTES, file)).map_err(engine)?;
+        lease.write_media(name, BufReader::with_capacity(BUFFER_BYTES, file)).map_err(engine)?;
         self.bytes_written.fetch_add(len, Ordering::Relaxed);
         Ok(Some(Apart { clipped: *clipped, file: None }))
     }

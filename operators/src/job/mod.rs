@@ -246,8 +246,8 @@ impl Job {
                 model.outage_wait_s = self.outage_wait.as_secs_f64();
             }
             let started = self.start_fleet(notices).await?;
-            let cards = fleet.insert(started).load(&mut self.models).await?;
-            chain = Chain::new(self.models.clone(), cards, self.seed, self.model_channel)?
+            let infos = fleet.insert(started).load(&mut self.models).await?;
+            chain = Chain::new(self.models.clone(), infos, self.seed, self.model_channel)?
                 .cropped_like(self.features.as_ref());
             check_options(chain.models())?;
             chain.warnings().for_each(&**notices);

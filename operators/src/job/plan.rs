@@ -9,7 +9,7 @@ use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::exec_err;
 use datafusion::error::Result as PlanResult;
 use pipeline_datasets::input::Piece;
-use pipeline_datasets::output::{Pass, Receipt, Tally};
+use pipeline_datasets::output::{LeaseToken, Receipt, Tally};
 use pipeline_datasets::storage::{Stamp, Witnesses};
 use tokio::sync::mpsc;
 
@@ -72,7 +72,7 @@ impl Task {
 pub(super) struct Planner {
     pub(super) prepared: Arc<Prepared>,
     pub(super) wanted: Wanted,
-    pub(super) pass: Pass,
+    pub(super) lease: LeaseToken,
     pub(super) job_id: String,
     pub(super) shard_rows: usize,
 }
@@ -120,7 +120,7 @@ impl Planner {
             (None, None) => all,
         };
         let order = Write {
-            pass: self.pass.clone(),
+            lease: self.lease.clone(),
             settings: Arc::clone(settings),
             blank: Receipt {
                 job: self.job_id.clone(),

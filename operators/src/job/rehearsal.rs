@@ -8,7 +8,7 @@ use pipeline_audio::Features;
 use pipeline_datasets::Manifest;
 use pipeline_datasets::input::Census;
 use pipeline_stage::ModelSpec;
-use pipeline_stage::protocol::Card;
+use pipeline_stage::protocol::ModelInfo;
 use serde::de::DeserializeOwned;
 
 use super::prepare::{Prepared, default_shard_rows};
@@ -88,8 +88,8 @@ impl Rehearsal {
         &self.job.models
     }
 
-    pub fn cards(&self) -> Vec<Card> {
-        self.chain.models().map(|infer| infer.card.clone()).collect()
+    pub fn infos(&self) -> Vec<ModelInfo> {
+        self.chain.models().map(|infer| infer.info.clone()).collect()
     }
 
     /// Samples the input in about `time`. If it `minds_output`, that folder must be fit for the

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::{Instant, SystemTime};
 
 use pipeline_datasets::output::{
-    AcceptedChange, Claim, Condition, Depth, Export, JobFile, Lock, Receipt,
+    AcceptedChange, Condition, Depth, Export, JobFile, Lock, Receipt, WriteLease,
 };
 use uuid::Uuid;
 
@@ -102,8 +102,8 @@ impl Prepared {
             Some(resumable) => resumable,
             None => {
                 let file = self.new_job_file();
-                lock.claim().clear()?;
-                lock.claim().write_job(&file)?;
+                lock.lease().clear()?;
+                lock.lease().write_job(&file)?;
                 Resumable { file, changes: Vec::new() }
             }
         };
@@ -117,7 +117,7 @@ impl Prepared {
         {
             self.note_damage(&self.folder.location(export.file_name()));
             // It may be an edit with a slip in it.
-            self.keep_export(lock.claim(), export)?;
+            self.keep_export(lock.lease(), export)?;
         }
         let lost = survey.lost_shards(self)?;
         if let Some(&index) = lost.keys().next() {
@@ -132,7 +132,7 @@ impl Prepared {
         if !changes.is_empty() || is_older {
             started.accept(changes)?;
         }
-        started.lock.claim().make_index_folder()?;
+        started.lock.lease().make_index_folder()?;
         // A finished job stays so while its lost files are made again, in case they can't be.
         if started.survey.summary.is_none() {
             started.reopen()?;
@@ -160,8 +160,8 @@ impl Prepared {
         (self.retrier.notices)(format!("{file} is missing or damaged, and will be made again"));
     }
 
-    fn keep_export(&self, claim: &Claim, export: Export) -> Result<()> {
-        if let Some(copy) = claim.keep_copy(export.file_name())? {
+    fn keep_export(&self, lease: &WriteLease, export: Export) -> Result<()> {
+        if let Some(copy) = lease.keep_copy(export.file_name())? {
             (self.retrier.notices)(format!("the old {} is kept as {copy}", export.file_name()));
         }
         Ok(())
@@ -192,7 +192,7 @@ impl Started {
         self.file.settings = self.prepared.settings.stored();
         self.file.revision = revision::REVISION;
         self.file.code = self.prepared.code();
-        Ok(self.lock.claim().write_job(&self.file)?)
+        Ok(self.lock.lease().write_job(&self.file)?)
     }
 
     /// Takes the present versions of changed sources as those of the finished rows.
@@ -201,7 +201,7 @@ impl Started {
         // The record comes first, so that no change is ever accepted without one.
         self.accept(vec![change])?;
         for (&shard, stamps) in &findings.restamped {
-            self.lock.claim().accept_sources(shard, stamps.clone())?;
+            self.lock.lease().accept_sources(shard, stamps.clone())?;
         }
         Ok(())
     }
@@ -210,14 +210,14 @@ impl Started {
     pub(super) fn reopen(&mut self) -> Result<()> {
         self.keep_unchecked_export()?;
         self.survey.summary = None;
-        Ok(self.lock.claim().reopen()?)
+        Ok(self.lock.lease().reopen()?)
     }
 
     /// With no checksum of an export, there is no telling whether someone has edited it.
     fn keep_unchecked_export(&self) -> Result<()> {
         let has_checksum = self.survey.summary.as_ref().is_some_and(|it| it.export.is_some());
         let export = self.prepared.settings.format.export().filter(|_| !has_checksum);
-        export.map_or(Ok(()), |export| self.prepared.keep_export(self.lock.claim(), export))
+        export.map_or(Ok(()), |export| self.prepared.keep_export(self.lock.lease(), export))
     }
 
     /// Stops all earlier attempts, and returns those of the `raced` shards in which a loser's tar or
@@ -244,7 +244,7 @@ impl Started {
         run: &RunSummary,
         start: Instant,
     ) -> Result<Summary> {
-        let (claim, folder) = (self.lock.claim(), &self.prepared.folder);
+        let (lease, folder) = (self.lock.lease(), &self.prepared.folder);
         let survey = Survey::take(&self.prepared, &self.file)?;
         if let Some(&added) = survey.unreadable.iter().find(|&&index| index >= shards) {
             return Err(Error::Changed(format!(
@@ -260,15 +260,15 @@ impl Started {
                 survey.done.len()
             )));
         }
-        claim.record_failed_rows(survey.done.values())?;
+        lease.record_failed_rows(survey.done.values())?;
         let mut summary = Summary::new(&self.file, folder.tables(), survey.done.values());
         if let Some(export) = self.prepared.settings.format.export() {
             self.keep_unchecked_export()?;
-            export.write(claim, shards)?;
-            summary.export = claim.checksum_of(export.file_name());
+            export.write(lease, shards)?;
+            summary.export = lease.checksum_of(export.file_name());
         }
         summary.run = Some(run.clone().closed(&self.prepared.job, start.elapsed()));
-        claim.conclude(&summary)?;
+        lease.conclude(&summary)?;
         Ok(summary)
     }
 }

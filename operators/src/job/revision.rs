@@ -100,7 +100,7 @@ fn has_read_opus(
 }
 
 fn is_built_in_whisper(infer: &Infer) -> bool {
-    !infer.spec.is_python() && infer.card.outputs.iter().any(|(name, _)| name == LANGUAGE)
+    !infer.spec.is_python() && infer.info.outputs.iter().any(|(name, _)| name == LANGUAGE)
 }
 
 /// Whether a clip over 30 s fails, for the job's features or for those that a stage takes.

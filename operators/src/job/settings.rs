@@ -92,9 +92,9 @@ struct ModelSettings {
 }
 
 impl ModelSettings {
-    fn of(Infer { spec, card, seed, .. }: &Infer, channel: Channel) -> Self {
+    fn of(Infer { spec, info, seed, .. }: &Infer, channel: Channel) -> Self {
         let weights =
-            if spec.random_weights { "random" } else { card.revision.as_deref().unwrap_or("real") };
+            if spec.random_weights { "random" } else { info.revision.as_deref().unwrap_or("real") };
         Self {
             name: spec.name.clone(),
             weights: weights.into(),
@@ -102,7 +102,7 @@ impl ModelSettings {
             dtype: spec.precision,
             channel,
             seed: *seed,
-            outputs: serde_json::json!([card.outputs, card.makes_audio]),
+            outputs: serde_json::json!([info.outputs, info.makes_audio]),
         }
     }
 }

@@ -8,7 +8,7 @@ use arrow::compute::{cast, is_not_null, nullif};
 use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::error::Result;
 use pipeline_datasets::column;
-use pipeline_datasets::input::column::{WARNING, WRITTEN};
+use pipeline_datasets::input::column::{INPUT_COLUMNS, WARNING};
 use pipeline_datasets::input::{names_beside_new_audio, unique_name};
 use pipeline_datasets::output::table;
 
@@ -24,7 +24,7 @@ pub(crate) fn own_columns(
     rows: &RecordBatch,
     reserved: &[&str],
 ) -> Result<Vec<(String, ArrayRef)>> {
-    let written = rows[WRITTEN].as_struct();
+    let written = rows[INPUT_COLUMNS].as_struct();
     let names = written.column_names();
     let column = |(name, array): (&&str, &ArrayRef)| {
         let is_reserved = reserved.iter().any(|reserved| reserved.eq_ignore_ascii_case(name));
@@ -103,6 +103,6 @@ pub(super) fn beside_written_audio(rows: &RecordBatch) -> Result<RecordBatch> {
 /// Whether [`beside_written_audio`] renames any column of an input with this schema.
 pub(super) fn renames_own_columns(input: SchemaRef) -> bool {
     let rows = RecordBatch::new_empty(input);
-    let names = rows[WRITTEN].as_struct().column_names();
+    let names = rows[INPUT_COLUMNS].as_struct().column_names();
     names_beside_new_audio(&names) != names
 }

@@ -11,7 +11,7 @@ use pipeline_datasets::output::table::{
     features_field,
 };
 use pipeline_datasets::output::{
-    Claim, Inventory, Receipt, TarWriter, npy_header, sample_json, tar_name,
+    Inventory, Receipt, TarWriter, WriteLease, npy_header, sample_json, tar_name,
 };
 use pipeline_datasets::storage::{Checksum, is_s3};
 
@@ -36,7 +36,7 @@ const UPLOADS_AT_ONCE: usize = 32;
 pub(crate) struct ShardWriter<'a> {
     order: &'a Write,
     resources: &'a Resources,
-    claim: Claim,
+    lease: WriteLease,
     spool: Arc<Spool>,
     filter: Filter,
     table: TableWriter,
@@ -56,18 +56,18 @@ impl<'a> ShardWriter<'a> {
         decoded: SchemaRef,
     ) -> Result<Self> {
         let (settings, shard) = (&*order.settings, order.blank.shard);
-        let claim = Claim::from_pass(&resources.storage, &order.pass).map_err(engine)?;
+        let lease = WriteLease::from_token(&resources.storage, &order.lease).map_err(engine)?;
         let mut no_rows = Rows::of(&RecordBatch::new_empty(Arc::clone(&decoded)), None)?;
         no_rows.address(settings, shard)?;
         let mut fields = no_rows.table.schema_ref().fields().to_vec();
         if settings.has_media() {
-            claim.make_media_folder(shard).map_err(engine)?;
+            lease.make_media_folder(shard).map_err(engine)?;
         } else if !settings.has_tars() && !settings.is_table_only && !settings.embed_media {
             let place = no_rows.table.schema_ref().index_of(ERROR)?;
             fields.insert(place, Arc::new(features_field(settings.features.dim())));
         }
         let earlier =
-            order.retried.as_ref().map(|_| Earlier::open(&claim.folder, order)).transpose()?;
+            order.retried.as_ref().map(|_| Earlier::open(&lease.folder, order)).transpose()?;
         let mut receipt = order.blank.clone();
         let mut inventory = Inventory::default();
         if let Some(Earlier { shard, .. }) = &earlier {
@@ -77,18 +77,18 @@ impl<'a> ShardWriter<'a> {
         }
         Ok(Self {
             filter: Filter::plan(settings.filter.as_deref(), decoded)?,
-            table: TableWriter::new(&claim, shard, &Arc::new(Schema::new(fields)))
+            table: TableWriter::new(&lease, shard, &Arc::new(Schema::new(fields)))
                 .map_err(engine)?,
             tar: settings
                 .has_tars()
-                .then(|| TarWriter::new(&claim, shard))
+                .then(|| TarWriter::new(&lease, shard))
                 .transpose()
                 .map_err(engine)?,
             step: Step::default(),
             spool: resources.spools.open(&order.spool()),
             order,
             resources,
-            claim,
+            lease,
             earlier,
             receipt,
             inventory,
@@ -103,13 +103,13 @@ impl<'a> ShardWriter<'a> {
     pub(crate) fn push(&mut self, decoded: &RecordBatch) -> Result<()> {
         self.evidence.add(decoded, self.order)?;
         self.note_sources(decoded);
-        let (settings, claim) = (&*self.order.settings, &self.claim);
+        let (settings, lease) = (&*self.order.settings, &self.lease);
         let mut rows = Rows::of(decoded, self.filter.keeps_after_decoding(decoded)?)?;
         self.receipt.dropped_late += (decoded.num_rows() - rows.len()) as u64;
         rows.address(settings, self.receipt.shard)?;
         if let Some(format) = settings.audio_format {
             let long = LongClips::take(decoded, &self.spool)?;
-            let write_apart = |rows: &Rows, row| long.write(rows, row, format, claim);
+            let write_apart = |rows: &Rows, row| long.write(rows, row, format, lease);
             rows.encode(format, &self.resources.pool, write_apart)?;
             self.receipt.tally.bytes += long.bytes_written();
         }
@@ -138,10 +138,10 @@ impl<'a> ShardWriter<'a> {
     pub(crate) fn commit(mut self) -> Result<Receipt> {
         self.evidence.confirm(&self.resources.storage, self.order)?;
         self.keep_earlier_rows(None)?;
-        let Self { mut receipt, mut inventory, table, tar, order, claim, .. } = self;
+        let Self { mut receipt, mut inventory, table, tar, order, lease, .. } = self;
         if let Some(tar) = tar {
             receipt.tally.bytes = tar.publish().map_err(engine)?;
-            inventory.tar = claim.checksum_of(&tar_name(receipt.shard));
+            inventory.tar = lease.checksum_of(&tar_name(receipt.shard));
         }
         table.commit(&receipt, inventory, order.settings.has_media()).map_err(engine)?;
         Ok(receipt)
@@ -172,7 +172,7 @@ impl<'a> ShardWriter<'a> {
         }
         let paths = rows.texts(OUTPUT_PATH);
         let path = paths.is_valid(row).then(|| paths.value(row))?;
-        self.claim.checksum_of(path).or_else(|| self.earlier.as_ref()?.media.get(path).copied())
+        self.lease.checksum_of(path).or_else(|| self.earlier.as_ref()?.media.get(path).copied())
     }
 
     fn keep_earlier_rows(&mut self, until: Option<u32>) -> Result<()> {
@@ -187,9 +187,9 @@ impl<'a> ShardWriter<'a> {
     fn write_media(&mut self, rows: &Rows) -> Result<()> {
         let files = rows.texts(OUTPUT_PATH).iter().zip(&rows.payloads);
         let files: Vec<_> = files.filter_map(|(name, bytes)| name.zip(bytes.as_ref())).collect();
-        let (claim, threads) =
-            (&self.claim, if is_s3(&self.order.pass.root) { UPLOADS_AT_ONCE } else { 1 });
-        map_on_threads(&files, threads, |(name, bytes)| claim.write_media(name, &bytes[..]))
+        let (lease, threads) =
+            (&self.lease, if is_s3(&self.order.lease.root) { UPLOADS_AT_ONCE } else { 1 });
+        map_on_threads(&files, threads, |(name, bytes)| lease.write_media(name, &bytes[..]))
             .map_err(engine)?;
         self.receipt.tally.bytes += files.iter().map(|(_, bytes)| bytes.len() as u64).sum::<u64>();
         Ok(())

@@ -8,7 +8,7 @@ use arrow::array::{AsArray, Float64Array, LargeStringArray, RecordBatch, UInt32A
 use arrow::compute::filter_record_batch;
 use pipeline_audio::{FeatureKind, Features};
 use pipeline_datasets::column::{ERROR, ID, PATH};
-use pipeline_datasets::input::column::WRITTEN;
+use pipeline_datasets::input::column::INPUT_COLUMNS;
 use pipeline_datasets::{Columns, Manifest};
 use twox_hash::XxHash3_128;
 
@@ -123,7 +123,7 @@ impl Dataset {
             )));
         }
         let mut columns = named(&rows);
-        columns.retain(|(name, _)| name != WRITTEN);
+        columns.retain(|(name, _)| name != INPUT_COLUMNS);
         Ok(Self {
             manifest: whole.with_rows(batch(columns).map_err(Error::from_engine)?),
             carried: choose(&rows, &settings.carried).map_err(refuse)?,

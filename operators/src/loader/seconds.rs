@@ -7,7 +7,7 @@ use arrow::compute::{cast, take_record_batch};
 use arrow::datatypes::{DataType, Float64Type};
 use pipeline_datasets::column::{DURATION, PATH};
 use pipeline_datasets::epoch_order;
-use pipeline_datasets::input::column::{STORED, WRITTEN};
+use pipeline_datasets::input::column::{INPUT_COLUMNS, STORED};
 use pipeline_datasets::input::{Prober, neighbourhood};
 use pipeline_datasets::storage::{Storage, is_s3};
 
@@ -80,7 +80,7 @@ async fn wrongly_stated(
 
 /// Each row's span, or else what the input's own `duration` column says.
 fn stated(rows: &RecordBatch) -> Vec<Option<f64>> {
-    let written = rows[WRITTEN].as_struct();
+    let written = rows[INPUT_COLUMNS].as_struct();
     let own = (written.column_names().iter().zip(written.columns()))
         .find(|(name, array)| name.eq_ignore_ascii_case(DURATION) && array.data_type().is_numeric())
         .and_then(|(_, array)| cast(array, &DataType::Float64).ok())

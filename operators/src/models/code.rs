@@ -6,14 +6,17 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
-use pipeline_stage::protocol::Card;
+use pipeline_stage::protocol::ModelInfo;
 
 /// A worker's error reaches the client as text, so these words are what marks it.
 const CHANGED: &str = "its code has changed since the job began";
 
 /// Checks a process's `card` against the `expected` digests, and names the files that differ.
-pub(crate) fn check_code(card: &Card, expected: &BTreeMap<String, String>) -> Result<(), String> {
-    match &card.changed_code(expected)[..] {
+pub(crate) fn check_code(
+    info: &ModelInfo,
+    expected: &BTreeMap<String, String>,
+) -> Result<(), String> {
+    match &info.changed_code(expected)[..] {
         [] => Ok(()),
         files => Err(code_changed(files)),
     }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use pipeline_datasets::output::table::{FRAME_COLUMNS, OUTPUT_FPS};
-use pipeline_stage::protocol::{Card, Frames, ValueKind};
+use pipeline_stage::protocol::{Frames, ModelInfo, ValueKind};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde_json::json;
 
@@ -25,10 +25,10 @@ impl Encoders {
     }
 
     /// What describes a row's frames counts among the model's outputs.
-    pub(super) fn add_outputs(card: &mut Card) {
-        card.outputs.retain(|(name, _)| !FRAME_COLUMNS.contains(&name.as_str()));
+    pub(super) fn add_outputs(info: &mut ModelInfo) {
+        info.outputs.retain(|(name, _)| !FRAME_COLUMNS.contains(&name.as_str()));
         let kind = |name| if name == OUTPUT_FPS { ValueKind::Float } else { ValueKind::Integer };
-        card.outputs.extend(FRAME_COLUMNS.map(|name| (name.into(), kind(name))));
+        info.outputs.extend(FRAME_COLUMNS.map(|name| (name.into(), kind(name))));
     }
 
     pub(super) fn spawn(&self, work: impl FnOnce() + Send + 'static) {

@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use std::sync::LazyLock;
 
 use pipeline_stage::ModelSpec;
-use pipeline_stage::protocol::{Needs, VERSION, cache_folder};
+use pipeline_stage::protocol::{MemoryEstimate, VERSION, cache_folder};
 use serde::{Deserialize, Serialize};
 
 use crate::launch;
@@ -107,10 +107,10 @@ pub fn models_set_up() -> &'static str {
 ///
 /// # Errors
 /// If there is no such model, or an option is wrong.
-pub fn needs(spec: &ModelSpec) -> Result<Needs, String> {
-    let ask = || -> Result<Needs, Box<dyn std::error::Error>> {
+pub fn needs(spec: &ModelSpec) -> Result<MemoryEstimate, String> {
+    let ask = || -> Result<MemoryEstimate, Box<dyn std::error::Error>> {
         let mut command = Command::new(models_program()?);
-        let spec = serde_json::to_string(&spec.clone().with_offers_taken())?;
+        let spec = serde_json::to_string(&spec.clone().with_default_options())?;
         command.arg("needs").stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command
             .spawn()

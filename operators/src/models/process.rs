@@ -81,7 +81,7 @@ impl Process {
         } else {
             command = Command::new(host::models_program()?);
             command.arg("serve").envs(MALLOC_SETTINGS);
-            spec = spec.with_offers_taken();
+            spec = spec.with_default_options();
         }
         let program = command.get_program().display().to_string();
         let secrets = Secrets::of_options(&spec.options);

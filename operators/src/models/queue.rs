@@ -5,7 +5,7 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Instant;
 
 use arrow::buffer::ScalarBuffer;
-use pipeline_stage::protocol::{Card, Chunk, Row, Values};
+use pipeline_stage::protocol::{Chunk, ModelInfo, Row, Values};
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -54,10 +54,10 @@ impl Waiting {
 
 /// A digest of a row's values in the model's shape columns. As in the models, a column is found
 /// whatever its name's case, spaces and underscores, and `512`, `512.0` and `"512"` are the same.
-pub(crate) fn shape_of(card: &Card, columns: &Values) -> u64 {
+pub(crate) fn shape_of(info: &ModelInfo, columns: &Values) -> u64 {
     let letters = |name: &str| name.replace(|c: char| !c.is_alphanumeric(), "").to_lowercase();
     let mut digest = DefaultHasher::new();
-    for name in &card.shape_columns {
+    for name in &info.shape_columns {
         let alike = || columns.iter().find(|it| letters(it.0) == letters(name)).map(|it| it.1);
         let written = match columns.get(name).or_else(alike) {
             None | Some(Value::Null) => String::new(),

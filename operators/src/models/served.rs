@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use datafusion::common::{exec_datafusion_err, exec_err};
 use datafusion::error::{DataFusionError, Result};
 use pipeline_stage::ModelSpec;
-use pipeline_stage::protocol::{Card, Unreachable};
+use pipeline_stage::protocol::{ModelInfo, Unreachable};
 use tokio::sync::mpsc::unbounded_channel;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
@@ -61,7 +61,7 @@ impl From<String> for Fault {
 #[derive(Clone)]
 pub(super) enum State {
     Loading,
-    Ready { card: Arc<Card>, replicas: usize, is_halved: bool },
+    Ready { info: Arc<ModelInfo>, replicas: usize, is_halved: bool },
     Failed { fault: Fault, at: Instant },
 }
 
@@ -108,12 +108,12 @@ impl Served {
     }
 
     /// Waits until it has loaded. Also returns the number of replicas.
-    pub(crate) async fn ready(&self) -> Result<(Arc<Card>, usize)> {
+    pub(crate) async fn ready(&self) -> Result<(Arc<ModelInfo>, usize)> {
         let mut state = self.state.clone();
         let settled =
             state.wait_for(|state| !matches!(state, State::Loading)).await.map(|it| it.clone());
         match settled {
-            Ok(State::Ready { card, replicas, .. }) => Ok((card, replicas)),
+            Ok(State::Ready { info, replicas, .. }) => Ok((info, replicas)),
             _ => Err(self.failure().await),
         }
     }

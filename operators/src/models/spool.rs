@@ -11,7 +11,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use datafusion::error::Result;
 use parking_lot::Mutex;
-use pipeline_datasets::output::Pass;
+use pipeline_datasets::output::LeaseToken;
 use pipeline_datasets::storage::Storage;
 use serde::{Deserialize, Serialize};
 
@@ -23,7 +23,7 @@ pub(super) const BLOCK_SAMPLES: usize = 1 << 17;
 /// Names a shard's spool.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct SpoolOrder {
-    pub(crate) pass: Pass,
+    pub(crate) lease: LeaseToken,
     pub(crate) shard: u64,
 }
 
@@ -36,7 +36,7 @@ impl Spools {
         let mut all = self.0.lock();
         all.retain(|spool| spool.strong_count() > 0);
         let is_ours =
-            |it: &Arc<Spool>| (&it.order.pass, it.order.shard) == (&order.pass, order.shard);
+            |it: &Arc<Spool>| (&it.order.lease, it.order.shard) == (&order.lease, order.shard);
         let known = all.iter().filter_map(Weak::upgrade).find(is_ours);
         known.unwrap_or_else(|| {
             let spool = Arc::new(Spool {
@@ -61,8 +61,8 @@ pub(crate) struct Spool {
 
 impl Spool {
     pub(crate) fn scratch(&self, storage: &Storage) -> Arc<Scratch> {
-        let (pass, storage) = (self.order.pass.clone(), storage.clone());
-        Arc::new(Scratch { pass, storage, file: OnceLock::new(), end: 0.into() })
+        let (lease, storage) = (self.order.lease.clone(), storage.clone());
+        Arc::new(Scratch { lease, storage, file: OnceLock::new(), end: 0.into() })
     }
 
     /// Returns the clip's number.
@@ -97,7 +97,7 @@ pub(crate) struct EncodedFile {
 
 /// A file that is made when it is first needed. A batch's rows share one, so that few are open.
 pub(crate) struct Scratch {
-    pass: Pass,
+    lease: LeaseToken,
     storage: Storage,
     file: OnceLock<File>,
     end: AtomicU64,
@@ -105,7 +105,7 @@ pub(crate) struct Scratch {
 
 impl Scratch {
     fn new_file(&self) -> Result<File> {
-        self.pass.scratch_file(&self.storage).map_err(engine)
+        self.lease.scratch_file(&self.storage).map_err(engine)
     }
 
     fn file(&self) -> Result<&File> {
@@ -132,7 +132,7 @@ impl LongClip {
             let offset = self.scratch.end.fetch_add(size_of_val(block) as u64, Ordering::Relaxed);
             self.scratch.file()?.write_all_at(bytemuck::cast_slice(block), offset).map_err(
                 |error| {
-                    let root = &self.scratch.pass.root;
+                    let root = &self.scratch.lease.root;
                     io::Error::other(format!("{root}: can't keep a long clip on disk: {error}"))
                 },
             )?;

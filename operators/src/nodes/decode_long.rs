@@ -197,13 +197,13 @@ impl Rows<'_> {
         format: AudioFormat,
     ) -> Result<(Outcome, Option<u64>), Error> {
         let writer = self.context.writer.as_ref().expect("only a writer's rows have a format");
-        let pass = &writer.target.spool.pass;
+        let lease = &writer.target.spool.lease;
         let disk_failed = |error: io::Error| {
-            let cause = format!("{}: can't keep a long clip on disk: {error}", pass.root);
+            let cause = format!("{}: can't keep a long clip on disk: {error}", lease.root);
             self.disk_fault.get_or_init(|| io::Error::new(error.kind(), cause));
             Error::Cancelled
         };
-        let file = pass
+        let file = lease
             .scratch_file(&self.context.resources.storage)
             .map_err(io::Error::other)
             .map_err(disk_failed)?;

@@ -9,7 +9,7 @@ use datafusion::common::exec_err;
 use datafusion::error::Result;
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use futures::{StreamExt, TryStreamExt, stream};
-use pipeline_datasets::output::{Pass, Receipt};
+use pipeline_datasets::output::{LeaseToken, Receipt};
 use pipeline_datasets::storage::{Stamp, Witnesses};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
@@ -25,7 +25,7 @@ const REPORT_INTERVAL: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Write {
-    pub(crate) pass: Pass,
+    pub(crate) lease: LeaseToken,
     pub(crate) settings: Arc<Settings>,
     /// Says which shard this is. Its `filtered` is all the rows of the piece, until some are written.
     pub(crate) blank: Receipt,
@@ -45,7 +45,7 @@ pub(crate) struct Write {
 
 impl Write {
     pub(crate) fn spool(&self) -> SpoolOrder {
-        SpoolOrder { pass: self.pass.clone(), shard: self.blank.shard }
+        SpoolOrder { lease: self.lease.clone(), shard: self.blank.shard }
     }
 }
 
@@ -119,6 +119,6 @@ impl Operator for Write {
 
 impl fmt::Display for Write {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "shard={}, folder={}", self.blank.shard, self.pass.root)
+        write!(f, "shard={}, folder={}", self.blank.shard, self.lease.root)
     }
 }

@@ -18,7 +18,7 @@ use datafusion::logical_expr::Expr;
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use datafusion::physical_plan::streaming::PartitionStream;
 use pipeline_datasets::input::Input;
-use pipeline_datasets::input::column::{WARNING, WRITTEN};
+use pipeline_datasets::input::column::{INPUT_COLUMNS, WARNING};
 use pipeline_datasets::output::Folder;
 use pipeline_datasets::storage::{Storage, locate};
 use pipeline_datasets::{Columns, column};
@@ -95,7 +95,8 @@ fn shown(input: &Input, rows: &RecordBatch) -> Result<RecordBatch> {
     };
     let mut columns: Vec<(String, ArrayRef)> =
         vec![text(column::ID)?, text(column::PATH)?, text(column::TEXT)?];
-    let (paths, DataType::Struct(written)) = (Arc::clone(&columns[1].1), rows[WRITTEN].data_type())
+    let (paths, DataType::Struct(written)) =
+        (Arc::clone(&columns[1].1), rows[INPUT_COLUMNS].data_type())
     else {
         return plan_err!("the input has no columns");
     };

@@ -78,8 +78,8 @@ pub(super) async fn load(
             None if defaults.is_empty() => vec![settings.clone()],
             None => defaults.to_vec(),
         };
-        let cards = fleet.load(&mut specs).await?;
-        let chain = Chain::new(specs, cards, seed, Channel::Mean)?;
+        let infos = fleet.load(&mut specs).await?;
+        let chain = Chain::new(specs, infos, seed, Channel::Mean)?;
         chain.warnings().for_each(&**notices);
         catalog.insert(name, chain);
     }
@@ -91,7 +91,7 @@ pub(super) async fn load(
 /// Of the struct that `infer` gives.
 pub(super) fn fields(chain: &Chain) -> Fields {
     let mut fields: Vec<Field> = Vec::new();
-    for (name, kind) in chain.models().flat_map(|infer| &infer.card.outputs) {
+    for (name, kind) in chain.models().flat_map(|infer| &infer.info.outputs) {
         fields.retain(|field| field.name() != name);
         fields.push(Field::new(name, data_type(*kind), true));
     }

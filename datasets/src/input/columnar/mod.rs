@@ -21,7 +21,7 @@ pub(crate) use self::table::guarded;
 use self::table::{Batch, is_bulky, is_bytes};
 pub(super) use self::table::{Result as TableResult, TableFile, is_table};
 use super::clip::Clip;
-use super::column::WRITTEN;
+use super::column::INPUT_COLUMNS;
 use super::gzip::is_gzip;
 use super::header::{Header, is_audio_path, simplified};
 use super::json::audio_path;
@@ -251,7 +251,7 @@ impl Columnar {
         }
         Ok(with_columns(
             &rows.finish(),
-            [(WRITTEN, Arc::new(StructArray::from(written)) as ArrayRef)],
+            [(INPUT_COLUMNS, Arc::new(StructArray::from(written)) as ArrayRef)],
         ))
     }
 }

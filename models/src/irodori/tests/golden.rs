@@ -122,11 +122,12 @@ fn check_conditions(golden: &Golden, model: &Irodori) {
 }
 
 fn check_dit(golden: &Golden, model: &Irodori) {
-    let (times, beat) = (Vec::try_from(golden.get("in.t")).unwrap(), weights::no_beat());
-    let files = NAMES.open(&fixture("irodori"), &beat).unwrap();
+    let (times, heartbeat) = (Vec::try_from(golden.get("in.t")).unwrap(), weights::no_beat());
+    let files = NAMES.open(&fixture("irodori"), &heartbeat).unwrap();
     let build = |weights: &Weights<'_>| modulation::table(weights, &model.config, &times);
-    let ((table, _), notes) =
-        record(|| Checkpoint::open(&files).unwrap().load(golden.backend, &beat, build).unwrap());
+    let ((table, _), notes) = record(|| {
+        Checkpoint::open(&files).unwrap().load(golden.backend, &heartbeat, build).unwrap()
+    });
     for name in ["time_embedding", "cond_module"] {
         golden.check(&format!("dit.{name}"), &notes[name][0], PASS);
     }

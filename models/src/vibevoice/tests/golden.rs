@@ -75,9 +75,9 @@ fn check_language(golden: &Golden, Network { embeddings, language, .. }: &Networ
 }
 
 fn check_head(golden: &Golden, config: &Config) {
-    let (backend, beat, times) = (golden.backend, weights::no_beat(), golden.get("head.t"));
+    let (backend, heartbeat, times) = (golden.backend, weights::no_beat(), golden.get("head.t"));
     let half = |name| golden.input(name).to_kind(backend.kind);
-    let files = NAMES.open(&fixture("vibevoice"), &beat).unwrap();
+    let files = NAMES.open(&fixture("vibevoice"), &heartbeat).unwrap();
     let build = |weights: &Weights<'_>| {
         Head::new(
             &weights.under("model.prediction_head"),
@@ -88,7 +88,7 @@ fn check_head(golden: &Golden, config: &Config) {
         )
     };
     let ((head, _), notes) =
-        record(|| Checkpoint::open(&files).unwrap().load(backend, &beat, build).unwrap());
+        record(|| Checkpoint::open(&files).unwrap().load(backend, &heartbeat, build).unwrap());
     golden.check("head.t_embed", &notes["t_embed"][0], HEAD);
     // Each row has a timestep of its own.
     let modulation = head.modulations(&half("head.cond")).diagonal(0, 0, 1).tr().contiguous();

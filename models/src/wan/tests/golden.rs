@@ -115,7 +115,7 @@ fn check_decoder(model: &Wan, golden: &Golden) {
         let mut past = Past::default();
         let decode = |(index, stretch): (usize, &Tensor)| {
             past.start_stretch(index == cuts.len());
-            model.vae.decode(stretch, index == 0, &mut past, &model.beat).clamp(-1, 1)
+            model.vae.decode(stretch, index == 0, &mut past, &model.heartbeat).clamp(-1, 1)
         };
         let frames: Vec<_> =
             latents.tensor_split_indices(cuts, 1).iter().enumerate().map(decode).collect();

@@ -77,7 +77,7 @@ fn the_built_in_sizes_are_the_published_ones() {
         [("width", "512"), ("height", "512"), ("num_frames", "13"), ("steps", "20")]
             .map(|(name, value)| (name.into(), value.into())),
     );
-    let Needs { weight_bytes, row_flops, .. } = needs(&spec).unwrap();
+    let MemoryEstimate { weight_bytes, row_flops, .. } = needs(&spec).unwrap();
     assert_eq!(weight_bytes, 4 * (5_680_910_336 + 1_418_996_800) + 73_295_603 * 16 / 3);
     assert!((550e12..570e12).contains(&row_flops.unwrap()));
 }

@@ -15,7 +15,7 @@ use hf_hub::{CacheRepo, Repo};
 use pipeline_stage::protocol::cache_folder;
 
 use super::{checksum, is_plain_name};
-use crate::weights::Beat;
+use crate::weights::Heartbeat;
 
 /// The text of a marker that the Hub itself vouched for. Other clients leave markers empty, and
 /// some write one after any 404.
@@ -36,18 +36,18 @@ pub(super) struct Cache {
     revision: String,
     /// The stamps of files that failed their hash, so that each is read only once.
     damaged: RefCell<HashSet<String>>,
-    beat: Beat,
+    heartbeat: Heartbeat,
 }
 
 impl Cache {
-    pub(super) fn new(root: &Path, repo: &Repo, beat: Beat) -> Self {
+    pub(super) fn new(root: &Path, repo: &Repo, heartbeat: Heartbeat) -> Self {
         Self {
             layout: hf_hub::Cache::new(root.into()).repo(repo.clone()),
             folder: root.join(repo.folder_name()),
             locks: root.join(".locks").join(repo.folder_name()),
             revision: repo.revision().into(),
             damaged: RefCell::default(),
-            beat,
+            heartbeat,
         }
     }
 
@@ -95,7 +95,7 @@ impl Cache {
         if self.damaged.borrow().contains(&stamp) {
             return false;
         }
-        let is_sound = checksum::matches(path, etag, &self.beat).unwrap_or(false);
+        let is_sound = checksum::matches(path, etag, &self.heartbeat).unwrap_or(false);
         if is_sound {
             self.write_stamp(&stamp);
         } else {
@@ -153,7 +153,7 @@ impl Cache {
         fs::create_dir_all(&self.locks).ok()?;
         let file = File::create(self.locks.join(format!("{etag}.lock"))).ok()?;
         while matches!(file.try_lock(), Err(fs::TryLockError::WouldBlock)) {
-            (self.beat)();
+            (self.heartbeat)();
             std::thread::sleep(Duration::from_millis(200));
         }
         Some(file)

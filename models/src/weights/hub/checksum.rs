@@ -6,7 +6,7 @@ use std::path::Path;
 
 use ring::digest::{Context, SHA1_FOR_LEGACY_USE_ONLY, SHA256};
 
-use crate::weights::Beat;
+use crate::weights::Heartbeat;
 
 const BUFFER_BYTES: usize = 1 << 20;
 
@@ -25,7 +25,7 @@ pub(super) fn is_hash(etag: &str) -> bool {
 }
 
 /// Any file matches an ETag that is no hash.
-pub(super) fn matches(path: &Path, etag: &str, beat: &Beat) -> io::Result<bool> {
+pub(super) fn matches(path: &Path, etag: &str, heartbeat: &Heartbeat) -> io::Result<bool> {
     if !is_hash(etag) {
         return Ok(true);
     }
@@ -41,7 +41,7 @@ pub(super) fn matches(path: &Path, etag: &str, beat: &Beat) -> io::Result<bool> 
     let mut buffer = vec![0; BUFFER_BYTES];
     while let len @ 1.. = file.read(&mut buffer)? {
         hashes.iter_mut().for_each(|hash| hash.update(&buffer[..len]));
-        beat();
+        heartbeat();
     }
     let hex = |hash: Context| -> String {
         hash.finish().as_ref().iter().map(|byte| format!("{byte:02x}")).collect()

@@ -14,7 +14,7 @@ use indicatif::{HumanBytes, ProgressBar, ProgressDrawTarget, ProgressStyle};
 use super::checksum;
 use super::client::{Client, Remote};
 use super::retry::{Backoff, Failure};
-use crate::weights::Beat;
+use crate::weights::Heartbeat;
 
 /// How often a file is downloaded whole before its hash is given up on.
 const ATTEMPTS: usize = 3;
@@ -32,7 +32,7 @@ pub(super) struct Download<'a> {
     /// What messages call the file.
     pub(super) label: &'a str,
     pub(super) blobs: &'a Path,
-    pub(super) beat: &'a Beat,
+    pub(super) heartbeat: &'a Heartbeat,
 }
 
 impl Download<'_> {
@@ -56,7 +56,7 @@ impl Download<'_> {
             file.sync_all()?;
             let store = || -> io::Result<bool> {
                 let is_right = fs::metadata(&partial)?.len() == self.remote.size
-                    && checksum::matches(&partial, etag, self.beat)?;
+                    && checksum::matches(&partial, etag, self.heartbeat)?;
                 if is_right {
                     fs::rename(&partial, &blob)?
                 } else {
@@ -67,7 +67,7 @@ impl Download<'_> {
             let is_stored = match store() {
                 // Another process finished first, and removed the partial files.
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                    checksum::matches(&blob, etag, self.beat).unwrap_or(false) && blob.exists()
+                    checksum::matches(&blob, etag, self.heartbeat).unwrap_or(false) && blob.exists()
                 }
                 other => other?,
             };
@@ -103,14 +103,14 @@ impl Download<'_> {
         let mut original = File::open(path)?;
         let mut copy = File::create(own)?;
         while io::copy(&mut Read::take(&mut original, BUFFER_BYTES as u64), &mut copy)? > 0 {
-            (self.beat)();
+            (self.heartbeat)();
         }
         Ok(())
     }
 
     /// Goes on until the file is long enough. It gives up only after failures with no progress.
     fn fill(&self, file: &mut File, bar: &ProgressBar) -> Result<()> {
-        let mut backoff = Backoff::new(self.beat);
+        let mut backoff = Backoff::new(self.heartbeat);
         let mut furthest = file.metadata()?.len();
         while file.metadata()?.len() < self.remote.size {
             let Err(failure) = self.append(file, bar) else { break };
@@ -142,7 +142,7 @@ impl Download<'_> {
             file.write_all(&buffer[..len]).map_err(Failure::permanent)?;
             position += len as u64;
             bar.set_position(position);
-            (self.beat)();
+            (self.heartbeat)();
         }
         Ok(())
     }

@@ -24,7 +24,7 @@ use self::client::{Answer, Client, Remote};
 use self::download::Download;
 use self::retry::{Backoff, Failure};
 use self::settings::Settings;
-use super::Beat;
+use super::Heartbeat;
 
 /// Safe in a URL and as a file's name.
 pub(crate) fn is_plain_name(name: &str) -> bool {
@@ -43,18 +43,18 @@ pub(crate) struct Repository {
     is_unreachable: Cell<bool>,
     cache: Cache,
     client: Client,
-    beat: Beat,
+    heartbeat: Heartbeat,
 }
 
 impl Repository {
     /// `None` unless `name` is `owner/model` or `owner/model@revision`.
-    pub(super) fn named(name: &str, beat: Beat) -> Option<Self> {
+    pub(super) fn named(name: &str, heartbeat: Heartbeat) -> Option<Self> {
         let (id, revision) = name.split_once('@').unwrap_or((name, "main"));
         let (owner, model) = id.split_once('/')?;
         [owner, model].into_iter().chain(revision.split('/')).all(is_plain_name).then_some(())?;
         let settings = Settings::from_environment();
         let repo = Repo::with_revision(id.into(), RepoType::Model, revision.into());
-        let cache = Cache::new(&settings.cache, &repo, beat.clone());
+        let cache = Cache::new(&settings.cache, &repo, heartbeat.clone());
         Some(Self {
             id: id.into(),
             revision: revision.into(),
@@ -63,7 +63,7 @@ impl Repository {
             is_unreachable: Cell::new(false),
             cache,
             client: Client::new(settings),
-            beat,
+            heartbeat,
         })
     }
 
@@ -94,7 +94,7 @@ impl Repository {
         let path = self.path(name);
         let mut bytes = vec![0; len.min(size) as usize];
         if !bytes.is_empty() {
-            Backoff::new(&self.beat).run(|| {
+            Backoff::new(&self.heartbeat).run(|| {
                 let (_, mut body) = self.client.read(&path, 0..len.min(size))?;
                 body.read_exact(&mut bytes).map_err(Failure::transient)
             })?;
@@ -123,7 +123,7 @@ impl Repository {
                 remote,
                 label: &format!("{name} of {}", self.id),
                 blobs: &blobs,
-                beat: &self.beat,
+                heartbeat: &self.heartbeat,
             };
             download.run()?;
             self.cache.set_sound(&remote.etag);
@@ -159,7 +159,7 @@ impl Repository {
                 )
             }
             None if is_offline => bail!("{name} is not in {folder}, and HF_HUB_OFFLINE is set"),
-            None => Backoff::new(&self.beat).run(|| self.ask(name)).with_context(|| {
+            None => Backoff::new(&self.heartbeat).run(|| self.ask(name)).with_context(|| {
                 let damage = if is_damaged { ", whose cached copy fails its hash" } else { "" };
                 format!("can't find {name} of {}{damage}", self.id)
             }),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Error, Result};
 
-use crate::weights::Beat;
+use crate::weights::Heartbeat;
 
 /// The seconds before each new try. They are huggingface_hub's.
 const WAITS: [u64; 5] = [1, 2, 4, 8, 8];
@@ -33,12 +33,12 @@ impl Failure {
 
 pub(super) struct Backoff<'a> {
     failures: usize,
-    beat: &'a Beat,
+    heartbeat: &'a Heartbeat,
 }
 
 impl<'a> Backoff<'a> {
-    pub(super) fn new(beat: &'a Beat) -> Self {
-        Self { failures: 0, beat }
+    pub(super) fn new(heartbeat: &'a Heartbeat) -> Self {
+        Self { failures: 0, heartbeat }
     }
 
     pub(super) fn run<T>(mut self, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
@@ -72,7 +72,7 @@ impl<'a> Backoff<'a> {
         _ = writeln!(io::stderr(), "{cause:#}; trying again in {} s", wait.as_secs());
         let start = Instant::now();
         while start.elapsed() < wait {
-            (self.beat)();
+            (self.heartbeat)();
             std::thread::sleep(Duration::from_millis(100));
         }
         Ok(())

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use pipeline_stage::protocol::{Card, Chunk, OWN_BATCH_SIZE, Reply, Request};
+use pipeline_stage::protocol::{Chunk, ModelInfo, OWN_BATCH_SIZE, Reply, Request};
 use pipeline_stage::{Device, ModelSpec};
 use tokio::sync::mpsc::UnboundedSender;
 use tokio::sync::watch;
@@ -77,7 +77,7 @@ pub(super) struct Dispatcher {
     replicas: Vec<Replica>,
     restarts: Vec<Restart>,
     serials: std::ops::RangeFrom<u64>,
-    card: Option<Card>,
+    info: Option<ModelInfo>,
     /// The digests of a stage's own files that its card does not list.
     late_imports: BTreeMap<String, String>,
     queue: VecDeque<Waiting>,
@@ -138,7 +138,7 @@ impl Dispatcher {
             replicas: Vec::new(),
             restarts: Vec::new(),
             serials: 0..,
-            card: None,
+            info: None,
             late_imports: BTreeMap::new(),
             queue: VecDeque::new(),
             retries: VecDeque::new(),
@@ -298,7 +298,7 @@ impl Dispatcher {
                     self.retry_doubted_before(sent);
                 }
             }
-            Some(Reply::Ready { card }) => self.loaded(index, card)?,
+            Some(Reply::Ready { info }) => self.loaded(index, info)?,
             Some(Reply::Failed { keys, cause, is_out_of_memory, unreachable }) => {
                 let mut fault = Fault::reported(cause, is_out_of_memory);
                 if let (FaultKind::Other, Some(what)) = (fault.kind, unreachable) {
@@ -320,35 +320,35 @@ impl Dispatcher {
         Ok(())
     }
 
-    fn loaded(&mut self, index: usize, mut card: Card) -> Result<(), Fault> {
-        if let Some(first) = &self.card {
-            check_code(&card, &first.code)?;
-            if card.revision != first.revision {
+    fn loaded(&mut self, index: usize, mut info: ModelInfo) -> Result<(), Fault> {
+        if let Some(first) = &self.info {
+            check_code(&info, &first.code)?;
+            if info.revision != first.revision {
                 return Err(String::from("its weights have changed since the job began").into());
             }
-        } else if card.makes_frames {
-            Encoders::add_outputs(&mut card);
+        } else if info.makes_frames {
+            Encoders::add_outputs(&mut info);
             self.encoders = Some(Encoders::new(self.threads)?);
         }
-        card.sources.iter().for_each(|path| self.sources.watch(path.clone()));
+        info.sources.iter().for_each(|path| self.sources.watch(path.clone()));
         let replica = &mut self.replicas[index];
         replica.loading = None;
         replica.is_ready = true;
-        replica.batch_size = Some(card.batch_size);
+        replica.batch_size = Some(info.batch_size);
         self.failed_loads = 0;
         // Later replicas would choose by the memory that earlier ones have left.
         if self.spec.batch_size.is_none() {
-            self.spec.batch_size = Some(card.batch_size);
-            self.spec.offers.insert(OWN_BATCH_SIZE.into(), "true".into());
+            self.spec.batch_size = Some(info.batch_size);
+            self.spec.default_options.insert(OWN_BATCH_SIZE.into(), "true".into());
         }
-        self.spec.streams.get_or_insert(card.streams);
-        let card = self.card.get_or_insert(card).clone();
+        self.spec.streams.get_or_insert(info.streams);
+        let info = self.info.get_or_insert(info).clone();
         for device in std::mem::take(&mut self.unstarted) {
             self.start(device, None)?;
         }
         if self.restarts.is_empty() && self.replicas.iter().all(|replica| replica.is_ready) {
             self.state.send_replace(State::Ready {
-                card: card.into(),
+                info: info.into(),
                 replicas: self.replicas.len(),
                 is_halved: self.is_halved(),
             });
@@ -405,7 +405,7 @@ impl Dispatcher {
         let has_waited =
             self.queue.front().is_some_and(|row| row.since.elapsed() >= self.max_wait());
         let even_batch = self.burst.and_then(|burst| burst.even_batch);
-        let Self { spec, card: Some(card), replicas, queue, .. } = self else { return false };
+        let Self { spec, info: Some(info), replicas, queue, .. } = self else { return false };
         if queue.is_empty() && self.retries.is_empty() && self.suspects.is_empty() {
             return false;
         }
@@ -414,10 +414,10 @@ impl Dispatcher {
             it.is_ready && it.trial.is_none() && (*load == 0.0 || !it.has_suspect)
         });
         let Some((load, replica)) = open.min_by(|a, b| a.0.total_cmp(&b.0)) else { return false };
-        let rows = even_batch.or(spec.batch_size).unwrap_or(card.batch_size);
+        let rows = even_batch.or(spec.batch_size).unwrap_or(info.batch_size);
         let limits = Limits { rows, seconds: spec.batch_seconds, tokens: spec.batch_tokens };
         // One batch more than its streams hold is on its way while they work.
-        let (streams, has_suspect) = (card.streams as f64, !self.suspects.is_empty());
+        let (streams, has_suspect) = (info.streams as f64, !self.suspects.is_empty());
         let batch = if has_suspect {
             self.suspects.pop_front_if(|_| load == 0.0).map(|row| vec![row])
         } else if load > streams + ROUNDING && !self.is_held {
@@ -429,9 +429,9 @@ impl Dispatcher {
             self.retries.pop_front().or_else(|| take_batch(queue, limits, takes_part))
         };
         let Some(batch) = batch else { return false };
-        let (is_continuous, equal_share) = (card.is_continuous, 1.0 / batch.len() as f64);
+        let (is_continuous, equal_share) = (info.is_continuous, 1.0 / batch.len() as f64);
         replica.has_suspect = has_suspect;
-        let has_voices = card.takes_audio.as_ref().is_some_and(|it| it.voice_samples.is_some());
+        let has_voices = info.takes_audio.as_ref().is_some_and(|it| it.voice_samples.is_some());
         let is_long =
             has_voices && !spec.is_python() && batch.iter().any(|it| !it.audio.is_empty());
         let rows_at_once = if is_continuous && is_long { VOICES_AT_ONCE } else { usize::MAX };

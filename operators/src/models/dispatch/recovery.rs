@@ -339,12 +339,12 @@ impl Dispatcher {
     /// A continuous model's memory is that of its slots, however few are in use.
     fn slots(&self, replica: usize) -> Option<usize> {
         let has_slots =
-            self.card.as_ref().map_or(!self.spec.is_python(), |card| card.is_continuous);
+            self.info.as_ref().map_or(!self.spec.is_python(), |info| info.is_continuous);
         has_slots.then(|| self.replicas[replica].batch_size.unwrap_or(ASSUMED_BATCH))
     }
 
     pub(super) fn is_halved(&self) -> bool {
-        self.card.as_ref().is_some_and(|card| self.spec.batch_size < Some(card.batch_size))
+        self.info.as_ref().is_some_and(|info| self.spec.batch_size < Some(info.batch_size))
     }
 
     fn halve(&mut self, failed: usize) {
@@ -355,16 +355,16 @@ impl Dispatcher {
     }
 
     fn restore_batch(&mut self) {
-        if let Some(card) = &self.card {
-            self.resize(card.batch_size);
+        if let Some(info) = &self.info {
+            self.resize(info.batch_size);
         }
     }
 
     fn resize(&mut self, batch_size: usize) {
         self.spec.batch_size = Some(batch_size);
         self.state.send_modify(|state| {
-            if let State::Ready { card, is_halved, .. } = state {
-                *is_halved = batch_size < card.batch_size;
+            if let State::Ready { info, is_halved, .. } = state {
+                *is_halved = batch_size < info.batch_size;
             }
         });
     }

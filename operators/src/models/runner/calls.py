@@ -71,7 +71,7 @@ class Caller:
         self.unfinished = unfinished
         self.own_files = own_files
         self.stage: Any = None
-        self.card: Json = {}
+        self.info: Json = {}
         self.gives_one_row = False
 
     def call(self, rows: list[Row]) -> None:
@@ -178,7 +178,7 @@ class Caller:
 
     def outcome(self, result: Any) -> Outcome:
         try:
-            return result if isinstance(result, Exception) else chunk_of(result, self.card)
+            return result if isinstance(result, Exception) else chunk_of(result, self.info)
         except Exception as error:
             return error
 

@@ -68,14 +68,14 @@ def typed(text: str, parameter: inspect.Parameter | None) -> Any:
 
 
 def build(spec: Json, threads: int, code: OwnCode) -> tuple[Any, Json]:
-    """Returns the user's object, and its card."""
+    """Returns the user's object, and its info."""
     stage_class = find_class(spec["name"], code)
     parameters = inspect.signature(stage_class).parameters
     takes_any = any(it.kind is it.VAR_KEYWORD for it in parameters.values())
-    offers = {name: text for name, text in spec.get("offers", {}).items() if name in parameters}
+    default_options = {name: text for name, text in spec.get("default_options", {}).items() if name in parameters}
     options = {
         name: typed(text, parameters.get(name))
-        for name, text in (offers | spec["options"]).items()
+        for name, text in (default_options | spec["options"]).items()
         if takes_any or name in parameters
     }
     precision = spec["precision"] or ("f32" if spec["device"] == "cpu" else "f16")

@@ -54,10 +54,10 @@ def pictures(frames: Any, fps: Any) -> tuple[Json, memoryview]:
     return {"count": count, "width": width, "height": height, "fps": fps}, pixels
 
 
-def chunk_of(result: Any, card: Json) -> Chunk:
-    kinds = dict(card["outputs"])
-    makes_audio = bool(card["makes_audio"])
-    makes_frames = card["makes_frames"]
+def chunk_of(result: Any, info: Json) -> Chunk:
+    kinds = dict(info["outputs"])
+    makes_audio = bool(info["makes_audio"])
+    makes_frames = info["makes_frames"]
     if result is None:
         raise MisuseError("its result is None; for a row with null outputs, return {}")
     if not isinstance(result, Mapping):

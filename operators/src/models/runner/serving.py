@@ -37,7 +37,7 @@ class Runner:
         # For each stream, its finished spells of work and the start of the present one.
         self.busy: dict[int, tuple[float, float | None]] = {}
         self.owes_idle = False
-        self.card: Json = {}
+        self.info: Json = {}
 
     def run(self, task: Callable[..., None], *arguments: Any) -> None:
         """Ends the process if one of our own threads fails, or the engine would wait for it."""
@@ -62,7 +62,7 @@ class Runner:
             self.take_requests()
         # The engine has gone. An idle stage may tidy up, and the supervisor ends what it started.
         try:
-            if self.card and not self.unfinished:
+            if self.info and not self.unfinished:
                 self.supervisor.ask_time_to_tidy()
                 atexit._run_exitfuncs()
                 for file in [it for it in gc.get_objects() if issubclass(type(it), io.IOBase)]:
@@ -95,21 +95,21 @@ class Runner:
     def cuda(self) -> Any:
         """PyTorch's, if the stage is using it."""
         cuda = getattr(sys.modules.get("torch"), "cuda", None)
-        return cuda if cuda and self.card["device"] != "cpu" and cuda.is_initialized() else None
+        return cuda if cuda and self.info["device"] != "cpu" and cuda.is_initialized() else None
 
     def usage(self, resets_peaks: bool) -> Json:
         now, cuda, peak = time.monotonic(), self.cuda(), None
         spells = [done + now - (since or now) for done, since in list(self.busy.values())]
         if cuda:
-            peak = cuda.max_memory_allocated(self.card["device"])
+            peak = cuda.max_memory_allocated(self.info["device"])
             if resets_peaks:
-                cuda.reset_peak_memory_stats(self.card["device"])
-        return {"busy_s": sum(spells) / self.card["streams"], "peak_gpu_bytes": peak}
+                cuda.reset_peak_memory_stats(self.info["device"])
+        return {"busy_s": sum(spells) / self.info["streams"], "peak_gpu_bytes": peak}
 
     def work(self, stream: int, caller: Caller) -> NoReturn:
         if cuda := self.cuda():
-            cuda.set_device(self.card["device"])
-            if self.card["streams"] > 1:
+            cuda.set_device(self.info["device"])
+            if self.info["streams"] > 1:
                 cuda.synchronize()
                 cuda.set_stream(cuda.Stream())
         done = 0.0
@@ -129,7 +129,7 @@ class Runner:
             row |= json.loads(exact)
         if row.get("seed") in (None, ""):
             row["seed"] = sent["seed"]
-        if wanted := self.card["takes_audio"]:
+        if wanted := self.info["takes_audio"]:
             values = sys.modules["numpy"].frombuffer(audio, "<f4")
             is_waveform = wanted["features"] == "waveform"
             row["audio"] = values if is_waveform else values.reshape(-1, wanted["dim"])
@@ -147,11 +147,11 @@ class Runner:
         code = OwnCode()
         caller = Caller(self.link, self.unfinished, code.files)
         try:
-            caller.stage, caller.card = build(load["spec"], threads, code)
+            caller.stage, caller.info = build(load["spec"], threads, code)
         except BaseException as error:
             caller.report(error, [], is_fatal=True)
             return
-        self.card = caller.card
+        self.info = caller.info
         own_process = os.getpid()
 
         def report_import(file: File) -> None:
@@ -160,9 +160,9 @@ class Runner:
                 self.link.send({"type": "imported"} | facts)
 
         code.on_new_file = report_import
-        for stream in range(1, self.card["streams"]):
+        for stream in range(1, self.info["streams"]):
             self.start(self.work, stream, caller)
-        self.link.send({"type": "ready", "card": self.card})
+        self.link.send({"type": "ready", "info": self.info})
         self.work(0, caller)
 
 

@@ -7,7 +7,7 @@ use pipeline_audio::{Channel, FeatureKind, Features};
 use pipeline_datasets::Columns;
 use pipeline_datasets::output::table;
 use pipeline_stage::ModelSpec;
-use pipeline_stage::protocol::{AudioInput, Card, Preset, ValueKind};
+use pipeline_stage::protocol::{AudioInput, ModelInfo, Preset, ValueKind};
 
 use super::Infer;
 use crate::error::{Error, Result};
@@ -22,7 +22,7 @@ const WINDOW_FRAMES: usize = 3000;
 /// Every option must mean something to one of the models.
 pub(crate) fn check_options<'a>(models: impl Iterator<Item = &'a Infer>) -> Result<()> {
     let models: Vec<&Infer> = models.collect();
-    let is_used = |name: &&String| models.iter().any(|it| it.card.used_options.contains(name));
+    let is_used = |name: &&String| models.iter().any(|it| it.info.used_options.contains(name));
     let unused = models.iter().flat_map(|it| it.spec.options.keys()).find(|name| !is_used(name));
     let names: Vec<&str> = models.iter().map(|it| it.spec.name.as_str()).collect();
     unused.map_or(Ok(()), |name| {
@@ -60,17 +60,17 @@ impl Chain {
     /// `channel` is what models hear of the rows' own files.
     pub(crate) fn new(
         specs: Vec<ModelSpec>,
-        cards: Vec<Card>,
+        infos: Vec<ModelInfo>,
         seed: u64,
         mut channel: Channel,
     ) -> Result<Self> {
-        let media = cards.iter().flat_map(|it| [it.makes_frames, it.makes_audio.is_some()]);
-        if cards.iter().any(|it| it.makes_frames) && media.filter(|&is_made| is_made).count() > 1 {
+        let media = infos.iter().flat_map(|it| [it.makes_frames, it.makes_audio.is_some()]);
+        if infos.iter().any(|it| it.makes_frames) && media.filter(|&is_made| is_made).count() > 1 {
             return Err(Error::Settings(
                 "a row has one file, so where a model makes frames, no more frames or audio can be made".into(),
             ));
         }
-        let stage = |(spec, card): (ModelSpec, Card)| {
+        let stage = |(spec, info): (ModelSpec, ModelInfo)| {
             let fault = |cause: String| Error::Settings(format!("{}: {cause}", spec.name));
             let is_taken = |(name, kind): &&(String, ValueKind)| {
                 let is_text = name == table::TEXT && *kind == ValueKind::Text;
@@ -80,23 +80,23 @@ impl Chain {
                         .chain(&["audio", ""])
                         .any(|it| it.eq_ignore_ascii_case(name))
             };
-            if let Some((name, _)) = card.outputs.iter().find(is_taken) {
+            if let Some((name, _)) = info.outputs.iter().find(is_taken) {
                 return Err(fault(format!("an output can't be named {name:?}")));
             }
             let is_odd_voice =
                 |it: &AudioInput| it.voice_samples.is_some() && it.features != Preset::Waveform;
-            if card.takes_audio.as_ref().is_some_and(is_odd_voice) {
+            if info.takes_audio.as_ref().is_some_and(is_odd_voice) {
                 return Err(fault("a voice must be taken as a waveform".into()));
             }
-            let input = card.takes_audio.as_ref().map(|input| features(input, channel));
+            let input = info.takes_audio.as_ref().map(|input| features(input, channel));
             let input = input.transpose().map_err(|error| fault(error.to_string()))?;
-            if card.makes_audio.is_some() {
+            if info.makes_audio.is_some() {
                 channel = Channel::Mean;
             }
-            let infer = Infer { spec, card, seed, spool: None, usual_voice: None, is_timed: false };
+            let infer = Infer { spec, info, seed, spool: None, usual_voice: None, is_timed: false };
             Ok((input, Arc::new(infer)))
         };
-        specs.into_iter().zip(cards).map(stage).collect::<Result<_>>().map(Self)
+        specs.into_iter().zip(infos).map(stage).collect::<Result<_>>().map(Self)
     }
 
     pub(crate) fn models(&self) -> impl Iterator<Item = &Infer> {
@@ -105,13 +105,13 @@ impl Chain {
 
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
         self.models().flat_map(|it| {
-            it.card.warnings.iter().map(|warning| format!("{}: {warning}", it.spec.name))
+            it.info.warnings.iter().map(|warning| format!("{}: {warning}", it.spec.name))
         })
     }
 
     /// The first model that hears or makes audio.
     fn first_with_audio(&self) -> Option<&(Option<Features>, Arc<Infer>)> {
-        self.0.iter().find(|(input, infer)| input.is_some() || infer.card.makes_audio.is_some())
+        self.0.iter().find(|(input, infer)| input.is_some() || infer.info.makes_audio.is_some())
     }
 
     /// What is first decoded from the rows' own files. With none, the rows are prompts.
@@ -131,10 +131,10 @@ impl Chain {
         columns.have_voices = self.first_with_audio().is_some_and(|(_, infer)| infer.takes_voice());
         columns.default_voices = voices.locations();
         // Models after the first that makes audio take that as their voice.
-        let hearers = 1 + self.models().take_while(|it| it.card.makes_audio.is_none()).count();
+        let hearers = 1 + self.models().take_while(|it| it.info.makes_audio.is_none()).count();
         let takers = self.models().take(hearers).filter(|it| it.takes_voice());
         columns.extra_voices = takers
-            .filter_map(|it| Some(it.card.takes_audio.as_ref()?.extra_voices))
+            .filter_map(|it| Some(it.info.takes_audio.as_ref()?.extra_voices))
             .min()
             .unwrap_or(0);
         if !voices.is_empty() && !columns.have_voices {
@@ -179,7 +179,7 @@ impl Chain {
     /// If the last model makes audio at a `rate` that will do, its long clips go to that spool.
     pub(crate) fn spooling(mut self, spool: SpoolOrder, rate: Option<u32>) -> Self {
         if let Some((_, last)) = self.0.last_mut()
-            && last.card.makes_audio.is_some_and(|own| rate.is_none_or(|rate| rate == own))
+            && last.info.makes_audio.is_some_and(|own| rate.is_none_or(|rate| rate == own))
         {
             Arc::make_mut(last).spool = Some(spool);
         }
@@ -187,11 +187,11 @@ impl Chain {
     }
 
     pub(crate) fn makes_audio(&self) -> bool {
-        self.models().any(|infer| infer.card.makes_audio.is_some())
+        self.models().any(|infer| infer.info.makes_audio.is_some())
     }
 
     pub(crate) fn makes_frames(&self) -> bool {
-        self.models().any(|infer| infer.card.makes_frames)
+        self.models().any(|infer| infer.info.makes_frames)
     }
 
     /// If `is_decoded`, the first model's features are there already.

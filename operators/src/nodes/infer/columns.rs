@@ -11,7 +11,7 @@ use arrow::buffer::{Buffer, NullBuffer, OffsetBuffer};
 use arrow::datatypes::{DataType, FieldRef};
 use datafusion::error::Result;
 use pipeline_datasets::column;
-use pipeline_datasets::input::column::{WARNING, WRITTEN};
+use pipeline_datasets::input::column::{INPUT_COLUMNS, WARNING};
 use pipeline_stage::protocol::ValueKind;
 use serde_json::Value;
 
@@ -44,7 +44,8 @@ pub(crate) fn outputs_of(rows: &RecordBatch) -> Named {
 
 /// The input's own columns, `id`, `text`, and earlier models' outputs. The later of two names wins.
 pub(super) fn visible(rows: &RecordBatch) -> Result<RecordBatch> {
-    let own = rows.column_by_name(WRITTEN).map(|it| named(&RecordBatch::from(it.as_struct())));
+    let own =
+        rows.column_by_name(INPUT_COLUMNS).map(|it| named(&RecordBatch::from(it.as_struct())));
     let mut columns = own.unwrap_or_default();
     let fixed = [column::ID, column::TEXT].map(|name| (name.to_string(), Arc::clone(&rows[name])));
     fixed
@@ -136,9 +137,9 @@ pub(super) fn error_of(
     outcome: &Outcome,
 ) -> Option<String> {
     let errors = rows[column::ERROR].as_string::<i64>();
-    let lack = match &infer.card {
-        card if card.makes_audio.is_some() && outcome.samples == 0 => Some("it made no audio"),
-        card if card.makes_frames && outcome.file.is_none() => Some("it made no frames"),
+    let lack = match &infer.info {
+        info if info.makes_audio.is_some() && outcome.samples == 0 => Some("it made no audio"),
+        info if info.makes_frames && outcome.file.is_none() => Some("it made no frames"),
         _ => None,
     };
     match errors.is_valid(index).then(|| errors.value(index)) {
@@ -155,7 +156,7 @@ pub(super) fn with_results(
     rows: &RecordBatch,
     mut outcomes: Vec<Outcome>,
 ) -> Result<RecordBatch> {
-    let (card, len) = (&infer.card, rows.num_rows());
+    let (info, len) = (&infer.info, rows.num_rows());
     for (index, outcome) in outcomes.iter_mut().enumerate() {
         outcome.error = error_of(infer, rows, index, outcome);
     }
@@ -179,7 +180,7 @@ pub(super) fn with_results(
         set(&mut columns, SAMPLE_RATE, new_null_array(&DataType::UInt32, len));
         set(&mut columns, NUM_SAMPLES, new_null_array(&DataType::UInt64, len));
     }
-    if let Some(rate) = card.makes_audio {
+    if let Some(rate) = info.makes_audio {
         let lengths = UInt64Array::from_iter(sound().map(|it| Some(it?.samples as u64)));
         set(&mut columns, GENERATED, Arc::new(wav_files(clips, rate)));
         set(
@@ -189,7 +190,7 @@ pub(super) fn with_results(
         );
         set(&mut columns, NUM_SAMPLES, Arc::new(lengths));
     }
-    if card.makes_frames {
+    if info.makes_frames {
         let files = LargeBinaryArray::from_iter(sound().map(|it| it?.file.as_ref()));
         let times = Float64Array::from_iter(sound().map(|it| Some(it?.encode_s)));
         set(&mut columns, MEDIA, Arc::new(files));
@@ -198,7 +199,7 @@ pub(super) fn with_results(
     if infer.spool.is_some() {
         set(&mut columns, SPOOLED, Arc::new(UInt64Array::from_iter(sound().map(|it| it?.spooled))));
     }
-    for (name, kind) in &card.outputs {
+    for (name, kind) in &info.outputs {
         let array = values(*kind, sound().map(|it| it?.values.get(name)));
         set(&mut columns, &format!("{OUTPUT_PREFIX}{name}"), array);
     }

@@ -6,7 +6,7 @@ use datafusion::error::{DataFusionError, Result};
 use futures::future::try_join_all;
 use futures::{Stream, StreamExt, stream};
 use pipeline_stage::ModelSpec;
-use pipeline_stage::protocol::{Card, Traceback};
+use pipeline_stage::protocol::{ModelInfo, Traceback};
 use serde::{Deserialize, Serialize};
 
 use super::rows_wanted;
@@ -15,7 +15,7 @@ use crate::runtime::Resources;
 /// What one process says once it has loaded a chain's models.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Loaded {
-    pub(crate) cards: Vec<Card>,
+    pub(crate) infos: Vec<ModelInfo>,
     /// How many rows it takes to keep them busy.
     pub(crate) rows_wanted: usize,
 }
@@ -41,8 +41,8 @@ async fn load(resources: &Resources, specs: &[ModelSpec]) -> Result<Loaded> {
     // Their time unused starts now.
     specs.iter().try_for_each(|spec| resources.models.get(spec, resources.threads()).map(drop))?;
     Ok(Loaded {
-        rows_wanted: ready.iter().map(|(card, replicas)| rows_wanted(card, *replicas)).sum(),
-        cards: ready.iter().map(|(card, _)| Card::clone(card)).collect(),
+        rows_wanted: ready.iter().map(|(info, replicas)| rows_wanted(info, *replicas)).sum(),
+        infos: ready.iter().map(|(info, _)| ModelInfo::clone(info)).collect(),
     })
 }
 

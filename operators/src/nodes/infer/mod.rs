@@ -19,7 +19,7 @@ use datafusion::error::{DataFusionError, Result};
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use futures::{StreamExt, TryStreamExt};
 use pipeline_stage::ModelSpec;
-use pipeline_stage::protocol::Card;
+use pipeline_stage::protocol::ModelInfo;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
@@ -46,7 +46,7 @@ const MAX_PENDING_CLIPS: usize = 128;
 pub(crate) struct Infer {
     pub(crate) spec: ModelSpec,
     /// What the model said of itself when the plan was made.
-    pub(crate) card: Card,
+    pub(crate) info: ModelInfo,
     /// With a row's id, it gives that row's seed.
     pub(crate) seed: u64,
     /// Where its long clips wait for a job's writer. With none, they are held in memory.
@@ -60,16 +60,16 @@ pub(crate) struct Infer {
 impl Infer {
     /// Whether its audio is a voice to speak in, which a row may lack.
     pub(crate) fn takes_voice(&self) -> bool {
-        self.card.takes_audio.as_ref().is_some_and(|input| input.voice_samples.is_some())
+        self.info.takes_audio.as_ref().is_some_and(|input| input.voice_samples.is_some())
     }
 
     /// Waits until the model has loaded. Also returns the number of replicas.
-    async fn ready(&self, served: &Served) -> Result<(Arc<Card>, usize)> {
-        let ((card, replicas), planned) = (served.ready().await?, &self.card);
-        if let Err(cause) = check_code(&card, &planned.code) {
+    async fn ready(&self, served: &Served) -> Result<(Arc<ModelInfo>, usize)> {
+        let ((info, replicas), planned) = (served.ready().await?, &self.info);
+        if let Err(cause) = check_code(&info, &planned.code) {
             return exec_err!("{}: {cause}", self.spec.name);
         }
-        if (&card.takes_audio, &card.outputs, card.makes_audio, &card.revision)
+        if (&info.takes_audio, &info.outputs, info.makes_audio, &info.revision)
             != (&planned.takes_audio, &planned.outputs, planned.makes_audio, &planned.revision)
         {
             return exec_err!(
@@ -77,13 +77,13 @@ impl Infer {
                 self.spec.name
             );
         }
-        Ok((card, replicas))
+        Ok((info, replicas))
     }
 }
 
 /// Enough rows to fill every stream, with a batch on its way and another to choose from.
-fn rows_wanted(card: &Card, replicas: usize) -> usize {
-    replicas * (card.streams + 2) * card.batch_size
+fn rows_wanted(info: &ModelInfo, replicas: usize) -> usize {
+    replicas * (info.streams + 2) * info.batch_size
 }
 
 impl Operator for Infer {
@@ -102,12 +102,12 @@ impl Operator for Infer {
         let mut builder = RecordBatchReceiverStreamBuilder::new(run.schema, 2);
         let sender = builder.tx();
         builder.spawn(async move {
-            let (card, replicas) = self.ready(&served).await?;
-            let wanted = rows_wanted(&card, replicas).min(u32::MAX as usize >> 4);
+            let (info, replicas) = self.ready(&served).await?;
+            let wanted = rows_wanted(&info, replicas).min(u32::MAX as usize >> 4);
             let room = Arc::new(Semaphore::new(wanted));
             let most_clips =
-                (4 * wanted).max(if card.makes_frames { 0 } else { MAX_PENDING_CLIPS });
-            let makes_media = card.makes_frames || card.makes_audio.is_some();
+                (4 * wanted).max(if info.makes_frames { 0 } else { MAX_PENDING_CLIPS });
+            let makes_media = info.makes_frames || info.makes_audio.is_some();
             let clips = Arc::new(Semaphore::new(most_clips));
             // A later model's plan has started already, and may be waiting on this same model.
             let is_first = input.schema().index_of(FIRST_CHUNK_AT).is_err();
@@ -164,7 +164,7 @@ async fn deliver(
 
 impl fmt::Display for Infer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Card { device, batch_size, streams, .. } = self.card;
+        let ModelInfo { device, batch_size, streams, .. } = self.info;
         write!(
             f,
             "model={}, device={device}, batch_size={batch_size}, streams={streams}",

@@ -69,7 +69,7 @@ impl Submission {
         let ((sink, deliveries), first_key) =
             (unbounded_channel(), served.reserve_keys(rows.num_rows()));
         let audio = infer
-            .card
+            .info
             .takes_audio
             .as_ref()
             .map(|it| (FeatureView::new(rows.clone()), it.sample_rate));
@@ -93,7 +93,7 @@ impl Submission {
                     columns.insert(field.name().clone(), floats.value(index).into());
                 }
             }
-            if infer.takes_voice() || infer.card.makes_frames {
+            if infer.takes_voice() || infer.info.makes_frames {
                 add_lower_case_seed(&mut columns);
             }
             make_seed_whole(&mut columns);
@@ -112,7 +112,7 @@ impl Submission {
                 }
                 None => (Vec::new().into(), 0, 0.0),
             };
-            let shape = shape_of(&infer.card, &columns);
+            let shape = shape_of(&infer.info, &columns);
             let row = Row {
                 key: first_key + index as u64,
                 seed,

@@ -16,51 +16,52 @@ use super::shard::Cursor;
 use crate::error::{Error, Result};
 use crate::storage::{Checksum, Draft, Storage, if_present, is_s3};
 
-/// A [`Claim`] on its way to a worker.
+/// A [`WriteLease`] on its way to a worker.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-pub struct Pass {
+pub struct LeaseToken {
     pub root: String,
     has_tars: bool,
     token: String,
 }
 
-impl Pass {
+impl LeaseToken {
     /// A file with no name, which is gone once it is closed, however the process ends. It is on the
     /// job's own disk if there is one, since the system's temporary folder may be in memory.
     pub fn scratch_file(&self, storage: &Storage) -> Result<File> {
         let folder = match is_s3(&self.root) {
             true => std::env::temp_dir().display().to_string(),
-            false => staging(&Claim::from_pass(storage, self)?),
+            false => staging(&WriteLease::from_token(storage, self)?),
         };
         tempfile::tempfile_in(&folder).map_err(Error::at(&folder))
     }
 }
 
 #[derive(Debug, Clone)]
-pub struct Claim {
+pub struct WriteLease {
     pub folder: Folder,
     pub(super) token: String,
     /// The checksums of the files that it and its clones have published, by location.
     published: Arc<Mutex<HashMap<String, Checksum>>>,
 }
 
-impl Claim {
+impl WriteLease {
     pub(super) fn new(folder: Folder, token: String) -> Self {
         Self { folder, token, published: Arc::default() }
     }
 
-    pub fn pass(&self) -> Pass {
+    pub fn token(&self) -> LeaseToken {
         let Folder { root, has_tars, .. } = self.folder.clone();
-        Pass { root, has_tars, token: self.token.clone() }
+        LeaseToken { root, has_tars, token: self.token.clone() }
     }
 
-    /// Fails unless this process sees the very folder that the pass was made for.
-    pub fn from_pass(storage: &Storage, pass: &Pass) -> Result<Self> {
-        let claim = Self::new(Folder::new(storage, &pass.root, pass.has_tars), pass.token.clone());
-        match is_held(&claim).map_err(Error::at(&pass.root))? {
-            true => Ok(claim),
+    /// Fails unless this process sees the very folder that the token was made for.
+    pub fn from_token(storage: &Storage, token: &LeaseToken) -> Result<Self> {
+        let lease =
+            Self::new(Folder::new(storage, &token.root, token.has_tars), token.token.clone());
+        match is_held(&lease).map_err(Error::at(&token.root))? {
+            true => Ok(lease),
             false => Err(Error::new(
-                &pass.root,
+                &token.root,
                 "the job's folder is not there, or another job has taken it; \
                  a worker must see it at the same path, and under its --allow-path",
             )),
