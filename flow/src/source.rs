@@ -1,0 +1,118 @@
+//! Where a flow's rows come from, in which order, and when.
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use pipeline_audio::Channel;
+use pipeline_datasets::{Columns, Manifest};
+use pipeline_stage::protocol::Values;
+use serde::{Deserialize, Serialize};
+
+/// A flow's rows.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Source {
+    /// Where they are.
+    pub input: Input,
+    /// The input's columns, where they should not be detected.
+    pub columns: Columns,
+    /// For models that take a voice, those of the rows which name none, one for each speaker.
+    pub voices: Vec<PathBuf>,
+    /// What models and named steps hear of a file with several channels.
+    pub channel: Channel,
+    /// Which rows are taken, and in which order.
+    pub order: Order,
+    /// When each enters the flow.
+    pub arrivals: Arrivals,
+}
+
+impl Source {
+    /// Every row of `input` once, in order, as fast as there is room.
+    pub fn new(input: Input) -> Self {
+        Self {
+            input,
+            columns: Columns::default(),
+            voices: Vec::new(),
+            channel: Channel::Mean,
+            order: Order::default(),
+            arrivals: Arrivals::AsNeeded,
+        }
+    }
+}
+
+/// Where rows are.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Input {
+    /// Anything that [`Manifest::open`] takes.
+    Path(PathBuf),
+    /// Prompts that are given one by one. They can only be requests: see [`Arrivals`].
+    Prompts(Arc<[Prompt]>),
+    /// Rows that this process has read already. A flow over them can't be serialised.
+    #[serde(skip)]
+    Rows(Manifest),
+}
+
+/// One row of [`Input::Prompts`].
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Prompt {
+    /// The row's id, which decides its seed.
+    pub id: String,
+    /// What the model is to say or show.
+    pub text: String,
+    /// The row's other columns. Each value keeps its own type, so a bad one fails only its row.
+    pub columns: Values,
+}
+
+/// Which of an input's rows are taken, and in which order.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Order {
+    /// Every row once in each epoch.
+    Epochs {
+        /// The epochs' numbers.
+        epochs: Range<u64>,
+        /// With a seed, each epoch has its own order. With none, rows come as they are listed.
+        shuffle_seed: Option<u64>,
+    },
+    /// These groups of rows, by their numbers from 0. Each group is one batch.
+    ///
+    /// Requests may be numbered past the last row. The rows then repeat, with new ids.
+    Listed(Arc<[Vec<u32>]>),
+}
+
+impl Order {
+    /// Every row as it is listed, so many times over.
+    pub fn passes(count: u64) -> Self {
+        Self::Epochs { epochs: 0..count, shuffle_seed: None }
+    }
+}
+
+impl Default for Order {
+    fn default() -> Self {
+        Self::passes(1)
+    }
+}
+
+/// When rows enter a flow.
+///
+/// With any kind but the first, each row is a *request*. A request waits for no other row's
+/// result, and meets the others only in a model's queue.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Arrivals {
+    /// As fast as there is room for them.
+    AsNeeded,
+    /// All at once. A model's batches are as full as they can be, whatever its `max_wait`.
+    Burst,
+    /// All at once, and dealt out evenly over a model's replicas and streams, to warm each up.
+    Dealt {
+        /// The rows that each is dealt at a time.
+        batch_size: usize,
+    },
+    /// Each at its own time from the start.
+    At(Vec<Duration>),
+    /// One group of [`Order::Listed`] at a time, as the model ends the group before it.
+    InTurn,
+}
