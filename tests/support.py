@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 
 ROOT = Path(__file__).resolve().parent.parent
 FIXTURES = ROOT / "fixtures"
-PIPELINE = (ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release/pipeline").resolve()
+RELEASE = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
+PIPELINE = Path(os.environ.get("PIPELINE_BINARY", RELEASE / "pipeline")).resolve()
 
 
 def environment(extra=None):
