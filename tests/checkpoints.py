@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -64,10 +65,13 @@ def downloaded(repository, *names):
             folder = hf_hub_download(sys.argv[1], name).removesuffix(name)
         print(folder)"""
     command, online = [sys.executable, "-c", code, repository, *names], {"HF_HUB_OFFLINE": "0"}
-    done = subprocess.run(command, env=os.environ | online, capture_output=True, text=True)
-    if done.returncode:
-        pytest.skip(f"{repository} can't be downloaded: {done.stderr.splitlines()[-1]}")
-    return Path(done.stdout.strip())
+    # CI fails if this skips, so it outlasts a brief outage.
+    for pause_s in (0, 5, 20) if os.environ.get("CI") else (0,):
+        time.sleep(pause_s)
+        done = subprocess.run(command, env=os.environ | online, capture_output=True, text=True)
+        if done.returncode == 0:
+            return Path(done.stdout.strip())
+    pytest.skip(f"{repository} can't be downloaded: {done.stderr.splitlines()[-1]}")
 
 
 def whisper_tiny():

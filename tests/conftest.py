@@ -1,4 +1,8 @@
+import fcntl
+import functools
+import io
 import os
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,6 +15,10 @@ from reports import make_hostile_job, make_records
 from support import run, start, write_csv
 
 os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
+# Each stage imports NumPy, whose threads would spin on the cores that other tests need.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# A shell's background jobs ignore Ctrl-C, and the programs that tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @dataclass
@@ -28,13 +36,24 @@ class Corpus:
             soundfile.write(self.folder / self.records[row]["path"], self.samples[row], 16000)
 
 
+@functools.cache
+def clips():
+    """Each row's path, samples and file. Hundreds of tests write them, so they are encoded once."""
+    random, made = np.random.default_rng(1), []
+    for row in range(40):
+        kind, file = "flac" if row % 2 else "wav", io.BytesIO()
+        samples = random.integers(-9000, 9000, 8000 + 400 * row).astype(np.int16)
+        soundfile.write(file, samples, 16000, format=kind)
+        made.append((f"clips/{row:02}.{kind}", samples, file.getvalue()))
+    return made
+
+
 def make_corpus(folder):
     (folder / "clips").mkdir(parents=True)
-    random, records, samples = np.random.default_rng(1), [], []
-    for row in range(40):
-        path = f"clips/{row:02}.{'flac' if row % 2 else 'wav'}"
-        samples.append(random.integers(-9000, 9000, 8000 + 400 * row).astype(np.int16))
-        soundfile.write(folder / path, samples[-1], 16000)
+    records, samples = [], []
+    for row, (path, levels, file) in enumerate(clips()):
+        (folder / path).write_bytes(file)
+        samples.append(levels.copy())
         text = f'line {row}, "é"'
         records.append({"id": f"{row:03}", "path": path, "text": text, "speaker": f"s{row % 4}"})
     (folder / records[7]["path"]).write_text("<html>not found</html>")
@@ -85,6 +104,14 @@ def hostile_job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hostile")
     make_hostile_job(folder, make_corpus(folder / "data"))
     return folder / "out"
+
+
+@pytest.fixture
+def much_memory():
+    """Tests that take several GB of memory take turns, whichever process runs them."""
+    with open(__file__) as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 @pytest.fixture

@@ -26,6 +26,7 @@ def as_nobody():
 
 
 @pytest.mark.parametrize("listen", ["127.0.0.1:0", "[::1]:0"])
+@pytest.mark.quick
 def test_the_owner_needs_no_set_up(corpus, out, start_worker, listen):
     if listen.startswith("[") and not has_ipv6_loopback():
         pytest.skip("this machine has no IPv6 loopback")
@@ -71,6 +72,7 @@ def test_off_loopback_a_worker_needs_tls_or_a_trusted_network(tmp_path):
     assert "PIPELINE_TOKEN" in refusal(*command, "--trusted-network", env={"PIPELINE_TOKEN": " "})
 
 
+@pytest.mark.alone
 def test_a_server_that_is_no_worker_gets_no_token():
     """A host's name may lead anywhere, so even `localhost` must ask for the token first."""
     # HTTP/2 compresses headers, so the token shows only by the length of what was sent.

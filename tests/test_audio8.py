@@ -122,6 +122,7 @@ def test_the_benchmark_runs_the_modes_that_a_cpu_has():
     assert sum(it["status"] == "skipped" for it in results) == 4
 
 
+@pytest.mark.usefixtures("much_memory")
 def test_the_published_layout_loads_at_full_size(tmp_path, out):
     hub, tensors = tmp_path / "hub", published("audio8", "tensors.json")
     folder = cached_repository(hub, "scrappylabsai/warble")

@@ -177,6 +177,7 @@ def test_a_job_starts_without_a_missing_worker_and_takes_it_in(long_job, out, st
     assert contents(out) == long_job.expected
 
 
+@pytest.mark.quick
 def test_a_wrong_token_is_refused_before_anything_is_deleted(corpus, out, start_worker):
     run(corpus.manifest, out)
     flags = ["--cluster", f"{start_worker().url},{start_worker(env=TOKEN).url}"]
@@ -210,6 +211,7 @@ def test_tls(corpus, tmp_path, out, start_worker):
     assert "key" in refusal("worker", "--tls-cert=other.pem", "--tls-key=key.pem", **options)
 
 
+@pytest.mark.quick
 def test_a_worker_reads_only_under_its_roots(corpus, tmp_path, start_worker):
     secret = shutil.copy(corpus.folder / "clips/00.wav", tmp_path / "secret.wav")
     (corpus.folder / "link.wav").symlink_to(secret)

@@ -49,6 +49,7 @@ def compare(tmp_path):
     return call
 
 
+@pytest.mark.quick
 def test_a_record_is_as_fast_as_itself(real, compare):
     found = compare([real], [real])
     assert [(row["mode"], row["ratio"]) for row in found["results"]] == [(it, 1) for it in MODES]
@@ -132,6 +133,7 @@ def test_two_workloads_in_one_file_are_kept_apart(runs, compare):
     assert compare(old, old[:1], passes=False)["verdicts"][2:] == ["missing"] * 2
 
 
+@pytest.mark.quick
 def test_jobs_and_folders(real, corpus, tmp_path, compare):
     job = run(corpus.manifest, tmp_path / "out")
     [row] = compare([job], [job])["results"]

@@ -70,6 +70,7 @@ def test_a_burst_fills_its_batches_whatever_the_wait(tmp_path, max_wait):
     assert timed == sorted(sum(serial[-20:], [])) and len(set(timed)) == 20
 
 
+@pytest.mark.alone
 def test_the_warm_up_reaches_every_process_and_stream_with_every_size(tmp_path):
     log = tmp_path / "log"
     sweeps = ["--modes", "instances_batch,streams", "--instances-batch", "2x3", "--streams", 3]
@@ -81,6 +82,7 @@ def test_the_warm_up_reaches_every_process_and_stream_with_every_size(tmp_path):
     assert len({thread for thread, _ in streamed[:3]}) == 3
 
 
+@pytest.mark.quick
 def test_a_request_ends_by_itself_and_a_bad_one_is_counted(tmp_path):
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text("".join(json.dumps({"text": it}) + "\n" for it in ["slow", "a", "", "b"]))
@@ -113,6 +115,7 @@ def test_the_table_names_the_best_and_says_what_went_wrong():
     assert table.splitlines()[-1].startswith("The best with a p99 within 60.0 s is ")
 
 
+@pytest.mark.quick
 def test_waveforms_that_differ_fail_though_they_are_as_long_and_as_loud():
     flags = [*stage("Noise", drift=True), "--modes", "serial,batch", "--batch-size", 2, "--quick"]
     _, result = record(*flags, succeeds=False)["results"]

@@ -73,6 +73,7 @@ def test_rows_dropped_by_right_durations_are_not_decoded(manifest, out):
     assert (summary["rows"], summary["errors"]) == (1, 0)
 
 
+@pytest.mark.quick
 def test_a_resumed_job_checks_the_same_rows(manifest, out):
     source = manifest([("short", 50)] * 100 + [("long", 3)] * 99 + [("short", 50)])
     flags = ["--where=duration < 2", "--shard-rows=50", "--feature-dim=8"]
@@ -89,6 +90,7 @@ def padded_seconds(batch):
     return batch["features"].size / RATE
 
 
+@pytest.mark.quick
 def test_in_a_small_input_a_row_longer_than_stated_is_planned_by_its_real_length(manifest):
     source = manifest([("short", 0.05)] * 2000 + [("long", 0.05)])
     batches = list(Loader(source, max_seconds=2, shuffle=True, **SAMPLES))

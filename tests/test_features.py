@@ -114,6 +114,7 @@ def test_dither_has_the_energy_asked_for_and_repeats(tmp_path, out):
     assert np.array_equal(first, second)
 
 
+@pytest.mark.quick
 def test_a_job_file_on_workers_equals_flags(tmp_path):
     shift = 256 / 22050
     flags = ["--snip-edges=false", "--high-freq", "-400", "--use-energy"]

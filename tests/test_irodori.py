@@ -155,6 +155,7 @@ def test_a_codec_in_another_precision_and_order_loads_and_its_pickle_is_never_ru
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.usefixtures("much_memory")
 def test_the_published_layout_loads_at_full_size(tmp_path, out):
     config, tensors = (published("irodori", name) for name in ("config.json", "tensors.json"))
     hub = tmp_path / "hub"
@@ -184,6 +185,7 @@ def test_the_published_layout_loads_at_full_size(tmp_path, out):
     assert len(waves(out)["a"]) == 3 * 1920 and waves(out)["a"].std() > 1e-3
 
 
+@pytest.mark.usefixtures("much_memory")
 def test_a_cpu_job_says_when_its_rows_will_take_minutes(tmp_path):
     # The one row is refused, so that the model only loads.
     prompts = tmp_path / "prompts.jsonl"

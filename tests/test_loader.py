@@ -1,5 +1,6 @@
 """The Python loader: its batches, their order, augmentations, failures and saved state."""
 
+import gc
 import json
 import pickle
 import shutil
@@ -65,6 +66,8 @@ def test_batches_hold_what_a_job_writes_and_are_padded_to_their_longest(corpus, 
 
 
 def test_every_format_lends_the_engines_memory_for_as_long_as_it_is_held(clean):
+    gc.collect()
+    held_by_other_tests = pa.total_allocated_bytes()
     expected = list(Loader(clean.manifest))[0]
     arrow = next(iter(Loader(clean.manifest, format="arrow", columns=["speaker"])))
     assert isinstance(arrow, pa.RecordBatch)
@@ -75,7 +78,8 @@ def test_every_format_lends_the_engines_memory_for_as_long_as_it_is_held(clean):
     tensors = [list(loader)[0] for _ in range(4)]
     tensors[1]["features"].zero_()
     del loader
-    assert not expected["features"].flags.owndata and pa.total_allocated_bytes() < values.nbytes
+    assert not expected["features"].flags.owndata
+    assert pa.total_allocated_bytes() - held_by_other_tests < values.nbytes
     np.testing.assert_array_equal(values.reshape(32, -1, 80), expected["features"])
     for batch in tensors[::2]:
         assert batch["lengths"].dtype == torch.int64

@@ -53,6 +53,7 @@ def many(corpus):
     return write_csv(corpus.folder / "many.csv", corpus.records * 50)
 
 
+@pytest.mark.alone
 def test_leaving_a_loop_frees_its_threads(many):
     gc.collect()  # Other tests' loaders.
     loader = Loader(many, batch_size=4)

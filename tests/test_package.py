@@ -22,6 +22,7 @@ def start(*command, **options):
     return subprocess.Popen([*map(str, command)], **options)
 
 
+@pytest.mark.quick
 def test_load_and_fbank_take_a_path_bytes_or_samples(corpus, out):
     path = corpus.folder / "clips/03.flac"
     samples, rate = pipeline.load(path)
@@ -55,6 +56,7 @@ def test_a_clip_that_cannot_be_read_is_named(corpus):
         pipeline.fbank(np.zeros(9000))
 
 
+@pytest.mark.quick
 def test_sql_gives_an_arrow_table(corpus, caplog):
     table = f"read_manifest('{corpus.manifest}')"
     found = pipeline.sql(f"-- all\nSELECT id, fbank(audio) AS f FROM {table}", workers=1)
@@ -68,6 +70,7 @@ def test_sql_gives_an_arrow_table(corpus, caplog):
         pipeline.sql(f"SELECT nope FROM {table}")
 
 
+@pytest.mark.quick
 def test_run_and_bench_give_their_records(corpus, out):
     summary = pipeline.run(corpus.manifest, out, where="speaker <> 's0'", workers=2, feature_dim=8)
     assert (summary["rows"], summary["errors"]) == (30, 2) and len(rows(out)) == 30
@@ -100,6 +103,7 @@ def test_a_job_stops_with_the_python_that_started_it(long_job, out, stop):
     assert len(list(out.glob("*.parquet"))) < 2400
 
 
+@pytest.mark.quick
 def test_importing_loads_no_heavy_library():
     code = "import pipeline, sys; print(*{'numpy', 'pyarrow', 'torch'} & {*sys.modules})"
     assert finish(start(sys.executable, "-c", code))[0] == "\n"

@@ -17,6 +17,7 @@ def bench(*arguments, succeeds=True):
     return json.loads(finish(process, succeeds)[0])["results"]
 
 
+@pytest.mark.quick
 def test_every_placement_is_measured_where_it_says_or_skipped_with_a_reason(corpus):
     results = bench(corpus.manifest, *stage("Measure"), "--n-samples", 40)
     assert [result["mode"] for result in results[:9]] == MODES
@@ -43,6 +44,7 @@ def test_every_placement_is_measured_where_it_says_or_skipped_with_a_reason(corp
     assert not processes("eager_local", "DecodeExec")
 
 
+@pytest.mark.alone
 def test_a_slow_model_is_the_limit_and_outputs_that_depend_on_the_batch_fail(corpus):
     flags = [*stage("Batches", pause=0.05), "--modes", "lazy_local", "--batch-size", "2,4"]
     first, second = bench(corpus.manifest, *flags, "--n-samples", 16, succeeds=False)

@@ -96,6 +96,7 @@ def test_the_peers_plot_gives_multiples_of_the_best_other_loader(tmp_path):
     assert "9.00 (3.0×)" in plot.texts and len(plot.bars) == 3
 
 
+@pytest.mark.quick
 def test_a_job_records_its_progress_and_the_causes_of_its_errors(corpus, out, tmp_path):
     summary = run(corpus.manifest, out, "--shard-rows", 8, "--report", tmp_path / "new/job.html")
     moments = summary["run"]["progress"]

@@ -82,6 +82,7 @@ def test_a_changed_audio_file_is_named_until_it_is_accepted(corpus, out, flags, 
     assert "04.wav" in message and "02.wav" not in message
 
 
+@pytest.mark.quick
 def test_a_changed_tar_is_named(corpus, out):
     corpus.mend()
     with tarfile.open(corpus.folder / "a.tgz", "w:gz") as tar:
@@ -109,6 +110,7 @@ def test_sources_may_be_deleted_once_their_rows_are_written(corpus, out):
     assert run(corpus.manifest, out)["run"] is None
 
 
+@pytest.mark.quick
 def test_a_change_to_a_stages_helper_is_named_until_it_is_accepted(corpus, tmp_path, out):
     (tmp_path / "scale.py").write_text("FACTOR = 1\n")
     (tmp_path / "scaled.py").write_text(

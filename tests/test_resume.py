@@ -42,6 +42,7 @@ def test_kills_while_writing_audio_files(long_job, tmp_path):
     assert survive_kills([PIPELINE, "run", long_job.manifest, *flags], tmp_path, 4, seed=4) > 0
 
 
+@pytest.mark.quick
 def test_ctrl_c_leaves_a_job_that_resumes(long_job, out):
     job = start("run", long_job.manifest, "--output", out, *long_job.flags)
     wait_for_shards(out)
@@ -53,6 +54,7 @@ def test_ctrl_c_leaves_a_job_that_resumes(long_job, out):
     assert contents(out) == long_job.expected
 
 
+@pytest.mark.quick
 def test_a_finished_job_does_nothing(corpus, out):
     first = run(corpus.manifest, out)
     before = times(out)
@@ -62,6 +64,7 @@ def test_a_finished_job_does_nothing(corpus, out):
     assert times(out) == before
 
 
+@pytest.mark.quick
 def test_a_missing_or_damaged_shard_is_redone(corpus, out):
     run(corpus.manifest, out, "--shard-rows=8")
     expected = contents(out)
@@ -170,6 +173,7 @@ def test_a_changed_folder_is_refused_but_a_mended_file_is_not(corpus):
     assert "it had 39 files, and now has 40" in refusal("run", clips, "--output", out, *flags)
 
 
+@pytest.mark.quick
 def test_overwrite_deletes_only_our_files(corpus, out):
     run(corpus.manifest, out, "--format=lhotse", "--shard-rows=4")
     mine = ["notes.txt", "mine.parquet", "part-00001.parquet", "_media/000001/mine.wav"]
@@ -236,6 +240,7 @@ def test_overwrite_never_deletes_the_input(corpus, out):
     assert times(out) == before
 
 
+@pytest.mark.quick
 def test_a_folder_in_format_1_opens_and_resumes(tmp_path, out):
     shutil.copytree(FIXTURES / "jobs/format-1", tmp_path / "job")
     stored, job_file = tmp_path / "job/out", tmp_path / "job/out/__job/job.json"

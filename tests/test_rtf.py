@@ -14,6 +14,7 @@ def record(*flags, succeeds=True):
     return json.loads(finish(process, succeeds)[0])
 
 
+@pytest.mark.quick
 def test_each_mode_is_loaded_afresh_and_timed_by_its_own_clock(tmp_path):
     log = tmp_path / "log"
     flags = ["--modes", "plain,fast", "--warmup", 2, "--runs", 3, "--max-new", 8]

@@ -31,6 +31,7 @@ from support import (
 )
 
 
+@pytest.mark.quick
 def test_every_row_appears_once_and_a_failed_one_says_why(corpus, out):
     text, _ = pipeline(
         "run", corpus.manifest, "--output", out, "--features=waveform", "--shard-rows=9"
@@ -63,6 +64,7 @@ def test_features_match_lhotse(out):
     assert np.abs(features(rows(out)[0]) - expected).mean() < 1e-4
 
 
+@pytest.mark.quick
 def test_batches_threads_and_workers_change_nothing(corpus, tmp_path):
     results = []
     for index, flags in enumerate([[], ["--batch-size=3", "--threads=1"], ["--workers=2"]]):
@@ -80,6 +82,7 @@ def test_batches_threads_and_workers_change_nothing(corpus, tmp_path):
         ("text = 'no such text'", []),
     ],
 )
+@pytest.mark.quick
 def test_where_drops_rows_but_never_one_that_failed(corpus, out, condition, kept):
     summary = run(corpus.manifest, out, "--where", condition, "--shard-rows=6")
     assert [int(row["id"]) for row in rows(out)] == kept
@@ -167,6 +170,7 @@ def test_max_errors_stops_early(tmp_path, out):
         ["--format=nemo", "--workers=2"],
     ],
 )
+@pytest.mark.quick
 def test_retry_errors_redoes_only_the_failed_rows(corpus, tmp_path, out, flags):
     flags = ["--shard-rows=16", *flags]
     run(corpus.manifest, out, *flags)
@@ -184,6 +188,7 @@ def test_retry_errors_redoes_only_the_failed_rows(corpus, tmp_path, out, flags):
     assert before and before.items() <= times(out).items()
 
 
+@pytest.mark.quick
 def test_a_job_file_runs_from_anywhere_and_flags_win(corpus, tmp_path):
     job = corpus.folder / "job.toml"
     settings = 'input = "train.csv"\noutput = "out"\nfeature_dim = 20\nmax-errors = "10%"\n'
@@ -214,6 +219,7 @@ def test_progress_is_a_bar_on_a_terminal_and_plain_lines_elsewhere(long_job, tmp
     assert "/2,400 rows" in lines and "error" in lines and not {"\x1b", "\r"} & set(lines)
 
 
+@pytest.mark.quick
 def test_written_features_are_an_input(corpus, tmp_path, out):
     run(corpus.manifest, out, "--features=lhotse", "--shard-rows=16")
     for path in (corpus.folder / "clips").iterdir():

@@ -69,6 +69,7 @@ def test_each_speaker_has_a_voice_and_the_lines_arrive_intact(data, out, name, f
     assert gap.endswith("voice 1 is empty, and a later one is not")
 
 
+@pytest.mark.quick
 def test_repeated_voices_are_for_rows_that_name_none(data, out):
     source, both = write(data / "a.jsonl", [[], ["c.mp3"]]), ["b.flac", "a.wav"]
     job = data / "job.toml"

@@ -42,6 +42,7 @@ def holders(folder):
 
 
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.quick
 def test_a_job_keeps_no_secret_and_shows_other_options(folder, workers):
     options = [
         *KEY,

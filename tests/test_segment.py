@@ -32,6 +32,7 @@ def talks(tmp_path):
     return write_lines(tmp_path / "a.csv", ["id,path,Offset,duration,text", *lines])
 
 
+@pytest.mark.quick
 def test_segments_stay_within_a_span_and_a_bad_file_is_one_row(talks, out):
     found = decode(talks, out, "--segment", 1, "--workers", 1)
     assert [(it["id"], it["offset"], it["duration"], it["text"]) for it in found] == [
@@ -59,6 +60,7 @@ def test_a_job_resumes_and_notices_changes(talks, out):
     assert "has changed" in refusal(*again, "--segment", 1, "--retry-errors")
 
 
+@pytest.mark.quick
 def test_every_command_takes_it(talks, tmp_path):
     tar = write_tar(tmp_path / "a.tar", [("a.flac", (tmp_path / "a.flac").read_bytes())])
     assert inspect(tar, "--segment", 2)["rows"] == 3

@@ -17,6 +17,7 @@ def over(corpus, query):
     return query.replace("FROM m", f"FROM read_manifest('{corpus.manifest}')")
 
 
+@pytest.mark.quick
 def test_functions_give_what_a_job_writes(corpus, out):
     run(corpus.manifest, out, "--features=lhotse", "--feature-dim=20", "--sample-rate=8000")
     query = """SELECT id, decode(path) AS wave,
@@ -103,6 +104,7 @@ ECONOMIES = [
 
 
 @pytest.mark.parametrize(("query", "ids", "opened"), ECONOMIES)
+@pytest.mark.quick
 def test_explain_analyze_shows_the_files_read(corpus, query, ids, opened):
     *setup, last = over(corpus, query).split(";")
     assert [int(row["id"]) for row in sql(";".join([*setup, last]))] == ids
@@ -120,6 +122,7 @@ def test_the_system_sees_no_more_files_opened(corpus, tmp_path, query, ids, open
     assert (tmp_path / "calls").read_text().count("/clips/") == opened
 
 
+@pytest.mark.quick
 def test_aggregates_windows_and_unions(corpus):
     seconds = {row: len(corpus.samples[row]) / 16000 for row in range(40) if row not in corpus.bad}
     query = """SELECT audio_info(audio).codec AS codec, sum(audio_info(audio).duration) AS s
@@ -183,6 +186,7 @@ def test_output_formats_keep_text_as_text(corpus):
     assert sql(over(corpus, "SELECT id FROM m WHERE false")) == []
 
 
+@pytest.mark.quick
 def test_copy_makes_a_manifest_that_run_reads(corpus, tmp_path, out):
     query = "COPY (SELECT id, path FROM m WHERE audio_info(path).duration > 1.3) TO 'long.csv'"
     sql(over(corpus, query), cwd=tmp_path)

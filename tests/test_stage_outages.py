@@ -122,6 +122,7 @@ def test_a_missing_or_damaged_sound_file_is_its_rows_fault(tmp_path, out, use, b
     assert len(notes(tmp_path, "built")) == 1
 
 
+@pytest.mark.quick
 def test_an_outage_while_loading_is_waited_out(tmp_path, out):
     init = f'if len((HERE / "built").read_text().split()) < 3: {MISHAPS["disk"]}'
     assert run(numbers(tmp_path, 2), out, *write_stage(tmp_path, ECHO, init=init))["errors"] == 0

@@ -138,6 +138,7 @@ def test_a_list_takes_just_the_integers_that_32_bit_floats_hold(tmp_path, out):
         assert is_exact or "list[int]" in row["error"]
 
 
+@pytest.mark.quick
 def test_streamed_lists_are_joined_and_the_next_stage_sees_them_exactly(tmp_path, out):
     call = """
     for step in (1, 2):

@@ -40,6 +40,7 @@ def log(tmp_path):
     return tmp_path / "log"
 
 
+@pytest.mark.quick
 def test_outputs_become_typed_columns_and_bad_files_keep_their_errors(corpus, out, tmp_path):
     assert run(corpus.manifest, out, *stage("Measure"))["errors"] == 2
     run(corpus.manifest, tmp_path / "plain", "--features", "waveform", "--sample-rate", 8000)
@@ -68,6 +69,7 @@ def test_features_can_be_written_beside_outputs_and_failed_rows_retried(corpus, 
     assert [row["features"] for row in rows(out)] == expected
 
 
+@pytest.mark.alone
 def test_batches_keep_to_their_size_and_budget_and_span_shards(corpus, out):
     run(corpus.manifest, out, *stage("Batches"), "--batch-size", 19, "--shard-rows", 5, *PATIENT)
     assert {row["size"] for row in rows(out)} == {19, None}
@@ -77,6 +79,7 @@ def test_batches_keep_to_their_size_and_budget_and_span_shards(corpus, out):
     assert max(row["size"] for row in sound) >= 5
 
 
+@pytest.mark.alone
 def test_rows_of_like_length_share_a_batch(prompts, out):
     texts = ["a", "b" * 40] * 8
     run(prompts(*texts), out, *stage("TextBatches"), "--batch-size", 4, *PATIENT)
@@ -85,6 +88,7 @@ def test_rows_of_like_length_share_a_batch(prompts, out):
     assert [row["size"] for row in rows(out)] == [8, 2] * 8
 
 
+@pytest.mark.alone
 def test_replicas_share_the_rows_and_seeds_do_not_depend_on_them(prompts, tmp_path):
     source, draws = prompts(*range(24)), []
     for name, flags in [("a", ["--replicas", 3, "--streams", 2]), ("b", []), ("c", ["--seed", 1])]:
@@ -94,6 +98,7 @@ def test_replicas_share_the_rows_and_seeds_do_not_depend_on_them(prompts, tmp_pa
     assert draws[0] == draws[1] and len({*draws[1], *draws[2]}) == 48
 
 
+@pytest.mark.quick
 def test_an_exception_fails_its_own_row_and_the_class_is_built_once(prompts, out, log):
     run(prompts("a", "raise", "b", "wrong type", "c"), out, *stage("Shout", log=log))
     assert [row["shouted"] for row in rows(out)] == ["A", None, "B", None, "C"]
@@ -104,6 +109,7 @@ def test_an_exception_fails_its_own_row_and_the_class_is_built_once(prompts, out
 
 
 @pytest.mark.parametrize(("poison", "cause"), [("crash", "SIGSEGV"), ("hang", "no progress")])
+@pytest.mark.alone
 def test_a_row_that_keeps_stopping_the_process_fails_alone(prompts, out, log, poison, cause):
     source = prompts("a", poison, "crash once", "b")
     run(source, out, *stage("Shout", log=log), "--model-timeout", 1)
@@ -116,6 +122,7 @@ def test_a_model_that_dies_on_every_row_stops_the_job(prompts, out):
     assert not list(out.glob("*.parquet"))
 
 
+@pytest.mark.quick
 def test_running_out_of_memory_halves_the_batch(prompts, out):
     source = prompts(*["a"] * 40)
     _, err = pipeline("run", source, "--output", out, *stage("Shout", fits=5), *PATIENT)
@@ -134,6 +141,7 @@ def test_many_deadly_rows_together_do_not_stop_a_model_that_works(prompts, out):
     assert run(source, out, *stage("Shout"), "--batch-size", 1)["errors"] == 13
 
 
+@pytest.mark.quick
 def test_streamed_audio_is_joined_heard_by_the_next_model_and_written(prompts, out):
     models = [*stage("Tones"), *stage("Measure")]
     run(prompts("a bb", "half way raise", "dddd"), out, *models)
@@ -144,6 +152,7 @@ def test_streamed_audio_is_joined_heard_by_the_next_model_and_written(prompts, o
     assert failed["error"].count("line 2") == 1 and failed["output_path"] is None
 
 
+@pytest.mark.quick
 def test_a_later_model_sees_the_columns_so_far_and_a_job_file_can_chain_them(corpus, out):
     job, models = corpus.folder / "job.toml", [stage("Measure")[1], stage("Echo")[1]]
     job.write_text(f'input = "train.csv"\nmodel = {json.dumps(models)}\n')
@@ -268,6 +277,7 @@ def test_a_confined_worker_runs_only_the_models_that_it_names(start_worker, prom
 
 
 @pytest.mark.parametrize("placement", [[], ["--workers", 2]])
+@pytest.mark.alone
 def test_sql_runs_models_only_on_the_rows_that_it_needs(corpus, placement):
     query = f"""
         SELECT id, infer(audio).samples AS n, infer(audio).error AS error,

@@ -44,6 +44,7 @@ def test_chunks_are_timed_as_they_come_and_late_ones_run_dry(tmp_path, workers):
 
 
 @pytest.mark.parametrize("flags", [[], ["--workers", 1]])
+@pytest.mark.quick
 def test_running_out_of_memory_ends_each_sweep(tmp_path, flags):
     log, voice = tmp_path / "log", tmp_path / "me.flac"
     soundfile.write(voice, np.zeros(8000), 16_000)

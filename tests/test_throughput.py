@@ -47,6 +47,7 @@ def manifest(folder, *requests):
     return ["--request-manifest", folder / "requests.jsonl"]
 
 
+@pytest.mark.quick
 def test_the_table_and_the_line_are_sglangs(tmp_path):
     file, model = tmp_path / "results.jsonl", PAINTER[1]
     file.write_text("{}\n")

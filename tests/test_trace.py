@@ -49,6 +49,7 @@ def trace(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.quick
 def test_a_jobs_trace_has_every_row_and_shard(corpus, out, trace, workers):
     corpus.mend()
     run(corpus.manifest, out, "--shard-rows", 10, "--workers", workers, "--trace", trace)

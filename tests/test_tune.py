@@ -84,6 +84,7 @@ def test_a_winner_for_other_machines_stays_out_of_the_file(job):
     assert job.read_bytes() == text
 
 
+@pytest.mark.quick
 def test_a_tuned_run_writes_what_a_plain_one_does(corpus, out, tmp_path):
     flags = ("--where", "speaker <> 's1'", "--format", "webdataset")
     summary, log = pipeline("run", corpus.manifest, "-o", out, *flags, "--tune", *QUICK, "--json")
@@ -125,6 +126,7 @@ def test_cost_starvation_and_projections_follow_from_what_is_stated(job):
     assert "1,000" in text and "No --network-limit or --storage-limit" in text
 
 
+@pytest.mark.alone
 def test_a_model_with_a_cost_for_each_batch_gets_larger_ones(tmp_path, out):
     model = (*stage("Overhead", pause=0.1), "--replicas=1", "--device=cpu")
     saved = tmp_path / "jobs/tuned.toml"
@@ -150,6 +152,7 @@ def test_a_limit_that_nothing_meets_changes_and_runs_nothing(job, out):
     assert job.read_bytes().decode() == JOB and not out.exists()
 
 
+@pytest.mark.alone
 def test_a_batch_that_runs_out_of_memory_is_a_row_of_the_table(tmp_path, out):
     model = (*stage("Shout", fits=3), "--device=cpu")
     record = tune(prompts(tmp_path, 64), "-o", out, *model, "--budget=3s")

@@ -90,6 +90,7 @@ def test_the_benchmark_sees_every_frame_as_a_chunk():
     assert [len(it["chunks"]) for it in results[1]["trials"][0]["requests"]] == [3, 3, 3]
 
 
+@pytest.mark.usefixtures("much_memory")
 def test_the_published_layout_loads_at_full_size(tmp_path, out):
     hub, listing = tmp_path / "hub", list(published("vibevoice", "tensors.json").items())
     folder, places = cached_repository(hub, "microsoft/VibeVoice-1.5B"), {}

@@ -51,6 +51,7 @@ def test_prompts_need_no_voice_and_alike_ones_stay_apart(data, out, name, conten
 
 
 @pytest.mark.parametrize("flags", [[], ["--workers", 2]])
+@pytest.mark.quick
 def test_each_row_has_its_own_voice_or_its_own_error(data, out, flags):
     names = ["short.wav", "long.flac", "gone.wav", "page.wav", "empty.wav", "short.wav"]
     source = prompts(data, "voice", ["", *(f"voices/{it}" for it in names)])

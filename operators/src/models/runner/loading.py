@@ -72,7 +72,9 @@ def build(spec: Json, threads: int, code: OwnCode) -> tuple[Any, Json]:
     stage_class = find_class(spec["name"], code)
     parameters = inspect.signature(stage_class).parameters
     takes_any = any(it.kind is it.VAR_KEYWORD for it in parameters.values())
-    default_options = {name: text for name, text in spec.get("default_options", {}).items() if name in parameters}
+    default_options = {
+        name: text for name, text in spec.get("default_options", {}).items() if name in parameters
+    }
     options = {
         name: typed(text, parameters.get(name))
         for name, text in (default_options | spec["options"]).items()

@@ -1,0 +1,48 @@
+"""In CI a skipped test is a failure, unless it needs a GPU."""
+
+import subprocess
+import sys
+
+import pytest
+
+from support import ROOT, environment
+
+SKIPS = """
+import pytest
+
+@pytest.fixture
+def download():
+    pytest.skip("it can't be downloaded")
+
+def test_in_a_fixture(download): pass
+def test_in_the_body(): pytest.importorskip("no_such_module")
+def test_expected_to_fail(): pytest.xfail("one day")
+
+@pytest.mark.skipif(True, reason="it needs /proc")
+def test_by_a_mark(): pass
+
+def test_with_no_gpu(): pytest.skip("it needs a GPU")
+"""
+WHOLE_FILE = "import pytest; pytest.importorskip('no_such_module')"
+
+
+@pytest.mark.parametrize(
+    ("ci", "code", "counts"),
+    [("", 0, "5 skipped, 1 xfailed"), ("true", 1, "2 failed, 1 skipped, 3 errors")],
+)
+def test_skips_fail_in_ci_alone(tmp_path, ci, code, counts):
+    (tmp_path / "test_skips.py").write_text(SKIPS)
+    (tmp_path / "test_whole_file.py").write_text(WHOLE_FILE)
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qra",
+        "-ppolicy",
+        "--continue-on-collection-errors",
+    ]
+    env = {"CI": ci, "PYTHONPATH": str(ROOT / "tests"), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    env = environment(env | {"PYTEST_ADDOPTS": ""})
+    ended = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert ended.stdout.splitlines()[-1].startswith(counts), ended.stdout
+    assert ended.returncode == code and "it can't be downloaded" in ended.stdout
