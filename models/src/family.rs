@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Error, Result, anyhow};
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::{AudioInput, MemoryEstimate, ModelInfo, Preset};
 use pipeline_stage::serve::Model;
+use serde_json::Value;
 
 use crate::backend::Backend;
 use crate::weights::{Checkpoint, Files, Heartbeat};
@@ -19,12 +20,10 @@ impl Names {
         self.0.iter().any(|&(short, id)| name == short || name == id)
     }
 
-    /// Any other name is a folder or a repository.
+    /// Opens the repository of a short name. Any other name is itself a folder or a repository.
     pub(crate) fn open(&self, name: &str, heartbeat: &Heartbeat) -> Result<Files> {
-        Files::open(
-            self.0.iter().find(|it| it.0 == name).map_or(name, |it| it.1),
-            Arc::clone(heartbeat),
-        )
+        let id = self.0.iter().find(|(short, _)| *short == name).map_or(name, |&(_, id)| id);
+        Files::open(id, Arc::clone(heartbeat))
     }
 }
 
@@ -34,7 +33,7 @@ pub(crate) struct Loaded {
     pub(crate) backend: Backend,
     /// Whether our own CPU kernels do most of its work.
     pub(crate) runs_on_rayon: bool,
-    /// Called on each stream's own thread.
+    /// Makes a stream's state, and is called on that stream's own thread.
     pub(crate) new_stream: Box<dyn Fn() -> Box<dyn Model> + Send + Sync>,
 }
 
@@ -45,33 +44,45 @@ pub(crate) struct Stored<M> {
     pub(crate) warnings: Vec<String>,
 }
 
-/// For random weights.
+/// Random weights have no revision and no warnings.
 impl<M> From<M> for Stored<M> {
     fn from(model: M) -> Self {
         Self { model, revision: None, warnings: Vec::new() }
     }
 }
 
-/// The start of a speaking model's info. It takes so many `voices`, of so many `samples`.
-pub(crate) fn speech_card(
+/// The recordings that a speaking model imitates.
+pub(crate) struct VoiceInput {
+    /// The most samples that it uses of each.
+    pub(crate) samples: usize,
+    /// The most that a row may have.
+    pub(crate) count: usize,
+}
+
+/// [`base_info`] for a model that takes voices and makes speech.
+pub(crate) fn speech_info(
     spec: &ModelSpec,
     backend: Backend,
     sample_rate: u32,
-    [samples, voices]: [usize; 2],
+    voices: VoiceInput,
     usual_batch: usize,
 ) -> ModelInfo {
-    let (voice_samples, extra_voices) = (Some(samples), voices - 1);
-    let voice =
-        AudioInput { features: Preset::Waveform, dim: 1, sample_rate, voice_samples, extra_voices };
+    let voice = AudioInput {
+        features: Preset::Waveform,
+        dim: 1,
+        sample_rate,
+        voice_samples: Some(voices.samples),
+        extra_voices: voices.count - 1,
+    };
     ModelInfo {
         takes_audio: Some(voice),
         makes_audio: Some(sample_rate),
-        ..info(spec, backend, usual_batch)
+        ..base_info(spec, backend, usual_batch)
     }
 }
 
-/// The start of any info: it takes text, and makes nothing.
-pub(crate) fn info(spec: &ModelSpec, backend: Backend, usual_batch: usize) -> ModelInfo {
+/// Describes a model that takes text and makes nothing. Each family overrides what differs.
+pub(crate) fn base_info(spec: &ModelSpec, backend: Backend, usual_batch: usize) -> ModelInfo {
     ModelInfo {
         takes_audio: None,
         outputs: Vec::new(),
@@ -95,43 +106,54 @@ pub(crate) fn info(spec: &ModelSpec, backend: Backend, usual_batch: usize) -> Mo
 /// What a checkpoint is, and any warning.
 type Checked = (String, Option<String>);
 
+/// Wan comes first, since a cached copy of it is known without asking the Hub for a `config.json`.
 const FAMILIES: [Family; 5] =
-    [whisper::FAMILY, irodori::FAMILY, audio8::FAMILY, vibevoice::FAMILY, wan::FAMILY];
+    [wan::FAMILY, whisper::FAMILY, irodori::FAMILY, audio8::FAMILY, vibevoice::FAMILY];
 
 pub(crate) struct Family {
+    pub(crate) name: &'static str,
     /// Whether this is one of its published models.
     pub(crate) is_named: fn(&str) -> bool,
-    /// One that no other family's checkpoints have.
+    /// Whether a model's configs alone show that it is of this family.
+    pub(crate) has_config: fn(&Files) -> Result<bool>,
+    /// The name of a tensor that no other family's checkpoints have.
     pub(crate) tensor: &'static str,
     /// Checks a checkpoint without its data.
     pub(crate) check: fn(&str) -> Result<Checked>,
-    pub(crate) needs: fn(&ModelSpec) -> Result<MemoryEstimate>,
-    /// It is also told how many threads it has.
+    pub(crate) estimate_memory: fn(&ModelSpec) -> Result<MemoryEstimate>,
+    /// Loads the model, which may use so many threads.
     pub(crate) load: fn(&ModelSpec, usize, &Heartbeat) -> Result<Loaded>,
 }
 
 impl Family {
-    /// A published model's name is enough, so that random weights need no network.
+    /// Tells a model's family by its name, so that random weights need no network. Failing that, it
+    /// goes by the configs, and then by the names of the tensors.
     pub(crate) fn of(name: &str, heartbeat: &Heartbeat) -> Result<Self> {
         if let Some(family) = FAMILIES.into_iter().find(|family| (family.is_named)(name)) {
             return Ok(family);
         }
         let files = Files::open(name, Arc::clone(heartbeat))?;
-        if files.at_hand(wan::INDEX).is_some() {
-            return Ok(wan::FAMILY);
+        for family in FAMILIES {
+            if (family.has_config)(&files)? {
+                return Ok(family);
+            }
         }
-        let config: serde_json::Value = files.json("config.json")?.unwrap_or_default();
-        let is_told = config["model_type"] == "whisper" || !Checkpoint::is_in(&files)?;
-        // diffusers keeps each part in a folder, and names a class in each part's config.
-        if is_told && config.is_null() && files.has(wan::INDEX)?
-            || config["_class_name"].is_string()
-        {
-            return Ok(wan::FAMILY);
+        let config: Value = files.json("config.json")?.unwrap_or_default();
+        // With no `model_type` to tell of, a lack of weights is the more useful error.
+        if config["model_type"].is_string() && !Checkpoint::is_in(&files)? {
+            return Err(not_built_in(&config));
         }
-        let checkpoint = (!is_told).then(|| Checkpoint::open(&files)).transpose()?;
-        let holds =
-            |family: &Self| checkpoint.as_ref().is_some_and(|it| it.shape(family.tensor).is_some());
-        // Whisper says what is wrong with anything else.
-        Ok(FAMILIES.into_iter().find(holds).unwrap_or(whisper::FAMILY))
+        let checkpoint = Checkpoint::open(&files)?;
+        let has_tensor = |family: &Self| checkpoint.shape(family.tensor).is_some();
+        FAMILIES.into_iter().find(has_tensor).ok_or_else(|| not_built_in(&config))
     }
+}
+
+/// The error for a model of no family, given its `config.json`.
+pub(crate) fn not_built_in(config: &Value) -> Error {
+    let kind = config["model_type"].as_str().map_or(String::new(), |kind| format!(" ({kind})"));
+    let families = FAMILIES.map(|family| family.name).join(", ");
+    anyhow!(
+        "its architecture{kind} is not built in, or it lacks its weights. The built-in ones are {families}; any model can run as python:MODULE:CLASS"
+    )
 }

@@ -54,7 +54,7 @@ fn main() -> ExitCode {
             Ok(())
         }
         ["check", name] => check(name),
-        ["needs"] => needs(),
+        ["needs"] => estimate_memory(),
         _ => Err(anyhow::anyhow!("pipeline runs this program itself; try `pipeline doctor`")),
     };
     result.map_or_else(
@@ -67,15 +67,16 @@ fn main() -> ExitCode {
 }
 
 fn check(name: &str) -> Result<()> {
-    let (what, warning) = (Family::of(name, &weights::no_beat())?.check)(name)?;
+    let (what, warning) = (Family::of(name, &weights::no_heartbeat())?.check)(name)?;
     println!("{}", json!({"what": what, "warning": warning}));
     Ok(())
 }
 
 /// The spec may hold secrets, so it comes on standard input, where other users can't see it.
-fn needs() -> Result<()> {
+fn estimate_memory() -> Result<()> {
     let spec: ModelSpec = serde_json::from_reader(std::io::stdin())?;
-    println!("{}", json!((Family::of(&spec.name, &weights::no_beat())?.needs)(&spec)?));
+    let family = Family::of(&spec.name, &weights::no_heartbeat())?;
+    println!("{}", json!((family.estimate_memory)(&spec)?));
     Ok(())
 }
 
@@ -114,8 +115,9 @@ fn run(server: &Arc<Server>) -> Result<std::convert::Infallible> {
     else {
         bail!(stale)
     };
-    let (beating, gpu) = (Arc::clone(server), OnceLock::<Gpu>::new());
-    let heartbeat: Heartbeat = Arc::new(move || beating.heartbeat());
+    let gpu = OnceLock::<Gpu>::new();
+    let reporter = Arc::clone(server);
+    let heartbeat: Heartbeat = Arc::new(move || reporter.heartbeat());
     tch::set_num_threads(threads as i32);
     rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
     std::thread::scope(|scope| {

@@ -30,7 +30,7 @@ use self::prompt::Prompter;
 use self::settings::{Generation, Settings};
 use self::speaker::Speaker;
 use crate::backend::Backend;
-use crate::family::{self, Family, Loaded, Names, Stored};
+use crate::family::{self, Family, Loaded, Names, Stored, VoiceInput};
 use crate::generate::timing::Timing;
 use crate::generate::{self, DecodeLoop, GPU_STEPS_BETWEEN_LOOKS, Pace};
 use crate::options::Options;
@@ -43,8 +43,15 @@ const NAMES: Names =
 const CPU_BATCH: usize = 8;
 const GPU_BATCH: usize = 256;
 
-pub(crate) const FAMILY: Family =
-    Family { is_named: |name| NAMES.has(name), tensor: FAST_EMBEDDINGS, check, needs, load };
+pub(crate) const FAMILY: Family = Family {
+    name: NAME,
+    is_named: |name| NAMES.has(name),
+    has_config: |_| Ok(false),
+    tensor: FAST_EMBEDDINGS,
+    check,
+    estimate_memory,
+    load,
+};
 
 /// What all streams share.
 struct Audio8 {
@@ -84,7 +91,7 @@ fn open_codec<'a>(files: &'a Files, config: &mut Config) -> Result<Checkpoint<'a
 }
 
 fn check(name: &str) -> Result<(String, Option<String>)> {
-    let files = NAMES.open(name, &weights::no_beat())?;
+    let files = NAMES.open(name, &weights::no_heartbeat())?;
     let (mut config, checkpoint) = (read_config(&files)?, Checkpoint::open(&files)?);
     let mut warning = checkpoint.check(|weights| Network::new(weights, &config, Mode::Eager))?;
     Prompter::new(Tokenizer::read(&files, config.vocab_size)?, config.max_seq_len)?;
@@ -100,9 +107,9 @@ fn check(name: &str) -> Result<(String, Option<String>)> {
     Ok((format!("Audio8, {width} wide, {slow} + {fast} layers, {tensors} tensors"), warning))
 }
 
-fn needs(spec: &ModelSpec) -> Result<MemoryEstimate> {
+fn estimate_memory(spec: &ModelSpec) -> Result<MemoryEstimate> {
     let (config, backend) =
-        (sizes(&spec.name, &weights::no_beat())?, Backend::planned(spec, Precision::Bf16));
+        (sizes(&spec.name, &weights::no_heartbeat())?, Backend::planned(spec, Precision::Bf16));
     let mut options = spec.options.clone();
     options.remove("mode");
     let settings = Settings::new(&Options::new(options), &config, &Generation::default(), backend)?;
@@ -226,14 +233,14 @@ fn load(spec: &ModelSpec, _threads: usize, heartbeat: &Heartbeat) -> Result<Load
     let usual =
         backend.gpu.map_or(CPU_BATCH, |gpu| generate::slots_that_fit(gpu, slot_bytes, GPU_BATCH));
     // A voice can't be cut short of its transcript, so one that is too long must be seen to be.
-    let voice = [(config.max_seq_len * FRAME_SAMPLES) as usize, 1];
+    let voices = VoiceInput { samples: (config.max_seq_len * FRAME_SAMPLES) as usize, count: 1 };
     let info = ModelInfo {
         outputs: Timing::outputs(settings.is_timed, backend),
         is_continuous: settings.is_continuous,
         revision,
         used_options: options.used(),
         warnings,
-        ..family::speech_card(spec, backend, config.codec_sample_rate, voice, usual)
+        ..family::speech_info(spec, backend, config.codec_sample_rate, voices, usual)
     };
     let (model, batch_size) = (Arc::new(model), info.batch_size);
     let new_stream = move || -> Box<dyn Model> { Box::new(model.stream(batch_size)) };

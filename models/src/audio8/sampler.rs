@@ -8,34 +8,8 @@ use tch::{Kind, Tensor};
 
 use crate::backend::Backend;
 use crate::kernels::choose;
+pub(super) use crate::kernels::choose::{Draws, Filter, Sampling};
 use crate::probe;
-
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Filter {
-    pub(crate) temperature: f64,
-    pub(crate) top_p: f64,
-}
-
-#[derive(Debug, Clone, Copy)]
-pub(crate) struct Sampling {
-    pub(crate) usual: Filter,
-    pub(crate) on_repeat: Filter,
-    pub(crate) top_k: i64,
-    /// How many frames back a code counts as a repeat.
-    pub(crate) window: i64,
-}
-
-/// What the rows' draws depend on, and where their codes go.
-pub(crate) struct Draws {
-    /// Of 32 bits. With a frame, a draw and a candidate, it gives a random number.
-    pub(crate) seeds: Tensor,
-    /// The frame that each row is making.
-    pub(crate) frames: Tensor,
-    /// Rows × frames × books.
-    pub(crate) codes: Tensor,
-    /// Numbers to use instead: rows × frames × draws × candidates.
-    pub(crate) noise: Option<Tensor>,
-}
 
 /// The highest logits in order, with their indices and their chances' running total.
 pub(super) struct Ranked {

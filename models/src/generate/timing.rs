@@ -37,7 +37,7 @@ impl Timing {
             ("prepare_s", json!(self.prepare.as_secs_f64())),
             ("frame_bytes", json!(self.frame_bytes as f64)),
         ];
-        let card = backend.gpu.map(|gpu| ("device_bytes_per_s", json!(gpu.bytes_per_s())));
-        own.into_iter().chain(card).map(|(name, value)| (name.into(), value)).collect()
+        let bandwidth = backend.gpu.map(|gpu| ("device_bytes_per_s", json!(gpu.bytes_per_s())));
+        own.into_iter().chain(bandwidth).map(|(name, value)| (name.into(), value)).collect()
     }
 }

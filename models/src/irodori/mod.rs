@@ -6,8 +6,8 @@ mod config;
 mod dit;
 mod encoder;
 mod guidance;
+mod memory;
 mod modulation;
-mod needs;
 mod network;
 mod sampler;
 mod settings;
@@ -31,7 +31,7 @@ use self::settings::Settings;
 use self::stream::Stream;
 use self::text::Vocabulary;
 use crate::backend::Backend;
-use crate::family::{self, Family, Loaded, Names, Stored};
+use crate::family::{self, Family, Loaded, Names, Stored, VoiceInput};
 use crate::options::Options;
 use crate::tokenizer;
 use crate::weights::{self, Checkpoint, Files, Heartbeat, Weights};
@@ -47,8 +47,15 @@ const GPU_BATCH: usize = 8;
 /// About a minute on four cores, in which a job shows no progress.
 const SLOW_FLOPS: f64 = 1e13;
 
-pub(crate) const FAMILY: Family =
-    Family { is_named: |name| NAMES.has(name), tensor: EMBEDDING, check, needs, load };
+pub(crate) const FAMILY: Family = Family {
+    name: NAME,
+    is_named: |name| NAMES.has(name),
+    has_config: |_| Ok(false),
+    tensor: EMBEDDING,
+    check,
+    estimate_memory,
+    load,
+};
 
 /// What all streams share.
 struct Irodori {
@@ -100,7 +107,7 @@ fn read_vocabulary(name: &str, config: &Config, heartbeat: &Heartbeat) -> Result
 }
 
 fn check(name: &str) -> Result<(String, Option<String>)> {
-    let heartbeat = weights::no_beat();
+    let heartbeat = weights::no_heartbeat();
     let files = NAMES.open(name, &heartbeat)?;
     let checkpoint = Checkpoint::open(&files)?;
     let config = Config::read(&checkpoint.metadata)?;
@@ -122,10 +129,10 @@ fn check(name: &str) -> Result<(String, Option<String>)> {
     Ok((format!("Irodori, {} wide, {} layers, {tensors} tensors", dit.width, dit.layers), warning))
 }
 
-fn needs(spec: &ModelSpec) -> Result<MemoryEstimate> {
-    let (config, codec) = sizes(spec, &weights::no_beat())?;
+fn estimate_memory(spec: &ModelSpec) -> Result<MemoryEstimate> {
+    let (config, codec) = sizes(spec, &weights::no_heartbeat())?;
     let settings = Settings::new(&Options::new(spec.options.clone()), &codec)?;
-    Ok(needs::estimate(Backend::planned(spec, Precision::Bf16), &config, &codec, &settings))
+    Ok(memory::estimate(Backend::planned(spec, Precision::Bf16), &config, &codec, &settings))
 }
 
 impl Irodori {
@@ -212,8 +219,10 @@ fn load(spec: &ModelSpec, _threads: usize, heartbeat: &Heartbeat) -> Result<Load
     warnings.extend(trained.filter(|&trained| frames > trained).map(|trained| {
         format!("it was trained on {trained} frames, and {frames} may sound worse")
     }));
-    let needs = needs::estimate(backend, &model.config, &model.codec_config, &model.settings);
-    if let Some(flops) = needs.row_flops.filter(|&it| backend.gpu.is_none() && it > SLOW_FLOPS) {
+    let estimate = memory::estimate(backend, &model.config, &model.codec_config, &model.settings);
+    if let Some(flops) =
+        estimate.row_flops.filter(|&flops| backend.gpu.is_none() && flops > SLOW_FLOPS)
+    {
         warnings.push(format!(
             "each row is {:.0} TFLOP, which can take a CPU minutes; try fewer --steps, or a GPU",
             flops / 1e12
@@ -221,13 +230,13 @@ fn load(spec: &ModelSpec, _threads: usize, heartbeat: &Heartbeat) -> Result<Load
     }
 
     let sample_rate = model.codec_config.sample_rate;
-    let voice = [model.settings.voice_limit.samples_to_send(), 1];
+    let voices = VoiceInput { samples: model.settings.voice_limit.samples_to_send(), count: 1 };
     let usual = backend.gpu.map_or(1, |_| GPU_BATCH);
     let info = ModelInfo {
         revision,
         used_options: options.used(),
         warnings,
-        ..family::speech_card(spec, backend, sample_rate, voice, usual)
+        ..family::speech_info(spec, backend, sample_rate, voices, usual)
     };
     let (model, batch_size) = (Arc::new(model), info.batch_size);
     let new_stream =

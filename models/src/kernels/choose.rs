@@ -1,15 +1,41 @@
-//! The kernel of [`crate::audio8::sampler`].
+//! Draws a code from logits in one kernel, with a second draw if the first repeats a recent code.
 
 use tch::{Kind, Tensor};
 
 use super::{bits, kernel, optional, shaped};
-use crate::audio8::sampler::{Draws, Sampling};
 use crate::backend::Backend;
 use crate::backend::cuda::Argument::{Number, Tensor as Data};
 use crate::backend::cuda::Kernel;
 
 /// Each may take eight bytes of shared memory.
 const MAX_CANDIDATES: i64 = 8192;
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Filter {
+    pub(crate) temperature: f64,
+    pub(crate) top_p: f64,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Sampling {
+    pub(crate) usual: Filter,
+    pub(crate) on_repeat: Filter,
+    pub(crate) top_k: i64,
+    /// How many frames back a code counts as a repeat.
+    pub(crate) window: i64,
+}
+
+/// What the rows' draws depend on, and where their codes go.
+pub(crate) struct Draws {
+    /// Of 32 bits. With a frame, a draw and a candidate, it gives a random number.
+    pub(crate) seeds: Tensor,
+    /// The frame that each row is making.
+    pub(crate) frames: Tensor,
+    /// Rows × frames × books.
+    pub(crate) codes: Tensor,
+    /// Numbers to use instead: rows × frames × draws × candidates.
+    pub(crate) noise: Option<Tensor>,
+}
 
 /// The table is `size` × `width`.
 pub(super) fn choose_kernel(

@@ -28,7 +28,7 @@ use self::script::{MAX_SPEAKERS, Prompter};
 use self::settings::Settings;
 use self::speaker::Speaker;
 use crate::backend::Backend;
-use crate::family::{self, Family, Loaded, Names, Stored};
+use crate::family::{self, Family, Loaded, Names, Stored, VoiceInput};
 use crate::generate::timing::Timing;
 use crate::generate::{self, DecodeLoop, Pace};
 use crate::options::Options;
@@ -44,8 +44,15 @@ const VOICE_SAMPLES: usize = 120 * RATE as usize;
 const CPU_BATCH: usize = 4;
 const GPU_BATCH: usize = 128;
 
-pub(crate) const FAMILY: Family =
-    Family { is_named: |name| NAMES.has(name), tensor: SCALE, check, needs, load };
+pub(crate) const FAMILY: Family = Family {
+    name: NAME,
+    is_named: |name| NAMES.has(name),
+    has_config: |_| Ok(false),
+    tensor: SCALE,
+    check,
+    estimate_memory,
+    load,
+};
 
 /// What all streams share.
 struct VibeVoice {
@@ -81,11 +88,11 @@ fn read_prompter(name: &str, config: &Config, heartbeat: &Heartbeat) -> Result<P
 }
 
 fn check(name: &str) -> Result<(String, Option<String>)> {
-    let files = NAMES.open(name, &weights::no_beat())?;
+    let files = NAMES.open(name, &weights::no_heartbeat())?;
     let (config, checkpoint) = (read_config(&files)?, Checkpoint::open(&files)?);
     let settings = Settings::new(&Options::default(), &config, Backend::CPU)?;
     let warning = checkpoint.check(|weights| Network::new(weights, &config, &settings, [0; 4]))?;
-    read_prompter(name, &config, &weights::no_beat())?;
+    read_prompter(name, &config, &weights::no_heartbeat())?;
     let (Language { hidden_size, num_hidden_layers, .. }, tensors) =
         (config.language, checkpoint.len());
     Ok((
@@ -102,9 +109,9 @@ fn slot_bytes(config: &Config, backend: Backend) -> usize {
         * backend.kind.elt_size_in_bytes()
 }
 
-fn needs(spec: &ModelSpec) -> Result<MemoryEstimate> {
+fn estimate_memory(spec: &ModelSpec) -> Result<MemoryEstimate> {
     let (config, backend) =
-        (sizes(&spec.name, &weights::no_beat())?, Backend::planned(spec, Precision::Bf16));
+        (sizes(&spec.name, &weights::no_heartbeat())?, Backend::planned(spec, Precision::Bf16));
     let settings = Settings::new(&Options::new(spec.options.clone()), &config, backend)?;
     let values = weights::count(|weights| Network::new(weights, &config, &settings, [0; 4]));
     let (bytes, width) = (backend.kind.elt_size_in_bytes() as u64, config.language.hidden_size);
@@ -211,14 +218,15 @@ fn load(spec: &ModelSpec, _threads: usize, heartbeat: &Heartbeat) -> Result<Load
     let bytes = spec.streams.unwrap_or(1) * slot_bytes(&model.config, backend);
     let usual =
         backend.gpu.map_or(CPU_BATCH, |gpu| generate::slots_that_fit(gpu, bytes, GPU_BATCH));
-    let voices = [model.settings.voice_limit.samples_to_send(), MAX_SPEAKERS];
+    let voices =
+        VoiceInput { samples: model.settings.voice_limit.samples_to_send(), count: MAX_SPEAKERS };
     let info = ModelInfo {
         outputs: Timing::outputs(model.settings.is_timed, backend),
         is_continuous: true,
         revision,
         used_options: options.used(),
         warnings,
-        ..family::speech_card(spec, backend, RATE, voices, usual)
+        ..family::speech_info(spec, backend, RATE, voices, usual)
     };
     let (model, slots) = (Arc::new(model), info.batch_size);
     let new_stream = move || -> Box<dyn Model> { Box::new(model.stream(slots)) };

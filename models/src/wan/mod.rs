@@ -4,7 +4,7 @@ mod conditions;
 mod config;
 mod decoding;
 mod dit;
-mod needs;
+mod memory;
 mod prompt;
 mod sampler;
 mod settings;
@@ -41,7 +41,7 @@ const NAME: &str = "wan";
 const MODEL_ID: &str = "Wan-AI/Wan2.1-T2V-1.3B-Diffusers";
 const NAMES: Names = Names(&[(NAME, MODEL_ID)]);
 /// What a pipeline of diffusers has in place of a config.
-pub(crate) const INDEX: &str = "model_index.json";
+const INDEX: &str = "model_index.json";
 
 /// The tokens that fill a GPU. Unless a batch size is given, a batch has no more, or else one row.
 const GPU_TOKENS: i64 = 4096;
@@ -53,8 +53,15 @@ const SLOW_FLOPS: f64 = 2e15;
 /// At the native size, the allocator's gaps come to more than a 24 GB card has to spare.
 const ROOMY_BYTES: usize = 32 << 30;
 
-pub(crate) const FAMILY: Family =
-    Family { is_named: |name| NAMES.has(name), tensor: PATCH_EMBEDDING, check, needs, load };
+pub(crate) const FAMILY: Family = Family {
+    name: NAME,
+    is_named: |name| NAMES.has(name),
+    has_config,
+    tensor: PATCH_EMBEDDING,
+    check,
+    estimate_memory,
+    load,
+};
 
 /// What all streams share.
 struct Wan {
@@ -67,6 +74,17 @@ struct Wan {
     vae: Vae,
     /// On a CPU, one step can outlast the engine's patience.
     heartbeat: Heartbeat,
+}
+
+/// Any pipeline of diffusers, or one part of one, is taken for Wan, which then says what differs.
+fn has_config(files: &Files) -> Result<bool> {
+    if files.at_hand(INDEX).is_some() {
+        return Ok(true);
+    }
+    match files.json::<serde_json::Value>("config.json")? {
+        Some(config) => Ok(config["_class_name"].is_string()),
+        None => Ok(!Checkpoint::is_in(files)? && files.has(INDEX)?),
+    }
 }
 
 /// With no weights downloaded.
@@ -108,7 +126,7 @@ fn checkpoints<'a>(
 }
 
 fn check(name: &str) -> Result<(String, Option<String>)> {
-    let files = NAMES.open(name, &weights::no_beat())?;
+    let files = NAMES.open(name, &weights::no_heartbeat())?;
     let (config, warning) = Config::read(&files)?;
     let (checkpoints, mut warnings) = checkpoints(&files, &config)?;
     Vocabulary::read(&files, &config.text)?;
@@ -119,11 +137,11 @@ fn check(name: &str) -> Result<(String, Option<String>)> {
     Ok((what, (!warnings.is_empty()).then(|| warnings.join("; "))))
 }
 
-fn needs(spec: &ModelSpec) -> Result<MemoryEstimate> {
-    let config = sizes(&spec.name, &weights::no_beat())?;
+fn estimate_memory(spec: &ModelSpec) -> Result<MemoryEstimate> {
+    let config = sizes(&spec.name, &weights::no_heartbeat())?;
     let settings = Settings::new(&Options::new(spec.options.clone()), &config)?;
     let (shape, _) = settings.shape(&settings.usual, &config)?;
-    Ok(needs::estimate(Backend::planned(spec, Precision::Bf16), &config, &settings, shape))
+    Ok(memory::estimate(Backend::planned(spec, Precision::Bf16), &config, &settings, shape))
 }
 
 impl Wan {
@@ -202,7 +220,7 @@ impl Wan {
 
 /// Before the download, since the defaults are a GPU's.
 fn warn_if_slow(spec: &ModelSpec) -> Result<()> {
-    if let Some(flops) = needs(spec)?.row_flops.filter(|&flops| flops > SLOW_FLOPS) {
+    if let Some(flops) = estimate_memory(spec)?.row_flops.filter(|&flops| flops > SLOW_FLOPS) {
         eprintln!(
             "warning: each row is {:.0} TFLOP, which takes a CPU hours or days; try fewer --num-frames or --steps, or a smaller size",
             flops / 1e12
@@ -235,7 +253,7 @@ fn load(spec: &ModelSpec, _threads: usize, heartbeat: &Heartbeat) -> Result<Load
         revision,
         used_options: options.used(),
         warnings,
-        ..family::info(spec, backend, backend.gpu.map_or(1, |_| filling))
+        ..family::base_info(spec, backend, backend.gpu.map_or(1, |_| filling))
     };
     let is_given = spec.batch_size.is_some() && !spec.options.contains_key(OWN_BATCH_SIZE);
     let most_tokens = if is_given { i64::MAX } else { GPU_TOKENS };

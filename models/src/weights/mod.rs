@@ -35,7 +35,7 @@ const DIGESTED_BYTES: usize = 256;
 /// Called now and then during slow work, to show that it is going on.
 pub(crate) type Heartbeat = Arc<dyn Fn() + Send + Sync>;
 
-pub(crate) fn no_beat() -> Heartbeat {
+pub(crate) fn no_heartbeat() -> Heartbeat {
     Arc::new(|| ())
 }
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
-use serde::Deserialize;
-use serde_json::Value;
+use safetensors::tensor::{Metadata, TensorInfo};
+use serde_json::{Value, json};
 use tch::{Kind, Tensor};
 
 use crate::backend::Backend;
@@ -14,14 +14,13 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 /// A tensor is read and converted so much at a time, as one may take gigabytes.
 const PIECE_BYTES: u64 = 16 << 20;
 
-#[derive(Debug, Deserialize)]
+#[derive(Debug)]
 pub(super) struct Entry {
     pub(super) dtype: String,
     pub(super) shape: Vec<i64>,
-    /// From the file's start, once [`read_header`] has returned it.
+    /// Where its bytes start and end, from the file's start.
     pub(super) data_offsets: [u64; 2],
-    /// In values, if the file may hold them in another order than row by row.
-    #[serde(skip)]
+    /// Its strides in values, if the file may hold it in another order than row by row.
     pub(super) strides: Option<Vec<i64>>,
 }
 
@@ -45,7 +44,8 @@ impl Entry {
 
     /// `read` gives so many of the file's bytes, from an offset.
     pub(super) fn load(&self, backend: Backend, read: impl Fn(u64, u64) -> Vec<u8>) -> Tensor {
-        let (kind, [start, end]) = (self.kind().unwrap_or(Kind::Float), self.data_offsets);
+        let kind = self.kind().unwrap_or(Kind::Float);
+        let [start, end] = self.data_offsets;
         let values = |bytes: u64| (bytes / kind.elt_size_in_bytes() as u64) as i64;
         let stored = backend.empty(&[values(end - start)]);
         for at in (start..end).step_by(PIECE_BYTES as usize) {
@@ -69,26 +69,26 @@ pub(super) fn read_header(head: impl Fn(u64) -> Result<(Vec<u8>, u64)>) -> Resul
         json_bytes <= MAX_HEADER_BYTES.min(size),
         "this is no safetensors file, or is cut short"
     );
-    let (data_start, (bytes, _)) = (8 + json_bytes, head(8 + json_bytes)?);
-    let mut entries: BTreeMap<String, Value> =
-        serde_json::from_slice(bytes.get(8..).unwrap_or_default())
-            .context("its header is damaged")?;
-    let metadata = entries.remove("__metadata__").unwrap_or_default();
-    let parse = |(name, entry): (String, _)| {
-        let mut entry: Entry = serde_json::from_value(entry)
-            .with_context(|| format!("the entry for {name} is damaged"))?;
-        entry.data_offsets = entry.data_offsets.map(|offset| offset.saturating_add(data_start));
-        let [start, end] = entry.data_offsets;
+    let data_start = 8 + json_bytes;
+    let (bytes, _) = head(data_start)?;
+    let header: Metadata = serde_json::from_slice(bytes.get(8..).unwrap_or_default())
+        .context("its header is damaged, or has a type that is not read")?;
+    // The library checks the tensors only when it is given the whole file.
+    let mut entries = BTreeMap::new();
+    for (name, TensorInfo { dtype, shape, data_offsets }) in BTreeMap::from_iter(header.tensors()) {
+        let [start, end] =
+            [data_offsets.0, data_offsets.1].map(|offset| data_start.saturating_add(offset as u64));
         ensure!(end <= size, "it is cut short: it has {size} bytes, and {name} ends at {end}");
-        let bytes = |kind: Kind| {
-            let times = |bytes: u64, &len: &i64| bytes.checked_mul(len.try_into().ok()?);
-            entry.shape.iter().try_fold(kind.elt_size_in_bytes() as u64, times)
-        };
-        let fits = start <= end && entry.kind().is_none_or(|kind| bytes(kind) == Some(end - start));
-        ensure!(fits, "the size of {name} doesn't fit its shape");
-        Ok((name, entry))
-    };
-    Ok(Header { entries: entries.into_iter().map(parse).collect::<Result<_>>()?, metadata })
+        let len = shape.iter().try_fold(dtype.size() as u64, |len, &n| len.checked_mul(n as u64));
+        ensure!(
+            start <= end && len == Some(end - start),
+            "the size of {name} doesn't fit its shape"
+        );
+        let shape = shape.iter().map(|&len| len as i64).collect();
+        let dtype = format!("{dtype:?}");
+        entries.insert(name, Entry { dtype, shape, data_offsets: [start, end], strides: None });
+    }
+    Ok(Header { entries, metadata: json!(header.metadata()) })
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ mod vocabulary;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use pipeline_stage::protocol::{AudioInput, MemoryEstimate, ModelInfo, Preset, ValueKind};
 use pipeline_stage::{ModelSpec, Precision};
 
@@ -25,10 +25,12 @@ use self::transcriber::Transcriber;
 use self::vocabulary::Vocabulary;
 
 use crate::backend::Backend;
-use crate::family::{Family, Loaded};
+use crate::family::{self, Family, Loaded};
 use crate::generate::{self, DecodeLoop, GPU_STEPS_BETWEEN_LOOKS, Pace, Sampler, Tokens};
 use crate::options::Options;
 use crate::weights::{self, Checkpoint, Files, Heartbeat};
+
+const NAME: &str = "whisper";
 
 const TRANSCRIPT: &str = "transcript";
 const LANGUAGE: &str = "language";
@@ -43,8 +45,15 @@ const TWO_STREAM_BATCH: usize = 64;
 /// One stream for each core is fastest on a CPU, but a lone row should still get many cores.
 const CPU_STREAMS: usize = 4;
 
-pub(crate) const FAMILY: Family =
-    Family { is_named, tensor: "model.encoder.conv1.weight", check, needs, load };
+pub(crate) const FAMILY: Family = Family {
+    name: NAME,
+    is_named,
+    has_config,
+    tensor: "model.encoder.conv1.weight",
+    check,
+    estimate_memory,
+    load,
+};
 
 /// What all streams share.
 struct Whisper {
@@ -75,8 +84,7 @@ impl Whisper {
 
 /// `whisper` and `whisper-tiny` stand for hub ids.
 fn full_name(name: &str) -> String {
-    let id =
-        if name == "whisper" { "openai/whisper-small".into() } else { format!("openai/{name}") };
+    let id = if name == NAME { "openai/whisper-small".into() } else { format!("openai/{name}") };
     Config::published(&id).map_or(name.into(), |_| id)
 }
 
@@ -84,20 +92,26 @@ fn is_named(name: &str) -> bool {
     Config::published(&full_name(name)).is_some()
 }
 
+/// A fine-tune's config may lack its `model_type`, but not Whisper's own sizes.
+fn has_config(files: &Files) -> Result<bool> {
+    let config: serde_json::Value = files.json("config.json")?.unwrap_or_default();
+    let has_sizes =
+        ["num_mel_bins", "max_source_positions"].iter().all(|key| config[key].is_number());
+    Ok(config["model_type"].as_str().map_or(has_sizes, |kind| kind == NAME))
+}
+
 fn read_config(files: &Files) -> Result<Config> {
     let json = files.config()?;
-    let family = json["model_type"].as_str().unwrap_or("whisper");
-    ensure!(
-        family == "whisper",
-        "it is a {family} model, which is not built in; any model can run as python:MODULE:CLASS"
-    );
+    if json["model_type"].as_str().is_some_and(|kind| kind != NAME) {
+        return Err(family::not_built_in(&json));
+    }
     let config: Config = serde_json::from_value(json).context("config.json is not Whisper's")?;
     config.validate().context("config.json")?;
     Ok(config)
 }
 
 fn check(name: &str) -> Result<(String, Option<String>)> {
-    let files = Files::open(&full_name(name), weights::no_beat())?;
+    let files = Files::open(&full_name(name), weights::no_heartbeat())?;
     let (config, checkpoint) = (read_config(&files)?, Checkpoint::open(&files)?);
     let warning = checkpoint.check(|weights| Network::new(weights, &config))?;
     Vocabulary::read(&files, config.vocab_size)?;
@@ -111,16 +125,16 @@ fn check(name: &str) -> Result<(String, Option<String>)> {
     ))
 }
 
-fn needs(spec: &ModelSpec) -> Result<MemoryEstimate> {
+fn estimate_memory(spec: &ModelSpec) -> Result<MemoryEstimate> {
     let (name, backend) = (full_name(&spec.name), Backend::planned(spec, Precision::F16));
-    let stored = || read_config(&Files::open(&name, weights::no_beat())?);
+    let stored = || read_config(&Files::open(&name, weights::no_heartbeat())?);
     let config = Config::published(&name).map_or_else(stored, Ok)?;
     let (values, bytes) = (
         weights::count(|weights| Network::new(weights, &config)),
         backend.kind.elt_size_in_bytes(),
     );
     Ok(MemoryEstimate {
-        family: "whisper".into(),
+        family: NAME.into(),
         weight_bytes: values * bytes as u64,
         row_bytes: (POSITIONS * config.d_model) as u64 * bytes as u64,
         ..MemoryEstimate::default()
@@ -181,20 +195,13 @@ fn load(spec: &ModelSpec, threads: usize, heartbeat: &Heartbeat) -> Result<Loade
             extra_voices: 0,
         }),
         outputs: outputs.map(|name| (name.into(), ValueKind::Text)).collect(),
-        makes_audio: None,
-        makes_frames: false,
-        shape_columns: Vec::new(),
-        device: spec.device,
-        precision: Some(backend.precision()),
-        batch_size,
         streams,
         is_continuous: true,
         can_make_features: true,
         revision,
-        sources: Vec::new(),
-        code: Default::default(),
         used_options: options.used(),
         warnings: warning.into_iter().collect(),
+        ..family::base_info(spec, backend, batch_size)
     };
     let new_stream = move || -> Box<dyn pipeline_stage::serve::Model> {
         let transcriber = Transcriber::new(Arc::clone(&model), batch_size as i64);

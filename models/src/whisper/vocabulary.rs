@@ -4,14 +4,16 @@ use std::collections::{BTreeMap, HashMap};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
+use tokenizers::Decoder;
+use tokenizers::decoders::byte_level::ByteLevel;
 
 use crate::weights::Files;
 
 const TIMESTAMPS: i64 = 1501;
 
 pub(super) struct Vocabulary {
-    /// Each text token's bytes. Empty with random weights.
-    pieces: Vec<Vec<u8>>,
+    /// Each text token as byte-level BPE spells it. There are none with random weights.
+    pieces: Vec<String>,
     pub(super) end_of_text: i64,
     pub(super) start_of_transcript: i64,
     pub(super) translate: i64,
@@ -60,15 +62,15 @@ impl Vocabulary {
             );
             Ok(id)
         };
-        let (end_of_text, start_of_transcript) =
-            (special("endoftext")?, special("startoftranscript")?);
-        let (translate, transcribe) = (special("translate")?, special("transcribe")?);
-        let (mut pieces, mut languages) = (vec![Vec::new(); end_of_text as usize], BTreeMap::new());
-        let bytes = byte_spellings();
+        let end_of_text = special("endoftext")?;
+        let start_of_transcript = special("startoftranscript")?;
+        let translate = special("translate")?;
+        let transcribe = special("transcribe")?;
+        let mut pieces = vec![String::new(); end_of_text as usize];
+        let mut languages = BTreeMap::new();
         for (token, &id) in &ids {
             if (0..end_of_text).contains(&id) {
-                pieces[id as usize] =
-                    token.chars().filter_map(|c| bytes.get(&c).copied()).collect();
+                pieces[id as usize].clone_from(token);
             } else if (start_of_transcript + 1..translate).contains(&id) {
                 languages.insert(token.trim_matches(['<', '|', '>']).into(), id);
             }
@@ -87,8 +89,8 @@ impl Vocabulary {
 
     /// The published models' layout, with no text and only English.
     pub(super) fn blank(size: i64) -> Self {
-        let (no_timestamps, end_of_text) =
-            (size - TIMESTAMPS - 1, 50257.min(size - TIMESTAMPS - 107));
+        let no_timestamps = size - TIMESTAMPS - 1;
+        let end_of_text = 50257.min(size - TIMESTAMPS - 107);
         Self {
             pieces: Vec::new(),
             end_of_text,
@@ -106,17 +108,10 @@ impl Vocabulary {
             return tokens.iter().map(|token| format!(" {token}")).collect();
         }
         let pieces = tokens.iter().filter_map(|&token| self.pieces.get(token as usize));
-        String::from_utf8_lossy(&pieces.flatten().copied().collect::<Vec<_>>()).into()
+        ByteLevel::default().decode(pieces.cloned().collect()).expect("it decodes any tokens")
     }
 
     pub(super) fn language_code(&self, token: i64) -> Option<&str> {
         self.languages.iter().find(|(_, id)| **id == token).map(|(code, _)| code.as_str())
     }
-}
-
-/// Byte-level BPE spells a visible byte as its own character, and the others as U+0100 onward.
-fn byte_spellings() -> HashMap<char, u8> {
-    let (visible, others): (Vec<u8>, Vec<u8>) =
-        (0..=u8::MAX).partition(|byte| matches!(byte, b'!'..=b'~' | 0xa1..=0xac | 0xae..));
-    visible.into_iter().map(|byte| (byte.into(), byte)).chain(('\u{100}'..).zip(others)).collect()
 }

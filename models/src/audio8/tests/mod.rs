@@ -12,7 +12,8 @@ use crate::testing::*;
 
 fn tiny(backend: Backend, pairs: &[(&str, &str)]) -> Audio8 {
     let Stored { model, warnings, .. } =
-        Audio8::stored(&fixture("audio8"), backend, &options(pairs), &weights::no_beat()).unwrap();
+        Audio8::stored(&fixture("audio8"), backend, &options(pairs), &weights::no_heartbeat())
+            .unwrap();
     assert_eq!(warnings, [""; 0]);
     model
 }
@@ -118,8 +119,12 @@ fn rows_do_not_depend_on_their_neighbours_on_a_gpu() {
 #[test]
 fn a_stream_s_chunks_start_small_and_a_fixed_batch_waits_for_its_last_row() {
     let order = |pairs: &[_]| {
-        let model =
-            Audio8::random(&fixture("audio8"), Backend::CPU, &options(pairs), &weights::no_beat());
+        let model = Audio8::random(
+            &fixture("audio8"),
+            Backend::CPU,
+            &options(pairs),
+            &weights::no_heartbeat(),
+        );
         let rows =
             [(0, 54), (1, 3), (2, 3)].map(|(key, chars)| row(key, &"a".repeat(chars), Vec::new()));
         let all = chunks(&mut Arc::new(model.unwrap()).stream(2), rows.into());
@@ -212,7 +217,8 @@ fn at_full_size_the_fused_logits_are_the_eager_ones() {
             .view([rows, 3, 10]);
         let logits = |mode| {
             let pairs = options(&[("mode", mode), ("max_new_tokens", "3")]);
-            let model = Audio8::random("audio8", backend, &pairs, &weights::no_beat()).unwrap();
+            let model =
+                Audio8::random("audio8", backend, &pairs, &weights::no_heartbeat()).unwrap();
             let entrant = |slot| {
                 let embedded = model.network.embeddings.narrow(0, 99 * slot, 300 - 9 * slot);
                 Entrant { slot, embedded, limit: 3, seed: 0 }

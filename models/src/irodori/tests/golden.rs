@@ -122,7 +122,7 @@ fn check_conditions(golden: &Golden, model: &Irodori) {
 }
 
 fn check_dit(golden: &Golden, model: &Irodori) {
-    let (times, heartbeat) = (Vec::try_from(golden.get("in.t")).unwrap(), weights::no_beat());
+    let (times, heartbeat) = (Vec::try_from(golden.get("in.t")).unwrap(), weights::no_heartbeat());
     let files = NAMES.open(&fixture("irodori"), &heartbeat).unwrap();
     let build = |weights: &Weights<'_>| modulation::table(weights, &model.config, &times);
     let ((table, _), notes) = record(|| {

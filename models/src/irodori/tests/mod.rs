@@ -13,7 +13,7 @@ use crate::testing::*;
 
 fn tiny(backend: Backend, pairs: &[(&str, &str)]) -> Irodori {
     let Stored { model, warnings, .. } =
-        Irodori::stored(&fixture("irodori"), backend, &options(pairs), &weights::no_beat())
+        Irodori::stored(&fixture("irodori"), backend, &options(pairs), &weights::no_heartbeat())
             .unwrap();
     assert_eq!(warnings, [""; 0]);
     model
@@ -71,7 +71,7 @@ fn the_estimate_of_the_arithmetic_is_near_a_count_of_it() {
     let mut spec = ModelSpec::new(NAME);
     spec.options.insert("steps".into(), "30".into());
     // PyTorch's counter gives 22.96 TFLOP for 45 passes and the decoder.
-    assert!((needs(&spec).unwrap().row_flops.unwrap() / 22.96e12 - 1.0).abs() < 0.01);
+    assert!((estimate_memory(&spec).unwrap().row_flops.unwrap() / 22.96e12 - 1.0).abs() < 0.01);
 }
 
 #[test]

@@ -75,7 +75,8 @@ fn check_language(golden: &Golden, Network { embeddings, language, .. }: &Networ
 }
 
 fn check_head(golden: &Golden, config: &Config) {
-    let (backend, heartbeat, times) = (golden.backend, weights::no_beat(), golden.get("head.t"));
+    let (backend, heartbeat, times) =
+        (golden.backend, weights::no_heartbeat(), golden.get("head.t"));
     let half = |name| golden.input(name).to_kind(backend.kind);
     let files = NAMES.open(&fixture("vibevoice"), &heartbeat).unwrap();
     let build = |weights: &Weights<'_>| {

@@ -15,7 +15,8 @@ fn tiny(backend: Backend, pairs: &[(&str, &str)]) -> Arc<VibeVoice> {
         Ok(Settings { rounds_timesteps: false, ..Settings::new(&options(pairs), config, backend)? })
     };
     let stored =
-        VibeVoice::stored(&fixture("vibevoice"), backend, settings, &weights::no_beat()).unwrap();
+        VibeVoice::stored(&fixture("vibevoice"), backend, settings, &weights::no_heartbeat())
+            .unwrap();
     assert_eq!(stored.warnings, [""; 0]);
     stored.model.into()
 }
@@ -142,7 +143,7 @@ fn at_full_size_our_kernels_give_what_plain_operations_do() {
     let speak = |backend, slots| {
         let pairs = options(&[("forced_length", "3")]);
         let model =
-            Arc::new(VibeVoice::random(NAME, backend, &pairs, &weights::no_beat()).unwrap());
+            Arc::new(VibeVoice::random(NAME, backend, &pairs, &weights::no_heartbeat()).unwrap());
         let voice = Vec::from_iter((0..50_000).map(|at| (at as f32 / 9.0).sin()));
         let rows = || {
             Vec::from_iter(

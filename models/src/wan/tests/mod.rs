@@ -16,7 +16,7 @@ const SMALL: [(&str, &str); 4] =
 
 fn tiny(backend: Backend, pairs: &[(&str, &str)]) -> Wan {
     let Stored { model, warnings, .. } =
-        Wan::stored(&fixture("wan"), backend, &options(pairs), &weights::no_beat()).unwrap();
+        Wan::stored(&fixture("wan"), backend, &options(pairs), &weights::no_heartbeat()).unwrap();
     assert_eq!(warnings, [""; 0]);
     model
 }
@@ -70,14 +70,14 @@ fn distances_fall_in_the_published_buckets() {
 
 #[test]
 fn the_built_in_sizes_are_the_published_ones() {
-    let files = Files::open(&fixture("wan-full"), weights::no_beat()).unwrap();
+    let files = Files::open(&fixture("wan-full"), weights::no_heartbeat()).unwrap();
     assert_eq!(Config::read(&files).unwrap(), (Config::default(), None));
     let mut spec = ModelSpec::new("wan");
     spec.options.extend(
         [("width", "512"), ("height", "512"), ("num_frames", "13"), ("steps", "20")]
             .map(|(name, value)| (name.into(), value.into())),
     );
-    let MemoryEstimate { weight_bytes, row_flops, .. } = needs(&spec).unwrap();
+    let MemoryEstimate { weight_bytes, row_flops, .. } = estimate_memory(&spec).unwrap();
     assert_eq!(weight_bytes, 4 * (5_680_910_336 + 1_418_996_800) + 73_295_603 * 16 / 3);
     assert!((550e12..570e12).contains(&row_flops.unwrap()));
 }
@@ -214,7 +214,8 @@ fn at_full_width_half_precision_agrees_with_f32() {
     (config.text.num_layers, config.text.vocab_size, config.dit.num_layers) = (2, 1000, 2);
     let made = |backend: Backend| {
         let model =
-            Wan::random(config.clone(), backend, &options(&SMALL), &weights::no_beat()).unwrap();
+            Wan::random(config.clone(), backend, &options(&SMALL), &weights::no_heartbeat())
+                .unwrap();
         let sizes = [[32, 32, 1], [96, 32, 5], [272, 256, 5]];
         let row = |(key, [width, height, frames]): (u64, [i64; 3])| {
             row_with(

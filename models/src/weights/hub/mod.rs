@@ -1,8 +1,14 @@
 //! A repository on the Hugging Face Hub, kept in the cache that its own clients use.
 //! What is in the cache is used without asking the Hub whether there is something newer.
 //!
-//! The requests are our own. `hf-hub`'s blocking client has no timeouts and ignores the system's
-//! certificates. It also has all processes append to one file, which it stores unchecked.
+//! `hf-hub` 0.5 gives the cache's layout. The requests and downloads are ours, because its client:
+//! - has no timeouts, and takes no settings for TLS, so it can't be given the system's certificates;
+//! - stores a file without checking its hash, and has all processes append to one partial file;
+//! - reports no progress while it waits to retry, so the engine would take the model for hung;
+//! - knows neither `HF_HUB_OFFLINE` nor `Retry-After`, and remembers no file as absent;
+//! - can't read a file's header alone, as `doctor` does.
+//!
+//! `hf-hub` 1.0 can't be built without Xet's client and an async runtime.
 
 mod cache;
 mod checksum;
