@@ -284,7 +284,7 @@ def test_no_row_is_taken_for_the_header(name, lines, texts, root):
     assert [(row["text"], row["error"]) for row in found] == [(text, None) for text in texts]
 
 
-def test_a_job_warns_of_what_it_leaves_out_or_guesses(root, out):
+def test_a_job_warns_of_what_it_leaves_out(root, out):
     def warnings(source, *flags):
         said = pipeline("run", source, "-o", out, "--overwrite", *flags)[1]
         return " ".join(line for line in said.splitlines() if line.startswith("warning"))
@@ -295,10 +295,43 @@ def test_a_job_warns_of_what_it_leaves_out_or_guesses(root, out):
     write_lines(root / "test/metadata.jsonl", [json.dumps({"file_name": name, "text": "two"})])
     assert warnings(root) == "" and [row["text"] for row in rows(out)] == ["two", "one"]
     listed.write_bytes(f"path,start,end,channel,text\n{name},0,1,0,café\n".encode("cp1252"))
-    said = warnings(listed)
-    assert "--encoding" in said and "whole files" in said and "--channel" in said
-    listed.write_bytes(f"path,text\n{name},crème\n".encode("mac_roman"))
-    assert "--encoding" in refusal("inspect", listed)
+    said = warnings(listed, "--encoding", "windows-1252")
+    assert "whole files" in said and "--channel" in said
+
+
+def test_a_job_whose_encoding_was_guessed_resumes_once_it_is_named(root, out):
+    name = CLIPS[0].save(root).name
+    source = root / "a.csv"
+    source.write_bytes(f"path,text\n{name},café\n{name},crème\n".encode("cp1252"))
+    named = ("--encoding", "windows-1252")
+    run(source, out, *named, "--shard-rows", 1)
+    job_file = out / "__job/job.json"
+    job = json.loads(job_file.read_text())
+    del job["settings"]["reading"]
+    job_file.write_text(json.dumps(job))
+    (out / "part-000001.parquet").unlink()
+    said = refusal("run", source, "-o", out)
+    assert "a.csv: line 2 is not UTF-8" in said and "--encoding" in said
+    assert "--encoding was not given" in refusal("run", source, "-o", out, "--encoding", "cp1251")
+    assert run(source, out, *named)["run"]["shards"] == 1
+    assert [row["text"] for row in rows(out)] == ["café", "crème"]
+
+    source.write_text(f"path,text\n{name},café\n", "utf-8")
+    run(source, out, "--overwrite")
+    assert "has changed" in refusal("run", source, "-o", out, *named)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "cause"),
+    [
+        ("a.xlsx", b"PK\3\4\0", "as CSV"),
+        ("a.csv.zst", b"\x28\xb5\x2f\xfd", "only gzip"),
+        ("a.txt", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    ],
+)
+def test_a_file_that_is_no_manifest_is_called_what_it_is(name, start, cause, root):
+    (root / name).write_bytes(start)
+    assert cause in refusal("inspect", root / name)
 
 
 def test_a_pattern_over_a_corpus_keeps_its_texts(root, out):

@@ -188,6 +188,19 @@ def test_every_fault_in_a_checkpoint_is_listed_at_once(checkpoint, speech, tmp_p
     assert "model-1.safetensors: it is cut short" in refusal("doctor", "--model", folder)
 
 
+def test_a_model_is_whisper_only_if_its_config_or_tensors_say_so(checkpoint, tmp_path):
+    folder = copy_with(checkpoint, tmp_path / "tuned", lambda tensors: None)
+    config = json.loads((folder / "config.json").read_text())
+    del config["model_type"]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert "Whisper, 384 wide" in pipeline("doctor", "--model", folder)[0]
+    safetensors.numpy.save_file({"dense": np.zeros(1)}, folder / "model.safetensors")
+    for config, named in ({}, "architecture is"), ({"model_type": "bert"}, "(bert) is"):
+        (folder / "config.json").write_text(json.dumps(config))
+        said = refusal("doctor", "--model", folder)
+        assert f"{named} not built in" in said and "python:MODULE:CLASS" in said
+
+
 def test_shards_in_half_precision_load_and_extra_tensors_only_warn(
     checkpoint, speech, tmp_path, out
 ):

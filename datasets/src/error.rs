@@ -14,6 +14,9 @@ pub struct Error {
 
 pub(crate) type Result<T> = std::result::Result<T, Error>;
 
+/// Why an input can't be read, before its location is put in front.
+pub(crate) type Cause = Box<dyn std::error::Error + Send + Sync>;
+
 impl Error {
     pub(crate) fn new(location: impl Display, cause: impl Display) -> Self {
         Self { location: location.to_string(), cause: cause.to_string(), outage: None }

@@ -17,6 +17,8 @@ pub mod output;
 #[doc(hidden)]
 pub mod storage;
 #[doc(hidden)]
+pub mod text;
+#[doc(hidden)]
 pub mod threads;
 
 pub use epoch::epoch_order;

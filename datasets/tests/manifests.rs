@@ -69,9 +69,8 @@ fn every_way_of_saving_a_table_reads_the_same() {
         clean.replace("path", "recording").into(),
         clean.replace("two\n", "two,,\nid,path,text\n").into(),
         clean.replace(",/", ",\\").into(),
-        b"id,path,text\n1,/a.wav,caf\xe9\n2,/b.flac,two".into(),
+        format!("{}\u{feff}\"id\",path,text\n2,/b.flac,two", &clean[..clean.find('2').unwrap()]).into(),
         utf16(&format!("\u{feff}{clean}")),
-        utf16(clean),
         "{\"id\":1,\"path\":\"/a.wav\",\"text\":\"café\"}\n{\"text\":\"two\",\"id\":\"2\",\"path\":\"/b.flac\"}".into(),
         r#"[{"id":1,"audio":{"path":"/a.wav"},"text":"café","snr":NaN},
             {"id":2,"audio":{"path":"/b.flac"},"text":"two"}]"#.into(),
@@ -87,6 +86,31 @@ fn every_way_of_saving_a_table_reads_the_same() {
             "{shown}"
         );
     }
+}
+
+#[test]
+fn no_encoding_is_guessed() {
+    let utf16 = "path,text\na.wav,schön\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let cases: [(&str, Vec<u8>, u64); 3] = [
+        ("windows-1252", b"path,text\na.wav,sch\xf6n\n".into(), 2),
+        ("macintosh", b"path,text\ra.wav,sch\x9an\r".into(), 2),
+        ("utf-16le", utf16, 1),
+    ];
+    for (encoding, bytes, line) in cases {
+        let error = open(&bytes).unwrap_err();
+        assert!(error.contains(&format!("line {line} is not UTF-8")), "{error}");
+        assert!(error.contains("--encoding"), "{error}");
+        let mut columns = Columns::default();
+        columns.options.set("--encoding", encoding).unwrap();
+        assert_eq!(strings(&open_with(&bytes, &columns).unwrap(), column::TEXT), ["schön"]);
+    }
+}
+
+#[test]
+fn a_syntax_error_in_a_json_array_is_refused_with_its_line() {
+    let error =
+        open("[\n{\"path\":\"a.wav\",\"snr\":NaN},\n{\"path\":\n\"b.wav\",},\n{}]").unwrap_err();
+    assert!(error.contains("line 4: bad JSON"), "{error}");
 }
 
 #[test]
@@ -210,7 +234,9 @@ fn random_text(random: &mut ChaCha8Rng, longest: u32) -> String {
 fn any_text_survives_a_csv_or_json_writer() {
     let mut random = ChaCha8Rng::seed_from_u64(4);
     for case in 0..300 {
-        let texts: Vec<String> = (0..4).map(|_| random_text(&mut random, 12)).collect();
+        // A mark at the start of a row is the seam of two files, and no part of a text.
+        let text = |_| random_text(&mut random, 12).trim_start_matches('\u{feff}').to_string();
+        let texts: Vec<String> = (0..4).map(text).collect();
         let delimiter = b",;\t"[case % 3];
         let mut csv = csv::WriterBuilder::new().delimiter(delimiter).from_writer(Vec::new());
         csv.write_record(["text", "path"]).unwrap();
@@ -243,7 +269,6 @@ fn noise_gives_rows_or_an_error_but_no_panic() {
 #[test]
 fn look_alikes_are_not_mistaken() {
     let texts = |bytes: &[u8]| strings(&open(bytes).unwrap(), column::TEXT);
-    assert_eq!(texts(b"path,text\na.wav,sch\xf6n\nb.wav,\x84gro\xdf\x93\n"), ["schön", "„groß“"]);
     assert_eq!(texts(b"path,text\na.wav,\"see\nintro.mp3\"\n"), ["see\nintro.mp3"]);
     let bare_returns = open("path,text\ra.wav,\"x\ny\"\rb.wav,z\r").unwrap();
     assert_eq!(

@@ -45,13 +45,27 @@ fn the_piece_size_changes_nothing_even_in_a_broken_manifest() {
         "NaN",
         " ",
     ];
+    // A syntax error refuses a whole array, so these pieces make none.
+    let array = [
+        json[0],
+        json[1],
+        "\n",
+        ",",
+        " ",
+        "{\"path\":\n\"a.wav\",\"n\":-Infinity}",
+        "NaN\n",
+        "[",
+        "]",
+        "7,",
+    ];
     let forms = [
         ("path,text\nb.wav,first\n", &csv, ""),
         ("{\"path\":\"b.wav\"}\n", &json, ""),
+        ("[{\"path\":\"b.wav\"},", &array, "]"),
         ("[{\"path\":\"b.wav\"},", &json, "]"),
     ];
     let mut opened = 0;
-    for (start, pieces, end) in forms.into_iter().cycle().take(900) {
+    for (start, pieces, end) in forms.into_iter().cycle().take(1200) {
         let text = format!("{start}{}{end}", random_text(&mut random, pieces, 25));
         let whole = read(text.as_bytes(), 1000);
         opened += usize::from(whole.is_ok());
@@ -79,7 +93,7 @@ fn rows_are_whole_across_blocks_in_every_encoding() {
         texts.iter().map(|text| serde_json::json!({"path": "a.wav", "text": text})).collect();
     let lines: String = objects.iter().map(|object| format!("{object}\r")).collect();
     let saved = [
-        csv.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        format!("\u{feff}{csv}").encode_utf16().flat_map(u16::to_be_bytes).collect(),
         csv.into_bytes(),
         lines.into_bytes(),
         serde_json::to_vec(&objects).unwrap(),
@@ -99,5 +113,6 @@ fn bad_bytes_deep_in_a_manifest_fail_only_their_row() {
     let rows = read(&bytes, 1000).unwrap();
     let errors = rows[column::ERROR].as_string::<i64>().iter().enumerate();
     assert_eq!(errors.filter_map(|(row, error)| error.map(|_| row)).collect::<Vec<_>>(), [5000]);
+    assert!(rows[column::ERROR].as_string::<i64>().value(5000).contains("--encoding"));
     assert_eq!(rows.num_rows(), 5002);
 }

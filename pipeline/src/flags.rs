@@ -35,7 +35,7 @@ pub(crate) struct ColumnFlags {
     /// The folder, or s3:// prefix, that relative paths start from [default: the manifest's]
     #[arg(long, value_name = "DIR", value_hint = clap::ValueHint::DirPath, requires = "input")]
     audio_root: Option<String>,
-    /// The manifest's encoding, such as windows-1251, shift_jis or gbk [default: detected]
+    /// The encoding of a manifest with no byte order mark, such as windows-1252 or shift_jis [default: utf-8]
     #[arg(long, value_name = "NAME", requires = "input")]
     encoding: Option<String>,
     /// What is between cells: a character, or tab, space or none [default: detected]

@@ -17,10 +17,11 @@ use super::stored::Stored;
 use super::text::Text;
 use super::{kaldi, librispeech, pattern, probe, tars};
 use crate::column::PATH;
+use crate::error::Cause;
 use crate::manifest::Columns;
 use crate::storage::{Reader, Storage, is_s3, parent};
 
-type Opened = Result<Arc<dyn Source>, String>;
+type Opened = Result<Arc<dyn Source>, Cause>;
 
 const NEEDS_PROMPTS: &str = "the model reads text; give a CSV, TSV, JSONL or .txt file of prompts";
 const METADATA_FILES: [&str; 3] = ["metadata.csv", "metadata.jsonl", "metadata.parquet"];
@@ -100,8 +101,8 @@ fn unlisted_audio(corpus: &Arc<dyn Source>, root: &str, files: &[Found]) -> Opti
 }
 
 pub(super) fn file(storage: &Storage, location: &str, reader: Reader, columns: &Columns) -> Opened {
-    let (reader, (folder, name)) =
-        (Arc::new(reader), location.rsplit_once('/').unwrap_or_default());
+    let reader = Arc::new(reader);
+    let (folder, name) = location.rsplit_once('/').unwrap_or_default();
     let recording = || {
         let found = Found { name: name.into(), size: reader.size(), error: None };
         refuse_columns(columns)
@@ -110,12 +111,22 @@ pub(super) fn file(storage: &Storage, location: &str, reader: Reader, columns: &
     if is_audio_path(name) {
         return if columns.are_prompts { Err(NEEDS_PROMPTS.into()) } else { recording() };
     }
-    if !columns.are_prompts
-        && [".yaml", ".yml"].iter().any(|it| name.trim_end_matches(".gz").ends_with(it))
-    {
+    let has_extension = |known: &[&str]| {
+        let (_, extension) = name.trim_end_matches(".gz").rsplit_once('.').unwrap_or_default();
+        known.iter().any(|known| extension.eq_ignore_ascii_case(known))
+    };
+    if !columns.are_prompts && has_extension(&["yaml", "yml"]) {
         return Err("YAML is not read; `lhotse copy` converts its manifests to .jsonl.gz".into());
+    } else if has_extension(&["xlsx", "xls", "ods"]) {
+        return Err("workbooks are not read; save the sheet as CSV, in UTF-8".into());
+    } else if has_extension(&["zip", "zst", "xz", "bz2", "7z"]) {
+        return Err("of compressed files only gzip is read; unpack it first".into());
     }
-    let head = Content::head(&reader, 512).map_err(|error| error.to_string());
+    let head = Content::head(&reader, 512);
+    // It is valid text, and would pass for three prompts.
+    if head.as_ref().is_ok_and(|head| head.starts_with(b"version https://git-lfs")) {
+        return Err("this is a Git LFS pointer; fetch the file with `git lfs pull`".into());
+    }
     let is_tar = tars::has_tar_extension(name) || head.as_ref().is_ok_and(|it| tars::is_tar(it));
     match is_tar {
         true if columns.are_prompts => return Err(NEEDS_PROMPTS.into()),
@@ -150,9 +161,8 @@ pub(super) fn file(storage: &Storage, location: &str, reader: Reader, columns: &
 }
 
 /// Other tools' `.scp` files are plain lists of paths.
-fn has_ids(file: &Arc<Reader>, name: &str, columns: &Columns) -> Result<bool, String> {
-    let mut start = String::new();
-    Text::open(Arc::clone(file), columns)?.start().read_more(&mut start)?;
+fn has_ids(file: &Arc<Reader>, name: &str, columns: &Columns) -> Result<bool, Cause> {
+    let (start, _) = Text::open(Arc::clone(file), columns)?.head(1)?;
     let first = kaldi::entries(&start).next();
     Ok(first.is_none_or(|(_, id, file)| {
         !file.is_empty() && (name.starts_with(kaldi::WAV_SCP) || !id.contains(['/', '\\']))
@@ -165,7 +175,7 @@ fn corpus(
     root: &str,
     files: &[Found],
     columns: &Columns,
-) -> Result<Option<Arc<dyn Source>>, String> {
+) -> Result<Option<Arc<dyn Source>>, Cause> {
     let others: Vec<&Found> =
         files.iter().filter(|it| !columns.options.plain && !it.is_audio()).collect();
     let named = |is_wanted: &dyn Fn(&str) -> bool| -> Vec<Found> {
@@ -196,8 +206,8 @@ fn corpus(
             };
             match open(by_split.into_values().collect()) {
                 Some(Ok(source)) if is_known(&source) => return Ok(Some(source)),
-                Some(Err(cause)) if !cause.contains(NO_AUDIO_COLUMN) => {
-                    return Err(format!("{cause}; --plain takes the audio files without it"));
+                Some(Err(cause)) if !cause.to_string().contains(NO_AUDIO_COLUMN) => {
+                    return Err(format!("{cause}; --plain takes the audio files without it").into());
                 }
                 _ => {}
             }
@@ -251,7 +261,7 @@ fn audio_or_shards(storage: &Storage, root: &str, files: Vec<Found>, columns: &C
             if is_s3(root) { "no such object, and below it are" } else { "the folder holds" };
         return Err(format!(
             "{what} no audio files (.wav, .flac, .mp3, .ogg, .m4a, .aac and the like), tars or Parquet files"
-        ));
+        ).into());
     }
     series(storage, root, shards, columns)
 }
@@ -261,12 +271,14 @@ fn series(storage: &Storage, root: &str, mut files: Vec<Found>, columns: &Column
     Series::open(storage, root, files, columns)
 }
 
-fn refuse_columns(columns: &Columns) -> Result<(), String> {
+fn refuse_columns(columns: &Columns) -> Result<(), Cause> {
     if columns.options.audio_root.is_some() {
         return Err("--audio-root is for the paths in a manifest, and this is none".into());
     }
     match [&columns.audio, &columns.text, &columns.id].into_iter().flatten().next() {
-        Some(name) => Err(format!("only a manifest has columns, so there is no column {name:?}")),
+        Some(name) => {
+            Err(format!("only a manifest has columns, so there is no column {name:?}").into())
+        }
         None => Ok(()),
     }
 }

@@ -12,11 +12,12 @@ use walkdir::{DirEntry, WalkDir};
 use super::rows::{Row, RowsBuilder, ids};
 use super::source::{Description, Pieces, Source};
 use super::tars::has_tar_extension;
-use super::text::BLOCK_BYTES;
 use super::written::Table;
 use super::{ROWS_LOST, digest, slices};
+use crate::error::Cause;
 use crate::output::JOB_FILE;
 use crate::storage::{Reader, Storage, if_present, is_outage, is_s3, parent};
+use crate::text::BLOCK_BYTES;
 
 /// Some of these can't be decoded. They are listed so that they fail aloud instead of going unseen.
 const AUDIO_EXTENSIONS: [&str; 33] = [
@@ -33,7 +34,7 @@ pub(super) fn has_audio_extension(path: &Path) -> bool {
 }
 
 /// The file at `location`, or `None` if that is a folder.
-pub(super) fn open_file(storage: &Storage, location: &str) -> Result<Option<Reader>, String> {
+pub(super) fn open_file(storage: &Storage, location: &str) -> Result<Option<Reader>, Cause> {
     let open = || storage.start_opening(location, BLOCK_BYTES).wait();
     let opened = if is_s3(location) {
         let is_bucket = parent(location) == "s3:/";
@@ -48,7 +49,7 @@ pub(super) fn open_file(storage: &Storage, location: &str) -> Result<Option<Read
             Err(error) => Err(error),
         }
     };
-    opened.map_err(|error| error.to_string())
+    Ok(opened?)
 }
 
 #[derive(Clone)]
@@ -119,7 +120,7 @@ impl Source for Files {
         self.rows.num_rows() as u64
     }
 
-    fn fingerprint(&self) -> Result<(u64, &'static str, String), String> {
+    fn fingerprint(&self) -> Result<(u64, &'static str, String), Cause> {
         Ok((self.estimated_rows(), "files", digest(ids(&self.rows))))
     }
 
@@ -137,7 +138,7 @@ pub(super) fn list(
     storage: &Storage,
     root: &str,
     is_wanted: &dyn Fn(&str) -> bool,
-) -> Result<Vec<Found>, String> {
+) -> Result<Vec<Found>, Cause> {
     let mut found = Vec::new();
     match is_s3(root) {
         true => found.extend(objects(storage, root)?.into_iter().filter(|it| is_wanted(&it.name))),
@@ -146,9 +147,8 @@ pub(super) fn list(
     Ok(found)
 }
 
-fn objects(storage: &Storage, root: &str) -> Result<Vec<Found>, String> {
-    let listing = storage.object(root).and_then(|prefix| prefix.descendants());
-    let mut objects = listing.map_err(|error| error.to_string())?;
+fn objects(storage: &Storage, root: &str) -> Result<Vec<Found>, Cause> {
+    let mut objects = storage.object(root)?.descendants()?;
     let jobs = objects.iter().filter_map(|(name, _)| name.strip_suffix(JOB_FILE));
     let jobs: Vec<String> = jobs.filter(|job| !job.is_empty()).map(String::from).collect();
     objects.retain(|(name, _)| {
@@ -164,7 +164,7 @@ fn files(
     root: &Path,
     is_wanted: &dyn Fn(&str) -> bool,
     mut push: impl FnMut(Found),
-) -> Result<(), String> {
+) -> Result<(), Cause> {
     let is_listed = |entry: &DirEntry| {
         // This also leaves out the `._` twins that macOS adds to archives.
         let is_hidden = entry.file_name().as_encoded_bytes().starts_with(b".");
@@ -191,8 +191,8 @@ fn files(
             }
             Ok(_) => {}
             Err(error) => match (error.path(), error.io_error()) {
-                (_, Some(cause)) if error.depth() == 0 => return Err(cause.to_string()),
-                (_, Some(cause)) if is_outage(cause) => return Err(error.to_string()),
+                (_, Some(cause)) if error.depth() == 0 => return Err(cause.to_string().into()),
+                (_, Some(cause)) if is_outage(cause) => return Err(error.into()),
                 (Some(path), Some(cause)) if path.is_dir() => {
                     push(path, 0, Some(format!("the folder's {ROWS_LOST}: {cause}")));
                 }

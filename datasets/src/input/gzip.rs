@@ -6,8 +6,8 @@ use std::sync::Arc;
 use flate2::bufread::MultiGzDecoder;
 
 use super::cursor::Cursor;
-use super::text::BLOCK_BYTES;
-use crate::storage::Reader;
+use crate::storage::{OUTAGE, Reader};
+use crate::text::BLOCK_BYTES;
 
 const MAX_BYTES: u64 = 256 << 30;
 /// Past this size, the content may be at most [`MAX_RATIO`] times the file. Manifests reach about 30.
@@ -77,12 +77,8 @@ impl Read for Content {
 /// The content as an unnamed temporary file. If the data is damaged, it is what comes before that.
 pub(super) fn spool(file: &Arc<Reader>) -> io::Result<Reader> {
     // A full disk says nothing about any one row.
-    let outage = |error| {
-        io::Error::new(
-            ErrorKind::NetworkDown,
-            format!("it can't be decompressed in TMPDIR: {error}"),
-        )
-    };
+    let outage =
+        |error| io::Error::new(OUTAGE, format!("it can't be decompressed in TMPDIR: {error}"));
     let mut content = Content::new(file, true, BLOCK_BYTES);
     let mut copy = BufWriter::with_capacity(1 << 20, tempfile::tempfile().map_err(outage)?);
     let mut block = vec![0; 32 << 10];

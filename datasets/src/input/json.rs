@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
 
-use serde::de::{MapAccess, Visitor};
+use serde::de::{IgnoredAny, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
@@ -13,8 +13,9 @@ use super::lhotse::{Lhotse, NARROWED};
 use super::listing::{Head, STRETCH_BYTES, end_of_lines};
 use super::records::{Field, Keys, Record, with_own_names};
 use super::rows::RowsBuilder;
-use super::text::{DAMAGE, DAMAGED_ROW, LineCounter};
+use super::text::{DAMAGED_ROW, LineCounter};
 use crate::manifest::Columns;
+use crate::text::{self, DAMAGE, MARK, count_lines};
 
 pub(super) fn looks_like_json(text: &str) -> bool {
     let text = text.trim_start();
@@ -34,19 +35,19 @@ fn is_array_of_strings(text: &str) -> bool {
 fn is_table_in_one_object(text: &str, columns: &Columns) -> bool {
     let mut all = objects(text);
     let (Some(only), None) = (all.next(), all.next()) else { return false };
-    let only = without_bare_nan(&text[only]);
+    let only = without_bare_nan(only);
     let Ok(fields) = parse(&only) else { return false };
     let opens = |field: &Field<'_>, bracket| {
-        !field.is_quoted && field.text.as_ref().is_some_and(|it| it.starts_with(bracket))
+        !field.is_quoted && field.text.as_ref().is_some_and(|text| text.starts_with(bracket))
     };
-    let has = |key, bracket| fields.iter().any(|it| it.key == key && opens(it, bracket));
+    let has = |key, bracket| fields.iter().any(|field| field.key == key && opens(field, bracket));
     let is_audio = |field: &Field<'_>| {
         (fields.len() == 1 || names_main_column([&*field.key].into_iter(), columns))
-            && field.text.as_deref().is_some_and(|it| audio_path(it.into()) != it)
+            && field.text.as_deref().is_some_and(|text| audio_path(text.into()) != text)
     };
     has("data", '[') && (has("columns", '[') || has("schema", '{'))
         || !fields.is_empty()
-            && fields.iter().all(|it| opens(it, '{'))
+            && fields.iter().all(|field| opens(field, '{'))
             && !fields.iter().any(is_audio)
 }
 
@@ -59,7 +60,7 @@ enum Shape {
 
 pub(super) struct Json {
     shape: Shape,
-    /// Those in the manifest's head.
+    /// The keys in the manifest's head.
     keys: Keys,
     lhotse: Option<Lhotse>,
 }
@@ -71,7 +72,8 @@ pub(super) fn for_each_object(text: &str, visit: impl FnMut(u64, Result<Vec<Fiel
 
 /// Which of lhotse's manifests it is, if any.
 pub(super) fn dialect(start: &str) -> Option<Lhotse> {
-    let mut first = objects(start).take(3).map(|at| without_bare_nan(&start[at]));
+    // A comment or a bad line may come first.
+    let mut first = objects(start).take(1).chain(start.lines().take(3)).map(without_bare_nan);
     first.find_map(|object| Some(Lhotse::of(&parse(&object).ok()?)))?
 }
 
@@ -86,9 +88,12 @@ impl Json {
         } else if is_table_in_one_object(start, columns) {
             return Err("this JSON is one object, and not one for each row; in pandas, save it with orient=\"records\"".into());
         }
-        let (mut json, mut keys) =
-            (Self { shape: Shape::of(start), keys: Keys::default(), lhotse }, Keys::default());
-        let (mut rows, mut first_fault) = (0, None);
+        let mut json = Self { shape: Shape::of(start), keys: Keys::default(), lhotse };
+        // A fault that hides the rows after it is reported before any work is done.
+        json.cut(start, 1, usize::MAX, false)?;
+        let mut keys = Keys::default();
+        let mut rows = 0;
+        let mut first_fault = None;
         let mut has_narrowed_rows = false;
         json.for_each_record(start, 1, |Record { line, fields, error, .. }| {
             rows += 1;
@@ -119,20 +124,28 @@ impl Json {
     pub(super) fn cut(
         &self,
         text: &str,
+        first_line: u64,
         rows: usize,
         is_all: bool,
     ) -> Result<Option<usize>, String> {
         if self.shape == Shape::Lines {
             return Ok(end_of_lines(text, rows, is_all));
         }
-        let mut starts = objects(text).map(|range| range.start).enumerate().skip(1);
-        match starts.find(|&(count, start)| count == rows || start >= STRETCH_BYTES) {
-            Some((_, start)) => Ok(Some(start)),
-            None if is_all && self.shape == Shape::Array && !text.trim_end().ends_with(']') => {
-                Err("bad JSON: the file ends before its array does".into())
+        // A block may end inside a bare word, which is no fault.
+        let text = if is_all { text } else { text.trim_end_matches(char::is_alphabetic) };
+        for (count, (Range { start, .. }, fault)) in values(text).enumerate() {
+            if count > 0 && (count == rows || start >= STRETCH_BYTES) {
+                return Ok(Some(start));
             }
-            None => Ok(is_all.then_some(text.len())),
+            if let Some(error) = fault.filter(|error| !error.is_eof()) {
+                let line = first_line + count_lines(&text[..start]) + error.line() as u64 - 1;
+                return Err(format!("line {line}: {}", bad_json(&error)));
+            }
         }
+        if is_all && self.shape == Shape::Array && !text.trim_end().ends_with(']') {
+            return Err("bad JSON: the file ends before its array does".into());
+        }
+        Ok(is_all.then_some(text.len()))
     }
 
     /// How many rows start on the line that `text` leaves unfinished.
@@ -140,7 +153,7 @@ impl Json {
         let line_start = text.rfind('\n').map_or(0, |end| end + 1);
         match self.shape {
             Shape::Lines => 0,
-            _ => objects(text).filter(|object| object.start >= line_start).count() as u64,
+            _ => values(text).filter(|(range, _)| range.start >= line_start).count() as u64,
         }
     }
 
@@ -168,7 +181,7 @@ impl Json {
 
 impl Shape {
     fn of(start: &str) -> Self {
-        let first_object = objects(start).next().map_or("", |range| &start[range]);
+        let first_object = objects(start).next().unwrap_or_default();
         match start.trim_start().as_bytes() {
             [b'[', ..] => Self::Array,
             _ if first_object.contains('\n') && parse(&without_bare_nan(first_object)).is_ok() => {
@@ -187,17 +200,18 @@ impl Shape {
         let text = &*without_bare_nan(text);
         if self != Self::Lines {
             let mut lines = LineCounter::new(text, first_line);
-            return objects(text).for_each(|at| visit(lines.line_at(at.start), parse(&text[at])));
+            return values(text)
+                .for_each(|(at, _)| visit(lines.line_at(at.start), parse(&text[at])));
         }
-        for (number, line) in (first_line..).zip(text.lines()) {
-            let line = line.trim_start_matches('\u{feff}').trim().trim_end_matches(',');
+        for (number, line) in text::lines(text, first_line) {
+            let line = line.trim().trim_end_matches(',');
             match parse(line) {
                 _ if line.is_empty() => {}
                 // Files joined with `cat` may lack a line end between them.
                 Err(_)
-                    if objects(line).all(|at| parse(&line[at]).is_ok()) && line.ends_with('}') =>
+                    if line.ends_with('}') && objects(line).all(|object| parse(object).is_ok()) =>
                 {
-                    objects(line).for_each(|at| visit(number, parse(&line[at])));
+                    objects(line).for_each(|object| visit(number, parse(object)));
                 }
                 object => visit(number, object),
             }
@@ -205,29 +219,34 @@ impl Shape {
     }
 }
 
-/// Where each value lies, by its brackets alone, so that a bad one spoils no other.
-fn objects(text: &str) -> impl Iterator<Item = Range<usize>> {
-    let mut bytes = text.bytes().enumerate().peekable();
+/// Where each value lies, among commas and an array's brackets. One that is not JSON takes all the
+/// rest of the text, since nothing tells where it ends.
+fn values(text: &str) -> impl Iterator<Item = (Range<usize>, Option<serde_json::Error>)> {
+    // Stand-ins of the same length let serde pass over bare `NaN`, and over damage in a string.
+    let stand_ins = [("NaN", "111"), ("Infinity", "11111111"), ("\0", " ")];
+    let text = stand_ins.iter().fold(Cow::from(text), |text, (word, stand_in)| {
+        if text.contains(word) { text.replace(word, stand_in).into() } else { text }
+    });
+    let mut end = 0;
     std::iter::from_fn(move || {
-        while bytes.next_if(|(_, byte)| b" \t\r\n,[]".contains(byte)).is_some() {}
-        let start = bytes.peek()?.0;
-        let (mut depth, mut in_string, mut escaped) = (0usize, false, false);
-        let end = bytes.find_map(|(at, byte)| {
-            let was_escaped = std::mem::take(&mut escaped);
-            match (in_string, byte) {
-                (true, b'\\') => escaped = !was_escaped,
-                (true, b'\n') => in_string = false,
-                (_, b'"') if !was_escaped => in_string = !in_string,
-                (false, b'{') => depth += 1,
-                (false, b'}') if depth > 1 => depth -= 1,
-                (false, b'}') => return Some(at + 1),
-                (false, b',' | b'\n' | b']') if depth == 0 => return Some(at),
-                _ => {}
-            }
-            None
-        });
-        Some(start..end.unwrap_or(text.len()))
+        let rest = text[end..].trim_start_matches([' ', '\t', '\r', '\n', ',', '[', ']', MARK]);
+        let start = text.len() - rest.len();
+        let mut stream = serde_json::Deserializer::from_str(rest).into_iter::<IgnoredAny>();
+        let fault = stream.next()?.err();
+        end = if fault.is_some() { text.len() } else { start + stream.byte_offset() };
+        Some((start..end, fault))
     })
+}
+
+/// The text of each of those values.
+fn objects(text: &str) -> impl Iterator<Item = &str> {
+    values(text).map(|(range, _)| &text[range])
+}
+
+/// Leaves out serde's line and column, which count from the start of one value.
+fn bad_json(error: &serde_json::Error) -> String {
+    let message = error.to_string();
+    format!("bad JSON: {}", message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause))
 }
 
 #[derive(Deserialize)]
@@ -248,17 +267,8 @@ impl<'a> Visitor<'a> for Fields {
 }
 
 pub(super) fn parse(record: &str) -> Result<Vec<Field<'_>>, String> {
-    let explain = |error: serde_json::Error| {
-        if record.contains(DAMAGE) {
-            return DAMAGED_ROW.into();
-        }
-        // serde counts lines within the record, which would mislead.
-        let message = error.to_string();
-        format!(
-            "bad JSON: {}",
-            message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause)
-        )
-    };
+    let explain =
+        |error| if record.contains(DAMAGE) { DAMAGED_ROW.into() } else { bad_json(&error) };
     let mut parser = serde_json::Deserializer::from_str(record);
     let entries = parser.deserialize_map(Fields).map_err(explain)?;
     parser.end().map_err(explain)?;
@@ -288,8 +298,10 @@ fn without_bare_nan(text: &str) -> Cow<'_, str> {
     if !text.contains("NaN") && !text.contains("Infinity") {
         return text.into();
     }
-    let (mut out, mut rest) = (String::with_capacity(text.len()), text);
-    let (mut in_string, mut escaped) = (false, false);
+    let mut out = String::with_capacity(text.len());
+    let mut rest = text;
+    let mut in_string = false;
+    let mut escaped = false;
     while let Some(next) = rest.chars().next() {
         let word = ["NaN", "Infinity", "-Infinity"]
             .into_iter()

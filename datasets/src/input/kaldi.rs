@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::io;
 
 use super::command::converted_file;
 use super::records::{Field, Held, Parts, Record, with_own_names};
-use super::text::Text;
+use super::text::{Text, read_whole};
 use crate::column::{DURATION, ID, OFFSET, PATH, TEXT};
+use crate::error::Cause;
 use crate::manifest::Columns;
 use crate::storage::{Storage, if_present, parent};
 
@@ -16,9 +18,8 @@ pub(super) const COMPANIONS: [&str; 4] = ["segments", "text", "utt2spk", "utt2la
 
 /// Each line's number, its first word, and the rest.
 pub(super) fn entries(text: &str) -> impl Iterator<Item = (u64, &str, &str)> {
-    let lines =
-        (1..).zip(text.lines().map(|line| line.trim_start_matches('\u{feff}').trim_ascii()));
-    lines.filter(|(_, line)| !line.is_empty()).map(|(number, line)| {
+    crate::text::lines(text, 1).map(|(number, line)| {
+        let line = line.trim_ascii();
         let (key, value) = line.split_once([' ', '\t']).unwrap_or((line, ""));
         (number, key, value.trim_ascii_start())
     })
@@ -52,26 +53,24 @@ impl<'a> Lookup<'a> {
 }
 
 /// Only a script that is named `wav.scp` has companions.
-pub(super) fn open(storage: &Storage, script: &str, columns: &Columns) -> Result<Held, String> {
+pub(super) fn open(storage: &Storage, script: &str, columns: &Columns) -> Result<Held, Cause> {
     let folder = parent(script);
-    let text =
-        Text::open(storage.open(script).map_err(|error| error.to_string())?.into(), columns)?;
+    let text = Text::open(storage.open(script)?.into(), columns)?;
     let has_companions = script.trim_end_matches(".gz").ends_with(&format!("/{WAV_SCP}"));
-    let read = |name: &str| -> Result<String, String> {
-        let open = |name: &str| if_present(storage.open(&format!("{folder}/{name}")));
-        let file = match has_companions.then(|| open(name)) {
-            Some(Ok(None)) => open(&format!("{name}.gz")),
-            other => other.unwrap_or(Ok(None)),
-        };
-        let Some(file) = file.map_err(|error| format!("{name}: {error}"))? else {
-            return Ok(String::new());
-        };
-        let text = Text::open(file.into(), columns).and_then(|text| text.read_all());
-        text.map_err(|cause| format!("{name}: {cause}"))
+    let read = |name: &str| -> io::Result<String> {
+        for suffix in ["", ".gz"].into_iter().filter(|_| has_companions) {
+            if let Some(file) = if_present(storage.open(&format!("{folder}/{name}{suffix}")))? {
+                return read_whole(file, columns);
+            }
+        }
+        Ok(String::new())
     };
-    let (script, [segments, texts, speakers, languages]) = (text.read_all()?, COMPANIONS.map(read));
-    let (segments, texts, speakers, languages) = (segments?, texts?, speakers?, languages?);
-    let (recordings, texts) = (Lookup::new(WAV_SCP, &script), Lookup::new("text", &texts));
+    let script = text.read_all()?;
+    let [segments, texts, speakers, languages] =
+        COMPANIONS.map(|name| read(name).map_err(|error| format!("{name}: {error}")));
+    let [segments, texts, speakers, languages] = [segments?, texts?, speakers?, languages?];
+    let recordings = Lookup::new(WAV_SCP, &script);
+    let texts = Lookup::new("text", &texts);
     let labels = [
         ("speaker", Lookup::new("utt2spk", &speakers)),
         ("language", Lookup::new("utt2lang", &languages)),
@@ -100,7 +99,8 @@ pub(super) fn open(storage: &Storage, script: &str, columns: &Columns) -> Result
     };
     let has_channels = script.contains("sph2pipe")
         || entries(&segments).any(|(_, _, value)| value.split_whitespace().count() > 3);
-    let (base, parts) = (columns.options.base(folder), Parts { has_spans, has_channels });
+    let base = columns.options.base(folder);
+    let parts = Parts { has_spans, has_channels };
     let mut held = Held::new("Kaldi", records, &base, &with_own_names(columns), parts)?;
     text.describe(&mut held.description);
     let mut unused = texts.values;

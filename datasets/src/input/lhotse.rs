@@ -11,7 +11,7 @@ use serde_json::value::RawValue;
 use super::command::converted_file;
 use super::header::{AUDIO_NAMES, simplified};
 use super::records::{Field, Record};
-use super::text::Text;
+use super::text::read_whole;
 use super::{digest, json};
 use crate::column::{DURATION, ID, OFFSET, PATH, TEXT};
 use crate::manifest::Columns;
@@ -285,9 +285,8 @@ pub(super) fn recordings(
     let (file, location) = open_twin(storage, supervisions, "supervisions", "recordings")?.ok_or(
         "lhotse's supervisions name no audio; beside them must be a file whose name has `recordings` for `supervisions`",
     )?;
-    let text = Text::open(file, columns).and_then(|text| text.read_all());
-    let (text, mut recordings) =
-        (text.map_err(|cause| format!("{location}: {cause}"))?, HashMap::new());
+    let text = read_whole(file, columns).map_err(|error| format!("{location}: {error}"))?;
+    let mut recordings = HashMap::new();
     // The supervisions of one that can't be read will fail.
     json::for_each_object(&text, |_, fields| {
         recordings.extend(fields.and_then(|fields| Recording::of(&fields)).map(Recording::with_id));

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, HashSet};
 use super::folder::Found;
 use super::kaldi::entries;
 use super::records::{Field, Held, Parts, Record, with_own_names};
-use super::text::Text;
+use super::text::read_whole;
 use crate::column::{ID, PATH, TEXT};
+use crate::error::Cause;
 use crate::manifest::Columns;
 use crate::storage::Storage;
 use crate::threads::map_on_threads;
@@ -22,14 +23,12 @@ pub(super) fn open(
     root: &str,
     files: &[Found],
     columns: &Columns,
-) -> Result<Held, String> {
+) -> Result<Held, Cause> {
     let chapters: Vec<&str> =
         files.iter().map(|file| &*file.name).filter(|name| name.ends_with(TRANSCRIPTS)).collect();
     let texts = map_on_threads(&chapters, FILES_AT_ONCE, |name| {
         let file = storage.start_opening(&format!("{root}/{name}"), 1 << 20).wait();
-        let text =
-            file.map_err(|error| error.to_string()).and_then(|it| Text::open(it.into(), columns));
-        text.and_then(|text| text.read_all()).map_err(|cause| format!("{name}: {cause}"))
+        file.and_then(|file| read_whole(file, columns)).map_err(|error| format!("{name}: {error}"))
     })?;
     // By folder and id.
     let mut utterances: BTreeMap<(&str, &str), Utterance<'_>> = BTreeMap::new();
@@ -58,7 +57,7 @@ pub(super) fn open(
             })
         })
     };
-    Held::new("LibriSpeech", records, root, &with_own_names(columns), Parts::default())
+    Ok(Held::new("LibriSpeech", records, root, &with_own_names(columns), Parts::default())?)
 }
 
 /// A file's folder, and its name without the extension.

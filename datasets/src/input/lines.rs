@@ -3,28 +3,23 @@
 use super::header::Header;
 use super::listing::Head;
 use super::rows::RowsBuilder;
-use super::text::{DAMAGE, DAMAGED_ROW};
+use super::text::DAMAGED_ROW;
 use super::written::{Kind, Table};
 use crate::manifest::Columns;
+use crate::text::{self, DAMAGE};
 
 const NAMES: [&str; 1] = ["text"];
 
 pub(super) fn head(start: &str, columns: &Columns) -> Result<Head, String> {
     let header = Header::find(&NAMES, |_| false, columns)?;
     let table = Table::new(&NAMES, &[Kind::Text], &header, false)?;
-    Ok(Head { header, table, data_start: 0, rows: filled(start, 1).count() })
+    Ok(Head { header, table, data_start: 0, rows: text::lines(start, 1).count() })
 }
 
 pub(super) fn read(text: &str, first_line: u64, header: &Header, rows: &mut RowsBuilder) {
-    for (line, prompt) in filled(text, first_line) {
+    for (line, prompt) in text::lines(text, first_line) {
         let mut row = header.row(line, |_| Some(prompt), false);
         row.error = prompt.contains(DAMAGE).then(|| DAMAGED_ROW.into());
         rows.push(row, |_| None);
     }
-}
-
-/// The lines that are not blank, with their numbers.
-pub(super) fn filled(text: &str, first_line: u64) -> impl Iterator<Item = (u64, &str)> {
-    let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}'));
-    (first_line..).zip(lines).filter(|(_, prompt)| !prompt.trim().is_empty())
 }

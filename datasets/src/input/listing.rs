@@ -7,6 +7,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 
 use super::delimited::Delimited;
+use super::gzip::Content;
 use super::header::{Header, names_main_column};
 use super::json::{self, Json};
 use super::lhotse::{Lhotse, open_twin, recordings};
@@ -14,11 +15,13 @@ use super::ljspeech::LjSpeech;
 use super::options::delimiter_name;
 use super::rows::{RowsBuilder, locate};
 use super::source::{Description, Pieces, Source};
-use super::text::{MAX_ROW_BYTES, Reading, Text, count_lines, overlong};
+use super::text::{MAX_ROW_BYTES, Text, overlong};
 use super::written::Table;
 use super::{Piece, digest, lines};
+use crate::error::Cause;
 use crate::manifest::Columns;
 use crate::storage::{self, Reader, Storage};
+use crate::text::{Decoder, count_lines};
 
 /// Columns and their types are told from this much: some 50,000 rows.
 const HEAD_BYTES: usize = 8 << 20;
@@ -57,36 +60,15 @@ pub(super) struct Listing {
     original: Option<&'static str>,
 }
 
-/// Whole lines from the start of a text, and the share of it that they are.
-fn read_head(text: &Text) -> Result<(String, f64), String> {
-    let (mut reading, mut start) = (text.start(), String::new());
-    while !reading.is_at_end() && (start.len() < HEAD_BYTES || !start.contains(['\n', '}'])) {
-        reading.read_more(&mut start)?;
-        if start.len() > MAX_ROW_BYTES {
-            return Err(overlong(1));
-        }
-    }
-    if let Some(end) =
-        start.rfind('\n').filter(|&end| !reading.is_at_end() && end > start.len() / 2)
-    {
-        start.truncate(end + 1);
-    }
-    Ok((start, reading.fraction_read()))
-}
-
 impl Listing {
     pub(super) fn open(
         storage: &Storage,
         reader: Arc<Reader>,
         location: &str,
         columns: &Columns,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Cause> {
         let text = Text::open(reader, columns)?;
-        // A wrong guess would be spoken as nonsense.
-        if text.is_legacy && columns.have_voices {
-            return Err("the text is not UTF-8; save it as that (in Excel, \"CSV UTF-8\"), or give --encoding".into());
-        }
-        let (start, fraction_read) = read_head(&text)?;
+        let (start, fraction_read) = text.head(HEAD_BYTES)?;
         let name = Path::new(location.trim_end_matches(".gz"));
         let extension = name.extension().unwrap_or_default().to_ascii_lowercase();
         let is_named_json = ["json", "jsonl", "ndjson"].iter().any(|known| extension == *known);
@@ -99,7 +81,8 @@ impl Listing {
         let is_list = (extension == "txt" || !is_json && !is_table)
             && !(columns.have_voices && has_tabbed_header)
             && columns.options.delimiter.is_none();
-        let (mut base, mut companion) = (columns.options.base(storage::parent(location)), None);
+        let mut base = columns.options.base(storage::parent(location));
+        let mut companion = None;
         let exists = |path: &str| locate(&base, path).is_ok_and(|it| storage.open(&it).is_ok());
         let may_be_corpus = !columns.are_prompts && !columns.options.plain;
         let (syntax, head) = if columns.are_prompts && is_list {
@@ -114,13 +97,13 @@ impl Listing {
                         let plain =
                             Columns { options: columns.options.as_plain(), ..columns.clone() };
                         return Self::open(storage, file, &twin, &plain)
-                            .map_err(|it| format!("{twin}: {it}"));
+                            .map_err(|cause| format!("{twin}: {cause}").into());
                     }
                 }
                 Some(Lhotse::Supervisions(known)) => match recordings(storage, location, columns) {
                     Ok((recordings, digest)) => (*known, companion) = (recordings, Some(digest)),
                     Err(_) if Json::of(&start, None, columns).is_ok() => lhotse = None,
-                    Err(cause) => return Err(cause),
+                    Err(cause) => return Err(cause.into()),
                 },
                 _ => {}
             }
@@ -142,8 +125,8 @@ impl Listing {
         if head.rows == 0 && (fraction_read == 1.0 || is_blank) {
             return Err("the manifest has no rows".into());
         }
-        let (estimated_rows, columns) =
-            ((head.rows as f64 / fraction_read).round() as u64, columns.clone());
+        let estimated_rows = (head.rows as f64 / fraction_read).round() as u64;
+        let columns = columns.clone();
         Ok(Self { text, base, columns, syntax, head, estimated_rows, companion, original: None })
     }
 
@@ -155,7 +138,7 @@ impl Listing {
 impl Source for Listing {
     fn description(&self) -> Description {
         let (kind, delimiter) = match &self.syntax {
-            Syntax::Delimited(it) => (it.kind(), Some(it.delimiter)),
+            Syntax::Delimited(it) => (it.kind(), Some(it.delimiter())),
             Syntax::Json(it) => (it.kind(), None),
             Syntax::LjSpeech(_) => ("LJSpeech", Some('|')),
             Syntax::Lines => ("list of prompts", None),
@@ -180,8 +163,9 @@ impl Source for Listing {
         self.estimated_rows
     }
 
-    fn fingerprint(&self) -> Result<(u64, &'static str, String), String> {
-        let (size, reader) = (self.text.reader().size(), self.text.reader());
+    fn fingerprint(&self) -> Result<(u64, &'static str, String), Cause> {
+        let reader = &self.text.file;
+        let size = reader.size();
         let block = 1 << 20;
         let (step, len) = match size {
             ..=WHOLLY_DIGESTED_BYTES => (16 * block, 16 * block),
@@ -189,15 +173,18 @@ impl Source for Listing {
         };
         let digest_at = |start| reader.read_range(start..start + len).map(|bytes| digest([bytes]));
         let digests: Result<Vec<_>, _> = (0..size).step_by(step as usize).map(digest_at).collect();
-        let digests = digests.map_err(|error| error.to_string())?;
-        Ok((size, "bytes", digest(digests.iter().chain(&self.companion))))
+        Ok((size, "bytes", digest(digests?.iter().chain(&self.companion))))
     }
 
     fn pieces(self: Arc<Self>, rows: usize) -> Pieces {
-        let (text, to_skip) = (self.text.start(), self.head.data_start);
-        let stretches = Stretches {
+        let decoder = match self.text.decoder(self.text.content()) {
+            Ok(decoder) => decoder,
+            Err(error) => return Box::new([Err(error.into())].into_iter()),
+        };
+        let to_skip = self.head.data_start;
+        let mut stretches = Stretches {
             listing: self,
-            text,
+            decoder,
             rows,
             buffer: String::new(),
             used: 0,
@@ -205,7 +192,7 @@ impl Source for Listing {
             line: 1,
             rows_on_line: 0,
         };
-        Box::new(stretches.map(|stretch| stretch.map(Piece::Text)))
+        Box::new(std::iter::from_fn(move || stretches.try_next().transpose()))
     }
 }
 
@@ -214,7 +201,7 @@ pub struct Stretch {
     listing: Arc<Listing>,
     pub(super) text: String,
     first_line: u64,
-    /// Those of earlier stretches.
+    /// How many rows of earlier stretches are on its first line.
     rows_on_line: u64,
 }
 
@@ -235,7 +222,7 @@ impl Stretch {
 
 struct Stretches {
     listing: Arc<Listing>,
-    text: Reading,
+    decoder: Decoder<Content>,
     rows: usize,
     buffer: String,
     used: usize,
@@ -260,45 +247,44 @@ impl Stretches {
         passed
     }
 
-    fn try_next(&mut self) -> Result<Option<Stretch>, String> {
+    fn try_next(&mut self) -> Result<Option<Piece>, Cause> {
         loop {
-            let (rest, is_all) = (&self.buffer[self.used..], self.text.is_at_end());
+            let rest = &self.buffer[self.used..];
+            let is_all = self.decoder.is_at_end;
             if is_all && rest.is_empty() {
                 return Ok(None);
             }
             let cut = match &self.listing.syntax {
                 _ if self.to_skip > 0 => Some(self.to_skip).filter(|&len| len <= rest.len()),
                 Syntax::Delimited(it) => it.cut(rest, self.rows, is_all),
-                Syntax::Json(it) => it.cut(rest, self.rows, is_all)?,
+                Syntax::Json(it) => it.cut(rest, self.line, self.rows, is_all)?,
                 Syntax::Lines | Syntax::LjSpeech(_) => end_of_lines(rest, self.rows, is_all),
             };
             match cut {
                 Some(len) => {
-                    let (first_line, rows_on_line, text) =
-                        (self.line, self.rows_on_line, self.advance(len));
+                    let first_line = self.line;
+                    let rows_on_line = self.rows_on_line;
+                    let text = self.advance(len);
                     if std::mem::take(&mut self.to_skip) == 0 {
                         let listing = Arc::clone(&self.listing);
-                        return Ok(Some(Stretch { listing, text, first_line, rows_on_line }));
+                        return Ok(Some(Piece::Text(Stretch {
+                            listing,
+                            text,
+                            first_line,
+                            rows_on_line,
+                        })));
                     }
                 }
                 None if is_all => return Err("the file changed while it was being read".into()),
                 None if rest.len() > STRETCH_BYTES + MAX_ROW_BYTES => {
-                    return Err(overlong(self.line));
+                    return Err(overlong(self.line).into());
                 }
                 None => {
                     self.buffer.drain(..std::mem::take(&mut self.used));
-                    self.text.read_more(&mut self.buffer)?;
+                    self.listing.text.read_more(&mut self.decoder, &mut self.buffer)?;
                 }
             }
         }
-    }
-}
-
-impl Iterator for Stretches {
-    type Item = Result<Stretch, String>;
-
-    fn next(&mut self) -> Option<Self::Item> {
-        self.try_next().transpose()
     }
 }
 

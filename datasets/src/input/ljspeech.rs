@@ -6,9 +6,10 @@ use super::header::{Header, is_audio_path, names_main_column};
 use super::listing::Head;
 use super::records::with_own_names;
 use super::rows::RowsBuilder;
-use super::text::{DAMAGE, DAMAGED_ROW};
+use super::text::DAMAGED_ROW;
 use super::written::{Kind, Table};
 use crate::manifest::Columns;
+use crate::text::DAMAGE;
 
 const NAMES: [&str; 4] = ["id", "path", "text", "raw_text"];
 const FOLDERS: [&str; 3] = ["wavs/", "wav/", ""];
@@ -114,5 +115,5 @@ fn fields(line: &str) -> Vec<Cow<'_, str>> {
 
 fn lines(text: &str, first_line: u64) -> impl Iterator<Item = (u64, &str)> {
     let is_blank = |line: &str| line.chars().all(|it| it == '|' || it.is_whitespace());
-    super::lines::filled(text, first_line).filter(move |(_, line)| !is_blank(line))
+    crate::text::lines(text, first_line).filter(move |(_, line)| !is_blank(line))
 }

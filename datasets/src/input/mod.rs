@@ -60,7 +60,7 @@ use self::segment::Segments;
 use self::source::Source;
 pub use self::source::{Description, Roles};
 pub use self::written::{misfit_opening, unique_name};
-use crate::error::{Error, Result};
+use crate::error::{Cause, Error, Result};
 use crate::manifest::{Columns, Manifest};
 use crate::output::Folder;
 use crate::storage::{self, Storage};
@@ -149,7 +149,7 @@ impl Input {
                 Some(seconds) => Ok(Arc::new(Segments::open(storage, source, seconds)?) as _),
             }
         };
-        let source = open().map_err(|cause: String| Error::new(path.display(), cause))?;
+        let source = open().map_err(|cause: Cause| Error::new(path.display(), cause))?;
         let mut description = source.description();
         if !columns.are_prompts && description.audio_root.is_some() {
             description.warn_of_idle_columns(source.schema().index_of(column::CHANNEL).is_ok());
@@ -177,7 +177,7 @@ impl Input {
         &self.description
     }
 
-    /// What was left out or guessed when it was opened.
+    /// What was left out when it was opened.
     pub fn warnings(&self) -> &[String] {
         &self.description.warnings
     }

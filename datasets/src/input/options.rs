@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use encoding_rs::Encoding;
+use encoding_rs::{Encoding, WINDOWS_1252};
 use serde::{Deserialize, Serialize};
 
 use crate::storage::locate;
@@ -57,7 +57,7 @@ impl ReadOptions {
                     _ => value.to_string(),
                 };
                 let known = Encoding::for_label_no_replacement(label.as_bytes());
-                let expected = "a name such as utf-8, utf-16, windows-1251, shift_jis or gbk";
+                let expected = "a name such as windows-1252, utf-16le, shift_jis or gbk";
                 self.encoding = Some(known.ok_or_else(|| fault(expected))?.name().into());
             }
             "--delimiter" => {
@@ -86,6 +86,14 @@ impl ReadOptions {
     /// The same, with `--plain`.
     pub fn as_plain(&self) -> Self {
         Self { plain: true, ..self.clone() }
+    }
+
+    /// Takes `--encoding windows-1252` from `current`, if these are a stored job's and name none.
+    /// Earlier releases guessed that encoding. The job's digests show whether its rows are the same.
+    pub fn adopt_encoding(&mut self, current: &Self) {
+        if self.encoding.is_none() && current.encoding() == Some(WINDOWS_1252) {
+            self.encoding.clone_from(&current.encoding);
+        }
     }
 
     pub fn is_default(&self) -> bool {

@@ -6,6 +6,7 @@ use std::path::Path;
 use glob::{MatchOptions, Pattern};
 
 use super::folder::{Found, list};
+use crate::error::Cause;
 use crate::storage::{Storage, is_s3, parent};
 
 const MAX_EXPANSIONS: usize = 1 << 20;
@@ -17,7 +18,7 @@ pub fn is_pattern(location: &str) -> bool {
 }
 
 /// The folder that the pattern starts from, and the files that it matches, or whose folders it does.
-pub(super) fn expand(storage: &Storage, location: &str) -> Result<(String, Vec<Found>), String> {
+pub(super) fn expand(storage: &Storage, location: &str) -> Result<(String, Vec<Found>), Cause> {
     // The names of folders that exist are not patterns, whatever they hold.
     let mut root = parent(location);
     while is_pattern(root) && (is_s3(root) || !Path::new(root).is_dir()) {
@@ -54,7 +55,7 @@ pub(super) fn expand(storage: &Storage, location: &str) -> Result<(String, Vec<F
     files.retain(|file| folders(&file.name).any(matches));
     let found: HashSet<&str> = files.iter().flat_map(|file| folders(&file.name)).collect();
     if let Some(name) = names.iter().find(|name| !found.contains(name.as_str())) {
-        return Err(format!("{name}: no such file"));
+        return Err(format!("{name}: no such file").into());
     }
     if files.is_empty() {
         return Err("no such file, and none matches it as a pattern".into());

@@ -12,10 +12,10 @@ use super::header::Header;
 use super::json::audio_path;
 use super::rows::RowsBuilder;
 use super::source::{Description, Pieces, Source, digest_of_rows, in_pieces};
-use super::text::{DAMAGE, DAMAGED_ROW};
 use super::voices::names_audio;
 use super::written::{Kind, Table};
 use crate::column::{ID, PATH, TEXT};
+use crate::error::Cause;
 use crate::manifest::Columns;
 
 #[derive(Clone)]
@@ -186,13 +186,7 @@ impl Held {
         let (header, mut table) = keys.columns(columns, parts.has_spans)?;
         table.has_channels = parts.has_channels;
         let mut rows = RowsBuilder::new(base, &table);
-        for mut record in records() {
-            let mut texts = record.fields.iter().filter_map(|field| field.text.as_ref());
-            if texts.any(|text| text.contains(DAMAGE)) {
-                record.error = Some(DAMAGED_ROW.into());
-            }
-            keys.push(record, &header, &mut rows);
-        }
+        records().for_each(|record| keys.push(record, &header, &mut rows));
         Ok(Self { rows: rows.finish(), description: table.description(kind, base) })
     }
 
@@ -214,7 +208,7 @@ impl Source for Held {
         self.rows.num_rows() as u64
     }
 
-    fn fingerprint(&self) -> Result<(u64, &'static str, String), String> {
+    fn fingerprint(&self) -> Result<(u64, &'static str, String), Cause> {
         Ok((self.estimated_rows(), "rows", digest_of_rows(&self.rows)))
     }
 

@@ -18,6 +18,7 @@ use super::rows::with_columns;
 use super::source::{Description, Pieces, Source, in_pieces};
 use super::written::unique_name;
 use crate::column::{DURATION, ERROR, ID, OFFSET, PATH, TEXT};
+use crate::error::Cause;
 use crate::storage::Storage;
 
 /// So many rows' headers are read at once, and the first of them tell how many segments to expect.
@@ -53,7 +54,7 @@ impl Segments {
         storage: &Storage,
         whole: Arc<dyn Source>,
         seconds: f64,
-    ) -> Result<Self, String> {
+    ) -> Result<Self, Cause> {
         let schema = whole.schema();
         let description = whole.description();
         let first = Arc::clone(&whole).pieces(PROBED_ROWS).next().transpose()?;
@@ -78,11 +79,11 @@ impl Segments {
         };
         let each = segments.cuts(&first)?.count() as f64 / first.num_rows().max(1) as f64;
         segments.estimated_rows = (each * segments.whole.estimated_rows() as f64).round() as u64;
-        segments.schema = segments.rows(&first, &[]).map_err(|error| error.to_string())?.schema();
+        segments.schema = segments.rows(&first, &[])?.schema();
         Ok(segments)
     }
 
-    fn cuts(&self, rows: &RecordBatch) -> Result<impl Iterator<Item = Cut> + use<>, String> {
+    fn cuts(&self, rows: &RecordBatch) -> Result<impl Iterator<Item = Cut> + use<>, Cause> {
         let (probes, rows, seconds) = (self.prober.probe(rows)?, rows.clone(), self.seconds);
         Ok((0..).zip(probes).flat_map(move |(row, probe)| {
             let own = span_of(&rows, row as usize);
@@ -207,7 +208,7 @@ impl Source for Segments {
         self.estimated_rows
     }
 
-    fn fingerprint(&self) -> Result<(u64, &'static str, String), String> {
+    fn fingerprint(&self) -> Result<(u64, &'static str, String), Cause> {
         self.whole.fingerprint()
     }
 
@@ -224,7 +225,7 @@ impl Source for Segments {
                 let some: Vec<Cut> = cuts.by_ref().take(BATCH_ROWS).collect();
                 let rows = (!some.is_empty()).then(|| segments.rows(&whole, &some))?;
                 state = Some(Ok((cuts, whole)));
-                Some(rows.map_err(|error| error.to_string()))
+                Some(rows.map_err(Cause::from))
             })
         });
         in_pieces(batches, rows)

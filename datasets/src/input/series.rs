@@ -14,6 +14,7 @@ use super::source::{Description, Pieces, Source, in_pieces};
 use super::written::{Table, TableBuilder};
 use super::{detect, digest};
 use crate::column;
+use crate::error::Cause;
 use crate::manifest::Columns;
 use crate::storage::{Reader, Storage, parent};
 use crate::threads::map_on_threads;
@@ -38,21 +39,21 @@ impl Series {
         root: &str,
         files: Vec<Found>,
         columns: &Columns,
-    ) -> Result<Arc<dyn Source>, String> {
+    ) -> Result<Arc<dyn Source>, Cause> {
         let open = |place: usize| open(storage, root, &files, place, columns).map(|it| (place, it));
         let mut model = open(0)?;
-        let has_sound_row = |source: &Arc<dyn Source>| {
+        let has_good_row = |source: &Arc<dyn Source>| {
             let first = Arc::clone(source).pieces(BATCH_ROWS).next().and_then(Result::ok);
             first.map(|it| it.rows()).is_some_and(|it| it[column::ERROR].null_count() > 0)
         };
-        while model.0 + 1 < files.len().min(OPENED_AT_ONCE) && !has_sound_row(&model.1) {
+        while model.0 + 1 < files.len().min(OPENED_AT_ONCE) && !has_good_row(&model.1) {
             model = open(model.0 + 1)?;
         }
         let (storage, columns) = (storage.clone(), columns.clone());
         Ok(Arc::new(Self { storage, root: root.into(), files, columns, model }))
     }
 
-    fn part(&self, place: usize) -> Result<Arc<dyn Source>, String> {
+    fn part(&self, place: usize) -> Result<Arc<dyn Source>, Cause> {
         match &self.model {
             (known, source) if *known == place => Ok(Arc::clone(source)),
             _ => open(&self.storage, &self.root, &self.files, place, &self.columns),
@@ -66,22 +67,20 @@ fn open(
     files: &[Found],
     place: usize,
     columns: &Columns,
-) -> Result<Arc<dyn Source>, String> {
+) -> Result<Arc<dyn Source>, Cause> {
     let file = &files[place];
     let is_shard = files.len() > 1
         && file.name.ends_with(".parquet")
         && !file.name.ends_with("metadata.parquet");
     let location = format!("{}/{}", root.trim_end_matches('/'), file.name);
-    let opened =
-        storage.start_opening(&location, 64 << 10).wait().map_err(|error| error.to_string());
-    opened
-        .and_then(|reader| {
-            match is_shard && is_cut_parquet(&reader).map_err(|it| it.to_string())? {
-                true => failed_row(&file.name, &location),
-                false => detect::file(storage, &location, reader, columns),
-            }
-        })
-        .map_err(|cause| format!("{}: {cause}", file.name))
+    let open = || {
+        let reader = storage.start_opening(&location, 64 << 10).wait()?;
+        match is_shard && is_cut_parquet(&reader)? {
+            true => failed_row(&file.name, &location),
+            false => detect::file(storage, &location, reader, columns),
+        }
+    };
+    open().map_err(|cause| format!("{}: {cause}", file.name).into())
 }
 
 /// A whole Parquet file ends as it starts.
@@ -91,7 +90,7 @@ fn is_cut_parquet(file: &Reader) -> std::io::Result<bool> {
         || file.read_range(0..4)?[..] == *magic && file.read_range(size - 4..size)?[..] != *magic)
 }
 
-fn failed_row(name: &str, location: &str) -> Result<Arc<dyn Source>, String> {
+fn failed_row(name: &str, location: &str) -> Result<Arc<dyn Source>, Cause> {
     let records = || {
         let cells = [(column::ID, Some(name)), (column::PATH, None), (column::TEXT, None)];
         std::iter::once(Record {
@@ -129,7 +128,7 @@ impl Source for Series {
         (self.model.1.estimated_rows() as f64 / share).round() as u64
     }
 
-    fn fingerprint(&self) -> Result<(u64, &'static str, String), String> {
+    fn fingerprint(&self) -> Result<(u64, &'static str, String), Cause> {
         let files = self.files.iter().map(|file| format!("{} {}", file.name, file.size));
         Ok((self.files.len() as u64, "files", digest(files.chain([self.model.1.fingerprint()?.2]))))
     }
@@ -151,7 +150,7 @@ impl Source for Series {
                     let name = name.clone();
                     Box::new(
                         part.pieces(BATCH_ROWS)
-                            .map(move |it| it.map_err(|cause| format!("{name}: {cause}"))),
+                            .map(move |it| it.map_err(|cause| format!("{name}: {cause}").into())),
                     )
                 }
                 Err(cause) => Box::new([Err(cause)].into_iter()),
@@ -159,9 +158,11 @@ impl Source for Series {
             pieces.map(move |piece| {
                 let rows = piece?.rows();
                 if rows.column_by_name(CHANNEL).is_some() && schema.index_of(CHANNEL).is_err() {
-                    return Err(format!("{name} is of another kind than the files before it"));
+                    return Err(
+                        format!("{name} is of another kind than the files before it").into()
+                    );
                 }
-                conform(&rows, &schema, &name).map_err(|error| format!("{name}: {error}"))
+                conform(&rows, &schema, &name).map_err(|error| format!("{name}: {error}").into())
             })
         });
         in_pieces(batches, rows)

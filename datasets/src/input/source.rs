@@ -10,9 +10,10 @@ use serde::Serialize;
 
 use super::{Piece, digest};
 use crate::column;
+use crate::error::Cause;
 use crate::storage::Reader;
 
-pub(super) type Pieces = Box<dyn Iterator<Item = Result<Piece, String>> + Send>;
+pub(super) type Pieces = Box<dyn Iterator<Item = Result<Piece, Cause>> + Send>;
 
 pub(super) trait Source: Send + Sync {
     fn description(&self) -> Description;
@@ -23,7 +24,7 @@ pub(super) trait Source: Send + Sync {
     fn estimated_rows(&self) -> u64;
 
     /// Its size, the unit of that, and a digest.
-    fn fingerprint(&self) -> Result<(u64, &'static str, String), String>;
+    fn fingerprint(&self) -> Result<(u64, &'static str, String), Cause>;
 
     fn pieces(self: Arc<Self>, rows: usize) -> Pieces;
 
@@ -49,7 +50,7 @@ pub struct Description {
     /// In seconds.
     pub segment: Option<f64>,
     pub notes: Vec<String>,
-    /// The notes that say something was left out or guessed.
+    /// The notes that say something was left out.
     #[serde(skip)]
     pub(super) warnings: Vec<String>,
     /// Which of the input's own columns names the audio.
@@ -101,7 +102,7 @@ impl Source for Warned {
         self.0.estimated_rows()
     }
 
-    fn fingerprint(&self) -> Result<(u64, &'static str, String), String> {
+    fn fingerprint(&self) -> Result<(u64, &'static str, String), Cause> {
         self.0.fingerprint()
     }
 
@@ -122,15 +123,15 @@ pub struct Roles {
 }
 
 /// A file's size and the digest of both its ends, where a table or an archive says most about itself.
-pub(super) fn fingerprint_of_ends(file: &Reader) -> Result<(u64, &'static str, String), String> {
+pub(super) fn fingerprint_of_ends(file: &Reader) -> Result<(u64, &'static str, String), Cause> {
     const END_BYTES: u64 = 64 << 10;
-    let end = |start| file.read_range(start..start + END_BYTES).map_err(|error| error.to_string());
+    let end = |start| file.read_range(start..start + END_BYTES);
     Ok((file.size(), "bytes", digest([end(0)?, end(file.size().saturating_sub(END_BYTES))?])))
 }
 
 /// Batches of any size, as pieces of exactly `rows` rows but for the last.
 pub(super) fn in_pieces(
-    mut batches: impl Iterator<Item = Result<RecordBatch, String>> + Send + 'static,
+    mut batches: impl Iterator<Item = Result<RecordBatch, Cause>> + Send + 'static,
     rows: usize,
 ) -> Pieces {
     let mut rest: Option<RecordBatch> = None;
@@ -145,7 +146,7 @@ pub(super) fn in_pieces(
             missing -= taken;
         }
         let Some(first) = parts.first() else { return Ok(None) };
-        let rows = concat_batches(first.schema_ref(), &parts).map_err(|error| error.to_string())?;
+        let rows = concat_batches(first.schema_ref(), &parts)?;
         Ok(Some(Piece::Read(rows)))
     };
     Box::new(std::iter::from_fn(move || next().transpose()))

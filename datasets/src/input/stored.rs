@@ -15,7 +15,7 @@ use super::column::{CHECKSUM, INPUT_COLUMNS, MORE_VOICES, STORED, STORED_FIELDS,
 use super::rows::batch;
 use super::source::{Description, Pieces, Roles, Source};
 use super::{packed, slices, tars, voices};
-use crate::error::{Error, Result};
+use crate::error::{Cause, Error, Result};
 use crate::output::{FinishedJob, Folder, Media, Shard, table, tar_name};
 use crate::storage::Storage;
 use crate::{Columns, column};
@@ -85,7 +85,7 @@ impl Source for Stored {
         self.rows
     }
 
-    fn fingerprint(&self) -> std::result::Result<(u64, &'static str, String), String> {
+    fn fingerprint(&self) -> std::result::Result<(u64, &'static str, String), Cause> {
         Ok((self.rows, "rows", self.digest.clone()))
     }
 
@@ -94,7 +94,7 @@ impl Source for Stored {
             let (shard, folder) = (self.finished.shard(index), &self.finished.folder);
             match shard.and_then(|shard| rows(&self.storage, folder, &shard, &self.columns)) {
                 Ok(all) => slices(all, Arc::default(), len).map(Ok).collect(),
-                Err(error) => vec![Err(error.to_string())],
+                Err(error) => vec![Err(error.into())],
             }
         }))
     }

@@ -12,11 +12,12 @@ use super::cursor::Cursor;
 use super::gzip::{Content, is_gzip};
 use super::header::{TEXT_NAMES, is_audio_path, simplified};
 use super::records::{Field, Held, Parts, Record, with_own_names};
-use super::text::{BLOCK_BYTES, Text};
-use super::{json, packed};
+use super::{json, packed, text};
 use crate::column::{ID, PATH, TEXT};
+use crate::error::Cause;
 use crate::manifest::Columns;
 use crate::storage::{Reader, is_outage, is_s3};
+use crate::text::BLOCK_BYTES;
 
 const KEY: &str = "__key__";
 const LABEL_EXTENSIONS: [&str; 7] = ["txt", "text", "json", "cls", "lab", "wrd", "transcript"];
@@ -202,7 +203,7 @@ impl Walk<'_> {
                 }
                 let mut bytes = Vec::new();
                 entry.read_to_end(&mut bytes)?;
-                match Text::decode(bytes, self.columns) {
+                match text::decode(&bytes, self.columns) {
                     Ok(text) => sample.labels.push((extension.into(), text)),
                     Err(cause) => sample.error = Some(format!("{name}: {cause}")),
                 }
@@ -213,8 +214,8 @@ impl Walk<'_> {
 }
 
 /// `--audio-column` names an extension, and `--text-column` an extension or a key of the JSON.
-pub(super) fn open(file: &Arc<Reader>, location: &str, columns: &Columns) -> Result<Held, String> {
-    let samples = samples(file, location, columns).map_err(|error| error.to_string())?;
+pub(super) fn open(file: &Arc<Reader>, location: &str, columns: &Columns) -> Result<Held, Cause> {
+    let samples = samples(file, location, columns)?;
     let mut own = with_own_names(&Columns::default());
     own.id = columns.id.clone().filter(|name| name != KEY).or(own.id);
     let records = || {

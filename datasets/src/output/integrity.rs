@@ -335,7 +335,7 @@ fn count_json_lines(file: Reader, is_gzipped: bool) -> io::Result<Option<u64>> {
             Err(_) => return Ok(None),
             Ok(line) => line,
         };
-        let line = line.trim_start_matches('\u{feff}').trim();
+        let line = line.trim_start_matches(crate::text::MARK).trim();
         if !line.is_empty() && serde_json::from_str::<IgnoredAny>(line).is_err() {
             return Ok(None);
         }

@@ -48,7 +48,7 @@ impl Prepared {
         let earlier = Settings::deserialize(&file.settings).map_err(|error| {
             Error::Storage(format!("{root}: its job's settings are unknown: {error}"))
         })?;
-        let earlier = earlier.with_filter_from(&self.settings);
+        let earlier = earlier.with_filter_from(&self.settings).with_encoding_from(&self.settings);
         let differences = self.differences(&file, &earlier);
         if !differences.is_empty() {
             return Err(self.another_job(&differences.join("; ")));

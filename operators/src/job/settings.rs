@@ -208,6 +208,12 @@ impl Settings {
         self
     }
 
+    /// Stored settings with the encoding in `current`, if an earlier release guessed that one.
+    pub(super) fn with_encoding_from(mut self, current: &Self) -> Self {
+        self.reading.adopt_encoding(&current.reading);
+        self
+    }
+
     pub(super) fn has_tars(&self) -> bool {
         self.format == Format::WebDataset
     }

@@ -121,12 +121,8 @@ fn convert(values: &ArrayRef, kind: &DataType) -> TableResult<ArrayRef> {
 }
 
 impl Columnar {
-    pub(super) fn open(
-        file: Arc<Reader>,
-        location: &str,
-        columns: &Columns,
-    ) -> Result<Self, String> {
-        guarded(|| Self::try_open(file, location, columns)).map_err(|error| error.to_string())
+    pub(super) fn open(file: Arc<Reader>, location: &str, columns: &Columns) -> TableResult<Self> {
+        guarded(|| Self::try_open(file, location, columns))
     }
 
     fn try_open(file: Arc<Reader>, location: &str, columns: &Columns) -> TableResult<Self> {
@@ -274,7 +270,7 @@ impl Source for Columnar {
         self.estimated_rows
     }
 
-    fn fingerprint(&self) -> Result<(u64, &'static str, String), String> {
+    fn fingerprint(&self) -> TableResult<(u64, &'static str, String)> {
         fingerprint_of_ends(&self.file)
     }
 

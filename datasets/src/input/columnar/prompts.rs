@@ -15,8 +15,8 @@ const MAX_TEXT_BYTES: usize = 2 << 30;
 pub(in crate::input) fn as_text(
     file: Arc<Reader>,
     location: &str,
-) -> std::result::Result<(&'static str, Reader), String> {
-    let convert = || -> Result<_> {
+) -> Result<(&'static str, Reader)> {
+    guarded(|| {
         let limit = MAX_BYTES >> 20;
         if file.size() > MAX_BYTES {
             return Err(format!(
@@ -45,6 +45,5 @@ pub(in crate::input) fn as_text(
         }
         lines.finish()?;
         Ok((table.kind(), Reader::of_bytes(lines.into_inner().into())))
-    };
-    guarded(convert).map_err(|cause| cause.to_string())
+    })
 }

@@ -9,12 +9,12 @@ use arrow::datatypes::{DataType, SchemaRef};
 
 use super::ipc::{self, IpcFile};
 use super::parquet::{self, ParquetFile};
+use crate::error::Cause;
 use crate::input::gzip::is_gzip;
 use crate::input::packed;
 use crate::storage::Reader;
 
-pub(in crate::input) type Result<T> =
-    std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+pub(in crate::input) type Result<T> = std::result::Result<T, Cause>;
 pub(super) type Stream<T> = Box<dyn Iterator<Item = Result<T>> + Send>;
 
 /// Some rows, and where each one's audio is in the file. It is empty if none is.

@@ -23,7 +23,7 @@ use twox_hash::XxHash3_128;
 use self::cache::Cache;
 use super::columnar::{TableFile, TableResult, guarded};
 use super::gzip;
-use crate::storage::{Opening, Reader, Storage, is_outage, is_s3};
+use crate::storage::{OUTAGE, Opening, Reader, Storage, is_outage, is_s3};
 
 /// An object is asked for its version this often.
 const OBJECT_LIFE_S: u64 = 5;
@@ -188,7 +188,7 @@ fn as_io(error: Box<dyn std::error::Error + Send + Sync>) -> io::Error {
     let mut causes =
         std::iter::successors(Some(&*error as &dyn std::error::Error), |it| it.source());
     match causes.any(|cause| cause.downcast_ref().is_some_and(is_outage)) {
-        true => io::Error::new(io::ErrorKind::NetworkDown, error),
+        true => io::Error::new(OUTAGE, error),
         false => io::Error::other(error),
     }
 }
