@@ -37,7 +37,7 @@ impl Lock {
     /// Makes the folder if need be. Whatever earlier runs still have in hand can't be published.
     pub fn acquire(folder: &Folder) -> Result<Self> {
         let lease = WriteLease::new(folder.clone(), Uuid::new_v4().simple().to_string());
-        let hold = if is_s3(&folder.root) { lease(&lease) } else { lock_file(&lease) };
+        let hold = if is_s3(&folder.root) { take_lease(&lease) } else { lock_file(&lease) };
         Ok(Self { hold: hold.map_err(Error::at(&folder.root))?, lease })
     }
 
@@ -93,7 +93,7 @@ pub(super) fn is_held(lease: &WriteLease) -> io::Result<bool> {
         Err(error) if error.kind() == ErrorKind::PermissionDenied => {
             Err(io::Error::new(OUTAGE, format!("{FILES_GONE}: the job's lock: {error}")))
         }
-        lease => Ok(lease?.is_some_and(|lease| lease.is_for(&lease.token))),
+        stored => Ok(stored?.is_some_and(|stored| stored.is_for(&lease.token))),
     }
 }
 
@@ -163,7 +163,7 @@ fn write_lease(object: &Object, last: Option<Lease>, token: &str, beat: u64) -> 
     }
 }
 
-fn lease(lease: &WriteLease) -> io::Result<Hold> {
+fn take_lease(lease: &WriteLease) -> io::Result<Hold> {
     let (storage, token) = (lease.folder.storage.clone(), lease.token.clone());
     let location = lease.folder.location(LOCK_FILE);
     let object = storage.object(&location)?;
