@@ -86,7 +86,7 @@ impl Server {
     }
 
     /// Says that work is going on, unless something was said just now.
-    pub fn beat(&self) {
+    pub fn heartbeat(&self) {
         if self.sending.try_lock().is_some_and(|sent| sent.elapsed() > HEARTBEAT) {
             self.reply(&Reply::Alive);
         }
@@ -187,7 +187,7 @@ impl Server {
 
             let chunks = if rows.is_empty() { model.step() } else { model.admit(rows) };
             if chunks.is_empty() {
-                self.beat();
+                self.heartbeat();
                 continue;
             }
             for chunk in chunks.iter().filter(|chunk| chunk.is_last) {
