@@ -8,6 +8,7 @@
 mod flow;
 mod mode;
 mod placement;
+pub mod preset;
 mod sink;
 mod source;
 mod workers;

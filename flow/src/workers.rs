@@ -60,6 +60,9 @@ pub struct Credentials {
 }
 
 impl Credentials {
+    /// The environment variable that holds the secret, for clients and for workers.
+    pub const TOKEN_VARIABLE: &str = "PIPELINE_TOKEN";
+
     /// With the system's authorities.
     pub fn with_token(token: Option<String>) -> Self {
         Self { token, authority: None }

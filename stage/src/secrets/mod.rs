@@ -84,7 +84,8 @@ impl Secrets {
         let mut shown: Vec<String> = Vec::new();
         for word in words {
             let follows_flag = shown.last().is_some_and(|last| last == OPTION_FLAG);
-            let joined = word.strip_prefix(OPTION_FLAG).and_then(|rest| rest.strip_prefix('='));
+            // One model's option has no dashes, as in `--for MODEL option=NAME=VALUE`.
+            let joined = word.trim_start_matches('-').strip_prefix("option=");
             let option = if follows_flag { Some(word.as_str()) } else { joined };
             shown.push(match option.and_then(|option| option.split_once('=')) {
                 Some((name, value)) => {

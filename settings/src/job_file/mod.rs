@@ -1,0 +1,8 @@
+//! A job as a TOML file, whose keys are the flags of `pipeline run`.
+
+mod edit;
+mod paths;
+mod read;
+
+pub use self::edit::{Destination, PASSING};
+pub use self::read::{is_job_file, read};

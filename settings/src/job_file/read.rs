@@ -1,0 +1,201 @@
+//! Reads a job file, and puts the settings that were typed in place of its own.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde_json::{Map, Value};
+
+use super::paths::resolve;
+use crate::keys::{Keys, Spelling, text_of};
+use crate::models::{ModelEntry, SITE};
+
+/// A flag for one of these sets aside the file's keys for all.
+const RIVALS: [&[&str]; 2] = [&["workers", "cluster"], &["overwrite", "retry-errors", "verify"]];
+/// In a file, these would give consent anew each time that the same command is run to resume a job.
+const CONSENTS: [&str; 2] = ["overwrite", "accept-changes"];
+
+/// Whether the input of `pipeline run` is a job, and not its rows.
+pub fn is_job_file(path: &Path) -> bool {
+    path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
+}
+
+/// The job in the file, with the `typed` settings in place of its own, but for `input`.
+pub fn read(path: &Path, typed: &Keys) -> Result<Keys> {
+    let text = String::from_utf8(std::fs::read(path)?);
+    let text = text.map_err(|_| anyhow!("a TOML file must be saved as UTF-8"))?;
+    let mut table = parse(&text)?;
+    if let Some(steps) = table.remove("step") {
+        ensure!(!table.contains_key("model"), "it has both `model` and [[step]]; keep one");
+        table.insert("model".into(), steps);
+    }
+    check(&table)?;
+    let mut keys = Keys::of_table(typed.command(), table, Spelling::Key)?;
+    ensure!(keys.has("input"), "it has no `input`");
+    let mut typed = typed.clone();
+    typed.values.remove("input");
+    for (key, value) in &mut keys.values {
+        resolve_paths(path, key, value);
+    }
+    if let Some(Value::Array(steps)) = keys.values.get_mut("model") {
+        for (index, step) in steps.iter_mut().enumerate() {
+            override_step(step, &typed).with_context(|| format!("step {index}"))?;
+        }
+    }
+    let overridden = RIVALS.iter().filter(|rivals| rivals.iter().any(|key| typed.has(key)));
+    for key in overridden.copied().flatten() {
+        keys.values.remove(*key);
+    }
+    if typed.has("workers") {
+        keys.values.remove("tls-ca");
+    }
+    typed.override_in(&mut keys);
+    Ok(keys)
+}
+
+/// The parser's own error quotes the line, which may hold a secret.
+fn parse(text: &str) -> Result<Map<String, Value>> {
+    let text = text.trim_start_matches('\u{feff}');
+    let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+        let cause = error.message();
+        let Some(before) = error.span().and_then(|span| text.get(..span.start)) else {
+            return anyhow!("TOML parse error: {cause}");
+        };
+        let line = before.matches('\n').count() + 1;
+        let column = before.chars().rev().take_while(|&character| character != '\n').count() + 1;
+        anyhow!("TOML parse error at line {line}, column {column}: {cause}")
+    })?;
+    Ok(table.into_iter().map(|(key, value)| (key, plain(value))).collect())
+}
+
+fn plain(value: toml::Value) -> Value {
+    match value {
+        toml::Value::String(text) => text.into(),
+        toml::Value::Integer(number) => number.into(),
+        toml::Value::Float(number) if number.is_finite() => number.into(),
+        toml::Value::Float(number) => number.to_string().into(),
+        toml::Value::Boolean(truth) => truth.into(),
+        toml::Value::Datetime(time) => time.to_string().into(),
+        toml::Value::Array(items) => items.into_iter().map(plain).collect(),
+        toml::Value::Table(table) => {
+            table.into_iter().map(|(key, item)| (key, plain(item))).collect()
+        }
+    }
+}
+
+/// Refuses what a flag may say and a file may not.
+fn check(table: &Map<String, Value>) -> Result<()> {
+    for (name, value) in table {
+        let key = name.replace('_', "-");
+        if CONSENTS.contains(&&*key) {
+            bail!(
+                "{name} would apply to every run of this job; remove it, and give --{key} on the command line when you mean it"
+            );
+        }
+        ensure!(
+            key != "for",
+            "`for` is a flag; in a file, a model's own settings go in its [[step]]"
+        );
+        ensure!(value != "" || key == "negative-prompt", "{name} is empty");
+    }
+    Ok(())
+}
+
+fn resolve_paths(job: &Path, key: &str, value: &mut Value) {
+    match value {
+        Value::Array(items) => items.iter_mut().for_each(|item| resolve_paths(job, key, item)),
+        Value::Object(step) if key == "model" => {
+            step.get_mut(key).into_iter().for_each(|name| resolve_paths(job, key, name));
+        }
+        _ => {
+            if let Some(path) = text_of(value).and_then(|text| resolve(job, key, &text)) {
+                *value = path.into();
+            }
+        }
+    }
+}
+
+/// A flag applies to every model, so it wins over a step's own key too.
+fn override_step(step: &mut Value, typed: &Keys) -> Result<()> {
+    let mut entry = ModelEntry::of_value(step.clone(), Spelling::Key)?;
+    let mut flags = typed.clone();
+    flags.values.remove(SITE);
+    flags.override_in(&mut entry.own);
+    *step = entry.into_value();
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::path::PathBuf;
+
+    use clap::Args;
+    use pipeline_flow::Site;
+    use pipeline_stage::Device;
+    use serde::Deserialize;
+    use serde_json::json;
+
+    use super::*;
+    use crate::keys::tests::typed;
+    use crate::models::{ModelFlags, ModelPlacementFlags};
+    use crate::workers::WorkerFlags;
+
+    #[derive(Args, Deserialize)]
+    struct Job {
+        input: PathBuf,
+        #[command(flatten)]
+        model: ModelFlags,
+        #[command(flatten)]
+        placed: ModelPlacementFlags,
+        #[command(flatten)]
+        workers: WorkerFlags,
+    }
+
+    fn job(text: &str, flags: &str) -> Result<(Job, PathBuf)> {
+        let folder = tempfile::tempdir()?;
+        let path = folder.path().join("job.toml");
+        std::fs::write(&path, format!("input = 'a.csv'\n{text}"))?;
+        let keys = read(&path, &typed::<Job>(&format!("job.toml {flags}")))?;
+        Ok((keys.read()?, folder.path().into()))
+    }
+
+    #[test]
+    fn steps_win_over_the_files_keys_and_flags_over_both() {
+        let text = "streams = 2\nreplicas = 2\ncluster = ['a:1']\noption = { x = 1, y = 1 }\n\
+            [[step]]\nmodel = 'python:a.py:A'\nstreams = 3\ndevice = 'cuda'\nworkers = [1]\n\
+            option = { y = 2, z = 2 }\n[[step]]\nmodel = 'whisper'";
+        let flags = "--device cpu --option z=3 --workers 2 --for A replicas=5";
+        let (job, folder) = job(text, flags).unwrap();
+        assert_eq!(job.input, folder.join("a.csv"));
+        assert_eq!(job.workers.workers().unwrap().count(), 2);
+        let chain = job.model.chain_or("", |spec| job.placed.apply(spec, None)).unwrap();
+        let [first, second] = &chain.specs[..] else { panic!("{chain:?}") };
+        assert_eq!(first.name, format!("python:{}:A", folder.join("a.py").display()));
+        assert_eq!(chain.sites, [Site::Workers(vec!["1".into()]), Site::Auto]);
+        assert_eq!([first.device, second.device], [Device::Cpu; 2]);
+        assert_eq!([first.streams, second.streams], [Some(3), Some(2)]);
+        assert_eq!([first.replicas, second.replicas], [Some(5), Some(2)]);
+        assert_eq!(json!(first.options), json!({"x": "1", "y": "2", "z": "3"}));
+        assert_eq!(json!(second.options), json!({"x": "1", "y": "1", "z": "3"}));
+    }
+
+    #[test]
+    fn a_mistake_names_its_key_and_its_step() {
+        let cases = [
+            ("thread = 1", "did you mean \"threads\""),
+            ("threads = nan", "threads: expected a whole number"),
+            ("language = ''", "language is empty"),
+            ("workers = 1\ncluster = 'a:1'", "cluster cannot be used with workers"),
+            ("for = ['0', 'device=cpu']", "go in its [[step]]"),
+            ("model = 'a'\n[[step]]\nmodel = 'b'", "keep one"),
+            ("[[step]]\nmodel = 'a'\n[[step]]\nuse = 'vad'", "step 1: a step can't have `use`"),
+            ("[[step]]\nwhere = 'a > 1'", "step 0: a step can't have `where`"),
+            ("[[step]]\ndevice = 'cpu'", "step 0: it needs `model`"),
+            ("[[step]]\nmodel = 'a'\nbatch-size = 0", "step 0: batch-size: expected"),
+            ("[[step]]\nmodel = 'a'\noutput = 'b'", "step 0: \"output\" is no setting"),
+        ];
+        for (text, cause) in cases {
+            let message = format!("{:#}", job(text, "").err().unwrap());
+            assert!(message.contains(cause), "{text}: {message}");
+        }
+    }
+}

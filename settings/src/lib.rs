@@ -1,0 +1,38 @@
+//! The settings that commands share, however they are given.
+//!
+//! A group of settings is a struct that derives both `clap::Args` and `serde::Deserialize`. Clap's
+//! attributes say each setting's name, default, rivals and help, and its type checks its value.
+//! Flags, a job file and Python's keywords each become [`Keys`], from which the struct is read.
+
+#![forbid(unsafe_code)]
+
+mod command;
+mod features;
+mod input;
+pub mod job_file;
+mod keys;
+mod models;
+mod values;
+mod workers;
+
+pub use command::run_command;
+pub use features::FeatureFlags;
+pub use input::ColumnFlags;
+pub use keys::{KeyError, Keys, Spelling};
+pub use models::{
+    CHAIN_FLAGS, Chain, FRAME_FLAGS, FeaturesOn, ModelFlags, ModelPlacementFlags, OneDeviceFlags,
+    SPEECH_FLAGS, TRANSCRIPT_FLAGS, VoiceFlag,
+};
+pub use values::{
+    BatchSize, ChannelName, Copies, Count, Latency, MAX_BATCH, MAX_COPIES, Positive, Rate, Size,
+    Text, Threads, Time, WorkerCount,
+};
+pub use workers::{ClusterFlags, JobMode, USUAL_WORKERS, WorkerFlags, token};
+
+/// For clap's `mut_args`: leaves these flags, by their long names, out of a command's help.
+pub fn hiding(groups: &[&[&str]]) -> impl FnMut(clap::Arg) -> clap::Arg {
+    |flag| {
+        let is_named = |name| groups.iter().any(|group| group.contains(&name));
+        if flag.get_long().is_some_and(is_named) { flag.hide(true) } else { flag }
+    }
+}
