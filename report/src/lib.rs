@@ -17,11 +17,11 @@ mod source;
 pub mod compare;
 #[doc(hidden)]
 pub mod records;
-#[doc(hidden)]
-pub mod units;
 
 #[doc(hidden)]
 pub use destination::Destination;
+#[doc(hidden)]
+pub use pipeline_record::units;
 #[doc(hidden)]
 pub use quantity::quantile;
 #[doc(hidden)]

@@ -9,6 +9,7 @@ pub fn number(value: f64) -> String {
     format!("{sign}{}", count(value.abs().round() as u64))
 }
 
+/// With thousands separators.
 pub fn count(value: u64) -> String {
     match value {
         0..1000 => value.to_string(),
@@ -21,6 +22,7 @@ pub fn counted(value: u64, noun: &str) -> String {
     format!("{} {noun}{}", count(value), if value == 1 { "" } else { "s" })
 }
 
+/// In the unit that suits the value, such as `250 ms`.
 pub fn seconds(value: f64) -> String {
     match value {
         ..1e-3 => format!("{} µs", number(value * 1e6)),
@@ -29,6 +31,7 @@ pub fn seconds(value: f64) -> String {
     }
 }
 
+/// In decimal units, such as `64 MB`.
 pub fn bytes(value: u64) -> String {
     match value {
         0..1_000_000 => format!("{:.0} kB", value as f64 / 1e3),
