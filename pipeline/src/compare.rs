@@ -5,17 +5,16 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
-use pipeline_bench::units::{counted, number, printable};
-use pipeline_bench::{paragraphs, table};
+use pipeline_record::text::{paragraphs, prose, terminal_width};
+use pipeline_record::units::{counted, number, printable};
+use pipeline_record::{Column, Grid, Quantity};
 use pipeline_report::compare::{
-    CONFIDENCE, Comparison, Options, Outcome, RUNS_TO_MEASURE_NOISE, Side, Verdict, compare,
+    CONFIDENCE, Comparison, Options, Outcome, RUNS_TO_MEASURE_NOISE, Verdict, compare,
 };
-use pipeline_report::records::{self, Record};
+use pipeline_report::records::{self, Saved};
+use serde_json::json;
 
 use crate::{print, say};
-
-const HEADINGS: [&str; 8] = ["row", "verdict", "unit", "old", "new", "ratio", "interval", "runs"];
-const FIRST_FIGURE: usize = 3;
 
 /// Say which rows of a benchmark got faster or slower, and by how much
 #[derive(Args)]
@@ -55,7 +54,7 @@ fn parse_percentage(text: &str) -> Result<f64, &'static str> {
     share.ok_or("expected a percentage, from 0% to 100%")
 }
 
-fn read(path: &Path) -> Result<Vec<Record>> {
+fn read(path: &Path) -> Result<Vec<Saved>> {
     if !path.is_dir() {
         return records::read(path);
     }
@@ -92,22 +91,25 @@ fn verdict(outcome: &Outcome) -> &'static str {
     }
 }
 
-fn cells(outcome: &Outcome) -> Vec<String> {
-    let Outcome { name, unit, old, new, ratio, .. } = outcome;
-    let rate = |side: &Side| match side.rate {
-        Some(rate @ ..10.0) => format!("{rate:.3}"),
-        rate => rate.map(number).unwrap_or_default(),
+fn table(results: &[Outcome]) -> Grid {
+    let columns = [
+        Column::name("row"),
+        Column::new("verdict", "verdict", Quantity::Text).essential(),
+        Column::new("unit", "unit", Quantity::Text).minor(),
+        Column::new("old", "old.rate", Quantity::Number),
+        Column::new("new", "new.rate", Quantity::Number),
+        Column::new("ratio", "ratio", Quantity::Number).with_decimals(3).essential(),
+        Column::new("interval", "interval", Quantity::Text),
+        Column::new("runs", "runs", Quantity::Text).minor(),
+    ];
+    let row = |outcome: &Outcome| {
+        let mut row = json!(outcome);
+        row["verdict"] = json!(verdict(outcome));
+        row["interval"] = json!(outcome.ratio.map(|ratio| format!("{:.3} to {:.3}", ratio.low, ratio.high)));
+        row["runs"] = json!(format!("{}, {}", outcome.old.runs, outcome.new.runs));
+        row
     };
-    vec![
-        printable(name),
-        verdict(outcome).into(),
-        (*unit).into(),
-        rate(old),
-        rate(new),
-        ratio.map(|it| format!("{:.3}", it.ratio)).unwrap_or_default(),
-        ratio.map(|it| format!("{:.3} to {:.3}", it.low, it.high)).unwrap_or_default(),
-        format!("{}, {}", old.runs, new.runs),
-    ]
+    Grid::new(&columns, &Vec::from_iter(results.iter().map(row)), |row, column| column.cell(row))
 }
 
 fn method(Comparison { results, options, .. }: &Comparison) -> String {
@@ -141,12 +143,12 @@ fn gate(Comparison { results, options, passed, .. }: &Comparison) -> Option<Stri
 }
 
 fn render(comparison: &Comparison) -> String {
-    let results = comparison.results.iter();
-    let failure = |it: &Outcome| Some(printable(&format!("{}: {}", it.name, it.message.as_ref()?)));
+    let width = terminal_width();
+    let failure = |outcome: &Outcome| Some(format!("{}: {}", outcome.name, outcome.message.as_ref()?));
     paragraphs([
-        table(&HEADINGS, FIRST_FIGURE, results.clone().map(cells)),
-        results.filter_map(failure).collect::<Vec<_>>().join("\n"),
-        method(comparison),
-        gate(comparison).unwrap_or_default(),
+        table(&comparison.results).text(width),
+        prose(comparison.results.iter().filter_map(failure), width),
+        prose(method(comparison).lines(), width),
+        prose(gate(comparison).unwrap_or_default().lines(), width),
     ])
 }

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, ValueHint};
-use pipeline_report::units::printable;
+use pipeline_record::units::printable;
 use pipeline_report::{Destination, Source};
 use serde_json::Value;
 

@@ -94,7 +94,7 @@ impl Column {
     }
 
     /// The cell of a row. It is empty if the row has no such value.
-    pub(crate) fn cell(&self, row: &Value) -> String {
+    pub fn cell(&self, row: &Value) -> String {
         let value = lookup(row, &self.path).unwrap_or(&Value::Null);
         match (value, value.as_f64().map(|number| number * self.scale.unwrap_or(1.0))) {
             (Value::Null, _) => String::new(),

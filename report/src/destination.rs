@@ -46,7 +46,11 @@ impl Destination {
     /// If the file can't be written, or is to be a plot and there is nothing to plot.
     pub fn write(&self, sources: &[Source]) -> Result<()> {
         let write = || {
-            let text = self.format.render(&section::all(sources, self.format == Format::Html))?;
+            let mut sections = section::all(sources);
+            if self.format == Format::Html {
+                section::add_samples(&mut sections, sources);
+            }
+            let text = self.format.render(&sections)?;
             self.check_replaceable()?;
             fs::create_dir_all(self.folder())?;
             let mut draft = draft_in(self.folder())?;

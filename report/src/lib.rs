@@ -1,28 +1,23 @@
-//! Reads the records of benchmarks and jobs, and makes reports of them.
+//! Makes reports of saved records, and compares them. It knows a benchmark only by the description
+//! in its record.
 //!
 //! This crate serves the command line. Programs should run `pipeline report`.
 
 #![forbid(unsafe_code)]
+#![expect(missing_docs, reason = "this crate serves the command line, and documents what is not obvious")]
 
 mod chart;
+pub mod compare;
 mod destination;
 mod export;
 mod plots;
-mod quantity;
+pub mod records;
 mod samples;
 mod section;
+mod shared_columns;
 mod source;
 
-#[doc(hidden)]
-pub mod compare;
-#[doc(hidden)]
-pub mod records;
-
-#[doc(hidden)]
 pub use destination::Destination;
-#[doc(hidden)]
+pub use pipeline_record::statistics::quantile;
 pub use pipeline_record::units;
-#[doc(hidden)]
-pub use quantity::quantile;
-#[doc(hidden)]
 pub use source::Source;

@@ -7,13 +7,13 @@ use pipeline_datasets::output::Folder;
 use pipeline_datasets::storage::{Storage, is_s3, locate};
 use serde_json::Value;
 
-use crate::records::{self, Record};
+use crate::records::{self, Saved};
 
 const SUMMARY: &str = "_summary.json";
 
 /// A record, with the folder of its job if the user named that.
 pub struct Source {
-    pub(crate) record: Record,
+    pub(crate) saved: Saved,
     /// Only one that the user named. A record may come from anywhere, so its paths are not followed.
     pub(crate) folder: Option<Folder>,
 }
@@ -31,19 +31,19 @@ impl Source {
             let summary = folder.summary()?.with_context(|| {
                 format!("{name}: its job has not finished; run it again to resume it")
             })?;
-            let record = Record::new(name.clone(), summary).context(name)?;
-            return Ok(vec![Self { record, folder: Some(folder) }]);
+            let saved = Saved::new(&name, summary).context(name)?;
+            return Ok(vec![Self { saved, folder: Some(folder) }]);
         }
-        let is_summary = path.file_name().is_some_and(|it| it == SUMMARY);
+        let is_summary = path.file_name().is_some_and(|name| name == SUMMARY);
         let folder = is_summary.then(|| job_folder(&path.with_file_name(".")).ok()?).flatten();
-        let with_folder = |record| Self { record, folder: folder.clone() };
+        let with_folder = |saved| Self { saved, folder: folder.clone() };
         Ok(records::read(path)?.into_iter().map(with_folder).collect())
     }
 
     /// # Errors
     /// If it is no record.
     pub fn of_json(json: Value) -> Result<Self> {
-        Ok(Self { record: Record::new(String::new(), json)?, folder: None })
+        Ok(Self { saved: Saved::new("", json)?, folder: None })
     }
 }
 

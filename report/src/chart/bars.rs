@@ -34,19 +34,21 @@ impl Bar {
 }
 
 pub(crate) struct Bars {
-    pub(crate) axis: Axis,
-    pub(crate) legend: Vec<(String, RGBColor)>,
-    /// Each has a heading, which may be empty, and a scale of its own.
-    pub(crate) panels: Vec<(String, Vec<Bar>)>,
+    pub(super) axis: Axis,
+    legend: Vec<(String, RGBColor)>,
+    /// Each has a heading, which may be empty. All have one scale.
+    panels: Vec<(String, Vec<Bar>)>,
 }
 
 impl Bars {
-    /// The legend keeps the colours that are used, if there are several.
     pub(crate) fn new(axis: Axis, legend: &[(&str, RGBColor)], bars: Vec<Bar>) -> Self {
-        let parts = || bars.iter().flat_map(|bar| &bar.parts);
-        let used = legend.iter().filter(|entry| parts().any(|part| part.0 == entry.1));
-        let legend = used.map(|&(name, colour)| (name.into(), colour)).collect();
-        Self { axis, legend, panels: vec![(String::new(), bars)] }
+        let legend = legend.iter().map(|&(name, colour)| (name.into(), colour)).collect();
+        Self { legend, ..Self::in_panels(axis, vec![(String::new(), bars)]) }
+    }
+
+    pub(crate) fn in_panels(axis: Axis, panels: Vec<(String, Vec<Bar>)>) -> Self {
+        let axis = axis.reaching(panels.iter().flat_map(|(_, bars)| bars).map(Bar::reach));
+        Self { axis, legend: Vec::new(), panels }
     }
 
     pub(super) fn draw(&self, canvas: &mut Canvas) -> Result<()> {
@@ -72,7 +74,8 @@ impl Bars {
     /// Names go beside the bars if they fit, and otherwise above. Returns where the panel ends.
     fn draw_panel(&self, canvas: &Canvas, whole: Area, bars: &[Bar]) -> Result<i32> {
         let widest = |text: fn(&Bar) -> &str| {
-            bars.iter().map(|bar| LABEL.width(text(bar)) + GAP).max().unwrap_or(0)
+            let all = self.panels.iter().flat_map(|(_, bars)| bars);
+            all.map(|bar| LABEL.width(text(bar)) + GAP).max().unwrap_or(0)
         };
         let (names, labels) = (widest(|bar| &bar.name), widest(|bar| &bar.label).max(24));
         let is_beside = whole.width - names - labels >= whole.width * 2 / 5;
@@ -85,7 +88,7 @@ impl Bars {
             height: bars.iter().map(pitch).sum::<i32>() + GAP,
             ..whole
         };
-        let x = self.axis.scale(bars.iter().map(Bar::reach), (area.width / PIXELS_PER_TICK).max(3));
+        let x = self.axis.scale((area.width / PIXELS_PER_TICK).max(3));
         let mut chart = canvas.chart(area, 0, &x, &Scale::pixels(area.height))?;
         let mut y = area.top + GAP;
         for bar in bars {

@@ -15,7 +15,7 @@ pub(super) const TICKS_HEIGHT: i32 = 22;
 const GRID: RGBColor = RGBColor(0xe1, 0xe6, 0xeb);
 const SWATCH: i32 = 10;
 
-pub(super) type Chart<'a> = ChartContext<'static, SVGBackend<'a>, Cartesian2d<Scale, Scale>>;
+pub(super) type Axes<'a> = ChartContext<'static, SVGBackend<'a>, Cartesian2d<Scale, Scale>>;
 
 #[derive(Clone, Copy)]
 pub(super) struct Area {
@@ -81,7 +81,7 @@ impl<'a> Canvas<'a> {
     }
 
     /// The grid in `area`, with labels below it and in `gutter` pixels to its left.
-    pub(super) fn chart(&self, area: Area, gutter: i32, x: &Scale, y: &Scale) -> Result<Chart<'a>> {
+    pub(super) fn chart(&self, area: Area, gutter: i32, x: &Scale, y: &Scale) -> Result<Axes<'a>> {
         let size = (area.width + gutter + 1, area.height + TICKS_HEIGHT + 1);
         let part = self.sheet.clone().shrink((area.left - gutter, area.top), size);
         let mut chart = ChartBuilder::on(&part)

@@ -1,10 +1,13 @@
-//! Plots, and drawing them as SVG at any width.
+//! Charts, and drawing them as SVG at any width.
 
 mod bars;
 mod canvas;
+mod palette;
 mod points;
 mod scale;
 mod text;
+
+use std::collections::HashMap;
 
 use anyhow::Result;
 use maud::{PreEscaped, html};
@@ -12,6 +15,7 @@ use plotters::prelude::*;
 
 pub(crate) use self::bars::{Bar, Bars};
 use self::canvas::Canvas;
+pub(crate) use self::palette::{GREY, Palette, RED, tint};
 pub(crate) use self::points::{Point, Points, Series, Stroke};
 pub(crate) use self::scale::Axis;
 
@@ -21,23 +25,7 @@ pub(crate) const RANDOM_WEIGHTS: &str = "Random weights, for timing only";
 /// A plot is drawn downwards on a sheet this long, which is then cut.
 const SHEET: u32 = 1 << 24;
 
-// Each has enough contrast on both themes.
-pub(crate) const BLUE: RGBColor = RGBColor(0x2f, 0x7e, 0xd8);
-pub(crate) const ORANGE: RGBColor = RGBColor(0xe0, 0x76, 0x1f);
-pub(crate) const SAND: RGBColor = RGBColor(0xe3, 0xb5, 0x83);
-pub(crate) const GREEN: RGBColor = RGBColor(0x22, 0xa0, 0x88);
-pub(crate) const RED: RGBColor = RGBColor(0xd6, 0x45, 0x5d);
-pub(crate) const GREY: RGBColor = RGBColor(0x8b, 0x94, 0x9e);
-const PURPLE: RGBColor = RGBColor(0x94, 0x67, 0xd0);
-const GOLD: RGBColor = RGBColor(0xc9, 0xa8, 0x27);
-const PINK: RGBColor = RGBColor(0xdb, 0x7f, 0xb4);
-const CYAN: RGBColor = RGBColor(0x5b, 0xc0, 0xde);
-
-pub(crate) fn colour(index: usize) -> RGBColor {
-    [BLUE, ORANGE, GREEN, PURPLE, GOLD, PINK, GREY, CYAN, RED][index % 9]
-}
-
-pub(crate) struct Plot {
+pub(crate) struct Chart {
     pub(crate) title: String,
     /// How to read it.
     pub(crate) note: String,
@@ -57,7 +45,29 @@ pub(crate) struct Frame<'a> {
     pub(crate) origin: Option<&'a str>,
 }
 
-impl Plot {
+/// Gives one range to the axes that are the same in the charts of one group, so that they compare.
+pub(crate) fn share_axes<'a>(groups: impl Iterator<Item = (&'a str, &'a mut Vec<Chart>)>) {
+    let mut alike: HashMap<_, Vec<&mut Axis>> = HashMap::new();
+    for (group, charts) in groups {
+        for Chart { title, figure, .. } in charts {
+            let axes = match figure {
+                Figure::Bars(bars) => vec![&mut bars.axis],
+                Figure::Points(points) => vec![&mut points.x, &mut points.y],
+            };
+            for axis in axes {
+                alike.entry((group, title.clone(), axis.title.clone())).or_default().push(axis);
+            }
+        }
+    }
+    for axes in alike.into_values() {
+        let ends = Vec::from_iter(axes.iter().flat_map(|axis| axis.ends()));
+        for axis in axes {
+            *axis = axis.clone().reaching(ends.iter().copied());
+        }
+    }
+}
+
+impl Chart {
     pub(crate) fn new(title: impl Into<String>, note: impl Into<String>, figure: Figure) -> Self {
         Self { title: title.into(), note: note.into(), figure }
     }

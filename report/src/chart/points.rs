@@ -39,12 +39,19 @@ pub(crate) struct Series {
 }
 
 pub(crate) struct Points {
-    pub(crate) x: Axis,
-    pub(crate) y: Axis,
-    pub(crate) series: Vec<Series>,
+    pub(super) x: Axis,
+    pub(super) y: Axis,
+    series: Vec<Series>,
 }
 
 impl Points {
+    pub(crate) fn new(x: Axis, y: Axis, series: Vec<Series>) -> Self {
+        let points = || series.iter().flat_map(|series| &series.points);
+        let x = x.reaching(points().map(|point| point.at.0));
+        let y = y.reaching(points().map(|point| point.at.1 * HEADROOM));
+        Self { x, y, series }
+    }
+
     fn points(&self) -> impl Iterator<Item = &Point> {
         self.series.iter().flat_map(|series| &series.points)
     }
@@ -53,7 +60,7 @@ impl Points {
         let named = self.series.iter().filter(|series| !series.name.is_empty());
         canvas.legend(&named.map(|it| (it.name.clone(), it.colour)).collect::<Vec<_>>())?;
         canvas.paragraph(&self.y.title, SMALL)?;
-        let y = self.y.scale(self.points().map(|point| point.at.1 * HEADROOM), 6);
+        let y = self.y.scale(6);
         let gutter = 8 + y.ticks.iter().map(|&it| SMALL.width(&y.label(it))).max().unwrap_or(0);
         let area = Area {
             left: MARGIN + gutter,
@@ -61,7 +68,7 @@ impl Points {
             width: canvas.width - gutter - 12,
             height: (canvas.width * 2 / 3).min(270),
         };
-        let x = self.x.scale(self.points().map(|point| point.at.0), (area.width / 55).min(10));
+        let x = self.x.scale((area.width / 55).min(10));
         let mut chart = canvas.chart(area, gutter, &x, &y)?;
         for Series { colour, stroke, points, .. } in &self.series {
             let places = || points.iter().map(|point| point.at);

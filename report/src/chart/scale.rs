@@ -5,7 +5,7 @@ use std::ops::Range;
 use plotters::coord::ranged1d::{DefaultFormatting, KeyPointHint};
 use plotters::prelude::Ranged;
 
-use crate::quantity::Quantity;
+use pipeline_record::Quantity;
 
 #[derive(Clone)]
 pub(crate) struct Axis {
@@ -13,23 +13,38 @@ pub(crate) struct Axis {
     pub(super) quantity: Quantity,
     /// Each tick is a multiple of the last. Such an axis takes only values above zero.
     is_doubling: bool,
+    /// The least and the greatest value that it must hold, if it has any yet.
+    range: Option<[f64; 2]>,
 }
 
 impl Axis {
     /// From zero.
     pub(crate) fn new(title: impl Into<String>, quantity: Quantity) -> Self {
-        Self { title: title.into(), quantity, is_doubling: false }
+        Self { title: title.into(), quantity, is_doubling: false, range: None }
     }
 
     pub(crate) fn doubling(title: impl Into<String>) -> Self {
         Self { is_doubling: true, ..Self::new(title, Quantity::Count) }
     }
 
-    /// One that holds all of `values`, in about so many steps.
-    pub(super) fn scale(&self, values: impl Iterator<Item = f64>, steps: i32) -> Scale {
-        let (least, most) = values.fold((f64::MAX, 0.0), |(a, b), it| (it.min(a), it.max(b)));
-        let most: f64 = if most > 0.0 { most } else { 1.0 };
-        let (unit, steps) = (self.quantity.unit(most), f64::from(steps.max(1)));
+    /// The same axis, made long enough for these values too.
+    pub(crate) fn reaching(self, values: impl IntoIterator<Item = f64>) -> Self {
+        let widen = |range: Option<[f64; 2]>, value: f64| {
+            let [least, most] = range.unwrap_or([value; 2]);
+            Some([least.min(value), most.max(value)])
+        };
+        Self { range: values.into_iter().fold(self.range, widen), ..self }
+    }
+
+    pub(super) fn ends(&self) -> impl Iterator<Item = f64> + use<> {
+        self.range.into_iter().flatten()
+    }
+
+    /// Its range, in about so many steps.
+    pub(super) fn scale(&self, steps: i32) -> Scale {
+        let [least, most] = self.range.filter(|[_, most]| *most > 0.0).unwrap_or([1.0; 2]);
+        let unit = unit(self.quantity, most);
+        let steps = f64::from(steps.max(1));
         if self.is_doubling {
             let (first, last) =
                 (least.clamp(1.0, most.max(1.0)).log2().floor(), most.log2().ceil());
@@ -45,6 +60,23 @@ impl Axis {
         let step = (round * power * unit.0).max(shortest);
         let ticks = (0..=(most / step + 1e-9) as i32).map(|index| f64::from(index) * step);
         Scale { range: 0.0..most, ticks: ticks.collect(), unit, is_log: false }
+    }
+}
+
+/// The size and the suffix of the unit for an axis that reaches `most`.
+fn unit(quantity: Quantity, most: f64) -> (f64, &'static str) {
+    match (quantity, most) {
+        (Quantity::Seconds, ..1e-3) => (1e-6, " µs"),
+        (Quantity::Seconds, ..1.0) => (1e-3, " ms"),
+        (Quantity::Seconds, ..600.0) => (1.0, " s"),
+        (Quantity::Seconds, ..7200.0) => (60.0, " min"),
+        (Quantity::Seconds, _) => (3600.0, " h"),
+        (Quantity::Bytes, ..1e9) => (1e6, " MB"),
+        (Quantity::Bytes, _) => (1e9, " GB"),
+        (Quantity::Share, _) => (0.01, "%"),
+        (_, 1e7..) => (1e6, "M"),
+        (_, 1e4..) => (1e3, "k"),
+        _ => (1.0, ""),
     }
 }
 
@@ -97,11 +129,11 @@ mod tests {
 
     #[test]
     fn any_range_gets_a_few_distinct_ticks_inside_it() {
-        let quantities = [Quantity::Count, Quantity::Rate, Quantity::Seconds, Quantity::Bytes];
+        let quantities = [Quantity::Count, Quantity::Number, Quantity::Seconds, Quantity::Bytes];
         let axes = quantities.map(|it| Axis::new("", it)).into_iter().chain([Axis::doubling("")]);
         for axis in axes {
             for most in (0..300).map(|step| 1.1f64.powi(step)) {
-                let scale = axis.scale([1.0, most].into_iter(), 6);
+                let scale = axis.clone().reaching([1.0, most]).scale(6);
                 let mut labels: Vec<_> = scale.ticks.iter().map(|&it| scale.label(it)).collect();
                 labels.dedup();
                 assert!(labels.len() == scale.ticks.len() && (1..=7).contains(&labels.len()));

@@ -3,7 +3,7 @@
 use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 
-use crate::units::printable;
+use pipeline_record::units::printable;
 
 // `theme.css` names these three by value.
 pub(super) const INK: RGBColor = RGBColor(0x1f, 0x23, 0x28);

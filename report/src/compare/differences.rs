@@ -2,9 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use pipeline_record::{Record, RowView};
 use serde_json::Value;
-
-use crate::records::{Kind, Record, Row};
 
 /// These say how long to measure, or what to advise, and leave the work as it is.
 const NOT_WORKLOAD: [&str; 4] = ["trials", "runs", "warm_ups", "max_p99_s"];
@@ -37,8 +36,8 @@ pub(super) fn machine(record: &Record) -> Facts {
         ];
         facts.extend(known.map(|(name, value)| (name.into(), value)));
     }
-    if !record.gpus.is_empty() {
-        let names: Vec<&str> = record.gpus.iter().map(|gpu| gpu.name.as_str()).collect();
+    let names: Vec<&str> = record.gpus.values().flatten().map(|gpu| gpu.name.as_str()).collect();
+    if !names.is_empty() {
         facts.insert("gpus".into(), names.join(", "));
     }
     facts
@@ -51,21 +50,20 @@ pub(super) fn workload(record: &Record) -> Facts {
             add(&mut facts, name, value);
         }
     }
-    if record.kind == Kind::Job {
-        add(&mut facts, "input", &record.json["input"]);
-    }
     facts
 }
 
+pub(super) fn settings(view: &RowView) -> Facts {
+    view.settings().into_iter().map(|(path, value)| (path.into(), value)).collect()
+}
+
 /// How a row was run, beyond what its record's workload says.
-pub(super) fn setup(kind: Kind, row: &Row) -> Facts {
-    let mut facts: Facts =
-        row.identity.iter().map(|(name, value)| ((*name).into(), value.clone())).collect();
-    add(&mut facts, "dtype", &row.json["dtype"]);
-    if matches!(kind, Kind::Placement | Kind::Job) {
-        add(&mut facts, "rows", &row.json["rows"]);
+pub(super) fn setup(record: &Record, view: &RowView) -> Facts {
+    let mut facts = settings(view);
+    for path in &record.description.conditions {
+        add(&mut facts, path, view.get(path));
     }
-    if let Some(processes) = row.json["processes"].as_array() {
+    if let Some(processes) = view.get("processes").as_array() {
         facts.insert("workers".into(), processes.len().saturating_sub(1).to_string());
     }
     facts

@@ -4,15 +4,17 @@ mod differences;
 mod interval;
 mod series;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
+use pipeline_record::{Record, Status};
 use serde::Serialize;
+use serde_json::{Value, json};
 
 use self::differences::Facts;
 pub use self::interval::{CONFIDENCE, RUNS_TO_MEASURE_NOISE, Ratio};
 use self::series::Series;
-use crate::records::{Record, Status};
+use crate::records::Saved;
 
 /// Fields may be added within a version, but none is removed or changes its meaning.
 const SCHEMA: u32 = 1;
@@ -57,11 +59,11 @@ pub enum Verdict {
 
 #[derive(Debug, Serialize)]
 pub struct Outcome {
-    benchmark: &'static str,
+    benchmark: String,
     pub name: String,
     mode: String,
-    settings: BTreeMap<&'static str, String>,
-    pub unit: &'static str,
+    settings: Facts,
+    pub unit: String,
     pub old: Side,
     pub new: Side,
     #[serde(flatten)]
@@ -80,8 +82,8 @@ pub struct Side {
 
 /// # Errors
 /// If the two sides have no benchmark in common.
-pub fn compare(old: &[Record], new: &[Record], options: Options) -> Result<Comparison> {
-    let kinds = [old, new].map(|side| BTreeSet::from_iter(side.iter().map(|it| it.kind.name())));
+pub fn compare(old: &[Saved], new: &[Saved], options: Options) -> Result<Comparison> {
+    let kinds = [old, new].map(|side| BTreeSet::from_iter(side.iter().map(|saved| saved.record.benchmark.as_str())));
     let [old_kinds, new_kinds] = kinds.clone().map(|it| Vec::from_iter(it).join(" and "));
     ensure!(
         !kinds[0].is_disjoint(&kinds[1]),
@@ -95,7 +97,7 @@ pub fn compare(old: &[Record], new: &[Record], options: Options) -> Result<Compa
     let change = differences::between(&machines(&old), &machines(&new));
     warnings.extend(change.map(|it| format!("the machine differs: {it}")));
 
-    let (old, new) = (Series::all_in(&old), Series::all_in(&new));
+    let [old, new] = [old, new].map(|side| Series::all_in(&side));
     let pairs = series::pairs(&old, &new);
     let has_runs = |side: &Option<&Series>| side.is_some_and(|it| !it.runs().is_empty());
     let compared = pairs.iter().filter(|pair| pair.iter().all(has_runs)).count();
@@ -122,35 +124,34 @@ pub fn compare(old: &[Record], new: &[Record], options: Options) -> Result<Compa
 }
 
 /// A copy would pass for a run that agrees perfectly, and narrow the intervals.
-fn distinct<'a>(records: &'a [Record], warnings: &mut Vec<String>) -> Vec<&'a Record> {
-    let mut kept: Vec<&Record> = Vec::new();
-    for record in records {
-        match kept.iter().find(|it| it.json == record.json).map(|it| it.source.clone()) {
-            Some(first) => {
-                warnings.push(format!("{} is a copy of {first}, and is left out", record.source));
+fn distinct<'a>(records: &'a [Saved], warnings: &mut Vec<String>) -> Vec<&'a Record> {
+    let mut kept: Vec<(&Saved, Value)> = Vec::new();
+    for saved in records {
+        let json = json!(saved.record);
+        match kept.iter().find(|(_, earlier)| *earlier == json) {
+            Some((first, _)) => {
+                warnings.push(format!("{} is a copy of {}, and is left out", saved.source, first.source));
             }
-            None => kept.push(record),
+            None => kept.push((saved, json)),
         }
     }
-    kept
+    kept.into_iter().map(|(saved, _)| &saved.record).collect()
 }
 
 /// Its name in its own table, with what tells it from namesakes in the side's other records.
 fn name(own: &Series, side: &[Series]) -> String {
-    let facts = |series: &Series| {
-        let mut facts = series.workload.clone();
-        facts.extend(series.row().identity.iter().map(|(key, it)| ((*key).into(), it.clone())));
-        facts
-    };
-    let of_kind = side.iter().filter(|it| it.kind == own.kind);
-    let namesakes: Vec<Facts> =
-        of_kind.clone().filter(|it| it.row().name == own.row().name).map(facts).collect();
-    let (own_facts, mut parts) = (facts(own), vec![own.row().name.clone()]);
+    let facts = |series: &Series| Facts::from_iter(series.workload.clone().into_iter().chain(series.settings.clone()));
+    let benchmark = &own.record.benchmark;
+    let of_benchmark = side.iter().filter(|other| other.record.benchmark == *benchmark);
+    let namesakes = of_benchmark.clone().filter(|other| other.name() == own.name());
+    let namesakes: Vec<Facts> = namesakes.map(facts).collect();
+    let own_facts = facts(own);
+    let mut parts = vec![own.name().to_string()];
     let varying = differences::varying(namesakes.iter()).into_iter();
     parts.extend(varying.filter_map(|key| Some(format!("{key} {}", own_facts.get(key)?))));
-    match of_kind.count() == side.len() {
+    match of_benchmark.count() == side.len() {
         true => parts.join(", "),
-        false => format!("{}: {}", own.kind.name(), parts.join(", ")),
+        false => format!("{benchmark}: {}", parts.join(", ")),
     }
 }
 
@@ -159,7 +160,7 @@ fn fault(old: Option<&Series>, new: &Series) -> Option<String> {
     let measured = old.filter(|it| !it.runs().is_empty());
     if let Some(row) = new.failure().filter(|it| it.status == Status::Error || measured.is_some()) {
         let cause = row.message.as_deref().unwrap_or("it has no rate");
-        return Some(format!("{}: {cause}", row.status.name()));
+        return Some(format!("{}: {cause}", row.status));
     }
     let (before, now) = (measured?.errors(), new.errors());
     (now > before).then(|| format!("its failed samples rose from {before} to {now}"))
@@ -187,19 +188,19 @@ impl Outcome {
             None => Verdict::NotRun,
         };
         let fails_gate = options.fail_below.is_some_and(|least| {
-            // `--report` adds that row.
+            // A bound is no way to run, and `--report` may have added it.
             matches!(verdict, Verdict::Failed)
-                || matches!(verdict, Verdict::Missing) && own.row().mode() != "bare_loop"
+                || matches!(verdict, Verdict::Missing) && !own.row().is_bound
                 || ratio.is_some_and(|it| it.ratio < least && it.high < least.max(1.0))
         });
         let [old, new] =
             [old, new].map(|runs| Side { rate: interval::typical_rate(&runs), runs: runs.len() });
         Self {
-            benchmark: own.kind.name(),
+            benchmark: own.record.benchmark.clone(),
             name,
-            mode: own.row().mode().into(),
-            settings: own.row().identity.iter().skip(1).cloned().collect(),
-            unit: own.kind.unit(),
+            mode: own.row().mode.clone(),
+            settings: own.settings.clone(),
+            unit: own.record.description.rate.unit.clone(),
             old,
             new,
             ratio,

@@ -2,102 +2,91 @@
 
 use std::slice;
 
-use serde_json::json;
+use pipeline_record::{Record, Row, RowView, Status};
 
 use super::differences::{self, Facts};
 use super::interval::Run;
-use crate::records::{Kind, Record, Row, Status};
 
 /// One row of one workload, over all of a side's records.
-pub(super) struct Series {
-    pub(super) kind: Kind,
+pub(super) struct Series<'a> {
+    /// The first of those records.
+    pub(super) record: &'a Record,
     pub(super) workload: Facts,
-    pub(super) rows: Vec<Row>,
+    pub(super) settings: Facts,
+    views: Vec<RowView<'a>>,
 }
 
-/// A job is a table of one row, whose rate is that of the run which finished it.
-fn rows_of(record: &Record) -> Vec<Row> {
-    if record.kind != Kind::Job {
-        return record.rows.clone();
-    }
-    let (summary, run) = (&record.json, &record.json["run"]);
-    let rate = run["rows"].as_f64().zip(run["wall_s"].as_f64()).map(|(rows, wall_s)| rows / wall_s);
-    let rate = rate.filter(|rate| rate.is_finite() && *rate > 0.0);
-    vec![Row {
-        identity: vec![("mode", "job".into())],
-        name: "job".into(),
-        status: if rate.is_some() { Status::Ok } else { Status::Error },
-        message: rate.is_none().then(|| "it was finished already, so nothing was timed".into()),
-        rate,
-        trial_rates: Vec::new(),
-        json: json!({"rows": run["rows"], "errors": summary["errors"]}),
-    }]
-}
-
-impl Series {
-    pub(super) fn all_in(records: &[&Record]) -> Vec<Self> {
+impl<'a> Series<'a> {
+    pub(super) fn all_in(records: &[&'a Record]) -> Vec<Self> {
         let mut all: Vec<Self> = Vec::new();
-        for record in records {
-            let (kind, workload) = (record.kind, differences::workload(record));
-            for row in rows_of(record) {
-                let is_own = |it: &Self| {
-                    it.kind == kind && it.row().identity == row.identity && it.workload == workload
-                };
-                match all.iter().position(is_own) {
-                    Some(index) => all[index].rows.push(row),
-                    None => all.push(Self { kind, workload: workload.clone(), rows: vec![row] }),
+        for &record in records {
+            let workload = differences::workload(record);
+            for view in record.views() {
+                let settings = differences::settings(&view);
+                let own = Self { record, workload: workload.clone(), settings, views: vec![view] };
+                match all.iter_mut().find(|other| LIKENESSES[0](other, &own)) {
+                    Some(other) => other.views.extend(own.views),
+                    None => all.push(own),
                 }
             }
         }
         all
     }
 
-    pub(super) fn row(&self) -> &Row {
-        &self.rows[0]
+    pub(super) fn row(&self) -> &'a Row {
+        self.views[0].row
     }
 
-    /// Those that gave a rate.
+    /// Its name in its own table. A lone result with no settings, such as a job, goes by its mode.
+    pub(super) fn name(&self) -> &'a str {
+        let is_alone = self.record.results.len() == 1 && self.settings.is_empty();
+        if is_alone { &self.row().mode } else { &self.row().name }
+    }
+
+    fn has_mode_of(&self, other: &Series) -> bool {
+        self.record.benchmark == other.record.benchmark && self.row().mode == other.row().mode
+    }
+
+    /// The runs that gave a rate.
     pub(super) fn runs(&self) -> Vec<Run> {
-        self.rows.iter().filter_map(|row| Some(Run::new(row.rate?, &row.trial_rates))).collect()
+        self.views.iter().filter_map(|view| Some(Run::new(view.rate()?, &view.trial_rates()))).collect()
     }
 
     /// The gravest run that gave no rate.
     pub(super) fn failure(&self) -> Option<&Row> {
-        let unmeasured = self.rows.iter().filter(|row| row.rate.is_none());
-        unmeasured.max_by_key(|row| row.status == Status::Error)
+        let unmeasured = self.views.iter().filter(|view| view.rate().is_none());
+        unmeasured.map(|view| view.row).max_by_key(|row| row.status == Status::Error)
     }
 
     /// The most samples or requests that failed in a run.
     pub(super) fn errors(&self) -> u64 {
-        self.rows.iter().filter_map(|row| row.json["errors"].as_u64()).max().unwrap_or(0)
+        self.views.iter().map(|view| view.row.errors).max().unwrap_or(0)
     }
 
     pub(super) fn setups(&self) -> Vec<Facts> {
-        let measured = self.rows.iter().filter(|row| row.rate.is_some());
-        measured.map(|row| differences::setup(self.kind, row)).collect()
+        let measured = self.views.iter().filter(|view| view.rate().is_some());
+        measured.map(|view| differences::setup(self.record, view)).collect()
     }
 
-    pub(super) fn workload_change(&self, new: &Self) -> Option<String> {
+    pub(super) fn workload_change(&self, new: &Series) -> Option<String> {
         differences::between(slice::from_ref(&self.workload), slice::from_ref(&new.workload))
     }
 }
 
 /// From the strictest. A looser one serves only where it leaves no choice on either side.
 const LIKENESSES: [fn(&Series, &Series) -> bool; 4] = [
-    |a, b| a.row().identity == b.row().identity && a.workload == b.workload,
-    |a, b| a.row().identity == b.row().identity,
-    |a, b| a.row().mode() == b.row().mode() && a.workload == b.workload,
-    |a, b| a.row().mode() == b.row().mode(),
+    |a, b| a.has_mode_of(b) && a.settings == b.settings && a.workload == b.workload,
+    |a, b| a.has_mode_of(b) && a.settings == b.settings,
+    |a, b| a.has_mode_of(b) && a.workload == b.workload,
+    |a, b| a.has_mode_of(b),
 ];
 
 /// Every old row with its partner, and then the new rows that have none.
-pub(super) fn pairs<'a>(old: &'a [Series], new: &'a [Series]) -> Vec<[Option<&'a Series>; 2]> {
+pub(super) fn pairs<'a>(old: &'a [Series<'a>], new: &'a [Series<'a>]) -> Vec<[Option<&'a Series<'a>>; 2]> {
     let partner = |own: &Series| {
         LIKENESSES.iter().find_map(|are_alike| {
             let only_one = |side: &[Series]| {
-                let is_alike =
-                    |&index: &usize| side[index].kind == own.kind && are_alike(own, &side[index]);
-                let mut alike = (0..side.len()).filter(is_alike);
+                let mut alike = (0..side.len()).filter(|&index| are_alike(own, &side[index]));
                 alike.next().filter(|_| alike.next().is_none())
             };
             only_one(old).and(only_one(new))
@@ -107,7 +96,7 @@ pub(super) fn pairs<'a>(old: &'a [Series], new: &'a [Series]) -> Vec<[Option<&'a
     for own in old {
         partners.push(partner(own).filter(|&index| !partners.contains(&Some(index))));
     }
-    let kept = old.iter().zip(&partners).map(|(own, index)| [Some(own), index.map(|it| &new[it])]);
+    let kept = old.iter().zip(&partners).map(|(own, index)| [Some(own), index.map(|index| &new[index])]);
     let added = (0..new.len()).filter(|index| !partners.contains(&Some(*index)));
     kept.chain(added.map(|index| [None, Some(&new[index])])).collect()
 }

@@ -1,8 +1,8 @@
 //! A report without its plots, for a pull request or a wiki.
 
-use crate::chart::RANDOM_WEIGHTS;
+use pipeline_record::units::printable;
+
 use crate::section::Section;
-use crate::units::{count, printable};
 
 pub(super) const OPENING: &str = "<!-- pipeline report -->";
 
@@ -13,36 +13,34 @@ pub(super) fn render(sections: &[Section]) -> String {
 }
 
 fn blocks(section: &Section) -> Vec<String> {
-    let (headings, rows) = section.table.cells();
-    let causes = section.causes.iter().map(|(cause, rows)| vec![cause.clone(), count(*rows)]);
-    let facts = section.facts.iter().map(|(name, fact)| vec![name.clone(), fact.clone()]);
+    let finding = Vec::from_iter(section.finding.lines().map(str::trim)).join(" ");
+    let warnings = section.warnings().into_iter().map(|warning| format!("**{}**", escape(&warning)));
     let problems = section.problems.iter().map(|problem| format!("- {}", escape(problem)));
-    let blocks = [
-        format!("## {}", escape(&section.title)),
-        format!("**{}**", escape(section.finding.trim())),
-        if section.record.has_random_weights {
-            format!("**{RANDOM_WEIGHTS}.**")
-        } else {
-            String::new()
-        },
-        escape(&section.remarks.join(" ")),
-        table(&headings, "--:", rows),
-        table(&["cause".into(), "failed rows".into()], "--:", causes.collect()),
-        problems.collect::<Vec<_>>().join("\n"),
-        table(&["what ran".into(), String::new()], "---", facts.collect()),
-    ];
-    blocks.into_iter().filter(|block| !block.is_empty()).collect()
+    let facts = Vec::from_iter(section.facts.iter().map(|(name, fact)| vec![name.clone(), fact.clone()]));
+    let mut blocks = vec![format!("## {}", escape(&section.title)), format!("**{}**", escape(&finding))];
+    blocks.extend(warnings);
+    blocks.push(escape(&section.remarks.join(" ")));
+    for grid in &section.tables {
+        let headings = Vec::from_iter(grid.columns.iter().map(|column| column.heading.clone()));
+        blocks.extend([escape(&grid.caption), table(&headings, "--:", &grid.rows)]);
+    }
+    blocks.push(Vec::from_iter(problems).join("\n"));
+    blocks.push(table(&["what ran".into(), String::new()], "---", &facts));
+    blocks.retain(|block| !block.is_empty());
+    blocks
 }
 
 /// `rule` sets the columns after the first. A table with no rows is nothing.
-fn table(headings: &[String], rule: &str, rows: Vec<Vec<String>>) -> String {
+fn table(headings: &[String], rule: &str, rows: &[Vec<String>]) -> String {
+    if rows.is_empty() || headings.is_empty() {
+        return String::new();
+    }
     let line = |cells: &[String]| {
         format!("| {} |", cells.iter().map(|cell| escape(cell)).collect::<Vec<_>>().join(" | "))
     };
-    let head =
-        format!("{}\n|---|{}", line(headings), format!("{rule}|").repeat(headings.len() - 1));
+    let rules = format!("{rule}|").repeat(headings.len() - 1);
     let body: String = rows.iter().map(|row| format!("\n{}", line(row))).collect();
-    if rows.is_empty() { String::new() } else { head + &body }
+    format!("{}\n|---|{rules}{body}", line(headings))
 }
 
 /// So that it is no markup, no link and, pasted into a spreadsheet, no formula.

@@ -52,8 +52,9 @@ impl Format {
 }
 
 fn leading_plot(sections: &[Section]) -> Result<String> {
-    let leading = sections.iter().find_map(|section| Some((section, section.plots.first()?)));
+    let leading = sections.iter().find_map(|section| Some((section, section.charts.first()?)));
     let (section, plot) = leading.context("there is nothing to plot, as no row has a figure")?;
-    let (has_random_weights, origin) = (section.record.has_random_weights, section.origin());
+    let has_random_weights = section.saved.has_random_weights();
+    let origin = section.origin();
     Ok(plot.svg(&Frame { width: WIDE, has_random_weights, origin: Some(&origin) })? + "\n")
 }

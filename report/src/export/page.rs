@@ -1,14 +1,14 @@
 //! One page that holds all that it shows, and has no script.
 
+use pipeline_record::units::printable_lines;
 use anyhow::Result;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
+use pipeline_record::Grid;
 
 use super::WIDE;
-use crate::chart::{Frame, Plot, RANDOM_WEIGHTS, THEME};
-use crate::records::Kind;
+use crate::chart::{Chart, Frame, THEME};
 use crate::samples::{Media, Sample};
 use crate::section::Section;
-use crate::units::printable_lines;
 
 /// Each plot is also drawn for a phone, since shrinking it would shrink its text.
 const NARROW: i32 = 350;
@@ -51,7 +51,7 @@ fn contents(sections: &[Section]) -> Markup {
                 @for (index, it) in sections.iter().enumerate() {
                     li {
                         a href={ "#record-" (index + 1) } { (it.title) }
-                        p { (it.finding) (warning(it)) }
+                        p { (finding(it)) (warnings(it)) }
                     }
                 }
             }
@@ -59,32 +59,44 @@ fn contents(sections: &[Section]) -> Markup {
     }
 }
 
-fn warning(section: &Section) -> Markup {
-    html! { @if section.record.has_random_weights { " " strong.warning { (RANDOM_WEIGHTS) "." } } }
+fn warnings(section: &Section) -> Markup {
+    html! { @for warning in section.warnings() { " " strong.warning { (warning) } } }
+}
+
+fn finding(section: &Section) -> Markup {
+    html! {
+        @for line in section.finding.split_inclusive('\n') {
+            @if line.starts_with(' ') { code { (line) } } @else { (line) }
+        }
+    }
+}
+
+fn table(grid: &Grid) -> Markup {
+    html! {
+        @if !grid.caption.is_empty() { h3 { (grid.caption) } }
+        div.scrolls tabindex="0" {
+            table {
+                thead { tr { @for column in &grid.columns { th { (column.heading) } } } }
+                tbody { @for row in &grid.rows { tr { @for cell in row { td { (cell) } } } } }
+            }
+        }
+    }
 }
 
 fn section(section: &Section) -> Result<Markup> {
-    let (headings, rows) = section.table.cells();
     Ok(html! {
         header {
             h1.subject { (section.title) }
-            p.finding { (section.finding) }
-            p.remarks { (section.remarks.join(" ")) (warning(section)) }
+            p.finding { (finding(section)) }
+            p.remarks { (section.remarks.join(" ")) (warnings(section)) }
         }
-        @for it in &section.plots { (figure(it, section)?) }
+        @for chart in &section.charts { (figure(chart, section)?) }
         @if !section.samples.is_empty() {
             h2 { "Samples" }
             div.samples { @for it in &section.samples { (sample(it, section)) } }
         }
-        @if section.record.kind != Kind::Job {
-            h2 { "Figures" }
-            div.scrolls tabindex="0" {
-                table {
-                    thead { tr { @for heading in &headings { th { (heading) } } } }
-                    tbody { @for row in &rows { tr { @for cell in row { td { (cell) } } } } }
-                }
-            }
-        }
+        h2 { "Figures" }
+        @for grid in &section.tables { (table(grid)) }
         @if !section.problems.is_empty() {
             h2 { "Problems" }
             ul.problems { @for problem in &section.problems { li { (problem) } } }
@@ -94,10 +106,10 @@ fn section(section: &Section) -> Result<Markup> {
     })
 }
 
-fn figure(plot: &Plot, section: &Section) -> Result<Markup> {
-    let has_random_weights = section.record.has_random_weights;
+fn figure(chart: &Chart, section: &Section) -> Result<Markup> {
+    let has_random_weights = section.saved.has_random_weights();
     let drawn =
-        |width| plot.svg(&Frame { width, has_random_weights, origin: None }).map(PreEscaped);
+        |width| chart.svg(&Frame { width, has_random_weights, origin: None }).map(PreEscaped);
     Ok(html! { figure { div.wide { (drawn(WIDE)?) } div.narrow { (drawn(NARROW)?) } } })
 }
 
@@ -105,7 +117,7 @@ fn sample(sample: &Sample, section: &Section) -> Markup {
     html! {
         article {
             h3 { (sample.id) }
-            @if section.record.has_random_weights { p.warning { "Made with random weights" } }
+            @if section.saved.has_random_weights() { p.warning { "Made with random weights" } }
             @for media in &sample.media {
                 @match media {
                     Media::Spectrogram(url, caption) => {

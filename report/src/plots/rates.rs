@@ -1,103 +1,109 @@
-//! Throughput, row by row.
+//! Throughput: result by result, and against what it costs.
 
-use super::{grouped, is_floor, rated};
-use crate::chart::{Axis, BLUE, Bar, Bars, Figure, GREY, ORANGE, Plot, SAND};
-use crate::quantity::{Quantity, measured, plausible, quantile};
-use crate::records::{Kind, Record, Row, Status};
+use pipeline_record::statistics::quantile;
+use pipeline_record::units::counted;
+use pipeline_record::{Curve, Quantity, RowView, Status};
 
-const SPREAD: &str = "Whiskers run from the 10th to the 90th percentile of trials.";
+use super::sheet::{Sheet, grouped};
+use crate::chart::{Axis, Bar, Bars, Chart, Figure, Point, Points, Series, Stroke, tint};
 
-/// From the quantile `tail` of its trials to the opposite one.
-fn whisker(row: &Row, tail: f64) -> Option<(f64, f64)> {
-    let at = |fraction| plausible(quantile(&row.trial_rates, fraction)?);
-    at(tail).zip(at(1.0 - tail)).filter(|_| row.trial_rates.len() > 1)
+const WHISKERS: &str = "Whiskers run from the 10th to the 90th percentile of trials.";
+
+fn rate_axis(sheet: &Sheet) -> Axis {
+    Axis::new(format!("{}; more is better", sheet.record.description.rate.unit), Quantity::Number)
 }
 
-/// An eager row has two, since its replay alone would flatter it.
-fn bars_of(kind: Kind, row: &Row) -> Vec<Bar> {
-    let bar =
-        |name: &str, colour, rate| Bar::new(name, vec![(colour, rate)], Quantity::Rate.show(rate));
-    let Some(rate) = row.rate.and_then(plausible) else {
-        let label = if row.status == Status::Oom { "out of memory" } else { "failed" };
-        return vec![Bar::new(&row.name, Vec::new(), label.into())];
+fn whisker(view: &RowView) -> Option<(f64, f64)> {
+    let rates = view.trial_rates();
+    quantile(&rates, 0.1).zip(quantile(&rates, 0.9)).filter(|_| rates.len() > 1)
+}
+
+fn has_fill(view: &RowView) -> bool {
+    view.measured("samples_per_s_with_fill").is_some()
+}
+
+/// An eager result has two, since its replay alone would flatter it.
+fn bars_of(sheet: &Sheet, view: &RowView) -> Vec<Bar> {
+    let name = &view.row.name;
+    let Some((rate, with_fill)) = view.rate().zip(view.judged_rate()) else {
+        let label = if view.row.status == Status::Oom { "out of memory" } else { "failed" };
+        return vec![Bar::new(name, Vec::new(), label.into())];
     };
-    let whisker = whisker(row, if kind == Kind::Rtf { 0.0 } else { 0.1 });
-    match measured(&row.json, "/samples_per_s_with_fill") {
-        Some(with_fill) => vec![
-            bar(&format!("{}, with fill", row.name), ORANGE, with_fill),
-            Bar { whisker, ..bar(&format!("{}, replay", row.name), SAND, rate) },
+    let colour = sheet.colour_of(view);
+    let bar = |name: &str, colour, rate| Bar::new(name, vec![(colour, rate)], Quantity::Number.show(rate));
+    let whisker = whisker(view);
+    let mut bars = match has_fill(view) {
+        true => vec![
+            bar(&format!("{name}, with fill"), colour, with_fill),
+            Bar { whisker, ..bar(&format!("{name}, replay"), tint(colour), rate) },
         ],
-        None => {
-            vec![Bar { whisker, ..bar(&row.name, if is_floor(row) { GREY } else { BLUE }, rate) }]
-        }
-    }
-}
-
-pub(super) fn by_row(record: &Record) -> Option<Plot> {
-    rated(record).next()?;
-    let (kind, tried) = (record.kind, record.rows.iter().filter(|it| it.status != Status::Skipped));
-    let bars: Vec<Bar> = tried.flat_map(|row| bars_of(kind, row)).collect();
-    let mut notes = Vec::new();
-    if bars.iter().any(|bar| bar.whisker.is_some()) {
-        let of_runs = "A bar is the best run. Its whisker reaches the slowest.";
-        notes.push(if kind == Kind::Rtf { of_runs } else { SPREAD }.to_string());
-    }
-    if rated(record).any(|(row, _)| row.mode().starts_with("eager_")) && kind != Kind::Rtf {
-        let epochs = record.workload.get("epochs").and_then(|it| it.as_u64()).unwrap_or(1);
-        notes.push(format!(
-            "The fill is charged once over {}.",
-            crate::units::counted(epochs, "epoch")
-        ));
-    }
-    let (title, legend): (_, &[_]) = match kind {
-        Kind::Lazy | Kind::Placement => (
-            "Throughput by placement",
-            &[
-                ("lazy", BLUE),
-                ("eager, with its fill", ORANGE),
-                ("eager, replay alone", SAND),
-                ("a limit, not a placement", GREY),
-            ],
-        ),
-        Kind::Tune => ("Throughput by placement", &[]),
-        Kind::Concurrency => ("Throughput by strategy", &[]),
-        Kind::Rtf => ("Speed by execution mode", &[]),
-        _ => ("Throughput by batch size", &[]),
+        false => vec![Bar { whisker, ..bar(name, colour, rate) }],
     };
-    let axis = Axis::new(format!("{}; more is better", kind.unit()), Quantity::Rate);
-    Some(Plot::new(title, notes.join(" "), Figure::Bars(Bars::new(axis, legend, bars))))
+    if sheet.record.tied.len() > 1 && sheet.record.tied.contains(&view.index) {
+        bars[0].label += ", tied";
+    }
+    bars
 }
 
-pub(crate) fn is_ours(row: &Row) -> bool {
-    row.json["is_ours"] == true
+pub(super) fn by_result(sheet: &Sheet, title: &str, note: &str) -> Option<Chart> {
+    sheet.rated().next()?;
+    let tried = sheet.views.iter().filter(|view| view.row.status != Status::Skipped);
+    let bars: Vec<Bar> = tried.flat_map(|view| bars_of(sheet, view)).collect();
+    let eager = sheet.rated().find(|view| has_fill(view));
+    let epochs = sheet.record.workload.get("epochs").and_then(|epochs| epochs.as_u64());
+    let notes = [
+        (!note.is_empty()).then(|| note.into()),
+        bars.iter().any(|bar| bar.whisker.is_some()).then(|| WHISKERS.into()),
+        eager.map(|_| format!("The fill is charged once over {}.", counted(epochs.unwrap_or(1), "epoch"))),
+        sheet.rated().find(|view| view.row.is_bound).map(|_| "Grey is a limit, and no placement.".into()),
+    ];
+    let note = Vec::from_iter(notes.into_iter().flatten()).join(" ");
+    Some(Chart::new(title, note, Figure::Bars(Bars::new(rate_axis(sheet), &[], bars))))
 }
 
-/// The loaders of each format, the fastest first.
-pub(crate) fn peer_groups(record: &Record) -> Vec<(&str, Vec<(&Row, f64)>)> {
-    let mut groups = grouped(rated(record).map(|it| (it.0.setting("format").unwrap_or(""), it)));
-    groups.iter_mut().for_each(|(_, rows)| rows.sort_by(|a, b| b.1.total_cmp(&a.1)));
-    groups
-}
-
-pub(super) fn beside_peers(record: &Record) -> Option<Plot> {
-    rated(record).next()?;
-    let panel = |(format, rows): (&str, Vec<(&Row, f64)>)| {
-        let best_peer = rows.iter().find(|(row, _)| !is_ours(row)).map(|(_, rate)| *rate);
-        let bar = |&(row, rate): &(&Row, f64)| {
-            let gain =
-                best_peer.filter(|_| is_ours(row)).map(|peer| format!(" ({:.1}×)", rate / peer));
-            let label = Quantity::Rate.show(rate) + &gain.unwrap_or_default();
-            let parts = vec![(if is_ours(row) { BLUE } else { GREY }, rate)];
-            Bar { whisker: whisker(row, 0.1), ..Bar::new(row.mode(), parts, label) }
+pub(super) fn beside_rivals(sheet: &Sheet, title: &str, setting: &str) -> Option<Chart> {
+    sheet.rated().next()?;
+    let is_ours = |view: &RowView| view.get("is_ours") == true;
+    let panel = |(heading, mut views): (String, Vec<&RowView>)| {
+        let rate = |view: &RowView| view.rate().unwrap_or_default();
+        views.sort_by(|a, b| rate(b).total_cmp(&rate(a)));
+        let best_rival = views.iter().find(|view| !is_ours(view)).map(|view| rate(view));
+        let bar = |view: &RowView| {
+            let gain = best_rival.filter(|_| is_ours(view)).map(|rival| format!(" ({:.1}×)", rate(view) / rival));
+            let label = Quantity::Number.show(rate(view)) + &gain.unwrap_or_default();
+            let parts = vec![(sheet.colour_of(view), rate(view))];
+            Bar { whisker: whisker(view), ..Bar::new(&view.row.mode, parts, label) }
         };
-        (format.to_string(), rows.iter().map(bar).collect())
+        (heading, views.into_iter().map(bar).collect())
     };
-    let bars = Bars {
-        axis: Axis::new("samples/s; more is better", Quantity::Rate),
-        legend: Vec::new(),
-        panels: peer_groups(record).into_iter().map(panel).collect(),
+    let groups = grouped(sheet.rated(), |view| view.text(setting).unwrap_or_default());
+    let bars = Bars::in_panels(rate_axis(sheet), groups.into_iter().map(panel).collect());
+    let note = format!("Multiples are of the fastest other program. {WHISKERS}");
+    Some(Chart::new(title, note, Figure::Bars(bars)))
+}
+
+/// A dot for each result that has the figure.
+pub(super) fn against(sheet: &Sheet, title: &str, cost: &Curve, quantity: Quantity) -> Option<Chart> {
+    let dot = |view: &RowView| {
+        Some(Point { at: (view.measured(&cost.path)?, view.judged_rate()?), label: view.row.name.clone() })
     };
-    let note = "Each format has its own scale. Multiples are of the fastest other loader. \
-        Whiskers run from the 10th to the 90th percentile of runs, where there were several.";
-    Some(Plot::new("From audio files to batches of features", note, Figure::Bars(bars)))
+    let shown = Vec::from_iter(sheet.placements().filter(|view| dot(view).is_some()));
+    shown.get(1)?;
+    let series = |(name, views): (String, Vec<&RowView>)| Series {
+        name,
+        colour: sheet.colour_of(views[0]),
+        stroke: Stroke::Dots,
+        points: views.into_iter().filter_map(dot).collect(),
+    };
+    let modes = grouped(shown.iter().copied(), |view| view.row.mode.clone());
+    let y = Axis::new(&sheet.record.description.rate.unit, Quantity::Number);
+    let points = Points::new(Axis::new(&cost.label, quantity), y, modes.into_iter().map(series).collect());
+    let mut note = String::from("The top left is best.");
+    if shown.iter().any(|view| has_fill(view)) {
+        note += " Eager rates include the fill.";
+    }
+    if shown.iter().any(|view| view.row.starred.contains(&cost.path)) {
+        note += " With so few requests, this percentile is about the slowest one's latency.";
+    }
+    Some(Chart::new(title, note, Figure::Points(points)))
 }

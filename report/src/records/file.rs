@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, bail, ensure};
 use serde_json::{Deserializer, Value};
 
-use super::Record;
+use super::saved::Saved;
 
 const MAX_BYTES: usize = 64 << 20;
 const MAX_RECORDS: usize = 1000;
@@ -16,7 +16,7 @@ const MAX_RECORDS: usize = 1000;
 ///
 /// # Errors
 /// If any is unreadable. The message names the file and the line.
-pub fn read(path: &Path) -> Result<Vec<Record>> {
+pub fn read(path: &Path) -> Result<Vec<Saved>> {
     let (name, mut bytes) = (path.display().to_string(), Vec::new());
     File::open(path)
         .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
@@ -25,12 +25,12 @@ pub fn read(path: &Path) -> Result<Vec<Record>> {
 }
 
 /// As [`read`], for the bytes of the file `name`.
-pub fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Record>> {
+pub fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Saved>> {
     let values = values(bytes).with_context(|| name.to_string())?;
     let is_alone = values.len() == 1;
     let record = |(line, value)| {
-        let source = if is_alone { name.into() } else { format!("{name}, line {line}") };
-        Record::new(source.clone(), value).context(source)
+        let source: String = if is_alone { name.into() } else { format!("{name}, line {line}") };
+        Saved::new(&source, value).context(source)
     };
     values.into_iter().map(record).collect()
 }
@@ -50,7 +50,7 @@ fn values(bytes: &[u8]) -> Result<Vec<(usize, Value)>> {
         counted = start;
         match stream.next() {
             None => break,
-            Some(Ok(Value::Array(list))) => values.extend(list.into_iter().map(|it| (line, it))),
+            Some(Ok(Value::Array(list))) => values.extend(list.into_iter().map(|value| (line, value))),
             Some(Ok(value)) => values.push((line, value)),
             Some(Err(error)) if error.is_eof() => bail!("the record on line {line} is cut short"),
             Some(Err(error)) => bail!("it is not JSON, as `--json` prints it: {error}"),
@@ -74,8 +74,8 @@ mod tests {
         let wide = |order: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(order).collect();
         for bytes in [Vec::from(&*text), wide(u16::to_le_bytes), wide(u16::to_be_bytes)] {
             let records = parse("a", &bytes).unwrap();
-            assert!(records.iter().map(|it| &it.source).eq(["a, line 1", "a, line 4"]));
-            assert_eq!(records[1].rows[0].trial_rates, [6.0, 3.0]);
+            assert!(records.iter().map(|saved| &saved.source).eq(["a, line 1", "a, line 4"]));
+            assert_eq!(records[1].record.views()[0].trial_rates(), [6.0, 3.0]);
         }
     }
 
@@ -87,8 +87,8 @@ mod tests {
             ("mode  samples/s".into(), "it is not JSON"),
             (format!("{RECORD}\n{}", &RECORD[..30]), "line 3 is cut short"),
             (RECORD.replace(": 1, \"b", ": 2, \"b"), "from a later release"),
-            (RECORD.replace("placement", "other"), "no benchmark named other"),
-            (RECORD.replace("[2, 4]", "[2, \"4\"]"), "a: result 1: "),
+            (RECORD.replace("mode", "other"), "a: result 1 has no mode"),
+            (RECORD.replace("[2, 4]", "[2, \"4\"]"), "a: it is damaged: results[0].trials[1].wall_s: "),
         ];
         for (text, cause) in cases {
             let error = format!("{:#}", parse("a", text.as_bytes()).unwrap_err());

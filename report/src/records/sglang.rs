@@ -1,6 +1,6 @@
 //! The lines that `bench throughput --output-file` appends, which are in SGLang's format.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 pub(super) fn is_line(json: &Value) -> bool {
     json["metadata"].is_object()
@@ -32,13 +32,4 @@ pub(super) fn as_record(line: Value) -> Value {
             "report": line,
         }],
     })
-}
-
-/// What a line says of the requests, apart from how they were run.
-pub(super) fn workload(line: &Value) -> Map<String, Value> {
-    let asked = ["dataset", "num_prompts", "resolution", "num_inference_steps", "guidance_scale"];
-    let asked = asked.map(|key| (key, &line["configuration"][key]));
-    let manifest = ("request_manifest_sha256", &line["metadata"]["request_manifest_sha256"]);
-    let known = asked.into_iter().chain([manifest]).filter(|(_, value)| !value.is_null());
-    known.map(|(key, value)| (key.into(), value.clone())).collect()
 }

@@ -6,8 +6,8 @@ use base64::engine::general_purpose::STANDARD;
 use pipeline_audio::{AudioFormat, Decoder, Features, Request, Source};
 use plotters::prelude::ViridisRGB;
 
-use crate::quantity::quantile;
-use crate::units::{bytes, count};
+use pipeline_record::statistics::quantile;
+use pipeline_record::units::{bytes, count};
 
 pub(super) const MOST_BYTES: usize = 4_000_000;
 const MOST_SECONDS: f64 = 10.0;

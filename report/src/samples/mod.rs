@@ -14,7 +14,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 pub(crate) use self::media::Media;
-use crate::records::Record;
+use crate::records::Saved;
 
 const SAMPLES: usize = 4;
 /// A filter may have left most shards empty.
@@ -34,26 +34,27 @@ pub(crate) struct Sample {
 type Cells = Map<String, Value>;
 
 /// The first rows that did not fail, of shards from all over the job.
-pub(crate) fn of(folder: &Folder, record: &Record) -> Result<Vec<Sample>> {
+pub(crate) fn of(folder: &Folder, saved: &Saved) -> Result<Vec<Sample>> {
     let mut indices = folder.shard_indices()?;
     indices.sort_unstable();
     let (stride, each) =
         (indices.len().div_ceil(SAMPLES).max(1), SAMPLES.div_ceil(indices.len().max(1)));
     let spread = (0..stride).flat_map(|start| indices.iter().skip(start).step_by(stride));
-    let features = record.workload.get("features").and_then(|it| Features::deserialize(it).ok());
+    let settings = Value::Object(saved.record.workload.clone());
+    let features = Features::deserialize(&settings["features"]).ok();
     let mut samples = Vec::new();
     for &index in spread.take(SHARDS_TRIED) {
         let shard = folder.required_shard(index)?;
-        let place = Place { folder, record, features: features.as_ref(), shard: &shard };
+        let place = Place { folder, settings: &settings, features: features.as_ref(), shard: &shard };
         let rows = shard.rows()?;
         let lines = json_rows(&rows.slice(0, rows.num_rows().min(ROWS_TRIED)))?;
         let all = lines.iter().map(|line| serde_json::from_str::<Cells>(line).unwrap_or_default());
-        let sound = all.enumerate().filter(|(_, row)| row.get(ERROR).is_some_and(Value::is_null));
-        for (position, row) in sound.take(each.min(SAMPLES - samples.len())) {
+        let ok_rows = all.enumerate().filter(|(_, row)| row.get(ERROR).is_some_and(Value::is_null));
+        for (position, row) in ok_rows.take(each.min(SAMPLES - samples.len())) {
             let media = place.media(position, &row);
             let media = media.unwrap_or_else(|it| vec![Media::Note(format!("Not shown: {it:#}"))]);
-            let id = row.get(ID).and_then(|id| cell(id, &record.secrets)).unwrap_or_default();
-            samples.push(Sample { id, fields: fields(&row, &record.secrets), media });
+            let id = row.get(ID).and_then(|id| cell(id, &saved.secrets)).unwrap_or_default();
+            samples.push(Sample { id, fields: fields(&row, &saved.secrets), media });
         }
         if samples.len() == SAMPLES {
             break;
@@ -78,7 +79,7 @@ fn fields(row: &Cells, secrets: &Secrets) -> Vec<(String, String)> {
 
 struct Place<'a> {
     folder: &'a Folder,
-    record: &'a Record,
+    settings: &'a Value,
     features: Option<&'a Features>,
     shard: &'a Shard,
 }
@@ -120,7 +121,7 @@ impl Place<'_> {
 
     /// That of a row's file.
     fn extension(&self, row: &Cells) -> &'static str {
-        let settings = &self.record.json["settings"];
+        let settings = self.settings;
         match settings["audio_format"].as_str() {
             _ if settings["writes_frames"] == true => {
                 if row.get("output_frames").is_some_and(|it| it == 1) { "png" } else { "mp4" }

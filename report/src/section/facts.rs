@@ -1,29 +1,23 @@
 //! What ran, and on what.
 
+use pipeline_record::units::{bytes, counted};
 use chrono::DateTime;
 use pipeline_audio::Features;
+use pipeline_record::Record;
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::quantity::items;
-use crate::records::{Kind, Record};
-use crate::units::{bytes, counted};
+use crate::records::Saved;
 
 /// Stands between two commands. No argument can hold it.
 pub(super) const THEN: &str = "\0";
 const UNKNOWN: &str = "not recorded";
 
 pub(super) fn title(record: &Record) -> String {
-    let what = match record.kind {
-        Kind::Job => "run".into(),
-        Kind::Tune => "tune".into(),
-        Kind::Lazy => "bench --lazy".into(),
-        Kind::Peers => "beside other loaders".into(),
-        kind => format!("bench {}", kind.name()),
-    };
-    let models = record.workload.get("models").map_or(&[][..], |models| items(models, ""));
-    let names = models.iter().filter_map(|model| model.as_str().or(model["name"].as_str()));
-    let input = record.workload.get("input").unwrap_or(&record.json["input"]).as_str();
+    let what = &record.description.title;
+    let models = record.workload.get("models").and_then(Value::as_array).into_iter().flatten();
+    let names = models.filter_map(|model| model.as_str().or(model["name"].as_str()));
+    let input = record.workload.get("input").and_then(Value::as_str);
     let subjects: Vec<&str> = names.chain(input).map(last_part).collect();
     let colon = if subjects.is_empty() { "" } else { ": " };
     format!("pipeline {what}{colon}{}", subjects.join(", "))
@@ -33,38 +27,25 @@ fn last_part(path: &str) -> &str {
     path.rsplit('/').find(|part| !part.is_empty()).unwrap_or(path)
 }
 
-pub(super) fn origin(record: &Record) -> String {
-    let machine =
-        record.machine.iter().map(|it| format!("{}, {}", it.cpu, counted(it.cores, "core")));
-    let gpus = record.gpus.iter().map(|gpu| gpu.name.clone());
-    let version = record.version.iter().map(|version| format!("version {version}"));
-    [title(record)]
-        .into_iter()
-        .chain(machine)
-        .chain(gpus)
-        .chain(version)
-        .collect::<Vec<_>>()
-        .join(" · ")
-}
-
-pub(super) fn all(record: &Record) -> Vec<(String, String)> {
-    let machine = record.machine.as_ref().map(|it| {
-        let (cores, memory) = (counted(it.cores, "core"), bytes(it.memory_bytes));
-        format!("{}, {cores}, {}, {memory}, {}", it.cpu, it.simd, it.os)
+pub(super) fn all(Saved { source, record, .. }: &Saved) -> Vec<(String, String)> {
+    let machine = record.machine.as_ref().map(|machine| {
+        let cores = counted(machine.cores as u64, "core");
+        let memory = bytes(machine.memory_bytes);
+        format!("{}, {cores}, {}, {memory}, {}", machine.cpu, machine.simd, machine.os)
     });
-    let gpus = record.gpus.iter().map(|gpu| format!("{}, {}", gpu.name, bytes(gpu.total_bytes)));
+    let gpus = record.gpus.values().flatten();
+    let gpus = gpus.map(|gpu| format!("{}, {}", gpu.name, bytes(gpu.total_bytes)));
     let started =
-        record.started_unix_s.and_then(|it| DateTime::from_timestamp(it.try_into().ok()?, 0));
+        record.started_unix_s.and_then(|start| DateTime::from_timestamp(start.try_into().ok()?, 0));
     let or_unknown = |fact: Option<String>| Some(fact.unwrap_or(UNKNOWN.into()));
     let known = [
         ("command", or_unknown(commands(&record.command))),
         ("machine", or_unknown(machine)),
         ("GPUs", gpus.reduce(|all, next| format!("{all}; {next}"))),
-        ("version", or_unknown(record.version.as_ref().map(|it| format!("pipeline {it}")))),
-        ("other versions", words(&record.json["versions"])),
+        ("version", or_unknown(record.version.as_ref().map(|version| format!("pipeline {version}")))),
+        ("other versions", record.extra.get("versions").and_then(words)),
         ("started", started.map(|time| time.format("%Y-%m-%d %H:%M UTC").to_string())),
-        ("record", Some(record.source.clone()).filter(|source| !source.is_empty())),
-        ("input", words(&record.json["input"])),
+        ("record", Some(source.clone()).filter(|source| !source.is_empty())),
     ];
     let known = known.into_iter().filter_map(|(name, fact)| Some((name.into(), fact?)));
     let is_table_only = record.workload.contains_key("is_table_only");
@@ -73,7 +54,7 @@ pub(super) fn all(record: &Record) -> Vec<(String, String)> {
             "is_table_only" | "writes_frames" => None,
             "features" if is_table_only || record.workload.contains_key("writes_frames") => None,
             "features" => {
-                Features::deserialize(value).ok().map(|it| it.to_string()).or(words(value))
+                Features::deserialize(value).ok().map(|features| features.to_string()).or(words(value))
             }
             _ => words(value),
         };
