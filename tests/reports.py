@@ -14,6 +14,7 @@ NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 class Plot:
     texts: list
     bars: list
+    colours: list
 
 
 def plots(page, every=2):
@@ -23,7 +24,8 @@ def plots(page, every=2):
         tree = ElementTree.fromstring(svg)
         bars = [it for it in tree.findall("{*}rect") if it.get("height") == "16"]
         texts = [it.text.strip() for it in tree.findall("{*}text")]
-        found.append(Plot(texts, [int(it.get("width")) for it in bars]))
+        widths = [int(it.get("width")) for it in bars]
+        found.append(Plot(texts, widths, [it.get("fill") for it in bars]))
     return found
 
 

@@ -97,6 +97,50 @@ def test_the_peers_plot_gives_multiples_of_the_best_other_loader(tmp_path):
 
 
 @pytest.mark.quick
+def test_a_benchmark_that_no_release_has_gets_its_own_table_and_plots(tmp_path):
+    column = {"heading": "swaps", "path": "work.swaps", "quantity": "count"}
+    stages = [{"label": "comparing", "path": "work.compare_s"}]
+    description = {
+        "title": "bench sorting",
+        "rate": {"path": "keys_per_s", "unit": "keys/s", "counts": "samples"},
+        "columns": [column],
+        "plots": [
+            {"kind": "rates", "title": "Sorting speed", "note": ""},
+            {"kind": "from_a_later_release"},
+            {"kind": "stages", "axis": "time", "note": "", "stages": stages, "per": "one"},
+        ],
+    }
+    results = [
+        {"mode": mode, "status": "ok", "keys_per_s": rate, "work": {"swaps": 1234, "compare_s": 2}}
+        for mode, rate in [("bubble", 10), ("quick", 400), ("merge", 410)]
+    ]
+    busy = "The machine was busy."
+    record = {"schema": 1, "benchmark": "sorting", "results": results, "warnings": [busy]}
+    source = saved(tmp_path, record | {"description": description})
+    page = report(tmp_path, source)
+    rates, times = plots(page)
+    assert {"Sorting speed", "10.0", "400, tied"} <= {*rates.texts} and "comparing" in times.texts
+    assert "Choose quick, the simplest: 400 keys/s." in page and busy in page
+    text = report(tmp_path, source, kind="md")
+    assert "| name | keys/s | swaps |" in text and "| bubble | 10.0 | 1,234 |" in text
+    assert f"**{busy}**" in text
+    found = [(it["rate"], it["rank"], it["warnings"]) for it in lines(report(tmp_path, source, kind="csv"))]
+    assert found == [("10", "", busy), ("400", "tied", busy), ("410", "tied", busy)]
+    assert pipeline("compare", source, source)[0].count("within noise  keys/s") == 3
+
+
+def test_compared_plots_share_their_axis_and_a_mode_keeps_its_colour(tmp_path):
+    def record(**rates):
+        results = [{"mode": it, "status": "ok", "samples_per_s": rates[it]} for it in rates]
+        return {"schema": 1, "benchmark": "placement", "results": results}
+
+    source = saved(tmp_path, record(aa=400, bb=200), record(bb=100, cc=200))
+    first, second = plots(report(tmp_path, source))
+    shares = [width / first.bars[0] for width in first.bars + second.bars]
+    assert shares == pytest.approx([1, 0.5, 0.25, 0.5], abs=0.005)
+    assert first.colours[1] == second.colours[0] and len({*first.colours, *second.colours}) == 3
+
+
 def test_a_job_records_its_progress_and_the_causes_of_its_errors(corpus, out, tmp_path):
     summary = run(corpus.manifest, out, "--shard-rows", 8, "--report", tmp_path / "new/job.html")
     moments = summary["run"]["progress"]
