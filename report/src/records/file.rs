@@ -5,6 +5,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use pipeline_datasets::text;
 use serde_json::{Deserializer, Value};
 
 use super::saved::Saved;
@@ -17,7 +18,8 @@ const MAX_RECORDS: usize = 1000;
 /// # Errors
 /// If any is unreadable. The message names the file and the line.
 pub fn read(path: &Path) -> Result<Vec<Saved>> {
-    let (name, mut bytes) = (path.display().to_string(), Vec::new());
+    let name = path.display().to_string();
+    let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes))
         .with_context(|| format!("can't read {name}"))?;
@@ -38,12 +40,12 @@ pub fn parse(name: &str, bytes: &[u8]) -> Result<Vec<Saved>> {
 /// Each with the line that it starts on.
 fn values(bytes: &[u8]) -> Result<Vec<(usize, Value)>> {
     ensure!(bytes.len() <= MAX_BYTES, "it is over {} MiB", MAX_BYTES >> 20);
-    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(bytes);
-    ensure!(!is_damaged, "it is not {} text", encoding.name());
     // Files that were joined have a byte order mark at each seam.
-    let text = text.replace('\u{feff}', "");
+    let text = text::read(bytes)?.replace(text::MARK, "");
     let mut stream = Deserializer::from_str(&text).into_iter::<Value>();
-    let (mut values, mut line, mut counted) = (Vec::new(), 1, 0);
+    let mut values = Vec::new();
+    let mut line = 1;
+    let mut counted = 0;
     loop {
         let start = text.len() - text[stream.byte_offset()..].trim_start().len();
         line += text[counted..start].matches('\n').count();
