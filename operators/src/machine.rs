@@ -11,8 +11,8 @@ pub struct Machine {
     /// Those that this process may use.
     pub cores: usize,
     pub simd: String,
-    memory_bytes: u64,
-    os: String,
+    pub memory_bytes: u64,
+    pub os: String,
 }
 
 impl Machine {

@@ -105,7 +105,8 @@ fn table(results: &[Outcome]) -> Grid {
     let row = |outcome: &Outcome| {
         let mut row = json!(outcome);
         row["verdict"] = json!(verdict(outcome));
-        row["interval"] = json!(outcome.ratio.map(|ratio| format!("{:.3} to {:.3}", ratio.low, ratio.high)));
+        row["interval"] =
+            json!(outcome.ratio.map(|ratio| format!("{:.3} to {:.3}", ratio.low, ratio.high)));
         row["runs"] = json!(format!("{}, {}", outcome.old.runs, outcome.new.runs));
         row
     };
@@ -144,7 +145,8 @@ fn gate(Comparison { results, options, passed, .. }: &Comparison) -> Option<Stri
 
 fn render(comparison: &Comparison) -> String {
     let width = terminal_width();
-    let failure = |outcome: &Outcome| Some(format!("{}: {}", outcome.name, outcome.message.as_ref()?));
+    let failure =
+        |outcome: &Outcome| Some(format!("{}: {}", outcome.name, outcome.message.as_ref()?));
     paragraphs([
         table(&comparison.results).text(width),
         prose(comparison.results.iter().filter_map(failure), width),

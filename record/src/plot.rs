@@ -66,7 +66,13 @@ pub enum Plot {
     /// The latency of each request in the first trial, for a record with one result.
     Requests,
     /// A bar for each label and count. Bars that `are_failures`, or are labelled `failed`, are red.
-    Counts { title: String, axis: String, note: String, bars: Vec<(String, u64)>, are_failures: bool },
+    Counts {
+        title: String,
+        axis: String,
+        note: String,
+        bars: Vec<(String, u64)>,
+        are_failures: bool,
+    },
     /// Progress over time. Each moment has its seconds, the rows dealt with, and those that failed.
     Progress { note: String, moments: Vec<(f64, u64, u64)> },
     /// One that only a later release knows.

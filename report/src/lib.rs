@@ -4,7 +4,10 @@
 //! This crate serves the command line. Programs should run `pipeline report`.
 
 #![forbid(unsafe_code)]
-#![expect(missing_docs, reason = "this crate serves the command line, and documents what is not obvious")]
+#![expect(
+    missing_docs,
+    reason = "this crate serves the command line, and documents what is not obvious"
+)]
 
 mod chart;
 pub mod compare;

@@ -25,7 +25,10 @@ pub(crate) const SHARED_COLUMNS: [SharedColumn; 14] = [
     column("rtf", "RTF", Number),
     SharedColumn { path: "latency_s.p50", ..column("latency_p50_s", "p50", Seconds) },
     SharedColumn { path: "latency_s.p99", ..column("latency_p99_s", "p99", Seconds) },
-    SharedColumn { path: "first_audio_s.mean", ..column("first_audio_mean_s", "first audio", Seconds) },
+    SharedColumn {
+        path: "first_audio_s.mean",
+        ..column("first_audio_mean_s", "first audio", Seconds)
+    },
     column("dry_streams", "ran dry", Count),
     column("peak_memory_bytes", "memory", Bytes),
     column("peak_gpu_memory_bytes", "GPU memory", Bytes),

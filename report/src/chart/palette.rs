@@ -38,7 +38,8 @@ impl Palette {
     /// Starts a section that shows these modes. Once all colours are taken, a new meaning gets one
     /// that its own section does not use.
     pub(crate) fn start_section(&mut self, modes: &[&str]) {
-        self.in_section = modes.iter().filter_map(|mode| self.by_meaning.get(*mode).copied()).collect();
+        self.in_section =
+            modes.iter().filter_map(|mode| self.by_meaning.get(*mode).copied()).collect();
         for mode in modes {
             self.colour(mode);
         }
@@ -46,7 +47,9 @@ impl Palette {
 
     pub(crate) fn colour(&mut self, meaning: &str) -> RGBColor {
         let uses = |index: &usize| self.by_meaning.values().filter(|used| *used == index).count();
-        let freest = || (0..COLOURS.len()).min_by_key(|index| (self.in_section.contains(index), uses(index)));
+        let freest = || {
+            (0..COLOURS.len()).min_by_key(|index| (self.in_section.contains(index), uses(index)))
+        };
         let index = self.by_meaning.get(meaning).copied().or_else(freest).unwrap_or(0);
         self.by_meaning.insert(meaning.into(), index);
         self.in_section.insert(index);

@@ -83,7 +83,8 @@ pub struct Side {
 /// # Errors
 /// If the two sides have no benchmark in common.
 pub fn compare(old: &[Saved], new: &[Saved], options: Options) -> Result<Comparison> {
-    let kinds = [old, new].map(|side| BTreeSet::from_iter(side.iter().map(|saved| saved.record.benchmark.as_str())));
+    let kinds = [old, new]
+        .map(|side| BTreeSet::from_iter(side.iter().map(|saved| saved.record.benchmark.as_str())));
     let [old_kinds, new_kinds] = kinds.clone().map(|it| Vec::from_iter(it).join(" and "));
     ensure!(
         !kinds[0].is_disjoint(&kinds[1]),
@@ -130,7 +131,10 @@ fn distinct<'a>(records: &'a [Saved], warnings: &mut Vec<String>) -> Vec<&'a Rec
         let json = json!(saved.record);
         match kept.iter().find(|(_, earlier)| *earlier == json) {
             Some((first, _)) => {
-                warnings.push(format!("{} is a copy of {}, and is left out", saved.source, first.source));
+                warnings.push(format!(
+                    "{} is a copy of {}, and is left out",
+                    saved.source, first.source
+                ));
             }
             None => kept.push((saved, json)),
         }
@@ -140,7 +144,9 @@ fn distinct<'a>(records: &'a [Saved], warnings: &mut Vec<String>) -> Vec<&'a Rec
 
 /// Its name in its own table, with what tells it from namesakes in the side's other records.
 fn name(own: &Series, side: &[Series]) -> String {
-    let facts = |series: &Series| Facts::from_iter(series.workload.clone().into_iter().chain(series.settings.clone()));
+    let facts = |series: &Series| {
+        Facts::from_iter(series.workload.clone().into_iter().chain(series.settings.clone()))
+    };
     let benchmark = &own.record.benchmark;
     let of_benchmark = side.iter().filter(|other| other.record.benchmark == *benchmark);
     let namesakes = of_benchmark.clone().filter(|other| other.name() == own.name());

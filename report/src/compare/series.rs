@@ -49,7 +49,10 @@ impl<'a> Series<'a> {
 
     /// The runs that gave a rate.
     pub(super) fn runs(&self) -> Vec<Run> {
-        self.views.iter().filter_map(|view| Some(Run::new(view.rate()?, &view.trial_rates()))).collect()
+        self.views
+            .iter()
+            .filter_map(|view| Some(Run::new(view.rate()?, &view.trial_rates())))
+            .collect()
     }
 
     /// The gravest run that gave no rate.
@@ -82,7 +85,10 @@ const LIKENESSES: [fn(&Series, &Series) -> bool; 4] = [
 ];
 
 /// Every old row with its partner, and then the new rows that have none.
-pub(super) fn pairs<'a>(old: &'a [Series<'a>], new: &'a [Series<'a>]) -> Vec<[Option<&'a Series<'a>>; 2]> {
+pub(super) fn pairs<'a>(
+    old: &'a [Series<'a>],
+    new: &'a [Series<'a>],
+) -> Vec<[Option<&'a Series<'a>>; 2]> {
     let partner = |own: &Series| {
         LIKENESSES.iter().find_map(|are_alike| {
             let only_one = |side: &[Series]| {
@@ -96,7 +102,8 @@ pub(super) fn pairs<'a>(old: &'a [Series<'a>], new: &'a [Series<'a>]) -> Vec<[Op
     for own in old {
         partners.push(partner(own).filter(|&index| !partners.contains(&Some(index))));
     }
-    let kept = old.iter().zip(&partners).map(|(own, index)| [Some(own), index.map(|index| &new[index])]);
+    let kept =
+        old.iter().zip(&partners).map(|(own, index)| [Some(own), index.map(|index| &new[index])]);
     let added = (0..new.len()).filter(|index| !partners.contains(&Some(*index)));
     kept.chain(added.map(|index| [None, Some(&new[index])])).collect()
 }

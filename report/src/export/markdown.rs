@@ -14,10 +14,13 @@ pub(super) fn render(sections: &[Section]) -> String {
 
 fn blocks(section: &Section) -> Vec<String> {
     let finding = Vec::from_iter(section.finding.lines().map(str::trim)).join(" ");
-    let warnings = section.warnings().into_iter().map(|warning| format!("**{}**", escape(&warning)));
+    let warnings =
+        section.warnings().into_iter().map(|warning| format!("**{}**", escape(&warning)));
     let problems = section.problems.iter().map(|problem| format!("- {}", escape(problem)));
-    let facts = Vec::from_iter(section.facts.iter().map(|(name, fact)| vec![name.clone(), fact.clone()]));
-    let mut blocks = vec![format!("## {}", escape(&section.title)), format!("**{}**", escape(&finding))];
+    let facts =
+        Vec::from_iter(section.facts.iter().map(|(name, fact)| vec![name.clone(), fact.clone()]));
+    let mut blocks =
+        vec![format!("## {}", escape(&section.title)), format!("**{}**", escape(&finding))];
     blocks.extend(warnings);
     blocks.push(escape(&section.remarks.join(" ")));
     for grid in &section.tables {

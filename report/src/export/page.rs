@@ -1,9 +1,9 @@
 //! One page that holds all that it shows, and has no script.
 
-use pipeline_record::units::printable_lines;
 use anyhow::Result;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use pipeline_record::Grid;
+use pipeline_record::units::printable_lines;
 
 use super::WIDE;
 use crate::chart::{Chart, Frame, THEME};

@@ -1,7 +1,7 @@
 //! Every record's figures as CSV, in base units and unrounded.
 
-use pipeline_record::units::printable_lines;
 use anyhow::Result;
+use pipeline_record::units::printable_lines;
 
 use crate::section::Section;
 use crate::shared_columns::SHARED_COLUMNS;
@@ -25,11 +25,17 @@ pub(super) fn render(sections: &[Section]) -> Result<String> {
             let status = view.row.status.to_string();
             let message = view.row.message.as_deref().unwrap_or_default();
             let unit = &record.description.rate.unit;
-            let first: [&str; 7] = [&saved.source, &record.benchmark, weights, &view.row.name, &status, message, unit];
-            let shared = SHARED_COLUMNS.iter().map(|column| view.rate().and(view.get(column.path).as_f64()));
+            let first: [&str; 7] =
+                [&saved.source, &record.benchmark, weights, &view.row.name, &status, message, unit];
+            let shared =
+                SHARED_COLUMNS.iter().map(|column| view.rate().and(view.get(column.path).as_f64()));
             let figures = [view.rate()].into_iter().chain(shared);
-            let figures = figures.map(|figure| figure.map(|value| value.to_string()).unwrap_or_default());
-            let last = [as_text(&view.text("rank").unwrap_or_default()), as_text(&record.warnings.join(" "))];
+            let figures =
+                figures.map(|figure| figure.map(|value| value.to_string()).unwrap_or_default());
+            let last = [
+                as_text(&view.text("rank").unwrap_or_default()),
+                as_text(&record.warnings.join(" ")),
+            ];
             writer.write_record(first.into_iter().map(as_text).chain(figures).chain(last))?;
         }
     }

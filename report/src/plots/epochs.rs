@@ -52,7 +52,10 @@ pub(crate) fn break_even(record: &Record) -> Option<String> {
         None => "never overtakes".into(),
         Some(epochs) => format!("takes {} to overtake", counted(epochs as u64 + 1, "epoch")),
     };
-    Some(format!("If nothing but loading takes time, {} {when} {}.", eager.view.row.name, lazy.view.row.name))
+    Some(format!(
+        "If nothing but loading takes time, {} {when} {}.",
+        eager.view.row.name, lazy.view.row.name
+    ))
 }
 
 pub(super) fn total_time(sheet: &Sheet) -> Option<Chart> {
@@ -60,12 +63,13 @@ pub(super) fn total_time(sheet: &Sheet) -> Option<Chart> {
     let last = (2.0 * crossing.unwrap_or(0.0)).max(eager.epochs_run());
     let last = last.ceil().clamp(FEWEST_EPOCHS, MOST_EPOCHS);
     let modes = grouped(sheet.views.iter().filter_map(Cost::of), |cost| cost.view.row.mode.clone());
-    let series = modes.into_iter().filter_map(|(_, costs)| quickest(costs.into_iter())).map(|cost| Series {
-        name: cost.view.row.name.clone(),
-        colour: sheet.colour_of(cost.view),
-        stroke: Stroke::Line,
-        points: [0.0, last].map(|epochs| (epochs, cost.after(epochs)).into()).into(),
-    });
+    let series =
+        modes.into_iter().filter_map(|(_, costs)| quickest(costs.into_iter())).map(|cost| Series {
+            name: cost.view.row.name.clone(),
+            colour: sheet.colour_of(cost.view),
+            stroke: Stroke::Line,
+            points: [0.0, last].map(|epochs| (epochs, cost.after(epochs)).into()).into(),
+        });
     let x = Axis::new("epochs", Quantity::Count);
     let y = Axis::new("total time; less is better", Quantity::Seconds);
     let note = "Worked out from each mode's measured fill and rate, at its best settings. \

@@ -27,11 +27,15 @@ pub(crate) fn all(record: &Record, palette: &mut Palette) -> Vec<Chart> {
         Plot::Epochs => epochs::total_time(sheet),
         Plot::Stages { axis, note, stages, per } => times::stages(sheet, axis, note, stages, per),
         Plot::Shares { note, busy, idle } => times::shares(sheet, note, busy, idle),
-        Plot::AboveBound { note, includes_eager } => times::above_bound(sheet, note, *includes_eager),
-        Plot::AboveShare { axis, note, time, share } => times::above_floor(sheet, axis, note, |view| {
-            let seconds = view.measured(time)?;
-            Some((seconds, seconds * view.measured(share)?))
-        }),
+        Plot::AboveBound { note, includes_eager } => {
+            times::above_bound(sheet, note, *includes_eager)
+        }
+        Plot::AboveShare { axis, note, time, share } => {
+            times::above_floor(sheet, axis, note, |view| {
+                let seconds = view.measured(time)?;
+                Some((seconds, seconds * view.measured(share)?))
+            })
+        }
         Plot::Waits { title, note, waits, modes, alarm } => {
             let figure = waits::by_batch_size(sheet, waits, modes, alarm.as_ref())?;
             Some(Chart::new(title, note, figure))

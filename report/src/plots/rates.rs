@@ -30,7 +30,9 @@ fn bars_of(sheet: &Sheet, view: &RowView) -> Vec<Bar> {
         return vec![Bar::new(name, Vec::new(), label.into())];
     };
     let colour = sheet.colour_of(view);
-    let bar = |name: &str, colour, rate| Bar::new(name, vec![(colour, rate)], Quantity::Number.show(rate));
+    let bar = |name: &str, colour, rate| {
+        Bar::new(name, vec![(colour, rate)], Quantity::Number.show(rate))
+    };
     let whisker = whisker(view);
     let mut bars = match has_fill(view) {
         true => vec![
@@ -54,8 +56,13 @@ pub(super) fn by_result(sheet: &Sheet, title: &str, note: &str) -> Option<Chart>
     let notes = [
         (!note.is_empty()).then(|| note.into()),
         bars.iter().any(|bar| bar.whisker.is_some()).then(|| WHISKERS.into()),
-        eager.map(|_| format!("The fill is charged once over {}.", counted(epochs.unwrap_or(1), "epoch"))),
-        sheet.rated().find(|view| view.row.is_bound).map(|_| "Grey is a limit, and no placement.".into()),
+        eager.map(|_| {
+            format!("The fill is charged once over {}.", counted(epochs.unwrap_or(1), "epoch"))
+        }),
+        sheet
+            .rated()
+            .find(|view| view.row.is_bound)
+            .map(|_| "Grey is a limit, and no placement.".into()),
     ];
     let note = Vec::from_iter(notes.into_iter().flatten()).join(" ");
     Some(Chart::new(title, note, Figure::Bars(Bars::new(rate_axis(sheet), &[], bars))))
@@ -69,7 +76,9 @@ pub(super) fn beside_rivals(sheet: &Sheet, title: &str, setting: &str) -> Option
         views.sort_by(|a, b| rate(b).total_cmp(&rate(a)));
         let best_rival = views.iter().find(|view| !is_ours(view)).map(|view| rate(view));
         let bar = |view: &RowView| {
-            let gain = best_rival.filter(|_| is_ours(view)).map(|rival| format!(" ({:.1}×)", rate(view) / rival));
+            let gain = best_rival
+                .filter(|_| is_ours(view))
+                .map(|rival| format!(" ({:.1}×)", rate(view) / rival));
             let label = Quantity::Number.show(rate(view)) + &gain.unwrap_or_default();
             let parts = vec![(sheet.colour_of(view), rate(view))];
             Bar { whisker: whisker(view), ..Bar::new(&view.row.mode, parts, label) }
@@ -83,9 +92,17 @@ pub(super) fn beside_rivals(sheet: &Sheet, title: &str, setting: &str) -> Option
 }
 
 /// A dot for each result that has the figure.
-pub(super) fn against(sheet: &Sheet, title: &str, cost: &Curve, quantity: Quantity) -> Option<Chart> {
+pub(super) fn against(
+    sheet: &Sheet,
+    title: &str,
+    cost: &Curve,
+    quantity: Quantity,
+) -> Option<Chart> {
     let dot = |view: &RowView| {
-        Some(Point { at: (view.measured(&cost.path)?, view.judged_rate()?), label: view.row.name.clone() })
+        Some(Point {
+            at: (view.measured(&cost.path)?, view.judged_rate()?),
+            label: view.row.name.clone(),
+        })
     };
     let shown = Vec::from_iter(sheet.placements().filter(|view| dot(view).is_some()));
     shown.get(1)?;
@@ -97,7 +114,8 @@ pub(super) fn against(sheet: &Sheet, title: &str, cost: &Curve, quantity: Quanti
     };
     let modes = grouped(shown.iter().copied(), |view| view.row.mode.clone());
     let y = Axis::new(&sheet.record.description.rate.unit, Quantity::Number);
-    let points = Points::new(Axis::new(&cost.label, quantity), y, modes.into_iter().map(series).collect());
+    let points =
+        Points::new(Axis::new(&cost.label, quantity), y, modes.into_iter().map(series).collect());
     let mut note = String::from("The top left is best.");
     if shown.iter().any(|view| has_fill(view)) {
         note += " Eager rates include the fill.";

@@ -46,7 +46,10 @@ fn is_grey(view: &RowView) -> bool {
 }
 
 /// Items by a key, with the keys in the order that they first come.
-pub(super) fn grouped<K: PartialEq, T>(items: impl Iterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<(K, Vec<T>)> {
+pub(super) fn grouped<K: PartialEq, T>(
+    items: impl Iterator<Item = T>,
+    key: impl Fn(&T) -> K,
+) -> Vec<(K, Vec<T>)> {
     let mut groups: Vec<(K, Vec<T>)> = Vec::new();
     for item in items {
         let key = key(&item);

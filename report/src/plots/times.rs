@@ -8,24 +8,38 @@ use crate::chart::{Axis, Bar, Bars, Chart, Figure, GREY};
 
 const TITLE: &str = "Where the time goes";
 
-pub(super) fn stages(sheet: &Sheet, axis: &str, note: &str, stages: &[Curve], per: &Divisor) -> Option<Chart> {
+pub(super) fn stages(
+    sheet: &Sheet,
+    axis: &str,
+    note: &str,
+    stages: &[Curve],
+    per: &Divisor,
+) -> Option<Chart> {
     let is_timed = |stage: &&Curve| sheet.rated().any(|view| view.measured(&stage.path).is_some());
     let timed = Vec::from_iter(stages.iter().filter(is_timed));
-    let legend = Vec::from_iter(timed.iter().map(|stage| (stage.label.as_str(), sheet.colour(&stage.label))));
+    let legend = Vec::from_iter(
+        timed.iter().map(|stage| (stage.label.as_str(), sheet.colour(&stage.label))),
+    );
     let bar = |view: &RowView| {
         let divisor = match per {
             Divisor::One => 1.0,
             Divisor::Samples => plausible(view.row.amounts(Amount::Samples).iter().sum())?,
             Divisor::Field(path) => view.measured(path)?,
         };
-        let part = |stage: &&Curve| Some((sheet.colour(&stage.label), view.measured(&stage.path)? / divisor));
+        let part = |stage: &&Curve| {
+            Some((sheet.colour(&stage.label), view.measured(&stage.path)? / divisor))
+        };
         let parts: Vec<_> = timed.iter().filter_map(part).collect();
         let total = plausible(parts.iter().map(|part| part.1).sum())?;
         Some(Bar::new(&view.row.name, parts, Quantity::Seconds.show(total)))
     };
     let bars: Vec<Bar> = sheet.rated().filter_map(bar).collect();
     bars.first()?;
-    Some(Chart::new(TITLE, note, Figure::Bars(Bars::new(Axis::new(axis, Quantity::Seconds), &legend, bars))))
+    Some(Chart::new(
+        TITLE,
+        note,
+        Figure::Bars(Bars::new(Axis::new(axis, Quantity::Seconds), &legend, bars)),
+    ))
 }
 
 /// These overlap in time, so they don't stack.
@@ -34,7 +48,11 @@ pub(super) fn shares(sheet: &Sheet, note: &str, busy: &[Curve], idle: &[Curve]) 
         let bar = |view: &RowView| {
             let stored = view.get(&curve.path).as_f64()?.clamp(0.0, 1.0);
             let share = if idle.contains(curve) { 1.0 - stored } else { stored };
-            Some(Bar::new(&view.row.name, vec![(sheet.colour_of(view), share)], Quantity::Share.show(share)))
+            Some(Bar::new(
+                &view.row.name,
+                vec![(sheet.colour_of(view), share)],
+                Quantity::Share.show(share),
+            ))
         };
         let bars: Vec<Bar> = sheet.placements().filter_map(bar).collect();
         (!bars.is_empty()).then(|| (curve.label.clone(), bars))
@@ -76,6 +94,7 @@ pub(super) fn above_bound(sheet: &Sheet, note: &str, includes_eager: bool) -> Op
 /// A bound says nothing of workers elsewhere, which are other hardware.
 fn is_on_one_host(view: &RowView) -> bool {
     let processes = view.get("processes").as_array().into_iter().flatten();
-    let mut hosts = processes.filter_map(|process| Some(process["name"].as_str()?.rsplit_once('/')?.0));
+    let mut hosts =
+        processes.filter_map(|process| Some(process["name"].as_str()?.rsplit_once('/')?.0));
     hosts.next().is_none_or(|first| hosts.all(|host| host == first))
 }

@@ -8,7 +8,12 @@ use crate::chart::{Axis, Chart, Figure, Point, Points, RED, Series, Stroke};
 
 const MOST_REQUESTS: usize = 500;
 
-pub(super) fn by_batch_size(sheet: &Sheet, waits: &[Curve], modes: &[String], alarm: Option<&Curve>) -> Option<Figure> {
+pub(super) fn by_batch_size(
+    sheet: &Sheet,
+    waits: &[Curve],
+    modes: &[String],
+    alarm: Option<&Curve>,
+) -> Option<Figure> {
     let is_shown = |view: &&RowView| {
         view.measured("audio_s").is_some() && (modes.is_empty() || modes.contains(&view.row.mode))
     };
@@ -17,8 +22,11 @@ pub(super) fn by_batch_size(sheet: &Sheet, waits: &[Curve], modes: &[String], al
     let mut alarming = Vec::new();
     for (mode, views) in &groups {
         for Curve { label, path } in waits {
-            let point = |view: &&RowView| Some(Point::from((view.measured("batch_size")?, view.measured(path)?)));
-            let is_alarming = |view: &&&RowView| alarm.is_some_and(|alarm| view.measured(&alarm.path).is_some());
+            let point = |view: &&RowView| {
+                Some(Point::from((view.measured("batch_size")?, view.measured(path)?)))
+            };
+            let is_alarming =
+                |view: &&&RowView| alarm.is_some_and(|alarm| view.measured(&alarm.path).is_some());
             alarming.extend(views.iter().filter(is_alarming).filter_map(point));
             let mut points: Vec<Point> = views.iter().filter_map(point).collect();
             points.sort_by(|a, b| a.at.0.total_cmp(&b.at.0));
@@ -28,7 +36,12 @@ pub(super) fn by_batch_size(sheet: &Sheet, waits: &[Curve], modes: &[String], al
     }
     series.iter().find(|series| !series.points.is_empty())?;
     if let Some(Curve { label, .. }) = alarm.filter(|_| !alarming.is_empty()) {
-        series.push(Series { name: label.clone(), colour: RED, stroke: Stroke::Dots, points: alarming });
+        series.push(Series {
+            name: label.clone(),
+            colour: RED,
+            stroke: Stroke::Dots,
+            points: alarming,
+        });
     }
     let y = Axis::new("wait; less is better", Quantity::Seconds);
     Some(Figure::Points(Points::new(Axis::doubling("batch size"), y, series)))
@@ -44,12 +57,17 @@ pub(super) fn of_each_request(sheet: &Sheet) -> Option<Chart> {
     };
     let points: Vec<Point> = (1..).zip(requests).step_by(stride).filter_map(point).collect();
     points.get(1)?;
-    let series = Series { name: String::new(), colour: sheet.colour_of(view), stroke: Stroke::Dots, points };
+    let series =
+        Series { name: String::new(), colour: sheet.colour_of(view), stroke: Stroke::Dots, points };
     let x = Axis::new("request", Quantity::Count);
     let y = Axis::new("latency; less is better", Quantity::Seconds);
     let mut note = String::from("From its arrival to its last byte.");
     if stride > 1 {
         note += &format!(" One request in {stride} is shown.");
     }
-    Some(Chart::new("Latency of each request", note, Figure::Points(Points::new(x, y, vec![series]))))
+    Some(Chart::new(
+        "Latency of each request",
+        note,
+        Figure::Points(Points::new(x, y, vec![series])),
+    ))
 }

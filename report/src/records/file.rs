@@ -52,7 +52,9 @@ fn values(bytes: &[u8]) -> Result<Vec<(usize, Value)>> {
         counted = start;
         match stream.next() {
             None => break,
-            Some(Ok(Value::Array(list))) => values.extend(list.into_iter().map(|value| (line, value))),
+            Some(Ok(Value::Array(list))) => {
+                values.extend(list.into_iter().map(|value| (line, value)))
+            }
             Some(Ok(value)) => values.push((line, value)),
             Some(Err(error)) if error.is_eof() => bail!("the record on line {line} is cut short"),
             Some(Err(error)) => bail!("it is not JSON, as `--json` prints it: {error}"),
@@ -90,7 +92,10 @@ mod tests {
             (format!("{RECORD}\n{}", &RECORD[..30]), "line 3 is cut short"),
             (RECORD.replace(": 1, \"b", ": 2, \"b"), "from a later release"),
             (RECORD.replace("mode", "other"), "a: result 1 has no mode"),
-            (RECORD.replace("[2, 4]", "[2, \"4\"]"), "a: it is damaged: results[0].trials[1].wall_s: "),
+            (
+                RECORD.replace("[2, 4]", "[2, \"4\"]"),
+                "a: it is damaged: results[0].trials[1].wall_s: ",
+            ),
         ];
         for (text, cause) in cases {
             let error = format!("{:#}", parse("a", text.as_bytes()).unwrap_err());

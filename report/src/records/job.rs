@@ -102,12 +102,19 @@ fn outcome(summary: &Value, causes: &[(String, u64)]) -> String {
 fn findings(summary: &Value) -> Vec<String> {
     let run = &summary["run"];
     let time = |seconds: &Value| Some(Quantity::Seconds.show(plausible(seconds.as_f64()?)?));
-    let rows = |json, key| Some(total(json, key)).filter(|&rows| rows > 0).map(|rows| counted(rows, "row"));
+    let rows = |json, key| {
+        Some(total(json, key)).filter(|&rows| rows > 0).map(|rows| counted(rows, "row"))
+    };
     let last_run = || {
         let rate = Quantity::Number.show(rate(run)?);
-        Some(format!("Its last run took {} for {}, at {rate} rows/s.", time(&run["wall_s"])?, rows(run, "rows")?))
+        Some(format!(
+            "Its last run took {} for {}, at {rate} rows/s.",
+            time(&run["wall_s"])?,
+            rows(run, "rows")?
+        ))
     };
-    let audio = time(&summary["audio_s"]).map(|time| format!("{time} of audio in ")).unwrap_or_default();
+    let audio =
+        time(&summary["audio_s"]).map(|time| format!("{time} of audio in ")).unwrap_or_default();
     let shards = counted(total(summary, "shards"), "shard");
     let findings = [
         last_run(),
@@ -119,7 +126,8 @@ fn findings(summary: &Value) -> Vec<String> {
 }
 
 fn progress(summary: &Value) -> Plot {
-    let moments = Vec::<(f64, u64, u64)>::deserialize(&summary["run"]["progress"]).unwrap_or_default();
+    let moments =
+        Vec::<(f64, u64, u64)>::deserialize(&summary["run"]["progress"]).unwrap_or_default();
     if let [(_, resumed, _), _, ..] = moments[..] {
         let note = format!("This is the last run. Earlier ones had done {} rows.", count(resumed));
         return Plot::Progress { note: if resumed > 0 { note } else { String::new() }, moments };
@@ -139,7 +147,8 @@ fn progress(summary: &Value) -> Plot {
 
 fn errors(mut causes: Vec<(String, u64)>) -> Plot {
     if causes.len() > MOST_CAUSES {
-        let rest = causes.drain(MOST_CAUSES - 1..).fold(0, |sum, (_, rows)| rows.saturating_add(sum));
+        let rest =
+            causes.drain(MOST_CAUSES - 1..).fold(0, |sum, (_, rows)| rows.saturating_add(sum));
         causes.push(("all the rest".into(), rest));
     }
     Plot::Counts {

@@ -28,7 +28,8 @@ impl Saved {
         }
         let secrets = hide_in_record(&mut json);
         let is_job = job::is_summary(&json);
-        let Some(schema) = json["schema"].as_u64().filter(|_| is_job || json["benchmark"].is_string())
+        let Some(schema) =
+            json["schema"].as_u64().filter(|_| is_job || json["benchmark"].is_string())
         else {
             bail!("it is not the record of a benchmark or a job; `--json` prints those");
         };

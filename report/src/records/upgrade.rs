@@ -95,7 +95,9 @@ fn concurrency(record: &mut Value, description: &mut Description) -> Settings {
         let name = match row["mode"].as_str().unwrap_or_default() {
             "batch" => format!("batch {}", count("batch_size")),
             "instances" => format!("instances {}", count("replicas")),
-            "instances_batch" => format!("instances_batch {}x{}", count("replicas"), count("batch_size")),
+            "instances_batch" => {
+                format!("instances_batch {}x{}", count("replicas"), count("batch_size"))
+            }
             "streams" => format!("streams {}", count("streams")),
             mode => mode.into(),
         };
@@ -104,11 +106,16 @@ fn concurrency(record: &mut Value, description: &mut Description) -> Settings {
         row["starred"] = percentiles.map(|name| format!("latency_s.{name}")).collect();
     }
     if rows(record).any(|row| items(&row["starred"]).next().is_some()) {
-        record["notes"] = json!(["* From too few requests: it is about the slowest one's latency."]);
+        record["notes"] =
+            json!(["* From too few requests: it is about the slowest one's latency."]);
     }
     description.rate = Rate::of_samples("requests/s");
-    description.plots =
-        vec![Plot::rates("Throughput by strategy"), p99_latency(), Plot::memory(), Plot::first_chunk()];
+    description.plots = vec![
+        Plot::rates("Throughput by strategy"),
+        p99_latency(),
+        Plot::memory(),
+        Plot::first_chunk(),
+    ];
     &["device", "replicas", "streams", "batch_size"]
 }
 
@@ -118,11 +125,13 @@ fn rtf(record: &mut Value, description: &mut Description) -> Settings {
         json!({"wall_s": run[clock], "audio_s": run["audio_s"]})
     };
     for row in rows(record) {
-        row["trials"] = items(&row["runs"]).filter(|run| run["failed"] != true).map(trial).collect();
+        row["trials"] =
+            items(&row["runs"]).filter(|run| run["failed"] != true).map(trial).collect();
     }
     let first_audio = seconds(record, "first_audio.median_s");
     description.findings.extend(
-        first_audio.map(|wait| format!("When streaming, the first audio came in {wait} at the median.")),
+        first_audio
+            .map(|wait| format!("When streaming, the first audio came in {wait} at the median.")),
     );
     description.rate = Rate::of_audio("× real time", "times_real_time");
     description.plots = vec![
@@ -152,7 +161,9 @@ fn throughput(record: &mut Value, description: &mut Description) -> Settings {
     let asked = asked.map(|key| (key, &line["configuration"][key]));
     let manifest = ("request_manifest_sha256", &line["metadata"]["request_manifest_sha256"]);
     if let Some(workload) = record["workload"].as_object_mut() {
-        workload.extend(asked.into_iter().chain([manifest]).map(|(key, value)| (key.into(), value.clone())));
+        workload.extend(
+            asked.into_iter().chain([manifest]).map(|(key, value)| (key.into(), value.clone())),
+        );
     }
     for row in rows(record) {
         let line = row["report"].clone();
@@ -171,7 +182,8 @@ fn throughput(record: &mut Value, description: &mut Description) -> Settings {
         row["batch_size"] = line["configuration"]["batch_size"].clone();
         if let Some(wall_s) = line["results"]["total_duration_seconds"].as_f64() {
             row["wall_s"] = json!(wall_s);
-            row["trials"] = json!([{"wall_s": wall_s, "requests": Vec::from_iter(requests().map(as_request))}]);
+            row["trials"] =
+                json!([{"wall_s": wall_s, "requests": Vec::from_iter(requests().map(as_request))}]);
         }
         name_by_batch(row);
     }
@@ -189,19 +201,24 @@ fn throughput(record: &mut Value, description: &mut Description) -> Settings {
 
 fn tune(record: &mut Value, description: &mut Description) -> Settings {
     let predicted = seconds(record, "prediction.wall_s");
-    description.findings.extend(predicted.map(|time| format!("The whole job is predicted to take {time}.")));
+    description
+        .findings
+        .extend(predicted.map(|time| format!("The whole job is predicted to take {time}.")));
     description.title = "tune".into();
     description.hides_skipped = true;
-    description.plots = vec![Plot::rates(BY_PLACEMENT), Plot::latency("p99 latency", "p99_s"), Plot::memory()];
+    description.plots =
+        vec![Plot::rates(BY_PLACEMENT), Plot::latency("p99 latency", "p99_s"), Plot::memory()];
     &["threads", "workers", "batch_size", "replicas", "streams", "features_on"]
 }
 
 fn peers(record: &mut Value, description: &mut Description) -> Settings {
     for row in rows(record) {
-        let rates = items(&row["runs_samples_per_s"]).filter_map(Value::as_f64).filter_map(plausible);
+        let rates =
+            items(&row["runs_samples_per_s"]).filter_map(Value::as_f64).filter_map(plausible);
         row["trials"] = rates.map(|rate| json!({"wall_s": 1.0 / rate, "rows": 1})).collect();
         // A median of whole numbers may be a fraction.
-        row["peak_memory_bytes"] = json!(row["peak_memory_bytes"].as_f64().map(|bytes| bytes as u64));
+        row["peak_memory_bytes"] =
+            json!(row["peak_memory_bytes"].as_f64().map(|bytes| bytes as u64));
     }
     record["recommendation"] = json!(beside_peers(&record["results"]));
     let title = "From audio files to batches of features".into();
@@ -215,11 +232,13 @@ fn beside_peers(results: &Value) -> Option<String> {
     formats.dedup();
     let multiple = |format: &str| {
         let fastest = |is_ours: bool| {
-            let side = items(results).filter(|row| row["format"] == format && row["is_ours"] == is_ours);
+            let side =
+                items(results).filter(|row| row["format"] == format && row["is_ours"] == is_ours);
             side.filter_map(|row| plausible(row["samples_per_s"].as_f64()?)).reduce(f64::max)
         };
         Some(format!("{:.1}× on {format}", fastest(true)? / fastest(false)?))
     };
-    let multiples = formats.into_iter().filter_map(multiple).reduce(|all, next| format!("{all}, {next}"))?;
+    let multiples =
+        formats.into_iter().filter_map(multiple).reduce(|all, next| format!("{all}, {next}"))?;
     Some(format!("Against the fastest other loader, pipeline's rate is {multiples}."))
 }

@@ -45,7 +45,8 @@ pub(crate) fn of(folder: &Folder, saved: &Saved) -> Result<Vec<Sample>> {
     let mut samples = Vec::new();
     for &index in spread.take(SHARDS_TRIED) {
         let shard = folder.required_shard(index)?;
-        let place = Place { folder, settings: &settings, features: features.as_ref(), shard: &shard };
+        let place =
+            Place { folder, settings: &settings, features: features.as_ref(), shard: &shard };
         let rows = shard.rows()?;
         let lines = json_rows(&rows.slice(0, rows.num_rows().min(ROWS_TRIED)))?;
         let all = lines.iter().map(|line| serde_json::from_str::<Cells>(line).unwrap_or_default());

@@ -1,9 +1,9 @@
 //! What ran, and on what.
 
-use pipeline_record::units::{bytes, counted};
 use chrono::DateTime;
 use pipeline_audio::Features;
 use pipeline_record::Record;
+use pipeline_record::units::{bytes, counted};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -42,7 +42,10 @@ pub(super) fn all(Saved { source, record, .. }: &Saved) -> Vec<(String, String)>
         ("command", or_unknown(commands(&record.command))),
         ("machine", or_unknown(machine)),
         ("GPUs", gpus.reduce(|all, next| format!("{all}; {next}"))),
-        ("version", or_unknown(record.version.as_ref().map(|version| format!("pipeline {version}")))),
+        (
+            "version",
+            or_unknown(record.version.as_ref().map(|version| format!("pipeline {version}"))),
+        ),
         ("other versions", record.extra.get("versions").and_then(words)),
         ("started", started.map(|time| time.format("%Y-%m-%d %H:%M UTC").to_string())),
         ("record", Some(source.clone()).filter(|source| !source.is_empty())),
@@ -53,9 +56,10 @@ pub(super) fn all(Saved { source, record, .. }: &Saved) -> Vec<(String, String)>
         let fact = match key.as_str() {
             "is_table_only" | "writes_frames" => None,
             "features" if is_table_only || record.workload.contains_key("writes_frames") => None,
-            "features" => {
-                Features::deserialize(value).ok().map(|features| features.to_string()).or(words(value))
-            }
+            "features" => Features::deserialize(value)
+                .ok()
+                .map(|features| features.to_string())
+                .or(words(value)),
             _ => words(value),
         };
         Some((key.replace('_', " "), fact?))

@@ -38,10 +38,13 @@ pub(crate) fn all(sources: &[Source]) -> Vec<Section> {
         }
     }
     let mut palette = Palette::default();
-    let mut sections = Vec::from_iter(joined.into_iter().map(|saved| Section::of(saved, &mut palette)));
+    let mut sections =
+        Vec::from_iter(joined.into_iter().map(|saved| Section::of(saved, &mut palette)));
     // The runs of one benchmark are there to be compared, which two jobs seldom are.
     let of_benchmarks = sections.iter_mut().filter(|section| section.saved.record.benchmark != JOB);
-    share_axes(of_benchmarks.map(|section| (&*section.saved.record.benchmark, &mut section.charts)));
+    share_axes(
+        of_benchmarks.map(|section| (&*section.saved.record.benchmark, &mut section.charts)),
+    );
     sections
 }
 
@@ -112,15 +115,17 @@ impl Section {
         let record = &self.saved.record;
         let version = record.version.as_ref().map(|version| format!("version {version}"));
         let parts = [Some(self.title.clone()), record.hardware(), version];
-        Vec::from_iter(parts.into_iter().flatten().chain(record.warnings.iter().cloned())).join(" · ")
+        Vec::from_iter(parts.into_iter().flatten().chain(record.warnings.iter().cloned()))
+            .join(" · ")
     }
 }
 
 fn remarks(record: &Record) -> Vec<String> {
     let timed = record.results.iter().filter(|row| !row.trials.is_empty());
     let most_errors = timed.map(|row| row.errors).max().filter(|&errors| errors > 0);
-    let failed = most_errors
-        .map(|most| format!("Up to {} failed in a pass. They count in no rate.", counted(most, "row")));
+    let failed = most_errors.map(|most| {
+        format!("Up to {} failed in a pass. They count in no rate.", counted(most, "row"))
+    });
     let stated = record.description.findings.iter().chain(&record.notes).cloned();
     stated.chain(plots::break_even(record)).chain(failed).collect()
 }
