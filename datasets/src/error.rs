@@ -38,3 +38,10 @@ impl Error {
         self.outage
     }
 }
+
+/// The kind says whether it is an outage, which is all that survives the way back from a worker.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(error.outage.unwrap_or(io::ErrorKind::Other), error.to_string())
+    }
+}

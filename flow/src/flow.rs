@@ -30,10 +30,7 @@ impl Flow {
 
     /// The steps that are models, in order.
     pub fn models(&self) -> impl Iterator<Item = &Model> {
-        self.steps.iter().filter_map(|step| match step {
-            StepSpec::Model(model) => Some(model),
-            StepSpec::Decode(_) | StepSpec::Use { .. } => None,
-        })
+        self.steps.iter().filter_map(StepSpec::model)
     }
 }
 
@@ -52,6 +49,13 @@ pub enum StepSpec {
         /// What the step is deserialised from.
         settings: serde_json::Value,
     },
+}
+
+impl StepSpec {
+    /// The model, if it is one.
+    pub fn model(&self) -> Option<&Model> {
+        if let Self::Model(model) = self { Some(model) } else { None }
+    }
 }
 
 /// What decides a model's outputs, up to rounding. The rest of a [`ModelSpec`] is its placement.

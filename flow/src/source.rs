@@ -97,13 +97,16 @@ impl Default for Order {
 
 /// When rows enter a flow.
 ///
-/// With any kind but the first, each row is a *request*. A request waits for no other row's
+/// With any kind but the first two, each row is a *request*. A request waits for no other row's
 /// result, and meets the others only in a model's queue.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Arrivals {
     /// As fast as there is room for them.
     AsNeeded,
+    /// All are decoded and in the process of the flow's one model before it starts on any. This gives
+    /// the model's own rate, which is a bound that no job reaches.
+    Preloaded,
     /// All at once. A model's batches are as full as they can be, whatever its `max_wait`.
     Burst,
     /// All at once, and dealt out evenly over a model's replicas and streams, to warm each up.

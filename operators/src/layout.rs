@@ -13,8 +13,8 @@ use pipeline_audio::Features;
 use pipeline_datasets::output::table;
 use serde::{Deserialize, Serialize};
 
-use crate::nodes::BatchStream;
-use crate::runtime::buffers::{Pool, Pooled};
+use crate::columns::BatchStream;
+use pipeline_runtime::buffers::{Pool, Pooled};
 
 /// A row's frames, and after them any padding: `List<FixedSizeList<Float32, dim>>`.
 /// Not `LargeList`, which arrow-flight 59 sends under `List`'s schema, garbling its offsets.

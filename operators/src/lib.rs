@@ -23,47 +23,43 @@
 
 #![forbid(unsafe_code)]
 
-mod awake;
-mod batch;
+mod chain;
 mod cluster;
 mod columns;
+mod engine;
 mod error;
-mod fleet;
 mod job;
 mod layout;
-mod models;
 mod nesting;
-mod nodes;
 mod pipeline;
-mod placement;
-mod report;
-mod runtime;
+mod prefetch;
+mod resources;
 mod schedule;
+mod shard;
 mod sql;
-mod stream;
+mod step;
+mod steps;
+mod summary;
+mod threads;
+mod timing;
 mod voice;
 mod wer;
 
-// These serve the other crates, and are no part of the stable interface.
-#[doc(hidden)]
-pub mod inference;
-#[doc(hidden)]
-pub mod launch;
+// This serves the Python package, and is no part of the stable interface.
 #[doc(hidden)]
 pub mod loader;
-#[doc(hidden)]
-pub mod machine;
-#[doc(hidden)]
-pub mod trace;
 
-pub use batch::{Batch, Row};
-pub use cluster::{Cluster, Credentials, Worker, WorkerOptions};
+pub use cluster::{Worker, WorkerOptions};
+pub use columns::BatchStream;
+pub use engine::{
+    AudioChunk, Engine, EngineOptions, Fill, LoadedSteps, Processes, Report, RowResult, Run, Stage,
+    StageTimes,
+};
 pub use error::Error;
-pub use fleet::Workers;
+pub use job::{ErrorLimit, Event, Job, Progress, WriteOptions};
 #[doc(hidden)]
-pub use job::rehearsal;
-pub use job::{ErrorLimit, Event, Format, Job, Progress, RunSummary, Summary};
-pub use pipeline::{Pipeline, PipelineBuilder};
+pub use job::{InputSample, SampleRun};
+pub use pipeline::{Batch, Batches, Cluster, Pipeline, PipelineBuilder, Row};
 pub use pipeline_audio::{
     AudioFormat, Channel, FeatureKind, Features, KaldiFbank, LudwigType, Window,
 };
@@ -72,12 +68,14 @@ pub use pipeline_datasets::storage::Recording;
 pub use pipeline_datasets::{Columns, Manifest};
 #[doc(hidden)]
 pub use pipeline_datasets::{input, inspect};
+pub use pipeline_flow as flow;
+pub use pipeline_flow::{Credentials, Format, Workers};
+pub use pipeline_runtime::process::ProcessStatus;
 #[doc(hidden)]
 pub use pipeline_stage::secrets;
 pub use pipeline_stage::{Device, ModelSpec, Precision};
-pub use report::{Report, Stage, StageTimes};
-pub use runtime::process::ProcessStatus;
 #[doc(hidden)]
 pub use sql::formulas;
 pub use sql::{Failures, Results, query, query_with_models};
-pub use stream::Batches;
+pub use step::{Rows, Step, StepContext, Steps};
+pub use summary::{RunSummary, Summary};

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
-use pipeline_operators::inference::Gpu;
-use pipeline_operators::machine::Machine;
+use pipeline_runtime::machine::Machine;
+use pipeline_runtime::models::host::Gpu;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -76,7 +76,7 @@ impl Record {
             schema: SCHEMA,
             benchmark: benchmark.into(),
             version: Some(env!("CARGO_PKG_VERSION").into()),
-            command: pipeline_operators::launch::recorded_arguments(),
+            command: pipeline_runtime::launch::recorded_arguments(),
             started_unix_s: SystemTime::UNIX_EPOCH.elapsed().ok().map(|time| time.as_secs()),
             machine: Some(Machine::this()),
             description,

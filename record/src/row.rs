@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anyhow::Result;
-use pipeline_operators::inference::ModelUsage;
+use pipeline_runtime::models::ModelUsage;
 use serde::{Deserialize, Serialize};
 
 use crate::fields::{Fields, merged};

@@ -6,7 +6,7 @@
 //!
 //! All of it is little-endian. The JSON is a [`Request`] or a [`Reply`], and there is one array for
 //! each of its rows or chunks. The pixels are those of each chunk that has [`Frames`], which say how
-//! many. `operators/src/models/runner/` is the other implementation.
+//! many. `runtime/src/models/runner/` is the other implementation.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind, Read, Write};

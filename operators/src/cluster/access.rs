@@ -9,13 +9,12 @@ use tokio::net::TcpStream;
 use tonic::codegen::http::HeaderValue;
 use tonic::{Request, Status};
 
-use super::channels::bearer;
+use super::WRONG_TOKEN;
+use super::connection::bearer;
+use super::options::WorkerOptions;
 use super::owner::Owner;
-use super::worker::WorkerOptions;
 use crate::error::{Error, Result};
 
-/// A client tells a worker from any other server by these words.
-pub(super) const WRONG_TOKEN: &str = "the token in PIPELINE_TOKEN is missing or wrong";
 pub(super) const NOT_THE_OWNER: &str = "it serves only the user who started it; to share it, start it with a secret in PIPELINE_TOKEN, and give its clients the same";
 const CONNECTIONS_CHECKED_AT_ONCE: usize = 8;
 

@@ -10,10 +10,10 @@ use std::time::Duration;
 
 use uuid::Uuid;
 
-use super::channels::Credentials;
-use super::worker::WorkerOptions;
-use crate::awake;
+use super::options::WorkerOptions;
 use crate::error::{Error, Result};
+use pipeline_flow::Credentials;
+use pipeline_runtime::awake;
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -32,7 +32,7 @@ impl Children {
         };
         let mut children = Self(Vec::new());
         for _ in 0..workers {
-            let child = crate::launch::command(program)
+            let child = pipeline_runtime::launch::command(program)
                 .args([
                     "worker",
                     "--listen",
@@ -57,9 +57,7 @@ impl Children {
             outputs.into_iter().map(url).collect::<Option<Vec<_>>>()
         });
         match awake::timeout(START_TIMEOUT, read_urls).await {
-            Some(Ok(Some(urls))) => {
-                Ok((children, urls, Credentials { token: Some(token), authority: None }))
-            }
+            Some(Ok(Some(urls))) => Ok((children, urls, Credentials::with_token(Some(token)))),
             _ => Err(failed(&"it gave no address")),
         }
     }

@@ -1,7 +1,6 @@
 //! The server that `pipeline worker` runs.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,7 +9,7 @@ use datafusion::common::tree_node::{TreeNode, TreeNodeRecursion};
 use datafusion::error::Result as PlanResult;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion_distributed::{
-    DistributedExt, DistributedTaskContext, WorkerPlanRewriteEvent, WorkerPlanRewriteEventResponse,
+    DistributedExt, NetworkBoundaryExt, WorkerPlanRewriteEvent, WorkerPlanRewriteEventResponse,
     WorkerQueryContext,
 };
 use futures::channel::mpsc;
@@ -23,49 +22,26 @@ use tonic::transport::{Identity, Server, ServerTlsConfig};
 
 use super::VERSION;
 use super::access::{Access, NOT_THE_OWNER};
-use super::channels::{read_pem, root_cause};
-use super::codec::{Codec, WORKER_NODES};
+use super::codec::Codec;
+use super::collect::Collect;
+use super::connection::{read_pem, root_cause};
+use super::options::WorkerOptions;
+use super::peers::{PeerResolver, Peers};
 use crate::error::{Error, Result};
-use crate::models::Models;
-use crate::runtime::Resources;
-use crate::schedule::Share;
+use crate::resources::Resources;
+use crate::step::node::Node;
+use pipeline_runtime::models::Models;
 
 /// A worker doesn't ping its clients, since one that is paused can't answer. It has the system
 /// probe them instead, which finds a host that is gone after about a quarter of an hour.
 const PROBE_INTERVAL: Duration = Duration::from_secs(90);
-
-/// How a [`Worker`] runs, and for whom.
-#[derive(Clone, Default)]
-#[non_exhaustive]
-pub struct WorkerOptions {
-    /// Decode threads; one for each core if `None`.
-    pub threads: Option<usize>,
-    /// A secret that clients must present. Required off loopback, and on systems other than Linux.
-    /// With none, it serves only the user who owns this process.
-    pub token: Option<String>,
-    /// The only folders and `s3://` prefixes that it reads and writes, if any are given.
-    /// Required off loopback.
-    pub allowed_paths: Vec<PathBuf>,
-    /// The only models that it runs, if any are given or if there are `allowed_paths`.
-    pub allowed_models: Vec<String>,
-    /// PEM files with its certificate chain and its private key, to serve TLS.
-    /// Required off loopback, unless it `trusts_network`.
-    pub tls: Option<(PathBuf, PathBuf)>,
-    /// Says that nobody else can read or change its traffic, so that it needs no TLS.
-    pub trusts_network: bool,
-}
-
-impl WorkerOptions {
-    /// The environment variable from which the `pipeline` command takes the token.
-    pub const TOKEN_VARIABLE: &str = "PIPELINE_TOKEN";
-}
 
 /// A bound worker, which reads, decodes and writes files for the clients that it admits.
 pub struct Worker {
     listener: TcpListener,
     address: SocketAddr,
     access: Access,
-    resources: Arc<Resources>,
+    sessions: Sessions,
     server: Server,
     has_tls: bool,
 }
@@ -81,7 +57,11 @@ impl Worker {
         // A model is code, or a folder or a download, and none of those keeps to the allowed paths.
         let is_confined = !options.allowed_paths.is_empty() || !options.allowed_models.is_empty();
         let models = Models::only(is_confined.then_some(options.allowed_models));
-        let resources = Resources::with_models(options.threads, storage, models.into())?;
+        let sessions = Sessions {
+            resources: Resources::new(options.threads, storage, models)?,
+            codec: Codec::new(options.steps),
+            peers: Arc::new(Peers::new(options.token)),
+        };
         let mut server = Server::builder();
         if let Some((certificate, key)) = &options.tls {
             let identity = Identity::from_pem(read_pem(certificate)?, read_pem(key)?);
@@ -97,7 +77,7 @@ impl Worker {
         let failed = |error| Error::Cluster(format!("can't listen on {address}: {error}"));
         let listener = TcpListener::bind(address).await.map_err(failed)?;
         let (address, has_tls) = (listener.local_addr().map_err(failed)?, options.tls.is_some());
-        Ok(Self { address, listener, access, resources, server, has_tls })
+        Ok(Self { address, listener, access, sessions, server, has_tls })
     }
 
     /// Where clients reach it.
@@ -110,9 +90,9 @@ impl Worker {
     /// # Errors
     /// If the listener fails.
     pub async fn serve(self) -> Result<()> {
-        let Self { listener, access, resources, server, .. } = self;
-        let models = Arc::clone(&resources.models);
-        let sessions = move |query| std::future::ready(Ok(session(query, Arc::clone(&resources))));
+        let Self { listener, access, sessions, server, .. } = self;
+        let models = Arc::clone(&sessions.resources.models);
+        let sessions = move |query| std::future::ready(Ok(sessions.for_plan(query)));
         let service =
             datafusion_distributed::Worker::from_session_builder(sessions).with_version(VERSION);
         let authority = access.clone();
@@ -139,27 +119,47 @@ impl Worker {
     }
 }
 
-/// One task's session. It leaves out DataFusion's functions, which take a while to register.
-fn session(mut query: WorkerQueryContext, resources: Arc<Resources>) -> SessionState {
-    let mut config = query.builder.config().take().unwrap_or_default().with_extension(resources);
-    if let Some(task) = config.get_extension::<DistributedTaskContext>() {
-        config.set_extension(Arc::new(Share {
-            task: task.task_index as u32,
-            tasks: task.task_count as u32,
-        }));
-    }
-    SessionStateBuilder::new()
-        .with_config(config)
-        .with_distributed_user_codec(Codec)
-        .with_distributed_worker_plan_rewrite_handler(only_our_nodes)
-        .build()
+/// What the sessions of all a worker's plans share.
+struct Sessions {
+    resources: Arc<Resources>,
+    codec: Codec,
+    peers: Arc<Peers>,
 }
 
-/// DataFusion's own file scans and sinks would bypass the allowed paths.
-fn only_our_nodes(event: WorkerPlanRewriteEvent<'_>) -> PlanResult<WorkerPlanRewriteEventResponse> {
-    event.plan.apply(|node| match node.name() {
-        name if WORKER_NODES.contains(&name) => Ok(TreeNodeRecursion::Continue),
-        name => plan_err!("workers don't run {name}"),
+impl Sessions {
+    /// It leaves out DataFusion's functions, which take a while to register.
+    fn for_plan(&self, mut query: WorkerQueryContext) -> SessionState {
+        let config = query.builder.config().take().unwrap_or_default();
+        let resolver = PeerResolver::new(Arc::clone(&self.peers));
+        SessionStateBuilder::new()
+            .with_config(config.with_extension(Arc::clone(&self.resources)))
+            .with_distributed_user_codec(self.codec.clone())
+            .with_distributed_channel_resolver(resolver.clone())
+            .with_distributed_worker_plan_rewrite_handler(
+                move |event: WorkerPlanRewriteEvent<'_>| admit(event, &resolver),
+            )
+            .build()
+    }
+}
+
+/// Admits only our own nodes, since DataFusion's file scans and sinks would bypass the allowed paths.
+/// It also learns which other worker the plan reads from, if any.
+fn admit(
+    event: WorkerPlanRewriteEvent<'_>,
+    resolver: &PeerResolver,
+) -> PlanResult<WorkerPlanRewriteEventResponse> {
+    event.plan.apply(|plan| {
+        match plan.downcast_ref::<Node>() {
+            Some(node) => {
+                let step: &dyn std::any::Any = &*node.step;
+                step.downcast_ref::<Collect>()
+                    .into_iter()
+                    .for_each(|collect| resolver.allow(collect));
+            }
+            None if plan.is_network_boundary() => {}
+            None => return plan_err!("workers don't run {}", plan.name()),
+        }
+        Ok(TreeNodeRecursion::Continue)
     })?;
     Ok(WorkerPlanRewriteEventResponse::new(event.plan))
 }

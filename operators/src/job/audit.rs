@@ -16,9 +16,10 @@ use pipeline_datasets::storage::{Stamp, tells_of_outage, tells_of_unreachable};
 
 use super::prepare::Prepared;
 use super::versions::present_stamps;
-use super::witnesses::{KnownFiles, a_few_of};
+use super::witnesses::KnownFiles;
 use crate::error::Result;
-use crate::runtime::threads::map_on_threads;
+use crate::shard::blame::a_few_of;
+use crate::threads::map_on_threads;
 
 const SHARDS_AT_ONCE: usize = 16;
 const NAMED_FILES: usize = 3;
@@ -117,14 +118,16 @@ impl Audit {
             {
                 findings.add(*index, found);
             }
-            if let Some(change) = findings.change().filter(|_| !self.prepared.job.accept_changes) {
+            if let Some(change) =
+                findings.change().filter(|_| !self.prepared.options.accept_changes)
+            {
                 return Err(self.prepared.unaccepted(&change));
             }
         }
     }
 
     fn check_shard(&self, index: u64, piece: &Piece) -> Result<ShardFindings> {
-        let Prepared { job, folder, settings, .. } = &*self.prepared;
+        let Prepared { options, folder, settings, .. } = &*self.prepared;
         let shard = folder.required_shard(index)?;
         let inventory = shard.inventory();
         let rows = piece.rows();
@@ -145,7 +148,7 @@ impl Audit {
             found.retries = self.worth_retrying(&shard, table, &inventory, &rows, &found.stamps);
         }
         // Before any file of a shard is replaced or copied, all must be known to be as written.
-        let needs_checksums = job.verify
+        let needs_checksums = options.verify
             || !found.retries.is_empty()
             || matches!(table, Some(Err(_)))
             || damaged_file(Depth::Sizes)?.is_some();
@@ -155,7 +158,7 @@ impl Audit {
         }
 
         // Files that are gone for good must not pass for an outage, once the user has said so.
-        if !job.accept_changes {
+        if !options.accept_changes {
             let read = (0..rows.num_rows()).filter(|&row| inventory.source(row).is_version());
             let files = Vec::from_iter(read.flat_map(|row| files_of(&rows, row)));
             self.known.add_from_earlier_run(a_few_of(&files));
@@ -165,11 +168,11 @@ impl Audit {
 
     /// The present version of each row's files. Rows that the shard never opened are passed over.
     fn stamps(&self, rows: &RecordBatch, shard: &Shard) -> Result<Vec<Stamp>> {
-        let job = &self.prepared.job;
+        let options = &self.prepared.options;
         let inventory = shard.inventory();
         let is_wanted = |row: usize| match &inventory {
             Some(inventory) if inventory.source(row) != Stamp::NONE => true,
-            None if job.accept_changes => true,
+            None if options.accept_changes => true,
             _ => shard.receipt.failed.binary_search(&(row as u32)).is_ok(),
         };
         present_stamps(&self.prepared, rows, is_wanted)

@@ -10,9 +10,9 @@ use pipeline_datasets::storage::{FILES_GONE, Stamp};
 use serde::Deserialize;
 
 use super::prepare::Prepared;
-use super::settings::Settings;
 use super::versions::present_stamps;
 use crate::error::{Error, Result};
+use crate::shard::settings::Settings;
 
 const SOME_MAY_BE_AWAY: &str = " (if some are only away, as on a mount, bring them back)";
 
@@ -41,7 +41,7 @@ impl Prepared {
                 )));
             }
         }
-        if self.job.overwrite {
+        if self.options.overwrite {
             return Ok(None);
         }
         let Some(file) = self.folder.job()? else { return Ok(None) };
@@ -54,7 +54,7 @@ impl Prepared {
             return Err(self.another_job(&differences.join("; ")));
         }
         let changes = self.acceptable_changes(&file, &earlier);
-        if !changes.is_empty() && !self.job.accept_changes {
+        if !changes.is_empty() && !self.options.accept_changes {
             return Err(self.unaccepted(&changes.join("; ")));
         }
         Ok(Some(Resumable { file, changes }))
@@ -63,7 +63,7 @@ impl Prepared {
     /// What makes this another job than the folder's.
     fn differences(&self, file: &JobFile, earlier: &Settings) -> Vec<String> {
         let mut differences = self.settings.changes_from(earlier);
-        if let Some(rows) = self.job.shard_rows.filter(|&rows| rows != file.shard_rows) {
+        if let Some(rows) = self.output.shard_rows.filter(|&rows| rows != file.shard_rows) {
             differences.push(format!("--shard-rows was {}, and is now {rows}", file.shard_rows));
         }
         let was = &file.input;

@@ -1,4 +1,4 @@
-//! Runs what is left of a job on a fleet, in passes over its input.
+//! Runs what is left of a job, in passes over its input.
 //!
 //! 1. The shards that are missing, while earlier runs' shards are audited.
 //! 2. The shards that the audit found damaged.
@@ -17,27 +17,26 @@ use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use pipeline_datasets::input::files_of;
 use pipeline_datasets::output::Receipt;
-use pipeline_datasets::storage::{MAY_BE_A_MOUNT_POINT, Witnesses};
+use pipeline_datasets::storage::{MAY_BE_A_MOUNT_POINT, Witnesses, is_s3};
 use serde_json::json;
 use tokio::sync::{OnceCell, mpsc};
 
 use super::audit::Findings;
-use super::blame::{MayFail, Sources};
 use super::plan::{Planner, Task, Wanted, Work};
 use super::prepare::Prepared;
 use super::progress::{Ledger, Progress};
 use super::resume::Started;
-use super::summary::{RunSummary, Summary};
 use super::witnesses::KnownFiles;
-use super::{Event, stages};
+use crate::engine::{Assignment, Ending, Piece};
 use crate::error::{Error, Result};
-use crate::fleet::{Fleet, Lane, Pace};
-use crate::nodes::Node;
-use crate::nodes::control::parse_reply;
-use crate::nodes::stamp::Stamp;
-use crate::nodes::write::{Write, WriteReply};
-use crate::runtime::threads::blocking;
-use crate::trace;
+use crate::shard::blame::Sources;
+use crate::shard::order::{MayFail, ShardOrder};
+use crate::shard::write::WriteReply;
+use crate::steps::control::parse_reply;
+use crate::summary::{RunSummary, Summary};
+use crate::threads::blocking;
+use pipeline_runtime::scheduler::Demand;
+use pipeline_runtime::trace;
 
 const REPORT_INTERVAL: Duration = Duration::from_millis(100);
 /// The audit of a small job ends within this, so that a change stops it before anything is written.
@@ -70,8 +69,8 @@ impl Written {
 
 struct Driver<'a> {
     prepared: Arc<Prepared>,
-    fleet: &'a Fleet,
-    on_event: &'a (dyn Fn(Event) + Sync),
+    demand: Demand,
+    on_progress: &'a (dyn Fn(Progress) + Sync),
     start: Instant,
     ledger: Mutex<Ledger>,
     run: Mutex<RunSummary>,
@@ -99,15 +98,17 @@ impl Drop for CancelOnDrop {
 pub(super) async fn write_shards(
     mut started: Started,
     findings: Option<Findings>,
-    fleet: &Fleet,
     start: Instant,
-    on_event: &(dyn Fn(Event) + Sync),
+    on_progress: &(dyn Fn(Progress) + Sync),
 ) -> Result<Written> {
     let done = Arc::clone(&started.survey.done);
     let driver = Driver {
         prepared: Arc::clone(&started.prepared),
-        fleet,
-        on_event,
+        demand: Demand {
+            rows: started.file.shard_rows,
+            writes_to_bucket: started.prepared.output.folder.to_str().is_some_and(is_s3),
+        },
+        on_progress,
         start,
         ledger: Ledger::new(started.prepared.input.estimated_rows(), done.values()).into(),
         run: Mutex::default(),
@@ -210,15 +211,15 @@ impl Driver<'_> {
         let work = rows.iter().map(|(&shard, rows)| (shard, Work::Retry(rows.clone())));
         let cause = match self.pass(started, Wanted::Only(work.collect())).await {
             Err(Error::Outage(cause) | Error::Execution(cause) | Error::Cluster(cause))
-                if !self.prepared.job.retry_errors =>
+                if !self.prepared.options.retry_errors =>
             {
                 cause
             }
             result => return result.map(drop),
         };
-        (self.on_event)(Event::Notice(format!(
+        self.prepared.engine.notices()(format!(
             "some failed rows could not be tried again: {cause}"
-        )));
+        ));
         let mut ledger = self.ledger.lock();
         for (shard, rows) in &rows {
             if ledger.is_expected(*shard) {
@@ -239,17 +240,18 @@ impl Driver<'_> {
             job_id: started.file.id.clone(),
             shard_rows: started.file.shard_rows,
         };
+        let capacity = self.prepared.engine.capacity(&self.prepared.chain, self.demand).await?;
         let (sender, mut tasks) = mpsc::channel(1);
         let writing = stream::poll_fn(move |context| tasks.poll_recv(context))
             .map(Ok)
-            .try_for_each_concurrent(self.fleet.capacity(), |task| async {
+            .try_for_each_concurrent(capacity, |task| async {
                 self.check_errors()?;
                 self.write(task).await
             });
         let planning = blocking(move || planner.send_tasks(sender));
         let mut work = pin!(async { tokio::try_join!(planning, writing) });
         loop {
-            (self.on_event)(Event::Progress(self.note_progress()));
+            (self.on_progress)(self.note_progress());
             self.check_errors()?;
             if let Ok(result) = tokio::time::timeout(REPORT_INTERVAL, &mut work).await {
                 return Ok(result?.0);
@@ -259,15 +261,17 @@ impl Driver<'_> {
 
     async fn write(&self, task: Task) -> Result<()> {
         let attempts = AtomicUsize::new(0);
-        let attempt = |lane, pace| {
+        let attempt = |assignment| {
             let is_first = attempts.fetch_add(1, Ordering::Relaxed) == 0;
-            self.attempt(&task, lane, pace, is_first)
+            self.attempt(&task, assignment, is_first)
         };
-        let (receipt, sources, worker) = match self.fleet.run(task.rows.num_rows(), attempt).await {
+        let Prepared { engine, chain, .. } = &*self.prepared;
+        let scheduled = engine.task(chain, task.rows.num_rows(), self.demand);
+        let (receipt, sources, worker) = match engine.schedule(scheduled, attempt).await {
             // Other files can be read, and nothing was mounted there, so the folder is simply empty.
             Err(Error::Outage(cause)) if cause.contains(MAY_BE_A_MOUNT_POINT) => {
                 self.waits_for_mounts.store(false, Ordering::Relaxed);
-                self.fleet.run(task.rows.num_rows(), attempt).await?
+                engine.schedule(scheduled, attempt).await?
             }
             result => result?,
         };
@@ -288,7 +292,7 @@ impl Driver<'_> {
     fn note_sources(&self, Sources { opened, unexpected }: Sources, worker: &str) -> Result<()> {
         if let Some(file) = self.known.add(opened) {
             let change = format!("{file} has changed while the job ran");
-            if !self.prepared.job.accept_changes {
+            if !self.prepared.options.accept_changes {
                 return Err(self.prepared.unaccepted(&change));
             }
             self.changes.lock().entry(String::new()).or_insert(change);
@@ -303,38 +307,34 @@ impl Driver<'_> {
     async fn attempt(
         &self,
         task: &Task,
-        lane: Arc<Lane>,
-        pace: Arc<Pace>,
+        assignment: Assignment,
         is_first: bool,
     ) -> PlanResult<(Receipt, Sources, String)> {
-        let Prepared { job, chain, settings, .. } = &*self.prepared;
-        let shard = task.order.blank.shard;
-        let _span = trace::task("shard", std::process::id()).with(|| {
-            let worker = Some(&lane.url).filter(|url| !url.is_empty());
-            json!({"shard": shard, "rows": task.rows.num_rows(), "worker": worker})
-        });
-        let order = Write { witnesses: self.witnesses(task, is_first).await, ..task.order.clone() };
-        let chain = stages::for_shard(chain, &order);
-        let stages = |mut scan| {
-            if job.times_batches {
-                scan = Node::<Stamp>::plan(Stamp, Some(scan))?;
-            }
-            let decoded = stages::plan(scan, &chain, settings, Some(lane.prefetch_bytes()))?;
-            Node::<Write>::plan(order, Some(decoded))
-        };
-        // A video may take minutes, so its file doesn't wait for those of other rows.
-        let batch_size = if settings.writes_frames { 1 } else { job.batch_size };
-        let mut replies = lane.placement().run_piece(&task.rows, batch_size, stages).await?;
+        let Prepared { engine, chain, options, .. } = &*self.prepared;
+        let shard = task.order.empty_receipt.shard;
+        let worker = assignment.worker();
+        let _span = trace::task("shard", std::process::id())
+            .with(|| json!({"shard": shard, "rows": task.rows.num_rows(), "worker": worker}));
+        let order =
+            ShardOrder { witnesses: self.witnesses(task, is_first).await, ..task.order.clone() };
+        let mut piece = Piece::new(
+            chain,
+            task.rows.clone(),
+            engine.batch_size(chain),
+            Ending::Shard(order.into()),
+        );
+        piece.is_stamped = options.times_batches;
+        let mut replies = assignment.start(&piece)?.stream;
         while let Some(reply) = replies.try_next().await? {
             match parse_reply(&reply)? {
-                WriteReply::Step(step) => {
-                    pace.reach(step.rows as usize);
+                WriteReply::Progress(progress) => {
+                    assignment.reach(progress.rows as usize);
                     self.run.lock().first_batch_s.get_or_insert(self.start.elapsed().as_secs_f64());
-                    self.ledger.lock().advance(shard, step);
+                    self.ledger.lock().advance(shard, progress);
                 }
                 WriteReply::Latency(seconds) => self.run.lock().latencies_s.push(seconds),
                 WriteReply::Committed { receipt, sources } => {
-                    return Ok((*receipt, sources, lane.url.clone()));
+                    return Ok((*receipt, sources, worker.unwrap_or_default()));
                 }
             }
         }
@@ -360,12 +360,12 @@ impl Driver<'_> {
 
     fn note_progress(&self) -> Progress {
         let progress = self.ledger.lock().progress();
-        self.run.lock().progress.note(self.start.elapsed(), &progress);
+        self.run.lock().progress.note(self.start.elapsed(), progress.rows, progress.errors);
         progress
     }
 
     fn check_errors(&self) -> Result<()> {
-        let (limit, ledger) = (self.prepared.job.max_errors, self.ledger.lock());
+        let (limit, ledger) = (self.prepared.options.max_errors, self.ledger.lock());
         limit.map_or(Ok(()), |limit| limit.check(&ledger.progress(), &ledger.failures))
     }
 }

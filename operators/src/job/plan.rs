@@ -13,16 +13,15 @@ use pipeline_datasets::output::{LeaseToken, Receipt, Tally};
 use pipeline_datasets::storage::{Stamp, Witnesses};
 use tokio::sync::mpsc;
 
-use super::blame::MayFail;
 use super::prepare::Prepared;
-use super::table::POSITION;
 use super::versions::expected_of_workers;
 use super::witnesses::probes;
 use crate::error::{Error, Result};
-use crate::fleet::Workers;
-use crate::nodes::seen_files::SOURCE_STAMP;
-use crate::nodes::write::Write;
-use crate::trace;
+use crate::shard::order::MayFail;
+use crate::shard::order::ShardOrder;
+use crate::shard::table::POSITION;
+use crate::steps::seen_files::SOURCE_STAMP;
+use pipeline_runtime::trace;
 
 /// What to do about one shard.
 #[derive(Clone)]
@@ -58,14 +57,14 @@ impl Wanted {
 pub(super) struct Task {
     /// The rows to decode.
     pub(super) rows: RecordBatch,
-    pub(super) order: Write,
+    pub(super) order: ShardOrder,
 }
 
 impl Task {
     /// With the rows that the filter dropped before decoding.
     pub(super) fn input_rows(&self) -> u64 {
         let retried = self.order.retried.as_ref();
-        retried.map_or(self.order.blank.tally.filtered, |rows| rows.len() as u64)
+        retried.map_or(self.order.empty_receipt.tally.filtered, |rows| rows.len() as u64)
     }
 }
 
@@ -103,14 +102,13 @@ impl Planner {
     }
 
     fn task_of(&self, shard: u64, piece: &Piece, all: RecordBatch, work: Work) -> PlanResult<Task> {
-        let Prepared { job, settings, filter, .. } = &*self.prepared;
+        let Prepared { engine, options, settings, filter, .. } = &*self.prepared;
         let (retried, may_fail) = match work {
             Work::Write(may_fail) => (None, may_fail),
             Work::Retry(positions) => (Some(positions), None),
         };
         let tally = Tally { shards: 1, filtered: all.num_rows() as u64, ..Tally::default() };
-        let probes =
-            if matches!(job.workers, Workers::Threads(_)) { Vec::new() } else { probes(&all) };
+        let probes = if engine.has_workers() { probes(&all) } else { Vec::new() };
         let rows = match (&retried, filter.keeps_before_decoding(&all)?) {
             (Some(failed), _) if failed.iter().any(|&row| row as usize >= all.num_rows()) => {
                 return exec_err!("shard {shard} has rows that the input lacks");
@@ -119,10 +117,10 @@ impl Planner {
             (None, Some(keeps)) => filter_record_batch(&all, &keeps)?,
             (None, None) => all,
         };
-        let order = Write {
+        let order = ShardOrder {
             lease: self.lease.clone(),
             settings: Arc::clone(settings),
-            blank: Receipt {
+            empty_receipt: Receipt {
                 job: self.job_id.clone(),
                 shard,
                 piece: piece.digest(),
@@ -134,7 +132,7 @@ impl Planner {
             retried,
             may_fail,
             expected: Vec::new(),
-            accepts_changes: job.accept_changes,
+            accepts_changes: options.accept_changes,
         };
         Ok(Task { order, rows })
     }

@@ -1,49 +1,31 @@
 //! Opens a job's input and settles its settings, before anything is written.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use datafusion::error::Result as PlanResult;
 use pipeline_datasets::input::{Identity, Input, Piece};
 use pipeline_datasets::output::{Folder, Ownership};
 use pipeline_datasets::storage::{Storage, locate, tells_of_outage, tells_of_unreachable};
+use pipeline_flow::{Arrivals, Flow, Input as Rows, Order, Output, Sink, Source};
 
-use super::filter::Filter;
-use super::settings::Settings;
-use super::{Job, Source, overwrite, rate, stages};
+use super::retrier::Retrier;
+use super::{WriteOptions, own_files, rate};
+use crate::chain::Chain;
+use crate::engine::{Engine, LoadedSteps, default_piece_rows, shard_schema};
 use crate::error::{Error, Result};
-use crate::fleet::{Notices, Retrier};
-use crate::nodes::infer::Chain;
-use crate::voice::Voices;
+use crate::shard::filter::Filter;
+use crate::shard::settings::Settings;
 
 const FIRST_ROWS: usize = 64;
 
-/// Enough shards to share among workers, each a few seconds' work, and not too many files. A
-/// video takes far longer than a clip, and a job that is stopped loses its unfinished shards.
-pub(super) fn default_shard_rows(rows: u64, writes_frames: bool) -> usize {
-    (rows / 32).clamp(if writes_frames { 8 } else { 64 }, 1024).max(rows / 10_000) as usize
-}
-
-/// A job that began on a corpus as on a plain folder goes on that way.
-fn open_input(storage: &Storage, path: &Path, job: &Job, output: &str) -> Result<Input> {
-    let input = Input::open(storage, path, &job.columns);
-    let earlier = Folder::existing(storage, output).ok().flatten().filter(|_| !job.overwrite);
-    let Some((_, file)) = earlier.filter(|(_, file)| file.input.unit == "files") else {
-        return Ok(input?);
-    };
-    let is_same = |input: &Input| input.identity().is_ok_and(|it| it == file.input);
-    if input.as_ref().is_ok_and(is_same) {
-        return Ok(input?);
-    }
-    let mut plain = job.columns.clone();
-    plain.options = plain.options.as_plain();
-    Ok(Input::open(storage, path, &plain).ok().filter(is_same).map_or(input, Ok)?)
-}
-
-/// A job whose input and settings are sound. Nothing has been written.
+/// A job whose input and settings are valid. Nothing has been written.
 pub(super) struct Prepared {
-    pub(super) job: Job,
-    pub(super) chain: Chain,
+    pub(super) engine: Engine,
+    pub(super) chain: Arc<Chain>,
+    /// With its columns as the steps need them read.
+    pub(super) source: Source,
+    pub(super) output: Output,
+    pub(super) options: WriteOptions,
     pub(super) input: Input,
     pub(super) settings: Arc<Settings>,
     pub(super) filter: Filter,
@@ -55,47 +37,75 @@ pub(super) struct Prepared {
 
 impl Prepared {
     pub(super) fn open(
-        mut job: Job,
-        chain: Chain,
-        voices: Voices,
-        notices: &Notices,
+        engine: &Engine,
+        flow: &Flow,
+        steps: &LoadedSteps,
+        options: WriteOptions,
     ) -> Result<Self> {
-        if job.batch_size == 0 || job.shard_rows == Some(0) {
+        let Sink::Shards(output) = &flow.sink else {
+            return Err(Error::Settings("only a flow that ends in shards can be written".into()));
+        };
+        if output.shard_rows == Some(0) {
             return Err(Error::Settings("a batch and a shard must have at least 1 row".into()));
         }
         let storage = Storage::default();
-        let output = locate(&job.output)
-            .map_err(|cause| Error::Settings(format!("{}: {cause}", job.output.display())))?;
-        job.columns = chain.columns(&job.columns, &voices)?;
-        let input = match &job.input {
-            Source::Path(path) => open_input(&storage, path, &job, &output)?,
-            Source::Rows(rows) => Input::from_manifest(rows)?,
+        let location = locate(&output.folder)
+            .map_err(|cause| Error::Settings(format!("{}: {cause}", output.folder.display())))?;
+        let source = Source { columns: steps.columns().clone(), ..flow.source.clone() };
+        let reads_once = source.order == Order::default() && source.arrivals == Arrivals::AsNeeded;
+        let input = match &source.input {
+            Rows::Path(path) if reads_once => Input::open(&storage, path, &source.columns)?,
+            Rows::Rows(rows) if reads_once => Input::from_manifest(rows)?,
+            _ => {
+                return Err(Error::Settings(
+                    "a job reads each row once and in order, and takes no requests".into(),
+                ));
+            }
         };
-        let mut settings = Settings::of(&job, &chain, voices, input.stored_features())?;
-        rate::keep_chosen_rate(&mut settings, &job, &chain, &input, &output)?;
-        let settings = Arc::new(settings);
+        let chain = Chain::clone(&steps.chain).cropped_like(output.features.as_ref());
+        let mut settings =
+            Settings::of(&source, output, &chain, steps.voices.clone(), input.stored_features())?;
+        let earlier = (!options.overwrite).then_some(&*location);
+        rate::keep_chosen_rate(&mut settings, output, &chain, &input, earlier)?;
         let plan_filter = || -> PlanResult<Filter> {
-            let decoded = stages::schema(input.schema(), &chain, &settings)?;
-            Filter::plan(settings.filter.as_deref(), decoded)
+            Filter::plan(
+                settings.filter.as_deref(),
+                shard_schema(input.schema(), &chain, &settings)?,
+            )
         };
         let filter = plan_filter()
             .map_err(|error| Error::Settings(format!("--where: {}", Error::from_engine(error))))?;
-        let folder = Folder::new(&storage, &output, settings.has_tars());
-        let identity = input.identity()?;
-        let retrier = Retrier::new(job.outage_wait, notices);
-        let prepared =
-            Self { job, chain, input, settings, filter, identity, folder, storage, retrier };
+        let prepared = Self {
+            engine: engine.clone(),
+            chain: Arc::new(chain),
+            source,
+            output: Output::clone(output),
+            options,
+            identity: input.identity()?,
+            input,
+            folder: Folder::new(&storage, &location, settings.has_tars()),
+            settings: Arc::new(settings),
+            filter,
+            storage,
+            retrier: Retrier::of(engine),
+        };
         prepared.try_first_rows()?;
         Ok(prepared)
+    }
+
+    /// The input rows in each shard of a new job.
+    pub(super) fn shard_rows(&self) -> usize {
+        let usual = || default_piece_rows(self.input.estimated_rows(), self.settings.writes_frames);
+        self.output.shard_rows.unwrap_or_else(usual)
     }
 
     /// This finds most mistakes at once, even in a long input.
     fn try_first_rows(&self) -> Result<()> {
         let owned = Ownership::of(&self.folder);
-        overwrite::refuse_own_files(&owned, &[self.input.location().into()])?;
+        own_files::refuse(&owned, &[self.input.location().into()])?;
         let Some(piece) = self.input.pieces(FIRST_ROWS).next().transpose()? else { return Ok(()) };
         let rows = piece.rows();
-        overwrite::refuse_own_rows(&owned, &rows)?;
+        own_files::refuse_rows(&owned, &rows)?;
         self.filter.keeps_before_decoding(&rows).map(drop).map_err(Error::from_engine)
     }
 

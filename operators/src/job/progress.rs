@@ -3,18 +3,15 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 use std::str::FromStr;
-use std::time::Duration;
 
 use pipeline_datasets::output::Receipt;
-use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
-use crate::nodes::write::Step;
+use crate::shard::order::WriteProgress;
 
 /// A percentage is of at least this many rows, so that one early failure doesn't stop a job.
 const MIN_ROWS_FOR_PERCENT: u64 = 1000;
 const QUOTED_FAILURES: usize = 5;
-const MAX_MOMENTS: usize = 100;
 
 /// The most rows that may fail.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -93,26 +90,10 @@ pub struct Progress {
     pub audio_s: f64,
 }
 
-/// Seconds, rows and errors at moments spread over a run, which are few however long it is.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(super) struct History(Vec<(f64, u64, u64)>);
-
-impl History {
-    pub(super) fn note(&mut self, elapsed: Duration, progress: &Progress) {
-        let moments = &mut self.0;
-        moments.push(((elapsed.as_secs_f64() * 1e3).round() / 1e3, progress.rows, progress.errors));
-        if moments.len() > MAX_MOMENTS {
-            let gap = |&at: &usize| moments[at + 1].0 - moments[at - 1].0;
-            let crowded = (1..MAX_MOMENTS).min_by(|a, b| gap(a).total_cmp(&gap(b)));
-            moments.remove(crowded.unwrap_or(1));
-        }
-    }
-}
-
 #[derive(Default)]
 pub(super) struct Ledger {
     settled: Progress,
-    running: HashMap<u64, Step>,
+    running: HashMap<u64, WriteProgress>,
     /// The shards that were taken back, and have not been settled since.
     expected: HashSet<u64>,
     pub(super) failures: Vec<String>,
@@ -147,7 +128,7 @@ impl Ledger {
     }
 
     /// Of several attempts at a shard, the furthest counts.
-    pub(super) fn advance(&mut self, shard: u64, step: Step) {
+    pub(super) fn advance(&mut self, shard: u64, step: WriteProgress) {
         self.quote(&step.failures);
         let known = self.running.entry(shard).or_default();
         if step.rows > known.rows {
@@ -191,17 +172,6 @@ impl Ledger {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_long_history_keeps_its_ends_and_stays_even() {
-        let mut history = History::default();
-        for rows in 0..=20_000 {
-            history.note(Duration::from_secs(rows), &Progress { rows, ..Progress::default() });
-        }
-        let moments = history.0;
-        assert_eq!((moments.len(), moments[0].1, moments[99].1), (MAX_MOMENTS, 0, 20_000));
-        assert!(moments.windows(2).all(|pair| pair[1].0 - pair[0].0 < 450.0));
-    }
 
     #[test]
     fn a_share_is_of_enough_rows_to_judge_by() {

@@ -10,15 +10,15 @@ use pipeline_datasets::output::{
 use uuid::Uuid;
 
 use super::audit::{Audit, Findings};
-use super::blame::MayFail;
 use super::changes::Resumable;
-use super::prepare::{Prepared, default_shard_rows};
+use super::prepare::Prepared;
 use super::progress::Progress;
 use super::revision;
-use super::summary::{RunSummary, Summary};
 use super::survey::Survey;
 use super::witnesses::KnownFiles;
 use crate::error::{Error, Result};
+use crate::shard::order::MayFail;
+use crate::summary::{RunSummary, Summary};
 
 /// What a look at the folder shows, before it is locked.
 pub(super) enum Standing {
@@ -70,7 +70,7 @@ impl Prepared {
         if !survey.is_export_sound(self)? || has_moved || !is_recorded || !findings.is_empty() {
             return Ok(Standing::Unfinished(Some(Audited { job_id: file.id, findings })));
         }
-        if let Some(limit) = self.job.max_errors {
+        if let Some(limit) = self.options.max_errors {
             let (rows, errors) = (summary.input_rows, summary.errors);
             let progress = Progress { rows, total_rows: rows, errors, ..Progress::default() };
             limit.check(&progress, &summary.failures)?;
@@ -90,7 +90,7 @@ impl Prepared {
             shard_rows: file.shard_rows,
             done: Arc::clone(&survey.done),
             known,
-            retries_all: self.job.retry_errors,
+            retries_all: self.options.retry_errors,
             is_cancelled: Arc::default(),
         }
     }
@@ -141,14 +141,12 @@ impl Prepared {
     }
 
     fn new_job_file(&self) -> JobFile {
-        let usual_rows =
-            default_shard_rows(self.input.estimated_rows(), self.settings.writes_frames);
         JobFile {
             version: JobFile::VERSION,
             id: Uuid::new_v4().to_string(),
             input: self.identity.clone(),
             settings: self.settings.stored(),
-            shard_rows: self.job.shard_rows.unwrap_or(usual_rows),
+            shard_rows: self.shard_rows(),
             has_tars: self.settings.has_tars(),
             revision: revision::REVISION,
             code: self.code(),
@@ -267,7 +265,12 @@ impl Started {
             export.write(lease, shards)?;
             summary.export = lease.checksum_of(export.file_name());
         }
-        summary.run = Some(run.clone().closed(&self.prepared.job, start.elapsed()));
+        let Prepared { options, chain, .. } = &*self.prepared;
+        summary.run = Some(run.clone().closed(
+            &options.command,
+            chain.models().next().is_some(),
+            start.elapsed(),
+        ));
         lease.conclude(&summary)?;
         Ok(summary)
     }

@@ -12,9 +12,9 @@ use pipeline_datasets::output::table::{NUM_SAMPLES, SAMPLE_RATE};
 use pipeline_datasets::output::{Folder, JobFile, Receipt};
 
 use super::prepare::Prepared;
-use super::table::renames_own_columns;
 use crate::error::{Error, Result};
-use crate::nodes::infer::Infer;
+use crate::shard::table::renames_own_columns;
+use crate::steps::infer::Infer;
 
 /// The length of Whisper's window, in seconds and in frames.
 const WINDOW_S: i64 = 30;
@@ -110,7 +110,7 @@ fn needs_one_window(prepared: &Prepared) -> bool {
         matches!(&features.kind, FeatureKind::WhisperMel(mel) if mel.is_one_window)
             && features.max_length.is_none_or(|frames| frames > WINDOW_FRAMES)
     };
-    let mut heard = chain.0.iter().filter_map(|(features, _)| features.as_ref());
+    let mut heard = chain.stages.iter().filter_map(|stage| stage.features.as_ref());
     let is_decoded = input.stored_features().is_none();
     is_decoded && (is_one_window(&settings.features) || heard.any(is_one_window))
 }

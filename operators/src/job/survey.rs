@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use pipeline_datasets::output::{Condition, Found, JobFile, Receipt, Tally};
 
-use super::blame::MayFail;
 use super::prepare::Prepared;
-use super::summary::Summary;
 use crate::error::Result;
-use crate::runtime::threads::map_on_threads;
+use crate::shard::order::MayFail;
+use crate::summary::Summary;
+use crate::threads::map_on_threads;
 
 const FOOTERS_AT_ONCE: usize = 16;
 

@@ -8,8 +8,8 @@ use pipeline_datasets::storage::{NOT_SET_UP, Stamp, is_s3, outage_kind};
 
 use super::prepare::Prepared;
 use crate::error::{Error, Result};
-use crate::fleet::Workers;
-use crate::runtime::threads::map_on_threads;
+use crate::threads::map_on_threads;
+use pipeline_flow::Workers;
 
 const OBJECTS_AT_ONCE: usize = 16;
 /// Threads pay off on a network mount, and cost little beside so many opens on a local disk.
@@ -29,7 +29,7 @@ pub(super) fn present_stamps(
         // Only running workers need have credentials for the audio's bucket.
         Err(error)
             if outage_kind(&error) == Some(NOT_SET_UP)
-                && matches!(prepared.job.workers, Workers::Running { .. }) =>
+                && matches!(prepared.engine.placement().workers, Workers::Running { .. }) =>
         {
             Ok(Stamp::NONE)
         }
@@ -47,7 +47,7 @@ pub(super) fn present_stamps(
 
 /// What workers on other hosts should find under the rows' paths. All hosts see one bucket alike.
 pub(super) fn expected_of_workers(prepared: &Prepared, rows: &RecordBatch) -> Result<Vec<Stamp>> {
-    if !matches!(prepared.job.workers, Workers::Running { .. }) {
+    if !matches!(prepared.engine.placement().workers, Workers::Running { .. }) {
         return Ok(Vec::new());
     }
     let is_local = |row| files_of(rows, row).iter().all(|file| !is_s3(file));

@@ -11,7 +11,6 @@ use pipeline_datasets::column;
 use pipeline_datasets::input::container;
 use pipeline_datasets::storage::Stamp;
 
-const KEPT_OF_A_SHARD: usize = 4;
 const PROBES: usize = 8;
 const NEIGHBOURS_ON_EACH_SIDE: usize = 2;
 
@@ -52,10 +51,6 @@ impl KnownFiles {
         }
         near.into_iter().cloned().collect()
     }
-}
-
-pub(super) fn a_few_of<T: Clone>(files: &[T]) -> Vec<T> {
-    files.iter().step_by(files.len().div_ceil(KEPT_OF_A_SHARD).max(1)).cloned().collect()
 }
 
 /// A few local files from all over the piece that this process can open, and so a worker should.

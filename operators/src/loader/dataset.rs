@@ -17,13 +17,17 @@ use super::order::{Batching, Neighbourhoods};
 use super::{aside, lost, seconds};
 use crate::columns::{Named, batch, named, set};
 use crate::error::{Error, Result};
-use crate::fleet::Workers;
-use crate::job::{Filter, own_columns, stored_features};
 use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
-use crate::nodes::row_source::name_failure;
+use crate::shard::filter::Filter;
+use crate::shard::settings::stored_features;
+use crate::shard::table::own_columns;
+use crate::steps::row_source::name_failure;
+use pipeline_flow::{Flow, Input, Order, Sink, Source, StepSpec, Workers};
 
 /// The names of a batch's own entries, which an input's columns yield to.
 const RESERVED: [&str; 7] = ["id", "ids", "text", "features", "length", "lengths", SAMPLE_RATE];
+/// Where batches are cut by their seconds, workers still decode and send about this many rows at once.
+const USUAL_BATCH_ROWS: usize = 32;
 /// A condition on `duration` is tested as if on audio of this rate.
 const TICKS_PER_SECOND: u32 = 1_000_000_000;
 
@@ -91,6 +95,16 @@ pub struct Dataset {
 }
 
 impl Dataset {
+    /// The flow of exactly these batches. Lazily, `rows` may stand in for the manifest's, one for one.
+    pub(super) fn flow(&self, batches: &[Vec<u32>], rows: Option<&RecordBatch>) -> Flow {
+        let manifest = rows
+            .map_or_else(|| self.manifest.clone(), |rows| self.manifest.with_rows(rows.clone()));
+        let source =
+            Source { order: Order::Listed(batches.into()), ..Source::new(Input::Rows(manifest)) };
+        let batch_size = self.settings().batching.rows.unwrap_or(USUAL_BATCH_ROWS);
+        Flow::new(source, [StepSpec::Decode(self.features().clone())], Sink::Batches { batch_size })
+    }
+
     /// Reads the input, and its files' headers if the settings need their lengths.
     pub async fn open(settings: Settings) -> Result<Self> {
         settings.check()?;

@@ -16,13 +16,13 @@ use pipeline_datasets::input::column::WARNING;
 use super::dataset::Dataset;
 use super::verdict::{Planned, Verdict};
 use super::{aside, lost};
-use crate::batch::Batch;
 use crate::columns::batch;
+use crate::engine::Engine;
 use crate::error::{Error, Result};
 use crate::layout::{Destination, FEATURES, FeatureColumn, LENGTH, Layout, SAMPLE_RATE};
-use crate::pipeline::Pipeline;
-use crate::runtime::buffers::Pool;
-use crate::stream::Batches;
+use crate::pipeline::Batch;
+use crate::pipeline::Batches;
+use pipeline_runtime::buffers::Pool;
 
 /// A place between two batches.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -69,7 +69,7 @@ struct Made {
 
 pub(super) struct Feed {
     dataset: Arc<Dataset>,
-    pipeline: Arc<Pipeline>,
+    engine: Engine,
     planned: Vec<Vec<u32>>,
     augmented: Option<RecordBatch>,
     start: Position,
@@ -85,7 +85,7 @@ pub(super) struct Feed {
 impl Feed {
     pub(super) async fn open(
         dataset: Arc<Dataset>,
-        pipeline: Arc<Pipeline>,
+        engine: Engine,
         start: Position,
     ) -> Result<Self> {
         let (shared, epoch) = (Arc::clone(&dataset), start.epoch);
@@ -98,12 +98,13 @@ impl Feed {
                 planned.len()
             )));
         }
-        let batches = pipeline.listed(&planned[start.group..], augmented.as_ref()).await?;
+        let batches =
+            engine.run(&dataset.flow(&planned[start.group..], augmented.as_ref())).await?.into();
         let (next, group) = (start.group, (start.group, None));
         let (ready, notices) = Default::default();
         Ok(Self {
             dataset,
-            pipeline,
+            engine,
             planned,
             augmented,
             start,
@@ -161,7 +162,8 @@ impl Feed {
     /// Has the batches made anew, from the next on.
     async fn restart(&mut self) -> Result<()> {
         let rest = &self.planned[self.next..];
-        self.batches = self.pipeline.listed(rest, self.augmented.as_ref()).await?;
+        self.batches =
+            self.engine.run(&self.dataset.flow(rest, self.augmented.as_ref())).await?.into();
         Ok(())
     }
 

@@ -1,7 +1,7 @@
-//! A training loop's view of a [`Pipeline`]: one rank's batches, epoch after epoch, from any place.
+//! A training loop's view of a flow: one rank's batches, epoch after epoch, from any place.
 //!
 //! ```text
-//! Dataset ─ plan an epoch (order, augment) ─ Pipeline, with those batches listed ─ Feed
+//! Dataset ─ plan an epoch (order, augment) ─ a flow, with those batches listed ─ Feed
 //! ```
 
 mod augment;
@@ -21,10 +21,9 @@ pub use self::dataset::{Dataset, Settings};
 use self::feed::Feed;
 pub use self::feed::{Delivery, Notice, Position};
 pub use self::order::Batching;
-use crate::cluster::Cluster;
+use crate::engine::{Engine, EngineOptions};
 use crate::error::{Error, Result};
-use crate::fleet::Workers;
-use crate::pipeline::Pipeline;
+use pipeline_flow::{Decoding, Placement};
 
 /// The next epoch starts when this one has so few batches left, which are then made already.
 const BATCHES_LEFT_AT_HANDOVER: usize = 2;
@@ -32,7 +31,7 @@ const BATCHES_LEFT_AT_HANDOVER: usize = 2;
 /// The threads, workers and cache that serve a dataset. It needs a tokio runtime.
 pub struct Loader {
     dataset: Arc<Dataset>,
-    pipeline: Arc<Pipeline>,
+    engine: Engine,
     feed: Option<Feed>,
     ahead: Option<Ahead>,
 }
@@ -49,32 +48,22 @@ impl Drop for Ahead {
 }
 
 impl Loader {
-    /// Reaches the workers and, if eager, fills the cache.
-    pub async fn start(dataset: Arc<Dataset>) -> Result<Self> {
+    /// Reaches the workers and, if eager, fills the cache. `on_notice` hears of lost workers.
+    pub async fn start(
+        dataset: Arc<Dataset>,
+        on_notice: impl Fn(String) + Send + Sync + 'static,
+    ) -> Result<Self> {
         let settings = dataset.settings();
-        let mut builder = Pipeline::builder(dataset.manifest.clone());
-        builder = builder.features(dataset.features().clone());
-        builder = match &settings.workers {
-            Workers::Threads(None) => builder,
-            Workers::Threads(Some(threads)) => builder.threads(*threads),
-            Workers::Processes { program, count, threads_each } => {
-                builder.cluster(Cluster::spawn(program, *count, *threads_each).await?)
-            }
-            Workers::Running { urls, credentials } => {
-                builder.cluster(Cluster::connect_with(urls, credentials).await?)
-            }
-        };
-        if let Some(rows) = settings.batching.rows {
-            builder = builder.batch_size(rows);
-        }
-        if let Some(bytes) = settings.cache_limit {
-            builder = builder.cache_limit(bytes);
-        }
+        let mut placement = Placement::new(settings.workers.clone());
+        placement.cache_limit = settings.cache_limit;
+        placement.mode.decoding = if settings.is_eager { Decoding::Eager } else { Decoding::Lazy };
+        let options = EngineOptions { on_notice: Arc::new(on_notice), ..EngineOptions::default() };
+        let engine = Engine::with_options(placement, options)?;
+        engine.connect().await?;
         if settings.is_eager {
-            builder = builder.eager();
+            engine.fill(&dataset.flow(&[], None)).await?;
         }
-        let pipeline = Arc::new(builder.build().await?);
-        Ok(Self { dataset, pipeline, feed: None, ahead: None })
+        Ok(Self { dataset, engine, feed: None, ahead: None })
     }
 
     /// Leaves the epoch under way, and goes to `position`. Nothing before it is decoded.
@@ -106,7 +95,7 @@ impl Loader {
     }
 
     fn open(&self, position: Position) -> impl Future<Output = Result<Feed>> + Send + use<> {
-        Feed::open(Arc::clone(&self.dataset), Arc::clone(&self.pipeline), position)
+        Feed::open(Arc::clone(&self.dataset), self.engine.clone(), position)
     }
 }
 

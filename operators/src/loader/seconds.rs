@@ -13,7 +13,7 @@ use pipeline_datasets::storage::{Storage, is_s3};
 
 use super::{aside, lost};
 use crate::error::{Error, Result};
-use crate::job::lengths::{PLANNING_SLACK_S, measure};
+use crate::shard::lengths::{PLANNING_SLACK_S, measure};
 
 /// Probing can be cancelled between so many rows.
 const CHUNK_ROWS: usize = 1024;

@@ -9,10 +9,10 @@ use pipeline_datasets::storage::Storage;
 
 use super::dataset::Dataset;
 use super::seconds::probe;
-use crate::batch::Batch;
 use crate::error::Result;
-use crate::job::lengths::{PLANNING_SLACK_S, ROUNDING_S};
 use crate::layout::SPEED;
+use crate::pipeline::Batch;
+use crate::shard::lengths::{PLANNING_SLACK_S, ROUNDING_S};
 
 /// What becomes of a row of a decoded batch.
 pub(super) enum Verdict {

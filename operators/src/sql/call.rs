@@ -11,8 +11,8 @@ use pipeline_datasets::output::table::features_field;
 
 use super::functions::{Function, Marker};
 use super::models;
-use crate::nodes::infer::Chain;
-use crate::nodes::info::AudioInfo;
+use crate::chain::Chain;
+use crate::steps::info::AudioInfo;
 
 pub(super) const TRANSCRIPT: &str = "transcript";
 
@@ -21,7 +21,7 @@ pub(super) const TRANSCRIPT: &str = "transcript";
 pub(super) enum Work {
     Info,
     Decode(Features),
-    Infer(Chain),
+    Infer(std::sync::Arc<Chain>),
 }
 
 impl Work {

@@ -18,8 +18,8 @@ use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType};
 use futures::StreamExt;
 
-use crate::fleet::Notices;
-use crate::nodes::Plan;
+use crate::step::node::Plan;
+use pipeline_runtime::Notices;
 
 /// Puts a `'` before each cell that a spreadsheet would run, and counts those cells.
 #[derive(Default)]

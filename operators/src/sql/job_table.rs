@@ -16,7 +16,7 @@ use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use pipeline_datasets::output::{FinishedJob, Folder, JobFile};
 
 use crate::error::engine;
-use crate::runtime::threads::map_on_threads;
+use crate::threads::map_on_threads;
 
 /// Reading a shard's small columns is mostly waiting, in a bucket.
 const SHARDS_AT_ONCE: usize = 8;

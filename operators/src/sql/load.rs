@@ -19,8 +19,8 @@ use parking_lot::Mutex;
 use super::Failures;
 use super::call::Work;
 use super::load_exec::LoadColumns;
-use crate::fleet::Fleet;
-use crate::nodes::{Node, Plan};
+use crate::engine::Engine;
+use crate::step::node::{Node, NodeInput, Plan};
 
 const PREFIX: &str = "@load ";
 
@@ -113,7 +113,7 @@ impl UserDefinedLogicalNodeCore for Load {
 
 #[derive(Debug, Clone)]
 pub(super) struct LoadPlanner {
-    pub(super) fleet: Option<Fleet>,
+    pub(super) engine: Engine,
     pub(super) failures: Arc<Mutex<Failures>>,
 }
 
@@ -140,6 +140,6 @@ impl ExtensionPlanner for LoadPlanner {
             added: added_fields(&load.work, &load.source),
             place: self.clone(),
         };
-        Node::<LoadColumns>::plan(operator, inputs.first().cloned()).map(Some)
+        Node::plan(Arc::new(operator), NodeInput::Plan(Arc::clone(&inputs[0]))).map(Some)
     }
 }

@@ -20,39 +20,38 @@ use pipeline_datasets::column;
 use super::call::Work;
 use super::load::LoadPlanner;
 use super::{clip, models};
-use crate::fleet::{Fleet, Lane};
+use crate::columns::{BatchStream, slices};
+use crate::engine::{Assignment, Ending, Piece};
+use crate::error::Error;
+use crate::layout::Destination;
 use crate::layout::FEATURES;
-use crate::nodes::decode::Decode;
-use crate::nodes::infer::Infer;
-use crate::nodes::info::AudioInfo;
-use crate::nodes::piece::slices;
-use crate::nodes::{BatchStream, Node, Operator, Run, required_input};
+use crate::step::{Step, StepContext};
+use crate::steps::decode::Decode;
+use crate::steps::info::AudioInfo;
+use datafusion::execution::SendableRecordBatchStream;
+use pipeline_flow::StepSpec;
+use pipeline_runtime::scheduler::Demand;
 
 pub(super) const BATCH_ROWS: usize = 32;
 const QUOTED_FAILURES: usize = 10;
 
-#[derive(Debug)]
+#[derive(Debug, serde::Serialize)]
 pub(super) struct LoadColumns {
+    #[serde(skip)]
     pub(super) work: Work,
+    #[serde(skip)]
     pub(super) source: Arc<dyn PhysicalExpr>,
+    #[serde(skip)]
     pub(super) added: [Field; 2],
+    #[serde(skip)]
     pub(super) place: LoadPlanner,
 }
 
-impl Operator for LoadColumns {
+impl Step for LoadColumns {
     const NAME: &'static str = "LoadExec";
-    const ADDS_COLUMNS: bool = true;
+    const APPENDS_COLUMNS: bool = true;
 
-    fn name(&self) -> &'static str {
-        match self.work {
-            Work::Info => AudioInfo::NAME,
-            Work::Decode(_) => Decode::NAME,
-            Work::Infer(_) => Infer::NAME,
-        }
-    }
-
-    fn schema(&self, input: Option<SchemaRef>) -> Result<SchemaRef> {
-        let input = required_input(input)?;
+    fn schema(&self, input: SchemaRef) -> Result<SchemaRef> {
         let fields = input.fields().iter().cloned().chain(self.added.clone().map(Arc::new));
         Ok(Arc::new(Schema::new_with_metadata(
             fields.collect::<Vec<_>>(),
@@ -60,15 +59,17 @@ impl Operator for LoadColumns {
         )))
     }
 
-    fn execute(self: Arc<Self>, mut run: Run) -> Result<BatchStream> {
+    fn execute(
+        self: Arc<Self>,
+        input: SendableRecordBatchStream,
+        run: StepContext,
+    ) -> Result<BatchStream> {
         // The input's batches wait here for their results, which may come in parts.
         let waiting = Arc::new(Mutex::new(VecDeque::new()));
         let (schema, sent, node) =
             (Arc::clone(&run.schema), Arc::clone(&waiting), Arc::clone(&self));
-        let batches = run
-            .only_input()?
-            .map_ok(|rows| stream::iter(slices(rows, BATCH_ROWS).map(Ok)))
-            .try_flatten();
+        let batches =
+            input.map_ok(|rows| stream::iter(slices(rows, BATCH_ROWS).map(Ok))).try_flatten();
         let clips = batches.map(move |rows: Result<RecordBatch>| {
             let rows = rows?;
             let source = node.source.evaluate(&rows)?.into_array(rows.num_rows())?;
@@ -80,11 +81,14 @@ impl Operator for LoadColumns {
             clips
         });
         let clips = Box::pin(RecordBatchStreamAdapter::new(clip::schema(), clips));
-        let results = match (&self.place.fleet, &self.work) {
-            (Some(fleet), _) => Arc::clone(&self).on_workers(fleet.clone(), clips.boxed(), run),
-            (None, Work::Infer(_)) => return internal_err!("models run only on a fleet"),
-            (None, Work::Info) => run.nest(AudioInfo, clips)?,
-            (None, Work::Decode(features)) => run.nest(Decode::for_table(features, None), clips)?,
+        let results = match (self.place.engine.has_workers(), &self.work) {
+            (false, Work::Info) => run.nest(AudioInfo, clips)?,
+            (false, Work::Decode(features)) => {
+                run.nest(Decode::for_table(features, None), clips)?
+            }
+            _ => {
+                stream::once(Arc::clone(&self).on_workers(clips.boxed(), run)).try_flatten().boxed()
+            }
         };
         let join = move |results: Result<RecordBatch>| {
             let (results, mut waiting) = (results?, waiting.lock());
@@ -103,45 +107,52 @@ impl Operator for LoadColumns {
 }
 
 impl LoadColumns {
-    fn on_workers(self: Arc<Self>, fleet: Fleet, clips: BatchStream, run: Run) -> BatchStream {
+    async fn on_workers(
+        self: Arc<Self>,
+        clips: BatchStream,
+        run: StepContext,
+    ) -> Result<BatchStream> {
+        let engine = self.place.engine.clone();
+        let load = async |step| {
+            engine.load_chain(&[step], 0, pipeline_audio::Channel::Mean, None).await.map(Arc::new)
+        };
+        let chain = match &self.work {
+            Work::Infer(chain) => Ok(Arc::clone(chain)),
+            Work::Info => {
+                load(StepSpec::Use { name: AudioInfo::NAME.into(), settings: ().into() }).await
+            }
+            Work::Decode(features) => load(StepSpec::Decode(features.clone())).await,
+        };
+        let chain = chain.map_err(Error::through_plan)?;
+        let demand = Demand { rows: BATCH_ROWS, writes_to_bucket: false };
         // Twice over, so that workers go on while the next batch in order is awaited.
-        let (ahead, run) = (2 * fleet.capacity(), Arc::new(Mutex::new(run)));
+        let ahead = 2 * engine.capacity(&chain, demand).await.map_err(Error::through_plan)?;
+        let run = Arc::new(run);
         let send = move |clips: RecordBatch| {
-            let (node, fleet, run) = (Arc::clone(&self), fleet.clone(), Arc::clone(&run));
+            let engine = engine.clone();
+            let run = Arc::clone(&run);
+            let piece = Piece::new(&chain, clips, BATCH_ROWS, Ending::Rows(Destination::Table));
             async move {
-                let attempt = |lane, _| node.attempt(&clips, lane);
-                let result = fleet.run(clips.num_rows(), attempt).await;
-                let (worker, results) = result.map_err(|error| exec_datafusion_err!("{error}"))?;
-                let name =
-                    format!("rows_on_{}", if worker.is_empty() { "client" } else { &worker });
-                run.lock().metric().counter(name, 0).add(clips.num_rows());
-                Ok::<_, datafusion::error::DataFusionError>(stream::iter(
-                    results.into_iter().map(Ok),
-                ))
+                let piece = &piece;
+                let rows = piece.rows.num_rows();
+                let attempt = |assignment: Assignment| async move {
+                    let results: Vec<RecordBatch> =
+                        assignment.start(piece)?.stream.try_collect().await?;
+                    if results.iter().map(RecordBatch::num_rows).sum::<usize>() != rows {
+                        return Err(exec_datafusion_err!("it sent the wrong number of rows"));
+                    }
+                    Ok((assignment.worker(), results))
+                };
+                let result =
+                    engine.schedule(engine.task(&piece.chain, rows, demand), attempt).await;
+                let (worker, results) = result.map_err(Error::through_plan)?;
+                run.metric()
+                    .counter(format!("rows_on_{}", worker.as_deref().unwrap_or("client")), 0)
+                    .add(rows);
+                Ok::<_, datafusion::error::DataFusionError>(stream::iter(results).map(Ok))
             }
         };
-        clips.map_ok(send).try_buffered(ahead).try_flatten().boxed()
-    }
-
-    async fn attempt(
-        &self,
-        clips: &RecordBatch,
-        lane: Arc<Lane>,
-    ) -> Result<(String, Vec<RecordBatch>)> {
-        let stages = |scan| match &self.work {
-            Work::Infer(chain) => chain.plan(scan, false, Some(lane.prefetch_bytes())),
-            Work::Info => Node::<AudioInfo>::plan(AudioInfo, Some(scan)),
-            Work::Decode(features) => Node::<Decode>::plan(
-                Decode::for_table(features, Some(lane.prefetch_bytes())),
-                Some(scan),
-            ),
-        };
-        let results = lane.placement().run_piece(clips, BATCH_ROWS, stages).await?;
-        let results: Vec<RecordBatch> = results.try_collect().await?;
-        if results.iter().map(RecordBatch::num_rows).sum::<usize>() != clips.num_rows() {
-            return Err(exec_datafusion_err!("it sent the wrong number of rows"));
-        }
-        Ok((lane.url.clone(), results))
+        Ok(clips.map_ok(send).try_buffered(ahead).try_flatten().boxed())
     }
 
     /// The results, null where they failed, and the errors.
@@ -179,10 +190,6 @@ impl LoadColumns {
 impl fmt::Display for LoadColumns {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "[{}] of {}", self.work, self.source)?;
-        self.place
-            .fleet
-            .as_ref()
-            .filter(|fleet| !fleet.is_local())
-            .map_or(Ok(()), |_| f.write_str(", on workers"))
+        if self.place.engine.has_workers() { f.write_str(", on workers") } else { Ok(()) }
     }
 }

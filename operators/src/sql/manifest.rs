@@ -27,8 +27,8 @@ use super::clip::{self, HAS_SPANS};
 use super::job_table::JobTable;
 use crate::columns::{batch, named, set};
 use crate::error::engine;
-use crate::fleet::Notices;
-use crate::job::own_columns;
+use crate::shard::table::own_columns;
+use pipeline_runtime::Notices;
 
 const AUDIO: &str = "audio";
 const RESERVED: [&str; 6] = [column::ID, column::PATH, column::TEXT, AUDIO, column::ERROR, WARNING];

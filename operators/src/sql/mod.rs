@@ -36,9 +36,11 @@ use pipeline_stage::ModelSpec;
 
 use self::copy::TemporaryTarget;
 use self::load::LoadPlanner;
+use crate::engine::{Engine, EngineOptions};
 use crate::error::{Error, Result};
-use crate::fleet::{Fleet, Notices, Workers};
 use crate::nesting::{Stack, parse_statements};
+use pipeline_flow::{ModelPlacement, Placement, Workers};
+use pipeline_runtime::Notices;
 
 /// The rows that a query could not decode, or that a model failed on. Their values are null.
 #[derive(Debug, Clone, Default)]
@@ -136,15 +138,15 @@ async fn start(query: Query) -> Result<SendableRecordBatchStream> {
     let mut names = Vec::new();
     statements.iter().for_each(|statement| models::find_names(statement, &mut names));
     let last = statements.pop_back().ok_or_else(|| Error::Settings("the query is empty".into()))?;
-    let (mut fleet, mut catalog) = (None, models::Catalog::new());
-    if !names.is_empty() || !matches!(workers, Workers::Threads(_)) {
-        let started = fleet.insert(Fleet::start(&workers, false, Arc::clone(&notices)).await?);
-        catalog = models::load(names, &models, seed, started, &notices).await?;
-    }
-    let threads =
-        if let (Workers::Threads(threads), None) = (&workers, &fleet) { *threads } else { Some(1) };
-    let planner = LoadPlanner { fleet, failures };
-    let session = session::new(&sql, threads, planner, catalog, notices)?;
+    let placement = Placement {
+        models: models.iter().map(ModelPlacement::from).collect(),
+        ..Placement::new(workers)
+    };
+    let options = EngineOptions { on_notice: Arc::clone(&notices), ..EngineOptions::default() };
+    let engine = Engine::with_options(placement, options)?;
+    engine.connect().await?;
+    let catalog = models::load(names, &models, seed, &engine).await?;
+    let session = session::new(&sql, LoadPlanner { engine, failures }, catalog, notices)?;
     let start = async |statement| {
         let plan = session.state().statement_to_plan(statement).await?;
         let mut plan = plan.transform_up(barrier::raise)?.data;

@@ -19,16 +19,17 @@ use pipeline_stage::ModelSpec;
 
 use super::clip;
 use super::functions::Function;
-use super::load_exec::BATCH_ROWS;
+use crate::chain::{Chain, check_options};
 use crate::columns::{batch, named, set};
+use crate::engine::Engine;
 use crate::error::Result;
-use crate::fleet::{Fleet, Notices};
-use crate::nodes::infer::{Chain, GENERATED, MEDIA, check_options, data_type, outputs_of};
+use crate::steps::infer::{GENERATED, MEDIA, data_type, outputs_of};
+use pipeline_flow::StepSpec;
 
 const AUDIO: &str = "audio";
 
 /// By the name that a call gives, or `None` where it gives none.
-pub(super) type Catalog = HashMap<Option<String>, Chain>;
+pub(super) type Catalog = HashMap<Option<String>, Arc<Chain>>;
 
 /// Adds the models that a statement calls for.
 pub(super) fn find_names(statement: &Statement, names: &mut Vec<Option<String>>) {
@@ -67,24 +68,20 @@ pub(super) async fn load(
     names: Vec<Option<String>>,
     defaults: &[ModelSpec],
     seed: u64,
-    fleet: &Fleet,
-    notices: &Notices,
+    engine: &Engine,
 ) -> Result<Catalog> {
     let (mut catalog, settings) =
         (Catalog::new(), defaults.first().cloned().unwrap_or(ModelSpec::new("whisper")));
     for name in names {
-        let mut specs = match &name {
+        let specs = match &name {
             Some(name) => vec![settings.clone().renamed(name)],
             None if defaults.is_empty() => vec![settings.clone()],
             None => defaults.to_vec(),
         };
-        let infos = fleet.load(&mut specs).await?;
-        let chain = Chain::new(specs, infos, seed, Channel::Mean)?;
-        chain.warnings().for_each(&**notices);
-        catalog.insert(name, chain);
+        let steps = Vec::from_iter(specs.iter().map(StepSpec::from));
+        catalog.insert(name, Arc::new(engine.load_chain(&steps, seed, Channel::Mean, None).await?));
     }
-    check_options(catalog.values().flat_map(Chain::models))?;
-    fleet.expect_pieces_of(BATCH_ROWS);
+    check_options(catalog.values().flat_map(|chain| chain.models()))?;
     Ok(catalog)
 }
 

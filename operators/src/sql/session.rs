@@ -26,21 +26,19 @@ use super::manifest::ReadManifest;
 use super::models::Catalog;
 use super::{barrier, clip, formulas, hoist, lift};
 use crate::error::{Error, Result};
-use crate::fleet::Notices;
-use crate::nodes::Plan;
-use crate::runtime::Resources;
+use crate::step::node::Plan;
 use crate::wer;
+use pipeline_runtime::Notices;
 
 pub(super) fn new(
     sql: &str,
-    threads: Option<usize>,
     planner: LoadPlanner,
     catalog: Catalog,
     notices: Notices,
 ) -> Result<SessionContext> {
     let storage = Storage::default();
     let mut config = SessionConfig::new()
-        .with_extension(Resources::new(threads, storage.clone())?)
+        .with_extension(Arc::clone(planner.engine.resources()))
         .with_information_schema(true)
         // With more, rows would come in a different order each time.
         .with_target_partitions(1)

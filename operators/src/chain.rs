@@ -1,0 +1,238 @@
+//! A flow's steps, loaded and placed. Each hears the latest audio, and sees the columns of those
+//! before it.
+
+use std::sync::Arc;
+
+use pipeline_audio::{Channel, FeatureKind, Features};
+use pipeline_datasets::Columns;
+use pipeline_datasets::output::table;
+use pipeline_runtime::scheduler::Site;
+use pipeline_stage::protocol::{AudioInput, ModelInfo, Preset, ValueKind};
+
+use crate::error::{Error, Result};
+use crate::step::{AnyStep, Rows};
+use crate::steps::infer::Infer;
+use crate::voice::Voices;
+
+/// The frames in Whisper's 30 s.
+const WINDOW_FRAMES: usize = 3000;
+
+/// Every option must mean something to one of the models that were given it.
+pub(crate) fn check_options<'a>(models: impl Iterator<Item = &'a Infer>) -> Result<()> {
+    let models = Vec::from_iter(models);
+    for (name, value) in models.iter().flat_map(|model| &model.spec.options) {
+        let given = models.iter().filter(|model| model.spec.options.get(name) == Some(value));
+        if !given.clone().any(|model| model.info.used_options.contains(name)) {
+            let names = Vec::from_iter(given.map(|model| model.spec.name.as_str()));
+            return Err(Error::Settings(format!("{name} is no option of {}", names.join(" or "))));
+        }
+    }
+    Ok(())
+}
+
+fn features(
+    input: &AudioInput,
+    channel: Channel,
+) -> std::result::Result<Features, pipeline_audio::Error> {
+    let preset = match input.features {
+        Preset::Waveform => Features::waveform(),
+        Preset::Kaldi => Features::kaldi(),
+        Preset::Lhotse => Features::lhotse(),
+        Preset::Mfcc => Features::mfcc(),
+        Preset::Ludwig => Features::ludwig(),
+        Preset::Librosa => Features::librosa(),
+        Preset::Whisper | Preset::WhisperUnpadded => Features::whisper(),
+    };
+    let mut features = preset.with_dim(input.dim)?;
+    if let FeatureKind::WhisperMel(mel) = &mut features.kind {
+        mel.is_one_window = input.features == Preset::Whisper;
+    }
+    (features.sample_rate, features.channel) = (Some(input.sample_rate), channel);
+    features.max_length = input.voice_samples;
+    features.validate().map(|()| features)
+}
+
+/// One step of a flow, with what is decoded for it.
+#[derive(Debug, Clone)]
+pub(crate) struct Stage {
+    pub(crate) features: Option<Features>,
+    /// Whether that audio is a voice to speak in, of which a row may have none or several.
+    pub(crate) is_voice: bool,
+    pub(crate) work: Work,
+    /// Which of the chain's sites it runs at.
+    pub(crate) site: usize,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Work {
+    /// None but the decoding, whose features go on to the sink.
+    Decode,
+    Model(Arc<Infer>),
+    Named(AnyStep),
+}
+
+impl Stage {
+    /// `channel` is what the model hears of its audio.
+    pub(crate) fn of_model(infer: Infer, channel: Channel, site: usize) -> Result<Self> {
+        let fault = |cause: String| Error::Settings(format!("{}: {cause}", infer.spec.name));
+        let is_taken = |(name, kind): &&(String, ValueKind)| {
+            let is_text = name == table::TEXT && *kind == ValueKind::Text;
+            let mut reserved = table::NAMES.iter().chain(&["audio", ""]);
+            !is_text && reserved.any(|reserved| reserved.eq_ignore_ascii_case(name))
+        };
+        if let Some((name, _)) = infer.info.outputs.iter().find(is_taken) {
+            return Err(fault(format!("an output can't be named {name:?}")));
+        }
+        let input = infer.info.takes_audio.as_ref();
+        if infer.takes_voice() && input.is_some_and(|input| input.features != Preset::Waveform) {
+            return Err(fault("a voice must be taken as a waveform".into()));
+        }
+        let features = input.map(|input| features(input, channel));
+        let features = features.transpose().map_err(|error| fault(error.to_string()))?;
+        Ok(Self {
+            features,
+            is_voice: infer.takes_voice(),
+            work: Work::Model(Arc::new(infer)),
+            site,
+        })
+    }
+
+    pub(crate) fn decoding(features: Features, site: usize) -> Self {
+        Self { features: Some(features), is_voice: false, work: Work::Decode, site }
+    }
+
+    pub(crate) fn named(step: AnyStep, channel: Channel, site: usize) -> Self {
+        let mut features = step.heard_features();
+        features.iter_mut().for_each(|features| features.channel = channel);
+        Self { features, is_voice: false, work: Work::Named(step), site }
+    }
+
+    pub(crate) fn model(&self) -> Option<&Infer> {
+        if let Work::Model(infer) = &self.work { Some(infer) } else { None }
+    }
+
+    pub(crate) fn makes_audio(&self) -> bool {
+        self.model().is_some_and(|infer| infer.info.makes_audio.is_some())
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Chain {
+    pub(crate) stages: Vec<Stage>,
+    /// The first is where the rows set out, and where the first stage's audio is decoded.
+    pub(crate) sites: Vec<Site>,
+    /// Which of them writes a job's shards.
+    pub(crate) writer_site: usize,
+}
+
+impl Chain {
+    pub(crate) fn check(&self) -> Result<()> {
+        let media = |info: &ModelInfo| {
+            usize::from(info.makes_frames) + usize::from(info.makes_audio.is_some())
+        };
+        if self.makes_frames() && self.models().map(|infer| media(&infer.info)).sum::<usize>() > 1 {
+            return Err(Error::Settings(
+                "a row has one file, so where a model makes frames, no more frames or audio can be made".into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Just `stage`, where this chain's rows set out.
+    pub(crate) fn with_only(&self, stage: Option<Stage>) -> Self {
+        let stages = Vec::from_iter(stage.map(|stage| Stage { site: 0, ..stage }));
+        Self { stages, sites: self.sites[..1].to_vec(), writer_site: 0 }
+    }
+
+    /// The first decoding of the files that rows name, without the step that it is for.
+    pub(crate) fn first_reading(&self) -> Option<Stage> {
+        let stage = self.first_with_audio().filter(|stage| stage.features.is_some())?;
+        Some(Stage { work: Work::Decode, ..stage.clone() })
+    }
+
+    pub(crate) fn models(&self) -> impl Iterator<Item = &Infer> {
+        self.stages.iter().filter_map(Stage::model)
+    }
+
+    /// What is decoded for its first stage, which is all that eager decoding keeps.
+    pub(crate) fn first_features(&self) -> Option<&Features> {
+        self.stages.first()?.features.as_ref()
+    }
+
+    /// Whether every row that goes in comes out once.
+    pub(crate) fn keeps_rows(&self) -> bool {
+        let changes_rows = |stage: &Stage| matches!(&stage.work, Work::Named(step) if step.output_rows() != Rows::Same);
+        !self.stages.iter().any(changes_rows)
+    }
+
+    pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
+        self.models().flat_map(|infer| {
+            infer.info.warnings.iter().map(|warning| format!("{}: {warning}", infer.spec.name))
+        })
+    }
+
+    /// The first stage that hears or makes audio.
+    fn first_with_audio(&self) -> Option<&Stage> {
+        self.stages.iter().find(|stage| stage.features.is_some() || stage.makes_audio())
+    }
+
+    /// What is first decoded from the rows' own files. With none, the rows are prompts.
+    pub(crate) fn file_features(&self) -> Option<&Features> {
+        self.first_with_audio().filter(|stage| !stage.is_voice)?.features.as_ref()
+    }
+
+    /// What is decoded from the voices that rows name, if they may name any.
+    pub(crate) fn voice_features(&self) -> Option<&Features> {
+        self.first_with_audio().filter(|stage| stage.is_voice)?.features.as_ref()
+    }
+
+    /// How an input is to be read for these models.
+    pub(crate) fn columns(&self, named: &Columns, voices: &Voices) -> Result<Columns> {
+        let mut columns = named.clone();
+        columns.are_prompts = self.models().next().is_some() && self.file_features().is_none();
+        columns.have_voices = self.voice_features().is_some();
+        columns.default_voices = voices.locations();
+        // Models after the first that makes audio take that as their voice.
+        let hearers = 1 + self.models().take_while(|it| it.info.makes_audio.is_none()).count();
+        let takers = self.models().take(hearers).filter(|it| it.takes_voice());
+        columns.extra_voices = takers
+            .filter_map(|it| Some(it.info.takes_audio.as_ref()?.extra_voices))
+            .min()
+            .unwrap_or(0);
+        if !voices.is_empty() && !columns.have_voices {
+            let cause = match self.models().any(Infer::takes_voice) {
+                true => "in this chain, the voice is the audio that an earlier model heard or made",
+                false => "no model here takes a voice",
+            };
+            return Err(Error::Settings(format!("--voice: {cause}")));
+        }
+        match (columns.default_voices.len(), 1 + columns.extra_voices) {
+            (count, most) if count > most => Err(Error::Settings(format!(
+                "--voice is given {count} times, and the model takes {most} at most"
+            ))),
+            _ => Ok(columns),
+        }
+    }
+
+    /// If a job's own features keep no more than Whisper's window, models that take one window
+    /// hear the start of a longer clip. They get the whole window, since they can take no less.
+    pub(crate) fn cropped_like(mut self, written: Option<&Features>) -> Self {
+        let kept = written.and_then(|features| features.max_length);
+        if kept.is_some_and(|frames| frames <= WINDOW_FRAMES) {
+            for heard in self.stages.iter_mut().filter_map(|stage| stage.features.as_mut()) {
+                if matches!(&heard.kind, FeatureKind::WhisperMel(mel) if mel.is_one_window) {
+                    heard.max_length = Some(WINDOW_FRAMES);
+                }
+            }
+        }
+        self
+    }
+
+    pub(crate) fn makes_audio(&self) -> bool {
+        self.models().any(|infer| infer.info.makes_audio.is_some())
+    }
+
+    pub(crate) fn makes_frames(&self) -> bool {
+        self.models().any(|infer| infer.info.makes_frames)
+    }
+}

@@ -1,0 +1,210 @@
+//! Turns a flow's steps into a chain: each one built, each model loaded, and all given their sites.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use pipeline_audio::{Channel, Features};
+use pipeline_datasets::Columns;
+use pipeline_datasets::input::is_pattern;
+use pipeline_flow::{Flow, Input, Layout, Prompt, Site as Wanted, StepSpec};
+use pipeline_runtime::models::shape_of;
+use pipeline_runtime::scheduler::Site;
+use pipeline_stage::ModelSpec;
+use pipeline_stage::protocol::ModelInfo;
+
+use super::Engine;
+use super::sites::Group;
+use crate::chain::{Chain, Stage, check_options};
+use crate::error::{Error, Result};
+use crate::steps::infer::Infer;
+use crate::threads::blocking;
+use crate::voice::Voices;
+
+/// A flow's steps, ready to run. It says what its models said of themselves.
+#[derive(Debug, Clone)]
+pub struct LoadedSteps {
+    pub(crate) chain: Arc<Chain>,
+    pub(crate) voices: Voices,
+    columns: Columns,
+}
+
+impl LoadedSteps {
+    /// Each model's spec, with its device settled, and what the model said of itself.
+    pub fn models(&self) -> impl Iterator<Item = (&ModelSpec, &ModelInfo)> {
+        self.chain.models().map(|infer| (&infer.spec, &infer.info))
+    }
+
+    /// How an input is to be read for these steps: as audio or as prompts, and with which voices.
+    pub fn columns(&self) -> &Columns {
+        &self.columns
+    }
+
+    /// What is decoded for the first step. `None` if that step takes only text.
+    pub fn first_features(&self) -> Option<&Features> {
+        self.chain.first_features()
+    }
+
+    /// A number that is equal for prompts which the first model wants in one batch.
+    pub fn shape(&self, prompt: &Prompt) -> u64 {
+        self.chain.models().next().map_or(0, |infer| shape_of(&infer.info, &prompt.columns))
+    }
+}
+
+/// All that a chain depends on, besides the engine's placement.
+#[derive(PartialEq)]
+struct Recipe {
+    steps: Vec<StepSpec>,
+    seed: u64,
+    channel: Channel,
+    voices: Vec<PathBuf>,
+}
+
+/// A chain that an engine keeps, so that a flow's later runs start at once.
+pub(super) struct Loaded {
+    recipe: Recipe,
+    chain: Arc<Chain>,
+    voices: Voices,
+}
+
+impl Engine {
+    /// Loads a flow's models where the placement has them, unless that has been done. A run does
+    /// this by itself; call it to time the loading apart, or to learn what the models take and make.
+    ///
+    /// # Errors
+    /// If a step is unknown, a model can't be loaded, or an option means nothing to its model.
+    pub async fn load(&self, flow: &Flow) -> Result<LoadedSteps> {
+        let Flow { source, steps, seed, .. } = flow;
+        let recipe = Recipe {
+            steps: steps.clone(),
+            seed: *seed,
+            channel: source.channel,
+            voices: source.voices.clone(),
+        };
+        let mut loaded = self.0.loaded.lock().await;
+        let index = loaded.iter().position(|known| known.recipe == recipe).unwrap_or(loaded.len());
+        if index == loaded.len() {
+            let paths = source.voices.clone();
+            let voices = match paths.is_empty() {
+                true => Voices::default(),
+                false => blocking(move || Voices::open(&paths)).await?,
+            };
+            if let (Input::Path(path), Some(_)) = (&source.input, flow.models().next()) {
+                check_input_exists(path)?;
+            }
+            let usual_voice = voices.locations().into_iter().next();
+            let chain = self.load_chain(steps, *seed, source.channel, usual_voice).await?;
+            check_options(chain.models())?;
+            loaded.push(Loaded { recipe, chain: Arc::new(chain), voices });
+        }
+        let Loaded { chain, voices, .. } = &loaded[index];
+        let columns = chain.columns(&source.columns, voices)?;
+        Ok(LoadedSteps { chain: Arc::clone(chain), voices: voices.clone(), columns })
+    }
+
+    /// `channel` is what the steps hear of the rows' own files.
+    pub(crate) async fn load_chain(
+        &self,
+        steps: &[StepSpec],
+        seed: u64,
+        mut channel: Channel,
+        usual_voice: Option<String>,
+    ) -> Result<Chain> {
+        let models = self.load_models(steps).await?;
+        let model_sites = Vec::from_iter(models.iter().map(|(site, ..)| site));
+        let mut sites = vec![self.decoding_site(&model_sites)?];
+        let mut models = models.iter().cloned();
+        let mut stages = Vec::new();
+        // A step that is no model runs beside the one before it.
+        let mut site = 0;
+        for step in steps {
+            let stage = match step {
+                StepSpec::Decode(features) => {
+                    features.validate().map_err(|error| Error::Settings(error.to_string()))?;
+                    Stage::decoding(features.clone(), site)
+                }
+                StepSpec::Use { name, settings } => {
+                    let step =
+                        self.0.steps.read(name, &settings.to_string()).map_err(Error::Settings)?;
+                    Stage::named(step, channel, site)
+                }
+                StepSpec::Model(_) => {
+                    let Some((own_site, spec, info)) = models.next() else { break };
+                    // With nothing to decode first, the rows set out where they are first needed.
+                    if stages.is_empty() && info.takes_audio.is_none() {
+                        sites.clear();
+                    }
+                    site = self.next_site(&mut sites, site, own_site)?;
+                    Stage::of_model(
+                        Infer::new(spec, info, seed, usual_voice.clone()),
+                        channel,
+                        site,
+                    )?
+                }
+            };
+            // Audio that a model makes is mono.
+            if stage.makes_audio() {
+                channel = Channel::Mean;
+            }
+            stages.push(stage);
+        }
+        let mut chain = Chain { stages, sites, writer_site: site };
+        chain.check()?;
+        // Workers that run models for others then need no way to the output, or to the input.
+        let makes_media = chain.makes_audio() || chain.makes_frames();
+        let is_on_workers = chain.sites[site] != self.client_site();
+        if self.placement().mode.layout == Layout::Split && is_on_workers && !makes_media {
+            chain.writer_site = 0;
+        }
+        chain.warnings().for_each(&**self.notices());
+        Ok(chain)
+    }
+
+    /// The index of `wanted` among `sites`, for a step that follows one at index `previous`.
+    fn next_site(&self, sites: &mut Vec<Site>, previous: usize, wanted: Site) -> Result<usize> {
+        let client = self.client_site();
+        if sites.get(previous) == Some(&client) && wanted != client {
+            return Err(Error::Settings(
+                "a step on the client can't be followed by a model on workers, since workers don't read from \
+                 the client; start a worker on this machine, and put that step there"
+                    .into(),
+            ));
+        }
+        Ok(sites.iter().position(|known| *known == wanted).unwrap_or_else(|| {
+            sites.push(wanted);
+            sites.len() - 1
+        }))
+    }
+
+    /// Each model's site, spec and info, in order. Models that want the same site load together.
+    async fn load_models(&self, steps: &[StepSpec]) -> Result<Vec<(Site, ModelSpec, ModelInfo)>> {
+        let placement = self.placement();
+        let models = steps.iter().filter_map(StepSpec::model).enumerate();
+        let wanted = |index: usize| {
+            placement.models.get(index).map_or(Wanted::Auto, |model| model.site.clone())
+        };
+        let mut loaded = vec![None; models.clone().count()];
+        while let Some(first) = loaded.iter().position(Option::is_none) {
+            let alike =
+                Vec::from_iter(models.clone().filter(|&(index, _)| wanted(index) == wanted(first)));
+            let specs = alike.iter().map(|&(index, model)| placement.spec(index, model)).collect();
+            let Group { site, specs, infos } = self.load_group(&wanted(first), specs).await?;
+            if infos.len() != specs.len() {
+                return Err(Error::Cluster("a worker has not loaded all its models".into()));
+            }
+            for (((index, _), spec), info) in alike.into_iter().zip(specs).zip(infos) {
+                loaded[index] = Some((site.clone(), spec, info));
+            }
+        }
+        Ok(loaded.into_iter().flatten().collect())
+    }
+}
+
+/// Models load before the input is opened, and a slip in its name should not cost a download.
+fn check_input_exists(path: &Path) -> Result<()> {
+    if path.to_str().is_some_and(|text| text.contains("://") || is_pattern(text)) {
+        return Ok(());
+    }
+    path.metadata()
+        .map(drop)
+        .map_err(|error| Error::Storage(format!("{}: {error}", path.display())))
+}

@@ -1,0 +1,284 @@
+//! The steps that take one piece's rows through a chain, and the site of each.
+//!
+//! ```text
+//! Scan ─ Decode ───────────────┐
+//! Scan ─ Decode ─ DecodeAhead ─┼─ Infer ─ Decode ─ Infer ─ … ─ the ending
+//! CacheScan ───────────────────┘
+//! ```
+
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use datafusion::error::Result;
+use pipeline_audio::{Channel, Features};
+
+use crate::chain::{Chain, Stage, Work};
+use crate::layout::{Destination, Layout};
+use crate::schedule::Schedule;
+use crate::shard::order::ShardOrder;
+use crate::shard::settings::Settings;
+use crate::shard::source_check::SourceCheck;
+use crate::shard::write::Write;
+use crate::step::{AnyStep, Step};
+use crate::steps::ahead::DecodeAhead;
+use crate::steps::cache::{CacheFill, CacheKey, CacheScan};
+use crate::steps::decode::{Decode, WriterTarget};
+use crate::steps::infer::{Infer, LiveInfer, Turn};
+use crate::steps::scan::Scan;
+use crate::steps::stamp::Stamp;
+
+/// Some rows, and what is to become of them.
+#[derive(Clone)]
+pub(crate) struct Piece {
+    pub(crate) chain: Arc<Chain>,
+    pub(crate) rows: RecordBatch,
+    pub(crate) schedule: Schedule,
+    /// Whether each row notes when it set out.
+    pub(crate) is_stamped: bool,
+    /// Where the first stage's features are kept, if they need not be decoded.
+    pub(crate) cached: Option<CacheKey>,
+    pub(crate) ending: Ending,
+}
+
+#[derive(Clone)]
+pub(crate) enum Ending {
+    /// The rows come back, with the last stage's features laid out for this destination.
+    Rows(Destination),
+    /// Each row comes back as soon as its model says that it is done. The first model ends the turn.
+    Results(Turn),
+    /// The last model's audio comes back as it is made.
+    Chunks,
+    /// The rows go into an eager cache, and their size comes back.
+    Cache(Arc<CacheFill>),
+    /// The rows are written, and the shard's receipt comes back.
+    Shard(Box<ShardOrder>),
+}
+
+impl Piece {
+    /// Every row once, in order.
+    pub(crate) fn new(
+        chain: &Arc<Chain>,
+        rows: RecordBatch,
+        batch_size: usize,
+        ending: Ending,
+    ) -> Self {
+        let schedule = Schedule::one_pass(rows.num_rows(), batch_size);
+        Self { chain: Arc::clone(chain), rows, schedule, is_stamped: false, cached: None, ending }
+    }
+}
+
+/// The memory that decoding may spend ahead of its consumer.
+#[derive(Default)]
+pub(super) struct Allowance {
+    /// For each site. `None` leaves it to the process there.
+    pub(super) prefetch_bytes: Vec<Option<usize>>,
+    /// Set if the first decoding is to be eager.
+    pub(super) ahead_bytes: Option<usize>,
+}
+
+/// A piece's steps, each with the index of its site.
+pub(super) struct Blueprint {
+    /// The first step's input.
+    pub(super) rows: RecordBatch,
+    pub(super) steps: Vec<(usize, AnyStep)>,
+}
+
+impl Blueprint {
+    pub(super) fn of(piece: &Piece, allowance: &Allowance) -> Result<Self> {
+        let mut planner = Planner { piece, allowance, steps: Vec::new(), sources: Sources::Unread };
+        let mut stages = piece.chain.stages.clone();
+        if let Ending::Shard(order) = &piece.ending {
+            stages.extend(written_stage(&piece.chain, &order.settings));
+        }
+        let mut rows = piece.rows.clone();
+        let cached = piece.cached.clone().zip(planner.decode(&stages, 0));
+        match &cached {
+            None => planner.push(0, Scan(piece.schedule.clone())),
+            Some((key, decode)) => {
+                rows = RecordBatch::new_empty(decode.schema(rows.schema())?);
+                let Decode { layout, prefetch_bytes, .. } = decode.clone();
+                planner.push(
+                    0,
+                    CacheScan {
+                        key: key.clone(),
+                        schedule: piece.schedule.clone(),
+                        layout,
+                        prefetch_bytes,
+                    },
+                );
+            }
+        }
+        if piece.is_stamped {
+            planner.push(0, Stamp);
+        }
+        for index in 0..stages.len() {
+            if index > 0 || cached.is_none() {
+                planner.push_decode(&stages, index);
+            }
+            planner.push_work(&stages, index);
+        }
+        match &piece.ending {
+            Ending::Cache(fill) => planner.push_any(0, Arc::clone(fill) as AnyStep),
+            Ending::Shard(order) => planner.push_write(order),
+            Ending::Rows(_) | Ending::Results(_) | Ending::Chunks => {}
+        }
+        Ok(Self { rows, steps: planner.steps })
+    }
+
+    /// The columns that the last step gives.
+    pub(super) fn schema(&self) -> Result<SchemaRef> {
+        self.steps
+            .iter()
+            .try_fold(self.rows.schema(), |schema, (_, step)| step.output_schema(schema))
+    }
+}
+
+/// The columns of the rows that reach a job's writer.
+pub(crate) fn shard_schema(
+    input: SchemaRef,
+    chain: &Chain,
+    settings: &Settings,
+) -> Result<SchemaRef> {
+    let mut whole = chain.clone();
+    whole.stages.extend(written_stage(chain, settings));
+    let piece = Piece::new(
+        &Arc::new(whole),
+        RecordBatch::new_empty(input),
+        1,
+        Ending::Rows(Destination::Table),
+    );
+    Blueprint::of(&piece, &Allowance::default())?.schema()
+}
+
+/// What a job writes is decoded last: it may be audio that a model made, and is not held meanwhile.
+fn written_stage(chain: &Chain, settings: &Settings) -> Option<Stage> {
+    let mut features: Features = settings.features.clone();
+    if chain.makes_audio() {
+        // That audio is mono, and `--channel` was for what the models heard.
+        features.channel = Channel::Mean;
+    }
+    (!settings.is_table_only).then(|| Stage::decoding(features, chain.writer_site))
+}
+
+/// What is known of the files that a shard's steps have read so far.
+#[derive(PartialEq)]
+enum Sources {
+    Unread,
+    /// The site of the latest step has read some, and has not yet judged those that were missing.
+    Unchecked,
+    Checked,
+}
+
+struct Planner<'a> {
+    piece: &'a Piece,
+    allowance: &'a Allowance,
+    steps: Vec<(usize, AnyStep)>,
+    sources: Sources,
+}
+
+impl Planner<'_> {
+    fn push(&mut self, site: usize, step: impl Step) {
+        self.push_any(site, Arc::new(step));
+    }
+
+    fn push_any(&mut self, site: usize, step: AnyStep) {
+        self.move_to(site);
+        self.steps.push((site, step));
+    }
+
+    /// A site judges the files that it read before a shard's rows leave it.
+    fn move_to(&mut self, site: usize) {
+        if let (Ending::Shard(order), Some(&(last, _))) = (&self.piece.ending, self.steps.last())
+            && last != site
+            && self.sources == Sources::Unchecked
+        {
+            self.steps.push((last, Arc::new(SourceCheck(ShardOrder::clone(order)))));
+            self.sources = Sources::Checked;
+        }
+    }
+
+    fn decode(&self, stages: &[Stage], index: usize) -> Option<Decode> {
+        let stage = stages.get(index)?;
+        let is_last = index + 1 == stages.len();
+        let is_for_sink = is_last && matches!(stage.work, Work::Decode);
+        let destination = match &self.piece.ending {
+            Ending::Rows(destination) if is_for_sink => *destination,
+            Ending::Cache(_) => Destination::Cache,
+            // A table's batch may come in parts, and these rows must start together.
+            Ending::Chunks if is_last => Destination::Consumer,
+            _ => Destination::Table,
+        };
+        let writer = match &self.piece.ending {
+            Ending::Shard(order) if is_for_sink => Some(WriterTarget {
+                spool: order.spool(),
+                audio_format: order.settings.audio_format,
+                holds_files: !order.settings.has_media(),
+            }),
+            _ => None,
+        };
+        Some(Decode {
+            layout: Layout { features: stage.features.clone()?, destination },
+            prefetch_bytes: self
+                .allowance
+                .prefetch_bytes
+                .get(decoding_site(stages, index))
+                .copied()
+                .flatten(),
+            is_voice: stage.is_voice,
+            writer,
+        })
+    }
+
+    fn push_decode(&mut self, stages: &[Stage], index: usize) {
+        let Some(decode) = self.decode(stages, index) else { return };
+        self.push(decoding_site(stages, index), decode);
+        if !stages[..index].iter().any(Stage::makes_audio) {
+            self.sources = Sources::Unchecked;
+        }
+        if let (0, Some(limit_bytes)) = (index, self.allowance.ahead_bytes) {
+            self.push(0, DecodeAhead { limit_bytes });
+        }
+    }
+
+    fn push_work(&mut self, stages: &[Stage], index: usize) {
+        let Stage { work, site, .. } = &stages[index];
+        let mut infer = match work {
+            Work::Decode => return,
+            Work::Named(step) => return self.push_any(*site, Arc::clone(step)),
+            Work::Model(infer) => Infer::clone(infer),
+        };
+        let is_last = index + 1 == self.piece.chain.stages.len();
+        match &self.piece.ending {
+            Ending::Chunks if is_last => {
+                return self.push(*site, LiveInfer(Arc::new(Infer { is_timed: true, ..infer })));
+            }
+            Ending::Results(turn) => {
+                infer.is_timed = true;
+                infer.turn = Arc::clone(turn);
+            }
+            // Audio that goes to files just as the model made it need not pass through memory.
+            Ending::Shard(order)
+                if is_last && order.settings.writes_as_made(infer.info.makes_audio) =>
+            {
+                infer.spool = Some(order.spool());
+            }
+            _ => {}
+        }
+        self.push(*site, infer);
+    }
+
+    fn push_write(&mut self, order: &ShardOrder) {
+        let site = self.piece.chain.writer_site;
+        self.move_to(site);
+        self.push(
+            site,
+            Write { order: order.clone(), judges_sources: self.sources != Sources::Checked },
+        );
+    }
+}
+
+/// The first stage's audio is decoded where the rows set out, and any other's beside its stage.
+fn decoding_site(stages: &[Stage], index: usize) -> usize {
+    if index == 0 { 0 } else { stages[index].site }
+}

@@ -1,0 +1,130 @@
+//! What a finished plan's metrics say, from this process and from workers.
+
+use std::time::Duration;
+
+use datafusion::physical_plan::display::DisplayableExecutionPlan;
+use datafusion::physical_plan::metrics::Metric;
+use serde::{Deserialize, Serialize};
+
+use crate::cluster::{Collect, with_remote_metrics};
+use crate::error::{Error, Result};
+use crate::step::Step;
+use crate::step::node::{NODE_LABEL, PROCESS_LABEL, Plan};
+use crate::timing::metric;
+
+const INDENT: &str = "  ";
+
+/// What one run of a flow did.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Report {
+    /// The plan with its metrics, for people to read. Where the run was many pieces that are alike,
+    /// it is the plan of the first to finish. The format may change.
+    pub plan: String,
+    /// Each node in each process that ran it, from the source up.
+    pub stages: Vec<Stage>,
+    /// Time by kind of work, over all threads and processes.
+    pub times: StageTimes,
+}
+
+/// One plan node in one process, as that process reported it.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Stage {
+    /// The node's name, such as `DecodeExec`.
+    pub node: String,
+    /// `host/pid`.
+    pub process: String,
+    /// The rows that it emitted there.
+    pub rows: u64,
+}
+
+/// CPU time by kind of work.
+#[derive(Debug, Clone, Copy, Default)]
+#[non_exhaustive]
+pub struct StageTimes {
+    /// Opening and reading files.
+    pub read: Duration,
+    /// Turning bytes into samples.
+    pub decode: Duration,
+    /// Changing the sample rate.
+    pub resample: Duration,
+    /// Computing features.
+    pub features: Duration,
+    /// Copying rows into batches, and padding them.
+    pub batch: Duration,
+    /// Not CPU time: how long reads took by the clock, waiting for storage or a core included.
+    pub read_wall: Duration,
+}
+
+impl Report {
+    /// `head` is the plan on the client that joined the `pieces`, if one did.
+    pub(super) async fn of(head: Option<&Plan>, pieces: &[Plan]) -> Result<Self> {
+        let mut report = Self::default();
+        let mut printed = Vec::new();
+        for piece in pieces {
+            printed.push(report.add_plan(piece).await?);
+        }
+        report.plan = match head {
+            Some(head) => report.add_plan(head).await? + &indented(&printed.concat()),
+            None => printed.into_iter().next().unwrap_or_default(),
+        };
+        Ok(report)
+    }
+
+    /// Adds a plan's metrics, from the source up, and returns its printed form.
+    async fn add_plan(&mut self, plan: &Plan) -> Result<String> {
+        if let Some((remote, text)) = with_remote_metrics(plan).await.map_err(Error::from_engine)? {
+            self.visit(&remote);
+            return Ok(text);
+        }
+        let mut text = DisplayableExecutionPlan::with_metrics(plan.as_ref()).one_line().to_string();
+        for child in plan.children() {
+            text += &indented(&Box::pin(self.add_plan(child)).await?);
+        }
+        plan.metrics().unwrap_or_default().iter().for_each(|metric| self.add(metric));
+        Ok(text)
+    }
+
+    fn visit(&mut self, plan: &Plan) {
+        plan.children().into_iter().for_each(|child| self.visit(child));
+        plan.metrics().unwrap_or_default().iter().for_each(|metric| self.add(metric));
+    }
+
+    fn add(&mut self, metric: &Metric) {
+        let amount = metric.value().as_usize() as u64;
+        let label = |name: &str| {
+            metric.labels().iter().find(|label| label.name() == name).map(|label| label.value())
+        };
+        if let (Some(node), Some(process)) = (label(NODE_LABEL), label(PROCESS_LABEL))
+            && node != Collect::NAME
+        {
+            match self
+                .stages
+                .iter_mut()
+                .find(|stage| stage.node == node && stage.process == process)
+            {
+                Some(stage) => stage.rows += amount,
+                None => self.stages.push(Stage {
+                    node: node.into(),
+                    process: process.into(),
+                    rows: amount,
+                }),
+            }
+        }
+        let total = match metric.value().name() {
+            metric::READ => &mut self.times.read,
+            metric::READ_WALL => &mut self.times.read_wall,
+            metric::DECODE => &mut self.times.decode,
+            metric::RESAMPLE => &mut self.times.resample,
+            metric::FEATURES => &mut self.times.features,
+            metric::BATCH => &mut self.times.batch,
+            _ => return,
+        };
+        *total += Duration::from_nanos(amount);
+    }
+}
+
+fn indented(text: &str) -> String {
+    text.lines().map(|line| format!("{INDENT}{line}\n")).collect()
+}

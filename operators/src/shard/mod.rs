@@ -1,0 +1,15 @@
+//! The sink of a job: it writes one shard's rows in the job's format, and commits them.
+
+pub(crate) mod blame;
+pub(crate) mod filter;
+pub(crate) mod lengths;
+mod long_clips;
+mod merge;
+pub(crate) mod options;
+pub(crate) mod order;
+mod payload;
+pub(crate) mod settings;
+pub(crate) mod source_check;
+pub(crate) mod table;
+pub(crate) mod write;
+mod writer;

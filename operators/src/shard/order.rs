@@ -1,0 +1,60 @@
+//! What the client tells a worker about the shard that it is to write, and what it hears back.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use pipeline_datasets::output::{LeaseToken, Receipt};
+use pipeline_datasets::storage::{Stamp, Witnesses};
+use pipeline_runtime::models::spool::SpoolOrder;
+use serde::{Deserialize, Serialize};
+
+use super::settings::Settings;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct ShardOrder {
+    pub(crate) lease: LeaseToken,
+    pub(crate) settings: Arc<Settings>,
+    /// The shard's receipt before any row is written, when all its rows count as filtered out.
+    pub(crate) empty_receipt: Receipt,
+    /// The positions of the input's rows, if they are to replace failed ones in the existing shard.
+    pub(crate) retried: Option<Vec<u32>>,
+    /// Some of the piece's files. A worker that can reach none of them is wrongly set up.
+    pub(crate) probes: Vec<String>,
+    /// Files that can tell a missing file from storage that is away.
+    pub(crate) witnesses: Witnesses,
+    /// Set if the shard is being made again.
+    pub(crate) may_fail: Option<MayFail>,
+    /// For each row of the piece, the version of its files that the client sees. It may be empty.
+    pub(crate) expected: Vec<Stamp>,
+    /// Whether files of another version than that are taken.
+    pub(crate) accepts_changes: bool,
+}
+
+impl ShardOrder {
+    pub(crate) fn spool(&self) -> SpoolOrder {
+        SpoolOrder { lease: self.lease.clone(), shard: self.empty_receipt.shard }
+    }
+}
+
+/// What has reached the writer so far.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct WriteProgress {
+    pub(crate) rows: u64,
+    pub(crate) errors: u64,
+    pub(crate) audio_s: f64,
+    /// The first few errors.
+    pub(crate) failures: Vec<String>,
+}
+
+/// Which rows may fail in a shard that is made again. The others were good.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) enum MayFail {
+    /// Those at these positions, in order.
+    Rows(Vec<u32>),
+    /// Any but those at these positions.
+    AllBut(BTreeSet<u32>),
+    /// So many, since only the job's summary is left to tell.
+    Count(u64),
+    /// Any whose file is there, since nothing is left to tell.
+    Present,
+}

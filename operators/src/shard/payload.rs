@@ -1,0 +1,169 @@
+//! Turns decoded rows into what a shard holds: small columns, and each row's floats or media file.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray};
+use arrow::buffer::Buffer;
+use arrow::compute::filter_record_batch;
+use arrow::datatypes::{Float32Type, Int64Type, UInt32Type};
+use bytes::Bytes;
+use datafusion::common::exec_datafusion_err;
+use datafusion::error::Result;
+use pipeline_audio::AudioFormat;
+use pipeline_datasets::input::unique_name;
+use pipeline_datasets::output::table::{
+    ERROR, FEATURES, ID, OUTPUT_KEY, OUTPUT_PATH, SAMPLE_RATE, WARNING,
+};
+use pipeline_datasets::output::{Media, media_path, sample_key, tar_name};
+use rayon::ThreadPool;
+use rayon::prelude::*;
+
+use super::long_clips::Apart;
+use super::settings::Settings;
+use super::table::{POSITION, after_decoding, beside_written_audio};
+use crate::columns::{batch, named};
+use crate::steps::infer::{MEDIA, file_of};
+
+/// Lets a writer hold a row's floats or file without a copy.
+struct Shared(Buffer);
+
+impl AsRef<[u8]> for Shared {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// Rows on their way into a shard.
+pub(super) struct Rows {
+    /// Every column but `features`, and of embedded files only the names.
+    pub(super) table: RecordBatch,
+    pub(super) positions: Vec<u32>,
+    /// Little-endian floats, or a media file. `None` in a row that failed.
+    pub(super) payloads: Vec<Option<Bytes>>,
+}
+
+impl Rows {
+    /// The rows of Decode's output that `keeps` chooses, with their floats or their frames' files.
+    pub(super) fn of(decoded: &RecordBatch, keeps: Option<BooleanArray>) -> Result<Self> {
+        let mut table = batch(after_decoding(decoded)?)?;
+        let features =
+            table.schema().index_of(FEATURES).ok().map(|index| table.remove_column(index));
+        let floats = |frames: ArrayRef| {
+            let floats = frames.as_fixed_size_list().values().as_primitive::<Float32Type>();
+            Bytes::from_owner(Shared(floats.values().inner().clone()))
+        };
+        let positions = decoded[POSITION].as_primitive::<UInt32Type>().values().iter();
+        let frames = features.iter().flat_map(|it| it.as_list::<i32>().iter());
+        let rows = positions.zip(frames.chain(std::iter::repeat(None))).enumerate();
+        // A later model may have failed the row.
+        let file = |row| {
+            let files = decoded.column_by_name(MEDIA).filter(|_| table[ERROR].is_null(row))?;
+            Some(Bytes::from_owner(Shared(file_of(files.as_binary(), row))))
+        };
+        let (positions, payloads) = rows
+            .filter(|(row, _)| keeps.as_ref().is_none_or(|keeps| keeps.value(*row)))
+            .map(|(row, (position, frames))| (*position, frames.map(floats).or_else(|| file(row))))
+            .unzip();
+        let table = match keeps {
+            Some(keeps) => filter_record_batch(&table, &keeps)?,
+            None => table,
+        };
+        Ok(Self { table, positions, payloads })
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.positions.len()
+    }
+
+    pub(super) fn only(&self, row: usize) -> Self {
+        let (positions, payloads) = (vec![self.positions[row]], vec![self.payloads[row].clone()]);
+        Self { table: self.table.slice(row, 1), positions, payloads }
+    }
+
+    pub(super) fn texts(&self, name: &str) -> &StringArray {
+        self.table[name].as_string()
+    }
+
+    /// Makes the floats audio files. `write_apart` deals with a row whose clip was too long to hold.
+    pub(super) fn encode(
+        &mut self,
+        format: AudioFormat,
+        pool: &ThreadPool,
+        write_apart: impl Fn(&Self, usize) -> Result<Option<Apart>> + Sync,
+    ) -> Result<()> {
+        let rates = self.table[SAMPLE_RATE].as_primitive::<Int64Type>();
+        let (ids, warnings) = (self.texts(ID), self.texts(WARNING));
+        let encode = |(row, floats): (usize, &Option<Bytes>)| -> Result<_> {
+            let mut notes: Vec<String> =
+                warnings.is_valid(row).then(|| warnings.value(row).into()).into_iter().collect();
+            let (file, clipped) = match (write_apart(self, row)?, floats) {
+                (Some(Apart { file, clipped }), _) => (file, clipped),
+                (None, Some(floats)) => {
+                    let encoded =
+                        format.encode(bytemuck::cast_slice(floats), rates.value(row) as u32);
+                    let encoded = encoded
+                        .map_err(|error| exec_datafusion_err!("{}: {error}", ids.value(row)))?;
+                    (Some(Bytes::from(encoded.bytes)), encoded.clipped)
+                }
+                (None, None) => (None, 0),
+            };
+            notes.extend(
+                (clipped > 0).then(|| format!("{clipped} samples beyond full scale were clipped")),
+            );
+            Ok((file, (!notes.is_empty()).then(|| notes.join("; "))))
+        };
+        let encoded: Result<Vec<_>> =
+            pool.install(|| self.payloads.par_iter().enumerate().map(encode).collect());
+        let warnings: Vec<_>;
+        (self.payloads, warnings) = encoded?.into_iter().unzip();
+        let mut columns = named(&self.table);
+        columns[self.table.schema_ref().index_of(WARNING)?].1 =
+            Arc::new(StringArray::from(warnings));
+        self.table = batch(columns)?;
+        Ok(())
+    }
+
+    /// Adds the columns that name each payload, if it is a file.
+    pub(super) fn address(&mut self, settings: &Settings, shard: u64) -> Result<()> {
+        if settings.embed_media && settings.audio_format.is_some() {
+            self.table = beside_written_audio(&self.table)?;
+        }
+        // From each file's key and extension.
+        let names = |value: &dyn Fn(String, &str) -> Option<String>| {
+            let name = |row: usize| {
+                self.payloads[row].as_ref()?;
+                let key = sample_key(shard, self.positions[row], self.texts(ID).value(row));
+                value(key, settings.extension(&self.table, row).unwrap_or_default())
+            };
+            StringArray::from_iter((0..self.len()).map(name))
+        };
+        let column = |name: &str, value: &dyn Fn(String, &str) -> String| -> (String, ArrayRef) {
+            (name.into(), Arc::new(names(&|key, extension| Some(value(key, extension)))))
+        };
+        let (mut columns, place) = (named(&self.table), self.table.schema_ref().index_of(ERROR)?);
+        let embedded = |&media: &Media| -> (String, ArrayRef) {
+            let (ours, fields) = (media.column(), self.table.schema_ref().fields());
+            let taken: Vec<&str> = fields.iter().map(|field| field.name().as_str()).collect();
+            for (name, _) in columns.iter_mut().filter(|(name, _)| name.eq_ignore_ascii_case(ours))
+            {
+                *name = unique_name(name, &taken, |name| format!("input_{name}"));
+            }
+            let file = |key, extension: &str| {
+                (Media::of(extension) == media).then(|| format!("{key}.{extension}"))
+            };
+            (ours.into(), Media::names(names(&file)))
+        };
+        let added = match settings.media() {
+            _ if settings.has_tars() => vec![
+                column(OUTPUT_PATH, &|_, _| tar_name(shard)),
+                column(OUTPUT_KEY, &|key, _| key),
+            ],
+            [] => return Ok(()),
+            kinds if settings.embed_media => kinds.iter().map(embedded).collect(),
+            _ => vec![column(OUTPUT_PATH, &|key, extension| media_path(shard, &key, extension))],
+        };
+        columns.splice(place..place, added);
+        self.table = batch(columns)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,270 @@
+//! Writes one shard in a job's format, and counts what went into it.
+
+use std::sync::Arc;
+
+use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::datatypes::{Int64Type, Schema, SchemaRef, UInt32Type};
+use datafusion::error::Result;
+use pipeline_datasets::input::hides_rows;
+use pipeline_datasets::output::table::{
+    ERROR, NUM_SAMPLES, OUTPUT_KEY, OUTPUT_PATH, SAMPLE_RATE, TEXT, TableWriter, WARNING,
+    features_field,
+};
+use pipeline_datasets::output::{
+    Inventory, Receipt, TarWriter, WriteLease, npy_header, sample_json, tar_name,
+};
+use pipeline_datasets::storage::{Checksum, is_s3};
+
+use super::blame::{Evidence, Sources};
+use super::filter::Filter;
+use super::long_clips::LongClips;
+use super::merge::Earlier;
+use super::order::{ShardOrder, WriteProgress};
+use super::payload::Rows;
+use super::table::{POSITION, beside_written_audio};
+use crate::columns::{batch, named};
+use crate::error::engine;
+use crate::resources::Resources;
+use crate::steps::seen_files::stamps_of;
+use crate::threads::map_on_threads;
+use pipeline_runtime::models::spool::Spool;
+
+/// How many errors a receipt quotes.
+const QUOTED_FAILURES: usize = 10;
+const UPLOADS_AT_ONCE: usize = 32;
+
+pub(crate) struct ShardWriter<'a> {
+    order: &'a ShardOrder,
+    resources: &'a Resources,
+    lease: WriteLease,
+    spool: Arc<Spool>,
+    filter: Filter,
+    table: TableWriter,
+    tar: Option<TarWriter>,
+    earlier: Option<Earlier>,
+    receipt: Receipt,
+    inventory: Inventory,
+    evidence: Evidence,
+    progress: WriteProgress,
+}
+
+impl<'a> ShardWriter<'a> {
+    /// `decoded` is the schema of its input.
+    pub(crate) fn new(
+        order: &'a ShardOrder,
+        resources: &'a Resources,
+        decoded: SchemaRef,
+    ) -> Result<Self> {
+        let (settings, shard) = (&*order.settings, order.empty_receipt.shard);
+        let lease = WriteLease::from_token(&resources.storage, &order.lease).map_err(engine)?;
+        let mut no_rows = Rows::of(&RecordBatch::new_empty(Arc::clone(&decoded)), None)?;
+        no_rows.address(settings, shard)?;
+        let mut fields = no_rows.table.schema_ref().fields().to_vec();
+        if settings.has_media() {
+            lease.make_media_folder(shard).map_err(engine)?;
+        } else if !settings.has_tars() && !settings.is_table_only && !settings.embed_media {
+            let place = no_rows.table.schema_ref().index_of(ERROR)?;
+            fields.insert(place, Arc::new(features_field(settings.features.dim())));
+        }
+        let earlier =
+            order.retried.as_ref().map(|_| Earlier::open(&lease.folder, order)).transpose()?;
+        let mut receipt = order.empty_receipt.clone();
+        let mut inventory = Inventory::default();
+        if let Some(Earlier { shard, .. }) = &earlier {
+            receipt.tally.bytes = shard.receipt.tally.bytes;
+            receipt.dropped_late = shard.receipt.dropped_late;
+            inventory.sources = shard.inventory().unwrap_or_default().sources;
+        }
+        Ok(Self {
+            filter: Filter::plan(settings.filter.as_deref(), decoded)?,
+            table: TableWriter::new(&lease, shard, &Arc::new(Schema::new(fields)))
+                .map_err(engine)?,
+            tar: settings
+                .has_tars()
+                .then(|| TarWriter::new(&lease, shard))
+                .transpose()
+                .map_err(engine)?,
+            progress: WriteProgress::default(),
+            spool: resources.spools.open(&order.spool()),
+            order,
+            resources,
+            lease,
+            earlier,
+            receipt,
+            inventory,
+            evidence: Evidence::default(),
+        })
+    }
+
+    pub(crate) fn progress(&self) -> &WriteProgress {
+        &self.progress
+    }
+
+    pub(crate) fn push(&mut self, decoded: &RecordBatch) -> Result<()> {
+        self.evidence.add(decoded, self.order)?;
+        self.note_sources(decoded);
+        let (settings, lease) = (&*self.order.settings, &self.lease);
+        let mut rows = Rows::of(decoded, self.filter.keeps_after_decoding(decoded)?)?;
+        self.receipt.dropped_late += (decoded.num_rows() - rows.len()) as u64;
+        rows.address(settings, self.receipt.shard)?;
+        if let Some(format) = settings.audio_format {
+            let long = LongClips::take(decoded, &self.spool)?;
+            let write_apart = |rows: &Rows, row| long.write(rows, row, format, lease);
+            rows.encode(format, &self.resources.pool, write_apart)?;
+            self.receipt.tally.bytes += long.bytes_written();
+        }
+        if settings.has_media() {
+            self.write_media(&rows)?;
+        }
+        self.progress.rows += decoded.num_rows() as u64;
+        self.progress.audio_s += seconds(&rows).sum::<f64>();
+        for error in rows.texts(ERROR).iter().flatten() {
+            self.progress.errors += 1;
+            quote(&mut self.progress.failures, error);
+        }
+        if self.earlier.is_none() {
+            return self.append(rows);
+        }
+        for (row, &position) in rows.positions.iter().enumerate() {
+            if self.earlier.as_ref().is_some_and(|earlier| earlier.has_failed(position)) {
+                self.keep_earlier_rows(Some(position))?;
+                self.append(rows.only(row))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails with an outage if files were missing through no fault of their own.
+    pub(crate) fn confirm_sources(&self) -> Result<()> {
+        self.evidence.confirm(&self.resources.storage, self.order)
+    }
+
+    /// Returns the shard's receipt.
+    pub(crate) fn commit(mut self) -> Result<Receipt> {
+        self.keep_earlier_rows(None)?;
+        let Self { mut receipt, mut inventory, table, tar, order, lease, .. } = self;
+        if let Some(tar) = tar {
+            receipt.tally.bytes = tar.publish().map_err(engine)?;
+            inventory.tar = lease.checksum_of(&tar_name(receipt.shard));
+        }
+        table.commit(&receipt, inventory, order.settings.has_media()).map_err(engine)?;
+        Ok(receipt)
+    }
+
+    pub(crate) fn sources(&self) -> Sources {
+        self.evidence.sources()
+    }
+
+    /// Notes the version of each row's files, also for rows that the filter drops.
+    fn note_sources(&mut self, decoded: &RecordBatch) {
+        let positions = decoded[POSITION].as_primitive::<UInt32Type>().values();
+        for (&position, stamp) in positions.iter().zip(stamps_of(decoded)) {
+            if self.earlier.as_ref().is_none_or(|earlier| earlier.has_failed(position)) {
+                // It is the client that looks again in a later run, so its version is the one kept.
+                let expected = self.order.expected.get(position as usize).copied();
+                let agreed =
+                    expected.filter(|expected| expected.is_version() && stamp.is_version());
+                self.inventory.set_source(position as usize, agreed.unwrap_or(stamp));
+            }
+        }
+    }
+
+    /// The checksum of a row's file. A loose one was summed as it was written.
+    fn payload_checksum(&self, rows: &Rows, row: usize) -> Option<Checksum> {
+        if !self.order.settings.has_media() {
+            return rows.payloads[row].as_deref().map(Checksum::of);
+        }
+        let paths = rows.texts(OUTPUT_PATH);
+        let path = paths.is_valid(row).then(|| paths.value(row))?;
+        self.lease.checksum_of(path).or_else(|| self.earlier.as_ref()?.media.get(path).copied())
+    }
+
+    fn keep_earlier_rows(&mut self, until: Option<u32>) -> Result<()> {
+        while let Some(earlier) = &mut self.earlier
+            && let Some(row) = earlier.next_before(until, self.order)?
+        {
+            self.append(row)?;
+        }
+        Ok(())
+    }
+
+    fn write_media(&mut self, rows: &Rows) -> Result<()> {
+        let files = rows.texts(OUTPUT_PATH).iter().zip(&rows.payloads);
+        let files: Vec<_> = files.filter_map(|(name, bytes)| name.zip(bytes.as_ref())).collect();
+        let (lease, threads) =
+            (&self.lease, if is_s3(&self.order.lease.root) { UPLOADS_AT_ONCE } else { 1 });
+        map_on_threads(&files, threads, |(name, bytes)| lease.write_media(name, &bytes[..]))
+            .map_err(engine)?;
+        self.receipt.tally.bytes += files.iter().map(|(_, bytes)| bytes.len() as u64).sum::<u64>();
+        Ok(())
+    }
+
+    fn append(&mut self, rows: Rows) -> Result<()> {
+        // The table sums its own features, and those in a tar are never read back alone.
+        if !self.order.settings.media().is_empty() {
+            let checksums = (0..rows.len()).map(|row| self.payload_checksum(&rows, row));
+            let checksums = Vec::from_iter(checksums);
+            self.inventory.payloads.extend(checksums);
+        }
+        let Receipt { tally, failed, failures, causes, gaps, .. } = &mut self.receipt;
+        tally.rows += rows.len() as u64;
+        tally.filtered = tally.filtered.saturating_sub(rows.len() as u64);
+        tally.warnings += (rows.len() - rows.texts(WARNING).null_count()) as u64;
+        // One at a time, so that the sum doesn't depend on how rows were batched.
+        seconds(&rows).for_each(|seconds| tally.audio_s += seconds);
+        for (error, &position) in rows.texts(ERROR).iter().zip(&rows.positions) {
+            if let Some(error) = error {
+                tally.errors += 1;
+                failed.push(position);
+                quote(failures, error);
+                causes.count(error);
+                if hides_rows(error) {
+                    quote(gaps, error);
+                }
+            }
+        }
+        if let Some(tar) = &mut self.tar {
+            append_samples(tar, &rows, self.order)?;
+        }
+        self.table.write(&rows.table, rows.payloads).map_err(engine)
+    }
+}
+
+fn quote(failures: &mut Vec<String>, error: &str) {
+    if failures.len() < QUOTED_FAILURES {
+        failures.push(format!("{error:.1000}"));
+    }
+}
+
+fn seconds(rows: &Rows) -> impl Iterator<Item = f64> {
+    let counts = |name| rows.table[name].as_primitive::<Int64Type>().iter();
+    let pairs = counts(NUM_SAMPLES).zip(counts(SAMPLE_RATE));
+    pairs.filter_map(|(samples, rate)| Some(samples? as f64 / rate? as f64))
+}
+
+/// Readers expect every sample to have the same files, so a failed row is in the index alone.
+fn append_samples(tar: &mut TarWriter, rows: &Rows, order: &ShardOrder) -> Result<()> {
+    let mut columns = match order.settings.audio_format {
+        Some(_) => named(&beside_written_audio(&rows.table)?),
+        None => named(&rows.table),
+    };
+    columns.retain(|(name, _)| ![OUTPUT_PATH, OUTPUT_KEY, ERROR].contains(&name.as_str()));
+    let (descriptions, dim) = (sample_json(&batch(columns)?)?, order.settings.features.dim());
+    let samples = rows.texts(OUTPUT_KEY).iter().zip(&rows.payloads).zip(rows.texts(TEXT));
+    for (row, (((key, payload), text), description)) in samples.zip(descriptions).enumerate() {
+        let Some((key, payload)) = key.zip(payload.as_ref()) else { continue };
+        let (extension, header) = match order.settings.extension(&rows.table, row) {
+            Some(extension) => (extension, Vec::new()),
+            None => ("npy", npy_header(payload.len() / (dim * size_of::<f32>()), dim)),
+        };
+        let files = [
+            ("json", &[][..], description.as_bytes()),
+            ("txt", &[], text.unwrap_or_default().as_bytes()),
+            (extension, &header, payload),
+        ];
+        for (extension, head, body) in files {
+            tar.append(&format!("{key}.{extension}"), head, body).map_err(engine)?;
+        }
+    }
+    Ok(())
+}

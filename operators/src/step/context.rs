@@ -1,0 +1,58 @@
+//! What a running step has to work with.
+
+use std::sync::Arc;
+
+use arrow::datatypes::SchemaRef;
+use datafusion::error::Result;
+use datafusion::execution::SendableRecordBatchStream;
+use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricBuilder, Time};
+
+use super::Step;
+use crate::columns::BatchStream;
+use crate::prefetch::Limits;
+use crate::resources::Resources;
+
+/// With this many batches in flight for each thread, none runs out of work.
+const BATCHES_PER_THREAD: usize = 4;
+
+/// The process that a [`Step`] runs in, and its place in the plan.
+pub struct StepContext {
+    pub(crate) schema: SchemaRef,
+    pub(crate) resources: Arc<Resources>,
+    pub(super) metrics: ExecutionPlanMetricsSet,
+}
+
+impl StepContext {
+    /// The columns that the step has said it gives.
+    pub fn schema(&self) -> SchemaRef {
+        Arc::clone(&self.schema)
+    }
+
+    /// Makes a metric, which printed plans show on the step's line.
+    pub fn metric(&self) -> MetricBuilder<'_> {
+        MetricBuilder::new(&self.metrics)
+    }
+
+    /// Makes a metric that adds up times.
+    pub fn time(&self, name: &'static str) -> Time {
+        self.metric().subset_time(name, 0)
+    }
+
+    /// Runs `step` over `input` as a part of this step, whose metrics it adds to.
+    pub(crate) fn nest(
+        self,
+        step: impl Step,
+        input: SendableRecordBatchStream,
+    ) -> Result<BatchStream> {
+        let schema = step.schema(input.schema())?;
+        Arc::new(step).execute(input, Self { schema, ..self })
+    }
+
+    pub(crate) fn prefetch_limits(&self, bytes: Option<usize>) -> Limits {
+        Limits {
+            bytes: bytes.unwrap_or_else(|| self.resources.default_prefetch_bytes()),
+            batches: BATCHES_PER_THREAD * self.resources.threads(),
+            peak_bytes: self.metric().gauge("peak_prefetch_bytes", 0),
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Adds a model's outputs to rows: one row out for each row in, in the same order.
+//!
+//! The model has its own queue, so its batches are not the plan's, and mix the rows of all plans.
+//! A row that fails gets its cause in `error`. The model's input features are dropped.
+
+mod columns;
+mod live;
+mod load;
+mod submission;
+
+use std::fmt;
+use std::sync::Arc;
+
+use arrow::array::RecordBatch;
+use arrow::datatypes::SchemaRef;
+use datafusion::common::exec_err;
+use datafusion::error::{DataFusionError, Result};
+use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
+use futures::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+use pipeline_stage::ModelSpec;
+use pipeline_stage::protocol::ModelInfo;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+
+pub(crate) use self::columns::{
+    ENCODE_S, FIRST_CHUNK_AT, GENERATED, MEDIA, SPOOLED, WAV_HEADER_BYTES, data_type, file_of,
+    outputs_of,
+};
+pub(crate) use self::live::{IS_LAST, LiveInfer, REQUEST, SAMPLES};
+pub(crate) use self::load::{LoadReply, Loaded, load_here};
+pub(crate) use self::submission::Submission;
+use crate::columns::BatchStream;
+use crate::layout::{FEATURES, FeatureView};
+use crate::step::{Step, StepContext};
+use datafusion::execution::SendableRecordBatchStream;
+use pipeline_runtime::models::spool::SpoolOrder;
+use pipeline_runtime::models::{Route, Served, check_code};
+
+/// Batches that have finished, and wait behind a slow one.
+const MAX_PENDING_BATCHES: usize = 1024;
+/// Audio is large, so a model that makes it stays within this many rows of its consumer, or within
+/// four times what keeps it busy. Videos are larger still, and get only the latter.
+const MAX_PENDING_CLIPS: usize = 128;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Infer {
+    pub(crate) spec: ModelSpec,
+    /// What the model said of itself when the plan was made.
+    pub(crate) info: ModelInfo,
+    /// With a row's id, it gives that row's seed.
+    pub(crate) seed: u64,
+    /// Where its long clips wait for a job's writer. With none, they are held in memory.
+    pub(crate) spool: Option<SpoolOrder>,
+    /// Where the voice of rows that name none is.
+    pub(crate) usual_voice: Option<String>,
+    /// Whether a benchmark or a listener wants each row as soon as the model says that it is done.
+    pub(crate) is_timed: bool,
+    /// A request's turn, which the model gives up as it ends the row, before any file is encoded.
+    #[serde(skip)]
+    pub(crate) turn: Turn,
+}
+
+pub(crate) type Turn = Arc<Mutex<Option<OwnedSemaphorePermit>>>;
+
+impl Infer {
+    pub(crate) fn new(
+        spec: ModelSpec,
+        info: ModelInfo,
+        seed: u64,
+        usual_voice: Option<String>,
+    ) -> Self {
+        Self { spec, info, seed, spool: None, usual_voice, is_timed: false, turn: Turn::default() }
+    }
+
+    /// Whether its audio is a voice to speak in, which a row may lack.
+    pub(crate) fn takes_voice(&self) -> bool {
+        self.info.takes_audio.as_ref().is_some_and(|input| input.voice_samples.is_some())
+    }
+
+    /// Waits until the model has loaded. Also returns the number of replicas.
+    async fn ready(&self, served: &Served) -> Result<(Arc<ModelInfo>, usize)> {
+        let ((info, replicas), planned) = (served.ready().await?, &self.info);
+        if let Err(cause) = check_code(&info, &planned.code) {
+            return exec_err!("{}: {cause}", self.spec.name);
+        }
+        if (&info.takes_audio, &info.outputs, info.makes_audio, &info.revision)
+            != (&planned.takes_audio, &planned.outputs, planned.makes_audio, &planned.revision)
+        {
+            return exec_err!(
+                "{} is not the same model here as where the job began",
+                self.spec.name
+            );
+        }
+        Ok((info, replicas))
+    }
+}
+
+/// Enough rows to fill every stream, with a batch on its way and another to choose from.
+fn rows_wanted(info: &ModelInfo, replicas: usize) -> usize {
+    replicas * (info.streams + 2) * info.batch_size
+}
+
+impl Step for Infer {
+    const NAME: &'static str = "InferExec";
+
+    fn schema(&self, input: SchemaRef) -> Result<SchemaRef> {
+        let no_rows = RecordBatch::new_empty(input);
+        Ok(columns::with_results(self, &no_rows, Vec::new())?.schema())
+    }
+
+    fn execute(
+        self: Arc<Self>,
+        mut input: SendableRecordBatchStream,
+        context: StepContext,
+    ) -> Result<BatchStream> {
+        let served = context.resources.models.get(&self.spec, context.resources.threads())?;
+        let spool = self.spool.as_ref().map(|order| context.resources.spools.open(order));
+        let (storage, held) = (context.resources.storage.clone(), spool.clone());
+        let mut builder = RecordBatchReceiverStreamBuilder::new(context.schema, 2);
+        let sender = builder.tx();
+        builder.spawn(async move {
+            let (info, replicas) = self.ready(&served).await?;
+            let wanted = rows_wanted(&info, replicas).min(u32::MAX as usize >> 4);
+            let room = Arc::new(Semaphore::new(wanted));
+            let most_clips =
+                (4 * wanted).max(if info.makes_frames { 0 } else { MAX_PENDING_CLIPS });
+            let makes_media = info.makes_frames || info.makes_audio.is_some();
+            let clips = Arc::new(Semaphore::new(most_clips));
+            // A later model's plan has started already, and may be waiting on this same model.
+            let is_first = input.schema().index_of(FIRST_CHUNK_AT).is_err();
+            let submit = async |rows: RecordBatch| {
+                let features =
+                    rows.column_by_name(FEATURES).map(|_| FeatureView::new(rows.clone()));
+                let count =
+                    Arc::clone(&room).acquire_many_owned(rows.num_rows().min(wanted) as u32).await;
+                let memory =
+                    served.room_for(features.map_or(0, |it| it.used_bytes()), replicas).await;
+                let route = spool
+                    .as_ref()
+                    .map_or(Route::Memory, |it| Route::Spool(Arc::clone(it), it.scratch(&storage)));
+                let turn = self.turn.lock().take();
+                let permits = count.into_iter().chain(memory).chain(turn).collect();
+                Submission::new(&self, &served, rows, permits, &route)
+            };
+            let (submitted, pending) = mpsc::channel(MAX_PENDING_BATCHES);
+            let feed = async {
+                let (submitted, mut turn) =
+                    (submitted, if is_first { served.turn_to_start().await } else { None });
+                while let Some(rows) = input.try_next().await? {
+                    let count = if makes_media { rows.num_rows().min(most_clips) } else { 0 };
+                    let lead = Arc::clone(&clips).acquire_many_owned(count as u32).await.ok();
+                    let submission = submit(rows).await?;
+                    turn.take();
+                    if submitted.send((submission, lead)).await.is_err() {
+                        break;
+                    }
+                }
+                Ok::<_, DataFusionError>(())
+            };
+            tokio::try_join!(feed, deliver(pending, &sender)).map(drop)
+        });
+        // The spool must last until the writer has opened it too.
+        Ok(builder.build().inspect(move |_| _ = held.is_some()).boxed())
+    }
+}
+
+/// In order.
+async fn deliver(
+    mut pending: mpsc::Receiver<(Submission, Option<OwnedSemaphorePermit>)>,
+    out: &mpsc::Sender<Result<RecordBatch>>,
+) -> Result<()> {
+    while let Some((submission, _lead)) = pending.recv().await
+        && out.send(Ok(submission.finish().await?)).await.is_ok()
+    {}
+    Ok(())
+}
+
+impl fmt::Display for Infer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let ModelInfo { device, batch_size, streams, .. } = self.info;
+        write!(
+            f,
+            "model={}, device={device}, batch_size={batch_size}, streams={streams}",
+            self.spec.name
+        )
+    }
+}

@@ -1,0 +1,119 @@
+//! Models run in child processes, which stay loaded and serve every plan in this process.
+//!
+//! ```text
+//! Infer ─┐                              ┌─ replica: pipeline-models
+//! Infer ─┼─ queue ─ batches ─ dispatch ─┼─ replica: …
+//! Infer ─┘    ▲                         └─ or Python, with runner/
+//!             └──── rows to try again ─────┘
+//! ```
+
+mod code;
+mod dispatch;
+mod encoders;
+pub mod host;
+mod process;
+mod queue;
+mod replica;
+mod served;
+mod sink;
+pub mod spool;
+mod tracebacks;
+mod trial;
+
+use std::io::{Error, Result};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use pipeline_stage::ModelSpec;
+
+pub use self::code::{check_code, is_code_change};
+pub use self::queue::{Burst, Waiting, shape_of};
+pub use self::replica::ModelUsage;
+pub use self::served::Served;
+pub use self::sink::{Delivery, Outcome, Route, Sink};
+pub use self::tracebacks::Causes;
+use self::tracebacks::Listeners;
+
+/// An unused model is unloaded after this long,
+const KEPT_IDLE: Duration = Duration::from_secs(600);
+/// or after this long if another is to be loaded. Any sooner, it may be a part of the same job.
+const KEPT_BESIDE_ANOTHER: Duration = Duration::from_secs(30);
+
+struct Entry {
+    spec: ModelSpec,
+    served: Arc<Served>,
+    last_used: Instant,
+}
+
+/// The loaded models of one process.
+#[derive(Default)]
+pub struct Models {
+    loaded: Mutex<Vec<Entry>>,
+    /// The only ones that may be loaded, if there is such a list.
+    allowed: Option<Vec<String>>,
+    pub listeners: Arc<Listeners>,
+}
+
+impl std::fmt::Debug for Models {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Models")
+    }
+}
+
+impl Models {
+    pub fn only(allowed: Option<Vec<String>>) -> Self {
+        Self { allowed, ..Self::default() }
+    }
+
+    /// The model, which starts loading if it has not. Its replicas share `threads`.
+    pub fn get(&self, spec: &ModelSpec, threads: usize) -> Result<Arc<Served>> {
+        if self.allowed.as_ref().is_some_and(|allowed| !allowed.contains(&spec.name)) {
+            let cause = format!("it was not started with --allow-model {}", spec.name);
+            return Err(Error::other(cause));
+        }
+        let mut loaded = self.loaded.lock();
+        loaded.retain(|entry| !entry.served.is_spent());
+        if let Some(entry) = loaded.iter_mut().find(|entry| entry.spec == *spec) {
+            entry.last_used = Instant::now();
+            return Ok(Arc::clone(&entry.served));
+        }
+        unload(&mut loaded, KEPT_BESIDE_ANOTHER);
+        let served = Arc::new(Served::start(spec.clone(), threads, Arc::clone(&self.listeners))?);
+        loaded.push(Entry {
+            spec: spec.clone(),
+            served: Arc::clone(&served),
+            last_used: Instant::now(),
+        });
+        Ok(served)
+    }
+
+    /// At a command's start. Whoever is using a stale one keeps it until their piece is done.
+    pub fn forget_stale(&self, specs: &[ModelSpec]) {
+        self.loaded.lock().retain(|it| !specs.contains(&it.spec) || !it.served.is_stale(&it.spec));
+    }
+
+    /// Unloads these, unless something is using them.
+    pub fn unload(&self, specs: &[ModelSpec]) {
+        self.loaded
+            .lock()
+            .retain(|it| !specs.contains(&it.spec) || Arc::strong_count(&it.served) > 1);
+    }
+
+    /// Unloads models that have long been unused, until the future is dropped.
+    pub async fn sweep(&self) -> std::convert::Infallible {
+        loop {
+            tokio::time::sleep(KEPT_BESIDE_ANOTHER / 2).await;
+            unload(&mut self.loaded.lock(), KEPT_IDLE);
+        }
+    }
+}
+
+fn unload(loaded: &mut Vec<Entry>, idle_for: Duration) {
+    loaded.retain_mut(|entry| {
+        if Arc::strong_count(&entry.served) > 1 {
+            entry.last_used = Instant::now();
+        }
+        entry.last_used.elapsed() < idle_for
+    });
+}

@@ -1,0 +1,157 @@
+//! Long clips wait on disk between a model or a decoder and a job's writer, which are in one process.
+//!
+//! The files have no names, so nothing is left behind however the process ends.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
+use pipeline_datasets::output::LeaseToken;
+use pipeline_datasets::storage::Storage;
+use serde::{Deserialize, Serialize};
+
+/// The most that is written or read at once, and so about what a long row holds in memory.
+pub(super) const BLOCK_SAMPLES: usize = 1 << 17;
+
+/// Names a shard's spool.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SpoolOrder {
+    pub lease: LeaseToken,
+    pub shard: u64,
+}
+
+/// Those that some plan in this process holds.
+#[derive(Default)]
+pub struct Spools(Mutex<Vec<Weak<Spool>>>);
+
+impl Spools {
+    pub fn open(&self, order: &SpoolOrder) -> Arc<Spool> {
+        let mut all = self.0.lock();
+        all.retain(|spool| spool.strong_count() > 0);
+        let is_ours =
+            |it: &Arc<Spool>| (&it.order.lease, it.order.shard) == (&order.lease, order.shard);
+        let known = all.iter().filter_map(Weak::upgrade).find(is_ours);
+        known.unwrap_or_else(|| {
+            let spool = Arc::new(Spool {
+                order: order.clone(),
+                clips: Mutex::default(),
+                files: Mutex::default(),
+                next: 0.into(),
+            });
+            all.push(Arc::downgrade(&spool));
+            spool
+        })
+    }
+}
+
+/// One shard's finished clips, until its writer takes them.
+pub struct Spool {
+    order: SpoolOrder,
+    clips: Mutex<HashMap<u64, LongClip>>,
+    files: Mutex<HashMap<u64, EncodedFile>>,
+    next: AtomicU64,
+}
+
+impl Spool {
+    pub fn scratch(&self, storage: &Storage) -> Arc<Scratch> {
+        let (lease, storage) = (self.order.lease.clone(), storage.clone());
+        Arc::new(Scratch { lease, storage, file: OnceLock::new(), end: 0.into() })
+    }
+
+    /// Returns the clip's number.
+    pub(super) fn put(&self, clip: LongClip) -> u64 {
+        let number = self.next.fetch_add(1, Ordering::Relaxed);
+        self.clips.lock().insert(number, clip);
+        number
+    }
+
+    pub fn take(&self, number: u64) -> Option<LongClip> {
+        self.clips.lock().remove(&number)
+    }
+
+    /// Returns the file's number.
+    pub fn put_file(&self, file: EncodedFile) -> u64 {
+        let number = self.next.fetch_add(1, Ordering::Relaxed);
+        self.files.lock().insert(number, file);
+        number
+    }
+
+    pub fn take_file(&self, number: u64) -> Option<EncodedFile> {
+        self.files.lock().remove(&number)
+    }
+}
+
+/// A long clip's finished audio file.
+pub struct EncodedFile {
+    pub file: File,
+    /// How many of its samples were beyond full scale.
+    pub clipped: usize,
+}
+
+/// A file that is made when it is first needed. A batch's rows share one, so that few are open.
+pub struct Scratch {
+    lease: LeaseToken,
+    storage: Storage,
+    file: OnceLock<File>,
+    end: AtomicU64,
+}
+
+impl Scratch {
+    fn new_file(&self) -> io::Result<File> {
+        Ok(self.lease.scratch_file(&self.storage)?)
+    }
+
+    fn file(&self) -> io::Result<&File> {
+        match self.file.get() {
+            Some(file) => Ok(file),
+            None => self.new_file().map(|file| self.file.get_or_init(|| file)),
+        }
+    }
+}
+
+pub struct LongClip {
+    scratch: Arc<Scratch>,
+    /// Each one's offset in the file, and its samples.
+    blocks: Vec<(u64, usize)>,
+}
+
+impl LongClip {
+    pub(super) fn new(scratch: &Arc<Scratch>) -> Self {
+        Self { scratch: Arc::clone(scratch), blocks: Vec::new() }
+    }
+
+    pub(super) fn append(&mut self, samples: &[f32]) -> io::Result<()> {
+        for block in samples.chunks(BLOCK_SAMPLES) {
+            let offset = self.scratch.end.fetch_add(size_of_val(block) as u64, Ordering::Relaxed);
+            self.scratch.file()?.write_all_at(bytemuck::cast_slice(block), offset).map_err(
+                |error| {
+                    let root = &self.scratch.lease.root;
+                    io::Error::other(format!("{root}: can't keep a long clip on disk: {error}"))
+                },
+            )?;
+            self.blocks.push((offset, block.len()));
+        }
+        Ok(())
+    }
+
+    pub fn samples(&self) -> usize {
+        self.blocks.iter().map(|(_, samples)| samples).sum()
+    }
+
+    pub fn blocks(&self) -> impl Iterator<Item = io::Result<Vec<f32>>> {
+        self.blocks.iter().map(|&(offset, samples)| {
+            let mut block = vec![0.0; samples];
+            self.scratch.file()?.read_exact_at(bytemuck::cast_slice_mut(&mut block), offset)?;
+            Ok(block)
+        })
+    }
+
+    /// An empty file on the same disk, with no name either.
+    pub fn file_beside(&self) -> io::Result<File> {
+        self.scratch.new_file()
+    }
+}
