@@ -5,13 +5,13 @@ use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Result, anyhow};
 use clap::Args;
-use pipeline_bench::units::{bytes, counted, printable};
+use pipeline_bench::units::{bytes, counted};
 use pipeline_operators::inference::{self, PROTOCOL_VERSION, Site};
 use pipeline_operators::{Channel, ModelSpec};
 use serde_json::{Value, json};
 
 use crate::interrupt::until_stopped;
-use crate::print;
+use crate::{fit, print};
 
 const AMPERE: u64 = 80;
 const PYTHON_CHECK: &str = "\
@@ -48,7 +48,8 @@ fn ask(program: impl AsRef<OsStr>, arguments: &[&str]) -> Result<Value, String> 
 }
 
 fn models(gpus: usize) -> Result<String, String> {
-    let (program, set_up) = (inference::models_program()?, inference::models_set_up());
+    let program = inference::models_program()?;
+    let set_up = inference::models_set_up();
     // The wheel's launcher knows better what to do about the wrong PyTorch.
     let advise = |cause: String| match cause.contains("pip install") {
         true => cause,
@@ -75,7 +76,8 @@ fn models(gpus: usize) -> Result<String, String> {
 }
 
 fn python() -> Result<String, String> {
-    let (program, hint) = (inference::python(), "PIPELINE_PYTHON names another interpreter");
+    let program = inference::python();
+    let hint = "PIPELINE_PYTHON names another interpreter";
     let info = ask(&program, &["-c", PYTHON_CHECK]).map_err(|cause| format!("{cause}; {hint}"))?;
     let packages: Vec<&str> =
         info["packages"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
@@ -114,9 +116,10 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
             results.push(json!({"name": name, "status": state, "message": text}));
             return Ok(());
         }
-        print(&format!("{name:<15}{state:<9}{}", printable(&text)))
+        print(&fit::labelled(&format!("{name:<15}{state:<9}"), &text))
     };
-    let (gpus, cores) = (inference::gpus(), std::thread::available_parallelism()?.get() as u64);
+    let gpus = inference::gpus();
+    let cores = std::thread::available_parallelism()?.get() as u64;
     let version = env!("CARGO_PKG_VERSION");
     line(
         "pipeline",

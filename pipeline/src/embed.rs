@@ -1,91 +1,57 @@
-//! For the Python package, whose keyword arguments are the command's flags and are checked as those.
+//! What the Python package needs of the commands.
+//!
+//! It runs a job or a benchmark in a child, whose words are the command's name, [`KEYWORDS_FLAG`]
+//! and the keyword arguments as JSON.
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 
-use anyhow::{Result, anyhow};
-use clap::{Args, Command, FromArgMatches};
-use pipeline_operators::{Columns, Features, Results, Workers};
+use clap::CommandFactory;
+use pipeline_settings::{KeyError, Keys};
 
-use crate::features::FeatureFlags;
-use crate::flags::{ColumnFlags, PlacementFlags};
-use crate::sql;
+pub use crate::sql::Arguments as Query;
+use crate::{Cli, Command, TRIAL_SUBCOMMAND, bench};
 
-#[derive(Args)]
-struct LoaderFlags {
-    input: PathBuf,
-    #[arg(long, value_parser = crate::flags::parse_size)]
-    max_cache: Option<u64>,
-    #[command(flatten)]
-    columns: ColumnFlags,
-    #[command(flatten)]
-    features: FeatureFlags,
-    #[command(flatten)]
-    placement: PlacementFlags,
+const KEYWORDS_FLAG: &str = "--keywords";
+
+/// Checks the keywords for the command at `path`, such as `["bench", "rtf"]`.
+pub fn check(path: &[String], keywords: &str) -> Result<(), KeyError> {
+    read(path, keywords).map(drop)
 }
 
-/// What a loader has in common with `pipeline bench --lazy`.
-pub struct Reading {
-    pub input: PathBuf,
-    pub columns: Columns,
-    pub features: Option<Features>,
-    pub cache_limit: Option<u64>,
-    pub workers: Workers,
-}
-
-pub fn reading(words: Vec<OsString>) -> Result<Reading> {
-    let LoaderFlags { input, max_cache, columns, features, placement } = parse(words)?;
-    Ok(Reading {
-        input,
-        columns: columns.columns()?,
-        features: features.are_given().then(|| features.for_benchmark(true)).transpose()?,
-        cache_limit: max_cache,
-        workers: placement.workers()?,
-    })
-}
-
-pub fn features(words: Vec<OsString>) -> Result<Features> {
-    let features = parse::<FeatureFlags>(words)?.for_benchmark(true)?;
-    features.validate()?;
-    Ok(features)
-}
-
-/// `pipeline sql`, parsed and not yet started.
-pub struct Query(sql::Arguments);
-
-impl Query {
-    pub fn parse(words: Vec<OsString>) -> Result<Self> {
-        parse(words).map(Self)
-    }
-
-    pub async fn start(
-        self,
-        on_notice: impl Fn(String) + Send + Sync + 'static,
-    ) -> Result<Results> {
-        self.0.start(on_notice).await
-    }
-}
-
-/// Checks a whole command line, without the program's name.
-pub fn check(words: Vec<OsString>) -> Result<()> {
-    parse::<crate::Cli>(words).map(drop)
-}
-
+/// Keeps a library's panic on a damaged file off standard error, since that is a row's error.
 pub fn hide_codec_panics() {
-    crate::hide_codec_panics();
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        let is_codec = panic.location().is_some_and(|place| place.file().contains("symphonia"));
+        if !is_codec && !pipeline_operators::input::catches_panics() {
+            report(panic);
+        }
+    }));
 }
 
-fn parse<T: Args + FromArgMatches>(words: Vec<OsString>) -> Result<T> {
-    let command = T::augment_args(Command::new("pipeline")).no_binary_name(true);
-    let matches = command.try_get_matches_from(words).map_err(|error| {
-        let message = error.to_string();
-        let parts = message.trim_start_matches("error: ").split("\n\n").map(str::trim);
-        let is_kept = |&(index, part): &(usize, &str)| index == 0 || part.contains("a similar");
-        let kept = parts.enumerate().filter(is_kept).map(|(index, part)| match index {
-            0 => part,
-            _ => part.lines().next().unwrap_or_default(),
-        });
-        anyhow!("{}", kept.collect::<Vec<_>>().join("; "))
-    })?;
-    Ok(T::from_arg_matches(&matches)?)
+/// The command's path and its keywords, if Python started this process.
+pub(crate) fn call(words: &[OsString]) -> Option<(Vec<String>, &str)> {
+    let [_, path @ .., flag, keywords] = words else { return None };
+    let path = path.iter().map(|name| name.to_string_lossy().into());
+    (flag == KEYWORDS_FLAG).then_some((path.collect(), keywords.to_str()?))
+}
+
+pub(crate) fn read(path: &[String], keywords: &str) -> Result<(Command, Keys), KeyError> {
+    let unknown =
+        || KeyError::Invalid(format!("there is no command `pipeline {}`", path.join(" ")));
+    let mut cli = Cli::command();
+    // This gives each benchmark the flags that all of them share.
+    cli.build();
+    let flags = path.iter().try_fold(&cli, |command, name| command.find_subcommand(name));
+    let keys = Keys::of_keywords(flags.ok_or_else(unknown)?, keywords)?;
+    let command = match path.first().map(String::as_str) {
+        Some("run") => Command::Run(keys.read()?),
+        Some(TRIAL_SUBCOMMAND) => Command::Trial(keys.read()?),
+        Some("bench") => {
+            let name = path.get(1).map(String::as_str);
+            Command::Bench(Box::new(bench::Arguments::of_keys(name, &keys)?))
+        }
+        _ => return Err(unknown()),
+    };
+    Ok((command, keys))
 }

@@ -12,11 +12,14 @@ use indicatif::{ProgressBar, ProgressStyle};
 use pipeline_bench::units::{count, counted, printable};
 use pipeline_operators::inspect::{Options, Report, Row, Share, Spread, inspect};
 use pipeline_operators::secrets::hide_urls;
+use pipeline_record::text::terminal_width;
+use pipeline_settings::{ColumnFlags, Threads};
 
-use crate::flags::{ColumnFlags, count_up_to};
-use crate::print;
+use crate::{fit, print};
 
 const BAR_WIDTH: u64 = 40;
+/// The characters before a histogram's bar.
+const BAR_START: usize = 33;
 const CELL_WIDTH: usize = 56;
 const SHOWN_WARNINGS: usize = 20;
 
@@ -38,11 +41,11 @@ pub(crate) struct Arguments {
     #[arg(long, conflicts_with = "audio_column")]
     prompts: bool,
     /// How many of the first rows to show
-    #[arg(long, value_name = "N", default_value_t = 10)]
+    #[arg(long, value_name = "N", default_value = "10")]
     rows: usize,
     /// Files read at once [default: one for each core]
-    #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
-    threads: Option<usize>,
+    #[arg(long, value_name = "N")]
+    threads: Option<Threads>,
     /// Print the report as one JSON record
     #[arg(long)]
     json: bool,
@@ -52,6 +55,7 @@ pub(crate) struct Arguments {
 
 pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
     let Arguments { input, deep, prompts, rows, threads, json, columns } = arguments;
+    let threads = threads.map(usize::from);
     let mut options =
         Options { columns: columns.columns()?, first_rows: rows, is_deep: deep, threads };
     options.columns.are_prompts = prompts;
@@ -105,7 +109,7 @@ fn render(report: &Report) -> String {
 fn labelled(lines: Vec<(&str, String)>) -> String {
     let filled = lines.into_iter().filter(|(_, text)| !text.is_empty());
     filled
-        .map(|(label, text)| format!("{label:<11}{}", printable(&text)))
+        .map(|(label, text)| fit::labelled(&format!("{label:<11}"), &text))
         .collect::<Vec<_>>()
         .join("\n")
 }
@@ -115,14 +119,15 @@ fn listed(parts: impl IntoIterator<Item = Option<String>>) -> String {
 }
 
 fn reading(report: &Report) -> Vec<(&str, String)> {
-    let (it, roles) = (&report.description, &report.description.columns);
+    let description = &report.description;
+    let roles = &description.columns;
     let kind = [
-        Some(it.kind.into()),
-        (report.are_prompts && !it.kind.contains("prompts"))
+        Some(description.kind.into()),
+        (report.are_prompts && !description.kind.contains("prompts"))
             .then(|| "as prompts with no audio".into()),
-        it.files.map(|files| counted(files as u64, "file")),
-        it.is_gzipped.then(|| "gzipped".into()),
-        it.segment.map(|seconds| format!("cut every {seconds} s")),
+        description.files.map(|files| counted(files as u64, "file")),
+        description.is_gzipped.then(|| "gzipped".into()),
+        description.segment.map(|seconds| format!("cut every {seconds} s")),
     ];
     let chosen = [
         ("id", &roles.id),
@@ -132,20 +137,20 @@ fn reading(report: &Report) -> Vec<(&str, String)> {
         ("duration", &roles.duration),
     ];
     let others =
-        roles.all.iter().filter(|name| !chosen.iter().any(|(_, it)| it.as_ref() == Some(name)));
+        roles.all.iter().filter(|name| !chosen.iter().any(|(_, role)| role.as_ref() == Some(name)));
     let mut lines = vec![
         ("Input", report.input.clone()),
         ("Read as", listed(kind)),
-        ("Encoding", it.encoding.unwrap_or_default().into()),
-        ("Delimiter", it.delimiter.clone().unwrap_or_default()),
+        ("Encoding", description.encoding.unwrap_or_default().into()),
+        ("Delimiter", description.delimiter.clone().unwrap_or_default()),
         (
             "Columns",
             listed(chosen.map(|(role, name)| Some(format!("{role} = {:?}", name.as_ref()?)))),
         ),
         ("Others", listed(others.map(|name| Some(name.clone())))),
-        ("Paths from", it.audio_root.clone().unwrap_or_default()),
+        ("Paths from", description.audio_root.clone().unwrap_or_default()),
     ];
-    lines.extend(it.notes.iter().map(|note| ("Note", note.clone())));
+    lines.extend(description.notes.iter().map(|note| ("Note", note.clone())));
     lines
 }
 
@@ -191,11 +196,13 @@ fn duration(seconds: f64) -> String {
 
 fn histogram(title: &str, spread: &Spread, show: fn(f64) -> String, unit: &str) -> String {
     let [min, median, mean, max] = [spread.min, spread.median, spread.mean, spread.max].map(show);
-    let mut lines = vec![format!("{title:<11}{min} to {max}{unit}, median {median}, mean {mean}")];
+    let summary = format!("{min} to {max}{unit}, median {median}, mean {mean}");
+    let mut lines = vec![labelled(vec![(title, summary)])];
+    let room = terminal_width().map_or(u64::MAX, |width| width.saturating_sub(BAR_START) as u64);
     let most = spread.histogram.iter().map(|bin| bin.rows).max().unwrap_or(1);
     for bin in &spread.histogram {
         let to = bin.to.map_or("or more".into(), |to| format!("to {}", show(to)));
-        let bar = "█".repeat((bin.rows * BAR_WIDTH).div_ceil(most) as usize);
+        let bar = "█".repeat((bin.rows * BAR_WIDTH.min(room)).div_ceil(most) as usize);
         lines.push(
             format!("{:>9} {to:<10}{:>11}  {bar}", show(bin.from), count(bin.rows))
                 .trim_end()
@@ -244,6 +251,7 @@ fn first_rows(report: &Report) -> Option<String> {
         table.add_row(used().map(|(_, cell)| printable(&cell(row).unwrap_or_default())));
     }
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    fit::table(&mut table);
     (!report.first_rows.is_empty()).then(|| table.trim_fmt())
 }
 

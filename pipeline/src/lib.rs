@@ -8,13 +8,11 @@ mod completions;
 mod doctor;
 #[doc(hidden)]
 pub mod embed;
-mod features;
-mod flags;
+mod fit;
 #[cfg(test)]
 mod help_tests;
 mod inspect;
 mod interrupt;
-mod models;
 mod report;
 mod run;
 mod sql;
@@ -25,10 +23,12 @@ use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Parser, Subcommand};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use pipeline_bench::lazy::{MEASURE_SUBCOMMAND, serve_measurement};
 use pipeline_bench::say;
 use pipeline_bench::tune::TRIAL_SUBCOMMAND;
+use pipeline_operators::launch;
+use pipeline_settings::Keys;
 
 /// A dataflow engine and benchmark for audio and generative workloads.
 #[derive(Parser)]
@@ -66,36 +66,52 @@ enum Command {
 /// Runs the command line that this process was given.
 #[doc(hidden)]
 pub fn main() -> ExitCode {
-    hide_codec_panics();
-    let result = match Cli::parse_from(pipeline_operators::launch::arguments()).command {
-        Command::Bench(arguments) => bench::run(*arguments),
-        Command::Run(arguments) => run::run(*arguments),
-        Command::Tune(arguments) => run::tune::run(*arguments),
-        Command::Trial(arguments) => run::tune::trial(*arguments),
-        Command::Inspect(arguments) => inspect::run(*arguments),
-        Command::Sql(arguments) => sql::run(*arguments),
-        Command::Report(arguments) => report::run(arguments),
-        Command::Compare(arguments) => compare::run(arguments),
-        Command::Completions(arguments) => completions::run(arguments),
-        Command::Doctor(arguments) => doctor::run(arguments),
-        Command::Worker(arguments) => worker::run(arguments).map(|()| ExitCode::SUCCESS),
-        Command::Measure => serve_measurement().map(|()| ExitCode::SUCCESS),
-    };
-    result.unwrap_or_else(|error| {
+    embed::hide_codec_panics();
+    run_command().unwrap_or_else(|error| {
         say(format!("error: {error:#}").trim_end());
         ExitCode::FAILURE
     })
 }
 
-/// A library that panics on a damaged file is caught, and reported as that file's error.
-fn hide_codec_panics() {
-    let report = std::panic::take_hook();
-    std::panic::set_hook(Box::new(move |panic| {
-        let is_codec = panic.location().is_some_and(|it| it.file().contains("symphonia"));
-        if !is_codec && !pipeline_operators::input::catches_panics() {
-            report(panic);
+fn run_command() -> Result<ExitCode> {
+    let words = launch::arguments();
+    if let Some((path, keywords)) = embed::call(&words) {
+        let (command, keys) = embed::read(&path, keywords)?;
+        launch::record_as([vec!["pipeline".into()], path, keys.words()].concat());
+        return command.run(|| Ok(keys));
+    }
+    let mut cli = fit::help(Cli::command());
+    let matches = cli.try_get_matches_from_mut(words).unwrap_or_else(|error| error.exit());
+    Cli::from_arg_matches(&matches)?.command.run(|| typed(&cli, &matches))
+}
+
+/// The flags that were typed after the command's name.
+fn typed(command: &clap::Command, matches: &ArgMatches) -> Result<Keys> {
+    let inner = matches.subcommand();
+    match inner.and_then(|(name, matches)| Some((command.find_subcommand(name)?, matches))) {
+        Some((command, matches)) => typed(command, matches),
+        None => Ok(Keys::of_flags(command, matches)?),
+    }
+}
+
+impl Command {
+    /// `given` has the settings by name, for a job whose file they override or are saved in.
+    fn run(self, given: impl FnOnce() -> Result<Keys>) -> Result<ExitCode> {
+        match self {
+            Self::Bench(arguments) => bench::run(*arguments),
+            Self::Run(arguments) => run::run(*arguments, &given()?),
+            Self::Tune(arguments) => run::tune::run(*arguments, &given()?),
+            Self::Trial(arguments) => run::tune::trial(*arguments, &given()?),
+            Self::Inspect(arguments) => inspect::run(*arguments),
+            Self::Sql(arguments) => sql::run(*arguments),
+            Self::Report(arguments) => report::run(arguments),
+            Self::Compare(arguments) => compare::run(arguments),
+            Self::Completions(arguments) => completions::run(arguments),
+            Self::Doctor(arguments) => doctor::run(arguments),
+            Self::Worker(arguments) => worker::run(arguments).map(|()| ExitCode::SUCCESS),
+            Self::Measure => serve_measurement().map(|()| ExitCode::SUCCESS),
         }
-    }));
+    }
 }
 
 /// Prints a line. A reader that has left, as `head` does, is no error.

@@ -8,6 +8,7 @@ use clap::builder::{PathBufValueParser, TypedValueParser};
 use clap::{Args, ValueHint};
 use pipeline_record::units::printable;
 use pipeline_report::{Destination, Source};
+use serde::{Deserialize, Deserializer};
 use serde_json::Value;
 
 use crate::say;
@@ -29,12 +30,18 @@ pub(crate) struct Arguments {
     output: Vec<Destination>,
 }
 
-#[derive(Args, Clone)]
+#[derive(Args, Deserialize, Clone)]
 #[group(skip)]
 pub(crate) struct ReportFlag {
     /// Also write a report: a page (.html), Markdown (.md), the figures (.csv) or the leading plot (.svg)
     #[arg(long, value_name = "FILE", value_parser = destination(), value_hint = ValueHint::FilePath)]
+    #[serde(deserialize_with = "read_destination")]
     report: Option<Destination>,
+}
+
+fn read_destination<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Destination>, D::Error> {
+    let path = Option::<PathBuf>::deserialize(value)?;
+    path.map(Destination::new).transpose().map_err(serde::de::Error::custom)
 }
 
 fn destination() -> impl TypedValueParser<Value = Destination> {

@@ -10,38 +10,42 @@ use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueHint};
 use pipeline_bench::units::{bytes, printable};
 use pipeline_operators::{launch, trace};
+use pipeline_settings::Size;
+use serde::Deserialize;
 use serde_json::json;
 use tempfile::NamedTempFile;
 
-use crate::flags::parse_size;
 use crate::say;
 
 const OPENING: &str = "{\"traceEvents\":[\n";
 /// Over two million spans, which a browser still opens.
 const USUAL_LIMIT: u64 = 200_000_000;
 
-#[derive(Args, Default)]
+#[derive(Args, Deserialize, Clone, Default)]
 #[group(skip)]
 pub(crate) struct TraceFlags {
     /// Write a timeline of the run, which Perfetto opens
     #[arg(long, value_name = "FILE", global = true, value_hint = ValueHint::FilePath, help_heading = "Trace")]
     trace: Option<PathBuf>,
     /// Leave out later spans once the trace is this large [default: 200MB]
-    #[arg(long, value_name = "SIZE", global = true, value_parser = parse_size, requires = "trace", help_heading = "Trace")]
-    trace_limit: Option<u64>,
+    #[arg(long, value_name = "SIZE", global = true, help_heading = "Trace")]
+    trace_limit: Option<Size>,
 }
 
 impl TraceFlags {
     /// Runs `command` under its `name`.
     pub(crate) fn record(
-        self,
+        &self,
         name: &str,
         command: impl FnOnce() -> Result<ExitCode>,
     ) -> Result<ExitCode> {
-        let Some(path) = self.trace else { return command() };
+        let Some(path) = &self.trace else {
+            ensure!(self.trace_limit.is_none(), "--trace-limit is for --trace");
+            return command();
+        };
         let flag = || format!("--trace {}", path.display());
-        let limit = self.trace_limit.unwrap_or(USUAL_LIMIT);
-        check_replaceable(&path).and_then(|()| draft_for(&path)).with_context(flag)?;
+        let limit = self.trace_limit.map_or(USUAL_LIMIT, |size| size.0);
+        check_replaceable(path).and_then(|()| draft_for(path)).with_context(flag)?;
         let spool = NamedTempFile::with_prefix("pipeline-trace-").with_context(flag)?;
         trace::start(spool.path(), limit).with_context(flag)?;
         trace::name_process(std::process::id(), format_args!("pipeline {name}"));
@@ -49,7 +53,7 @@ impl TraceFlags {
         let whole = trace::step(name);
         let result = command();
         drop(whole);
-        match (write(&path, limit).with_context(flag), result) {
+        match (write(path, limit).with_context(flag), result) {
             (Err(error), Ok(_)) => Err(error),
             (Err(error), result) => {
                 say(&printable(&format!("error: {error:#}")));
@@ -79,7 +83,7 @@ fn check_replaceable(path: &Path) -> Result<()> {
 }
 
 fn draft_for(path: &Path) -> Result<NamedTempFile> {
-    let folder = path.parent().filter(|it| *it != Path::new("")).unwrap_or(Path::new("."));
+    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
     ensure!(folder.is_dir(), "there is no folder {}", folder.display());
     let usual = Permissions::from_mode(0o666);
     Ok(tempfile::Builder::new().prefix(".trace-").permissions(usual).tempfile_in(folder)?)

@@ -6,14 +6,13 @@ use std::path::PathBuf;
 use anyhow::Result;
 use clap::Args;
 use pipeline_operators::{ModelSpec, Worker, WorkerOptions};
-
-use crate::flags::{count_up_to, token};
+use pipeline_settings::{Threads, token};
 
 /// Decode, run models and write shards for clients that name this process in --cluster
 #[derive(Args)]
 #[command(allow_negative_numbers = true)]
 #[command(after_help = "\
-A worker serves only the user who started it or, if PIPELINE_TOKEN holds a secret, whoever has that.
+A worker serves only the user who started it or, if PIPELINE_TOKEN holds a secret, whoever has that. \
 Off loopback it needs that secret, --allow-path and TLS.
 
 Examples:
@@ -25,8 +24,8 @@ pub(crate) struct Arguments {
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:50051", value_parser = parse_address)]
     listen: SocketAddr,
     /// Decode threads [default: one for each core]
-    #[arg(long, value_name = "N", value_parser = count_up_to(1024))]
-    threads: Option<usize>,
+    #[arg(long, value_name = "N")]
+    threads: Option<Threads>,
     /// Read and write only under this folder or s3:// prefix; may be repeated
     #[arg(long, value_name = "DIR")]
     allow_path: Vec<PathBuf>,
@@ -53,14 +52,15 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
         pipeline_bench::exit_when_stdin_closes(|| ());
     }
     let mut options = WorkerOptions::default();
-    (options.threads, options.token, options.allowed_paths) =
-        (arguments.threads, token(), arguments.allow_path);
+    options.threads = arguments.threads.map(usize::from);
+    options.token = token();
+    options.allowed_paths = arguments.allow_path;
     options.allowed_models =
         arguments.allow_model.iter().map(|name| ModelSpec::new(name).name).collect();
     options.tls = arguments.tls_cert.zip(arguments.tls_key);
     options.trusts_network = arguments.trusted_network;
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
-    if let Some(threads) = arguments.threads {
+    if let Some(threads) = options.threads {
         runtime.worker_threads(threads.div_ceil(2));
     }
     runtime.enable_all().build()?.block_on(async {

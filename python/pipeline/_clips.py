@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 
 from . import _native
 from ._errors import RowError, warn
-from ._flags import StrPath, words_of
+from ._keywords import StrPath, json_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -56,8 +56,8 @@ def fbank(
 
 
 @functools.lru_cache(maxsize=64)
-def extractor_for(*words: str) -> _native.Extractor:
-    return _native.Extractor(words)
+def extractor_for(keywords: str) -> _native.Extractor:
+    return _native.Extractor(keywords)
 
 
 def extract(
@@ -65,7 +65,7 @@ def extract(
 ) -> tuple[NDArray[np.float32], int]:
     import numpy as np
 
-    extractor = extractor_for(*words_of(flags))
+    extractor = extractor_for(json_of(flags))
     if isinstance(audio, str | os.PathLike):
         name = os.fspath(audio)
         extracted, cause = extractor.of_path(name, offset, duration)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._errors import Error, warn
-from ._flags import StrPath, text_of, words_of
+from ._keywords import StrPath, json_of
 
 if TYPE_CHECKING:
     import pyarrow
@@ -16,8 +16,9 @@ if TYPE_CHECKING:
 SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")
 # Enough for a stopped job to tidy up.
 STOPPING_SECONDS = 10
-# Any user can read a command line, so the child reads its flags from standard input.
+# Any user can read a command line, so the child reads its words from standard input.
 PRIVATE_WORDS_FLAG = "--words-on-stdin"
+KEYWORDS_FLAG = "--keywords"
 
 
 def run(input: StrPath, output: StrPath | None = None, **flags: object) -> dict[str, Any]:
@@ -25,6 +26,8 @@ def run(input: StrPath, output: StrPath | None = None, **flags: object) -> dict[
 
     `input` may be a job file. Rows that fail are counted in the summary. They raise `Error` only
     if no row succeeded, or if damage to the input hid an unknown number of rows.
+
+    Each `model` is a name, or a dict of `model` and the settings that are that model's own.
     """
     return record_of(["run"], input, {"output": output, **flags})
 
@@ -42,7 +45,7 @@ def sql(query: str, **flags: object) -> pyarrow.Table:
     """Runs `pipeline sql`, and returns all the rows."""
     import pyarrow
 
-    batches, warnings = _native.sql([*words_of(flags), "--", query])
+    batches, warnings = _native.sql(json_of({**flags, "query": query}))
     for warning in warnings:
         warn(warning)
     return pyarrow.concat_tables(
@@ -61,9 +64,10 @@ def record_of(
 
     from .__main__ import LIFELINE_VARIABLE
 
-    positional = [] if input is None else ["--", text_of(input)]
-    words = [*command, *words_of({**flags, "json": True}), *positional]
-    _native.check(words)
+    given = {} if input is None else {"input": input}
+    keywords = json_of({**flags, **given, "json": True})
+    _native.check(command, keywords)
+    words = [*command, KEYWORDS_FLAG, keywords]
     said: list[str] = []
     with tempfile.TemporaryFile() as printed:
         process = subprocess.Popen(

@@ -11,7 +11,7 @@ from typing import Any, Literal, NamedTuple, NoReturn
 from . import _native, _ranks
 from ._batches import FORMATS, convert
 from ._errors import Error, RowError, warn
-from ._flags import StrPath, text_of, words_of
+from ._keywords import StrPath, json_of, text_of
 
 STATE_VERSION = 1
 DEFAULT_BATCH_SIZE = 32
@@ -30,7 +30,7 @@ IN_A_WORKER = (
 
 
 class Options(NamedTuple):
-    words: list[str]
+    keywords: str
     batch_size: int | None
     max_seconds: float | None
     bucket: bool
@@ -58,10 +58,6 @@ def whole(name: str, value: Any, least: int = 0) -> int:
     if not isinstance(value, numbers.Integral) or not least <= int(value) < 2**63:
         raise ValueError(f"{name} must be a whole number from {least}, not {value!r}")
     return int(value)
-
-
-def reading(input: object, /, **flags: object) -> list[str]:
-    return [*words_of(flags), "--", text_of(input)]
 
 
 def anchored(path: object) -> object:
@@ -135,7 +131,7 @@ class Loader:
         self._given_place = rank, world_size
         rank, world_size = _ranks.place(rank, world_size)
         self._options = Options(
-            words=reading(input, features=features, **flags),
+            keywords=json_of({"input": input, "features": features, **flags}),
             batch_size=None if batch_size is None else whole("batch_size", batch_size, 1),
             max_seconds=None if max_seconds is None else float(max_seconds),
             bucket=max_seconds is not None if bucket is None else bool(bucket),
@@ -160,8 +156,8 @@ class Loader:
         self._open()
         # A copy may be opened from another working folder.
         flags["audio_root"] = anchored(flags.get("audio_root"))
-        words = reading(anchored(input), features=features, **flags)
-        self._options = self._options._replace(words=words)
+        keywords = json_of({"input": anchored(input), "features": features, **flags})
+        self._options = self._options._replace(keywords=keywords)
         for warning in self._dataset.warnings():
             warn(warning)
 

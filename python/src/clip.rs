@@ -1,15 +1,16 @@
 //! One clip's samples or features, computed on the calling thread.
 
 use std::cell::RefCell;
-use std::ffi::OsString;
 use std::path::PathBuf;
 
 use arrow::buffer::Buffer;
 use pipeline_audio::{Decoder, Features, Outcome as Streaming, Request, Shape, Source, Span};
 use pipeline_datasets::storage::{Recording, Storage, locate};
+use pipeline_settings::FeatureFlags;
 use pyo3::prelude::*;
 
 use crate::errors::of_flags;
+use crate::keywords;
 use crate::rows::Array;
 
 /// A clip with more bytes of samples than this is streamed.
@@ -30,8 +31,11 @@ pub(crate) struct Extractor(Features);
 #[pymethods]
 impl Extractor {
     #[new]
-    fn new(words: Vec<OsString>) -> PyResult<Self> {
-        pipeline::embed::features(words).map(Self).map_err(of_flags)
+    fn new(keywords: &str) -> PyResult<Self> {
+        let flags: FeatureFlags = keywords::read(keywords)?;
+        let features = flags.for_benchmark(true).map_err(of_flags)?;
+        features.validate().map_err(|error| of_flags(error.into()))?;
+        Ok(Self(features))
     }
 
     fn of_bytes(&self, py: Python<'_>, file: &[u8], offset: f64, duration: Option<f64>) -> Outcome {

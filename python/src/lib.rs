@@ -2,6 +2,7 @@
 
 mod clip;
 mod errors;
+mod keywords;
 mod loader;
 mod rows;
 mod sql;
@@ -45,8 +46,8 @@ mod _native {
     }
 
     #[pyfunction]
-    fn check(words: Vec<OsString>) -> PyResult<()> {
-        pipeline::embed::check(words).map_err(crate::errors::of_flags)
+    fn check(command: Vec<String>, keywords: &str) -> PyResult<()> {
+        pipeline::embed::check(&command, keywords).map_err(crate::errors::of_keywords)
     }
 
     #[pyfunction]

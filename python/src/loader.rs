@@ -1,22 +1,40 @@
 //! The engine's loader. `pipeline/_loader.py` keeps the position, and decides when these live.
 
-use std::ffi::OsString;
+use std::path::PathBuf;
 use std::sync::Arc;
 
+use clap::Args;
 use parking_lot::Mutex;
 use pipeline_operators::Workers;
 use pipeline_operators::loader::{self, Augment, Batching, Loader, Position, Settings};
+use pipeline_settings::{ColumnFlags, FeatureFlags, Size, WorkerFlags};
 use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
+use serde::Deserialize;
 
 use crate::errors::{of_engine, of_flags};
+use crate::keywords;
 use crate::rows::Rows;
 use crate::waiting::{Engine, cores};
+
+/// The keywords that a loader has in common with `pipeline bench --lazy`.
+#[derive(Args, Deserialize)]
+struct Reading {
+    input: PathBuf,
+    #[arg(long)]
+    max_cache: Option<Size>,
+    #[command(flatten)]
+    columns: ColumnFlags,
+    #[command(flatten)]
+    features: FeatureFlags,
+    #[command(flatten)]
+    workers: WorkerFlags,
+}
 
 /// `_loader.Options`.
 #[derive(FromPyObject)]
 struct Options {
-    words: Vec<OsString>,
+    keywords: String,
     batch_size: Option<usize>,
     max_seconds: Option<f64>,
     bucket: bool,
@@ -35,14 +53,14 @@ struct Options {
 }
 
 impl Options {
-    fn settings(self) -> PyResult<Settings> {
-        let reading = pipeline::embed::reading(self.words).map_err(of_flags)?;
+    fn settings(self, reading: Reading) -> anyhow::Result<Settings> {
+        let features = reading.features.are_given().then(|| reading.features.for_benchmark(true));
         Ok(Settings {
             input: reading.input,
-            columns: reading.columns,
+            columns: reading.columns.columns()?,
             filter: self.condition,
             carried: self.columns,
-            features: reading.features,
+            features: features.transpose()?,
             batching: Batching {
                 rows: self.batch_size,
                 seconds: self.max_seconds,
@@ -56,8 +74,8 @@ impl Options {
             augment: Augment { crop: self.crop, speeds: self.speed },
             skips_failures: self.skips,
             is_eager: self.eager,
-            cache_limit: reading.cache_limit,
-            workers: match reading.workers {
+            cache_limit: reading.max_cache.map(|size| size.0),
+            workers: match reading.workers.workers()? {
                 Workers::Threads(None) => {
                     Workers::Threads(Some(cores().div_ceil(self.local_ranks.max(1))))
                 }
@@ -75,7 +93,8 @@ pub(crate) struct Dataset(Arc<loader::Dataset>);
 impl Dataset {
     #[new]
     fn new(py: Python<'_>, options: Options) -> PyResult<Self> {
-        let settings = options.settings()?;
+        let reading = keywords::read(&options.keywords)?;
+        let settings = options.settings(reading).map_err(of_flags)?;
         let open = async { loader::Dataset::open(settings).await.map_err(of_engine) };
         py.detach(|| Engine::new(1)?.wait(open)).map(|dataset| Self(Arc::new(dataset)))
     }

@@ -1,6 +1,5 @@
 //! A query, run to its end.
 
-use std::ffi::OsString;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
@@ -9,15 +8,16 @@ use parking_lot::Mutex;
 use pipeline::embed::Query;
 use pyo3::prelude::*;
 
-use crate::errors::{of_any, of_engine, of_flags};
+use crate::errors::{of_any, of_engine};
+use crate::keywords;
 use crate::rows::Rows;
 use crate::waiting::{Engine, cores};
 
 /// The batches, of which the first has only the schema, and any warnings.
 #[pyfunction]
-pub(crate) fn sql(py: Python<'_>, words: Vec<OsString>) -> PyResult<(Vec<Rows>, Vec<String>)> {
+pub(crate) fn sql(py: Python<'_>, keywords: &str) -> PyResult<(Vec<Rows>, Vec<String>)> {
+    let query: Query = keywords::read(keywords)?;
     py.detach(|| {
-        let query = Query::parse(words).map_err(of_flags)?;
         let warnings = Arc::new(Mutex::new(Vec::new()));
         let heard = Arc::clone(&warnings);
         Engine::new(cores())?.wait(async {
@@ -27,7 +27,8 @@ pub(crate) fn sql(py: Python<'_>, words: Vec<OsString>) -> PyResult<(Vec<Rows>, 
             while let Some(batch) = results.try_next().await.map_err(of_engine)? {
                 batches.push(Rows(batch));
             }
-            let (failures, mut warnings) = (results.failures(), warnings.lock().clone());
+            let failures = results.failures();
+            let mut warnings = warnings.lock().clone();
             if failures.count > 0 {
                 let first = failures.first.join("\n  ");
                 warnings.push(format!(

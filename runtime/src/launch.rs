@@ -21,6 +21,7 @@ pub struct Interpreter {
 }
 
 static INTERPRETER: OnceLock<Interpreter> = OnceLock::new();
+static RECORDED: OnceLock<Vec<String>> = OnceLock::new();
 
 /// Follows the subcommand, and stands for the words on the first line of standard input. Any user
 /// can read a command line, so a child gets words that may hold secrets this way.
@@ -53,10 +54,15 @@ pub fn command(program: &Path) -> Command {
     command
 }
 
+/// Says what to record, for a process that got its settings in another way than as flags.
+pub fn record_as(words: Vec<String>) {
+    _ = RECORDED.set(words);
+}
+
 /// The command line as it may be stored, without its secrets.
 pub fn recorded_arguments() -> Vec<String> {
-    let words: Vec<String> = arguments().iter().map(|word| word.to_string_lossy().into()).collect();
-    pipeline_stage::secrets::hide_command(&words)
+    let typed = || arguments().iter().map(|word| word.to_string_lossy().into()).collect();
+    pipeline_stage::secrets::hide_command(&RECORDED.get().cloned().unwrap_or_else(typed))
 }
 
 /// The command line, from the program's name on.

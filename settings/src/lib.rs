@@ -18,7 +18,7 @@ mod workers;
 pub use command::run_command;
 pub use features::FeatureFlags;
 pub use input::ColumnFlags;
-pub use keys::{KeyError, Keys, Spelling};
+pub use keys::{KeyError, Keys};
 pub use models::{
     CHAIN_FLAGS, Chain, FRAME_FLAGS, FeaturesOn, ModelFlags, ModelPlacementFlags, OneDeviceFlags,
     SPEECH_FLAGS, TRANSCRIPT_FLAGS, VoiceFlag,

@@ -5,13 +5,13 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Args;
 use pipeline_bench::rtf::{self, Options};
+use pipeline_settings::{Count, ModelFlags, OneDeviceFlags, Text, VoiceFlag};
+use serde::Deserialize;
 
-use crate::flags::count_up_to;
-use crate::models::{ModelFlags, OneDeviceFlags, VoiceFlag, parse_text};
 use crate::report::ReportFlag;
 
 /// Measure one stream of a speech model in each of its execution modes
-#[derive(Args)]
+#[derive(Args, Deserialize)]
 #[command(allow_negative_numbers = true)]
 #[command(after_help = "\
 The model is audio8 unless --model names another. It runs with --max-new 400, --temperature 0.7,
@@ -35,14 +35,14 @@ pub(crate) struct Arguments {
     report: ReportFlag,
 
     /// What to say [default: an English sentence]
-    #[arg(long, value_parser = parse_text, help_heading = "Workload")]
-    text: Option<String>,
+    #[arg(long, help_heading = "Workload")]
+    text: Option<Text>,
     /// Runs of each mode that are not timed [default: 3]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16), help_heading = "Workload")]
+    #[arg(long, value_name = "N", help_heading = "Workload")]
     warmup: Option<u16>,
     /// Timed runs of each mode [default: 3]
-    #[arg(long, visible_alias = "trials", value_name = "N", value_parser = count_up_to(100_000), help_heading = "Workload")]
-    runs: Option<usize>,
+    #[arg(long, visible_alias = "trials", value_name = "N", help_heading = "Workload")]
+    runs: Option<Count<100_000>>,
 
     #[command(flatten)]
     place: OneDeviceFlags,
@@ -55,14 +55,14 @@ pub(crate) struct Arguments {
 pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
     let options = Options {
         model: arguments.model.one_or("audio8", arguments.place.device)?,
-        text: arguments.text,
+        text: arguments.text.map(|text| text.0),
         voices: arguments.voice.voice,
         seed: arguments.model.seed(),
         modes: arguments.modes,
         warm_ups: arguments.warmup.map(usize::from),
-        runs: arguments.runs,
+        runs: arguments.runs.map(usize::from),
         is_quick: arguments.quick,
-        threads: arguments.place.threads,
+        threads: arguments.place.threads.map(usize::from),
     };
     super::measure(rtf::run(options), arguments.json, &arguments.report)
 }

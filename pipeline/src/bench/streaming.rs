@@ -5,13 +5,18 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Args;
 use pipeline_bench::streaming::{self, Mode, Options};
+use pipeline_settings::{
+    BatchSize, ClusterFlags, Count, ModelFlags, OneDeviceFlags, Text, VoiceFlag, WorkerCount,
+    setting,
+};
+use serde::Deserialize;
 
-use crate::flags::{ClusterFlags, count_up_to};
-use crate::models::{MAX_BATCH, ModelFlags, OneDeviceFlags, VoiceFlag, parse_text};
 use crate::report::ReportFlag;
 
+setting!(ModeName(Mode) = str::parse::<Mode>);
+
 /// Measure the time to first audio, and whether streams run dry, at each batch size
-#[derive(Args)]
+#[derive(Args, Deserialize)]
 #[command(allow_negative_numbers = true)]
 #[command(after_help = "\
 The model is vibevoice unless --model names another. It runs with --ddpm-steps 20, --cfg-scale 1.3,
@@ -24,7 +29,7 @@ Examples:
 pub(crate) struct Arguments {
     /// Run only these: uncached, cached [default: uncached]
     #[arg(long, value_name = "A,B", value_delimiter = ',')]
-    modes: Vec<Mode>,
+    modes: Vec<ModeName>,
     /// Sweep again with the voice cache that jobs use
     #[arg(long, conflicts_with = "modes")]
     voice_cache: bool,
@@ -38,14 +43,20 @@ pub(crate) struct Arguments {
     report: ReportFlag,
 
     /// What every stream says [default: two Hindi sentences]
-    #[arg(long, value_parser = parse_text, help_heading = "Workload")]
-    text: Option<String>,
+    #[arg(long, help_heading = "Workload")]
+    text: Option<Text>,
     /// Streams that start together [default: 1,2,4,8,12,16,24,32]
-    #[arg(long, visible_alias = "batch-size", value_name = "N,…", value_delimiter = ',', value_parser = count_up_to(MAX_BATCH), help_heading = "Workload")]
-    batch_sizes: Vec<usize>,
+    #[arg(
+        long,
+        visible_alias = "batch-size",
+        value_name = "N,…",
+        value_delimiter = ',',
+        help_heading = "Workload"
+    )]
+    batch_sizes: Vec<BatchSize>,
     /// Timed trials [default: 3]
-    #[arg(long, value_name = "N", value_parser = count_up_to(100_000), help_heading = "Workload")]
-    trials: Option<usize>,
+    #[arg(long, value_name = "N", help_heading = "Workload")]
+    trials: Option<Count<100_000>>,
     /// Give the model no voice to speak in
     #[arg(long, conflicts_with = "voice", help_heading = "Workload")]
     no_voice: bool,
@@ -53,8 +64,8 @@ pub(crate) struct Arguments {
     #[command(flatten)]
     place: OneDeviceFlags,
     /// Run a batch in each of this many new worker processes [default: 0, in this process]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(..=256), help_heading = "Placement")]
-    workers: Option<u16>,
+    #[arg(long, value_name = "N", help_heading = "Placement")]
+    workers: Option<WorkerCount>,
     #[command(flatten)]
     running: ClusterFlags,
     #[command(flatten)]
@@ -67,15 +78,19 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
     let both = vec![Mode::Uncached, Mode::Cached];
     let options = Options {
         model: arguments.model.one_or("vibevoice", arguments.place.device)?,
-        text: arguments.text,
+        text: arguments.text.map(|text| text.0),
         voices: Some(arguments.voice.voice).filter(|given| arguments.no_voice || !given.is_empty()),
         seed: arguments.model.seed_or(42),
-        modes: if arguments.voice_cache { both } else { arguments.modes },
-        batch_sizes: arguments.batch_sizes,
-        trials: arguments.trials,
+        modes: if arguments.voice_cache {
+            both
+        } else {
+            arguments.modes.into_iter().map(|mode| mode.0).collect()
+        },
+        batch_sizes: super::counts(arguments.batch_sizes),
+        trials: arguments.trials.map(usize::from),
         is_quick: arguments.quick,
-        threads: arguments.place.threads,
-        workers: arguments.running.or_local(arguments.workers.unwrap_or(0)),
+        threads: arguments.place.threads.map(usize::from),
+        workers: super::workers(&arguments.running, arguments.workers.map_or(0, usize::from))?,
     };
     super::measure(
         streaming::run(&pipeline_operators::launch::program()?, options),

@@ -1,29 +1,29 @@
 //! `pipeline bench throughput`. Its flags are those of SGLang's `bench_offline_throughput`.
 
-use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum, ValueHint};
 use pipeline_bench::throughput::{self, Dataset, Options};
+use pipeline_settings::{BatchSize, Count, ModelFlags, OneDeviceFlags, VoiceFlag};
+use serde::Deserialize;
 use serde_json::Value;
 
-use crate::flags::count_up_to;
-use crate::models::{MAX_BATCH, ModelFlags, OneDeviceFlags, VoiceFlag};
 use crate::report::ReportFlag;
 use crate::say;
 
 const DEFAULT_MODEL: &str = "wan";
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
 enum DatasetName {
     Random,
     Vbench,
 }
 
 /// Measure offline requests to a generating model, with the flags and output of SGLang's benchmark
-#[derive(Args)]
+#[derive(Args, Deserialize)]
 #[command(args_override_self = true, allow_negative_numbers = true)]
 #[command(after_help = "\
 The model is wan unless --model or --model-path names another. It runs with --width 32, --height 32,
@@ -44,10 +44,10 @@ pub(crate) struct Arguments {
     report: ReportFlag,
     /// Append the results to this file, as SGLang's line of JSON
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
-    output_file: Option<OsString>,
+    output_file: Option<String>,
     /// Keep the requests' files in this folder [default: they are written, and then deleted]
     #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
-    save_output_dir: Option<OsString>,
+    save_output_dir: Option<String>,
     /// Show no progress
     #[arg(long)]
     disable_tqdm: bool,
@@ -57,22 +57,22 @@ pub(crate) struct Arguments {
     dataset: DatasetName,
     /// For vbench, a prompt on each line, or VBench's JSON [default: its public list, downloaded once]
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = "Workload")]
-    dataset_path: Option<OsString>,
+    dataset_path: Option<String>,
     /// Requests to time [default: 10]
-    #[arg(long, visible_alias = "requests", value_name = "N", value_parser = count_up_to(1_000_000), help_heading = "Workload")]
-    num_prompts: Option<usize>,
+    #[arg(long, visible_alias = "requests", value_name = "N", help_heading = "Workload")]
+    num_prompts: Option<Count<1_000_000>>,
     /// Requests that the model gets together
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = count_up_to(MAX_BATCH), help_heading = "Workload")]
-    batch_size: usize,
+    #[arg(long, value_name = "N", default_value = "1", help_heading = "Workload")]
+    batch_size: BatchSize,
     /// Kinds of request to draw from, such as '[{"weight": 3, "width": 64}, {"weight": 1, "width": 256}]'
     #[arg(long, value_name = "JSON", help_heading = "Workload")]
     random_request_config: Option<String>,
     /// Seeds that draw
-    #[arg(long, value_name = "N", default_value_t = 42, help_heading = "Workload")]
+    #[arg(long, value_name = "N", default_value = "42", help_heading = "Workload")]
     random_request_seed: i64,
     /// A request on each line, as JSON, in place of the dataset
     #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath, help_heading = "Workload")]
-    request_manifest: Option<OsString>,
+    request_manifest: Option<String>,
     /// Time the first batch too, from cold
     #[arg(long, help_heading = "Workload")]
     skip_warmup: bool,
@@ -90,15 +90,15 @@ pub(crate) struct Arguments {
     voice: VoiceFlag,
 }
 
-#[derive(Args)]
+#[derive(Args, Deserialize)]
 #[command(next_help_heading = "Accepted for SGLang's sake")]
 #[group(skip)]
 struct InertFlags {
     /// It must be 1
-    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(long, value_name = "N", default_value = "1")]
     num_outputs_per_prompt: i64,
     /// It must be 1
-    #[arg(long, value_name = "N", default_value_t = 1)]
+    #[arg(long, value_name = "N", default_value = "1")]
     num_gpus: i64,
     /// Does nothing, as there is no checker
     #[arg(long)]
@@ -107,7 +107,7 @@ struct InertFlags {
     #[arg(long)]
     profile: bool,
     /// Does nothing
-    #[arg(long, value_name = "N", default_value_t = 5)]
+    #[arg(long, value_name = "N", default_value = "5")]
     num_profiled_timesteps: i64,
     /// Does nothing
     #[arg(long)]
@@ -115,7 +115,7 @@ struct InertFlags {
 }
 
 /// As in SGLang, an empty path is none, and `~` is the home folder.
-fn path(typed: Option<OsString>) -> Option<PathBuf> {
+fn path(typed: Option<String>) -> Option<PathBuf> {
     let path = PathBuf::from(typed.filter(|it| !it.is_empty())?);
     let at_home = || Some(std::env::home_dir()?.join(path.strip_prefix("~").ok()?));
     Some(at_home().unwrap_or(path))
@@ -144,8 +144,8 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         },
         dataset_path: path(arguments.dataset_path),
         task_name: arguments.task_name,
-        num_prompts: arguments.num_prompts,
-        batch_size: arguments.batch_size,
+        num_prompts: arguments.num_prompts.map(usize::from),
+        batch_size: arguments.batch_size.0,
         profiles: arguments.random_request_config.filter(|json| !json.is_empty()),
         profile_seed: arguments.random_request_seed,
         manifest: path(arguments.request_manifest),
@@ -155,7 +155,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         save_output_dir: path(arguments.save_output_dir),
         shows_progress: !arguments.disable_tqdm,
         is_quick: arguments.quick,
-        threads: arguments.place.threads,
+        threads: arguments.place.threads.map(usize::from),
     };
     super::measure(throughput::run(options), arguments.json, &arguments.report)
 }

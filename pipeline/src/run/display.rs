@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use pipeline_bench::units::{bytes, count, counted, number, printable, seconds};
 use pipeline_operators::{Event, Progress, Summary};
+use pipeline_record::text::{prose, terminal_width};
 
 use crate::say;
 
@@ -98,7 +99,7 @@ pub(super) fn outcome(summary: &Summary, output: &Path) -> String {
     };
     let holds = format!(
         "{} holds {}{audio} in {}, {}.",
-        printable(&output.to_string_lossy()),
+        output.display(),
         counted(summary.rows, "row"),
         counted(summary.shards, "shard"),
         bytes(summary.bytes)
@@ -122,8 +123,9 @@ pub(super) fn outcome(summary: &Summary, output: &Path) -> String {
             counted(summary.input_rows, "row")
         ));
     }
-    lines.extend(problems(summary, output));
-    lines.join("\n")
+    // The problems are left whole, since they have commands to copy.
+    let fitted = prose(lines, terminal_width());
+    [vec![fitted], problems(summary, output)].concat().join("\n")
 }
 
 pub(super) fn problems(summary: &Summary, output: &Path) -> Vec<String> {

@@ -1,7 +1,7 @@
 //! `pipeline tune`, and the first half of `pipeline run --tune`.
 
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
@@ -9,8 +9,10 @@ use clap::Args;
 use pipeline_bench::tune::{self, KEYS, Placement, Record, Workspace};
 use pipeline_bench::units::printable;
 use pipeline_operators::Job;
+use pipeline_settings::job_file::{self, Destination, PASSING};
+use pipeline_settings::{Keys, hiding};
 
-use super::job_edit::{self, Destination, PASSING, Settings};
+use super::flags;
 use super::tune_flags::TuneFlags;
 use crate::interrupt::until_stopped;
 use crate::report::ReportFlag;
@@ -22,12 +24,11 @@ use crate::{print, say};
 #[command(
     override_usage = "pipeline tune [OPTIONS] <JOB.toml>\n       pipeline tune [OPTIONS] <INPUT> --output <DIR>"
 )]
-#[command(mut_arg("tune", |it| it.hide(true)), mut_arg("overwrite", |it| it.hide(true)))]
-#[command(mut_arg("retry_errors", |it| it.hide(true)), mut_arg("verify", |it| it.hide(true)))]
-#[command(mut_arg("accept_changes", |it| it.hide(true)))]
-#[command(mut_arg("json", |it| it.help("Print the findings as one JSON record")))]
+#[command(mut_args = hiding(&[&["tune", "overwrite", "retry-errors", "verify", "accept-changes"]]))]
+#[command(mut_arg("dry_run", |flag| flag.hide(false)))]
+#[command(mut_arg("json", |flag| flag.help("Print the findings as one JSON record")))]
 #[command(after_help = "\
-It takes the flags of `pipeline run`, and writes nothing in the job's output. A placement flag that
+It takes the flags of `pipeline run`, and writes nothing in the job's output. A placement flag that \
 is given here stays as it is.
 
 Examples:
@@ -38,62 +39,70 @@ Examples:
   pipeline tune job.toml --dry-run --network-limit 10Gbit --storage-limit 5GB")]
 pub(crate) struct Arguments {
     #[command(flatten)]
-    job: super::Arguments,
+    job: flags::Arguments,
 }
 
 /// A search, and what is to be done with its winner.
-pub(super) struct Tuning {
-    flags: TuneFlags,
-    typed: Settings,
+pub(super) struct Tuning<'a> {
+    arguments: &'a flags::Arguments,
+    typed: &'a Keys,
     destination: Option<Destination>,
     /// A typed flag that makes this another job than its file's.
     other_job: Option<&'static str>,
 }
 
-impl Tuning {
+impl<'a> Tuning<'a> {
     /// `None` without `--tune`. A job file may still hold its flags then, for `pipeline tune`.
-    pub(super) fn for_run(flags: &TuneFlags, source: Option<&Path>) -> Result<Option<Self>> {
-        let typed = job_edit::typed()?;
+    pub(super) fn for_run(
+        arguments: &'a flags::Arguments,
+        typed: &'a Keys,
+        source: Option<&Path>,
+    ) -> Result<Option<Self>> {
         ensure!(
-            typed.iter().all(|(key, _)| key != "dry-run"),
+            !typed.has("dry-run"),
             "--dry-run is for `pipeline tune`, which never runs the job"
         );
-        if flags.tune {
-            return Self::new(flags, source).map(Some);
+        if arguments.tuning.tune {
+            return Self::new(arguments, typed, source).map(Some);
         }
-        let idle = typed.into_iter().find(|(key, _)| TuneFlags::have(key));
-        idle.map_or(Ok(None), |(key, _)| bail!("--{key} is for --tune"))
+        let idle = typed.names().find(|key| TuneFlags::have(key));
+        idle.map_or(Ok(None), |key| bail!("--{key} is for --tune"))
     }
 
     /// `source` is the job's file.
-    fn new(flags: &TuneFlags, source: Option<&Path>) -> Result<Self> {
-        let typed = job_edit::typed()?;
-        let is_typed = |key: &&str| typed.iter().any(|it| it.0 == *key);
-        let save = flags.save.as_deref().filter(|_| is_typed(&"save"));
+    fn new(
+        arguments: &'a flags::Arguments,
+        typed: &'a Keys,
+        source: Option<&Path>,
+    ) -> Result<Self> {
+        let flags = &arguments.tuning;
+        let save = flags.save.as_deref().filter(|_| typed.has("save"));
         let destination = Destination::choose(source, save)?.filter(|_| !flags.dry_run);
-        if let Some((source, _)) = source.zip(save) {
-            let is_of_job = |key: &&String| {
+        let mut other_job = None;
+        if let Some(source) = source {
+            let is_of_job = |key: &&str| {
                 !(TuneFlags::have(key)
-                    || KEYS.iter().chain(&PASSING).chain(&["input"]).any(|it| it == key))
+                    || KEYS.contains(key)
+                    || PASSING.contains(key)
+                    || *key == "input")
             };
-            if let Some(key) = typed.iter().map(|(key, _)| key).find(is_of_job) {
+            if let Some(key) = typed.names().find(is_of_job).filter(|_| save.is_some()) {
                 bail!("--save copies {}, so --{key} must be set in that file", source.display());
             }
+            let leaves_cluster = job_file::has_key(source, "cluster").then_some("workers");
+            let changes = ["model", "for", "device", "cluster", "placement"];
+            other_job = changes.into_iter().chain(leaves_cluster).find(|key| typed.has(key));
         }
-        let leaves_cluster = source.is_some_and(|it| job_edit::has_key(it, "cluster"));
-        let changes = ["model", "device", "cluster"].into_iter();
-        let other_job = (changes.chain(leaves_cluster.then_some("workers")))
-            .find(is_typed)
-            .filter(|_| source.is_some());
-        Ok(Self { flags: flags.clone(), typed, destination, other_job })
+        Ok(Self { arguments, typed, destination, other_job })
     }
 
     /// There is no record if the job `is_to_run`, and is finished already.
     fn search(&self, job: &Job, is_to_run: bool) -> Result<ControlFlow<ExitCode, Option<Record>>> {
-        let keys = self.typed.iter().map(|(key, _)| key.clone());
-        let pinned = keys.filter(|key| KEYS.contains(&key.as_str())).collect();
-        let (options, workspace) =
-            (self.flags.options(pinned, is_to_run), Workspace::for_job(job)?);
+        let mut pinned = self.arguments.fixed_keys()?;
+        pinned.extend(self.typed.names().map(String::from));
+        pinned.retain(|key| KEYS.contains(&key.as_str()));
+        let options = self.arguments.tuning.options(pinned, is_to_run);
+        let workspace = Workspace::for_job(job)?;
         Ok(match until_stopped(1, tune::run(job, &options, &workspace))? {
             Ok(record) => ControlFlow::Continue(record),
             Err(code) => {
@@ -114,15 +123,11 @@ impl Tuning {
                 "No job file was written, since --{key} makes this another job. For it, add: {flags}"
             ));
         }
-        let setting = |(key, value): (&str, _)| Ok((key.into(), serde_json::from_value(value)?));
-        let settings = winner.settings().into_iter().map(setting).collect::<Result<Settings>>()?;
-        let mut typed = self.typed.clone();
-        let secrets = job_edit::take_secrets(&mut typed);
-        destination.write(&typed, &settings)?;
+        let secrets = destination.write(self.typed, &winner.settings())?;
         let mut outcome = format!("The winner is in {}.", destination.path.display());
         if !secrets.is_empty() {
-            let flags: String = secrets.iter().map(|name| format!(" --option {name}=…")).collect();
-            outcome += &format!(" Secrets were not written, so for `pipeline run`, add:{flags}");
+            let flags = secrets.join(" ");
+            outcome += &format!(" Secrets were not written, so for `pipeline run`, add: {flags}");
         }
         Ok(printable(&outcome))
     }
@@ -140,20 +145,16 @@ impl Tuning {
     }
 }
 
-pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
+pub(crate) fn run(arguments: Arguments, typed: &Keys) -> Result<ExitCode> {
     // A job file's report and trace are those of its run, so only the typed ones count.
-    let Arguments { job: mut typed } = arguments;
-    let (report, trace) = (typed.report.clone(), std::mem::take(&mut typed.trace));
-    let (arguments, source) = typed.with_file()?;
-    trace.record("tune", || find(arguments, source, &report))
+    let report = arguments.job.report.clone();
+    let trace = arguments.job.trace.clone();
+    let (arguments, source) = arguments.job.with_file(typed)?;
+    trace.record("tune", || find(&Tuning::new(&arguments, typed, source.as_deref())?, &report))
 }
 
-fn find(
-    arguments: super::Arguments,
-    source: Option<PathBuf>,
-    report: &ReportFlag,
-) -> Result<ExitCode> {
-    let (tuning, json) = (Tuning::new(&arguments.tuning, source.as_deref())?, arguments.json);
+fn find(tuning: &Tuning<'_>, report: &ReportFlag) -> Result<ExitCode> {
+    let arguments = tuning.arguments;
     let record = match tuning.search(&arguments.job()?, false)? {
         ControlFlow::Continue(Some(record)) => record,
         ControlFlow::Continue(None) => bail!("there is nothing to tune"),
@@ -162,7 +163,7 @@ fn find(
     // A reader that leaves early must not cost the winner.
     let kept = record.winner().and_then(|winner| tuning.keep(&winner));
     let reported = report.of_benchmark(|| serde_json::to_value(&record));
-    if json {
+    if arguments.json {
         print(&serde_json::to_string(&record)?)?;
         say(&kept?);
     } else {
@@ -173,7 +174,7 @@ fn find(
 }
 
 /// Runs one trial for the command that started this one, with the same arguments.
-pub(crate) fn trial(arguments: super::Arguments) -> Result<ExitCode> {
+pub(crate) fn trial(arguments: flags::Arguments, typed: &Keys) -> Result<ExitCode> {
     pipeline_operators::trace::join("trial");
-    tune::serve_trial(arguments.with_file()?.0.job()?).map(|()| ExitCode::SUCCESS)
+    tune::serve_trial(arguments.with_file(typed)?.0.job()?).map(|()| ExitCode::SUCCESS)
 }

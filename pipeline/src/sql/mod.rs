@@ -10,11 +10,13 @@ use clap::Args;
 use futures::TryStreamExt;
 use pipeline_bench::units::{count, counted, printable};
 use pipeline_operators::{Failures, Results, query_with_models};
+use pipeline_settings::{
+    BatchSize, ModelFlags, ModelPlacementFlags, WorkerFlags
+};
+use serde::Deserialize;
 
 use self::output::{Format, Printer};
-use crate::flags::{PlacementFlags, count_up_to};
 use crate::interrupt::until_stopped;
-use crate::models::{MAX_BATCH, ModelFlags, ModelPlacementFlags};
 use crate::say;
 
 /// Parts of DataFusion's messages, and what to do about them.
@@ -29,7 +31,7 @@ const HINTS: [(&str, &str); 4] = [
 ];
 
 /// Query manifests and audio in SQL
-#[derive(Args)]
+#[derive(Args, Deserialize)]
 #[command(allow_negative_numbers = true)]
 #[command(after_help = "\
 Tables:    read_manifest('INPUT'), read_prompts('INPUT'), and Parquet, CSV or JSON files by name:
@@ -41,7 +43,7 @@ Functions: audio_info(audio), decode(audio [, rate [, channel]]), fbank(audio [,
 Examples:
   pipeline sql \"SELECT sum(audio_info(audio).duration) / 3600 AS hours FROM read_manifest('clips/')\"
   pipeline sql \"SELECT id, fbank(audio) FROM read_manifest('train.csv') WHERE speaker = 'a' LIMIT 5\"")]
-pub(crate) struct Arguments {
+pub struct Arguments {
     /// One or more statements in DataFusion's SQL, of which the last is printed; - reads standard input
     #[arg(allow_hyphen_values = true)]
     query: String,
@@ -52,25 +54,28 @@ pub(crate) struct Arguments {
     #[arg(long, conflicts_with = "format")]
     json: bool,
     /// The most rows in a model's batch [default: the model's]
-    #[arg(long, value_name = "N", value_parser = count_up_to(MAX_BATCH), help_heading = "Model")]
-    batch_size: Option<usize>,
+    #[arg(long, value_name = "N", help_heading = "Model")]
+    batch_size: Option<BatchSize>,
     #[command(flatten)]
     model: ModelFlags,
     #[command(flatten)]
     model_placement: ModelPlacementFlags,
     #[command(flatten)]
-    placement: PlacementFlags,
+    workers: WorkerFlags,
 }
 
 impl Arguments {
-    pub(crate) async fn start(
+    /// Starts the query, whose rows the caller reads.
+    pub async fn start(
         self,
         on_notice: impl Fn(String) + Send + Sync + 'static,
     ) -> Result<Results> {
-        let (query, workers) =
-            (self.query.trim_start_matches('\u{feff}'), self.placement.workers()?);
-        let models = self.model_placement.place(self.model.specs_or("whisper"), self.batch_size);
-        Ok(query_with_models(query, &workers, &models, self.model.seed(), on_notice).await?)
+        let query = self.query.trim_start_matches('\u{feff}');
+        let workers = self.workers.workers()?;
+        let batch_size = self.batch_size.map(usize::from);
+        let chain =
+            self.model.chain_or("whisper", |spec| self.model_placement.apply(spec, batch_size))?;
+        Ok(query_with_models(query, &workers, &chain.specs, self.model.seed(), on_notice).await?)
     }
 }
 

@@ -9,16 +9,18 @@ use arrow::json::WriterBuilder;
 use arrow::json::writer::LineDelimited;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use clap::ValueEnum;
-use comfy_table::{CellAlignment, Table, presets};
+use comfy_table::{CellAlignment, ColumnConstraint, Table, presets};
 use pipeline_bench::units::printable;
 use pipeline_operators::formulas::Guard;
+use serde::Deserialize;
 
 /// A table's columns fit its rows, so a long result is printed as several.
 const TABLE_ROWS: usize = 10_000;
 /// A table shows only the shape of a longer list.
 const SHOWN_ITEMS: usize = 16;
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub(super) enum Format {
     Table,
     Csv,
@@ -145,8 +147,10 @@ impl<W: Write> Printer<W> {
         for (column, field) in table.column_iter_mut().zip(self.schema.fields()) {
             if field.data_type().is_numeric() {
                 column.set_cell_alignment(CellAlignment::Right);
+                column.set_constraint(ColumnConstraint::ContentWidth);
             }
         }
+        crate::fit::table(&mut table);
         writeln!(self.out, "{table}")
     }
 

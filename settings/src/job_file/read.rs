@@ -19,11 +19,14 @@ pub fn is_job_file(path: &Path) -> bool {
     path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("toml"))
 }
 
+/// Whether the file can be read, and has this key.
+pub fn has_key(path: &Path, key: &str) -> bool {
+    table_in(path).is_ok_and(|table| table.contains_key(key))
+}
+
 /// The job in the file, with the `typed` settings in place of its own, but for `input`.
 pub fn read(path: &Path, typed: &Keys) -> Result<Keys> {
-    let text = String::from_utf8(std::fs::read(path)?);
-    let text = text.map_err(|_| anyhow!("a TOML file must be saved as UTF-8"))?;
-    let mut table = parse(&text)?;
+    let mut table = table_in(path)?;
     if let Some(steps) = table.remove("step") {
         ensure!(!table.contains_key("model"), "it has both `model` and [[step]]; keep one");
         table.insert("model".into(), steps);
@@ -53,7 +56,9 @@ pub fn read(path: &Path, typed: &Keys) -> Result<Keys> {
 }
 
 /// The parser's own error quotes the line, which may hold a secret.
-fn parse(text: &str) -> Result<Map<String, Value>> {
+fn table_in(path: &Path) -> Result<Map<String, Value>> {
+    let text = String::from_utf8(std::fs::read(path)?);
+    let text = text.map_err(|_| anyhow!("a TOML file must be saved as UTF-8"))?;
     let text = text.trim_start_matches('\u{feff}');
     let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
         let cause = error.message();

@@ -4,7 +4,7 @@ use std::fmt;
 
 /// How a setting's name is written.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Spelling {
+pub(crate) enum Spelling {
     /// `--batch-size`, on the command line.
     Flag,
     /// `batch-size`, in a job file.

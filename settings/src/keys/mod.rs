@@ -4,13 +4,15 @@ mod error;
 mod reader;
 #[cfg(test)]
 pub(crate) mod tests;
+mod words;
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command};
 use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 
-pub use self::error::{KeyError, Spelling};
+pub use self::error::KeyError;
+pub(crate) use self::error::Spelling;
 pub(crate) use self::reader::text_of;
 use self::reader::{Fields, Reader};
 
@@ -55,8 +57,15 @@ impl Keys {
         Ok(Self { command: command.clone(), spelling: Spelling::Flag, values })
     }
 
-    /// The keys of a job file, or Python's keywords. Null, false and an empty list give nothing.
-    pub fn of_table(
+    /// Python's keyword arguments, as a JSON object.
+    pub fn of_keywords(command: &Command, json: &str) -> Result<Self, KeyError> {
+        let table = serde_json::from_str(json)
+            .map_err(|error| KeyError::Invalid(format!("a keyword is not valid UTF-8: {error}")))?;
+        Self::of_table(command, table, Spelling::Keyword)
+    }
+
+    /// Null, an empty list, and false for a flag that takes no value, all give nothing.
+    pub(crate) fn of_table(
         command: &Command,
         table: Map<String, Value>,
         spelling: Spelling,

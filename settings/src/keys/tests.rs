@@ -6,7 +6,7 @@ use clap::Args;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{KeyError, Keys, Spelling};
+use super::{KeyError, Keys};
 use crate::values::{Count, Size};
 
 pub(crate) fn typed<T: Args>(flags: &str) -> Keys {
@@ -16,8 +16,7 @@ pub(crate) fn typed<T: Args>(flags: &str) -> Keys {
 }
 
 pub(crate) fn keywords<T: Args>(table: Value) -> Result<Keys, KeyError> {
-    let table = serde_json::from_value(table).unwrap();
-    Keys::of_table(&Keys::command_of::<T>(), table, Spelling::Keyword)
+    Keys::of_keywords(&Keys::command_of::<T>(), &table.to_string())
 }
 
 #[derive(Args, Deserialize, Debug, PartialEq)]

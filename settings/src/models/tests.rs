@@ -35,9 +35,13 @@ fn a_models_own_settings_win_over_the_shared_ones_in_flags_and_in_dicts() {
         ],
         "timestamps": true, "weights": "random", "option": {"pitch": 1.0},
     }));
-    let same = chain(&dicts.unwrap()).unwrap();
-    assert_eq!(same.specs, found.specs);
-    assert_eq!(same.sites, found.sites);
+    let dicts = dicts.unwrap();
+    let recorded = shlex::try_join(dicts.words().iter().map(String::as_str)).unwrap();
+    for keys in [dicts, typed::<ModelFlags>(&recorded)] {
+        let same = chain(&keys).unwrap();
+        assert_eq!(same.specs, found.specs);
+        assert_eq!(same.sites, found.sites);
+    }
 }
 
 #[test]

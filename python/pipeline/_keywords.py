@@ -1,0 +1,30 @@
+"""Keyword arguments as JSON, from which the engine reads its settings."""
+
+import json
+import os
+from collections.abc import Iterable, Mapping
+
+StrPath = str | os.PathLike[str]
+
+
+def text_of(value: object) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return os.fsdecode(value) if isinstance(value, os.PathLike) else str(value)
+
+
+def plain(value: object, key: object = None) -> object:
+    """Anything that JSON lacks is text, as is a float, so that NumPy's keep their short digits."""
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    if isinstance(value, Mapping):
+        if key == "option":
+            return {str(name): text_of(item) for name, item in value.items()}
+        return {str(name): plain(item, name) for name, item in value.items()}
+    if isinstance(value, Iterable):
+        return [plain(item) for item in value]
+    return text_of(value)
+
+
+def json_of(keywords: Mapping[str, object]) -> str:
+    return json.dumps(plain(keywords))
