@@ -34,16 +34,7 @@ fn features(
     input: &AudioInput,
     channel: Channel,
 ) -> std::result::Result<Features, pipeline_audio::Error> {
-    let preset = match input.features {
-        Preset::Waveform => Features::waveform(),
-        Preset::Kaldi => Features::kaldi(),
-        Preset::Lhotse => Features::lhotse(),
-        Preset::Mfcc => Features::mfcc(),
-        Preset::Ludwig => Features::ludwig(),
-        Preset::Librosa => Features::librosa(),
-        Preset::Whisper | Preset::WhisperUnpadded => Features::whisper(),
-    };
-    let mut features = preset.with_dim(input.dim)?;
+    let mut features = pipeline_flow::preset::features(input.features).with_dim(input.dim)?;
     if let FeatureKind::WhisperMel(mel) = &mut features.kind {
         mel.is_one_window = input.features == Preset::Whisper;
     }

@@ -5,9 +5,11 @@ use std::process::{Command, ExitCode, Stdio};
 
 use anyhow::{Result, anyhow};
 use clap::Args;
-use pipeline_bench::units::{bytes, counted};
-use pipeline_operators::inference::{self, PROTOCOL_VERSION, Site};
-use pipeline_operators::{Channel, ModelSpec};
+use pipeline_flow::{Flow, Input, Placement, Sink, Source, StepSpec};
+use pipeline_operators::{Engine, ModelSpec};
+use pipeline_record::units::{bytes, counted};
+use pipeline_runtime::models::host;
+use pipeline_stage::protocol::PROTOCOL_VERSION;
 use serde_json::{Value, json};
 
 use crate::interrupt::until_stopped;
@@ -48,8 +50,8 @@ fn ask(program: impl AsRef<OsStr>, arguments: &[&str]) -> Result<Value, String> 
 }
 
 fn models(gpus: usize) -> Result<String, String> {
-    let program = inference::models_program()?;
-    let set_up = inference::models_set_up();
+    let program = host::models_program()?;
+    let set_up = host::models_set_up();
     // The wheel's launcher knows better what to do about the wrong PyTorch.
     let advise = |cause: String| match cause.contains("pip install") {
         true => cause,
@@ -76,7 +78,7 @@ fn models(gpus: usize) -> Result<String, String> {
 }
 
 fn python() -> Result<String, String> {
-    let program = inference::python();
+    let program = host::python();
     let hint = "PIPELINE_PYTHON names another interpreter";
     let info = ask(&program, &["-c", PYTHON_CHECK]).map_err(|cause| format!("{cause}; {hint}"))?;
     let packages: Vec<&str> =
@@ -93,16 +95,19 @@ fn python() -> Result<String, String> {
 /// A Python class has no headers, so it is built.
 fn check_model(spec: ModelSpec) -> Result<String> {
     if spec.is_python() {
-        let load =
-            async { Ok(Site::new(None, None)?.load(vec![spec], 0, Channel::Mean).await?.infos()) };
-        let infos = until_stopped(1, load)?.map_err(|_| anyhow!("stopped"))?;
-        let outputs = infos.iter().flat_map(|info| {
-            info.outputs.iter().map(|it| &*it.0).chain(info.makes_audio.map(|_| "audio"))
+        let no_rows = Source::new(Input::Prompts([].into()));
+        let flow = Flow::new(no_rows, [StepSpec::from(&spec)], Sink::Rows);
+        let load = async { Ok(Engine::new(Placement::default())?.load(&flow).await?) };
+        let steps = until_stopped(1, load)?.map_err(|_| anyhow!("stopped"))?;
+        let outputs = steps.models().flat_map(|(_, info)| {
+            info.outputs
+                .iter()
+                .map(|(name, _)| name.as_str())
+                .chain(info.makes_audio.map(|_| "audio"))
         });
         return Ok(format!("it loads, and gives {}", outputs.collect::<Vec<_>>().join(", ")));
     }
-    let found =
-        inference::models_program().and_then(|program| ask(program, &["check", &spec.name]));
+    let found = host::models_program().and_then(|program| ask(program, &["check", &spec.name]));
     let found = found.map_err(|cause| anyhow!("{}: {cause}", spec.name))?;
     let warning = found["warning"].as_str().map(|warning| format!("; warning: {warning}"));
     Ok(format!("{}{}", found["what"].as_str().unwrap_or_default(), warning.unwrap_or_default()))
@@ -118,7 +123,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         }
         print(&fit::labelled(&format!("{name:<15}{state:<9}"), &text))
     };
-    let gpus = inference::gpus();
+    let gpus = host::gpus();
     let cores = std::thread::available_parallelism()?.get() as u64;
     let version = env!("CARGO_PKG_VERSION");
     line(

@@ -54,8 +54,7 @@ pub(crate) fn table(table: &mut Table) {
     let widths = table.column_max_content_widths();
     let mut least = 1;
     for (column, content) in table.column_iter_mut().zip(widths.into_iter().map(usize::from)) {
-        let is_whole =
-            content <= MIN_COLUMN_WIDTH || column.constraint().is_some();
+        let is_whole = content <= MIN_COLUMN_WIDTH || column.constraint().is_some();
         if is_whole {
             column.set_constraint(ColumnConstraint::ContentWidth);
         }

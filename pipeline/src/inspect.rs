@@ -9,10 +9,10 @@ use anyhow::Result;
 use clap::Args;
 use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
-use pipeline_bench::units::{count, counted, printable};
 use pipeline_operators::inspect::{Options, Report, Row, Share, Spread, inspect};
 use pipeline_operators::secrets::hide_urls;
 use pipeline_record::text::terminal_width;
+use pipeline_record::units::{count, counted, printable};
 use pipeline_settings::{ColumnFlags, Threads};
 
 use crate::{fit, print};

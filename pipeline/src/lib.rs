@@ -27,7 +27,7 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use pipeline_bench::lazy::{MEASURE_SUBCOMMAND, serve_measurement};
 use pipeline_bench::say;
 use pipeline_bench::tune::TRIAL_SUBCOMMAND;
-use pipeline_operators::launch;
+use pipeline_runtime::launch;
 use pipeline_settings::Keys;
 
 /// A dataflow engine and benchmark for audio and generative workloads.

@@ -8,8 +8,8 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueHint};
-use pipeline_bench::units::{bytes, printable};
-use pipeline_operators::{launch, trace};
+use pipeline_record::units::{bytes, printable};
+use pipeline_runtime::{launch, trace};
 use pipeline_settings::Size;
 use serde::Deserialize;
 use serde_json::json;

@@ -48,7 +48,7 @@ pub(crate) struct Arguments {
 
 pub(crate) fn run(arguments: Arguments) -> Result<()> {
     if arguments.exit_with_stdin {
-        pipeline_operators::trace::join("worker");
+        pipeline_runtime::trace::join("worker");
         pipeline_bench::exit_when_stdin_closes(|| ());
     }
     let mut options = WorkerOptions::default();

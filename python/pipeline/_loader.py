@@ -310,6 +310,8 @@ class Loader:
 
     def _next(self) -> Any:
         step, notices = self._engine().next()
+        for warning in self._engine().take_warnings():
+            warn(warning)
         for id, message, is_failure in notices:
             self._hear(id, message, is_failure)
         if step is None:

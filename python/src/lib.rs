@@ -17,7 +17,7 @@ mod _native {
     use std::path::PathBuf;
     use std::process::ExitCode;
 
-    use pipeline_operators::launch::{Interpreter, set_interpreter};
+    use pipeline_runtime::launch::{Interpreter, set_interpreter};
     use pyo3::prelude::*;
 
     #[pymodule_export]

@@ -131,6 +131,8 @@ struct Running {
 pub(crate) struct Session {
     running: Mutex<Option<Running>>,
     process: u32,
+    /// What the engine has survived since the last batch, such as a lost worker.
+    warnings: Arc<Mutex<Vec<String>>>,
 }
 
 /// The rows, and the batch and the group of the place after them.
@@ -145,9 +147,13 @@ impl Session {
         py.detach(|| {
             let is_local = matches!(dataset.0.settings().workers, Workers::Threads(_));
             let engine = Engine::new(if is_local { 1 } else { cores().div_ceil(2).min(8) })?;
-            let start = async { Loader::start(Arc::clone(&dataset.0)).await.map_err(of_engine) };
-            let running = Running { loader: engine.wait(start)?, engine };
-            Ok(Self { running: Mutex::new(Some(running)), process: std::process::id() })
+            let warnings = Arc::new(Mutex::new(Vec::new()));
+            let heard = Arc::clone(&warnings);
+            let start =
+                Loader::start(Arc::clone(&dataset.0), move |notice| heard.lock().push(notice));
+            let loader = engine.wait(async { start.await.map_err(of_engine) })?;
+            let running = Mutex::new(Some(Running { loader, engine }));
+            Ok(Self { running, process: std::process::id(), warnings })
         })
     }
 
@@ -164,6 +170,10 @@ impl Session {
         })?;
         let step = delivery.map(|it| (Rows(it.rows), it.position.batch, it.position.group));
         Ok((step, notices.into_iter().map(|it| (it.id, it.message, it.is_failure)).collect()))
+    }
+
+    fn take_warnings(&self) -> Vec<String> {
+        std::mem::take(&mut self.warnings.lock())
     }
 
     fn stop(&self, py: Python<'_>) -> PyResult<()> {

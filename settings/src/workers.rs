@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use clap::Args;
 use pipeline_flow::{Credentials, Layout, Mode, Workers};
+use pipeline_runtime::launch;
 use serde::Deserialize;
 
 use crate::setting;
@@ -62,7 +63,7 @@ impl ClusterFlags {
             return Ok(Workers::Threads(threads));
         }
         let threads_each = threads.unwrap_or_else(cores).div_ceil(count);
-        Ok(Workers::Processes { program: std::env::current_exe()?, count, threads_each })
+        Ok(Workers::Processes { program: launch::program()?, count, threads_each })
     }
 }
 

@@ -29,5 +29,5 @@ pub struct WorkerOptions {
 
 impl WorkerOptions {
     /// The environment variable from which the `pipeline` command takes the token.
-    pub const TOKEN_VARIABLE: &str = "PIPELINE_TOKEN";
+    pub const TOKEN_VARIABLE: &str = pipeline_flow::Credentials::TOKEN_VARIABLE;
 }

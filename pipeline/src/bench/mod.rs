@@ -204,7 +204,7 @@ fn run_benchmark(arguments: Arguments) -> Result<ExitCode> {
     }
     let report = arguments.report.clone();
     let (json, options, program) =
-        (arguments.json, arguments.options()?, pipeline_operators::launch::program()?);
+        (arguments.json, arguments.options()?, pipeline_runtime::launch::program()?);
     let record = match until_stopped(1, lazy::run(&program, options))? {
         Ok(record) => record,
         Err(code) => return Ok(code),
@@ -223,10 +223,7 @@ fn workers(running: &ClusterFlags, count: usize) -> Result<pipeline_bench::Worke
         pipeline_flow::Workers::Running { credentials, .. } => credentials,
         _ => Default::default(),
     };
-    let mut own = pipeline_operators::Credentials::default();
-    own.token = credentials.token;
-    own.authority = credentials.authority;
-    Ok(pipeline_bench::Workers { count, urls: running.cluster.clone(), credentials: own })
+    Ok(pipeline_bench::Workers { count, urls: running.cluster.clone(), credentials })
 }
 
 /// Runs a benchmark of models, and shows its record.

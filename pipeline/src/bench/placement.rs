@@ -95,7 +95,7 @@ pub(crate) struct Arguments {
 }
 
 pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
-    let (json, program) = (arguments.json, pipeline_operators::launch::program()?);
+    let (json, program) = (arguments.json, pipeline_runtime::launch::program()?);
     let options = Options {
         input: arguments.input,
         columns: arguments.columns.columns()?,

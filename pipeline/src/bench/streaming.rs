@@ -93,7 +93,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         workers: super::workers(&arguments.running, arguments.workers.map_or(0, usize::from))?,
     };
     super::measure(
-        streaming::run(&pipeline_operators::launch::program()?, options),
+        streaming::run(&pipeline_runtime::launch::program()?, options),
         arguments.json,
         &arguments.report,
     )

@@ -6,9 +6,9 @@ use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
-use pipeline_bench::units::{bytes, count, counted, number, printable, seconds};
 use pipeline_operators::{Event, Progress, Summary};
 use pipeline_record::text::{prose, terminal_width};
+use pipeline_record::units::{bytes, count, counted, number, printable, seconds};
 
 use crate::say;
 

@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 use pipeline_flow::Decoding;
-use pipeline_operators::{AudioFormat, ErrorLimit, Format, Job, launch};
+use pipeline_operators::{AudioFormat, ErrorLimit, Format, Job};
+use pipeline_runtime::launch;
 use pipeline_settings::{
     ColumnFlags, Count, FeatureFlags, JobMode, Keys, ModelFlags, ModelPlacementFlags, Size, Time,
     VoiceFlag, WorkerFlags, hiding, job_file, setting,

@@ -7,8 +7,8 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 use pipeline_bench::tune::{self, KEYS, Placement, Record, Workspace};
-use pipeline_bench::units::printable;
 use pipeline_operators::Job;
+use pipeline_record::units::printable;
 use pipeline_settings::job_file::{self, Destination, PASSING};
 use pipeline_settings::{Keys, hiding};
 
@@ -175,6 +175,6 @@ fn find(tuning: &Tuning<'_>, report: &ReportFlag) -> Result<ExitCode> {
 
 /// Runs one trial for the command that started this one, with the same arguments.
 pub(crate) fn trial(arguments: flags::Arguments, typed: &Keys) -> Result<ExitCode> {
-    pipeline_operators::trace::join("trial");
+    pipeline_runtime::trace::join("trial");
     tune::serve_trial(arguments.with_file(typed)?.0.job()?).map(|()| ExitCode::SUCCESS)
 }

@@ -5,14 +5,13 @@ mod output;
 use std::io::{self, BufWriter, ErrorKind};
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use futures::TryStreamExt;
-use pipeline_bench::units::{count, counted, printable};
+use pipeline_datasets::text;
 use pipeline_operators::{Failures, Results, query_with_models};
-use pipeline_settings::{
-    BatchSize, ModelFlags, ModelPlacementFlags, WorkerFlags
-};
+use pipeline_record::units::{count, counted, printable};
+use pipeline_settings::{BatchSize, ModelFlags, ModelPlacementFlags, WorkerFlags};
 use serde::Deserialize;
 
 use self::output::{Format, Printer};
@@ -70,7 +69,7 @@ impl Arguments {
         self,
         on_notice: impl Fn(String) + Send + Sync + 'static,
     ) -> Result<Results> {
-        let query = self.query.trim_start_matches('\u{feff}');
+        let query = self.query.trim_start_matches(text::MARK);
         let workers = self.workers.workers()?;
         let batch_size = self.batch_size.map(usize::from);
         let chain =
@@ -81,7 +80,7 @@ impl Arguments {
 
 pub(crate) fn run(mut arguments: Arguments) -> Result<ExitCode> {
     if arguments.query == "-" {
-        arguments.query = io::read_to_string(io::stdin())?;
+        arguments.query = text::read(io::stdin()).context("standard input")?;
     }
     let cores = std::thread::available_parallelism()?;
     let failures = match until_stopped(cores.get(), print_rows(arguments)) {

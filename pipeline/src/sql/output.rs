@@ -10,8 +10,8 @@ use arrow::json::writer::LineDelimited;
 use arrow::util::display::{ArrayFormatter, FormatOptions};
 use clap::ValueEnum;
 use comfy_table::{CellAlignment, ColumnConstraint, Table, presets};
-use pipeline_bench::units::printable;
 use pipeline_operators::formulas::Guard;
+use pipeline_record::units::printable;
 use serde::Deserialize;
 
 /// A table's columns fit its rows, so a long result is printed as several.

@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use pipeline_datasets::text::MARK;
 use pipeline_stage::secrets::hide_option;
 use serde_json::{Map, Value};
 use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, TableLike};
@@ -29,7 +30,6 @@ pub const PASSING: [&str; 11] = [
     "trace",
     "trace-limit",
 ];
-const BOM: char = '\u{feff}';
 
 /// The file that a job is saved in.
 pub struct Destination {
@@ -106,7 +106,7 @@ fn folder_of(path: &Path) -> Result<PathBuf> {
 
 /// The library writes neither a byte order mark nor CRLF, so those are put back here.
 fn edited(whole: &str, edit: impl FnOnce(&mut Table)) -> Result<String> {
-    let text = whole.trim_start_matches(BOM);
+    let text = whole.trim_start_matches(MARK);
     let mark = &whole[..whole.len() - text.len()];
     let newline = if text.contains("\r\n") { "\r\n" } else { "\n" };
     // The library's error quotes the line, which may hold a secret.
@@ -230,8 +230,8 @@ mod tests {
         for (choice, newline) in (0..1 << lines.len()).flat_map(|n| [(n, "\n"), (n, "\r\n")]) {
             let chosen = (0..lines.len()).filter(|at| choice >> at & 1 == 1).map(|at| lines[at]);
             let old = chosen.collect::<Vec<_>>().join("\n").replace('\n', newline);
-            let marked = with_settings(&format!("{BOM}{old}"));
-            let new = marked.strip_prefix(BOM).unwrap();
+            let marked = with_settings(&format!("{MARK}{old}"));
+            let new = marked.strip_prefix(MARK).unwrap();
             let mut expected: toml::Table = old.parse().unwrap();
             let key = if expected.contains_key("batch_size") { "batch_size" } else { "batch-size" };
             expected.extend([(key.into(), toml::Value::from(64)), ("streams".into(), 2.into())]);

@@ -1,8 +1,10 @@
 //! Reads a job file, and puts the settings that were typed in place of its own.
 
+use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use pipeline_datasets::text;
 use serde_json::{Map, Value};
 
 use super::paths::resolve;
@@ -57,9 +59,7 @@ pub fn read(path: &Path, typed: &Keys) -> Result<Keys> {
 
 /// The parser's own error quotes the line, which may hold a secret.
 fn table_in(path: &Path) -> Result<Map<String, Value>> {
-    let text = String::from_utf8(std::fs::read(path)?);
-    let text = text.map_err(|_| anyhow!("a TOML file must be saved as UTF-8"))?;
-    let text = text.trim_start_matches('\u{feff}');
+    let text = text::read(File::open(path)?)?;
     let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
         let cause = error.message();
         let Some(before) = error.span().and_then(|span| text.get(..span.start)) else {
