@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use crate::spec::{Device, ModelSpec, Precision};
 
 /// Goes up whenever a message changes.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 /// An option that tells a model that its spec's batch size is its own choice, and not the user's.
 pub const OWN_BATCH_SIZE: &str = "is_own_batch_size";
 const MAX_JSON_BYTES: usize = 1 << 30;
@@ -92,7 +92,7 @@ pub enum Reply {
     Traceback {
         traceback: Traceback,
     },
-    /// A Python stage has imported a file of its own that its card does not list.
+    /// A Python stage has imported a file of its own that [`ModelInfo::code`] does not list.
     Imported {
         name: String,
         digest: String,
@@ -134,9 +134,6 @@ pub struct Row {
     pub overrides_voice: bool,
     /// `id`, `text`, the input's own columns and the outputs of earlier stages.
     pub columns: Values,
-    /// For a Python stage, a JSON object of the columns whose numbers `columns` may have rounded.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub exact_columns: Option<String>,
     /// For a Python stage, whether the row's end is wanted at once, before it is known that the
     /// stage has skipped no row of its batch.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -265,12 +262,11 @@ pub enum Preset {
 pub enum ValueKind {
     Text,
     Integer,
-    /// A number, or `{"digits": "0.1"}`, since our JSON parser can be off in the last bit.
     Float,
     Boolean,
     /// A list of 32-bit floats.
     Floats,
-    /// A list of 64-bit floats, each sent as a string of its digits.
+    /// A list of 64-bit floats.
     Doubles,
     Integers,
     Texts,

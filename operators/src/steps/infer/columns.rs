@@ -8,7 +8,7 @@ use arrow::array::{
     RecordBatch, StringArray, StringBuilder, UInt32Array, UInt64Array, new_null_array,
 };
 use arrow::buffer::{Buffer, NullBuffer, OffsetBuffer};
-use arrow::datatypes::{DataType, FieldRef};
+use arrow::datatypes::DataType;
 use datafusion::error::Result;
 use pipeline_datasets::column;
 use pipeline_datasets::input::column::{INPUT_COLUMNS, WARNING};
@@ -55,30 +55,18 @@ pub(super) fn visible(rows: &RecordBatch) -> Result<RecordBatch> {
     batch(columns)
 }
 
-/// Those of the `visible` columns whose numbers our JSON parser may change: lists of 64-bit floats.
-pub(super) fn inexact_in_json(visible: &RecordBatch) -> Result<RecordBatch> {
-    let is_inexact = |field: &FieldRef| matches!(field.data_type(), DataType::List(item) if *item.data_type() == DataType::Float64);
-    let fields = visible.schema_ref().fields();
-    let indices: Vec<usize> = (0..fields.len()).filter(|&at| is_inexact(&fields[at])).collect();
-    Ok(visible.project(&indices)?)
-}
-
 pub(crate) fn data_type(kind: ValueKind) -> DataType {
     values(kind, std::iter::empty()).data_type().clone()
-}
-
-fn exact_float(value: &Value) -> Option<f64> {
-    value.as_f64().or_else(|| value["digits"].as_str()?.parse().ok())
 }
 
 fn values<'a>(kind: ValueKind, values: impl Iterator<Item = Option<&'a Value>>) -> ArrayRef {
     match kind {
         ValueKind::Text => Arc::new(StringArray::from_iter(values.map(|it| it?.as_str()))),
         ValueKind::Integer => Arc::new(Int64Array::from_iter(values.map(|it| it?.as_i64()))),
-        ValueKind::Float => Arc::new(Float64Array::from_iter(values.map(|it| exact_float(it?)))),
+        ValueKind::Float => Arc::new(Float64Array::from_iter(values.map(|it| it?.as_f64()))),
         ValueKind::Boolean => Arc::new(BooleanArray::from_iter(values.map(|it| it?.as_bool()))),
         ValueKind::Floats => lists(Float32Builder::new(), values, |it| Some(it.as_f64()? as f32)),
-        ValueKind::Doubles => lists(Float64Builder::new(), values, |it| it.as_str()?.parse().ok()),
+        ValueKind::Doubles => lists(Float64Builder::new(), values, Value::as_f64),
         ValueKind::Integers => lists(Int64Builder::new(), values, Value::as_i64),
         ValueKind::Texts => lists(StringBuilder::new(), values, Value::as_str),
     }

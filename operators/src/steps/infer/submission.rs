@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrow::array::{Array, AsArray, RecordBatch};
-use arrow::datatypes::{Float64Type, UInt64Type};
+use arrow::datatypes::UInt64Type;
 use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result;
 use pipeline_datasets::column;
@@ -16,7 +16,7 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use twox_hash::XxHash3_128;
 
 use super::Infer;
-use super::columns::{inexact_in_json, visible, with_results};
+use super::columns::{visible, with_results};
 use crate::layout::{FEATURES, FeatureView, NUM_SAMPLES, VOICE_LENGTHS};
 use pipeline_runtime::models::{Delivery, Outcome, Route, Served, Sink, Waiting, shape_of};
 
@@ -74,25 +74,13 @@ impl Submission {
             .as_ref()
             .map(|it| (FeatureView::new(rows.clone()), it.sample_rate));
         let (errors, mut waiting) = (&rows[column::ERROR], Vec::new());
-        let shown = visible(&rows)?;
-        let inexact = inexact_in_json(&shown)?;
-        let needs_exact = infer.spec.is_python() && inexact.num_columns() > 0;
-        let mut exact_json = if needs_exact { json_rows(&inexact)? } else { Vec::new() };
         // A listener's rows come all together, so there are no more to wait for.
         let waited = if let Route::Live(_) = route { infer.spec.max_wait } else { Duration::ZERO };
         let since = Instant::now().checked_sub(waited).unwrap_or_else(Instant::now);
-        let descriptions = json_rows(&shown)?.into_iter().enumerate();
+        let descriptions = json_rows(&visible(&rows)?)?.into_iter().enumerate();
         for (index, json) in descriptions.filter(|(index, _)| errors.is_null(*index)) {
             let mut columns: Values =
                 serde_json::from_str(&json).map_err(|error| exec_datafusion_err!("{error}"))?;
-            // Parsing a float can change its last bit.
-            for (field, array) in shown.schema_ref().fields().iter().zip(shown.columns()) {
-                if let Some(floats) =
-                    array.as_primitive_opt::<Float64Type>().filter(|it| it.is_valid(index))
-                {
-                    columns.insert(field.name().clone(), floats.value(index).into());
-                }
-            }
             if infer.takes_voice() || infer.info.makes_frames {
                 add_lower_case_seed(&mut columns);
             }
@@ -122,7 +110,6 @@ impl Submission {
                     rows[column::PATH].as_string::<i64>().value(index) != usual
                 }),
                 columns,
-                exact_columns: exact_json.get_mut(index).map(std::mem::take),
                 may_end_early: infer.is_timed && infer.spec.is_python(),
                 audio: Vec::new(),
             };

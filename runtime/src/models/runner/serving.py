@@ -5,7 +5,6 @@ import contextlib
 import gc
 import io
 import itertools
-import json
 import os
 import queue
 import signal
@@ -125,8 +124,6 @@ class Runner:
 
     def row(self, sent: Json, audio: bytearray) -> Row:
         row = sent["columns"]
-        if exact := sent.get("exact_columns"):
-            row |= json.loads(exact)
         if row.get("seed") in (None, ""):
             row["seed"] = sent["seed"]
         if wanted := self.info["takes_audio"]:

@@ -55,8 +55,7 @@ def item(name: str, kind: str, value: Any) -> Any:
                 f"its output {name} has {value}, which a float would round; "
                 "declare it as int or list[int]"
             )
-        # The engine's JSON parser can be off in a float's last bit.
-        return repr(float(value))
+        return float(value)
     # A whole float may have been an integer until NumPy met it. Past 2^53 every float is whole.
     is_whole = isinstance(value, int) or value.is_integer() and abs(value) <= EXACT_F64
     if is_whole and not fits_bits(int(value), 24):
@@ -74,7 +73,7 @@ def checked(name: str, kind: str, value: Any) -> Any:
         return None
     if kind not in ITEM_KINDS:
         if (sent := item(name, kind, value)) is not None:
-            return {"digits": sent} if kind == "float" else sent
+            return sent
     elif isinstance(value, (list, tuple)):
         # Embeddings are long, and nearly always need no closer look.
         if kind == "floats" and all(type(it) is float and abs(it) <= EXACT_F32 for it in value):
