@@ -34,6 +34,7 @@ mod nesting;
 mod pipeline;
 mod prefetch;
 mod resources;
+mod row_columns;
 mod schedule;
 mod shard;
 mod sql;
@@ -74,6 +75,7 @@ pub use pipeline_runtime::process::ProcessStatus;
 #[doc(hidden)]
 pub use pipeline_stage::secrets;
 pub use pipeline_stage::{Device, ModelSpec, Precision};
+pub use row_columns::OUTPUT_PREFIX;
 #[doc(hidden)]
 pub use sql::formulas;
 pub use sql::{Failures, Results, query, query_with_models};

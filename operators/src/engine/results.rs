@@ -12,9 +12,10 @@ use pipeline_stage::protocol::Values;
 
 use crate::columns::batch;
 use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
+use crate::row_columns::outputs_of;
 use crate::steps::infer::{
     ENCODE_S, FIRST_CHUNK_AT, GENERATED, IS_LAST, MEDIA, REQUEST, SAMPLES, WAV_HEADER_BYTES,
-    file_of, outputs_of,
+    file_of,
 };
 use crate::steps::stamp::{ARRIVED_AT, RECEIVED_AT};
 

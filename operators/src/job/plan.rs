@@ -17,9 +17,9 @@ use super::prepare::Prepared;
 use super::versions::expected_of_workers;
 use super::witnesses::probes;
 use crate::error::{Error, Result};
+use crate::row_columns::POSITION;
 use crate::shard::order::MayFail;
 use crate::shard::order::ShardOrder;
-use crate::shard::table::POSITION;
 use crate::steps::seen_files::SOURCE_STAMP;
 use pipeline_runtime::trace;
 

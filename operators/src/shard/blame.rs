@@ -13,7 +13,7 @@ use pipeline_datasets::storage::{OUTAGE, Stamp, Storage, Witnesses, tells_of_unr
 use serde::{Deserialize, Serialize};
 
 use super::order::{MayFail, ShardOrder};
-use super::table::POSITION;
+use crate::row_columns::POSITION;
 use crate::steps::seen_files::stamps_of;
 
 /// Enough of a shard's files to speak for its folders.

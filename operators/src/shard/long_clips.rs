@@ -15,9 +15,9 @@ use pipeline_datasets::output::WriteLease;
 use pipeline_datasets::output::table::{ID, OUTPUT_KEY, OUTPUT_PATH, SAMPLE_RATE};
 
 use super::payload::Rows;
-use super::table::POSITION;
 use crate::error::engine;
 use crate::layout::ENCODED_FILE;
+use crate::row_columns::POSITION;
 use crate::steps::infer::SPOOLED;
 use pipeline_runtime::buffers::Pooled;
 use pipeline_runtime::models::spool::{EncodedFile, LongClip, Spool};

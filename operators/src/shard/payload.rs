@@ -20,8 +20,9 @@ use rayon::prelude::*;
 
 use super::long_clips::Apart;
 use super::settings::Settings;
-use super::table::{POSITION, after_decoding, beside_written_audio};
+use super::table::{after_decoding, beside_written_audio};
 use crate::columns::{batch, named};
+use crate::row_columns::POSITION;
 use crate::steps::infer::{MEDIA, file_of};
 
 /// Lets a writer hold a row's floats or file without a copy.

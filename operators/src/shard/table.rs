@@ -14,10 +14,8 @@ use pipeline_datasets::output::table;
 
 use crate::columns::{Named, batch, named, set};
 use crate::layout::{FEATURES, LENGTH, NUM_SAMPLES, SAMPLE_RATE};
-use crate::steps::infer::{SPOOLED, outputs_of};
-
-/// A row's place in its piece of the input (`UInt32`).
-pub(crate) const POSITION: &str = "position";
+use crate::row_columns::outputs_of;
+use crate::steps::infer::SPOOLED;
 
 /// The input's own columns. One with a `reserved` name gets `input_` before it.
 pub(crate) fn own_columns(

@@ -23,7 +23,8 @@ use crate::chain::{Chain, check_options};
 use crate::columns::{batch, named, set};
 use crate::engine::Engine;
 use crate::error::Result;
-use crate::steps::infer::{GENERATED, MEDIA, data_type, outputs_of};
+use crate::row_columns::outputs_of;
+use crate::steps::infer::{GENERATED, MEDIA, data_type};
 use pipeline_flow::StepSpec;
 
 const AUDIO: &str = "audio";

@@ -21,9 +21,10 @@ use pipeline_datasets::storage::{
     Opening, Reader, Stamp, Storage, is_s3, is_unreachable, outage_kind, verify_bytes, verify_file,
 };
 
-use super::infer::{FIRST_CHUNK_AT, GENERATED, SPOOLED, file_of};
+use super::infer::{GENERATED, SPOOLED, file_of};
 use super::seen_files::{SOURCE_STAMP, SeenFiles};
 use crate::layout::{NUM_SAMPLES, SAMPLE_RATE, SPEED};
+use crate::row_columns::errors_are_named;
 use crate::step::StepContext;
 
 /// How many objects of a batch are requested before they are needed.
@@ -131,9 +132,8 @@ impl<'a> RowSource<'a> {
         self.errors.is_valid(row).then(|| self.errors.value(row))
     }
 
-    /// Then its errors name their rows already.
-    pub(crate) fn has_met_a_model(&self) -> bool {
-        self.rows.column_by_name(FIRST_CHUNK_AT).is_some()
+    pub(crate) fn errors_are_named(&self) -> bool {
+        errors_are_named(self.rows)
     }
 
     pub(crate) fn has_audio(&self, row: usize) -> bool {

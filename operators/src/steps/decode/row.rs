@@ -164,7 +164,7 @@ impl<'a> Rows<'a> {
             return RowState::Written(Measures { sample_rate, num_samples, ..Measures::default() });
         }
         let fetched = match (self.source.error(row), self.source.stored(row)) {
-            (Some(error), _) if self.source.has_met_a_model() => {
+            (Some(error), _) if self.source.errors_are_named() => {
                 return RowState::Failed(error.into());
             }
             (Some(error), _) => return self.failure(row, error),

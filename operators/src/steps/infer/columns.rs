@@ -1,4 +1,4 @@
-//! What a model sees of a batch's columns, and what it adds to them.
+//! What a model adds to a batch's columns.
 
 use std::sync::Arc;
 
@@ -11,19 +11,18 @@ use arrow::buffer::{Buffer, NullBuffer, OffsetBuffer};
 use arrow::datatypes::DataType;
 use datafusion::error::Result;
 use pipeline_datasets::column;
-use pipeline_datasets::input::column::{INPUT_COLUMNS, WARNING};
+use pipeline_datasets::input::column::WARNING;
 use pipeline_stage::protocol::ValueKind;
 use serde_json::Value;
 
 use super::Infer;
 
-use crate::columns::{Named, batch, named, set};
+use crate::columns::{batch, named, set};
 use crate::layout::{FEATURES, LENGTH, NUM_SAMPLES, SAMPLE_RATE, VOICE_LENGTHS};
+use crate::row_columns::{OUTPUT_PREFIX, errors_are_named};
 use crate::steps::row_source::name_failure;
 use pipeline_runtime::models::Outcome;
 
-/// Comes before the name of each of a model's outputs.
-const OUTPUT_PREFIX: &str = "model.";
 /// Audio that a model made, as a WAV file of floats. Later nodes read it in place of the row's own.
 pub(crate) const GENERATED: &str = "generated";
 /// Where a clip was too long to hold, its number in the spool (`UInt64`). Its file above is empty.
@@ -34,26 +33,6 @@ pub(crate) const MEDIA: &str = "media";
 pub(crate) const ENCODE_S: &str = "encode_s";
 /// When the last model's first chunk came, as [`pipeline_runtime::process::now`] has it.
 pub(crate) const FIRST_CHUNK_AT: &str = "first_chunk_at";
-
-/// The outputs of every model so far, under their own names.
-pub(crate) fn outputs_of(rows: &RecordBatch) -> Named {
-    let output =
-        |(name, array): (String, _)| Some((name.strip_prefix(OUTPUT_PREFIX)?.into(), array));
-    named(rows).into_iter().filter_map(output).collect()
-}
-
-/// The input's own columns, `id`, `text`, and earlier models' outputs. The later of two names wins.
-pub(super) fn visible(rows: &RecordBatch) -> Result<RecordBatch> {
-    let own =
-        rows.column_by_name(INPUT_COLUMNS).map(|it| named(&RecordBatch::from(it.as_struct())));
-    let mut columns = own.unwrap_or_default();
-    let fixed = [column::ID, column::TEXT].map(|name| (name.to_string(), Arc::clone(&rows[name])));
-    fixed
-        .into_iter()
-        .chain(outputs_of(rows))
-        .for_each(|(name, array)| set(&mut columns, &name, array));
-    batch(columns)
-}
 
 pub(crate) fn data_type(kind: ValueKind) -> DataType {
     values(kind, std::iter::empty()).data_type().clone()
@@ -110,11 +89,6 @@ fn wav_files(clips: Vec<Option<Vec<f32>>>, rate: u32) -> LargeBinaryArray {
 pub(crate) fn file_of(files: &LargeBinaryArray, row: usize) -> Buffer {
     let (start, len) = (files.value_offsets()[row], files.value_length(row));
     files.values().slice_with_length(start as usize, len as usize)
-}
-
-/// Decode and Infer both name the row in its error, and both leave this column.
-fn errors_are_named(rows: &RecordBatch) -> bool {
-    rows.column_by_name(SAMPLE_RATE).is_some()
 }
 
 /// What was wrong with a row before the model, or else in it.

@@ -25,7 +25,6 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 pub(crate) use self::columns::{
     ENCODE_S, FIRST_CHUNK_AT, GENERATED, MEDIA, SPOOLED, WAV_HEADER_BYTES, data_type, file_of,
-    outputs_of,
 };
 pub(crate) use self::live::{IS_LAST, LiveInfer, REQUEST, SAMPLES};
 pub(crate) use self::load::{LoadReply, Loaded, load_here};

@@ -16,8 +16,9 @@ use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use twox_hash::XxHash3_128;
 
 use super::Infer;
-use super::columns::{visible, with_results};
+use super::columns::with_results;
 use crate::layout::{FEATURES, FeatureView, NUM_SAMPLES, VOICE_LENGTHS};
+use crate::row_columns::visible;
 use pipeline_runtime::models::{Delivery, Outcome, Route, Served, Sink, Waiting, shape_of};
 
 const BYTES_PER_TOKEN: usize = 4;

@@ -1,0 +1,42 @@
+//! The columns that steps add to a row, and what a later step sees of it.
+
+use std::sync::Arc;
+
+use arrow::array::{AsArray, RecordBatch};
+use datafusion::error::Result;
+use pipeline_datasets::column;
+use pipeline_datasets::input::column::INPUT_COLUMNS;
+use pipeline_datasets::output::table::SAMPLE_RATE;
+
+use crate::columns::{Named, batch, named, set};
+
+/// Comes before the name of each output of a model or a named step.
+pub const OUTPUT_PREFIX: &str = "output.";
+
+/// A job's rows have their place in their piece of the input (`UInt32`). Parts share their parent's.
+pub(crate) const POSITION: &str = "position";
+
+/// The outputs of every step so far, under their own names.
+pub(crate) fn outputs_of(rows: &RecordBatch) -> Named {
+    let output =
+        |(name, array): (String, _)| Some((name.strip_prefix(OUTPUT_PREFIX)?.into(), array));
+    named(rows).into_iter().filter_map(output).collect()
+}
+
+/// The input's own columns, `id`, `text`, and earlier steps' outputs. The later of two names wins.
+pub(crate) fn visible(rows: &RecordBatch) -> Result<RecordBatch> {
+    let own = rows.column_by_name(INPUT_COLUMNS).map(|own| RecordBatch::from(own.as_struct()));
+    let mut columns = own.as_ref().map(named).unwrap_or_default();
+    for name in [column::ID, column::TEXT] {
+        set(&mut columns, name, Arc::clone(&rows[name]));
+    }
+    for (name, array) in outputs_of(rows) {
+        set(&mut columns, &name, array);
+    }
+    batch(columns)
+}
+
+/// The first step that reads the rows names each in its error, and every such step leaves this column.
+pub(crate) fn errors_are_named(rows: &RecordBatch) -> bool {
+    rows.column_by_name(SAMPLE_RATE).is_some()
+}
