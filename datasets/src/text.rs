@@ -94,7 +94,7 @@ impl<R: Read> Decoder<R> {
         let Some((before, _)) = text.split_once(DAMAGE) else { return Ok(()) };
         let line = 1 + count_lines(before);
         let cause = format!(
-            "line {line} is not {} text: the file is in another encoding, damaged or binary; {advice}",
+            "line {line} is not {} text, or holds a zero byte: the file is in another encoding, damaged or binary; {advice}",
             self.encoding.name()
         );
         Err(io::Error::new(ErrorKind::InvalidData, cause))
