@@ -1,5 +1,6 @@
 """Whisper on tch, with the real whisper-tiny, against transformers."""
 
+import functools
 import json
 import os
 import shutil
@@ -51,6 +52,7 @@ def theirs(checkpoint):
     processor = WhisperProcessor.from_pretrained(checkpoint)
     model = WhisperForConditionalGeneration.from_pretrained(checkpoint)
 
+    @functools.cache
     def transcribe(path, **settings):
         samples = soundfile.read(path, dtype="float32")[0]
         long = {"truncation": False, "padding": "longest"} if len(samples) > 480_000 else {}
