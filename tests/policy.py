@@ -1,5 +1,6 @@
 """A pytest plugin: the slowest files start first, and in CI a skipped test fails."""
 
+import gc
 import os
 
 import pytest
@@ -9,6 +10,21 @@ SLOWEST = """
     stage_outages whisper cluster speech_dataset outages irodori s3 vibevoice stages reruns
     audio8 tune wan hub long_recordings package exports loader_processes resume manifests paused
 """.split()  # noqa: SIM905
+
+
+def pytest_addoption(parser):
+    parser.addoption("--update-snapshots", action="store_true", help="add new names to snapshots")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """PyTorch and the other imports make objects that live on, and need not be searched again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(items):
