@@ -256,3 +256,18 @@ def test_a_folder_in_format_1_opens_and_resumes(tmp_path, out):
     assert run(manifest, stored, "--feature-dim=4", "--max-length=2")["run"]["shards"] == 1
     assert rows(stored)[:2] == expected[:2]
     assert features(rows(stored)[2]) == pytest.approx(features(expected[2]), abs=1e-3)
+
+
+@pytest.mark.quick
+def test_a_stages_folder_in_format_1_resumes_to_the_same_files(tmp_path):
+    folder = shutil.copytree(FIXTURES / "jobs/format-1-stage", tmp_path / "job")
+    out = folder / "out"
+    expected = contents(out)
+    job_file = out / "__job/job.json"
+    job_file.write_text(job_file.read_text().replace("/mnt/", f"{folder}/"))
+    for name in ("_summary.json", "_manifest.jsonl", "part-000001.parquet"):
+        (out / name).unlink()
+    shutil.rmtree(out / "_media/000001")
+    summary = run(folder / "job.toml", out)
+    assert (summary["rows"], summary["errors"], summary["filtered"]) == (4, 1, 1)
+    assert summary["run"]["shards"] == 1 and contents(out) == expected
