@@ -78,6 +78,6 @@ pub use pipeline_stage::{Device, ModelSpec, Precision};
 pub use row_columns::OUTPUT_PREFIX;
 #[doc(hidden)]
 pub use sql::formulas;
-pub use sql::{Failures, Results, query, query_with_models};
+pub use sql::{Failures, Installed, Results, query, query_with_models, query_with_placement};
 pub use step::{Rows, Step, StepContext, Steps};
 pub use summary::{RunSummary, Summary};

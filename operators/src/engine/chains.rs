@@ -92,7 +92,8 @@ impl Engine {
                 check_input_exists(path)?;
             }
             let usual_voice = voices.locations().into_iter().next();
-            let chain = self.load_chain(steps, *seed, source.channel, usual_voice).await?;
+            let models = self.load_models(steps, 0).await?;
+            let chain = self.chain_of(steps, &models, *seed, source.channel, usual_voice)?;
             check_options(chain.models())?;
             loaded.push(Loaded { recipe, chain: Arc::new(chain), voices });
         }
@@ -101,15 +102,35 @@ impl Engine {
         Ok(LoadedSteps { chain: Arc::clone(chain), voices: voices.clone(), columns })
     }
 
-    /// `channel` is what the steps hear of the rows' own files.
-    pub(crate) async fn load_chain(
+    /// Loads a SQL call's steps, whose models are the placement's from number `first_model` on.
+    pub(crate) async fn load_part(
         &self,
         steps: &[StepSpec],
+        first_model: usize,
+        seed: u64,
+    ) -> Result<Chain> {
+        self.chain_of(
+            steps,
+            &self.load_models(steps, first_model).await?,
+            seed,
+            Channel::Mean,
+            None,
+        )
+    }
+
+    pub(crate) fn chain_without_models(&self, steps: &[StepSpec]) -> Result<Chain> {
+        self.chain_of(steps, &[], 0, Channel::Mean, None)
+    }
+
+    /// `channel` is what the steps hear of the rows' own files.
+    fn chain_of(
+        &self,
+        steps: &[StepSpec],
+        models: &[(Site, ModelSpec, ModelInfo)],
         seed: u64,
         mut channel: Channel,
         usual_voice: Option<String>,
     ) -> Result<Chain> {
-        let models = self.load_models(steps).await?;
         let model_sites = Vec::from_iter(models.iter().map(|(site, ..)| site));
         let mut sites = vec![self.decoding_site(&model_sites)?];
         let mut models = models.iter().cloned();
@@ -176,17 +197,27 @@ impl Engine {
     }
 
     /// Each model's site, spec and info, in order. Models that want the same site load together.
-    async fn load_models(&self, steps: &[StepSpec]) -> Result<Vec<(Site, ModelSpec, ModelInfo)>> {
+    async fn load_models(
+        &self,
+        steps: &[StepSpec],
+        first_model: usize,
+    ) -> Result<Vec<(Site, ModelSpec, ModelInfo)>> {
         let placement = self.placement();
         let models = steps.iter().filter_map(StepSpec::model).enumerate();
         let wanted = |index: usize| {
-            placement.models.get(index).map_or(Wanted::Auto, |model| model.site.clone())
+            placement
+                .models
+                .get(first_model + index)
+                .map_or(Wanted::Auto, |model| model.site.clone())
         };
         let mut loaded = vec![None; models.clone().count()];
         while let Some(first) = loaded.iter().position(Option::is_none) {
             let alike =
                 Vec::from_iter(models.clone().filter(|&(index, _)| wanted(index) == wanted(first)));
-            let specs = alike.iter().map(|&(index, model)| placement.spec(index, model)).collect();
+            let specs = alike
+                .iter()
+                .map(|&(index, model)| placement.spec(first_model + index, model))
+                .collect();
             let Group { site, specs, infos } = self.load_group(&wanted(first), specs).await?;
             if infos.len() != specs.len() {
                 return Err(Error::Cluster("a worker has not loaded all its models".into()));

@@ -9,6 +9,7 @@
 //! | Batches | One worker's share of the epochs | [`epochs`] |
 //! | Rows | As many rows as a shard would have | [`rows`] |
 //! | Rows or chunks, of requests | One request, or a group that starts together | [`requests`] |
+//! | A SQL call's results | One batch of the query's rows | [`streams`] |
 
 mod chains;
 mod delivery;
@@ -28,6 +29,7 @@ mod rows;
 mod run;
 mod sites;
 mod status;
+mod streams;
 
 use std::sync::Arc;
 
@@ -47,6 +49,7 @@ pub use self::report::{Report, Stage, StageTimes};
 pub use self::results::{AudioChunk, RowResult};
 pub use self::run::Run;
 pub use self::status::Processes;
+pub(crate) use self::streams::{Answered, StreamPlan};
 use crate::error::{Error, Result};
 use crate::resources::Resources;
 use crate::step::Steps;

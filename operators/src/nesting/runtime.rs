@@ -50,7 +50,7 @@ impl Stack {
     /// Starts a query and reads its rows, on threads that all have this much stack.
     pub(crate) async fn run_query(
         self,
-        start: impl AsyncFnOnce() -> Result<SendableRecordBatchStream> + Send + 'static,
+        start: impl Future<Output = Result<SendableRecordBatchStream>> + Send + 'static,
     ) -> Result<SendableRecordBatchStream> {
         let bytes = self.bytes + USUAL_STACK_BYTES;
         let (schema_sender, schema) = oneshot::channel();
@@ -65,7 +65,7 @@ impl Stack {
                 Err(error) => return drop(schema_sender.send(Err(no_threads(error)))),
             };
             let send_rows = async {
-                let mut rows = match start().await.and_then(check_types) {
+                let mut rows = match start.await.and_then(check_types) {
                     Ok(rows) => rows,
                     Err(error) => return drop(schema_sender.send(Err(error))),
                 };

@@ -7,14 +7,29 @@ use std::sync::Arc;
 
 use datafusion::common::DFSchemaRef;
 use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
 use datafusion::logical_expr::utils::{conjunction, split_conjunction};
 use datafusion::logical_expr::{Expr, Extension, Filter, LogicalPlan, UserDefinedLogicalNodeCore};
+use datafusion::optimizer::AnalyzerRule;
 
-use super::functions::opens_files;
+use super::marker::opens_files;
 
-/// Before optimizing.
-pub(super) fn raise(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
+/// Puts the barriers in before the optimizer runs.
+#[derive(Debug)]
+pub(super) struct RaiseBarriers;
+
+impl AnalyzerRule for RaiseBarriers {
+    fn analyze(&self, plan: LogicalPlan, _: &ConfigOptions) -> Result<LogicalPlan> {
+        Ok(plan.transform_up(raise)?.data)
+    }
+
+    fn name(&self) -> &str {
+        "raise_barriers"
+    }
+}
+
+fn raise(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     let LogicalPlan::Filter(Filter { predicate, input, .. }) = &plan else {
         return Ok(Transformed::no(plan));
     };
@@ -34,7 +49,7 @@ pub(super) fn raise(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     Ok(Transformed::yes(LogicalPlan::Filter(Filter::try_new(costly, barrier.into())?)))
 }
 
-/// After optimizing.
+/// Takes a barrier out once the optimizer is done.
 pub(super) fn remove(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     if let LogicalPlan::Extension(extension) = &plan
         && let Some(Barrier(input)) = extension.node.as_any().downcast_ref()

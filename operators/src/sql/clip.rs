@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, LargeStringArray, RecordBatch, StructArray, new_null_array};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, Fields, Schema};
 use datafusion::common::plan_err;
 use datafusion::error::Result;
 use datafusion::logical_expr::{
@@ -19,6 +19,9 @@ use pipeline_datasets::storage::locate;
 
 /// Marks a column of paths whose rows are only parts of those files.
 pub(super) const HAS_SPANS: &str = "pipeline.has_spans";
+/// Places among [`fields`].
+const PATH: usize = 0;
+const ERROR: usize = 4;
 
 /// The columns that plan nodes find a row's audio by.
 fn fields() -> Fields {
@@ -31,10 +34,6 @@ fn fields() -> Fields {
         (CHANNEL, DataType::UInt32),
     ];
     columns.into_iter().map(|(name, kind)| Field::new(name, kind, true)).collect()
-}
-
-pub(super) fn schema() -> SchemaRef {
-    Arc::new(Schema::new(fields()))
 }
 
 pub(super) fn of_manifest(rows: &RecordBatch) -> ArrayRef {
@@ -61,19 +60,20 @@ pub(super) fn check_source(function: &str, field: &Field) -> Result<()> {
     }
 }
 
-/// Paths or clips, as rows of [`schema`].
+/// Paths or clips, as rows with those columns.
 pub(super) fn rows(source: &ArrayRef) -> Result<RecordBatch> {
     let mut columns = match source.as_struct_opt() {
         Some(clips) => clips.flatten().1,
         None => of_paths(source)?,
     };
     columns.resize(fields().len(), new_null_array(&DataType::UInt32, source.len()));
-    let (paths, errors) = (columns[0].as_string::<i64>(), columns[4].as_string::<i64>());
+    let paths = columns[PATH].as_string::<i64>();
+    let errors = columns[ERROR].as_string::<i64>();
     let missing =
         |path: Option<&str>| path.is_none().then_some("the audio path is empty or missing");
     let errors = paths.iter().zip(errors).map(|(path, error)| error.or(missing(path)));
-    columns[4] = Arc::new(LargeStringArray::from_iter(errors));
-    Ok(RecordBatch::try_new(schema(), columns)?)
+    columns[ERROR] = Arc::new(LargeStringArray::from_iter(errors));
+    Ok(RecordBatch::try_new(Arc::new(Schema::new(fields())), columns)?)
 }
 
 /// A relative path is relative to where the client runs, whoever opens it.
@@ -81,19 +81,13 @@ fn of_paths(written: &ArrayRef) -> Result<Vec<ArrayRef>> {
     let written = cast(written, &DataType::LargeUtf8)?;
     let locate = |path: &str| locate(Path::new(path)).map_err(|cause| format!("{path}: {cause}"));
     let located: Vec<_> = written.as_string::<i64>().iter().map(|path| path.map(locate)).collect();
-    let nulls = |kind| new_null_array(&kind, located.len());
-    Ok(vec![
-        Arc::new(LargeStringArray::from_iter(
-            located.iter().map(|path| path.as_ref()?.as_ref().ok()),
-        )),
-        nulls(DataType::Float64),
-        nulls(DataType::Float64),
-        nulls(DataType::UInt64),
-        Arc::new(LargeStringArray::from_iter(
-            located.iter().map(|path| path.as_ref()?.as_ref().err()),
-        )),
-        nulls(DataType::UInt32),
-    ])
+    let paths = located.iter().map(|path| path.as_ref()?.as_ref().ok());
+    let errors = located.iter().map(|path| path.as_ref()?.as_ref().err());
+    let nulls = |field: &Arc<Field>| new_null_array(field.data_type(), located.len());
+    let mut columns = Vec::from_iter(fields().iter().map(nulls));
+    columns[PATH] = Arc::new(LargeStringArray::from_iter(paths));
+    columns[ERROR] = Arc::new(LargeStringArray::from_iter(errors));
+    Ok(columns)
 }
 
 /// `clip(path [, offset [, duration]])`.

@@ -8,18 +8,20 @@ use arrow::array::{ArrayRef, AsArray, LargeStringArray, RecordBatch};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, FieldRef, Schema, SchemaRef};
 use async_trait::async_trait;
-use datafusion::common::tree_node::Transformed;
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::config::ConfigOptions;
 use datafusion::datasource::file_format::csv::CsvSink;
 use datafusion::datasource::physical_plan::FileSink;
 use datafusion::datasource::sink::{DataSink, DataSinkExec};
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
 use datafusion::physical_plan::{DisplayAs, DisplayFormatType};
 use futures::StreamExt;
 
+use crate::engine::Engine;
 use crate::step::node::Plan;
-use pipeline_runtime::Notices;
 
 /// Puts a `'` before each cell that a spreadsheet would run, and counts those cells.
 #[derive(Default)]
@@ -77,25 +79,40 @@ fn is_text(data_type: &DataType) -> bool {
     }
 }
 
-/// Guards `plan` if it writes CSV, as `COPY` and `INSERT INTO` do.
-pub(super) fn guard_sink(plan: Plan, notices: &Notices) -> Transformed<Plan> {
-    let Some(writer) = plan.downcast_ref::<DataSinkExec>() else { return Transformed::no(plan) };
-    let Some(csv) = writer.sink().downcast_ref::<CsvSink>() else { return Transformed::no(plan) };
-    let sink = GuardedSink {
-        csv: CsvSink::new(csv.config().clone(), csv.writer_options().clone()),
-        notices: Arc::clone(notices),
-    };
-    let input = Arc::clone(writer.input());
-    Transformed::yes(Arc::new(DataSinkExec::new(
-        input,
-        Arc::new(sink),
-        writer.sort_order().clone(),
-    )))
+/// Guards the CSV files that `COPY` and `INSERT INTO` write, and warns in the engine's notices.
+#[derive(Debug)]
+pub(super) struct GuardCsv(pub(super) Engine);
+
+impl GuardCsv {
+    fn guarded(&self, plan: &Plan) -> Option<Plan> {
+        let writer = plan.downcast_ref::<DataSinkExec>()?;
+        let csv = writer.sink().downcast_ref::<CsvSink>()?;
+        let csv = CsvSink::new(csv.config().clone(), csv.writer_options().clone());
+        let sink = Arc::new(GuardedSink { csv, engine: self.0.clone() });
+        let input = Arc::clone(writer.input());
+        Some(Arc::new(DataSinkExec::new(input, sink, writer.sort_order().clone())))
+    }
 }
 
+impl PhysicalOptimizerRule for GuardCsv {
+    fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Result<Plan> {
+        let guard = |plan| Ok(self.guarded(&plan).map_or(Transformed::no(plan), Transformed::yes));
+        Ok(plan.transform_up(guard)?.data)
+    }
+
+    fn name(&self) -> &str {
+        "guard_csv"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+}
+
+#[derive(Debug)]
 struct GuardedSink {
     csv: CsvSink,
-    notices: Notices,
+    engine: Engine,
 }
 
 impl GuardedSink {
@@ -130,27 +147,19 @@ impl DataSink for GuardedSink {
         let mut config = self.csv.config().clone();
         config.output_schema = Arc::clone(&header);
         let csv = CsvSink::new(config, self.csv.writer_options().clone());
-        let guard_batch = {
-            let guard = Arc::clone(&guard);
-            let header = Arc::clone(&header);
-            move |batch: Result<RecordBatch>| {
-                let batch = batch?;
-                let columns = batch.columns().iter().map(|column| guard.column(column));
-                Ok(RecordBatch::try_new(Arc::clone(&header), columns.collect::<Result<_>>()?)?)
-            }
+        let shared = Arc::clone(&guard);
+        let schema = Arc::clone(&header);
+        let guard_batch = move |batch: Result<RecordBatch>| {
+            let columns =
+                Result::from_iter(batch?.columns().iter().map(|cells| shared.column(cells)));
+            Ok(RecordBatch::try_new(Arc::clone(&schema), columns?)?)
         };
         let rows = Box::pin(RecordBatchStreamAdapter::new(header, rows.map(guard_batch)));
         let written = DataSink::write_all(&csv, rows, context).await?;
         if let Some(warning) = guard.warning() {
-            (self.notices)(warning);
+            self.engine.notices()(warning);
         }
         Ok(written)
-    }
-}
-
-impl fmt::Debug for GuardedSink {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.csv.fmt(f)
     }
 }
 

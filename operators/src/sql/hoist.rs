@@ -14,7 +14,7 @@ use datafusion::error::Result;
 use datafusion::logical_expr::expr_rewriter::NamePreserver;
 use datafusion::logical_expr::{Expr, LogicalPlan, Projection};
 
-use super::functions::opens_files;
+use super::marker::{function_of, opens_files};
 
 pub(super) fn hoist(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
     let hoisted = match (&plan, &plan.inputs()[..]) {
@@ -44,8 +44,7 @@ fn substitute(expr: Expr, mut value: impl FnMut(&Column) -> Result<Expr>) -> Res
 /// Two projections as one. A call that is now written twice is still made once.
 fn merge(above: &Projection, below: &Projection) -> Result<Option<LogicalPlan>> {
     // Unlike ours, random() must not be written twice.
-    let varies =
-        |expr: &Expr| Ok(expr.is_volatile_node() && super::functions::Function::of(expr).is_none());
+    let varies = |expr: &Expr| Ok(expr.is_volatile_node() && function_of(expr).is_none());
     if below.expr.iter().any(|expr| expr.exists(varies).unwrap_or(true)) {
         return Ok(None);
     }
@@ -61,7 +60,8 @@ fn merge(above: &Projection, below: &Projection) -> Result<Option<LogicalPlan>> 
 
 /// `node` gives out the columns that it takes in, so they can be matched by position.
 fn swap(node: &LogicalPlan, below: &Projection) -> Result<Option<LogicalPlan>> {
-    let (own_exprs, columns) = (node.expressions(), below.schema.columns());
+    let own_exprs = node.expressions();
+    let columns = below.schema.columns();
     let is_read =
         |index: usize| own_exprs.iter().any(|expr| expr.column_refs().contains(&columns[index]));
     let is_hoisted = |index: usize| opens_files(&below.expr[index]) && !is_read(index);

@@ -1,5 +1,6 @@
 //! A finished job's table. Each shard is checked as it is read, so damage never becomes a result.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, RecordBatchOptions};
@@ -7,13 +8,15 @@ use arrow::datatypes::{Schema, SchemaRef};
 use async_trait::async_trait;
 use datafusion::catalog::{Session, TableProvider};
 use datafusion::common::plan_err;
+use datafusion::datasource::source_as_provider;
 use datafusion::error::Result;
 use datafusion::execution::{SendableRecordBatchStream, TaskContext};
-use datafusion::logical_expr::{Expr, TableType};
+use datafusion::logical_expr::{Expr, LogicalPlan, TableType};
 use datafusion::physical_plan::ExecutionPlan;
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use datafusion::physical_plan::streaming::{PartitionStream, StreamingTableExec};
 use pipeline_datasets::output::{FinishedJob, Folder, JobFile};
+use pipeline_datasets::storage::{Storage, locate};
 
 use crate::error::engine;
 use crate::threads::map_on_threads;
@@ -21,6 +24,11 @@ use crate::threads::map_on_threads;
 /// Reading a shard's small columns is mostly waiting, in a bucket.
 const SHARDS_AT_ONCE: usize = 8;
 const PAYLOAD_BATCH_BYTES: u64 = 8 << 20;
+
+/// The job in the folder at `path`, if there is one.
+pub(super) fn find_job(storage: &Storage, path: &str) -> Option<(Folder, JobFile)> {
+    Folder::existing(storage, &locate(Path::new(path)).ok()?).ok()?
+}
 
 #[derive(Debug)]
 pub(super) struct JobTable {
@@ -45,6 +53,18 @@ impl JobTable {
             (0..schema.fields().len()).filter(|&column| first.is_payload(column)).collect();
         Ok(Self { job, schema, payload_columns })
     }
+
+    fn has_payload(&self, projection: Option<&Vec<usize>>) -> bool {
+        let is_read = |column| projection.is_none_or(|read| read.contains(column));
+        self.payload_columns.iter().any(is_read)
+    }
+}
+
+/// Whether `plan` is a scan of a job's features or embedded files.
+pub(super) fn reads_payload(plan: &LogicalPlan) -> bool {
+    let LogicalPlan::TableScan(scan) = plan else { return false };
+    let Ok(table) = source_as_provider(&scan.source) else { return false };
+    table.downcast_ref::<JobTable>().is_some_and(|job| job.has_payload(scan.projection.as_ref()))
 }
 
 #[async_trait]
@@ -66,12 +86,9 @@ impl TableProvider for JobTable {
     ) -> Result<Arc<dyn ExecutionPlan>> {
         let columns = projection.cloned().unwrap_or((0..self.schema.fields().len()).collect());
         let schema = Arc::new(self.schema.project(&columns)?);
-        let scan = Scan {
-            job: self.job.clone(),
-            schema: Arc::clone(&schema),
-            reads_payload: columns.iter().any(|column| self.payload_columns.contains(column)),
-            columns,
-        };
+        let reads_payload = self.has_payload(projection);
+        let scan =
+            Scan { job: self.job.clone(), schema: Arc::clone(&schema), columns, reads_payload };
         let partitions = vec![Arc::new(scan) as _];
         Ok(Arc::new(StreamingTableExec::try_new(schema, partitions, None, [], false, limit)?))
     }

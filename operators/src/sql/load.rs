@@ -1,145 +1,200 @@
-//! The logical node that a SQL call becomes: it adds a column of results and one of errors.
+//! The plan node that a call becomes: it adds a column of results and one of errors.
+//!
+//! In a logical plan it is a projection that ends in `@load(source), NULL`. So any query planner
+//! can plan it, a user's own included, and a physical rule then puts a `LoadExec` in its place.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use arrow::datatypes::{DataType, Field, Schema};
-use async_trait::async_trait;
-use datafusion::catalog::Session;
-use datafusion::common::{Column, DFSchema, DFSchemaRef};
+use arrow::array::{AsArray, RecordBatch};
+use arrow::datatypes::{DataType, SchemaRef};
+use datafusion::common::tree_node::{Transformed, TreeNode};
+use datafusion::common::{Column, ScalarValue, exec_err};
+use datafusion::config::ConfigOptions;
 use datafusion::error::Result;
-use datafusion::logical_expr::physical_planning_context::PhysicalPlanningContext;
+use datafusion::execution::SendableRecordBatchStream;
 use datafusion::logical_expr::{
-    Expr, Extension, LogicalPlan, UserDefinedLogicalNode, UserDefinedLogicalNodeCore,
+    ColumnarValue, Expr, LogicalPlan, Projection, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl,
+    Signature, Volatility, lit,
 };
-use datafusion::physical_planner::{ExtensionPlanner, PhysicalPlanner};
+use datafusion::physical_expr::{PhysicalExpr, ScalarFunctionExpr};
+use datafusion::physical_optimizer::PhysicalOptimizerRule;
+use datafusion::physical_plan::projection::ProjectionExec;
+use futures::{StreamExt, TryFutureExt};
 use parking_lot::Mutex;
+use serde::Serialize;
 
 use super::Failures;
-use super::call::Work;
-use super::load_exec::LoadColumns;
-use crate::engine::Engine;
+use super::work::Work;
+use crate::columns::BatchStream;
+use crate::engine::{Answered, Engine, StreamPlan};
 use crate::step::node::{Node, NodeInput, Plan};
+use crate::step::{Step, StepContext};
 
 const PREFIX: &str = "@load ";
+const QUOTED_FAILURES: usize = 10;
 
-#[derive(Debug, Clone)]
-pub(super) struct Load {
+/// The names of the results and of the errors. Equal calls get equal names.
+pub(super) fn column_names(work: &Work, source: &Expr) -> [String; 2] {
+    [format!("{PREFIX}[{work}] of {source}"), format!("{PREFIX}error in [{work}] of {source}")]
+}
+
+pub(super) fn is_added(column: &Column) -> bool {
+    column.relation.is_none() && column.name.starts_with(PREFIX)
+}
+
+pub(super) fn plan(work: Work, source: Expr, input: LogicalPlan) -> Result<LogicalPlan> {
+    let [value, error] = column_names(&work, &source);
+    let load = ScalarUDF::from(Load { work, signature: Signature::any(1, Volatility::Volatile) });
+    let mut exprs = columns_of(&input);
+    exprs.extend([load.call(vec![source]).alias(value), lit(ScalarValue::Utf8(None)).alias(error)]);
+    project(exprs, input)
+}
+
+pub(super) fn columns_of(plan: &LogicalPlan) -> Vec<Expr> {
+    plan.schema().columns().into_iter().map(Expr::Column).collect()
+}
+
+pub(super) fn project(exprs: Vec<Expr>, input: LogicalPlan) -> Result<LogicalPlan> {
+    Projection::try_new(exprs, input.into()).map(LogicalPlan::Projection)
+}
+
+/// The function that carries a call's work from the logical plan to the physical one.
+#[derive(Debug)]
+struct Load {
     work: Work,
-    source: Expr,
-    input: LogicalPlan,
-    schema: DFSchemaRef,
-}
-
-impl Load {
-    /// Of the results and of the errors. Equal calls get equal names.
-    pub(super) fn column_names(work: &Work, source: &Expr) -> [String; 2] {
-        [format!("{PREFIX}[{work}] of {source}"), format!("{PREFIX}error in [{work}] of {source}")]
-    }
-
-    pub(super) fn added(column: &Column) -> bool {
-        column.relation.is_none() && column.name.starts_with(PREFIX)
-    }
-
-    pub(super) fn plan(work: Work, source: Expr, input: LogicalPlan) -> Result<LogicalPlan> {
-        let added = DFSchema::try_from(Schema::new(added_fields(&work, &source).to_vec()))?;
-        let schema = Arc::new(input.schema().join(&added)?);
-        Ok(LogicalPlan::Extension(Extension {
-            node: Arc::new(Self { work, source, input, schema }),
-        }))
-    }
-
-    fn key(&self) -> (String, &Expr, &LogicalPlan) {
-        (self.work.to_string(), &self.source, &self.input)
-    }
-}
-
-fn added_fields(work: &Work, source: &Expr) -> [Field; 2] {
-    let [value, error] = Load::column_names(work, source);
-    [Field::new(value, work.data_type(), true), Field::new(error, DataType::Utf8, true)]
+    signature: Signature,
 }
 
 impl PartialEq for Load {
     fn eq(&self, other: &Self) -> bool {
-        self.key() == other.key()
+        self.work.to_string() == other.work.to_string()
     }
 }
 
 impl Eq for Load {}
 
-impl PartialOrd for Load {
-    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
-        self.key().partial_cmp(&other.key())
-    }
-}
-
 impl Hash for Load {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.key().hash(state);
+        self.work.to_string().hash(state);
     }
 }
 
-impl UserDefinedLogicalNodeCore for Load {
+impl ScalarUDFImpl for Load {
     fn name(&self) -> &str {
-        "Load"
+        PREFIX.trim_end()
     }
 
-    fn inputs(&self) -> Vec<&LogicalPlan> {
-        vec![&self.input]
+    fn signature(&self) -> &Signature {
+        &self.signature
     }
 
-    fn schema(&self) -> &DFSchemaRef {
-        &self.schema
+    fn return_type(&self, _: &[DataType]) -> Result<DataType> {
+        Ok(self.work.data_type())
     }
 
-    fn expressions(&self) -> Vec<Expr> {
-        vec![self.source.clone()]
-    }
-
-    fn fmt_for_explain(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        write!(f, "Load: [{}] of {}", self.work, self.source)
-    }
-
-    /// No optimizer runs after it is made, so its columns can't have changed.
-    fn with_exprs_and_inputs(
-        &self,
-        mut exprs: Vec<Expr>,
-        mut inputs: Vec<LogicalPlan>,
-    ) -> Result<Self> {
-        Ok(Self { source: exprs.remove(0), input: inputs.remove(0), ..self.clone() })
+    fn invoke_with_args(&self, _: ScalarFunctionArgs) -> Result<ColumnarValue> {
+        exec_err!("the session's planner must run its physical optimizer rules, ours first")
     }
 }
 
-#[derive(Debug, Clone)]
-pub(super) struct LoadPlanner {
+/// Replaces each such projection. It runs before the rules that would move or merge them.
+#[derive(Debug)]
+pub(super) struct PlanLoads {
     pub(super) engine: Engine,
     pub(super) failures: Arc<Mutex<Failures>>,
 }
 
-#[async_trait]
-impl ExtensionPlanner for LoadPlanner {
-    async fn plan_extension(
-        &self,
-        planner: &dyn PhysicalPlanner,
-        node: &dyn UserDefinedLogicalNode,
-        _: &[&LogicalPlan],
-        inputs: &[Plan],
-        session: &dyn Session,
-        context: &PhysicalPlanningContext,
-    ) -> Result<Option<Plan>> {
-        let Some(load) = node.as_any().downcast_ref::<Load>() else { return Ok(None) };
-        let operator = LoadColumns {
-            work: load.work.clone(),
-            source: planner.create_physical_expr(
-                &load.source,
-                load.input.schema(),
-                session,
-                context,
-            )?,
-            added: added_fields(&load.work, &load.source),
-            place: self.clone(),
+impl PlanLoads {
+    fn replace(&self, plan: Plan) -> Result<Transformed<Plan>> {
+        if let Some(projection) = plan.downcast_ref::<ProjectionExec>()
+            && let [.., value, _error] = projection.expr()
+            && let Some(call) = value.expr.downcast_ref::<ScalarFunctionExpr>()
+            && let Some(Load { work, .. }) = call.fun().inner().downcast_ref()
+        {
+            let step = LoadExec {
+                work: work.clone(),
+                source: Arc::clone(&call.args()[0]),
+                steps: self.engine.plan_stream(work.chain(&self.engine)?)?,
+                schema: plan.schema(),
+                failures: Arc::clone(&self.failures),
+            };
+            let input = NodeInput::Plan(Arc::clone(projection.input()));
+            return Node::plan(Arc::new(step), input).map(Transformed::yes);
+        }
+        Ok(Transformed::no(plan))
+    }
+}
+
+impl PhysicalOptimizerRule for PlanLoads {
+    fn optimize(&self, plan: Plan, _: &ConfigOptions) -> Result<Plan> {
+        Ok(plan.transform_up(|plan| self.replace(plan))?.data)
+    }
+
+    fn name(&self) -> &str {
+        "plan_loads"
+    }
+
+    fn schema_check(&self) -> bool {
+        true
+    }
+}
+
+#[derive(Debug)]
+struct LoadExec {
+    work: Work,
+    source: Arc<dyn PhysicalExpr>,
+    steps: StreamPlan,
+    schema: SchemaRef,
+    failures: Arc<Mutex<Failures>>,
+}
+
+impl Serialize for LoadExec {
+    fn serialize<S: serde::Serializer>(&self, _: S) -> Result<S::Ok, S::Error> {
+        Err(serde::ser::Error::custom("a query's own nodes stay on the client"))
+    }
+}
+
+impl Step for LoadExec {
+    const NAME: &'static str = "LoadExec";
+    const APPENDS_COLUMNS: bool = true;
+
+    fn schema(&self, _: SchemaRef) -> Result<SchemaRef> {
+        Ok(Arc::clone(&self.schema))
+    }
+
+    fn execute(
+        self: Arc<Self>,
+        input: SendableRecordBatchStream,
+        context: StepContext,
+    ) -> Result<BatchStream> {
+        let load = Arc::clone(&self);
+        let select = move |rows: &RecordBatch| {
+            load.work.rows(&load.source.evaluate(rows)?.into_array(rows.num_rows())?)
         };
-        Node::plan(Arc::new(operator), NodeInput::Plan(Arc::clone(&inputs[0]))).map(Some)
+        let answers = self.steps.clone().start(input.boxed(), select, context).try_flatten_stream();
+        Ok(answers.map(move |answered| self.with_results(&answered?)).boxed())
+    }
+}
+
+impl LoadExec {
+    fn with_results(&self, answered: &Answered) -> Result<RecordBatch> {
+        let [values, errors] = self.work.columns(&answered.results)?;
+        let mut failures = self.failures.lock();
+        for error in errors.as_string::<i32>().iter().flatten() {
+            failures.count += 1;
+            if failures.first.len() < QUOTED_FAILURES {
+                failures.first.push(error.into());
+            }
+        }
+        let columns = [answered.rows.columns(), &[values, errors]].concat();
+        Ok(RecordBatch::try_new(Arc::clone(&self.schema), columns)?)
+    }
+}
+
+impl fmt::Display for LoadExec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "source={}, {}", self.source, self.steps)
     }
 }

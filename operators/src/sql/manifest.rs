@@ -2,7 +2,6 @@
 //! The input's other flags may follow, as in `'--segment=30'`.
 
 use std::collections::HashMap;
-use std::fmt;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -19,32 +18,23 @@ use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use datafusion::physical_plan::streaming::PartitionStream;
 use pipeline_datasets::input::Input;
 use pipeline_datasets::input::column::{INPUT_COLUMNS, WARNING};
-use pipeline_datasets::output::Folder;
-use pipeline_datasets::storage::{Storage, locate};
 use pipeline_datasets::{Columns, column};
 
 use super::clip::{self, HAS_SPANS};
-use super::job_table::JobTable;
-use crate::columns::{batch, named, set};
+use super::job_table::{JobTable, find_job};
+use crate::columns::with_column;
+use crate::engine::Engine;
 use crate::error::engine;
 use crate::shard::table::own_columns;
-use pipeline_runtime::Notices;
 
 const AUDIO: &str = "audio";
 const RESERVED: [&str; 6] = [column::ID, column::PATH, column::TEXT, AUDIO, column::ERROR, WARNING];
 const PIECE_ROWS: usize = 8192;
 
-#[derive(Clone)]
+#[derive(Debug)]
 pub(super) struct ReadManifest {
-    pub(super) storage: Storage,
-    pub(super) notices: Notices,
+    pub(super) engine: Engine,
     pub(super) are_prompts: bool,
-}
-
-impl fmt::Debug for ReadManifest {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("read_manifest")
-    }
 }
 
 impl TableFunctionImpl for ReadManifest {
@@ -55,7 +45,7 @@ impl TableFunctionImpl for ReadManifest {
         };
         let mut arguments: Option<Vec<_>> = call.exprs().iter().map(text).collect();
         let mut columns = Columns::default();
-        let is_flag = |it: &mut Option<String>| it.as_ref().is_some_and(|it| it.starts_with("--"));
+        let is_flag = |word: &mut Option<String>| word.iter().any(|word| word.starts_with("--"));
         while let Some(Some(flag)) = arguments.as_mut().and_then(|all| all.pop_if(is_flag)) {
             let (flag, value) = flag.split_once(['=', ' ']).unwrap_or((&flag, ""));
             columns.options.set(flag, value).map_err(|cause| plan_datafusion_err!("{cause}"))?;
@@ -72,34 +62,26 @@ impl TableFunctionImpl for ReadManifest {
             true => (None, name(0), name(1)),
             false => (name(0), name(1), name(2)),
         };
-        let job = locate(Path::new(path))
-            .ok()
-            .and_then(|root| Folder::existing(&self.storage, &root).ok()?);
+        let storage = &self.engine.resources().storage;
+        let job = find_job(storage, path);
         if let Some((folder, file)) = job.filter(|_| columns.options.is_default()) {
             return Ok(Arc::new(JobTable::open(folder, file)?));
         }
-        let input = Input::open(&self.storage, Path::new(path), &columns).map_err(engine)?;
+        let input = Input::open(storage, Path::new(path), &columns).map_err(engine)?;
         let schema = shown(&input, &RecordBatch::new_empty(input.schema()))?.schema();
-        Ok(Arc::new(StreamingTable::try_new(
-            Arc::clone(&schema),
-            vec![Arc::new(Rows { input, schema, reader: self.clone() })],
-        )?))
+        let rows = Rows { input, schema: Arc::clone(&schema), engine: self.engine.clone() };
+        Ok(Arc::new(StreamingTable::try_new(schema, vec![Arc::new(rows)])?))
     }
 }
 
 /// The table's columns. Paths are made whole, so that functions can open them.
 fn shown(input: &Input, rows: &RecordBatch) -> Result<RecordBatch> {
     let rows = &with_explicit_offsets(rows)?;
-    let text = |name: &str| {
-        Ok::<_, arrow::error::ArrowError>((name.to_string(), cast(&rows[name], &DataType::Utf8)?))
-    };
+    let text = |name: &str| cast(&rows[name], &DataType::Utf8).map(|text| (name.to_string(), text));
     let mut columns: Vec<(String, ArrayRef)> =
         vec![text(column::ID)?, text(column::PATH)?, text(column::TEXT)?];
-    let (paths, DataType::Struct(written)) =
-        (Arc::clone(&columns[1].1), rows[INPUT_COLUMNS].data_type())
-    else {
-        return plan_err!("the input has no columns");
-    };
+    let paths = Arc::clone(&columns[1].1);
+    let written = rows[INPUT_COLUMNS].as_struct().fields();
     let offset_column = input.description().columns.offset.as_ref();
     let offset_column = offset_column.filter(|_| input.description().segment.is_none());
     for (field, (name, array)) in written.iter().zip(own_columns(rows, &RESERVED)?) {
@@ -119,11 +101,8 @@ fn shown(input: &Input, rows: &RecordBatch) -> Result<RecordBatch> {
         let marks = (is_path && input.has_spans()).then(|| (HAS_SPANS.into(), "true".into()));
         Field::new(name, array.data_type().clone(), true).with_metadata(HashMap::from_iter(marks))
     };
-    let schema = Schema::new(columns.iter().map(field).collect::<Vec<_>>());
-    Ok(RecordBatch::try_new(
-        Arc::new(schema),
-        columns.into_iter().map(|(_, array)| array).collect(),
-    )?)
+    let schema = Arc::new(Schema::new(Vec::from_iter(columns.iter().map(field))));
+    Ok(RecordBatch::try_new(schema, columns.into_iter().map(|(_, array)| array).collect())?)
 }
 
 /// Gives an offset of 0 to each span that has only a duration. JSON leaves nulls out, and a
@@ -132,16 +111,14 @@ fn with_explicit_offsets(rows: &RecordBatch) -> Result<RecordBatch> {
     let seconds = |name: &str| rows[name].as_primitive::<Float64Type>().iter();
     let spans = seconds(column::OFFSET).zip(seconds(column::DURATION));
     let offsets = spans.map(|(offset, duration)| offset.or(duration.map(|_| 0.0)));
-    let mut columns = named(rows);
-    set(&mut columns, column::OFFSET, Arc::new(Float64Array::from_iter(offsets)));
-    batch(columns)
+    with_column(rows, column::OFFSET, Arc::new(Float64Array::from_iter(offsets)))
 }
 
 #[derive(Debug)]
 struct Rows {
     input: Input,
     schema: SchemaRef,
-    reader: ReadManifest,
+    engine: Engine,
 }
 
 impl PartitionStream for Rows {
@@ -151,8 +128,9 @@ impl PartitionStream for Rows {
 
     fn execute(&self, _: Arc<TaskContext>) -> SendableRecordBatchStream {
         let mut builder = RecordBatchReceiverStreamBuilder::new(Arc::clone(&self.schema), 1);
-        let (input, batches) = (self.input.clone(), builder.tx());
-        let mut notices = Some(Arc::clone(&self.reader.notices));
+        let input = self.input.clone();
+        let batches = builder.tx();
+        let mut notices = Some(Arc::clone(self.engine.notices()));
         builder.spawn_blocking(move || {
             for piece in input.pieces(PIECE_ROWS) {
                 let rows = piece.map_err(engine)?.rows();
@@ -160,8 +138,8 @@ impl PartitionStream for Rows {
                 if let Some(row) = (0..rows.num_rows()).find(|&row| warnings.is_valid(row))
                     && let Some(notify) = notices.take()
                 {
-                    let (id, warning) =
-                        (rows[column::ID].as_string::<i64>().value(row), warnings.value(row));
+                    let id = rows[column::ID].as_string::<i64>().value(row);
+                    let warning = warnings.value(row);
                     notify(format!(
                         "{}: row {id:.100}: {warning:.300}; the `warning` column has any others",
                         input.location()

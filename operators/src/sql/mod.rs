@@ -4,21 +4,22 @@
 //! moves filters and limits below the rest. Only then are they lifted into plan nodes.
 
 mod barrier;
-mod call;
 mod clip;
 mod copy;
-mod dots;
 pub mod formulas;
-mod functions;
+mod function;
 mod hoist;
-mod job_names;
+mod install;
 mod job_table;
 mod lift;
 mod load;
-mod load_exec;
 mod manifest;
+mod marker;
 mod models;
+mod planner;
 mod session;
+mod statement;
+mod work;
 
 use std::pin::Pin;
 use std::sync::Arc;
@@ -26,21 +27,21 @@ use std::task::{Context, Poll};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use datafusion::common::tree_node::TreeNode;
+use datafusion::error::Result as PlanResult;
 use datafusion::execution::SendableRecordBatchStream;
 use datafusion::physical_plan::memory::MemoryStream;
-use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+use datafusion::prelude::SessionContext;
+use datafusion::sql::parser::Statement;
 use futures::{Stream, StreamExt, TryStreamExt};
 use parking_lot::Mutex;
+use pipeline_flow::{Model, ModelPlacement, Placement, Workers};
 use pipeline_stage::ModelSpec;
 
 use self::copy::TemporaryTarget;
-use self::load::LoadPlanner;
+pub use self::install::Installed;
 use crate::engine::{Engine, EngineOptions};
 use crate::error::{Error, Result};
 use crate::nesting::{Stack, parse_statements};
-use pipeline_flow::{ModelPlacement, Placement, Workers};
-use pipeline_runtime::Notices;
 
 /// The rows that a query could not decode, or that a model failed on. Their values are null.
 #[derive(Debug, Clone, Default)]
@@ -92,7 +93,7 @@ pub async fn query(
 }
 
 /// [`query`], where `infer` and `transcribe` run `models` unless a call names its own. That one
-/// then takes the first one's settings. `seed` is as in a [`Job`](crate::Job).
+/// takes the settings of its namesake among them, or else of the first. `seed` is as in a [`Job`](crate::Job).
 ///
 /// # Errors
 /// Also if a model can't be loaded.
@@ -103,71 +104,68 @@ pub async fn query_with_models(
     seed: u64,
     on_notice: impl Fn(String) + Send + Sync + 'static,
 ) -> Result<Results> {
+    let placement = Placement {
+        models: models.iter().map(ModelPlacement::from).collect(),
+        ..Placement::new(workers.clone())
+    };
+    let models = Vec::from_iter(models.iter().map(Model::from));
+    query_with_placement(sql, placement, &models, seed, on_notice).await
+}
+
+/// [`query_with_models`], with the models apart from where they run, as in a flow.
+///
+/// # Errors
+/// Also if the placement can't be met.
+pub async fn query_with_placement(
+    sql: &str,
+    placement: Placement,
+    models: &[Model],
+    seed: u64,
+    on_notice: impl Fn(String) + Send + Sync + 'static,
+) -> Result<Results> {
     let stack = Stack::for_sql(sql).map_err(Error::from_engine)?;
-    let query = Query {
-        sql: sql.into(),
-        workers: workers.clone(),
-        models: models.into(),
-        seed,
-        notices: Arc::new(on_notice),
-        failures: Arc::default(),
-    };
-    let failures = Arc::clone(&query.failures);
-    let stream = match stack.is_usual() {
-        true => start(query).await?,
-        false => stack.run_query(async || start(query).await).await?,
-    };
+    let options = EngineOptions { on_notice: Arc::new(on_notice), ..EngineOptions::default() };
+    let engine = Engine::with_options(placement, options)?;
+    let installed =
+        engine.install(&session::new(&engine).map_err(Error::from_engine)?, models, seed);
+    let failures = Arc::clone(&installed.failures);
+    let started = start(sql.into(), engine, installed);
+    let stream = if stack.is_usual() { started.await? } else { stack.run_query(started).await? };
     Ok(Results { stream, failures })
 }
 
-struct Query {
-    sql: String,
-    workers: Workers,
-    models: Vec<ModelSpec>,
-    seed: u64,
-    notices: Notices,
-    failures: Arc<Mutex<Failures>>,
-}
-
 /// Runs all the statements but the last, and starts that one.
-async fn start(query: Query) -> Result<SendableRecordBatchStream> {
-    let Query { sql, workers, models, seed, notices, failures } = query;
-    let mut statements = parse_statements(&sql).map_err(Error::from_engine)?;
-    statements.iter_mut().for_each(dots::allow_fields_of_calls);
-    statements.iter_mut().for_each(copy::know_json_lines);
-    let mut names = Vec::new();
-    statements.iter().for_each(|statement| models::find_names(statement, &mut names));
-    let last = statements.pop_back().ok_or_else(|| Error::Settings("the query is empty".into()))?;
-    let placement = Placement {
-        models: models.iter().map(ModelPlacement::from).collect(),
-        ..Placement::new(workers)
-    };
-    let options = EngineOptions { on_notice: Arc::clone(&notices), ..EngineOptions::default() };
-    let engine = Engine::with_options(placement, options)?;
-    engine.connect().await?;
-    let catalog = models::load(names, &models, seed, &engine).await?;
-    let session = session::new(&sql, LoadPlanner { engine, failures }, catalog, notices)?;
-    let start = async |statement| {
-        let plan = session.state().statement_to_plan(statement).await?;
-        let mut plan = plan.transform_up(barrier::raise)?.data;
-        let target = TemporaryTarget::redirect(&mut plan);
-        let rows = session.execute_logical_plan(plan).await?.execute_stream().await?;
-        let Some(target) = target else { return Ok(rows) };
-        let (schema, counts) = (rows.schema(), rows.try_collect().await?);
-        target.publish()?;
-        Ok::<SendableRecordBatchStream, _>(Box::pin(MemoryStream::try_new(counts, schema, None)?))
-    };
+async fn start(
+    sql: String,
+    engine: Engine,
+    installed: Installed,
+) -> Result<SendableRecordBatchStream> {
+    let mut statements = Vec::from(parse_statements(&sql).map_err(Error::from_engine)?);
+    if !statements.is_empty() {
+        engine.connect().await?;
+    }
+    installed.prepare(&mut statements).await?;
+    let last = statements.pop().ok_or_else(|| Error::Settings("the query is empty".into()))?;
     let run = async {
         for statement in statements {
-            start(statement).await?.try_for_each(async |_| Ok(())).await?;
+            execute(&installed.session, statement).await?.try_for_each(async |_| Ok(())).await?;
         }
-        start(last).await
+        execute(&installed.session, last).await
     };
-    let stream = run.await.map_err(Error::from_engine)?;
-    let schema = stream.schema();
-    // The session holds the workers and the threads that the rows come from.
-    let stream = stream.inspect(move |_| {
-        let _alive = &session;
-    });
-    Ok(Box::pin(RecordBatchStreamAdapter::new(schema, stream)))
+    run.await.map_err(Error::from_engine)
+}
+
+async fn execute(
+    session: &SessionContext,
+    mut statement: Statement,
+) -> PlanResult<SendableRecordBatchStream> {
+    copy::know_json_lines(&mut statement);
+    let mut plan = session.state().statement_to_plan(statement).await?;
+    let target = TemporaryTarget::redirect(&mut plan);
+    let rows = session.execute_logical_plan(plan).await?.execute_stream().await?;
+    let Some(target) = target else { return Ok(rows) };
+    let schema = rows.schema();
+    let counts = rows.try_collect().await?;
+    target.publish()?;
+    Ok(Box::pin(MemoryStream::try_new(counts, schema, None)?))
 }

@@ -1,92 +1,78 @@
 //! Models in SQL. They are loaded before planning, since only they know the types of their outputs.
 
-use std::collections::HashMap;
-use std::ops::ControlFlow;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{ArrayRef, LargeStringArray, RecordBatch, StructArray, new_null_array};
 use arrow::compute::cast;
 use arrow::datatypes::{DataType, Field, Fields};
 use datafusion::error::Result as PlanResult;
-use datafusion::sql::parser::{CopyToSource, Statement};
-use datafusion::sql::sqlparser::ast::{
-    Expr, FunctionArg, FunctionArgExpr, FunctionArguments, visit_expressions,
-};
-use pipeline_audio::Channel;
+use parking_lot::Mutex;
 use pipeline_datasets::column;
 use pipeline_datasets::input::column::WARNING;
+use pipeline_flow::{Model, StepSpec};
 use pipeline_stage::ModelSpec;
 
 use super::clip;
-use super::functions::Function;
 use crate::chain::{Chain, check_options};
-use crate::columns::{batch, named, set};
+use crate::columns::{batch, named, set, with_column};
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::row_columns::outputs_of;
 use crate::steps::infer::{GENERATED, MEDIA, data_type};
-use pipeline_flow::StepSpec;
 
 const AUDIO: &str = "audio";
 
-/// By the name that a call gives, or `None` where it gives none.
-pub(super) type Catalog = HashMap<Option<String>, Arc<Chain>>;
-
-/// Adds the models that a statement calls for.
-pub(super) fn find_names(statement: &Statement, names: &mut Vec<Option<String>>) {
-    let mut note = |expr: &Expr| {
-        if let Expr::Function(call) = expr
-            && let FunctionArguments::List(arguments) = &call.args
-            && Function::MODELS
-                .iter()
-                .any(|it| call.name.to_string().trim_matches('"').eq_ignore_ascii_case(it.name()))
-        {
-            let name = match &arguments.args[..] {
-                [_] => Some(None),
-                [_, FunctionArg::Unnamed(FunctionArgExpr::Expr(Expr::Value(name)))] => {
-                    name.value.clone().into_string().map(Some)
-                }
-                _ => None,
-            };
-            names.extend(name.filter(|name| !names.contains(name)));
-        }
-        ControlFlow::<()>::Continue(())
-    };
-    match statement {
-        Statement::Statement(inner) => _ = visit_expressions(inner, &mut note),
-        Statement::Explain(explain) => find_names(&explain.statement, names),
-        Statement::CopyTo(copy) => {
-            if let CopyToSource::Query(query) = &copy.source {
-                _ = visit_expressions(query, &mut note);
-            }
-        }
-        _ => {}
-    }
-}
-
-/// A call that names no model gets `defaults`, and one that does gets the first one's settings.
-pub(super) async fn load(
-    names: Vec<Option<String>>,
-    defaults: &[ModelSpec],
+/// The models that a session's calls may run.
+#[derive(Debug)]
+pub(super) struct Catalog {
+    engine: Engine,
+    /// A call that names no model runs all of these. There is at least one.
+    defaults: Vec<Model>,
     seed: u64,
-    engine: &Engine,
-) -> Result<Catalog> {
-    let (mut catalog, settings) =
-        (Catalog::new(), defaults.first().cloned().unwrap_or(ModelSpec::new("whisper")));
-    for name in names {
-        let specs = match &name {
-            Some(name) => vec![settings.clone().renamed(name)],
-            None if defaults.is_empty() => vec![settings.clone()],
-            None => defaults.to_vec(),
-        };
-        let steps = Vec::from_iter(specs.iter().map(StepSpec::from));
-        catalog.insert(name, Arc::new(engine.load_chain(&steps, seed, Channel::Mean, None).await?));
-    }
-    check_options(catalog.values().flat_map(|chain| chain.models()))?;
-    Ok(catalog)
+    /// The key is the name that a call gives, or `None` where it gives none.
+    loaded: Mutex<BTreeMap<Option<String>, Arc<Chain>>>,
 }
 
-/// Of the struct that `infer` gives.
+impl Catalog {
+    pub(super) fn new(engine: Engine, mut defaults: Vec<Model>, seed: u64) -> Self {
+        if defaults.is_empty() {
+            defaults.push(Model::from(&ModelSpec::new("whisper")));
+        }
+        Self { engine, defaults, seed, loaded: Mutex::default() }
+    }
+
+    pub(super) fn get(&self, name: Option<&str>) -> Option<Arc<Chain>> {
+        self.loaded.lock().get(&name.map(String::from)).cloned()
+    }
+
+    pub(super) async fn load(&self, names: Vec<Option<String>>) -> Result<()> {
+        let mut loaded = self.loaded.lock().clone();
+        for name in names {
+            if loaded.contains_key(&name) {
+                continue;
+            }
+            let (first, models) = self.models_called(name.as_deref());
+            let steps = Vec::from_iter(models.into_iter().map(StepSpec::Model));
+            let chain = self.engine.load_part(&steps, first, self.seed).await?;
+            loaded.insert(name, Arc::new(chain));
+        }
+        check_options(loaded.values().flat_map(|chain| chain.models()))?;
+        self.loaded.lock().extend(loaded);
+        Ok(())
+    }
+
+    /// The number of the first one's placement, and the models. A named model is set and placed as
+    /// the default of that name is, or else as the first.
+    fn models_called(&self, name: Option<&str>) -> (usize, Vec<Model>) {
+        let Some(name) = name else { return (0, self.defaults.clone()) };
+        let name = ModelSpec::new(name).name;
+        let index = self.defaults.iter().position(|model| model.name == name).unwrap_or(0);
+        (index, vec![Model { name, ..self.defaults[index].clone() }])
+    }
+}
+
+/// The fields of the struct that `infer` gives.
 pub(super) fn fields(chain: &Chain) -> Fields {
     let mut fields: Vec<Field> = Vec::new();
     for (name, kind) in chain.models().flat_map(|infer| &infer.info.outputs) {
@@ -102,23 +88,23 @@ pub(super) fn fields(chain: &Chain) -> Fields {
 /// Clips or prompts, as the rows that a chain takes. Each is its own id.
 pub(super) fn rows(chain: &Chain, source: &ArrayRef) -> PlanResult<RecordBatch> {
     let none = new_null_array(&DataType::LargeUtf8, source.len());
-    let is_text = chain.file_features().is_none();
-    let clips = clip::rows(if is_text { &none } else { source })?;
-    let (mut columns, mut id, mut text) = (named(&clips), Arc::clone(&clips[column::PATH]), none);
-    if is_text {
-        text = cast(source, &DataType::LargeUtf8)?;
-        id = Arc::clone(&text);
-        let errors = (0..text.len()).map(|row| text.is_null(row).then_some("the text is missing"));
-        set(&mut columns, column::ERROR, Arc::new(LargeStringArray::from_iter(errors)));
+    if chain.file_features().is_some() {
+        let clips = clip::rows(source)?;
+        let clips = with_column(&clips, column::ID, Arc::clone(&clips[column::PATH]))?;
+        return with_column(&clips, column::TEXT, none);
     }
-    set(&mut columns, column::ID, id);
+    let text = cast(source, &DataType::LargeUtf8)?;
+    let errors = (0..text.len()).map(|row| text.is_null(row).then_some("the text is missing"));
+    let mut columns = named(&clip::rows(&none)?);
+    set(&mut columns, column::ERROR, Arc::new(LargeStringArray::from_iter(errors)));
+    set(&mut columns, column::ID, Arc::clone(&text));
     set(&mut columns, column::TEXT, text);
     batch(columns)
 }
 
 pub(super) fn results(chain: &Chain, inferred: &RecordBatch) -> PlanResult<ArrayRef> {
-    let (fields, outputs) =
-        (fields(chain), batch([outputs_of(inferred), named(inferred)].concat())?);
+    let fields = fields(chain);
+    let outputs = batch([outputs_of(inferred), named(inferred)].concat())?;
     let column = |field: &Arc<Field>| {
         let name = if field.name() == AUDIO { GENERATED } else { field.name() };
         cast(&outputs[name], field.data_type())

@@ -1,104 +1,64 @@
-//! A DataFusion session with our functions, our planner and our object stores.
+//! The session that `pipeline sql` installs the engine in: its settings, files and buckets.
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use datafusion::catalog::{DynamicFileCatalog, MemoryCatalogProviderList, Session};
-use datafusion::common::tree_node::TreeNode;
-use datafusion::error::Result as PlanResult;
+use datafusion::catalog::{
+    DynamicFileCatalog, MemoryCatalogProviderList, TableProvider, UrlTableFactory,
+};
+use datafusion::error::Result;
 use datafusion::execution::SessionStateBuilder;
-use datafusion::execution::context::QueryPlanner;
 use datafusion::execution::object_store::{DefaultObjectStoreRegistry, ObjectStoreRegistry};
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
-use datafusion::logical_expr::LogicalPlan;
-use datafusion::physical_planner::{DefaultPhysicalPlanner, PhysicalPlanner};
 use datafusion::prelude::{SessionConfig, SessionContext};
 use object_store::ObjectStore;
-
 use pipeline_datasets::storage::Storage;
 use url::Url;
 
-use super::functions::Function;
-use super::job_names::JobNames;
-use super::load::LoadPlanner;
-use super::load_exec::BATCH_ROWS;
-use super::manifest::ReadManifest;
-use super::models::Catalog;
-use super::{barrier, clip, formulas, hoist, lift};
-use crate::error::{Error, Result};
-use crate::step::node::Plan;
-use crate::wer;
-use pipeline_runtime::Notices;
+use super::formulas::GuardCsv;
+use super::job_table::{JobTable, find_job};
+use crate::engine::Engine;
+use crate::error;
 
-pub(super) fn new(
-    sql: &str,
-    planner: LoadPlanner,
-    catalog: Catalog,
-    notices: Notices,
-) -> Result<SessionContext> {
-    let storage = Storage::default();
-    let mut config = SessionConfig::new()
-        .with_extension(Arc::clone(planner.engine.resources()))
+pub(super) fn new(engine: &Engine) -> Result<SessionContext> {
+    let storage = &engine.resources().storage;
+    let config = SessionConfig::new()
         .with_information_schema(true)
         // With more, rows would come in a different order each time.
         .with_target_partitions(1)
         // Otherwise COPY changes the type of a shard's text, and it can't be read with the others.
         .set_bool("datafusion.execution.parquet.schema_force_view_types", false);
-    // DataFusion's nodes gather 8,192 rows, which with audio in them would be gigabytes.
-    if Function::ALL.iter().any(|function| sql.to_ascii_lowercase().contains(function.name())) {
-        config = config.with_batch_size(BATCH_ROWS);
-    }
-    let stores =
-        Arc::new(Stores { storage: storage.clone(), others: DefaultObjectStoreRegistry::new() });
-    let runtime = RuntimeEnvBuilder::new().with_object_store_registry(stores).build_arc();
-    let jobs = Arc::new(JobNames { storage: storage.clone() });
+    let stores = Stores { storage: storage.clone(), others: DefaultObjectStoreRegistry::new() };
+    let runtime = RuntimeEnvBuilder::new().with_object_store_registry(Arc::new(stores));
+    let jobs = Arc::new(JobNames(storage.clone()));
     let tables = DynamicFileCatalog::new(Arc::new(MemoryCatalogProviderList::new()), jobs);
-    let state = SessionStateBuilder::new()
+    let state = SessionStateBuilder::new_with_default_features()
         .with_config(config)
         .with_catalog_list(Arc::new(tables))
-        .with_runtime_env(runtime.map_err(Error::from_engine)?)
-        .with_default_features()
-        .with_query_planner(Arc::new(Planner {
-            loads: Arc::new(planner),
-            notices: Arc::clone(&notices),
-        }))
+        .with_runtime_env(runtime.build_arc()?)
+        .with_physical_optimizer_rule(Arc::new(GuardCsv(engine.clone())))
         .build();
-    let session = SessionContext::new_with_state(state).enable_url_table();
-    let catalog = Arc::new(catalog);
-    Function::ALL.into_iter().for_each(|function| session.register_udf(function.udf(&catalog)));
-    session.register_udf(wer::udf());
-    session.register_udf(clip::udf());
-    for (name, are_prompts) in [("read_manifest", false), ("read_prompts", true)] {
-        let (storage, notices) = (storage.clone(), Arc::clone(&notices));
-        session.register_udtf(name, Arc::new(ReadManifest { storage, notices, are_prompts }));
-    }
-    Ok(session)
+    Ok(SessionContext::new_with_state(state).enable_url_table())
 }
 
-struct Planner {
-    loads: Arc<LoadPlanner>,
-    notices: Notices,
-}
-
-impl std::fmt::Debug for Planner {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Planner")
-    }
-}
+/// Reads `FROM 'out'` as `read_manifest('out')`, where that is a finished job's folder. Any other
+/// name is left to DataFusion's readers of files.
+#[derive(Debug)]
+struct JobNames(Storage);
 
 #[async_trait]
-impl QueryPlanner for Planner {
-    async fn create_physical_plan(
-        &self,
-        plan: &LogicalPlan,
-        session: &dyn Session,
-    ) -> PlanResult<Plan> {
-        let plan = plan.clone().transform_up_with_subqueries(barrier::remove)?.data;
-        let plan = plan.transform_up_with_subqueries(hoist::hoist)?.data;
-        let plan = plan.transform_up_with_subqueries(lift::lift)?.data;
-        let planner = DefaultPhysicalPlanner::with_extension_planners(vec![self.loads.clone()]);
-        let plan = planner.create_physical_plan(&plan, session).await?;
-        Ok(plan.transform_up(|node| Ok(formulas::guard_sink(node, &self.notices)))?.data)
+impl UrlTableFactory for JobNames {
+    async fn try_new(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
+        // The names of table functions come here too, and a pattern names files.
+        if name.contains('*') || ["read_manifest", "read_prompts"].contains(&name) {
+            return Ok(None);
+        }
+        match find_job(&self.0, name.strip_prefix("file://").unwrap_or(name)) {
+            Some((folder, file)) if folder.has_summary().map_err(error::engine)? => {
+                Ok(Some(Arc::new(JobTable::open(folder, file)?)))
+            }
+            _ => Ok(None),
+        }
     }
 }
 
@@ -118,7 +78,7 @@ impl ObjectStoreRegistry for Stores {
         self.others.register_store(url, store)
     }
 
-    fn get_store(&self, url: &Url) -> PlanResult<Arc<dyn ObjectStore>> {
+    fn get_store(&self, url: &Url) -> Result<Arc<dyn ObjectStore>> {
         match url.scheme() {
             "s3" => Ok(self.storage.bucket(url.host_str().unwrap_or_default())?),
             "file" => self.others.get_store(url),

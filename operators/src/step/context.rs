@@ -3,23 +3,20 @@
 use std::sync::Arc;
 
 use arrow::datatypes::SchemaRef;
-use datafusion::error::Result;
-use datafusion::execution::SendableRecordBatchStream;
 use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricBuilder, Time};
 
-use super::Step;
-use crate::columns::BatchStream;
 use crate::prefetch::Limits;
 use crate::resources::Resources;
 
 /// With this many batches in flight for each thread, none runs out of work.
 const BATCHES_PER_THREAD: usize = 4;
 
-/// The process that a [`Step`] runs in, and its place in the plan.
+/// The process that a [`Step`](super::Step) runs in, and its place in the plan.
+#[derive(Clone)]
 pub struct StepContext {
     pub(crate) schema: SchemaRef,
     pub(crate) resources: Arc<Resources>,
-    pub(super) metrics: ExecutionPlanMetricsSet,
+    pub(crate) metrics: ExecutionPlanMetricsSet,
 }
 
 impl StepContext {
@@ -38,20 +35,15 @@ impl StepContext {
         self.metric().subset_time(name, 0)
     }
 
-    /// Runs `step` over `input` as a part of this step, whose metrics it adds to.
-    pub(crate) fn nest(
-        self,
-        step: impl Step,
-        input: SendableRecordBatchStream,
-    ) -> Result<BatchStream> {
-        let schema = step.schema(input.schema())?;
-        Arc::new(step).execute(input, Self { schema, ..self })
+    /// The most batches that a step works on at once.
+    pub(crate) fn prefetch_batches(&self) -> usize {
+        BATCHES_PER_THREAD * self.resources.threads()
     }
 
     pub(crate) fn prefetch_limits(&self, bytes: Option<usize>) -> Limits {
         Limits {
             bytes: bytes.unwrap_or_else(|| self.resources.default_prefetch_bytes()),
-            batches: BATCHES_PER_THREAD * self.resources.threads(),
+            batches: self.prefetch_batches(),
             peak_bytes: self.metric().gauge("peak_prefetch_bytes", 0),
         }
     }

@@ -9,7 +9,8 @@ use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use futures::TryStreamExt;
 use pipeline_datasets::text;
-use pipeline_operators::{Failures, Results, query_with_models};
+use pipeline_operators::flow::{Model, Placement};
+use pipeline_operators::{Failures, Results, query_with_placement};
 use pipeline_record::units::{count, counted, printable};
 use pipeline_settings::{BatchSize, ModelFlags, ModelPlacementFlags, WorkerFlags};
 use serde::Deserialize;
@@ -74,7 +75,9 @@ impl Arguments {
         let batch_size = self.batch_size.map(usize::from);
         let chain =
             self.model.chain_or("whisper", |spec| self.model_placement.apply(spec, batch_size))?;
-        Ok(query_with_models(query, &workers, &chain.specs, self.model.seed(), on_notice).await?)
+        let placement = Placement { models: chain.placements(), ..Placement::new(workers) };
+        let models = Vec::from_iter(chain.specs.iter().map(Model::from));
+        Ok(query_with_placement(query, placement, &models, self.model.seed(), on_notice).await?)
     }
 }
 

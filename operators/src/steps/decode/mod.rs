@@ -14,7 +14,7 @@ use std::sync::Arc;
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::error::Result;
 use futures::{StreamExt, TryStreamExt, stream};
-use pipeline_audio::{AudioFormat, Features};
+use pipeline_audio::AudioFormat;
 use serde::{Deserialize, Serialize};
 
 use self::row::{DecodeContext, Writer};
@@ -55,14 +55,6 @@ pub(crate) struct WriterTarget {
     pub(crate) audio_format: Option<AudioFormat>,
     /// Whether it has each such file in memory, to put it in a tar or a table.
     pub(crate) holds_files: bool,
-}
-
-impl Decode {
-    /// For jobs and SQL.
-    pub(crate) fn for_table(features: &Features, prefetch_bytes: Option<usize>) -> Self {
-        let layout = Layout { features: features.clone(), destination: Destination::Table };
-        Self { layout, prefetch_bytes, is_voice: false, writer: None }
-    }
 }
 
 impl Step for Decode {
