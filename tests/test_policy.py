@@ -1,7 +1,9 @@
-"""In CI a skipped test is a failure, unless it needs a GPU."""
+"""In CI a skipped test is a failure, unless it needs a GPU. No Rust test is switched off."""
 
+import re
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -46,3 +48,17 @@ def test_skips_fail_in_ci_alone(tmp_path, ci, code, counts):
     ended = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     assert ended.stdout.splitlines()[-1].startswith(counts), ended.stdout
     assert ended.returncode == code and "it can't be downloaded" in ended.stdout
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("switch", "pattern"), [("test", r"#\[(tokio::)?test\b"), ("doctest", r"//[/!] ```(rust)?\n")]
+)
+def test_a_crate_turns_off_only_the_kind_of_test_that_it_lacks(switch, pattern):
+    users = set()
+    for manifest in ROOT.glob("*/Cargo.toml"):
+        text = "".join(file.read_text() for file in manifest.parent.glob("src/**/*.rs"))
+        if re.search(pattern, re.sub(r"(?s)```(text|sh|toml|sql|json)\n.*?```", "", text)):
+            users.add(manifest.parent.name)
+            assert tomllib.loads(manifest.read_text()).get("lib", {}).get(switch, True), manifest
+    assert "operators" in users
