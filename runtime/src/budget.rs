@@ -1,4 +1,4 @@
-//! The one memory budget that all of a process's threads, lanes and plans decode within.
+//! The one memory budget that all of a process's threads and plans decode within.
 //!
 //! Two things draw on it. Batches that are made ahead of their consumer are *prefetched*, and the
 //! next is put off while there is no room. Long rows wait for a [`Grant`] before their output is
@@ -21,6 +21,7 @@ const PREFETCH_BYTES: usize = 96 << 20;
 /// How often a waiter looks whether it has been cancelled.
 const CANCEL_INTERVAL: Duration = Duration::from_millis(50);
 
+/// This process's budget.
 pub static BUDGET: PerProcess<Budget> = PerProcess::new(|| Budget::new(BUDGET_BYTES));
 
 /// Tells one run of a plan from the others.
@@ -28,6 +29,7 @@ pub static BUDGET: PerProcess<Budget> = PerProcess::new(|| Budget::new(BUDGET_BY
 pub struct PlanId(u64);
 
 impl PlanId {
+    /// An id that no other run has.
     pub fn next() -> Self {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Self(NEXT.fetch_add(1, Ordering::Relaxed))
@@ -46,7 +48,9 @@ pub enum Taker {
 /// What a plan asks for.
 #[derive(Debug, Clone, Copy)]
 pub struct Need {
+    /// The memory for its rows.
     pub bytes: usize,
+    /// Who takes those rows once they are made.
     pub taker: Taker,
     /// The machine is short of memory, so the other grants must end first.
     pub is_exclusive: bool,
@@ -64,7 +68,7 @@ struct Entry {
 struct State {
     prefetched: usize,
     granted: Vec<Entry>,
-    /// In order of arrival.
+    /// The requests for grants, in order of arrival.
     waiting: Vec<Entry>,
     next_number: u64,
 }
@@ -81,6 +85,7 @@ impl State {
     }
 }
 
+/// The memory that prefetched batches and long rows hold.
 pub struct Budget {
     process: u32,
     bytes: usize,
@@ -109,6 +114,7 @@ impl Budget {
         self.state.lock().used_with(0) + bytes <= self.bytes
     }
 
+    /// Whether there is room to make a batch of `bytes` ahead of its consumer.
     pub fn can_prefetch(&self, bytes: usize) -> bool {
         let state = self.state.lock();
         state.prefetched + bytes <= PREFETCH_BYTES && state.used_with(0) + bytes <= self.bytes
@@ -128,16 +134,16 @@ impl Budget {
         state.next_number += 1;
         state.waiting.push(Entry { number, plan, bytes: need.bytes, is_progressing: true });
         loop {
-            let place = state.waiting.partition_point(|waiter| waiter.number < number);
+            let position = state.waiting.partition_point(|waiter| waiter.number < number);
             // A plan with nothing to deliver is not overtaken, or a large row could wait forever.
             let is_next =
-                !state.waiting[..place].iter().any(|waiter| state.holds_nothing(waiter.plan));
+                !state.waiting[..position].iter().any(|waiter| state.holds_nothing(waiter.plan));
             let fits = !need.is_exclusive && state.used_with(need.bytes) <= self.bytes;
             let is_stuck = state.holds_nothing(plan)
                 && !state.granted.iter().any(|grant| grant.is_progressing);
             let is_cancelled = cancelled.load(Ordering::Relaxed);
             if is_cancelled || is_next && (fits || is_stuck) {
-                let entry = state.waiting.remove(place);
+                let entry = state.waiting.remove(position);
                 self.changed.notify_all();
                 return (!is_cancelled).then(|| {
                     state.granted.push(entry);

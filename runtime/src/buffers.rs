@@ -58,6 +58,7 @@ fn allocate<T: Pod>(len: usize) -> io::Result<Items<T>> {
     Ok(Items::Allocated(items))
 }
 
+/// Idle buffers, by their length.
 pub struct Pool<T> {
     free: Mutex<FreeList<T>>,
     max_free_bytes: usize,
@@ -82,6 +83,7 @@ impl<T> FreeList<T> {
 }
 
 impl<T: Pod> Pool<T> {
+    /// A pool that keeps up to `max_free_bytes` of idle buffers.
     pub fn new(max_free_bytes: usize) -> Arc<Self> {
         Arc::new(Self {
             free: Mutex::new(FreeList { by_len: BTreeMap::new(), bytes: 0 }),
@@ -89,6 +91,7 @@ impl<T: Pod> Pool<T> {
         })
     }
 
+    /// The size of its idle buffers.
     pub fn free_bytes(&self) -> usize {
         self.free.lock().bytes
     }
@@ -136,6 +139,7 @@ impl<T: Pod> Pool<T> {
     }
 }
 
+/// A buffer that goes back to its pool, if it has one, when it is dropped.
 pub struct Pooled<T: Pod> {
     items: Items<T>,
     len: usize,
@@ -157,6 +161,7 @@ impl<T: Pod> Pooled<T> {
 }
 
 impl Pooled<f32> {
+    /// Hands it to Arrow with no copy. It goes back to its pool once Arrow is done with it.
     pub fn into_arrow(self) -> ScalarBuffer<f32> {
         match self.len {
             // An empty `Bytes` may not be aligned for floats.
@@ -213,7 +218,8 @@ mod tests {
             buffer.into_arrow()
         };
         drop((mark(1000), mark(1000)));
-        let (first, second) = (pool.take(900).unwrap(), pool.take(900).unwrap());
+        let first = pool.take(900).unwrap();
+        let second = pool.take(900).unwrap();
         assert_eq!((first.len(), first[0], second[0]), (900, 7.0, 0.0));
     }
 }

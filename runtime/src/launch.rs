@@ -12,7 +12,7 @@ use std::sync::OnceLock;
 /// The Python that this library was loaded into.
 #[derive(Debug)]
 pub struct Interpreter {
-    /// As it was named, since a link into a virtual environment must not be followed.
+    /// Its path as it was named, since a link into a virtual environment must not be followed.
     pub python: PathBuf,
     /// The package's script that runs the command.
     pub script: PathBuf,
@@ -33,8 +33,9 @@ pub fn set_interpreter(mut interpreter: Interpreter) {
     _ = INTERPRETER.set(interpreter);
 }
 
+/// The interpreter, if this process is Python.
 pub fn python() -> Option<&'static Path> {
-    INTERPRETER.get().map(|it| it.python.as_path())
+    INTERPRETER.get().map(|interpreter| interpreter.python.as_path())
 }
 
 /// The `pipeline` command, for [`command`].
@@ -42,14 +43,16 @@ pub fn python() -> Option<&'static Path> {
 /// # Errors
 /// If the system can't say which executable this is.
 pub fn program() -> io::Result<PathBuf> {
-    INTERPRETER.get().map_or_else(std::env::current_exe, |it| Ok(it.script.clone()))
+    INTERPRETER
+        .get()
+        .map_or_else(std::env::current_exe, |interpreter| Ok(interpreter.script.clone()))
 }
 
 /// A command that starts `program`.
 pub fn command(program: &Path) -> Command {
-    let interpreter = INTERPRETER.get().filter(|it| it.script == program);
-    let mut command = Command::new(interpreter.map_or(program, |it| &it.python));
-    command.args(interpreter.map(|it| &it.script));
+    let interpreter = INTERPRETER.get().filter(|interpreter| interpreter.script == program);
+    let mut command = Command::new(interpreter.map_or(program, |interpreter| &interpreter.python));
+    command.args(interpreter.map(|interpreter| &interpreter.script));
     crate::trace::pass_on(&mut command);
     command
 }

@@ -4,7 +4,6 @@
 //! no part of the stable interface.
 
 #![forbid(unsafe_code)]
-#![expect(missing_docs, reason = "this crate serves the others, and documents what is not obvious")]
 
 pub mod awake;
 pub mod backlog;

@@ -5,17 +5,23 @@ use std::sync::LazyLock;
 use serde::{Deserialize, Serialize};
 use sysinfo::{CpuRefreshKind, MemoryRefreshKind, RefreshKind, System};
 
+/// A processor, its memory and its system.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Machine {
+    /// The processor's name.
     pub cpu: String,
-    /// Those that this process may use.
+    /// The cores that this process may use.
     pub cores: usize,
+    /// The vector instructions that decoding uses on it.
     pub simd: String,
+    /// All of its memory.
     pub memory_bytes: u64,
+    /// The kernel's version and the architecture.
     pub os: String,
 }
 
 impl Machine {
+    /// The machine that this process runs on.
     pub fn this() -> Self {
         static THIS: LazyLock<Machine> = LazyLock::new(Machine::examine);
         THIS.clone()

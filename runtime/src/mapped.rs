@@ -18,6 +18,7 @@ const CHECKED_BYTES: usize = 16 << 20;
 pub struct Mapped(MmapMut);
 
 impl Mapped {
+    /// Maps so many bytes.
     pub fn new(bytes: usize) -> io::Result<Self> {
         MmapMut::map_anon(bytes).map(Self)
     }
@@ -28,10 +29,12 @@ impl Mapped {
         let _ = self.0.advise(memmap2::Advice::HugePage);
     }
 
+    /// The memory, for reading.
     pub fn bytes(&self) -> &[u8] {
         &self.0
     }
 
+    /// The memory, for writing.
     pub fn bytes_mut(&mut self) -> &mut [u8] {
         &mut self.0
     }

@@ -23,6 +23,7 @@ pub struct ProcessStatus {
 }
 
 impl ProcessStatus {
+    /// A reading of this process, which has so many decode `threads`.
     pub fn read(threads: usize) -> Self {
         let cpu_time = clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap_or_default();
         Self { name: name(), threads, cpu_time, peak_memory_bytes: peak_memory(std::process::id()) }
@@ -34,16 +35,19 @@ pub fn now() -> u64 {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_nanos() as u64)
 }
 
+/// This machine's name.
 pub fn host() -> &'static str {
     static HOST: LazyLock<String> =
         LazyLock::new(|| System::host_name().unwrap_or("unknown".into()));
     &HOST
 }
 
+/// This process, as `host/pid`.
 pub fn name() -> String {
     format!("{}/{}", host(), std::process::id())
 }
 
+/// The highest resident memory of the process with this id. It is known on Linux only.
 pub fn peak_memory(process: u32) -> Option<u64> {
     let status = fs::read_to_string(format!("/proc/{process}/status")).ok()?;
     let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:"))?;

@@ -29,7 +29,7 @@ pub type Values = serde_json::Map<String, serde_json::Value>;
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "snake_case")]
 pub enum Request {
-    /// Always first. Its device is the CPU or one GPU.
+    /// This is always the first request. Its device is the CPU or one GPU.
     Load {
         protocol: u32,
         spec: Box<ModelSpec>,
@@ -102,6 +102,13 @@ pub enum Reply {
     Idle,
 }
 
+impl Reply {
+    /// Its chunks, if it has any.
+    pub fn chunks(&self) -> &[Chunk] {
+        if let Self::Chunks { chunks } = self { chunks } else { &[] }
+    }
+}
+
 /// What a Python stage could not get at. One row may name it wrongly, or it may be away for all.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -115,7 +122,7 @@ pub enum Unreachable {
 pub struct Traceback {
     /// The exception's type and lines. Its message is left out, as that often differs by row.
     pub origin: String,
-    /// As Python prints it.
+    /// The traceback as Python prints it.
     pub text: String,
 }
 
@@ -138,12 +145,13 @@ pub struct Row {
     /// stage has skipped no row of its batch.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub may_end_early: bool,
-    /// Frames × dim, or nothing.
+    /// Its features, as frames × dim. It is empty if the model takes no audio.
     #[serde(skip)]
     pub audio: Vec<f32>,
 }
 
-/// A part of one row's output. Text, lists and audio add up, and of other values the last stands.
+/// A part of one row's output. If a row has several, their text, lists and audio are concatenated.
+/// For any other type, the last value is kept.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Chunk {
@@ -160,9 +168,9 @@ pub struct Chunk {
 }
 
 impl Chunk {
-    /// Of its audio and pixels.
+    /// The size of its audio and pixels.
     pub fn bytes(&self) -> usize {
-        size_of_val(&self.audio[..]) + self.frames.as_ref().map_or(0, |it| it.pixels.len())
+        size_of_val(&self.audio[..]) + self.frames.as_ref().map_or(0, |frames| frames.pixels.len())
     }
 }
 
@@ -284,13 +292,13 @@ pub struct Usage {
 /// input, and reads no weights.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct MemoryEstimate {
-    /// Such as `whisper`.
+    /// The model's family, such as `whisper`.
     pub family: String,
-    /// For each process, in the precision that the spec asks for.
+    /// The weights of each process, in the precision that the spec asks for.
     pub weight_bytes: u64,
     /// What each stream works in, apart from its rows.
     pub stream_bytes: u64,
-    /// For each row of a batch.
+    /// What each row of a batch takes.
     pub row_bytes: u64,
     /// The arithmetic for one row, if that doesn't depend on what the model says.
     pub row_flops: Option<f64>,
@@ -308,7 +316,9 @@ pub fn cache_folder() -> Option<PathBuf> {
 pub fn send(out: &mut impl Write, message: &impl Serialize, arrays: &[&[f32]]) -> io::Result<()> {
     let json = serde_json::to_vec(message)?;
     let mut head = Vec::with_capacity(json.len() + 4 * (2 + arrays.len()));
-    for count in [json.len(), arrays.len()].into_iter().chain(arrays.iter().map(|it| it.len())) {
+    for count in
+        [json.len(), arrays.len()].into_iter().chain(arrays.iter().map(|array| array.len()))
+    {
         head.extend(u32::try_from(count).map_err(io::Error::other)?.to_le_bytes());
     }
     head.extend(json);
@@ -316,11 +326,14 @@ pub fn send(out: &mut impl Write, message: &impl Serialize, arrays: &[&[f32]]) -
     arrays.iter().try_for_each(|array| out.write_all(bytemuck::cast_slice(array)))
 }
 
-/// With its chunks' audio and pixels, of which there must be as many as their frames say.
+/// Sends a reply with its chunks' audio and pixels. There must be as many pixels as the frames say.
 pub fn send_reply(out: &mut impl Write, reply: &Reply) -> io::Result<()> {
-    let chunks = if let Reply::Chunks { chunks } = reply { &chunks[..] } else { &[] };
+    let chunks = reply.chunks();
     send(out, reply, &chunks.iter().map(|chunk| &chunk.audio[..]).collect::<Vec<_>>())?;
-    chunks.iter().flat_map(|chunk| &chunk.frames).try_for_each(|it| out.write_all(&it.pixels))
+    chunks
+        .iter()
+        .flat_map(|chunk| &chunk.frames)
+        .try_for_each(|frames| out.write_all(&frames.pixels))
 }
 
 pub fn receive_reply(input: &mut impl Read) -> io::Result<Reply> {
@@ -341,7 +354,8 @@ fn read<V: bytemuck::Pod>(input: &mut impl Read, len: usize) -> io::Result<Vec<V
 
 pub fn receive<T: DeserializeOwned>(input: &mut impl Read) -> io::Result<(T, Vec<Vec<f32>>)> {
     let counts = read::<u32>(input, 2)?;
-    let (json_bytes, arrays) = (counts[0] as usize, counts[1] as usize);
+    let json_bytes = counts[0] as usize;
+    let arrays = counts[1] as usize;
     if json_bytes > MAX_JSON_BYTES || arrays > MAX_ARRAYS {
         return Err(io::Error::new(ErrorKind::InvalidData, "this is no message of ours"));
     }
@@ -369,7 +383,7 @@ mod tests {
     #[test]
     fn each_chunk_gets_its_own_audio_and_pixels() {
         let frames = |count: usize| {
-            let pixels = (0..count * 18).map(|it| (it * count) as u8).collect();
+            let pixels = (0..count * 18).map(|index| (index * count) as u8).collect();
             Some(Frames { count, width: 3, height: 2, fps: 16.0, pixels })
         };
         let parts = [(vec![], frames(1)), (vec![0.5], None), (vec![1.0, 2.0], frames(3))];

@@ -14,7 +14,7 @@ use crate::protocol::{self, Chunk, Reply, Request, Row, Usage};
 
 const HEARTBEAT: Duration = Duration::from_millis(200);
 const PARENT_CHECK_INTERVAL: Duration = Duration::from_millis(500);
-/// More than a socket's buffer holds.
+/// A chunk of this size is more than a socket's buffer holds.
 const LARGE_CHUNK_BYTES: usize = 256 << 10;
 
 /// One stream of a model. It takes rows and emits chunks, a step at a time.
@@ -70,8 +70,12 @@ pub struct Server {
 
 impl Server {
     pub fn new(socket: UnixStream) -> Arc<Self> {
-        let (sending, inbox, arrived) = (Instant::now().into(), Mutex::default(), Condvar::new());
-        Arc::new(Self { socket, sending, inbox, arrived })
+        Arc::new(Self {
+            socket,
+            sending: Instant::now().into(),
+            inbox: Mutex::default(),
+            arrived: Condvar::new(),
+        })
     }
 
     pub fn first_request(&self) -> io::Result<Request> {
@@ -149,7 +153,8 @@ impl Server {
     /// A long clip or a video goes by itself, so that its row doesn't wait for the rest of the batch.
     fn send_chunks(&self, mut chunks: Vec<Chunk>) {
         for chunk in &mut chunks {
-            if chunk.frames.take_if(|it| it.bytes() != Some(it.pixels.len())).is_some() {
+            if chunk.frames.take_if(|frames| frames.bytes() != Some(frames.pixels.len())).is_some()
+            {
                 chunk.error = Some("its pixels don't match its frames' size".into());
             }
         }

@@ -55,7 +55,7 @@ pub struct ModelSpec {
     pub batch_size: Option<usize>,
     /// The most audio in a batch, with every row counted as its longest.
     pub batch_seconds: Option<f64>,
-    /// The same for text, at four bytes to a token.
+    /// The most text in a batch, counted in the same way, at four bytes to a token.
     pub batch_tokens: Option<usize>,
     /// How long a row waits for its batch to fill while the model is idle.
     pub max_wait: Duration,
@@ -105,7 +105,7 @@ impl ModelSpec {
         Self { name: with_whole_path(name), ..self }
     }
 
-    /// With its default options among its options.
+    /// The spec with its default options among its options.
     #[doc(hidden)]
     #[must_use]
     pub fn with_default_options(mut self) -> Self {
@@ -120,7 +120,8 @@ impl ModelSpec {
     }
 }
 
-/// So that it means the same on a worker, and to a job that resumes from another folder.
+/// Makes a path in a name whole, so that it means the same on a worker, and to a job that resumes
+/// from another folder.
 fn with_whole_path(name: &str) -> String {
     let whole = |path: &str| std::fs::canonicalize(path).ok()?.into_os_string().into_string().ok();
     let found = match name.strip_prefix("python:").and_then(|rest| rest.rsplit_once(':')) {

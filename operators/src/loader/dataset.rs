@@ -21,7 +21,7 @@ use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
 use crate::shard::filter::Filter;
 use crate::shard::settings::stored_features;
 use crate::shard::table::own_columns;
-use crate::steps::row_source::name_failure;
+use crate::steps::row_error::name_failure;
 use pipeline_flow::{Flow, Input, Order, Sink, Source, StepSpec, Workers};
 
 /// The names of a batch's own entries, which an input's columns yield to.

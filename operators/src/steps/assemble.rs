@@ -8,13 +8,13 @@ use arrow::datatypes::SchemaRef;
 use datafusion::error::Result;
 use datafusion::physical_plan::metrics::Time;
 use futures::Stream;
+use pipeline_runtime::trace;
 
 use crate::columns::BatchStream;
 use crate::layout::{FEATURES, FeatureColumn, FeatureView, Layout};
 use crate::prefetch::prefetch;
 use crate::step::StepContext;
-use crate::timing::Stopwatch;
-use crate::timing::metric;
+use crate::timing::{Stopwatch, metric};
 
 /// Work on less memory than this is done sooner than it is handed to another thread.
 const TASK_BYTES: usize = 256 << 10;
@@ -23,7 +23,7 @@ const TASK_BYTES: usize = 256 << 10;
 #[derive(Default)]
 pub(super) struct Picks {
     sources: Vec<Arc<FeatureView>>,
-    /// A source, and a row in it.
+    /// Each is the index of a source, and a row in that source.
     rows: Vec<(usize, usize)>,
 }
 
@@ -44,7 +44,8 @@ impl Picks {
         schema: SchemaRef,
         time: &Time,
     ) -> Result<RecordBatch> {
-        let (stopwatch, _span) = (Stopwatch::start(), pipeline_runtime::trace::span("batch"));
+        let stopwatch = Stopwatch::start();
+        let _span = trace::span("batch");
         for (mut slot, &(source, row)) in features.slots().zip(&self.rows) {
             slot.frames().copy_from_slice(self.sources[source].row(row));
             slot.pad();
@@ -83,7 +84,9 @@ pub(super) fn assemble(
                 Ok(features) => features,
                 Err(error) => return ticket.finish(Err(error)),
             };
-        let (bytes, schema, time) = (features.bytes(), Arc::clone(&schema), time.clone());
+        let bytes = features.bytes();
+        let schema = Arc::clone(&schema);
+        let time = time.clone();
         ticket.measure(bytes);
         let work = move || ticket.finish(picks.assemble(features, schema, &time));
         if bytes <= TASK_BYTES { work() } else { resources.pool.spawn(work) }

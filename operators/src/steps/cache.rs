@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::{exec_datafusion_err, resources_datafusion_err};
 use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::SendableRecordBatchStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
 
@@ -22,7 +23,6 @@ use crate::layout::{FeatureView, Layout};
 use crate::resources::{CacheStore, Resources};
 use crate::schedule::Schedule;
 use crate::step::{Step, StepContext};
-use datafusion::execution::SendableRecordBatchStream;
 
 /// After this many rows, a fill that is heading far past its limit is stopped.
 const ROWS_TO_PROJECT_FROM: usize = 256;
@@ -60,9 +60,9 @@ fn lost() -> DataFusionError {
 pub(crate) struct CacheLimits {
     /// The rows of all its parts.
     pub(crate) rows: usize,
-    /// For all the processes together.
+    /// The limit for all the processes together.
     pub(crate) bytes: u64,
-    /// For any one process.
+    /// The limit for any one process.
     pub(crate) bytes_each: u64,
 }
 
@@ -117,11 +117,8 @@ impl Step for CacheFill {
                 let more = slice_bytes(&batch)? as u64;
                 rows += batch.num_rows();
                 bytes += more;
-                self.limits.check(
-                    rows,
-                    bytes,
-                    store.bytes.fetch_add(more, Ordering::Relaxed) + more,
-                )?;
+                let bytes_here = store.bytes.fetch_add(more, Ordering::Relaxed) + more;
+                self.limits.check(rows, bytes, bytes_here)?;
                 batches.push(Arc::new(FeatureView::new(batch)));
             }
             store.parts.lock().insert(self.key.part, batches.into());

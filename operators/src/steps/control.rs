@@ -10,9 +10,12 @@ use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::common::exec_datafusion_err;
 use datafusion::common::runtime::SpawnedTask;
 use datafusion::error::Result;
+use datafusion::execution::SendableRecordBatchStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use pipeline_datasets::column;
 use pipeline_datasets::storage::is_s3;
+use pipeline_runtime::models::host;
+use pipeline_runtime::process::{self, ProcessStatus};
 use pipeline_stage::ModelSpec;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -21,9 +24,6 @@ use super::infer::load_here;
 use crate::columns::BatchStream;
 use crate::resources::Resources;
 use crate::step::{Step, StepContext};
-use datafusion::execution::SendableRecordBatchStream;
-use pipeline_runtime::models::host;
-use pipeline_runtime::process::{self, ProcessStatus};
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Command {
@@ -111,7 +111,7 @@ impl Step for Command {
             Self::CountGpus => reply_when(host::gpu_count),
             Self::ListGpus => reply_when(|| (process::host(), host::gpus())),
             Self::Load(specs) => {
-                load_here(resources, specs.clone()).map(|said| reply(&said?)).boxed()
+                load_here(resources, specs.clone()).map(|answer| reply(&answer?)).boxed()
             }
             Self::Unload(specs) => {
                 let specs = specs.clone();

@@ -9,6 +9,7 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result;
+use datafusion::execution::SendableRecordBatchStream;
 use futures::{TryStreamExt, stream};
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -18,7 +19,6 @@ use crate::columns::BatchStream;
 use crate::layout::{FeatureView, Layout};
 use crate::schedule::{Schedule, Share};
 use crate::step::{Step, StepContext};
-use datafusion::execution::SendableRecordBatchStream;
 
 /// It runs only on the client. Its input has no rows, and only says what columns the shares have.
 #[derive(Serialize)]
@@ -53,7 +53,8 @@ impl Queue {
                 .try_next()
                 .await?
                 .ok_or_else(|| exec_datafusion_err!("a worker sent too few rows"))?;
-            (self.current, self.next_row) = (Some(Arc::new(FeatureView::new(batch))), 0);
+            self.current = Some(Arc::new(FeatureView::new(batch)));
+            self.next_row = 0;
         }
     }
 }

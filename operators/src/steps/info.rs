@@ -7,18 +7,18 @@ use std::sync::atomic::Ordering;
 use arrow::array::{ArrayRef, Float64Array, Int64Array, RecordBatch, StringArray, StructArray};
 use arrow::datatypes::{DataType, Field, Fields, Schema, SchemaRef};
 use datafusion::error::Result;
+use datafusion::execution::SendableRecordBatchStream;
 use pipeline_audio::Info;
+use pipeline_datasets::storage::Recording;
 use serde::{Deserialize, Serialize};
 
-use super::row_source::{FileCounts, RowSource};
+use super::row_source::{FileCounts, ObjectRequests, RowSource};
 use crate::columns::BatchStream;
 use crate::prefetch::prefetch;
 use crate::resources::Resources;
 use crate::step::{Step, StepContext};
-use datafusion::execution::SendableRecordBatchStream;
-use pipeline_datasets::storage::Recording;
 
-/// Enough for a header with some tags.
+/// This much of a file's start holds its header with some tags.
 const HEAD_BYTES: u64 = 8 << 10;
 
 /// Its output is one column, a struct of [`AudioInfo::fields`].
@@ -58,14 +58,10 @@ impl Step for AudioInfo {
             let shared = Arc::clone(&shared);
             ticket.measure(0);
             tokio::task::spawn_blocking(move || {
-                let ((resources, schema, counts), cancelled) = (&*shared, ticket.cancelled());
-                let source = RowSource::new(
-                    &rows,
-                    &resources.storage,
-                    counts,
-                    HEAD_BYTES,
-                    Default::default(),
-                );
+                let (resources, schema, counts) = &*shared;
+                let cancelled = ticket.cancelled();
+                let ahead = ObjectRequests::default();
+                let source = RowSource::new(&rows, &resources.storage, counts, HEAD_BYTES, ahead);
                 let wanted = |_: &usize| !cancelled.load(Ordering::Relaxed) && !source.has_outage();
                 let infos = (0..rows.num_rows()).take_while(wanted).map(|row| {
                     read(&source, row, resources, counts)

@@ -22,6 +22,7 @@ use pipeline_datasets::storage::{
 };
 
 use super::infer::{GENERATED, SPOOLED, file_of};
+use super::row_error::{name_failure, name_line};
 use super::seen_files::{SOURCE_STAMP, SeenFiles};
 use crate::layout::{NUM_SAMPLES, SAMPLE_RATE, SPEED};
 use crate::row_columns::errors_are_named;
@@ -60,11 +61,11 @@ pub(crate) struct Stored {
     pub(crate) num_samples: usize,
 }
 
-/// For a batch's first so many rows, the requests for objects that were started and not yet taken.
+/// The requests for objects that were started and not yet taken, for each of a batch's first rows.
 #[derive(Default)]
-pub(crate) struct Requests(Vec<Option<Opening>>);
+pub(crate) struct ObjectRequests(Vec<Option<Opening>>);
 
-impl Requests {
+impl ObjectRequests {
     fn start_from(&mut self, row: usize, source: &RowSource<'_>) {
         let more = self.0.len()..source.paths.len().min(row + OBJECTS_AHEAD);
         self.0.extend(more.map(|row| source.is_requested_ahead(row).then(|| source.start(row))));
@@ -84,9 +85,9 @@ pub(crate) struct RowSource<'a> {
     durations: &'a Float64Array,
     speeds: Option<&'a Float64Array>,
     stored: Option<[&'a UInt64Array; 5]>,
-    /// What the first request for an object asks for.
+    /// The bytes that the first request for an object asks for.
     head_bytes: u64,
-    ahead: Mutex<Requests>,
+    ahead: Mutex<ObjectRequests>,
     /// The hashes of what an earlier job stored for these rows.
     checksums: Option<&'a UInt32Array>,
     /// Only a job's rows record the versions of their files.
@@ -100,7 +101,7 @@ impl<'a> RowSource<'a> {
         storage: &'a Storage,
         counts: &'a FileCounts,
         head_bytes: u64,
-        ahead: Requests,
+        ahead: ObjectRequests,
     ) -> Self {
         let fields = |stored: &'a arrow::array::ArrayRef| {
             std::array::from_fn(|field| stored.as_struct().column(field).as_primitive())
@@ -132,6 +133,7 @@ impl<'a> RowSource<'a> {
         self.errors.is_valid(row).then(|| self.errors.value(row))
     }
 
+    /// Whether an earlier step has named the rows in their errors.
     pub(crate) fn errors_are_named(&self) -> bool {
         errors_are_named(self.rows)
     }
@@ -172,7 +174,7 @@ impl<'a> RowSource<'a> {
         Span { offset: seconds(self.offsets).unwrap_or(0.0), duration: seconds(self.durations) }
     }
 
-    /// The row's own choice, which outranks the features'.
+    /// The channel that the row asks for, which outranks the one that the features ask for.
     pub(crate) fn channel(&self, row: usize) -> Option<usize> {
         let channels = self.channels?;
         channels.is_valid(row).then(|| channels.value(row) as usize)
@@ -185,13 +187,18 @@ impl<'a> RowSource<'a> {
     pub(crate) fn stored(&self, row: usize) -> Option<Stored> {
         let [shard_bytes, start, frames, rate, samples] =
             self.stored?.map(|field| field.value(row));
-        let (frames, sample_rate, num_samples) = (frames as usize, rate as u32, samples as usize);
-        Some(Stored { shard_bytes, start, frames, sample_rate, num_samples })
+        Some(Stored {
+            shard_bytes,
+            start,
+            frames: frames as usize,
+            sample_rate: rate as u32,
+            num_samples: samples as usize,
+        })
     }
 
     /// Starts the first requests, for a later `RowSource` over the same rows. It doesn't block.
-    pub(crate) fn into_requests(self) -> Requests {
-        let mut requests = Requests::default();
+    pub(crate) fn into_requests(self) -> ObjectRequests {
+        let mut requests = ObjectRequests::default();
         requests.start_from(0, &self);
         requests
     }
@@ -290,22 +297,9 @@ impl<'a> RowSource<'a> {
         name_failure(self.rows, row, cause)
     }
 
-    /// The same, where the fault lies with another of the row's files.
+    /// As [`Self::failure`], where the fault lies with another of the row's files.
     pub(crate) fn failure_at(&self, row: usize, path: &str, cause: impl Display) -> String {
         self.counts.failed_rows.add(1);
         name_line(self.rows, row, format_args!("{path}: {cause}"))
     }
-}
-
-/// A row's error: its line and its path, where it has them, and then the cause.
-pub(crate) fn name_failure(rows: &RecordBatch, row: usize, cause: impl Display) -> String {
-    let paths = rows[column::PATH].as_string::<i64>();
-    let path = paths.is_valid(row).then(|| format!("{}: ", paths.value(row)));
-    name_line(rows, row, format_args!("{}{cause}", path.unwrap_or_default()))
-}
-
-fn name_line(rows: &RecordBatch, row: usize, cause: impl Display) -> String {
-    let lines = rows[column::LINE].as_primitive::<UInt64Type>();
-    let line = lines.is_valid(row).then(|| format!("line {}: ", lines.value(row)));
-    format!("{}{cause}", line.unwrap_or_default())
 }

@@ -3,14 +3,15 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::columns::BatchStream;
-use crate::schedule::Schedule;
-use crate::step::{Step, StepContext};
 use arrow::datatypes::SchemaRef;
 use datafusion::error::Result;
 use datafusion::execution::SendableRecordBatchStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use serde::{Deserialize, Serialize};
+
+use crate::columns::BatchStream;
+use crate::schedule::Schedule;
+use crate::step::{Step, StepContext};
 
 /// Its input is the rows of the schedule's share, as one batch.
 #[derive(Debug, Serialize, Deserialize)]

@@ -3,8 +3,6 @@
 use std::fmt;
 use std::sync::Arc;
 
-use crate::columns::{BatchStream, with_column};
-use crate::step::{Step, StepContext};
 use arrow::array::{AsArray, RecordBatch, UInt64Array};
 use arrow::datatypes::{SchemaRef, UInt64Type};
 use datafusion::error::Result;
@@ -12,6 +10,9 @@ use datafusion::execution::SendableRecordBatchStream;
 use futures::StreamExt;
 use pipeline_runtime::process::now;
 use serde::{Deserialize, Serialize};
+
+use crate::columns::{BatchStream, with_column};
+use crate::step::{Step, StepContext};
 
 /// When a row entered its flow, and when it reached the client again, as [`now`] has them.
 pub(crate) const ARRIVED_AT: &str = "arrived_at";

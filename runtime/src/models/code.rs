@@ -11,7 +11,7 @@ use pipeline_stage::protocol::ModelInfo;
 /// A worker's error reaches the client as text, so these words are what marks it.
 const CHANGED: &str = "its code has changed since the job began";
 
-/// Checks a process's `card` against the `expected` digests, and names the files that differ.
+/// Checks a process's `info` against the `expected` digests, and names the files that differ.
 pub fn check_code(info: &ModelInfo, expected: &BTreeMap<String, String>) -> Result<(), String> {
     match &info.changed_code(expected)[..] {
         [] => Ok(()),

@@ -9,13 +9,18 @@ use pipeline_stage::protocol::{Frames, ModelInfo, ValueKind};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 use serde_json::json;
 
-use super::sink::Outcome;
-use crate::backlog::Place;
+use super::output::RowOutput;
+use crate::backlog::Permit;
 
 pub(super) struct Encoders(ThreadPool);
 
-/// The encoders, with the place that one reply's pixels hold until they are files.
-pub(super) type Turn<'a> = (&'a Encoders, &'a Arc<Place>);
+/// What it takes to make files of the frames in one reply.
+#[derive(Clone, Copy)]
+pub(super) struct Encoding<'a> {
+    pub(super) encoders: &'a Encoders,
+    /// The reply's pixels count in their process's backlog until they are files.
+    pub(super) permit: &'a Arc<Permit>,
+}
 
 impl Encoders {
     pub(super) fn new(threads: usize) -> Result<Self, String> {
@@ -36,19 +41,21 @@ impl Encoders {
     }
 }
 
-/// Frames that can't be a file fail their row.
-pub(super) fn add_file(outcome: &mut Outcome, frames: Frames) {
-    let (start, _span) = (Instant::now(), crate::trace::span("encode"));
+/// Encodes a row's frames, and describes them in its values. Frames that can't be a file fail it.
+pub(super) fn add_file(output: &mut RowOutput, frames: Frames) {
+    let start = Instant::now();
+    let _span = crate::trace::span("encode");
     let file = catch_unwind(AssertUnwindSafe(|| pipeline_video::encode(&frames)));
     match file.unwrap_or(Err("the encoder failed on its frames".into())) {
         Ok(file) => {
             let Frames { count, width, height, fps, .. } = frames;
             let values =
                 [json!(width), json!(height), json!(count), json!((count > 1).then_some(fps))];
-            outcome.values.extend(FRAME_COLUMNS.map(String::from).into_iter().zip(values));
-            outcome.warnings.extend(file.warning);
-            (outcome.file, outcome.encode_s) = (Some(file.bytes), start.elapsed().as_secs_f64());
+            output.values.extend(FRAME_COLUMNS.map(String::from).into_iter().zip(values));
+            output.warnings.extend(file.warning);
+            output.file = Some(file.bytes);
+            output.encode_s = start.elapsed().as_secs_f64();
         }
-        Err(cause) => outcome.error = Some(cause),
+        Err(cause) => output.error = Some(cause),
     }
 }

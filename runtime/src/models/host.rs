@@ -22,7 +22,7 @@ pub struct Gpu {
     pub name: String,
     /// All of its memory.
     pub total_bytes: u64,
-    /// By every process on it.
+    /// The memory that all the processes on it use.
     pub used_bytes: u64,
 }
 
@@ -30,8 +30,8 @@ pub struct Gpu {
 pub fn gpus() -> Vec<Gpu> {
     let query = ["--query-gpu=memory.total,memory.used,uuid,name", "--format=csv,noheader,nounits"];
     let output = Command::new("nvidia-smi").args(query).stdin(Stdio::null()).output();
-    let listing =
-        output.ok().filter(|it| it.status.success()).map(|it| it.stdout).unwrap_or_default();
+    let output = output.ok().filter(|output| output.status.success());
+    let listing = output.map(|output| output.stdout).unwrap_or_default();
     visible(&String::from_utf8_lossy(&listing), env::var("CUDA_VISIBLE_DEVICES").ok().as_deref())
 }
 
@@ -55,6 +55,7 @@ fn visible(listing: &str, chosen: Option<&str>) -> Vec<Gpu> {
     chosen.split(',').map_while(|word| Some(find(word.trim())?.1.clone())).collect()
 }
 
+/// How many [`gpus`] there were when this was first asked.
 pub fn gpu_count() -> usize {
     static COUNT: LazyLock<usize> = LazyLock::new(|| gpus().len());
     *COUNT
@@ -68,12 +69,14 @@ pub fn models_program() -> Result<PathBuf, String> {
     if let Some(named) = env::var_os("PIPELINE_MODELS") {
         return Ok(named.into());
     }
-    let mut places = program_folders().into_iter().map(|folder| folder.join(PROGRAM));
-    (places.find(|path| path.is_file()))
+    let mut paths = program_folders().into_iter().map(|folder| folder.join(PROGRAM));
+    paths
+        .find(|path| path.is_file())
         .ok_or_else(|| format!("{PROGRAM} is not installed; {}", models_set_up()))
 }
 
-/// Nearest first, since that is likeliest to be of this release.
+/// Where the program may be. The nearest folder is first, since its program is likeliest to be of
+/// this release.
 fn program_folders() -> Vec<PathBuf> {
     let own = launch::program().ok();
     let beside = launch::python().or(own.as_deref()).and_then(Path::parent).map(PathBuf::from);
@@ -87,12 +90,12 @@ fn program_folders() -> Vec<PathBuf> {
 /// Where pip puts the commands of the package that holds `file`. With `--user` or a system's own
 /// Python, that is not beside the interpreter.
 fn scripts_folder(file: &Path) -> Option<PathBuf> {
-    let is_packages = |it: &&Path| it.ends_with("site-packages") || it.ends_with("dist-packages");
+    let is_packages =
+        |path: &&Path| path.ends_with("site-packages") || path.ends_with("dist-packages");
     Some(file.ancestors().find(is_packages)?.ancestors().nth(3)?.join("bin"))
 }
 
 /// How to get this release's program, for the way that `pipeline` was installed.
-#[doc(hidden)]
 pub fn models_set_up() -> &'static str {
     match launch::python() {
         Some(_) => {

@@ -7,16 +7,21 @@
 //!             └──── rows to try again ─────┘
 //! ```
 
+mod clock;
 mod code;
 mod dispatch;
 mod encoders;
 pub mod host;
+mod output;
 mod process;
 mod queue;
 mod replica;
 mod served;
 mod sink;
 pub mod spool;
+mod state;
+#[cfg(test)]
+mod testing;
 mod tracebacks;
 mod trial;
 
@@ -28,22 +33,29 @@ use parking_lot::Mutex;
 use pipeline_stage::ModelSpec;
 
 pub use self::code::{check_code, is_code_change};
-pub use self::queue::{Burst, Waiting, shape_of};
+pub use self::output::RowOutput;
+pub use self::queue::{Burst, QueuedRow, shape_of};
 pub use self::replica::ModelUsage;
-pub use self::served::Served;
-pub use self::sink::{Delivery, Outcome, Route, Sink};
+pub use self::served::ServedModel;
+pub use self::sink::{Delivery, Route, Sink};
 pub use self::tracebacks::Causes;
 use self::tracebacks::Listeners;
 
-/// An unused model is unloaded after this long,
+/// An unused model is unloaded after this long.
 const KEPT_IDLE: Duration = Duration::from_secs(600);
-/// or after this long if another is to be loaded. Any sooner, it may be a part of the same job.
+/// It goes after this long if another is to be loaded. Any sooner, it may be a part of the same job.
 const KEPT_BESIDE_ANOTHER: Duration = Duration::from_secs(30);
 
 struct Entry {
     spec: ModelSpec,
-    served: Arc<Served>,
+    served: Arc<ServedModel>,
     last_used: Instant,
+}
+
+impl Entry {
+    fn is_in_use(&self) -> bool {
+        Arc::strong_count(&self.served) > 1
+    }
 }
 
 /// The loaded models of one process.
@@ -52,6 +64,7 @@ pub struct Models {
     loaded: Mutex<Vec<Entry>>,
     /// The only ones that may be loaded, if there is such a list.
     allowed: Option<Vec<String>>,
+    /// The commands that hear of these models' tracebacks.
     pub listeners: Arc<Listeners>,
 }
 
@@ -62,12 +75,13 @@ impl std::fmt::Debug for Models {
 }
 
 impl Models {
+    /// A pool that refuses any model but the `allowed` ones, if those are given.
     pub fn only(allowed: Option<Vec<String>>) -> Self {
         Self { allowed, ..Self::default() }
     }
 
     /// The model, which starts loading if it has not. Its replicas share `threads`.
-    pub fn get(&self, spec: &ModelSpec, threads: usize) -> Result<Arc<Served>> {
+    pub fn get(&self, spec: &ModelSpec, threads: usize) -> Result<Arc<ServedModel>> {
         if self.allowed.as_ref().is_some_and(|allowed| !allowed.contains(&spec.name)) {
             let cause = format!("it was not started with --allow-model {}", spec.name);
             return Err(Error::other(cause));
@@ -79,7 +93,8 @@ impl Models {
             return Ok(Arc::clone(&entry.served));
         }
         unload(&mut loaded, KEPT_BESIDE_ANOTHER);
-        let served = Arc::new(Served::start(spec.clone(), threads, Arc::clone(&self.listeners))?);
+        let served =
+            Arc::new(ServedModel::start(spec.clone(), threads, Arc::clone(&self.listeners))?);
         loaded.push(Entry {
             spec: spec.clone(),
             served: Arc::clone(&served),
@@ -88,16 +103,17 @@ impl Models {
         Ok(served)
     }
 
-    /// At a command's start. Whoever is using a stale one keeps it until their piece is done.
+    /// Forgets those of these models that would now load differently. A command calls this as it
+    /// starts. Whoever is using such a model keeps it until their piece is done.
     pub fn forget_stale(&self, specs: &[ModelSpec]) {
-        self.loaded.lock().retain(|it| !specs.contains(&it.spec) || !it.served.is_stale(&it.spec));
+        let is_stale =
+            |entry: &Entry| specs.contains(&entry.spec) && entry.served.is_stale(&entry.spec);
+        self.loaded.lock().retain(|entry| !is_stale(entry));
     }
 
     /// Unloads these, unless something is using them.
     pub fn unload(&self, specs: &[ModelSpec]) {
-        self.loaded
-            .lock()
-            .retain(|it| !specs.contains(&it.spec) || Arc::strong_count(&it.served) > 1);
+        self.loaded.lock().retain(|entry| !specs.contains(&entry.spec) || entry.is_in_use());
     }
 
     /// Unloads models that have long been unused, until the future is dropped.
@@ -111,7 +127,7 @@ impl Models {
 
 fn unload(loaded: &mut Vec<Entry>, idle_for: Duration) {
     loaded.retain_mut(|entry| {
-        if Arc::strong_count(&entry.served) > 1 {
+        if entry.is_in_use() {
             entry.last_used = Instant::now();
         }
         entry.last_used.elapsed() < idle_for

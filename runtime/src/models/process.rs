@@ -3,7 +3,7 @@
 //! It exits when its socket closes, which the system does however this process dies. A Python stage
 //! runs under `runner/supervisor.py`, which sees to that for the stage and for all that it starts.
 
-use std::io::{BufReader, stderr};
+use std::io::{self, BufReader, Write, stderr};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -17,10 +17,12 @@ use arrow::buffer::ScalarBuffer;
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::{self, Reply, Request};
 use pipeline_stage::secrets::Secrets;
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::process::{
+    Pid, Signal, WaitId, WaitIdOptions, kill_process, kill_process_group, waitid,
+};
 
 use super::host;
-use super::served::{Fault, FaultKind};
+use super::state::{Fault, FaultKind};
 
 /// With these, glibc keeps a step's tensors for the next, instead of faulting fresh pages in.
 const MALLOC_SETTINGS: [(&str, &str); 3] = [
@@ -56,7 +58,69 @@ fn oom_kills() -> Option<u64> {
     counters.lines().find_map(|line| line.strip_prefix("oom_kill ")?.parse().ok())
 }
 
-pub(super) struct Process {
+/// Takes a process's replies, and then `None` when no more will come.
+pub(super) type OnReply = Box<dyn Fn(Option<Reply>) + Send>;
+
+/// What a dispatcher needs of the world outside it. Tests put a simulation here.
+pub(super) trait Backend: Send {
+    /// Starts a process, and has it load the model.
+    fn start(
+        &self,
+        spec: ModelSpec,
+        threads: usize,
+        on_reply: OnReply,
+    ) -> Result<Box<dyn Process>, String>;
+    /// Tells the user of a failure that the work survives.
+    fn warn(&self, line: &str);
+}
+
+/// A process that runs a model. Dropping it ends it.
+pub(super) trait Process: Send {
+    fn id(&self) -> u32;
+    /// It doesn't wait. A process that has gone is noticed by the reader.
+    fn send(&self, request: Request, arrays: Vec<ScalarBuffer<f32>>);
+    /// Its socket may outlive it, in a process that it forked.
+    fn has_exited(&self) -> bool;
+    /// Makes the reader end once it has read what was sent.
+    fn hang_up(&self);
+    /// Ends it if it has not ended, and says how it did.
+    fn stop(&mut self) -> Fault;
+}
+
+/// Real processes, and standard error.
+pub(super) struct System;
+
+impl Backend for System {
+    fn start(
+        &self,
+        mut spec: ModelSpec,
+        threads: usize,
+        on_reply: OnReply,
+    ) -> Result<Box<dyn Process>, String> {
+        let mut command;
+        if spec.is_python() {
+            command = Command::new(host::python());
+            command.args(["-u", "-c", include_str!("runner/__init__.py")]);
+        } else {
+            command = Command::new(host::models_program()?);
+            command.arg("serve").envs(MALLOC_SETTINGS);
+            spec = spec.with_default_options();
+        }
+        let program = command.get_program().display().to_string();
+        let process = ChildProcess::spawn(command, &spec, on_reply)
+            .map_err(|error| format!("can't start {program}: {error}; try `pipeline doctor`"))?;
+        crate::trace::name_process(process.id(), format_args!("{} on {}", spec.name, spec.device));
+        let spec = Box::new(spec);
+        process.send(Request::Load { protocol: protocol::VERSION, spec, threads }, Vec::new());
+        Ok(Box::new(process))
+    }
+
+    fn warn(&self, line: &str) {
+        _ = writeln!(stderr(), "{line}");
+    }
+}
+
+struct ChildProcess {
     child: Child,
     is_supervisor: bool,
     socket: UnixStream,
@@ -66,103 +130,70 @@ pub(super) struct Process {
     oom_kills_before: Option<u64>,
 }
 
-impl Process {
-    /// `on_reply` gets `None` when no more will come.
-    pub(super) fn start(
-        mut spec: ModelSpec,
-        threads: usize,
-        on_reply: impl Fn(Option<Reply>) + Send + 'static,
-    ) -> Result<Self, String> {
+impl ChildProcess {
+    fn spawn(mut command: Command, spec: &ModelSpec, on_reply: OnReply) -> io::Result<Self> {
         let is_python = spec.is_python();
-        let mut command;
-        if is_python {
-            command = Command::new(host::python());
-            command.args(["-u", "-c", include_str!("runner/__init__.py")]);
-        } else {
-            command = Command::new(host::models_program()?);
-            command.arg("serve").envs(MALLOC_SETTINGS);
-            spec = spec.with_default_options();
-        }
-        let program = command.get_program().display().to_string();
         let secrets = Secrets::of_options(&spec.options);
-        let start = || -> std::io::Result<Self> {
-            let (socket, theirs) = UnixStream::pair()?;
-            let (mut writer, mut reader) =
-                (socket.try_clone()?, BufReader::new(socket.try_clone()?));
-            // Its own group keeps Ctrl-C for us to handle, and lets us stop whatever it starts.
-            command.stdin(OwnedFd::from(theirs)).stdout(stderr()).process_group(0);
-            let (outbox, outgoing) = mpsc::channel::<Outgoing>();
-            let process = Self {
-                child: { command }.spawn()?,
-                is_supervisor: is_python,
-                socket,
-                outbox,
-                ending: None,
-                oom_kills_before: oom_kills(),
-            };
-            thread::Builder::new().name("model-writer".into()).spawn(move || {
-                if is_python {
-                    protocol::send(&mut writer, &RUNNER, &[])?;
-                }
-                outgoing.iter().try_for_each(|(request, arrays)| {
-                    protocol::send(
-                        &mut writer,
-                        &request,
-                        &arrays.iter().map(|it| &it[..]).collect::<Vec<_>>(),
-                    )
-                })
-            })?;
-            thread::Builder::new().name("model-reader".into()).spawn(move || {
-                while let Ok(mut reply) = protocol::receive_reply(&mut reader) {
-                    secrets.hide_in_reply(&mut reply);
-                    on_reply(Some(reply));
-                }
-                on_reply(None);
-            })?;
-            Ok(process)
+        let (socket, theirs) = UnixStream::pair()?;
+        let mut writer = socket.try_clone()?;
+        let mut reader = BufReader::new(socket.try_clone()?);
+        // Its own group keeps Ctrl-C for us to handle, and lets us stop whatever it starts.
+        command.stdin(OwnedFd::from(theirs)).stdout(stderr()).process_group(0);
+        let (outbox, outgoing) = mpsc::channel::<Outgoing>();
+        let process = Self {
+            child: command.spawn()?,
+            is_supervisor: is_python,
+            socket,
+            outbox,
+            ending: None,
+            oom_kills_before: oom_kills(),
         };
-        let process = start()
-            .map_err(|error| format!("can't start {program}: {error}; try `pipeline doctor`"))?;
-        crate::trace::name_process(process.id(), format_args!("{} on {}", spec.name, spec.device));
-        let spec = Box::new(spec);
-        process.send(Request::Load { protocol: protocol::VERSION, spec, threads }, Vec::new());
+        // The command holds the child's end of the socket, which must close when the child dies.
+        drop(command);
+        thread::Builder::new().name("model-writer".into()).spawn(move || {
+            if is_python {
+                protocol::send(&mut writer, &RUNNER, &[])?;
+            }
+            outgoing.iter().try_for_each(|(request, arrays)| {
+                let arrays = Vec::from_iter(arrays.iter().map(|array| &array[..]));
+                protocol::send(&mut writer, &request, &arrays)
+            })
+        })?;
+        thread::Builder::new().name("model-reader".into()).spawn(move || {
+            while let Ok(mut reply) = protocol::receive_reply(&mut reader) {
+                secrets.hide_in_reply(&mut reply);
+                on_reply(Some(reply));
+            }
+            on_reply(None);
+        })?;
         Ok(process)
     }
+}
 
-    pub(super) fn id(&self) -> u32 {
+impl Process for ChildProcess {
+    fn id(&self) -> u32 {
         self.child.id()
     }
 
-    /// It doesn't wait. A process that has gone is noticed by the reader.
-    pub(super) fn send(&self, request: Request, arrays: Vec<ScalarBuffer<f32>>) {
+    fn send(&self, request: Request, arrays: Vec<ScalarBuffer<f32>>) {
         _ = self.outbox.send((request, arrays));
     }
 
-    /// Its socket may outlive it, in a process that it forked.
-    pub(super) fn has_exited(&self) -> bool {
-        use rustix::process::{WaitId, WaitIdOptions, waitid};
+    fn has_exited(&self) -> bool {
         let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         matches!(waitid(WaitId::Pid(Pid::from_child(&self.child)), options), Ok(Some(_)))
     }
 
-    fn wait_until(&self, deadline: Instant) {
-        while !self.has_exited() && Instant::now() < deadline {
-            thread::sleep(Duration::from_millis(1));
-        }
-    }
-
-    /// Makes the reader end once it has read what was sent.
-    pub(super) fn hang_up(&self) {
+    fn hang_up(&self) {
         _ = self.socket.shutdown(Shutdown::Both);
     }
 
-    /// Ends it if it has not ended, and says how it did.
-    pub(super) fn stop(&mut self) -> Fault {
+    fn stop(&mut self) -> Fault {
         if self.ending.is_none() {
             if self.is_supervisor {
                 // It kills the stage, and also the processes that have left their group.
                 _ = kill_process(Pid::from_child(&self.child), Signal::TERM);
-                self.wait_until(Instant::now() + KILL_TIME);
+                wait_for_exit(self, Instant::now() + KILL_TIME);
             }
             _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
             _ = self.child.kill();
@@ -185,15 +216,21 @@ impl Process {
     }
 }
 
-/// Gives processes a moment to exit by themselves, so that Python stages close their files.
-pub(super) fn let_exit<'a>(processes: impl Iterator<Item = &'a Process> + Clone) {
-    processes.clone().for_each(Process::hang_up);
-    let deadline = Instant::now() + EXIT_TIME;
-    processes.for_each(|process| process.wait_until(deadline));
-}
-
-impl Drop for Process {
+impl Drop for ChildProcess {
     fn drop(&mut self) {
         self.stop();
     }
+}
+
+fn wait_for_exit(process: &dyn Process, deadline: Instant) {
+    while !process.has_exited() && Instant::now() < deadline {
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
+/// Gives processes a moment to exit by themselves, so that Python stages close their files.
+pub(super) fn let_exit(processes: &[&dyn Process]) {
+    processes.iter().for_each(|process| process.hang_up());
+    let deadline = Instant::now() + EXIT_TIME;
+    processes.iter().for_each(|&process| wait_for_exit(process, deadline));
 }

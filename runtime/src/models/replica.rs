@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::encoders::Turn;
+use super::clock;
+use super::encoders::Encoding;
 use super::process::Process;
-use super::queue::Waiting;
+use super::queue::QueuedRow;
 use super::trial::Trial;
 use crate::process;
 use crate::trace::{self, Span};
@@ -37,7 +38,8 @@ pub struct ModelUsage {
     pub peak_memory_bytes: Option<u64>,
     /// Its GPU allocator's peak.
     pub peak_gpu_bytes: Option<u64>,
-    /// Of its latest rows, newest last: the seconds from being sent to it to their last chunks.
+    /// The seconds that each of its latest rows took, from being sent to its last chunk. The newest
+    /// is last.
     #[serde(default)]
     pub latencies_s: Vec<f32>,
     /// How many rows it has ended.
@@ -51,14 +53,22 @@ struct Sent {
     _span: Span,
 }
 
+/// A row that a process has been sent.
+struct Running {
+    queued: QueuedRow,
+    /// The part of a batch that it takes up.
+    share: f64,
+    sent: Arc<Sent>,
+}
+
 pub(super) struct Replica {
-    pub(super) process: Process,
+    pub(super) process: Box<dyn Process>,
     /// The id of the process that the model runs in, which may be a child of that one.
     pub(super) model_process: u32,
-    /// Tells its replies from those of the process that it replaced.
+    /// This tells its replies from those of the process that it replaced.
     pub(super) serial: u64,
     pub(super) device: Device,
-    /// What it was loaded with, once that is known.
+    /// The batch size that it was loaded with, once that is known.
     pub(super) batch_size: Option<usize>,
     pub(super) is_ready: bool,
     /// It has a row that may have killed another process, and so gets no others.
@@ -68,10 +78,10 @@ pub(super) struct Replica {
     pub(super) last_heard: Instant,
     /// When the last of its rows were cancelled, if it may be working on them still.
     pub(super) cancelled_at: Option<Instant>,
-    /// Open until it is ready.
+    /// Its span in a trace, until it is ready.
     pub(super) loading: Option<Span>,
-    /// Each with its part of a batch.
-    running: BTreeMap<u64, (Waiting, f64, Arc<Sent>)>,
+    /// Its rows, by their keys.
+    running: BTreeMap<u64, Running>,
     load: f64,
     batches_s: f64,
     latencies_s: VecDeque<f32>,
@@ -81,13 +91,12 @@ pub(super) struct Replica {
 
 impl Replica {
     pub(super) fn new(
-        process: Process,
+        process: Box<dyn Process>,
         serial: u64,
         device: Device,
         batch_size: Option<usize>,
         trial: Option<Trial>,
     ) -> Self {
-        let (last_heard, running, askers) = (Instant::now(), BTreeMap::new(), VecDeque::new());
         Self {
             loading: Some(trace::task("load", process.id())),
             model_process: process.id(),
@@ -99,9 +108,9 @@ impl Replica {
             batch_size,
             is_ready: false,
             has_suspect: false,
-            last_heard,
-            running,
-            askers,
+            last_heard: clock::now(),
+            running: BTreeMap::new(),
+            askers: VecDeque::new(),
             load: 0.0,
             batches_s: 0.0,
             latencies_s: VecDeque::new(),
@@ -109,9 +118,14 @@ impl Replica {
         }
     }
 
-    /// In batches.
+    /// How many batches it holds.
     pub(super) fn load(&self) -> f64 {
         if self.running.is_empty() { 0.0 } else { self.load }
+    }
+
+    /// Whether it may be given rows from the queue.
+    pub(super) fn takes_batches(&self) -> bool {
+        self.is_ready && self.trial.is_none() && (self.load() == 0.0 || !self.has_suspect)
     }
 
     pub(super) fn has_ended_rows(&self) -> bool {
@@ -119,18 +133,15 @@ impl Replica {
     }
 
     /// A row that it is working on, and when that was sent.
-    pub(super) fn row(&self, key: u64) -> Option<(&Waiting, Instant)> {
-        self.running.get(&key).map(|(waiting, _, sent)| (waiting, sent.at))
+    pub(super) fn row(&self, key: u64) -> Option<(&QueuedRow, Instant)> {
+        self.running.get(&key).map(|running| (&running.queued, running.sent.at))
     }
 
     /// Sends its trial's next batch once the last is done, or ends the trial.
     pub(super) fn advance_trial(&mut self) {
         if self.is_ready && self.running.is_empty() {
             match self.trial.as_mut().and_then(Trial::next_batch) {
-                Some(batch) => {
-                    let share = 1.0 / batch.len() as f64;
-                    self.send(batch, usize::MAX, |_| share);
-                }
+                Some(batch) => self.send_whole(batch),
                 None => self.trial = None,
             }
         }
@@ -142,84 +153,99 @@ impl Replica {
             true => (!self.running.is_empty()).then_some(timeout)?,
             false => timeout.saturating_mul(LOAD_PATIENCE).max(MIN_LOAD_TIME),
         };
-        (self.last_heard.elapsed() > allowed).then_some(allowed)
+        (clock::since(self.last_heard) > allowed).then_some(allowed)
     }
 
-    /// Each message has `rows_at_once` of the rows.
+    /// Sends rows that count as one whole batch, however few they are.
+    pub(super) fn send_whole(&mut self, batch: Vec<QueuedRow>) {
+        let share = 1.0 / batch.len() as f64;
+        self.send(batch, usize::MAX, |_| share);
+    }
+
+    /// Sends a batch, of which each row takes up its `share`. Each message has `rows_at_once` of
+    /// the rows.
     pub(super) fn send(
         &mut self,
-        batch: Vec<Waiting>,
+        batch: Vec<QueuedRow>,
         rows_at_once: usize,
-        share: impl Fn(&Waiting) -> f64,
+        share: impl Fn(&QueuedRow) -> f64,
     ) {
         if self.running.is_empty() {
-            (self.last_heard, self.load) = (Instant::now(), 0.0);
+            self.last_heard = clock::now();
+            self.load = 0.0;
         }
         let span = trace::task("model batch", self.process.id());
         let _span = span.with(|| json!({"rows": batch.len()}));
         for part in batch.chunks(rows_at_once) {
-            let (rows, arrays) = part.iter().map(|it| (it.row.clone(), it.audio.clone())).unzip();
+            let rows = part.iter().map(|queued| queued.row.clone()).collect();
+            let arrays = part.iter().map(|queued| queued.audio.clone()).collect();
             self.process.send(Request::Batch { rows }, arrays);
         }
-        let sent = Arc::new(Sent { at: Instant::now(), _span });
-        for waiting in batch {
-            let share = share(&waiting);
+        let sent = Arc::new(Sent { at: clock::now(), _span });
+        for queued in batch {
+            let share = share(&queued);
             self.load += share;
-            self.running.insert(waiting.row.key, (waiting, share, Arc::clone(&sent)));
+            self.running.insert(queued.row.key, Running { queued, share, sent: Arc::clone(&sent) });
         }
     }
 
-    pub(super) fn deliver(&mut self, chunk: Chunk, turn: Option<Turn<'_>>) {
-        let (key, is_last) = (chunk.key, chunk.is_last);
-        let has_ended =
-            self.running.get_mut(&key).is_some_and(|(it, ..)| it.sink.add_encoding(chunk, turn));
-        if has_ended && let Some((_, share, sent)) = self.running.remove(&key) {
+    /// Gives a chunk to its row's sink. A chunk for a row that it no longer has is dropped.
+    pub(super) fn deliver(&mut self, chunk: Chunk, encoding: Option<Encoding<'_>>) {
+        let Chunk { key, is_last, .. } = chunk;
+        let running = self.running.get_mut(&key);
+        let has_ended = running.is_some_and(|running| running.queued.sink.add(chunk, encoding));
+        if has_ended && let Some(Running { share, sent, .. }) = self.running.remove(&key) {
             if !is_last {
                 self.process.send(Request::Cancel { keys: vec![key] }, Vec::new());
             }
+            let latency = clock::since(sent.at);
             self.latencies_s.drain(..self.latencies_s.len().saturating_sub(KEPT_LATENCIES));
-            self.latencies_s.push_back(sent.at.elapsed().as_secs_f32());
+            self.latencies_s.push_back(latency.as_secs_f32());
             self.rows += 1;
             self.cancelled_at = None;
             self.load -= share;
-            self.batches_s += share * sent.at.elapsed().as_secs_f64();
+            self.batches_s += share * latency.as_secs_f64();
         }
     }
 
-    /// Takes rows back, to be tried again.
-    pub(super) fn recall(&mut self, is_chosen: impl Fn(u64) -> bool) -> Vec<Waiting> {
-        let recalled = self.running.extract_if(.., |&key, _| is_chosen(key));
-        let restart = |(_, (mut waiting, share, _)): (u64, (Waiting, f64, _))| {
-            self.load -= share;
-            waiting.sink.restart();
-            waiting
+    /// Takes rows back, with their chunks so far made void.
+    fn take_back(&mut self, is_chosen: impl Fn(&Running) -> bool) -> Vec<QueuedRow> {
+        let chosen = self.running.extract_if(.., |_, running| is_chosen(running));
+        let restart = |(_, mut running): (u64, Running)| {
+            self.load -= running.share;
+            running.queued.sink.restart();
+            running.queued
         };
-        recalled.map(restart).collect()
+        chosen.map(restart).collect()
+    }
+
+    /// Takes back the rows with these keys, to be tried again.
+    pub(super) fn recall(&mut self, keys: &[u64]) -> Vec<QueuedRow> {
+        self.take_back(|running| keys.contains(&running.queued.row.key))
+    }
+
+    pub(super) fn recall_all(&mut self) -> Vec<QueuedRow> {
+        self.take_back(|_| true)
     }
 
     /// Takes back the batch that it was most likely working on.
-    pub(super) fn recall_oldest_batch(&mut self) -> Vec<Waiting> {
-        let oldest = self.running.values().map(|(.., sent)| sent).min_by_key(|sent| sent.at);
-        let is_in_it = |sent| oldest.is_some_and(|oldest| Arc::ptr_eq(oldest, sent));
-        let rows = self.running.iter().filter(|(_, (.., sent))| is_in_it(sent));
-        let keys: Vec<u64> = rows.map(|(&key, _)| key).collect();
-        self.recall(|key| keys.contains(&key))
+    pub(super) fn recall_oldest_batch(&mut self) -> Vec<QueuedRow> {
+        let batches = self.running.values().map(|running| &running.sent);
+        let Some(oldest) = batches.min_by_key(|sent| sent.at).cloned() else { return Vec::new() };
+        self.take_back(|running| Arc::ptr_eq(&running.sent, &oldest))
     }
 
     /// Stops work on rows that nobody is waiting for.
     pub(super) fn cancel_abandoned(&mut self) {
-        let abandoned = self.running.extract_if(.., |_, (waiting, ..)| waiting.sink.is_closed());
-        let keys: Vec<u64> = abandoned
-            .inspect(|(_, (_, share, _))| self.load -= share)
-            .map(|(key, _)| key)
-            .collect();
+        let abandoned = self.take_back(|running| running.queued.sink.is_closed());
         if let Some(trial) = &mut self.trial {
             trial.rows.retain(|row| !row.sink.is_closed());
         }
-        if !keys.is_empty() {
+        if !abandoned.is_empty() {
             if self.running.is_empty() {
-                self.cancelled_at.get_or_insert_with(Instant::now);
+                self.cancelled_at.get_or_insert_with(clock::now);
             }
+            let keys = abandoned.iter().map(|queued| queued.row.key).collect();
             self.process.send(Request::Cancel { keys }, Vec::new());
         }
     }
@@ -234,14 +260,12 @@ impl Replica {
 
     pub(super) fn answer_usage(&mut self, Usage { busy_s, peak_gpu_bytes }: Usage) {
         let id = self.model_process;
-        let (name, peak_memory_bytes) =
-            (format!("{}/{id}", process::host()), process::peak_memory(id));
         let usage = ModelUsage {
-            name,
+            name: format!("{}/{id}", process::host()),
             stage: 0,
             busy_s,
             batches_s: self.batches_s,
-            peak_memory_bytes,
+            peak_memory_bytes: process::peak_memory(id),
             peak_gpu_bytes,
             latencies_s: self.latencies_s.iter().copied().collect(),
             rows: self.rows,

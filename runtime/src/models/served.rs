@@ -5,17 +5,19 @@ use std::io::{Error, ErrorKind, Result};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{Builder, JoinHandle};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use pipeline_stage::ModelSpec;
-use pipeline_stage::protocol::{ModelInfo, Unreachable};
+use pipeline_stage::protocol::ModelInfo;
 use tokio::sync::mpsc::unbounded_channel;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
 use super::code::SourceFiles;
 use super::dispatch::{Dispatcher, Event};
-use super::queue::{Burst, Waiting};
+use super::process::System;
+use super::queue::{Burst, QueuedRow};
 use super::replica::ModelUsage;
+use super::state::{FaultKind, State};
 use super::tracebacks::Listeners;
 
 /// The most features that wait for each replica, or are in it.
@@ -25,57 +27,19 @@ const PLANS_STARTING: usize = 4;
 /// piece that is passed from worker to worker would sit through the whole wait again.
 const OUTAGE_REMEMBERED: Duration = Duration::from_secs(10);
 
-/// Why a batch, a process or the whole model failed.
-#[derive(Debug, Clone)]
-pub(super) struct Fault {
-    pub(super) cause: String,
-    pub(super) kind: FaultKind,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) enum FaultKind {
-    OutOfMemory,
-    /// The machine's, such as a full disk.
-    Outage,
-    /// The machine's if other rows fail too, and otherwise the row's.
-    Unreachable(Unreachable),
-    Other,
-}
-
-impl Fault {
-    pub(super) fn reported(cause: String, is_out_of_memory: bool) -> Self {
-        Self {
-            cause,
-            kind: if is_out_of_memory { FaultKind::OutOfMemory } else { FaultKind::Other },
-        }
-    }
-}
-
-impl From<String> for Fault {
-    fn from(cause: String) -> Self {
-        Self { cause, kind: FaultKind::Other }
-    }
-}
-
-#[derive(Clone)]
-pub(super) enum State {
-    Loading,
-    Ready { info: Arc<ModelInfo>, replicas: usize, is_halved: bool },
-    Failed { fault: Fault, at: Instant },
-}
-
-pub struct Served {
+/// A model that is loading or loaded. It takes rows from any number of plans.
+pub struct ServedModel {
     events: mpsc::Sender<Event>,
     state: watch::Receiver<State>,
     next_key: AtomicU64,
     sources: Arc<SourceFiles>,
-    /// In KiB, for the features of all plans' rows.
+    /// The room for the features of all plans' rows, in KiB.
     memory: OnceLock<Arc<Semaphore>>,
     starts: Semaphore,
     thread: Option<JoinHandle<()>>,
 }
 
-impl Served {
+impl ServedModel {
     pub(super) fn start(
         spec: ModelSpec,
         threads: usize,
@@ -83,15 +47,15 @@ impl Served {
     ) -> Result<Self> {
         let counts = [spec.batch_size, spec.batch_tokens, spec.replicas, spec.streams];
         if counts.contains(&Some(0))
-            || spec.batch_seconds.is_some_and(|it| it.is_nan() || it <= 0.0)
+            || spec.batch_seconds.is_some_and(|seconds| seconds.is_nan() || seconds <= 0.0)
         {
             return Err(Error::other("a model's batch, replicas and streams must be above 0"));
         }
-        let ((events, incoming), (status, state)) =
-            (mpsc::channel(), watch::channel(State::Loading));
-        let sources = Arc::new(SourceFiles::new());
+        let (events, incoming) = mpsc::channel();
         let dispatcher =
-            Dispatcher::new(spec, threads, events.clone(), status, Arc::clone(&sources), listeners);
+            Dispatcher::new(spec, threads, Box::new(System), events.clone(), listeners);
+        let state = dispatcher.state.subscribe();
+        let sources = Arc::clone(&dispatcher.sources);
         let thread = Builder::new()
             .name("model-dispatch".into())
             .spawn(move || dispatcher.run(&incoming))?;
@@ -109,8 +73,10 @@ impl Served {
     /// Waits until it has loaded. Also returns the number of replicas.
     pub async fn ready(&self) -> Result<(Arc<ModelInfo>, usize)> {
         let mut state = self.state.clone();
-        let settled =
-            state.wait_for(|state| !matches!(state, State::Loading)).await.map(|it| it.clone());
+        let settled = state
+            .wait_for(|state| !matches!(state, State::Loading))
+            .await
+            .map(|state| state.clone());
         match settled {
             Ok(State::Ready { info, replicas, .. }) => Ok((info, replicas)),
             _ => Err(self.failure().await),
@@ -173,11 +139,12 @@ impl Served {
         self.next_key.fetch_add(count as u64, Ordering::Relaxed)
     }
 
-    pub fn submit(&self, rows: Vec<Waiting>) {
+    /// Puts rows in the queue. Their results go to their sinks.
+    pub fn submit(&self, rows: Vec<QueuedRow>) {
         _ = self.events.send(Event::Submit(rows));
     }
 
-    /// It stands until the next call.
+    /// Says which rows are on their way, if any are known to be. That stands until the next call.
     pub fn expect(&self, burst: Option<Burst>) {
         _ = self.events.send(Event::Expect(burst));
     }
@@ -189,19 +156,21 @@ impl Served {
 
     /// While held, its processes take in every row and start on none.
     pub fn hold(&self, is_held: bool) {
-        _ = self.events.send(Event::Hold(is_held));
+        _ = self.events.send(Event::Hold { is_held });
     }
 
-    /// By the time that they answer, held replicas have every row that was submitted.
+    /// A reading of each replica. By the time that they answer, held replicas have every row that
+    /// was submitted.
     pub async fn usage(&self, resets_peaks: bool) -> Vec<ModelUsage> {
-        let ((asker, mut answers), mut all) = (unbounded_channel(), Vec::new());
-        _ = self.events.send(Event::Usage(resets_peaks, asker));
+        let (asker, mut answers) = unbounded_channel();
+        let mut all = Vec::new();
+        _ = self.events.send(Event::Usage { resets_peaks, asker });
         while answers.recv_many(&mut all, usize::MAX).await > 0 {}
         all
     }
 }
 
-impl Drop for Served {
+impl Drop for ServedModel {
     fn drop(&mut self) {
         _ = self.events.send(Event::Stop);
         // Their memory must be free before another model asks for it.

@@ -18,22 +18,24 @@ use serde::{Deserialize, Serialize};
 pub(super) const BLOCK_SAMPLES: usize = 1 << 17;
 
 /// Names a shard's spool.
-#[derive(Debug, Clone, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct SpoolOrder {
+    /// The lease on the output, whose disk holds the files.
     pub lease: LeaseToken,
+    /// The shard's number.
     pub shard: u64,
 }
 
-/// Those that some plan in this process holds.
+/// The spools that some plan in this process holds.
 #[derive(Default)]
 pub struct Spools(Mutex<Vec<Weak<Spool>>>);
 
 impl Spools {
+    /// The shard's spool, which is made unless some plan holds it already.
     pub fn open(&self, order: &SpoolOrder) -> Arc<Spool> {
         let mut all = self.0.lock();
         all.retain(|spool| spool.strong_count() > 0);
-        let is_ours =
-            |it: &Arc<Spool>| (&it.order.lease, it.order.shard) == (&order.lease, order.shard);
+        let is_ours = |spool: &Arc<Spool>| spool.order == *order;
         let known = all.iter().filter_map(Weak::upgrade).find(is_ours);
         known.unwrap_or_else(|| {
             let spool = Arc::new(Spool {
@@ -57,29 +59,36 @@ pub struct Spool {
 }
 
 impl Spool {
+    /// A scratch file for one batch's long clips.
     pub fn scratch(&self, storage: &Storage) -> Arc<Scratch> {
-        let (lease, storage) = (self.order.lease.clone(), storage.clone());
-        Arc::new(Scratch { lease, storage, file: OnceLock::new(), end: 0.into() })
+        Arc::new(Scratch {
+            lease: self.order.lease.clone(),
+            storage: storage.clone(),
+            file: OnceLock::new(),
+            end: 0.into(),
+        })
     }
 
-    /// Returns the clip's number.
+    /// Keeps a finished clip, and returns its number.
     pub(super) fn put(&self, clip: LongClip) -> u64 {
         let number = self.next.fetch_add(1, Ordering::Relaxed);
         self.clips.lock().insert(number, clip);
         number
     }
 
+    /// Takes out the clip with this number.
     pub fn take(&self, number: u64) -> Option<LongClip> {
         self.clips.lock().remove(&number)
     }
 
-    /// Returns the file's number.
+    /// Keeps a finished file, and returns its number.
     pub fn put_file(&self, file: EncodedFile) -> u64 {
         let number = self.next.fetch_add(1, Ordering::Relaxed);
         self.files.lock().insert(number, file);
         number
     }
 
+    /// Takes out the file with this number.
     pub fn take_file(&self, number: u64) -> Option<EncodedFile> {
         self.files.lock().remove(&number)
     }
@@ -87,6 +96,7 @@ impl Spool {
 
 /// A long clip's finished audio file.
 pub struct EncodedFile {
+    /// The file, which has no name.
     pub file: File,
     /// How many of its samples were beyond full scale.
     pub clipped: usize,
@@ -113,9 +123,10 @@ impl Scratch {
     }
 }
 
+/// A clip's samples, in blocks in a scratch file.
 pub struct LongClip {
     scratch: Arc<Scratch>,
-    /// Each one's offset in the file, and its samples.
+    /// Each block's offset in the file, and how many samples it has.
     blocks: Vec<(u64, usize)>,
 }
 
@@ -127,21 +138,22 @@ impl LongClip {
     pub(super) fn append(&mut self, samples: &[f32]) -> io::Result<()> {
         for block in samples.chunks(BLOCK_SAMPLES) {
             let offset = self.scratch.end.fetch_add(size_of_val(block) as u64, Ordering::Relaxed);
-            self.scratch.file()?.write_all_at(bytemuck::cast_slice(block), offset).map_err(
-                |error| {
-                    let root = &self.scratch.lease.root;
-                    io::Error::other(format!("{root}: can't keep a long clip on disk: {error}"))
-                },
-            )?;
+            let written = self.scratch.file()?.write_all_at(bytemuck::cast_slice(block), offset);
+            written.map_err(|error| {
+                let root = &self.scratch.lease.root;
+                io::Error::other(format!("{root}: can't keep a long clip on disk: {error}"))
+            })?;
             self.blocks.push((offset, block.len()));
         }
         Ok(())
     }
 
+    /// How many samples it has.
     pub fn samples(&self) -> usize {
         self.blocks.iter().map(|(_, samples)| samples).sum()
     }
 
+    /// Reads its samples back, a block at a time.
     pub fn blocks(&self) -> impl Iterator<Item = io::Result<Vec<f32>>> {
         self.blocks.iter().map(|&(offset, samples)| {
             let mut block = vec![0.0; samples];

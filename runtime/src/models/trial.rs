@@ -6,7 +6,8 @@ use arrow::buffer::ScalarBuffer;
 use pipeline_stage::protocol::Row;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::queue::Waiting;
+use super::clock;
+use super::queue::QueuedRow;
 use super::sink::{Delivery, Route, Sink};
 
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
@@ -23,12 +24,12 @@ pub(super) struct Control {
 }
 
 impl Control {
-    pub(super) fn of(waiting: &Waiting) -> Self {
-        Self { row: waiting.row.clone(), audio: waiting.audio.clone(), length: waiting.length() }
+    pub(super) fn of(queued: &QueuedRow) -> Self {
+        Self { row: queued.row.clone(), audio: queued.audio.clone(), length: queued.length() }
     }
 
     /// Keeps a row that has succeeded, if it is so much smaller than `kept` as to be worth a copy.
-    pub(super) fn keep_smaller(kept: &mut Option<Self>, done: &Waiting) {
+    pub(super) fn keep_smaller(kept: &mut Option<Self>, done: &QueuedRow) {
         let is_smaller = kept.as_ref().is_none_or(|kept| done.length() < kept.length / 2.0);
         if is_smaller && size_of_val(&done.audio[..]) <= MAX_CONTROL_BYTES {
             // Sharing its features would keep those of its whole batch in memory.
@@ -50,10 +51,10 @@ pub(super) enum Phase {
 
 #[derive(Default)]
 pub(super) struct Trial {
-    /// Those that are yet to be sent.
-    pub(super) rows: Vec<Waiting>,
+    /// The rows that are yet to be sent.
+    pub(super) rows: Vec<QueuedRow>,
     pub(super) phase: Phase,
-    control: Option<Waiting>,
+    control: Option<QueuedRow>,
     /// A row counts as abandoned once nothing receives its results.
     control_results: Option<UnboundedReceiver<Delivery>>,
     /// When it first failed through no fault of a row's, and how often it has.
@@ -62,34 +63,25 @@ pub(super) struct Trial {
 }
 
 impl Trial {
-    pub(super) fn retrying(self, rows: Vec<Waiting>) -> Self {
+    pub(super) fn retrying(self, rows: Vec<QueuedRow>) -> Self {
         Self { rows, phase: Phase::Retry, control: None, ..self }
     }
 
     pub(super) fn after_control(self, control: Control) -> Self {
         let (consumer, results) = unbounded_channel();
-        let control = Waiting {
-            row: control.row,
-            audio: control.audio,
-            seconds: control.length,
-            tokens: 0,
-            shape: 0,
-            since: Instant::now(),
-            sink: Sink::new(0, Route::Nowhere, consumer),
-            deaths: 0,
-            is_on_last_try: false,
-            _places: Vec::new(),
-        };
+        let mut queued = QueuedRow::new(control.row, Sink::new(0, Route::Nowhere, consumer));
+        queued.audio = control.audio;
+        queued.seconds = control.length;
         Self {
             phase: Phase::Control,
-            control: Some(control),
+            control: Some(queued),
             control_results: Some(results),
             ..self
         }
     }
 
     /// What its process is to run, now that it has nothing. With `None` the trial is over.
-    pub(super) fn next_batch(&mut self) -> Option<Vec<Waiting>> {
+    pub(super) fn next_batch(&mut self) -> Option<Vec<QueuedRow>> {
         if let Some(control) = self.control.take() {
             return Some(vec![control]);
         }
@@ -102,13 +94,13 @@ impl Trial {
 
     /// Time in which this process was stopped does not count as waiting.
     pub(super) fn excuse_pause(&mut self, pause: Duration) {
-        self.outage_start = self.outage_start.map(|start| Instant::now().min(start + pause));
+        self.outage_start = self.outage_start.map(|start| clock::now().min(start + pause));
     }
 
     /// Counts one more outage. Returns the pause before the next attempt, or `None` once outages
     /// have gone on for `patience_s`.
     pub(super) fn pause_for_outage(&mut self, patience_s: f64) -> Option<Duration> {
-        let waited = self.outage_start.get_or_insert_with(Instant::now).elapsed();
+        let waited = clock::since(*self.outage_start.get_or_insert_with(clock::now));
         self.outages += 1;
         match self.outages {
             // A new process is all that it takes to cure a leak.

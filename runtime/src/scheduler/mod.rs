@@ -49,7 +49,9 @@ pub struct Scheduler<L> {
 
 /// Room for one task on one worker.
 pub struct Slot<L> {
+    /// The worker's number.
     pub worker: usize,
+    /// The link that the worker had when the slot was taken.
     pub link: Arc<L>,
 }
 
@@ -58,6 +60,7 @@ pub struct Attempt<L> {
     scheduler: Arc<Scheduler<L>>,
     /// One for each of the task's sites.
     pub slots: Vec<Slot<L>>,
+    /// How far it has got, which tells whether it is late.
     pub progress: AttemptProgress,
 }
 
@@ -83,6 +86,7 @@ impl Drop for Waiting<'_> {
 }
 
 impl<L> Scheduler<L> {
+    /// Workers are numbered in the order of `workers`. An outage is waited out for `outage_wait`.
     pub fn new(workers: Vec<Worker<L>>, outage_wait: Duration, notices: Notices) -> Arc<Self> {
         Arc::new(Self {
             roster: Mutex::new(Roster(workers)),

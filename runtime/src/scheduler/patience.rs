@@ -19,10 +19,12 @@ pub struct Patience {
 }
 
 impl Patience {
+    /// Patience for about so long a `wait`.
     pub fn new(wait: Duration) -> Self {
         Self { wait, waited: Duration::ZERO, pause: FIRST_PAUSE }
     }
 
+    /// Whether no failure has been counted yet.
     pub fn is_fresh(&self) -> bool {
         self.waited.is_zero()
     }

@@ -41,6 +41,7 @@ pub struct Worker<L> {
 }
 
 impl<L> Worker<L> {
+    /// A worker that has been reached.
     pub fn up(address: Option<String>, link: Arc<L>, threads: usize) -> Self {
         Self { link: Ok(link), threads, ..Self::down(address, String::new()) }
     }
@@ -60,6 +61,7 @@ impl<L> Worker<L> {
         }
     }
 
+    /// Puts it in use, now that it has been reached.
     pub fn join(&mut self, link: Arc<L>, threads: usize) {
         self.link = Ok(link);
         self.threads = threads;
@@ -70,6 +72,7 @@ impl<L> Worker<L> {
         self.link.as_ref().map_err(String::as_str)
     }
 
+    /// Whether it can be given work now.
     pub fn is_up(&self) -> bool {
         self.link.is_ok()
     }
@@ -79,6 +82,7 @@ impl<L> Worker<L> {
         self.strikes < MAX_STRIKES
     }
 
+    /// Its decode threads, or 0 if it has never been reached.
     pub fn threads(&self) -> usize {
         self.threads
     }

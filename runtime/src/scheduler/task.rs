@@ -7,12 +7,14 @@ use parking_lot::Mutex;
 /// The workers that can do one part of a task, by their numbers.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Site {
+    /// The workers that share the work.
     pub workers: Vec<usize>,
     /// These take over while none of `workers` is up.
     pub standby: Vec<usize>,
 }
 
 impl Site {
+    /// A site with no standby.
     pub fn of(workers: impl IntoIterator<Item = usize>) -> Self {
         Self { workers: workers.into_iter().collect(), standby: Vec::new() }
     }
@@ -23,6 +25,7 @@ impl Site {
 pub struct Demand {
     /// The usual rows in a task. A worker gets as many tasks as it takes to fill its models' batches.
     pub rows: usize,
+    /// Tasks that write to a bucket wait for it, so a worker takes more of them.
     pub writes_to_bucket: bool,
 }
 
@@ -47,8 +50,11 @@ pub enum Policy {
 pub struct Task<'a> {
     /// An attempt has one worker from each.
     pub sites: &'a [Site],
+    /// How many rows it has.
     pub rows: usize,
+    /// What decides whether a worker has room for it.
     pub demand: Demand,
+    /// How its workers are chosen.
     pub policy: Policy,
     /// Without this, it gets one attempt.
     pub may_repeat: bool,
@@ -59,12 +65,15 @@ pub struct Task<'a> {
 pub struct Failure<E> {
     /// The worker that is to blame.
     pub worker: usize,
+    /// What the failure says of that worker.
     pub kind: FailureKind,
     /// As a user should read it, without the worker's name.
     pub cause: String,
+    /// The error itself, for a task that is not tried again.
     pub error: E,
 }
 
+/// The kinds of failure that the scheduler treats differently.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum FailureKind {
     /// The worker died, hung or was cut off.
@@ -73,6 +82,7 @@ pub enum FailureKind {
     Outage,
     /// The worker has other code or other files than the rest, so no result can be trusted.
     Conflict,
+    /// Anything else. It counts as a strike against the worker.
     Other,
 }
 
@@ -100,6 +110,7 @@ impl AttemptProgress {
         Self { start, latest: Mutex::new((0, start)) }
     }
 
+    /// Says that so many rows are done in all.
     pub fn reach(&self, rows: usize) {
         *self.latest.lock() = (rows, Instant::now());
     }

@@ -41,7 +41,7 @@ impl Span {
         let spool = Spool::active().filter(|spool| spool.has_room_for(track.grain()));
         Self(spool.map(|spool| {
             if matches!(track, Track::Thread) {
-                // Claimed now, since a line that is free by the span's end may be in use until then.
+                // The line is taken now, since a line that is free by the span's end may be in use until then.
                 threads::current(spool);
             }
             Box::new(Open { name: name(), track, start_ns: spool.now(), details: None })
@@ -60,7 +60,7 @@ impl Span {
 impl Drop for Span {
     #[inline]
     fn drop(&mut self) {
-        if let Some((open, spool)) = self.0.take().and_then(|it| Some((it, Spool::active()?))) {
+        if let Some((open, spool)) = self.0.take().and_then(|open| Some((open, Spool::active()?))) {
             spool.append(&open.events(spool), open.track.grain());
         }
     }
@@ -75,9 +75,11 @@ impl Track {
 impl Open {
     fn events(&self, spool: &Spool) -> String {
         static IDS: AtomicU64 = AtomicU64::new(0);
-        let (start, end) = (self.start_ns, spool.now());
+        let start = self.start_ns;
+        let end = spool.now();
         let name = Value::from(&*self.name);
-        let details = self.details.as_ref().map_or(String::new(), |it| format!(",\"args\":{it}"));
+        let details =
+            self.details.as_ref().map_or(String::new(), |args| format!(",\"args\":{args}"));
         let event = |phase: char, pid: u32, tid: u32, at: u64, rest: &str| {
             let at = micros(at);
             format!(
@@ -106,7 +108,7 @@ impl Open {
     }
 }
 
-/// Exact, so that rounding never pushes a span out of the one that holds it.
+/// Microseconds with every digit, so that rounding never pushes a span out of the one that holds it.
 fn micros(nanoseconds: u64) -> String {
     format!("{}.{:03}", nanoseconds / 1000, nanoseconds % 1000)
 }

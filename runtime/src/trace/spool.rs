@@ -12,7 +12,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-/// Holds an [`Invitation`], as JSON.
+/// This environment variable holds the [`Settings`], as JSON.
 const VARIABLE: &str = "PIPELINE_TRACE_SPOOL";
 /// A process learns what the others have written each time that it has written this much.
 const BYTES_BETWEEN_LOOKS: u64 = 16 << 10;
@@ -27,7 +27,7 @@ pub(super) enum Grain {
 }
 
 #[derive(Serialize, Deserialize)]
-struct Invitation {
+struct Settings {
     path: PathBuf,
     origin_ns: u64,
     limit_bytes: u64,
@@ -35,9 +35,9 @@ struct Invitation {
 
 pub(super) struct Spool {
     pub(super) process: u32,
-    shared: Invitation,
+    shared: Settings,
     file: File,
-    /// As last seen, with what this process has added since.
+    /// The file's size as last seen, with what this process has added since.
     bytes: AtomicU64,
     has_failed: AtomicBool,
 }
@@ -49,10 +49,11 @@ fn monotonic_ns() -> u64 {
 }
 
 impl Spool {
-    fn open(shared: Invitation) -> io::Result<()> {
+    fn open(shared: Settings) -> io::Result<()> {
         let file = File::options().append(true).open(&shared.path)?;
-        let (process, bytes) = (std::process::id(), file.metadata()?.len().into());
-        let spool = Self { process, shared, file, bytes, has_failed: false.into() };
+        let bytes = file.metadata()?.len().into();
+        let spool =
+            Self { process: std::process::id(), shared, file, bytes, has_failed: false.into() };
         SPOOL.set(spool).map_err(|_| io::Error::other("this process has a trace already"))
     }
 
@@ -87,12 +88,13 @@ impl Spool {
         let before = self.bytes.fetch_add(lines.len() as u64, Relaxed);
         let mut after = before + lines.len() as u64;
         if before / BYTES_BETWEEN_LOOKS != after / BYTES_BETWEEN_LOOKS {
-            after = after.max(self.file.metadata().map_or(0, |it| it.len()));
+            after = after.max(self.file.metadata().map_or(0, |file| file.len()));
             self.bytes.fetch_max(after, Relaxed);
         }
         // Otherwise the threads would seem to fall idle here.
         if (before + 1..=after).contains(&self.limit(Grain::Fine)) {
-            let (name, at) = ("the trace is full: threads' spans end here", self.now() / 1000);
+            let name = "the trace is full: threads' spans end here";
+            let at = self.now() / 1000;
             let mark = json!({"name": name, "ph": "i", "s": "p", "pid": self.process, "ts": at});
             _ = (&self.file).write_all(format!("{mark}\n").as_bytes());
         }
@@ -104,20 +106,21 @@ impl Spool {
 /// # Errors
 /// If the file can't be written, or a trace was started before.
 pub fn start(spool: &Path, limit_bytes: u64) -> io::Result<()> {
-    Spool::open(Invitation { path: spool.into(), origin_ns: monotonic_ns(), limit_bytes })
+    Spool::open(Settings { path: spool.into(), origin_ns: monotonic_ns(), limit_bytes })
 }
 
 /// Lets the process that `command` starts [`join`] this one's trace, if there is one.
 pub fn pass_on(command: &mut Command) {
-    if let Some(text) = Spool::active().and_then(|it| serde_json::to_string(&it.shared).ok()) {
+    if let Some(text) = Spool::active().and_then(|spool| serde_json::to_string(&spool.shared).ok())
+    {
         command.env(VARIABLE, text);
     }
 }
 
 /// Adds this process, under this name, to the trace of the one that started it, if that has one.
 pub fn join(name: &str) {
-    let invitation = std::env::var(VARIABLE).ok().and_then(|it| serde_json::from_str(&it).ok());
-    if invitation.is_some_and(|it| Spool::open(it).is_ok()) {
+    let settings = std::env::var(VARIABLE).ok().and_then(|json| serde_json::from_str(&json).ok());
+    if settings.is_some_and(|settings| Spool::open(settings).is_ok()) {
         super::name_process(std::process::id(), format_args!("{name}"));
     }
 }
@@ -148,7 +151,8 @@ pub fn stop(out: &mut impl Write) -> io::Result<Collected> {
 
 /// Leaves out lines that were cut short, and says whether all were whole.
 fn copy_events(lines: impl BufRead, out: &mut impl Write) -> io::Result<bool> {
-    let (mut is_whole, mut separator) = (true, "");
+    let mut is_whole = true;
+    let mut separator = "";
     for line in lines.split(b'\n') {
         let line = line?;
         if serde_json::from_slice::<IgnoredAny>(&line).is_ok() {

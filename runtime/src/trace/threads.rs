@@ -24,8 +24,13 @@ impl Line {
         }
         let line = Self(lines.len());
         lines.push((name.into(), true));
-        let (pid, tid, args) = (spool.process, line.id(), json!({"name": name}));
-        let event = json!({"name": "thread_name", "ph": "M", "pid": pid, "tid": tid, "args": args});
+        let event = json!({
+            "name": "thread_name",
+            "ph": "M",
+            "pid": spool.process,
+            "tid": line.id(),
+            "args": {"name": name},
+        });
         spool.append(&format!("{event}\n"), Grain::Coarse);
         line
     }

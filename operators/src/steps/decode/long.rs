@@ -2,67 +2,28 @@
 //! if a job writes them as audio, into a file on its disk.
 
 use std::io::{self, BufWriter};
-use std::time::Instant;
 
-use pipeline_audio::{
-    AudioFormat, Decoder, Error, Outcome, Ranged, Request, Shape, Source, Streamed,
-};
+use pipeline_audio::{AudioFormat, Decoder, Error, Outcome, Ranged, Request, Shape, Source};
 use pipeline_datasets::output::table::MAX_ROW_BYTES;
-
-use super::row::{Rows, StageClock};
-use super::state::{Audio, Measures, RowState};
-use crate::layout::Destination;
 use pipeline_runtime::buffers::Pooled;
 use pipeline_runtime::models::spool::EncodedFile;
 use pipeline_runtime::trace;
+
+use super::clock::StageClock;
+use super::decoder::CHANGED;
+use super::rows::Rows;
+use super::state::{Audio, LongRow, Measures, RowState};
+use crate::layout::Destination;
 
 /// What a stream holds besides its output and what it has read: blocks of samples, and a codec.
 const STREAM_BYTES: usize = 1 << 20;
 /// A clip with this many bytes of samples is encoded as it is decoded, and is never held.
 const ENCODED_APART_BYTES: usize = 8 << 20;
-/// What such a clip counts for, which bounds how many files wait on disk.
+/// Such a clip counts for this much of the budget, which bounds how many files wait on disk.
 const ENCODING_BYTES: usize = 3 << 20;
 const FILE_BUFFER_BYTES: usize = 256 << 10;
 /// An object up to this size is fetched at once, with many requests side by side.
 const WHOLE_OBJECT_BYTES: u64 = 64 << 20;
-pub(super) const CHANGED: &str = "the file changed while it was being read";
-
-/// A row that has been measured, and waits for room.
-pub(super) struct LongRow {
-    pub(super) shape: Shape,
-    /// With none, the file is opened again.
-    pub(super) audio: Option<Audio>,
-    /// The size of the object to fetch before it is decoded, or 0.
-    object_bytes: usize,
-    /// The kind of file that it goes to, in place of its batch.
-    pub(super) format: Option<AudioFormat>,
-    /// Whether `shape` comes from decoding it.
-    is_reshaped: bool,
-}
-
-impl Measures {
-    pub(super) fn of_stream(shape: Shape, warning: Option<String>) -> Self {
-        let Shape { frames, sample_rate, num_samples, .. } = shape;
-        Self { frames, sample_rate, num_samples, warning, ..Self::default() }
-    }
-}
-
-impl StageClock {
-    /// Runs a stream, and splits its time among the stages.
-    pub(super) fn stream(
-        &mut self,
-        work: impl FnOnce() -> Result<Outcome, Error>,
-    ) -> Result<Outcome, String> {
-        let start = Instant::now();
-        let outcome = trace::within("decode", work).map_err(|error| error.to_string())?;
-        if let Outcome::Done(Streamed { decode_time, resample_time, .. }) = outcome {
-            self.decode += decode_time;
-            self.resample += resample_time;
-            self.features += start.elapsed().saturating_sub(decode_time + resample_time);
-        }
-        Ok(outcome)
-    }
-}
 
 impl Rows<'_> {
     pub(super) fn long_row(&self, row: usize, shape: Shape, audio: Audio) -> RowState {
@@ -101,7 +62,7 @@ impl Rows<'_> {
         }
     }
 
-    /// A table has a limit for each row.
+    /// Fails a row whose output is over a table's limit for one row.
     pub(super) fn fail_if_too_large(&self, row: usize, state: &mut RowState) {
         if self.context.layout.destination == Destination::Table
             && self.output_bytes(state) > MAX_ROW_BYTES
@@ -116,7 +77,7 @@ impl Rows<'_> {
         }
     }
 
-    /// The memory that it takes to make that output.
+    /// The memory that it takes to make the row's output.
     pub(super) fn working_bytes(&self, state: &RowState) -> usize {
         let RowState::Long(long) = state else { return 0 };
         STREAM_BYTES + long.object_bytes + long.format.map_or(0, |_| ENCODING_BYTES)
@@ -165,12 +126,12 @@ impl Rows<'_> {
         let mut encoded_file = None;
         let outcome = self.with_source(row, &audio, |decoder, source| {
             clock.stream(|| match long.format {
-                Some(format) => self.encode(decoder, source, &request, long.shape, format).map(
-                    |(outcome, number)| {
-                        encoded_file = number;
-                        outcome
-                    },
-                ),
+                Some(format) => {
+                    let (outcome, number) =
+                        self.encode(decoder, source, &request, long.shape, format)?;
+                    encoded_file = number;
+                    Ok(outcome)
+                }
                 None => decoder.stream(source, &request, long.shape, out),
             })
         })?;
@@ -187,7 +148,8 @@ impl Rows<'_> {
         }
     }
 
-    /// Returns the file's number in the writer's spool too. If the disk fails, so does the batch.
+    /// Streams the row into a file, and also returns that file's number in the writer's spool. If
+    /// the disk fails, so does the batch.
     fn encode(
         &self,
         decoder: &mut Decoder,

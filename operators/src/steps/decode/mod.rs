@@ -1,11 +1,25 @@
 //! Adds features to batches of paths: one row out for each row in, in the same order.
 //!
-//! A row that fails gets its cause in `error`, and no frames. [`job`] does the work.
+//! A row that fails gets its cause in `error`, and no frames. [`job`] leads each batch through
+//! two phases:
+//!
+//! | Phase | For the batch | For each row |
+//! |---|---|---|
+//! | Learn every length | [`read`] | [`fetch`], and then [`extract`] unless the header tells |
+//! | Make the output | [`fill`], or [`parts`] if it is large | [`slot`], or [`long`] |
 
+mod clock;
+mod context;
+mod decoder;
+mod extract;
+mod fetch;
+mod fill;
 mod job;
 mod long;
 mod parts;
-mod row;
+mod read;
+mod rows;
+mod slot;
 mod state;
 
 use std::fmt;
@@ -13,11 +27,14 @@ use std::sync::Arc;
 
 use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::error::Result;
+use datafusion::execution::SendableRecordBatchStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use pipeline_audio::AudioFormat;
+use pipeline_runtime::backlog::Backlog;
+use pipeline_runtime::models::spool::SpoolOrder;
 use serde::{Deserialize, Serialize};
 
-use self::row::{DecodeContext, Writer};
+use self::context::{DecodeContext, Writer};
 use crate::columns::BatchStream;
 use crate::layout::{
     Destination, ENCODED_FILE, LENGTH, Layout, NUM_SAMPLES, SAMPLE_RATE, VOICE_LENGTHS,
@@ -25,22 +42,20 @@ use crate::layout::{
 };
 use crate::prefetch::prefetch;
 use crate::step::{Step, StepContext};
-use crate::steps::row_source::{FileCounts, Requests};
+use crate::steps::row_source::{FileCounts, ObjectRequests};
 use crate::timing::metric;
-use datafusion::execution::SendableRecordBatchStream;
-use pipeline_runtime::backlog::Backlog;
-use pipeline_runtime::models::spool::SpoolOrder;
 
-/// The files that wait for a decoder, however much prefetch a plan is allowed.
+/// The most bytes of files that wait for a decoder, however much prefetch a plan is allowed.
 const MOST_BACKLOG_BYTES: usize = 48 << 20;
-/// Columns that rows have if they come from a model. They are replaced.
+/// Rows that come from a model have these columns already, and Decode replaces them.
 pub(super) const MEASURES: [&str; 2] = [SAMPLE_RATE, NUM_SAMPLES];
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Decode {
     pub(crate) layout: Layout,
     pub(crate) prefetch_bytes: Option<usize>,
-    /// A row may then name no file or several, and only the start of a long one is decoded.
+    /// Whether the audio is a voice to speak in. A row may then name no file or several, and only the
+    /// start of a long one is decoded.
     pub(crate) is_voice: bool,
     /// Set if its batches go straight to a job's writer.
     pub(crate) writer: Option<WriterTarget>,
@@ -111,7 +126,7 @@ impl Step for Decode {
         // The next batch waits for room with its objects already on their way.
         let requesting = Arc::clone(&context);
         let input = input.map_ok(move |rows| {
-            let requests = requesting.source(&rows, Requests::default()).into_requests();
+            let requests = requesting.source(&rows, ObjectRequests::default()).into_requests();
             (rows, requests)
         });
         let start = move || {

@@ -8,14 +8,15 @@ use std::sync::atomic::Ordering;
 use arrow::array::RecordBatch;
 use datafusion::common::resources_err;
 use datafusion::error::Result;
+use pipeline_runtime::budget::{Grant, Need};
+use pipeline_runtime::mapped::is_affordable;
 
-use super::job::{make_part, read};
-use super::row::Rows;
+use super::fill::make_part;
+use super::read::read;
+use super::rows::Rows;
 use super::state::RowState;
 use crate::layout::{Destination, FeatureColumn};
 use crate::prefetch::Ticket;
-use pipeline_runtime::budget::{Grant, Need};
-use pipeline_runtime::mapped::is_affordable;
 
 /// A table's batch of short rows is made whole up to this size: 32 clips of 30 s, in 80 bands.
 const WHOLE_BATCH_BYTES: usize = 32 << 20;
@@ -25,14 +26,11 @@ const PART_BYTES: usize = 16 << 20;
 pub(super) fn needs_parts(rows: &Rows<'_>, states: &[RowState]) -> bool {
     let bytes: usize = states.iter().map(|state| rows.output_bytes(state)).sum();
     let is_table = rows.context.layout.destination == Destination::Table;
-    has_long_rows(rows, states) || is_table && bytes > WHOLE_BATCH_BYTES
+    rows.has_long_rows(states) || is_table && bytes > WHOLE_BATCH_BYTES
 }
 
-pub(super) fn has_long_rows(rows: &Rows<'_>, states: &[RowState]) -> bool {
-    states.iter().any(|state| rows.is_long(state))
-}
-
-/// How many of the rows that have been read go into the next part. Only a table's has fewer than all.
+/// How many of the rows that have been read go into the next part. Only a table's batch is
+/// cut, so any other has one part.
 fn part_len(rows: &Rows<'_>, states: &mut [RowState], first_row: usize) -> usize {
     if rows.context.layout.destination != Destination::Table {
         return states.len();
@@ -49,7 +47,7 @@ fn part_len(rows: &Rows<'_>, states: &mut [RowState], first_row: usize) -> usize
     states.len()
 }
 
-/// The first `ready` of the `states` have been read.
+/// Makes the batch, part by part. The first `ready` of the `states` have been read.
 pub(super) fn deliver(
     rows: &Rows<'_>,
     input: &RecordBatch,

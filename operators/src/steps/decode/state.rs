@@ -1,23 +1,30 @@
 //! How far one row has got on its way through Decode, and what it holds meanwhile.
 
-use pipeline_audio::AudioFormat;
-
-use super::long::LongRow;
-use crate::steps::row_source::Stored;
+use pipeline_audio::{AudioFormat, Shape};
 use pipeline_datasets::storage::Recording;
-use pipeline_runtime::backlog::Place;
+use pipeline_runtime::backlog::Permit;
 use pipeline_runtime::buffers::Pooled;
 
+use crate::steps::row_source::Stored;
+
+/// What decoding has found out about a row.
 #[derive(Clone, Default)]
 pub(super) struct Measures {
     pub(super) frames: usize,
     pub(super) sample_rate: u32,
     pub(super) num_samples: usize,
-    /// Empty unless it has several.
+    /// The length of each voice, if the row has several.
     pub(super) voice_lengths: Vec<usize>,
     pub(super) warning: Option<String>,
-    /// Its number in the writer's spool, if it went there and not into its batch.
+    /// The number of the row's file in the writer's spool, if it went there and not into its batch.
     pub(super) encoded_file: Option<u64>,
+}
+
+impl Measures {
+    pub(super) fn of_stream(shape: Shape, warning: Option<String>) -> Self {
+        let Shape { frames, sample_rate, num_samples, .. } = shape;
+        Self { frames, sample_rate, num_samples, warning, ..Self::default() }
+    }
 }
 
 impl From<Stored> for Measures {
@@ -32,16 +39,29 @@ pub(super) enum Audio {
     Ranged(Box<Recording>),
 }
 
+/// A long row that has been measured, and waits for room.
+pub(super) struct LongRow {
+    pub(super) shape: Shape,
+    /// The file is opened again if it was not kept here.
+    pub(super) audio: Option<Audio>,
+    /// The size of the object to fetch before it is decoded, or 0.
+    pub(super) object_bytes: usize,
+    /// The kind of file that it goes to, in place of its batch.
+    pub(super) format: Option<AudioFormat>,
+    /// Whether `shape` comes from decoding it.
+    pub(super) is_reshaped: bool,
+}
+
 pub(super) enum RowState {
     Unread,
     /// Only decoding will tell its length.
     Undecoded {
         audio: Audio,
-        /// Each with its location.
+        /// The row's voices after its first, each with its location.
         more_voices: Vec<(String, Audio)>,
-        _place: Place,
+        _permit: Permit,
     },
-    /// With no `bytes`, they wait in the page cache.
+    /// Its header gave its length. Unless `bytes` holds the file, that waits in the page cache.
     Sized {
         frames: usize,
         bytes: Option<Pooled<u8>>,
@@ -52,7 +72,7 @@ pub(super) enum RowState {
     Stored(Stored),
     Decoded(Pooled<f32>, Measures),
     Written(Measures),
-    /// It has no voice.
+    /// It may name a voice, and names none.
     Absent,
     Failed(String),
 }

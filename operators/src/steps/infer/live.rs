@@ -12,24 +12,23 @@ use arrow::array::{
 };
 use arrow::datatypes::{SchemaRef, UInt32Type};
 use datafusion::error::Result;
+use datafusion::execution::SendableRecordBatchStream;
 use futures::{StreamExt, TryStreamExt, future, stream};
 use pipeline_datasets::column;
+use pipeline_runtime::models::{Delivery, Route, RowOutput, ServedModel};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 use super::columns::error_of;
 use super::{Infer, Submission};
-use crate::columns::BatchStream;
-use crate::columns::batch;
+use crate::columns::{BatchStream, batch};
 use crate::step::{Step, StepContext};
-use datafusion::execution::SendableRecordBatchStream;
-use pipeline_runtime::models::{Delivery, Outcome, Route, Served};
 
 /// A request's place among a run's requests (`UInt32`), which says whose a row or a chunk is.
 pub(crate) const REQUEST: &str = "request";
-/// Little-endian floats (`LargeBinary`).
+/// A chunk's audio, as little-endian floats (`LargeBinary`).
 pub(crate) const SAMPLES: &str = "samples";
-/// The row's end, which has no samples, and may have an error.
+/// Whether a chunk is its row's end, which has no samples and may have an error (`Boolean`).
 pub(crate) const IS_LAST: &str = "is_last";
 
 /// What a consumer may leave unread: 11 minutes of audio at 24 kHz, and 43 s more for each row.
@@ -47,38 +46,43 @@ impl LiveInfer {
             Delivery::End(..) => 0,
         });
         let mut samples = LargeBinaryBuilder::with_capacity(deliveries.len(), bytes.sum());
-        let (mut places, mut ends) = (UInt32Builder::new(), BooleanBuilder::new());
+        let mut requests = UInt32Builder::new();
+        let mut ends = BooleanBuilder::new();
         let mut errors = LargeStringBuilder::new();
         for delivery in deliveries {
-            let (index, audio, outcome) = match delivery {
+            let (index, audio, output) = match delivery {
                 Delivery::Audio(index, audio, _unread) => (index, audio, None),
-                Delivery::End(index, outcome) => (index, Vec::new(), Some(outcome?)),
+                Delivery::End(index, output) => (index, Vec::new(), Some(output?)),
             };
-            places.append_value(rows[REQUEST].as_primitive::<UInt32Type>().value(index));
+            requests.append_value(rows[REQUEST].as_primitive::<UInt32Type>().value(index));
             samples.append_value(bytemuck::cast_slice::<f32, u8>(&audio));
-            ends.append_value(outcome.is_some());
-            errors.append_option(outcome.and_then(|it| error_of(&self.0, rows, index, &it)));
+            ends.append_value(output.is_some());
+            errors.append_option(output.and_then(|output| error_of(&self.0, rows, index, &output)));
         }
         batch(vec![
-            (REQUEST.into(), Arc::new(places.finish()) as _),
+            (REQUEST.into(), Arc::new(requests.finish()) as _),
             (SAMPLES.into(), Arc::new(samples.finish()) as _),
             (IS_LAST.into(), Arc::new(ends.finish()) as _),
             (column::ERROR.into(), Arc::new(errors.finish()) as _),
         ])
     }
 
-    async fn start(self: Arc<Self>, served: Arc<Served>, rows: RecordBatch) -> Result<BatchStream> {
+    async fn start(
+        self: Arc<Self>,
+        served: Arc<ServedModel>,
+        rows: RecordBatch,
+    ) -> Result<BatchStream> {
         self.0.ready(&served).await?;
         let room = Semaphore::new(UNREAD_BYTES + UNREAD_BYTES_PER_ROW * rows.num_rows());
         let submission =
             Submission::new(&self.0, &served, rows, Vec::new(), &Route::Live(room.into()))?;
         let rows = &submission.rows;
         let failed = (0..rows.num_rows()).filter(|&index| rows[column::ERROR].is_valid(index));
-        let failed = failed.map(|index| Delivery::End(index, Ok(Outcome::default())));
+        let failed = failed.map(|index| Delivery::End(index, Ok(RowOutput::default())));
         let failed = self.chunks(rows, failed.collect())?;
         let next = |(live, mut submission): (Arc<Self>, Submission)| async move {
-            let some = submission.receive(MAX_BATCH_CHUNKS).await?;
-            let chunks = live.chunks(&submission.rows, some)?;
+            let deliveries = submission.receive(MAX_BATCH_CHUNKS).await?;
+            let chunks = live.chunks(&submission.rows, deliveries)?;
             Ok((chunks.num_rows() > 0).then_some((chunks, (live, submission))))
         };
         let failed = stream::iter((failed.num_rows() > 0).then_some(Ok(failed)));

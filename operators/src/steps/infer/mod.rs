@@ -7,6 +7,7 @@ mod columns;
 mod live;
 mod load;
 mod submission;
+mod wav;
 
 use std::fmt;
 use std::sync::Arc;
@@ -15,28 +16,29 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::exec_err;
 use datafusion::error::{DataFusionError, Result};
+use datafusion::execution::SendableRecordBatchStream;
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
+use pipeline_runtime::models::spool::SpoolOrder;
+use pipeline_runtime::models::{Route, ServedModel, check_code};
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::ModelInfo;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 pub(crate) use self::columns::{
-    ENCODE_S, FIRST_CHUNK_AT, GENERATED, MEDIA, SPOOLED, WAV_HEADER_BYTES, data_type, file_of,
+    ENCODE_S, FIRST_CHUNK_AT, GENERATED, MEDIA, SPOOLED, data_type, file_of,
 };
 pub(crate) use self::live::{IS_LAST, LiveInfer, REQUEST, SAMPLES};
 pub(crate) use self::load::{LoadReply, Loaded, load_here};
 pub(crate) use self::submission::Submission;
+pub(crate) use self::wav::WAV_HEADER_BYTES;
 use crate::columns::BatchStream;
 use crate::layout::{FEATURES, FeatureView};
 use crate::step::{Step, StepContext};
-use datafusion::execution::SendableRecordBatchStream;
-use pipeline_runtime::models::spool::SpoolOrder;
-use pipeline_runtime::models::{Route, Served, check_code};
 
-/// Batches that have finished, and wait behind a slow one.
+/// So many finished batches may wait behind a slow one.
 const MAX_PENDING_BATCHES: usize = 1024;
 /// Audio is large, so a model that makes it stays within this many rows of its consumer, or within
 /// four times what keeps it busy. Videos are larger still, and get only the latter.
@@ -47,11 +49,11 @@ pub(crate) struct Infer {
     pub(crate) spec: ModelSpec,
     /// What the model said of itself when the plan was made.
     pub(crate) info: ModelInfo,
-    /// With a row's id, it gives that row's seed.
+    /// Each row's seed is made from this and the row's id.
     pub(crate) seed: u64,
     /// Where its long clips wait for a job's writer. With none, they are held in memory.
     pub(crate) spool: Option<SpoolOrder>,
-    /// Where the voice of rows that name none is.
+    /// The location of the voice for rows that name none.
     pub(crate) usual_voice: Option<String>,
     /// Whether a benchmark or a listener wants each row as soon as the model says that it is done.
     pub(crate) is_timed: bool,
@@ -78,8 +80,9 @@ impl Infer {
     }
 
     /// Waits until the model has loaded. Also returns the number of replicas.
-    async fn ready(&self, served: &Served) -> Result<(Arc<ModelInfo>, usize)> {
-        let ((info, replicas), planned) = (served.ready().await?, &self.info);
+    async fn ready(&self, served: &ServedModel) -> Result<(Arc<ModelInfo>, usize)> {
+        let (info, replicas) = served.ready().await?;
+        let planned = &self.info;
         if let Err(cause) = check_code(&info, &planned.code) {
             return exec_err!("{}: {cause}", self.spec.name);
         }
@@ -115,7 +118,8 @@ impl Step for Infer {
     ) -> Result<BatchStream> {
         let served = context.resources.models.get(&self.spec, context.resources.threads())?;
         let spool = self.spool.as_ref().map(|order| context.resources.spools.open(order));
-        let (storage, held) = (context.resources.storage.clone(), spool.clone());
+        let held_spool = spool.clone();
+        let storage = context.resources.storage.clone();
         let mut builder = RecordBatchReceiverStreamBuilder::new(context.schema, 2);
         let sender = builder.tx();
         builder.spawn(async move {
@@ -131,21 +135,23 @@ impl Step for Infer {
             let submit = async |rows: RecordBatch| {
                 let features =
                     rows.column_by_name(FEATURES).map(|_| FeatureView::new(rows.clone()));
+                let bytes = features.map_or(0, |features| features.used_bytes());
                 let count =
                     Arc::clone(&room).acquire_many_owned(rows.num_rows().min(wanted) as u32).await;
-                let memory =
-                    served.room_for(features.map_or(0, |it| it.used_bytes()), replicas).await;
-                let route = spool
-                    .as_ref()
-                    .map_or(Route::Memory, |it| Route::Spool(Arc::clone(it), it.scratch(&storage)));
+                let memory = served.room_for(bytes, replicas).await;
+                let route = match &spool {
+                    Some(spool) => Route::Spool(Arc::clone(spool), spool.scratch(&storage)),
+                    None => Route::Memory,
+                };
                 let turn = self.turn.lock().take();
                 let permits = count.into_iter().chain(memory).chain(turn).collect();
                 Submission::new(&self, &served, rows, permits, &route)
             };
             let (submitted, pending) = mpsc::channel(MAX_PENDING_BATCHES);
             let feed = async {
-                let (submitted, mut turn) =
-                    (submitted, if is_first { served.turn_to_start().await } else { None });
+                // The channel must close when the feeding ends.
+                let submitted = submitted;
+                let mut turn = if is_first { served.turn_to_start().await } else { None };
                 while let Some(rows) = input.try_next().await? {
                     let count = if makes_media { rows.num_rows().min(most_clips) } else { 0 };
                     let lead = Arc::clone(&clips).acquire_many_owned(count as u32).await.ok();
@@ -160,11 +166,11 @@ impl Step for Infer {
             tokio::try_join!(feed, deliver(pending, &sender)).map(drop)
         });
         // The spool must last until the writer has opened it too.
-        Ok(builder.build().inspect(move |_| _ = held.is_some()).boxed())
+        Ok(builder.build().inspect(move |_| _ = held_spool.is_some()).boxed())
     }
 }
 
-/// In order.
+/// Passes on each batch once it has finished, in the order in which they were submitted.
 async fn deliver(
     mut pending: mpsc::Receiver<(Submission, Option<OwnedSemaphorePermit>)>,
     out: &mpsc::Sender<Result<RecordBatch>>,

@@ -9,6 +9,9 @@ use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result;
 use pipeline_datasets::column;
 use pipeline_datasets::output::json_rows;
+use pipeline_runtime::models::{
+    Delivery, QueuedRow, Route, RowOutput, ServedModel, Sink, shape_of,
+};
 use pipeline_stage::protocol::{Row, Values};
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
@@ -19,7 +22,6 @@ use super::Infer;
 use super::columns::with_results;
 use crate::layout::{FEATURES, FeatureView, NUM_SAMPLES, VOICE_LENGTHS};
 use crate::row_columns::visible;
-use pipeline_runtime::models::{Delivery, Outcome, Route, Served, Sink, Waiting, shape_of};
 
 const BYTES_PER_TOKEN: usize = 4;
 const SEED: &str = "seed";
@@ -36,7 +38,7 @@ fn add_lower_case_seed(columns: &mut Values) {
 fn make_seed_whole(columns: &mut Values) {
     const EXACT: f64 = (1u64 << 53) as f64;
     if let Some(seed) = columns.get_mut(SEED).filter(|seed| seed.is_f64())
-        && let Some(whole) = seed.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < EXACT)
+        && let Some(whole) = seed.as_f64().filter(|seed| seed.fract() == 0.0 && seed.abs() < EXACT)
     {
         *seed = (whole as i64).into();
     }
@@ -48,94 +50,103 @@ fn voice_lengths(rows: &RecordBatch, row: usize) -> Vec<usize> {
     list.as_primitive::<UInt64Type>().values().iter().map(|&len| len as usize).collect()
 }
 
-/// Dropping it unfinished cancels its rows.
+/// Makes one batch's rows into what a model's queue takes.
+struct RowMaker<'a> {
+    infer: &'a Infer,
+    rows: &'a RecordBatch,
+    /// The rows' features and their sample rate, if the model takes audio.
+    audio: Option<(FeatureView, u32)>,
+    first_key: u64,
+}
+
+impl RowMaker<'_> {
+    /// `json` has the columns that the model sees of the row at `index`.
+    fn make(&self, index: usize, json: &str, sink: Sink) -> Result<QueuedRow> {
+        let Self { infer, rows, .. } = *self;
+        let mut columns: Values =
+            serde_json::from_str(json).map_err(|error| exec_datafusion_err!("{error}"))?;
+        if infer.takes_voice() || infer.info.makes_frames {
+            add_lower_case_seed(&mut columns);
+        }
+        make_seed_whole(&mut columns);
+        let text = |name| columns.get(name).and_then(Value::as_str).unwrap_or_default();
+        let tokens = text(column::TEXT).len().div_ceil(BYTES_PER_TOKEN);
+        let shape = shape_of(&infer.info, &columns);
+        let is_another =
+            |usual: &String| rows[column::PATH].as_string::<i64>().value(index) != usual;
+        let row = Row {
+            key: self.first_key + index as u64,
+            seed: XxHash3_128::oneshot_with_seed(infer.seed, text(column::ID).as_bytes()) as u32,
+            voice_lengths: voice_lengths(rows, index),
+            overrides_voice: infer.usual_voice.as_ref().is_some_and(is_another),
+            may_end_early: infer.is_timed && infer.spec.is_python(),
+            columns,
+            ..Row::default()
+        };
+        let mut queued = QueuedRow::new(row, sink);
+        queued.tokens = tokens;
+        queued.shape = shape;
+        if let Some((features, rate)) = &self.audio {
+            // A voice may be cut short, or absent.
+            let samples = match infer.takes_voice() {
+                true => features.lengths()[index],
+                false => rows[NUM_SAMPLES].as_primitive::<UInt64Type>().value(index),
+            };
+            queued.row.num_samples = samples as usize;
+            queued.seconds = samples as f64 / f64::from(*rate);
+            queued.audio = features.shared_row(index);
+        }
+        Ok(queued)
+    }
+}
+
+/// Rows that a model has been given. Dropping it unfinished cancels its rows.
 pub(crate) struct Submission {
     infer: Arc<Infer>,
-    served: Arc<Served>,
-    /// Without their features, which are freed as the model finishes with them.
+    served: Arc<ServedModel>,
+    /// The rows without their features, which are freed as the model finishes with them.
     pub(super) rows: RecordBatch,
     unfinished: usize,
     deliveries: UnboundedReceiver<Delivery>,
 }
 
 impl Submission {
-    /// `places` are dealt out to the rows, since those of one batch may end far apart.
+    /// The `permits` are dealt out to the rows, since the rows of one batch may end far apart.
     pub(crate) fn new(
         infer: &Arc<Infer>,
-        served: &Arc<Served>,
+        served: &Arc<ServedModel>,
         mut rows: RecordBatch,
-        mut places: Vec<OwnedSemaphorePermit>,
+        mut permits: Vec<OwnedSemaphorePermit>,
         route: &Route,
     ) -> Result<Self> {
-        let ((sink, deliveries), first_key) =
-            (unbounded_channel(), served.reserve_keys(rows.num_rows()));
-        let audio = infer
-            .info
-            .takes_audio
-            .as_ref()
-            .map(|it| (FeatureView::new(rows.clone()), it.sample_rate));
-        let (errors, mut waiting) = (&rows[column::ERROR], Vec::new());
+        let (consumer, deliveries) = unbounded_channel();
+        let input = infer.info.takes_audio.as_ref();
+        let maker = RowMaker {
+            infer,
+            rows: &rows,
+            audio: input.map(|input| (FeatureView::new(rows.clone()), input.sample_rate)),
+            first_key: served.reserve_keys(rows.num_rows()),
+        };
         // A listener's rows come all together, so there are no more to wait for.
         let waited = if let Route::Live(_) = route { infer.spec.max_wait } else { Duration::ZERO };
         let since = Instant::now().checked_sub(waited).unwrap_or_else(Instant::now);
+        let errors = &rows[column::ERROR];
+        let mut queued = Vec::new();
         let descriptions = json_rows(&visible(&rows)?)?.into_iter().enumerate();
         for (index, json) in descriptions.filter(|(index, _)| errors.is_null(*index)) {
-            let mut columns: Values =
-                serde_json::from_str(&json).map_err(|error| exec_datafusion_err!("{error}"))?;
-            if infer.takes_voice() || infer.info.makes_frames {
-                add_lower_case_seed(&mut columns);
-            }
-            make_seed_whole(&mut columns);
-            let text = |name| columns.get(name).and_then(Value::as_str).unwrap_or_default();
-            let seed =
-                XxHash3_128::oneshot_with_seed(infer.seed, text(column::ID).as_bytes()) as u32;
-            let tokens = text(column::TEXT).len().div_ceil(BYTES_PER_TOKEN);
-            let (audio, num_samples, seconds) = match &audio {
-                Some((features, rate)) => {
-                    // A voice may be cut short, or absent.
-                    let samples = match infer.takes_voice() {
-                        true => features.lengths()[index],
-                        false => rows[NUM_SAMPLES].as_primitive::<UInt64Type>().value(index),
-                    } as usize;
-                    (features.shared_row(index), samples, samples as f64 / f64::from(*rate))
-                }
-                None => (Vec::new().into(), 0, 0.0),
-            };
-            let shape = shape_of(&infer.info, &columns);
-            let row = Row {
-                key: first_key + index as u64,
-                seed,
-                num_samples,
-                voice_lengths: voice_lengths(&rows, index),
-                overrides_voice: infer.usual_voice.as_ref().is_some_and(|usual| {
-                    rows[column::PATH].as_string::<i64>().value(index) != usual
-                }),
-                columns,
-                may_end_early: infer.is_timed && infer.spec.is_python(),
-                audio: Vec::new(),
-            };
-            let sink = Sink::new(index, route.clone(), sink.clone());
-            let rows_left = errors.null_count() - waiting.len();
-            let _places = places
-                .iter_mut()
-                .filter_map(|all| all.split(all.num_permits() / rows_left))
-                .collect();
-            waiting.push(Waiting {
-                row,
-                audio,
-                seconds,
-                tokens,
-                shape,
-                since,
-                sink,
-                deaths: 0,
-                is_on_last_try: false,
-                _places,
-            });
+            let sink = Sink::new(index, route.clone(), consumer.clone());
+            let mut row = maker.make(index, &json, sink)?;
+            let rows_left = errors.null_count() - queued.len();
+            let share = |all: &mut OwnedSemaphorePermit| all.split(all.num_permits() / rows_left);
+            row.permits = permits.iter_mut().filter_map(share).collect();
+            row.since = since;
+            queued.push(row);
         }
-        let unfinished = waiting.len();
-        served.submit(waiting);
-        rows.schema().index_of(FEATURES).ok().map(|index| rows.remove_column(index));
+        let unfinished = queued.len();
+        served.submit(queued);
+        if let Ok(index) = rows.schema().index_of(FEATURES) {
+            rows.remove_column(index);
+        }
         Ok(Self {
             infer: Arc::clone(infer),
             served: Arc::clone(served),
@@ -147,25 +158,26 @@ impl Submission {
 
     /// Waits for a delivery, and takes up to `most` of those that have come. There are none at the end.
     pub(super) async fn receive(&mut self, most: usize) -> Result<Vec<Delivery>> {
-        let mut some = Vec::new();
-        if self.unfinished > 0 && self.deliveries.recv_many(&mut some, most).await == 0 {
+        let mut received = Vec::new();
+        if self.unfinished > 0 && self.deliveries.recv_many(&mut received, most).await == 0 {
             return Err(self.served.failure().await.into());
         }
-        self.unfinished -= some.iter().filter(|it| matches!(it, Delivery::End(..))).count();
-        Ok(some)
+        let is_end = |delivery: &&Delivery| matches!(delivery, Delivery::End(..));
+        self.unfinished -= received.iter().filter(is_end).count();
+        Ok(received)
     }
 
+    /// Waits for every row, and returns them with the model's outputs.
     pub(crate) async fn finish(mut self) -> Result<RecordBatch> {
-        let mut outcomes: Vec<Outcome> =
-            (0..self.rows.num_rows()).map(|_| Outcome::default()).collect();
+        let mut outputs = Vec::from_iter((0..self.rows.num_rows()).map(|_| RowOutput::default()));
         while self.unfinished > 0 {
-            for delivery in self.receive(outcomes.len()).await? {
-                if let Delivery::End(index, outcome) = delivery {
-                    outcomes[index] = outcome?;
+            for delivery in self.receive(outputs.len()).await? {
+                if let Delivery::End(index, output) = delivery {
+                    outputs[index] = output?;
                 }
             }
         }
-        with_results(&self.infer, &self.rows, outcomes)
+        with_results(&self.infer, &self.rows, outputs)
     }
 }
 

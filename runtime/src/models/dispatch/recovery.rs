@@ -15,33 +15,32 @@ use std::time::{Duration, Instant};
 
 use pipeline_stage::protocol::Unreachable;
 
-use super::{Dispatcher, Restart};
-use crate::models::queue::Waiting;
+use super::Dispatcher;
+use crate::models::clock;
+use crate::models::queue::QueuedRow;
 use crate::models::replica::Replica;
-use crate::models::served::{Fault, FaultKind, State};
+use crate::models::state::{Fault, FaultKind, State};
 use crate::models::trial::{Control, Phase, Trial};
 
-/// One death could be chance.
+/// A lone row is suspected once it has stopped so many processes, since one death could be chance.
 const DEATHS_TO_SUSPECT: u32 = 2;
 /// With this many deaths before any row is done, it is the model that is at fault.
 const DEATHS_TO_GIVE_UP: u32 = 24;
 /// The most rows that are blamed with no row succeeding. More that all fail are an outage.
 const MAX_LAST_TRIES: usize = 12;
 const FAILED_LOADS_TO_GIVE_UP: u32 = 3;
-/// What is halved if memory runs out before a model has said what its batch is.
-const ASSUMED_BATCH: usize = 128;
 
 /// A batch that failed, and the replica that it failed on.
-struct Failure {
-    replica: usize,
-    rows: Vec<Waiting>,
-    fault: Fault,
-    is_process_alive: bool,
+pub(super) struct Failure {
+    pub(super) replica: usize,
+    pub(super) rows: Vec<QueuedRow>,
+    pub(super) fault: Fault,
+    pub(super) is_process_alive: bool,
 }
 
 /// A row that could not reach a file or a server when it was tried alone.
 pub(super) struct Doubted {
-    pub(super) row: Waiting,
+    pub(super) row: QueuedRow,
     fault: Fault,
     failed_at: Instant,
 }
@@ -57,7 +56,7 @@ impl Dispatcher {
         if !self.replicas[replica].is_ready {
             return self.load_failed(replica, fault);
         }
-        let mut rows = self.replicas[replica].recall(|key| keys.contains(&key));
+        let mut rows = self.replicas[replica].recall(keys);
         let is_unreachable = matches!(fault.kind, FaultKind::Unreachable(_));
         let needs_inquiry = match fault.kind {
             FaultKind::OutOfMemory | FaultKind::Outage => true,
@@ -73,7 +72,7 @@ impl Dispatcher {
         } else if let Some(row) = rows.pop() {
             self.early_deaths = None;
             if is_unreachable && !row.is_on_last_try {
-                self.doubted.push_back(Doubted { row, fault, failed_at: Instant::now() });
+                self.doubted.push_back(Doubted { row, fault, failed_at: clock::now() });
             } else {
                 row.fail(fault.cause);
             }
@@ -83,7 +82,8 @@ impl Dispatcher {
 
     /// A row that was `sent` at that time has succeeded, so any earlier outage is over.
     pub(super) fn retry_doubted_before(&mut self, sent: Instant) {
-        while let Some(mut doubted) = self.doubted.pop_front_if(|it| it.failed_at < sent) {
+        while let Some(mut doubted) = self.doubted.pop_front_if(|doubted| doubted.failed_at < sent)
+        {
             doubted.row.is_on_last_try = true;
             self.retries.push_back(vec![doubted.row]);
         }
@@ -91,7 +91,7 @@ impl Dispatcher {
 
     /// When no other row is left to show whether there is an outage, a control has to.
     pub(super) fn settle_doubt_if_idle(&mut self) {
-        let is_idle = |it: &Replica| it.is_ready && it.trial.is_none() && it.load() == 0.0;
+        let is_idle = |replica: &Replica| replica.takes_batches() && replica.load() == 0.0;
         if self.doubted.is_empty()
             || !self.queue.is_empty()
             || !self.restarts.is_empty()
@@ -157,7 +157,7 @@ impl Dispatcher {
             return Err(format!("it keeps dying, whatever its rows: {}", fault.cause).into());
         }
         self.warn(format_args!("{}; starting it again", fault.cause));
-        let mut rows = self.replicas[replica].recall(|_| true);
+        let mut rows = self.replicas[replica].recall_all();
         let mut trial = None;
         if let [only] = &mut rows[..] {
             only.deaths += 1;
@@ -213,54 +213,10 @@ impl Dispatcher {
         }
     }
 
-    fn ran_out_of_memory(&mut self, failure: Failure, trial: Option<Trial>) {
-        let Failure { replica, mut rows, fault, is_process_alive } = failure;
-        let slots = self.slots(replica);
-        let size = slots.unwrap_or(rows.len());
-        let may_have_leaked =
-            self.replicas[replica].has_ended_rows() && !self.is_halved() && slots.is_none();
-        if size > 1 && !may_have_leaked {
-            self.halve(size);
-            self.requeue(rows);
-            if !is_process_alive {
-                self.restart(replica, None, Duration::ZERO);
-            }
-            return;
-        }
-        self.requeue(rows.split_off(size.min(rows.len())));
-        match trial {
-            // The row has run out of memory in a process that had done nothing else.
-            Some(trial) => {
-                let trial = trial.retrying(rows);
-                let is_last_try = trial.rows.iter().all(|row| row.is_on_last_try);
-                match self.choose_control(&trial).filter(|_| !is_last_try) {
-                    Some(control) if is_process_alive => {
-                        self.replicas[replica].trial = Some(trial.after_control(control));
-                    }
-                    Some(control) => {
-                        self.restart(replica, Some(trial.after_control(control)), Duration::ZERO);
-                    }
-                    None => {
-                        self.blame(trial.rows, &fault);
-                        self.restart(replica, None, Duration::ZERO);
-                    }
-                }
-            }
-            None => {
-                self.warn(format_args!("{}; starting it again", fault.cause));
-                // If batches were halved down to this row, it or a leak was the cause.
-                if slots.is_none() {
-                    self.restore_batch();
-                }
-                self.restart(replica, Some(Trial::default().retrying(rows)), Duration::ZERO);
-            }
-        }
-    }
-
     /// Until some row has succeeded, only time can tell bad rows from an outage. If few enough are
     /// left when the wait is over, they are taken to be bad, or their job could never end.
     fn give_last_tries(&mut self, trial: &mut Trial) -> bool {
-        let mut rows: Vec<&mut Waiting> = trial.rows.iter_mut().chain(&mut self.queue).collect();
+        let mut rows: Vec<&mut QueuedRow> = trial.rows.iter_mut().chain(&mut self.queue).collect();
         rows.extend(self.retries.iter_mut().flatten());
         rows.extend(self.doubted.iter_mut().map(|doubted| &mut doubted.row));
         self.last_tries += rows.iter().filter(|row| !row.is_on_last_try).count();
@@ -272,11 +228,11 @@ impl Dispatcher {
     }
 
     /// A row that has succeeded, or until one has, the waiting rows in turn from the smallest.
-    fn choose_control(&self, trial: &Trial) -> Option<Control> {
+    pub(super) fn choose_control(&self, trial: &Trial) -> Option<Control> {
         self.control.clone().or_else(|| {
             let doubted = self.doubted.iter().map(|doubted| &doubted.row);
             let retries = self.retries.iter().flatten().chain(doubted);
-            let mut rows: Vec<&Waiting> = self.queue.iter().rev().chain(retries).collect();
+            let mut rows: Vec<&QueuedRow> = self.queue.iter().rev().chain(retries).collect();
             if rows.is_empty() {
                 rows.extend(&trial.rows);
             }
@@ -305,15 +261,7 @@ impl Dispatcher {
         Ok(())
     }
 
-    /// Ends a replica's process, and starts another after `pause`. Its rows go back in line.
-    pub(super) fn restart(&mut self, index: usize, trial: Option<Trial>, pause: Duration) {
-        let mut replica = self.replicas.remove(index);
-        self.requeue(replica.recall(|_| true));
-        self.requeue(replica.trial.take().map(|trial| trial.rows).unwrap_or_default());
-        self.restarts.push(Restart { at: Instant::now() + pause, device: replica.device, trial });
-    }
-
-    fn blame(&mut self, rows: Vec<Waiting>, fault: &Fault) {
+    pub(super) fn blame(&mut self, rows: Vec<QueuedRow>, fault: &Fault) {
         let cause = match fault.kind {
             FaultKind::OutOfMemory => {
                 // It was this row that didn't fit, and not the batches that were halved to find it.
@@ -326,46 +274,7 @@ impl Dispatcher {
         rows.into_iter().for_each(|row| row.fail(cause.clone()));
     }
 
-    fn requeue(&mut self, rows: Vec<Waiting>) {
+    pub(super) fn requeue(&mut self, rows: Vec<QueuedRow>) {
         rows.into_iter().rev().for_each(|row| self.queue.push_front(row));
-    }
-
-    /// A benchmark wants to hear that its batch does not fit.
-    fn check_may_go_on(&self, fault: &Fault) -> Result<(), Fault> {
-        let is_final = fault.kind == FaultKind::OutOfMemory && !self.spec.halves_batch;
-        if is_final { Err(fault.clone()) } else { Ok(()) }
-    }
-
-    /// A continuous model's memory is that of its slots, however few are in use.
-    fn slots(&self, replica: usize) -> Option<usize> {
-        let has_slots =
-            self.info.as_ref().map_or(!self.spec.is_python(), |info| info.is_continuous);
-        has_slots.then(|| self.replicas[replica].batch_size.unwrap_or(ASSUMED_BATCH))
-    }
-
-    pub(super) fn is_halved(&self) -> bool {
-        self.info.as_ref().is_some_and(|info| self.spec.batch_size < Some(info.batch_size))
-    }
-
-    fn halve(&mut self, failed: usize) {
-        if self.spec.batch_size.is_none_or(|size| size > failed / 2) {
-            self.resize(failed / 2);
-            self.warn(format_args!("out of memory; going on with batches of {}", failed / 2));
-        }
-    }
-
-    fn restore_batch(&mut self) {
-        if let Some(info) = &self.info {
-            self.resize(info.batch_size);
-        }
-    }
-
-    fn resize(&mut self, batch_size: usize) {
-        self.spec.batch_size = Some(batch_size);
-        self.state.send_modify(|state| {
-            if let State::Ready { info, is_halved, .. } = state {
-                *is_halved = batch_size < info.batch_size;
-            }
-        });
     }
 }

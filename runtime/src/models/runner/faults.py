@@ -103,7 +103,7 @@ def may_be_blameless(error: BaseException) -> bool:
     return is_outage(error) or is_out_of_memory(error) or unreachable(error) is not None
 
 
-def places(error: BaseException) -> list[tuple[str, int]]:
+def locations(error: BaseException) -> list[tuple[str, int]]:
     """The files and lines that it passed through, without ours and the import machinery's."""
     steps = traceback.walk_tb(error.__traceback__)
     found = [(frame.f_code.co_filename, line) for frame, line in steps]
@@ -114,7 +114,7 @@ def describe(error: BaseException, own_files: Container[str]) -> str:
     """One line, which ends with the innermost place in the user's own code."""
     if isinstance(error, MisuseError):
         return str(error)
-    every = places(error)
+    every = locations(error)
     own = [place for place in every if os.path.abspath(place[0]) in own_files]
     text = ": ".join(filter(None, [type(error).__name__, message_of(error)]))
     if not every:
@@ -125,9 +125,9 @@ def describe(error: BaseException, own_files: Container[str]) -> str:
 
 def traceback_of(error: BaseException) -> Json | None:
     """None if it would show no line of the user's."""
-    if isinstance(error, MisuseError) or not (places(error) or isinstance(error, SyntaxError)):
+    if isinstance(error, MisuseError) or not (locations(error) or isinstance(error, SyntaxError)):
         return None
     parts = traceback.format_exception(error)
     text = "".join(part for part in parts if not part.startswith('  File "<'))
-    lines = [f"{os.path.basename(file)}:{line}" for file, line in places(error)]
+    lines = [f"{os.path.basename(file)}:{line}" for file, line in locations(error)]
     return {"origin": " ".join([type(error).__name__, *dict.fromkeys(lines)]), "text": text}
