@@ -124,7 +124,10 @@ def test_a_benchmark_that_no_release_has_gets_its_own_table_and_plots(tmp_path):
     text = report(tmp_path, source, kind="md")
     assert "| name | keys/s | swaps |" in text and "| bubble | 10.0 | 1,234 |" in text
     assert f"**{busy}**" in text
-    found = [(it["rate"], it["rank"], it["warnings"]) for it in lines(report(tmp_path, source, kind="csv"))]
+    found = [
+        (it["rate"], it["rank"], it["warnings"])
+        for it in lines(report(tmp_path, source, kind="csv"))
+    ]
     assert found == [("10", "", busy), ("400", "tied", busy), ("410", "tied", busy)]
     assert pipeline("compare", source, source)[0].count("within noise  keys/s") == 3
 

@@ -11,6 +11,8 @@ use pipeline_datasets::epoch_order;
 use pipeline_flow::Order;
 use serde::{Deserialize, Serialize};
 
+use crate::error::Error;
+
 /// A message to the client holds at least this many rows, since each has a fixed cost.
 const MIN_MESSAGE_ROWS: usize = 8;
 
@@ -38,6 +40,17 @@ impl Share {
         }
         let own = (self.index..all.num_rows() as u32).step_by(self.count as usize);
         Ok(take_record_batch(all, &UInt32Array::from_iter_values(own))?)
+    }
+}
+
+/// Fails if `order` lists a row that an input of so many `rows` lacks.
+pub(crate) fn check_order(order: &Order, rows: usize) -> crate::error::Result<()> {
+    let Order::Listed(batches) = order else { return Ok(()) };
+    match batches.iter().flatten().find(|&&row| row as usize >= rows) {
+        Some(row) => Err(Error::Settings(format!(
+            "the order lists row {row}, and the input has {rows} rows"
+        ))),
+        None => Ok(()),
     }
 }
 

@@ -170,7 +170,7 @@ impl Engine {
         }
         let mut chain = Chain { stages, sites, writer_site: site };
         chain.check()?;
-        // Workers that run models for others then need no way to the output, or to the input.
+        // Workers that run models for others then need no way to the output.
         let makes_media = chain.makes_audio() || chain.makes_frames();
         let is_on_workers = chain.sites[site] != self.client_site();
         if self.placement().mode.layout == Layout::Split && is_on_workers && !makes_media {

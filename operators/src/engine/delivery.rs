@@ -1,27 +1,32 @@
 //! Brings a piece's rows to the client exactly once, however many attempts it takes.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use arrow::array::RecordBatch;
 use datafusion::error::Result as PlanResult;
 use futures::TryStreamExt;
-use parking_lot::Mutex;
 use pipeline_runtime::process::now;
-use pipeline_runtime::scheduler::{Demand, Policy, Task};
-use tokio::sync::mpsc;
+use pipeline_runtime::scheduler::{Demand, Policy, Repeats, Task};
+use tokio::sync::{Mutex, mpsc};
 
 use super::Engine;
 use super::link::Link;
 use super::pieces::Assignment;
 use super::planner::{Ending, Piece};
+use super::report::Report;
 use crate::cluster::Running;
 use crate::error::Result;
 use crate::step::node::Plan;
 use crate::steps::cache::CacheKey;
 use crate::steps::stamp::{RECEIVED_AT, stamped};
 
-/// The plans of the attempts that have succeeded, for their metrics.
-pub(super) type FinishedPlans = Arc<Mutex<Vec<Plan>>>;
+/// So many plans are kept whole, so that a run does not stop for their workers' metrics.
+const KEPT_PLANS: usize = 1024;
+
+/// The metrics of the attempts that have succeeded: those of the oldest added up, and the other plans.
+pub(super) type FinishedPlans = Arc<Mutex<(Report, VecDeque<Plan>)>>;
 
 /// Where a run's rows go.
 #[derive(Clone)]
@@ -47,7 +52,8 @@ pub(super) struct Delivery {
 }
 
 impl Engine {
-    /// Attempts give the same rows in the same order, so each passes on only those that no other has.
+    /// An attempt goes on from the first row that no earlier one has delivered. If the steps change
+    /// the number of rows, there is no telling where that is, so rows are held until an attempt ends.
     pub(super) async fn deliver(
         &self,
         delivery: Delivery,
@@ -55,44 +61,52 @@ impl Engine {
         outlet: &Outlet,
     ) -> Result<()> {
         let Delivery { piece, policy, cached } = &delivery;
-        let delivered = &tokio::sync::Mutex::new(0);
+        let is_live = matches!(piece.ending, Ending::Chunks);
+        let holds_rows = !is_live && !piece.chain.keeps_rows();
+        let delivered = &AtomicUsize::new(0);
         let attempt = |assignment: Assignment| async move {
             let mut piece = piece.clone();
             let is_held = |part: &&CachedPart| Arc::ptr_eq(&part.holder, assignment.first_slot().1);
             piece.cached = cached.as_ref().filter(is_held).map(|part| part.key.clone());
-            let mut position = 0;
-            if piece.chain.keeps_rows() {
-                position = *delivered.lock().await;
-                piece.schedule.skipped = position;
-            }
+            piece.schedule.skipped = delivered.load(Ordering::Relaxed);
             let Running { plan, mut stream } = assignment.start(&piece)?;
+            let mut held = Vec::new();
             while let Some(mut rows) = stream.try_next().await? {
                 if matches!(piece.ending, Ending::Results(_)) {
                     rows = stamped(&rows, RECEIVED_AT, now())?;
                 }
-                let start = position;
-                position += rows.num_rows();
-                let mut delivered = delivered.lock().await;
-                if position > *delivered {
-                    _ = outlet
-                        .sender
-                        .send(Ok(rows.slice(*delivered - start, position - *delivered)))
-                        .await;
-                    *delivered = position;
+                if holds_rows {
+                    held.push(rows);
+                    continue;
                 }
-                assignment.reach(position);
+                let count = rows.num_rows();
+                _ = outlet.sender.send(Ok(rows)).await;
+                assignment.reach(delivered.fetch_add(count, Ordering::Relaxed) + count);
             }
-            Ok(plan)
+            Ok((plan, held))
         };
         let usual = self.task(&piece.chain, piece.rows.num_rows(), demand);
         let task = Task {
             policy: cached.as_ref().map_or(*policy, |part| Policy::Pinned(part.worker)),
-            // Another attempt would cut its chunks in other places.
-            may_repeat: usual.may_repeat && !matches!(piece.ending, Ending::Chunks),
+            // A listener can't unhear chunks. Other pieces are late mostly because their consumer is.
+            repeats: usual.repeats.min(if is_live {
+                Repeats::Never
+            } else {
+                Repeats::AfterFailure
+            }),
             ..usual
         };
-        let plan = self.schedule(task, attempt).await?;
-        outlet.plans.lock().push(plan);
+        let (plan, held) = self.schedule(task, attempt).await?;
+        for rows in held {
+            _ = outlet.sender.send(Ok(rows)).await;
+        }
+        let (report, plans) = &mut *outlet.plans.lock().await;
+        plans.push_back(plan);
+        if plans.len() > KEPT_PLANS
+            && let Some(oldest) = plans.pop_front()
+        {
+            report.add_plan(&oldest).await?;
+        }
         Ok(())
     }
 }

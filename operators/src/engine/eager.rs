@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
 use pipeline_audio::Features;
 use pipeline_flow::{Flow, Sink};
-use pipeline_runtime::scheduler::{Demand, Policy, Task};
+use pipeline_runtime::scheduler::{Demand, Policy, Repeats, Task};
 use uuid::Uuid;
 
 use super::delivery::CachedPart;
@@ -32,6 +32,8 @@ pub(super) struct Cache {
     features: Option<Features>,
     /// Whether the parts are the shares of an epoch, and not pieces.
     is_in_shares: bool,
+    /// How the rows were cut, if the parts are pieces.
+    pub(super) demand: Demand,
     pub(super) parts: Vec<CachedPart>,
     bytes: u64,
     plans: Vec<Plan>,
@@ -54,7 +56,7 @@ impl Fill {
     /// # Errors
     /// If a worker's metrics don't arrive.
     pub async fn report(&self) -> Result<Report> {
-        Report::of(None, &self.0.plans).await
+        Report::default().finish(None, &self.0.plans).await
     }
 }
 
@@ -167,6 +169,7 @@ impl Engine {
             rows: rows.clone(),
             features,
             is_in_shares: matches!(flow.sink, Sink::Batches { .. }),
+            demand,
             parts,
             bytes,
             plans,
@@ -198,7 +201,7 @@ impl Engine {
         };
         let usual = self.task(&piece.chain, piece.rows.num_rows(), demand);
         // A copy of a late piece would take room in the cache too.
-        let may_repeat = usual.may_repeat && policy != Policy::Balanced;
-        self.schedule(Task { policy, may_repeat, ..usual }, attempt).await
+        let repeats = usual.repeats.min(Repeats::AfterFailure);
+        self.schedule(Task { policy, repeats, ..usual }, attempt).await
     }
 }

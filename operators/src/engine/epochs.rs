@@ -24,7 +24,7 @@ use crate::chain::{Stage, Work};
 use crate::cluster::start_plan;
 use crate::error::{Error, Result};
 use crate::layout::{Destination, Layout};
-use crate::schedule::{Schedule, Share};
+use crate::schedule::{Schedule, Share, check_order};
 use crate::step::AnyStep;
 use crate::steps::gather::Gather;
 
@@ -52,6 +52,7 @@ impl Engine {
             }
         };
         let rows = read_input(flow, steps).await?.rows().clone();
+        check_order(&flow.source.order, rows.num_rows())?;
         let cache = match self.placement().mode.decoding {
             Decoding::Eager => Some(self.filled_cache(flow, steps, &rows).await?),
             Decoding::Lazy => None,

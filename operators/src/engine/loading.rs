@@ -38,6 +38,10 @@ pub(super) struct Loader {
 }
 
 impl Loader {
+    pub(super) fn stop_listening(&self) {
+        self.listening.lock().clear();
+    }
+
     pub(super) async fn load(&self, link: &Link, specs: &[ModelSpec]) -> PlanResult<Loaded> {
         if specs.is_empty() {
             return Ok(Loaded::default());

@@ -30,6 +30,8 @@ mod run;
 mod sites;
 mod status;
 mod streams;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 

@@ -8,7 +8,7 @@ use pipeline_datasets::storage::{OUTAGE, outage_kind};
 use pipeline_flow::Decoding;
 use pipeline_runtime::models::is_code_change;
 use pipeline_runtime::scheduler::{
-    Attempt, Demand, Failure, FailureKind, GaveUp, Policy, Site, Task,
+    Attempt, Demand, Failure, FailureKind, GaveUp, Policy, Repeats, Site, Task,
 };
 
 use super::Engine;
@@ -95,8 +95,8 @@ impl Engine {
 
     /// A task for a piece of `rows` rows, which goes to whichever workers have room.
     pub(crate) fn task<'a>(&self, chain: &'a Chain, rows: usize, demand: Demand) -> Task<'a> {
-        let may_repeat = !self.placement().fails_fast;
-        Task { sites: &chain.sites, rows, demand, policy: Policy::Balanced, may_repeat }
+        let repeats = if self.placement().fails_fast { Repeats::Never } else { Repeats::WhenLate };
+        Task { sites: &chain.sites, rows, demand, policy: Policy::Balanced, repeats }
     }
 
     /// Calls `work` until an attempt succeeds. It may be called again while an earlier call runs.

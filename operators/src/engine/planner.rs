@@ -45,8 +45,9 @@ pub(crate) struct Piece {
 pub(crate) enum Ending {
     /// The rows come back, with the last stage's features laid out for this destination.
     Rows(Destination),
-    /// Each row comes back as soon as its model says that it is done. The first model ends the turn.
-    Results(Turn),
+    /// The rows come back with their times. A request has a turn, which its first model ends, and
+    /// comes back as soon as its model says that it is done.
+    Results(Option<Turn>),
     /// The last model's audio comes back as it is made.
     Chunks,
     /// The rows go into an eager cache, and their size comes back.
@@ -232,11 +233,15 @@ impl Planner<'_> {
 
     fn push_decode(&mut self, stages: &[Stage], index: usize) {
         let Some(decode) = self.decode(stages, index) else { return };
+        // Long clips that go straight to files would each hold one open while they waited.
+        let makes_files =
+            decode.writer.as_ref().is_some_and(|writer| writer.audio_format.is_some());
         self.push(decoding_site(stages, index), decode);
         if !stages[..index].iter().any(Stage::makes_audio) {
             self.sources = Sources::Unchecked;
         }
-        if let (0, Some(limit_bytes)) = (index, self.allowance.ahead_bytes) {
+        if let Some(limit_bytes) = self.allowance.ahead_bytes.filter(|_| index == 0 && !makes_files)
+        {
             self.push(0, DecodeAhead { limit_bytes });
         }
     }
@@ -253,7 +258,7 @@ impl Planner<'_> {
             Ending::Chunks if is_last => {
                 return self.push(*site, LiveInfer(Arc::new(Infer { is_timed: true, ..infer })));
             }
-            Ending::Results(turn) => {
+            Ending::Results(Some(turn)) => {
                 infer.is_timed = true;
                 infer.turn = Arc::clone(turn);
             }

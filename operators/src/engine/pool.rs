@@ -170,6 +170,12 @@ impl Pool {
         workers.into_iter().filter_map(|worker| Some((worker, self.link(worker).ok()?))).collect()
     }
 
+    /// Whether a worker has been given all these models before, for another flow.
+    pub(super) fn has_models(&self, worker: usize, specs: &[ModelSpec]) -> bool {
+        let given = &self.models.lock()[worker];
+        specs.iter().all(|spec| given.iter().any(|(known, _)| known == spec))
+    }
+
     /// Reaches a worker again, and has it load its models before it gets work.
     async fn rejoin(&self, worker: usize, address: &str) {
         let Ok((link, threads)) = reach(address, &self.credentials, &self.resources).await else {

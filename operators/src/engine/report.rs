@@ -19,7 +19,7 @@ const INDENT: &str = "  ";
 #[non_exhaustive]
 pub struct Report {
     /// The plan with its metrics, for people to read. Where the run was many pieces that are alike,
-    /// it is the plan of the first to finish. The format may change.
+    /// it is the plan of one of them. The format may change.
     pub plan: String,
     /// Each node in each process that ran it, from the source up.
     pub stages: Vec<Stage>,
@@ -58,22 +58,21 @@ pub struct StageTimes {
 }
 
 impl Report {
-    /// `head` is the plan on the client that joined the `pieces`, if one did.
-    pub(super) async fn of(head: Option<&Plan>, pieces: &[Plan]) -> Result<Self> {
-        let mut report = Self::default();
+    /// Adds the last of a run's `pieces`, and the plan on the client that joined them, if one did.
+    pub(super) async fn finish(mut self, head: Option<&Plan>, pieces: &[Plan]) -> Result<Self> {
         let mut printed = Vec::new();
         for piece in pieces {
-            printed.push(report.add_plan(piece).await?);
+            printed.push(self.add_plan(piece).await?);
         }
-        report.plan = match head {
-            Some(head) => report.add_plan(head).await? + &indented(&printed.concat()),
+        self.plan = match head {
+            Some(head) => self.add_plan(head).await? + &indented(&printed.concat()),
             None => printed.into_iter().next().unwrap_or_default(),
         };
-        Ok(report)
+        Ok(self)
     }
 
     /// Adds a plan's metrics, from the source up, and returns its printed form.
-    async fn add_plan(&mut self, plan: &Plan) -> Result<String> {
+    pub(super) async fn add_plan(&mut self, plan: &Plan) -> Result<String> {
         if let Some((remote, text)) = with_remote_metrics(plan).await.map_err(Error::from_engine)? {
             self.visit(&remote);
             return Ok(text);

@@ -21,6 +21,9 @@ use crate::error::{Error, Result};
 use crate::steps::infer::REQUEST;
 use crate::threads::blocking;
 
+/// Requests are all made ready before the first arrives, so that making them is no part of any latency.
+const MAX_REQUESTS: u64 = 1 << 22;
+
 /// The requests in the source's order, in its groups.
 pub(super) async fn request_groups(
     flow: &Flow,
@@ -39,6 +42,9 @@ pub(super) async fn request_groups(
     let count = prompts.map_or(manifest.len(), |prompts| prompts.len()) as u32;
     let groups = match &flow.source.order {
         Order::Listed(groups) => groups.to_vec(),
+        Order::Epochs { epochs, .. } if epochs.end.saturating_mul(count.into()) > MAX_REQUESTS => {
+            return Err(Error::Settings(format!("a run has at most {MAX_REQUESTS} requests")));
+        }
         Order::Epochs { epochs, shuffle_seed } => {
             let numbers = |epoch| {
                 let rows = epoch_order(count, *shuffle_seed, epoch);

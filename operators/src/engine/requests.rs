@@ -90,7 +90,7 @@ impl Requests {
             &Arrivals::Dealt { batch_size } => (burst(Some(batch_size)), &[][..]),
             _ => (burst(None), &[][..]),
         };
-        self.announce(burst)?;
+        self.announce(burst);
         let start = Instant::now();
         let started_at = now();
         for (place, row) in requests.iter().enumerate() {
@@ -108,7 +108,7 @@ impl Requests {
         for group in groups {
             self.wait_until_at_most(UNREAD_GROUPS * largest).await?;
             let mut all = Arc::clone(&turns).acquire_many_owned(largest as u32).await.ok();
-            self.announce(Some(Burst { submissions: group.len(), even_batch: None }))?;
+            self.announce(Some(Burst { submissions: group.len(), even_batch: None }));
             let arrived_at = now();
             for row in &group {
                 let turn = Arc::new(Mutex::new(all.as_mut().and_then(|all| all.split(1))));
@@ -120,20 +120,22 @@ impl Requests {
 
     fn piece(&self, row: &RecordBatch, arrived_at: u64, turn: Turn) -> Result<Piece> {
         let row = stamped(row, ARRIVED_AT, arrived_at).map_err(Error::from_engine)?;
-        Ok(Piece::new(&self.chain, row, 1, Ending::Results(turn)))
+        Ok(Piece::new(&self.chain, row, 1, Ending::Results(Some(turn))))
     }
 
     /// Tells the first model how many requests to wait for, if it is in this process.
-    fn announce(&self, burst: Option<Burst>) -> Result<()> {
+    fn announce(&self, burst: Option<Burst>) {
         let first = self.chain.stages.iter().find_map(|stage| Some((stage.model()?, stage.site)));
         if let Some((infer, site)) = first
             && self.chain.sites[site] == self.engine.client_site()
+            && self.chain.keeps_rows()
         {
-            let resources = self.engine.resources();
-            let served = resources.models.get(&infer.spec, resources.threads());
-            served.map_err(|error| Error::from_engine(error.into()))?.expect(burst);
+            self.engine
+                .resources()
+                .models
+                .if_loaded(&infer.spec)
+                .inspect(|served| served.expect(burst));
         }
-        Ok(())
     }
 
     fn send(&mut self, piece: Piece, due: Option<Instant>) {
@@ -150,7 +152,7 @@ impl Requests {
                 .deliver(Delivery { piece, policy, cached: None }, Demand::THREADS, &outlet)
                 .await;
             // A model on a worker can't give the turn up, and nor can one that the row never reached.
-            if let Ending::Results(turn) = ending {
+            if let Ending::Results(Some(turn)) = ending {
                 turn.lock().take();
             }
             delivered
@@ -167,5 +169,12 @@ impl Requests {
             let Some(ended) = ended else { return Ok(()) };
             ended.map_err(|error| Error::Execution(error.to_string()))??;
         }
+    }
+}
+
+/// The model's later rows must not be batched as this run's were.
+impl Drop for Requests {
+    fn drop(&mut self) {
+        self.announce(None);
     }
 }

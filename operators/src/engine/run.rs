@@ -101,7 +101,7 @@ impl Run {
     /// If the work fails, or a worker's metrics don't arrive.
     pub async fn report(mut self) -> Result<Report> {
         while self.next_batch().await?.is_some() {}
-        let plans = std::mem::take(&mut *self.plans.lock());
-        Report::of(self.head.as_ref(), &plans).await
+        let (report, plans) = std::mem::take(&mut *self.plans.lock().await);
+        report.finish(self.head.as_ref(), &Vec::from(plans)).await
     }
 }

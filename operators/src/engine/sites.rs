@@ -131,7 +131,9 @@ impl Engine {
                     continue;
                 }
             };
-            pool.scheduler.update(|all| all[worker].rows_wanted += loaded.rows_wanted);
+            if !pool.has_models(worker, &specs) {
+                pool.scheduler.update(|all| all[worker].rows_wanted += loaded.rows_wanted);
+            }
             let address = address.unwrap_or_default();
             let (first_address, infos) =
                 first.get_or_insert_with(|| (address.clone(), loaded.infos.clone()));
@@ -148,7 +150,7 @@ impl Engine {
             return Err(Error::Cluster(format!("no worker is usable: {}", causes.join("; "))));
         };
         refusals.iter().for_each(|cause| self.notices()(format!("{cause}; going on without it")));
-        for &worker in &site.workers {
+        for &worker in site.workers.iter().filter(|&&worker| !pool.has_models(worker, &specs)) {
             pool.models.lock()[worker].extend(specs.iter().cloned().zip(infos.iter().cloned()));
         }
         Ok(Group { site, specs, infos })

@@ -106,6 +106,7 @@ impl Engine {
     pub async fn unload(&self) -> Result<()> {
         self.0.loaded.lock().await.clear();
         let Some(pool) = self.0.pool.get() else { return Ok(()) };
+        pool.loader.stop_listening();
         for worker in 0..=self.0.addresses.client() {
             let models = std::mem::take(&mut pool.models.lock()[worker]);
             let specs: Vec<ModelSpec> = models.into_iter().map(|(spec, _)| spec).collect();

@@ -66,3 +66,42 @@ impl fmt::Display for DecodeAhead {
         write!(f, "limit_bytes={}", self.limit_bytes)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use arrow::array::{RecordBatch, UInt8Array};
+    use datafusion::physical_plan::stream::RecordBatchStreamAdapter;
+    use pipeline_datasets::storage::Storage;
+    use pipeline_runtime::models::Models;
+
+    use super::*;
+    use crate::resources::Resources;
+
+    #[tokio::test]
+    async fn it_goes_as_far_ahead_as_its_memory_allows_and_no_further() {
+        let kilobyte = Arc::new(UInt8Array::from(vec![0; 1024]));
+        let batch = RecordBatch::try_from_iter([("bytes", kilobyte as _)]).unwrap();
+        let taken = Arc::new(AtomicUsize::new(0));
+        let counter = Arc::clone(&taken);
+        let endless = stream::repeat(batch.clone()).map(move |batch| {
+            counter.fetch_add(1, Ordering::Relaxed);
+            Ok(batch)
+        });
+        let context = StepContext {
+            schema: batch.schema(),
+            resources: Resources::new(Some(1), Storage::default(), Models::default()).unwrap(),
+            metrics: Default::default(),
+        };
+        let input = Box::pin(RecordBatchStreamAdapter::new(batch.schema(), endless));
+        let mut held =
+            Arc::new(DecodeAhead { limit_bytes: 10 << 10 }).execute(input, context).unwrap();
+        for consumed in 0..3 {
+            // This runtime has one thread, so the filling goes as far as it can meanwhile.
+            tokio::task::yield_now().await;
+            assert_eq!(taken.load(Ordering::Relaxed), consumed + 10 + 1);
+            held.try_next().await.unwrap();
+        }
+    }
+}

@@ -103,6 +103,12 @@ impl Models {
         Ok(served)
     }
 
+    /// The model, unless it has been unloaded.
+    pub fn if_loaded(&self, spec: &ModelSpec) -> Option<Arc<ServedModel>> {
+        let loaded = self.loaded.lock();
+        loaded.iter().find(|entry| entry.spec == *spec).map(|entry| Arc::clone(&entry.served))
+    }
+
     /// Forgets those of these models that would now load differently. A command calls this as it
     /// starts. Whoever is using such a model keeps it until their piece is done.
     pub fn forget_stale(&self, specs: &[ModelSpec]) {

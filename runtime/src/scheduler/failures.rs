@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::patience::Patience;
-use super::task::{Failure, FailureKind, GaveUp, Policy, Task};
+use super::task::{Failure, FailureKind, GaveUp, Policy, Repeats, Task};
 use super::{Attempt, Scheduler};
 
 /// A task may fail on every worker, and this many times more.
@@ -27,7 +27,15 @@ impl<L> Scheduler<L> {
             Policy::Balanced => !is_client || kind == FailureKind::Outage,
             Policy::Pinned(_) => kind == FailureKind::Lost,
         };
-        if !task.may_repeat || !is_tried_again {
+        // A pinned task may last for days, so losses that it has got past are not held against it.
+        if task.policy != Policy::Balanced && attempt.progress.has_begun() {
+            *history = History::new(self.outage_wait);
+            self.update(|all| all[worker].forgive());
+        }
+        if task.repeats == Repeats::Never || !is_tried_again {
+            if kind == FailureKind::Lost {
+                self.note_failure(task, attempt, worker, kind, &cause);
+            }
             return Err(GaveUp::Failed(error));
         }
         history.failed_on.push(worker);
@@ -79,7 +87,8 @@ impl<L> Scheduler<L> {
             }
             Some(format!("{}; going on without it", worker.link().err()?))
         });
-        if let Some(notice) = notice.filter(|_| self.check_sites(task.sites).is_ok()) {
+        let goes_on = task.repeats != Repeats::Never && self.check_sites(task.sites).is_ok();
+        if let Some(notice) = notice.filter(|_| goes_on) {
             (self.notices)(notice);
         }
     }

@@ -26,7 +26,9 @@ use self::failures::History;
 pub use self::patience::Patience;
 use self::roster::Roster;
 pub use self::roster::Worker;
-pub use self::task::{AttemptProgress, Demand, Failure, FailureKind, GaveUp, Policy, Site, Task};
+pub use self::task::{
+    AttemptProgress, Demand, Failure, FailureKind, GaveUp, Policy, Repeats, Site, Task,
+};
 use crate::Notices;
 
 /// How often a running task is checked for being late.
@@ -147,7 +149,7 @@ impl<L> Scheduler<L> {
         let mut running: Vec<Arc<Attempt<L>>> = Vec::new();
         let mut results = FuturesUnordered::new();
         let mut history = History::new(self.outage_wait);
-        let may_copy = task.may_repeat && task.policy == Policy::Balanced;
+        let may_copy = task.repeats == Repeats::WhenLate && task.policy == Policy::Balanced;
         loop {
             let next = match running.is_empty() {
                 true => {

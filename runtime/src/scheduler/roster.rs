@@ -111,6 +111,10 @@ impl<L> Worker<L> {
         }
     }
 
+    pub(super) fn forgive(&mut self) {
+        self.strikes = 0;
+    }
+
     pub(super) fn succeed(&mut self, seconds_per_row: f64) {
         self.strikes = 0;
         self.seconds_per_row = Some(seconds_per_row);
@@ -187,6 +191,7 @@ impl<L> Roster<L> {
     }
 
     /// Idle workers, none of them `taken`, that should do the task well within `seconds`.
+    /// A site that has only one worker keeps it, so that a slow worker at another site is overtaken.
     pub(super) fn choose_for_copy(
         &self,
         task: &Task,
@@ -201,9 +206,12 @@ impl<L> Roster<L> {
                 && worker.is_free(task.demand)
                 && seconds > MIN_LATENESS_S.max(HEAD_START * needs)
         };
-        let best =
-            |site| self.best(self.usable(site, &[]).into_iter().filter(is_sooner), task.demand);
-        task.sites.iter().map(best).collect()
+        let best = |site| match self.usable(site, &[])[..] {
+            [only] if task.sites.len() > 1 => Some(only),
+            ref usable => self.best(usable.iter().copied().filter(is_sooner), task.demand),
+        };
+        let chosen: Vec<usize> = task.sites.iter().map(best).collect::<Option<_>>()?;
+        chosen.iter().any(is_sooner).then_some(chosen)
     }
 
     fn best(&self, workers: impl IntoIterator<Item = usize>, demand: Demand) -> Option<usize> {

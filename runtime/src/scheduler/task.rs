@@ -38,7 +38,7 @@ impl Demand {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Policy {
     /// It waits for a free slot, and goes to whichever worker should finish it soonest. It is
-    /// tried elsewhere after any failure, and copied if it is late.
+    /// tried elsewhere after any failure.
     Balanced,
     /// It starts at once, with this worker at its first site, for the sake of a cache there or of
     /// its arrival time. It goes elsewhere only if that worker is lost.
@@ -56,8 +56,19 @@ pub struct Task<'a> {
     pub demand: Demand,
     /// How its workers are chosen.
     pub policy: Policy,
-    /// Without this, it gets one attempt.
-    pub may_repeat: bool,
+    /// Whether it may have more than one attempt.
+    pub repeats: Repeats,
+}
+
+/// When a task may have more than one attempt.
+#[derive(Debug, Clone, Copy, PartialEq, PartialOrd, Eq, Ord)]
+pub enum Repeats {
+    /// It has one attempt.
+    Never,
+    /// Another starts once one has failed.
+    AfterFailure,
+    /// Also at the same time, if an attempt is late and another worker is idle.
+    WhenLate,
 }
 
 /// Why an attempt failed.
@@ -117,6 +128,10 @@ impl AttemptProgress {
 
     pub(super) fn seconds_per_row(&self) -> f64 {
         self.start.elapsed().as_secs_f64() / self.latest.lock().0.max(1) as f64
+    }
+
+    pub(super) fn has_begun(&self) -> bool {
+        self.latest.lock().0 > 0
     }
 
     pub(super) fn quiet_for(&self) -> Duration {

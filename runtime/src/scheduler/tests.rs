@@ -12,7 +12,7 @@ struct Simulation {
     scheduler: Arc<Scheduler<()>>,
     sites: Vec<Site>,
     policy: Policy,
-    may_repeat: bool,
+    repeats: Repeats,
     notices: Arc<Mutex<Vec<String>>>,
     /// The workers of every attempt so far.
     attempts: Mutex<Vec<Vec<usize>>>,
@@ -38,7 +38,7 @@ impl Simulation {
             scheduler: Scheduler::new((0..workers).map(worker).collect(), outage_wait, hear),
             sites: vec![Site::of(0..workers)],
             policy: Policy::Balanced,
-            may_repeat: true,
+            repeats: Repeats::WhenLate,
             notices,
             attempts: Mutex::default(),
             peaks: Mutex::new(vec![0; workers]),
@@ -50,9 +50,8 @@ impl Simulation {
         &self,
         behaviour: impl Fn(usize) -> Behaviour,
     ) -> Result<Vec<usize>, GaveUp<usize>> {
-        let Self { sites, policy, may_repeat, .. } = self;
-        let task =
-            Task { sites, rows: 10, demand: DEMAND, policy: *policy, may_repeat: *may_repeat };
+        let Self { sites, policy, repeats, .. } = self;
+        let task = Task { sites, rows: 10, demand: DEMAND, policy: *policy, repeats: *repeats };
         let behaviour = &behaviour;
         let work = |attempt: Arc<Attempt<()>>| async move {
             self.attempts.lock().push(attempt.workers().collect());
@@ -178,9 +177,10 @@ async fn a_pinned_task_waits_for_no_slot_and_moves_only_from_a_lost_worker() {
 
 #[tokio::test]
 async fn a_task_that_may_not_be_repeated_has_one_attempt() {
-    let simulation = Simulation { may_repeat: false, ..Simulation::new(2) };
+    let simulation = Simulation { repeats: Repeats::Never, ..Simulation::new(2) };
     let result = simulation.run(only(0, Behaviour::Fails(FailureKind::Lost))).await;
     assert_eq!(result, Err(GaveUp::Failed(0)));
+    assert_eq!(simulation.run(all_work).await, Ok(vec![1]));
 }
 
 #[tokio::test]
@@ -198,4 +198,36 @@ async fn only_the_worker_to_blame_is_replaced_and_a_standby_takes_over_last() {
     let lost = Behaviour::Fails(FailureKind::Lost);
     assert_eq!(simulation.run(only(1, lost)).await, Ok(vec![2, 0]));
     assert_eq!(simulation.run(only(2, lost)).await, Ok(vec![0, 0]));
+}
+
+#[tokio::test]
+async fn a_hung_decoder_is_overtaken_though_there_is_one_model_worker() {
+    let simulation =
+        Simulation { sites: vec![Site::of([1, 2]), Site::of([0])], ..Simulation::new(3) };
+    simulation.scheduler.update(|all| all[2].seconds_per_row = Some(1e-3));
+    assert_eq!(simulation.run(only(1, Behaviour::Hangs)).await, Ok(vec![2, 0]));
+}
+
+#[tokio::test]
+async fn a_long_task_outlives_any_number_of_losses_if_it_gets_on_between_them() {
+    let Simulation { scheduler, sites, .. } = Simulation::new(2);
+    let task = Task {
+        sites: &sites,
+        rows: 99,
+        demand: DEMAND,
+        policy: Policy::Pinned(0),
+        repeats: Repeats::AfterFailure,
+    };
+    let losses = AtomicUsize::new(0);
+    let work = async |attempt: Arc<Attempt<()>>| {
+        let worker = attempt.slots[0].worker;
+        attempt.progress.reach(1);
+        scheduler.update(|all| all[1 - worker].join(Arc::new(()), 1));
+        match losses.fetch_add(1, Ordering::Relaxed) {
+            20 => Ok(()),
+            _ => Err(Failure { worker, kind: FailureKind::Lost, cause: String::new(), error: () }),
+        }
+    };
+    assert_eq!(scheduler.run(task, &work).await, Ok(()));
+    assert!(scheduler.read(|all| all.iter().all(Worker::may_return)));
 }
