@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use pipeline_audio::{Channel, FeatureKind, Features};
 use pipeline_datasets::Columns;
+use pipeline_datasets::input::PartColumns;
 use pipeline_datasets::output::table;
 use pipeline_runtime::scheduler::Site;
 use pipeline_stage::protocol::{AudioInput, ModelInfo, Preset, ValueKind};
@@ -102,6 +103,10 @@ impl Stage {
         if let Work::Model(infer) = &self.work { Some(infer) } else { None }
     }
 
+    pub(crate) fn named_step(&self) -> Option<&AnyStep> {
+        if let Work::Named(step) = &self.work { Some(step) } else { None }
+    }
+
     pub(crate) fn makes_audio(&self) -> bool {
         self.model().is_some_and(|infer| infer.info.makes_audio.is_some())
     }
@@ -125,6 +130,17 @@ impl Chain {
             return Err(Error::Settings(
                 "a row has one file, so where a model makes frames, no more frames or audio can be made".into(),
             ));
+        }
+        for infer in self.models().filter(|_| self.splits_rows()) {
+            let is_taken = |name: &&String| {
+                PartColumns::NAMES.iter().any(|ours| ours.eq_ignore_ascii_case(name))
+            };
+            if let Some(name) = infer.info.outputs.iter().map(|(name, _)| name).find(is_taken) {
+                return Err(Error::Settings(format!(
+                    "{}: where a step splits rows, an output can't be named {name:?}",
+                    infer.spec.name
+                )));
+            }
         }
         Ok(())
     }
@@ -150,10 +166,19 @@ impl Chain {
         self.stages.first()?.features.as_ref()
     }
 
+    /// The steps that are no models.
+    fn named_steps(&self) -> impl Iterator<Item = &AnyStep> {
+        self.stages.iter().filter_map(Stage::named_step)
+    }
+
     /// Whether every row that goes in comes out once.
     pub(crate) fn keeps_rows(&self) -> bool {
-        let changes_rows = |stage: &Stage| matches!(&stage.work, Work::Named(step) if step.output_rows() != Rows::Same);
-        !self.stages.iter().any(changes_rows)
+        self.named_steps().all(|step| step.output_rows() == Rows::Same)
+    }
+
+    /// Whether a row that goes in may come out as several.
+    pub(crate) fn splits_rows(&self) -> bool {
+        self.named_steps().any(|step| step.output_rows() == Rows::Many)
     }
 
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {

@@ -35,6 +35,7 @@ mod pipeline;
 mod prefetch;
 mod resources;
 mod row_columns;
+mod row_step;
 mod schedule;
 mod shard;
 mod sql;
@@ -49,6 +50,10 @@ mod wer;
 // This serves the Python package, and is no part of the stable interface.
 #[doc(hidden)]
 pub mod loader;
+
+// A program's own steps must use the same versions of these as the engine does.
+pub use bytes::Bytes;
+pub use {arrow, datafusion, futures};
 
 pub use cluster::{Worker, WorkerOptions};
 pub use columns::BatchStream;
@@ -76,6 +81,7 @@ pub use pipeline_runtime::process::ProcessStatus;
 pub use pipeline_stage::secrets;
 pub use pipeline_stage::{Device, ModelSpec, Precision};
 pub use row_columns::OUTPUT_PREFIX;
+pub use row_step::{InputRow, OutputValue, Outputs, Part, RowError, RowOutput, RowStep};
 #[doc(hidden)]
 pub use sql::formulas;
 pub use sql::{Failures, Installed, Results, query, query_with_models, query_with_placement};

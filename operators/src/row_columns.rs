@@ -16,6 +16,10 @@ pub const OUTPUT_PREFIX: &str = "output.";
 /// A job's rows have their place in their piece of the input (`UInt32`). Parts share their parent's.
 pub(crate) const POSITION: &str = "position";
 
+/// The `error` of a job's row for which a step gave nothing. Later steps pass such a row by, as they
+/// do a failed one. The writer counts it and notes the version of its file, and does not write it.
+pub(crate) const DROPPED: &str = "a step dropped the row";
+
 /// The outputs of every step so far, under their own names.
 pub(crate) fn outputs_of(rows: &RecordBatch) -> Named {
     let output =

@@ -28,13 +28,13 @@ pub struct Summary {
     pub input: String,
     /// The folder of the Parquet files.
     pub tables: String,
-    /// `rows` and `filtered` together.
+    /// The rows of the input. Unless a step splits rows, that is `rows` and `filtered` together.
     pub input_rows: u64,
     /// In the output, failed ones included.
     pub rows: u64,
     /// Rows that failed.
     pub errors: u64,
-    /// Input rows that the filter dropped.
+    /// Input rows of which nothing was written, because the filter or a step dropped them.
     pub filtered: u64,
     /// Rows that have a warning.
     pub warnings: u64,
@@ -143,7 +143,7 @@ impl Summary {
             failures
                 .extend(receipt.failures.iter().take(LISTED_FAILURES - failures.len()).cloned());
         }
-        let Tally { shards, rows, errors, filtered, warnings, audio_s, bytes } = total;
+        let Tally { shards, rows, errors, filtered, warnings, audio_s, bytes, .. } = total;
         Self {
             schema: SCHEMA,
             version: env!("CARGO_PKG_VERSION").into(),

@@ -1,5 +1,7 @@
 //! The public builder, locally and on in-process workers over real gRPC.
 
+mod steps;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Duration;

@@ -2,21 +2,17 @@
 
 use std::sync::Arc;
 
-use arrow::array::{
-    Array, ArrayRef, AsArray, Float64Array, LargeStringArray, RecordBatch, StructArray, UInt32Array,
-};
+use arrow::array::{ArrayRef, AsArray, Float64Array, LargeStringArray, RecordBatch, UInt32Array};
 use arrow::compute::{nullif, take_record_batch};
-use arrow::datatypes::{Field, FieldRef, SchemaRef};
+use arrow::datatypes::SchemaRef;
 use arrow::error::ArrowError;
 use pipeline_audio::Span;
 
 use super::column::INPUT_COLUMNS;
-use super::header::{AUDIO_NAMES, simplified};
-use super::origin::{is_audio_of_a_job, names_beside_new_audio};
+use super::parts::PartColumns;
 use super::probe::{Prober, span_of};
 use super::rows::with_columns;
 use super::source::{Description, Pieces, Source, in_pieces};
-use super::written::unique_name;
 use crate::column::{DURATION, ERROR, ID, OFFSET, PATH, TEXT};
 use crate::error::Cause;
 use crate::storage::Storage;
@@ -29,12 +25,7 @@ pub(super) struct Segments {
     whole: Arc<dyn Source>,
     prober: Prober,
     seconds: f64,
-    has_texts: bool,
-    /// The input's own column that names the files that are cut.
-    audio_column: Option<String>,
-    /// Whether its other columns name the audio that a job made those files from. A part's offset
-    /// is no place in that audio, so they get `input_` before them.
-    names_other_audio: bool,
+    columns: PartColumns,
     schema: SchemaRef,
     estimated_rows: u64,
 }
@@ -60,23 +51,8 @@ impl Segments {
         let first = Arc::clone(&whole).pieces(PROBED_ROWS).next().transpose()?;
         let first = first.map_or(RecordBatch::new_empty(Arc::clone(&schema)), |piece| piece.rows());
         let prober = Prober::new(storage, true, None);
-        let audio_column = description.carried_audio;
-        let is_other_audio = |name: &&str| {
-            Some(*name) != audio_column.as_deref() && AUDIO_NAMES.contains(&&*simplified(name))
-        };
-        let has_other_audio =
-            first[INPUT_COLUMNS].as_struct().column_names().iter().any(is_other_audio);
-        let mut segments = Self {
-            whole,
-            prober,
-            seconds,
-            has_texts: description.columns.text.is_some(),
-            names_other_audio: audio_column.is_none()
-                || has_other_audio && is_audio_of_a_job(&first),
-            audio_column,
-            schema,
-            estimated_rows: 0,
-        };
+        let columns = PartColumns::new(&description, &first);
+        let mut segments = Self { whole, prober, seconds, columns, schema, estimated_rows: 0 };
         let each = segments.cuts(&first)?.count() as f64 / first.num_rows().max(1) as f64;
         segments.estimated_rows = (each * segments.whole.estimated_rows() as f64).round() as u64;
         segments.schema = segments.rows(&first, &[])?.schema();
@@ -114,33 +90,6 @@ impl Segments {
         }))
     }
 
-    /// Whether no column names the files that are cut, as in a job's folder.
-    fn adds_path(&self) -> bool {
-        self.audio_column.is_none()
-    }
-
-    /// The input's columns, less those that each part's own offset and duration replace.
-    fn own_columns(&self, own: &StructArray) -> Vec<(FieldRef, ArrayRef)> {
-        // With no offset, a duration is only the file's length, which its parts add up to.
-        let has_offset = own.column_names().iter().any(|name| name.eq_ignore_ascii_case(OFFSET));
-        let is_kept = |(name, _): &(&str, _)| has_offset || !name.eq_ignore_ascii_case(DURATION);
-        let kept = own.column_names().into_iter().zip(own.columns()).filter(is_kept);
-        let (names, arrays): (Vec<&str>, Vec<&ArrayRef>) = kept.unzip();
-        let new_names = match self.names_other_audio {
-            true => names_beside_new_audio(&names),
-            false => names.iter().map(|name| name.to_string()).collect(),
-        };
-        let mut columns = Vec::new();
-        for ((name, new_name), values) in names.into_iter().zip(new_names).zip(arrays) {
-            let name = if Some(name) == self.audio_column.as_deref() { name } else { &new_name };
-            if ![OFFSET, DURATION].iter().any(|ours| ours.eq_ignore_ascii_case(name)) {
-                let field = Field::new(name, values.data_type().clone(), true);
-                columns.push((field.into(), Arc::clone(values)));
-            }
-        }
-        columns
-    }
-
     fn rows(&self, whole: &RecordBatch, cuts: &[Cut]) -> Result<RecordBatch, ArrowError> {
         let places = UInt32Array::from_iter_values(cuts.iter().map(|cut| cut.row));
         let rows = take_record_batch(whole, &places)?;
@@ -156,19 +105,8 @@ impl Segments {
             });
         let is_cut: Vec<bool> = cuts.iter().map(|cut| cut.span.is_some()).collect();
 
-        let mut written = self.own_columns(rows[INPUT_COLUMNS].as_struct());
-        let added = [
-            self.adds_path().then(|| (PATH, Arc::clone(&rows[PATH]))),
-            Some((OFFSET, floats(&|_, cut| cut.shown.0))),
-            Some((DURATION, floats(&|_, cut| cut.shown.1))),
-            Some(("source_id", Arc::clone(&rows[ID]))),
-            self.has_texts.then(|| ("source_text", Arc::clone(&rows[TEXT]))),
-        ];
-        for (name, values) in added.into_iter().flatten() {
-            let taken: Vec<&str> = written.iter().map(|(field, _)| field.name().as_str()).collect();
-            let name = unique_name(name, &taken, |name| format!("segment_{name}"));
-            written.push((Field::new(name, values.data_type().clone(), true).into(), values));
-        }
+        let offsets = floats(&|_, cut| cut.shown.0);
+        let durations = floats(&|_, cut| cut.shown.1);
         Ok(with_columns(
             &rows,
             [
@@ -185,7 +123,7 @@ impl Segments {
                     ERROR,
                     Arc::new(LargeStringArray::from_iter(cuts.iter().map(|it| it.error.as_ref()))),
                 ),
-                (INPUT_COLUMNS, Arc::new(StructArray::from(written))),
+                (INPUT_COLUMNS, Arc::new(self.columns.of_audio(&rows, offsets, durations))),
             ],
         ))
     }
@@ -195,7 +133,7 @@ impl Source for Segments {
     fn description(&self) -> Description {
         let mut description = self.whole.description();
         description.segment = Some(self.seconds);
-        description.has_revised_spans |= self.names_other_audio;
+        description.has_revised_spans |= self.columns.names_other_audio;
         description.carried_audio.get_or_insert(PATH.into());
         description
     }

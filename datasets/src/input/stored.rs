@@ -163,10 +163,11 @@ fn convert(
         count(table::NUM_SAMPLES)?,
     ];
     let fields = table.schema_ref().fields().iter().enumerate();
-    let own = fields.filter(|(_, field)| {
+    let media = Media::find(table.schema_ref());
+    let own = fields.filter(|(index, field)| {
         (!table::NAMES.contains(&field.name().as_str())
             || field.name() == table::NUM_FRAMES && has_frames(table.schema_ref()))
-            && !matches!(field.data_type(), DataType::Struct(_))
+            && !media.iter().any(|(_, place)| place == index)
     });
     let own: Vec<usize> = own.map(|(index, _)| index).collect();
     let stored = (shard.has_features() && !columns.have_voices).then(|| -> (_, ArrayRef) {

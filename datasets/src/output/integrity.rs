@@ -49,8 +49,8 @@ impl Folder {
         let inventory = shard.inventory();
         let payload = match shard.receipt.tally.bytes {
             0 => Condition::Sound,
-            _ if self.has_tars => self.condition_of_tar(shard, inventory.as_ref(), depth)?,
-            _ => self.condition_of_media(shard, inventory.as_ref(), depth)?,
+            _ if self.has_tars => self.condition_of_tar(shard, inventory, depth)?,
+            _ => self.condition_of_media(shard, inventory, depth)?,
         };
         Ok(table.max(payload))
     }
@@ -70,8 +70,11 @@ impl Folder {
                 let is_same = checksum.map_or(Ok(true), |checksum| checksum.matches(&tar))?;
                 return Ok(if is_same { Verdict::Same } else { Verdict::Broken });
             }
-            // A retry that was killed leaves its longer tar beside the earlier index.
-            let may_be_a_retry = tar.size() > size && !shard.receipt.failed.is_empty();
+            // A retry that was killed leaves its tar beside the earlier index. It is longer, unless
+            // it has replaced a row's parts.
+            let has_parts = inventory.is_some_and(|inventory| !inventory.positions.is_empty());
+            let may_be_a_retry =
+                (tar.size() > size || has_parts) && !shard.receipt.failed.is_empty();
             Ok(match tar_maker(tar)? {
                 Some(Maker::Us) if may_be_a_retry => Verdict::Broken,
                 Some(_) => Verdict::Whole,
@@ -136,7 +139,14 @@ impl Folder {
                     Ok(if is_whole_media(file, name)? { Verdict::Same } else { Verdict::Broken })
                 })?,
             };
-            worst = worst.max(condition);
+            // A retry that was killed may have replaced the good parts of a row that has a failed one.
+            let position = inventory.and_then(|inventory| inventory.positions.get(row));
+            let may_be_a_retry =
+                position.is_some_and(|position| shard.receipt.failed.contains(position));
+            worst = worst.max(match condition {
+                Condition::Edited(file) if may_be_a_retry => Condition::Damaged(file),
+                condition => condition,
+            });
         }
         Ok(match worst {
             Condition::Sound if !is_total_right && inventory.is_none() => Condition::Edited(folder),

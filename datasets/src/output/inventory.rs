@@ -19,14 +19,32 @@ pub struct Inventory {
     pub sources: Vec<Stamp>,
     /// For each row of the table, its features or its media file. Features in a tar have none.
     pub payloads: Vec<Option<Checksum>>,
+    /// Only where a step splits rows: for each row of the table, its position in that piece.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub positions: Vec<u32>,
     pub tar: Option<Checksum>,
     /// The hash of the values in the table's other columns. See [`TableSummer`].
     pub(super) table: u32,
 }
 
+static EMPTY: Inventory = Inventory {
+    version: VERSION,
+    sources: Vec::new(),
+    payloads: Vec::new(),
+    positions: Vec::new(),
+    tar: None,
+    table: 0,
+};
+
+impl Default for &Inventory {
+    fn default() -> Self {
+        &EMPTY
+    }
+}
+
 impl Default for Inventory {
     fn default() -> Self {
-        Self { version: VERSION, sources: Vec::new(), payloads: Vec::new(), tar: None, table: 0 }
+        EMPTY.clone()
     }
 }
 
@@ -88,6 +106,14 @@ fn append_values(array: &dyn Array, out: &mut Vec<u8>) {
                 let text = array.as_string::<i32>().value(row);
                 out.extend((text.len() as u32).to_le_bytes());
                 out.extend(text.as_bytes());
+            }
+            DataType::Binary => {
+                let bytes = array.as_binary::<i32>().value(row);
+                out.extend((bytes.len() as u32).to_le_bytes());
+                out.extend(bytes);
+            }
+            DataType::FixedSizeList(..) => {
+                append_values(&array.as_fixed_size_list().value(row), out)
             }
             DataType::List(_) => {
                 let items = array.as_list::<i32>().value(row);

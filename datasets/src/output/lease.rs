@@ -1,6 +1,6 @@
 //! The right to write in a job's folder, which lasts as long as one run holds its lock.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::sync::Arc;
@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 
 use super::export::Export;
 use super::failed::FAILED_FILE;
-use super::folder::{Folder, INDEX, JOB_FILE, JobFile, MEDIA, STATE, SUMMARY, media_folder};
+use super::folder::{
+    Folder, INDEX, JOB_FILE, JobFile, MEDIA, STATE, SUMMARY, is_media_name, media_folder, tar_name,
+};
 use super::lock::{is_held, staging};
 use super::shard::Cursor;
 use crate::error::{Error, Result};
@@ -127,6 +129,29 @@ impl WriteLease {
 
     pub fn delete(&self, locations: &[String]) -> Result<()> {
         self.folder.storage.delete(locations).map_err(Error::at(&self.folder.root))
+    }
+
+    /// Deletes a shard's media files but those that are `kept`, which are relative to the folder.
+    pub fn keep_only_media(&self, shard: u64, kept: &HashSet<String>) -> Result<()> {
+        let folder = media_folder(shard);
+        let names = self.folder.names_in(&self.folder.location(&folder))?.into_iter();
+        let paths = names.filter(|name| is_media_name(name)).map(|name| format!("{folder}/{name}"));
+        self.remove_while_held(paths.filter(|path| !kept.contains(path)).collect())
+    }
+
+    /// Deletes a shard's tar, if it has one.
+    pub fn remove_tar(&self, shard: u64) -> Result<()> {
+        let name = tar_name(shard);
+        self.remove_while_held(Vec::from_iter(self.folder.has(&name)?.then_some(name)))
+    }
+
+    /// A worker of an earlier run must not delete what a later run wrote.
+    fn remove_while_held(&self, names: Vec<String>) -> Result<()> {
+        if names.is_empty() {
+            return Ok(());
+        }
+        self.check().map_err(Error::at(&self.folder.root))?;
+        self.delete(&Vec::from_iter(names.iter().map(|name| self.folder.location(name))))
     }
 
     pub fn make_media_folder(&self, shard: u64) -> Result<()> {

@@ -24,7 +24,7 @@ pub enum Media {
 }
 
 impl Media {
-    const ALL: [Self; 3] = [Self::Audio, Self::Image, Self::Video];
+    pub const ALL: [Self; 3] = [Self::Audio, Self::Image, Self::Video];
 
     pub fn column(self) -> &'static str {
         match self {
@@ -57,9 +57,9 @@ impl Media {
         Arc::new(StructArray::new(fields, vec![Arc::new(names)], nulls))
     }
 
-    /// A table's media with their columns' places, in order. A row has a file in one at most. An
-    /// input's own columns are never structs.
-    pub(super) fn find(schema: &Schema) -> Vec<(Self, usize)> {
+    /// A table's media with their columns' places, in order. A row has a file in one at most. No
+    /// other struct may have one of their names.
+    pub(crate) fn find(schema: &Schema) -> Vec<(Self, usize)> {
         let found = Self::ALL.into_iter().filter_map(|media| {
             let (index, field) = schema.column_with_name(media.column())?;
             matches!(field.data_type(), DataType::Struct(_)).then_some((media, index))

@@ -12,21 +12,25 @@ pub struct Tally {
     /// In the output, failed ones included.
     pub rows: u64,
     pub errors: u64,
-    /// Input rows that the job's filter dropped.
+    /// Input rows of which nothing was written, because the job's filter or a step dropped them.
     pub filtered: u64,
     pub warnings: u64,
     pub audio_s: f64,
     pub bytes: u64,
+    /// Only where a step splits rows. Elsewhere each input row is either written or filtered.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub input_rows: Option<u64>,
 }
 
 impl Tally {
     pub fn input_rows(&self) -> u64 {
-        self.rows + self.filtered
+        self.input_rows.unwrap_or(self.rows + self.filtered)
     }
 }
 
 impl AddAssign for Tally {
     fn add_assign(&mut self, other: Self) {
+        self.input_rows = Some(self.input_rows() + other.input_rows());
         self.shards += other.shards;
         self.rows += other.rows;
         self.errors += other.errors;
@@ -45,7 +49,7 @@ pub struct Receipt {
     pub piece: String,
     /// In a footer, `bytes` leaves out the Parquet file itself.
     pub tally: Tally,
-    /// Where the failed rows are in that piece.
+    /// Where the failed rows are in that piece. A position is repeated for each of its failed parts.
     pub failed: Vec<u32>,
     /// The first few of their errors.
     pub failures: Vec<String>,

@@ -2,7 +2,7 @@
 
 use std::io::{self, ErrorKind, Read};
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use arrow::array::{AsArray, RecordBatch, RecordBatchReader};
 use arrow::compute::concat_batches;
@@ -40,6 +40,7 @@ pub struct Shard {
     metadata: ArrowReaderMetadata,
     /// `None` in the shards of releases that wrote no checksums.
     seal: Option<Checksum>,
+    inventory: OnceLock<Option<Inventory>>,
     pub receipt: Receipt,
 }
 
@@ -89,15 +90,17 @@ impl Shard {
         let has_lost_its_seal = seal.is_none() && footer_value(&metadata, INVENTORY_KEY).is_some();
         Ok(match receipt {
             Some(receipt) if footer.created_by().is_some() && !has_lost_its_seal => {
-                Found::Own(Box::new(Self { location, file, metadata, seal, receipt }))
+                let inventory = OnceLock::new();
+                Found::Own(Box::new(Self { location, file, metadata, seal, inventory, receipt }))
             }
             _ => Found::Damaged,
         })
     }
 
     /// `None` in the shards of releases that kept none.
-    pub fn inventory(&self) -> Option<Inventory> {
-        serde_json::from_str(footer_value(&self.metadata, INVENTORY_KEY)?).ok()
+    pub fn inventory(&self) -> Option<&Inventory> {
+        let parse = || serde_json::from_str(footer_value(&self.metadata, INVENTORY_KEY)?).ok();
+        self.inventory.get_or_init(parse).as_ref()
     }
 
     /// Whether the Parquet file is as it was written.
@@ -155,11 +158,17 @@ impl Shard {
         !Media::find(self.schema()).is_empty()
     }
 
-    /// The leaves that hold the features, or the embedded files. Only a column of those has two.
+    /// The leaves that hold the features, or the bytes of embedded files.
     fn payload_leaves(&self) -> Vec<usize> {
-        let features = features_column(self.schema()).map(|(index, _)| index);
-        let media = Media::find(self.schema()).into_iter().enumerate();
-        features.into_iter().chain(media.map(|(earlier, (_, index))| index + earlier)).collect()
+        let features = features_column(self.schema()).map(|(column, _)| column);
+        let media = Media::find(self.schema()).into_iter().map(|(_, column)| column);
+        features.into_iter().chain(media).map(|column| self.first_leaf(column)).collect()
+    }
+
+    /// Parquet stores each field of a struct as a leaf of its own.
+    fn first_leaf(&self, column: usize) -> usize {
+        let schema = self.metadata.parquet_schema();
+        (0..schema.num_columns()).filter(|&leaf| schema.get_column_root_idx(leaf) < column).count()
     }
 
     fn reader(
@@ -217,12 +226,13 @@ impl Shard {
     /// Where the floats of each of [`Shard::rows`] lie: at the end of its page.
     pub fn feature_ranges(&self, rows: &RecordBatch) -> Result<Vec<Range<u64>>> {
         let Some((column, dim)) = features_column(self.schema()) else { return Ok(Vec::new()) };
+        let leaf = self.first_leaf(column);
         let read = || -> ParquetResult<Vec<Range<u64>>> {
             let reader =
                 ParquetMetaDataReader::new().with_offset_index_policy(PageIndexPolicy::Required);
             let metadata = reader.parse_and_finish(&self.file)?;
             let groups = metadata.offset_index().into_iter().flatten();
-            let pages = groups.flat_map(|group| group[column].page_locations());
+            let pages = groups.flat_map(|group| group[leaf].page_locations());
             let ranges =
                 pages.zip(rows[NUM_FRAMES].as_primitive::<Int64Type>()).map(|(page, frames)| {
                     let end = page.offset as u64 + page.compressed_page_size as u64;

@@ -113,7 +113,7 @@ pub struct Encoder<W: Write + Send> {
 }
 
 impl<W: Write + Send> Encoder<W> {
-    /// Every column but `features` must be flat, or with no features, [`Media`] columns.
+    /// A table has `features` or [`Media`] columns, and not both.
     pub fn new(out: W, schema: &SchemaRef) -> ParquetResult<Self> {
         let (media, schema) = (Media::find(schema), Arc::new(media::stored_schema(schema)));
         // Some readers look for these in the footer, and not in the Arrow schema.

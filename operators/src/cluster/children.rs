@@ -3,7 +3,7 @@
 //! Each exits when its standard input closes. We hold the other end of that pipe, and the system
 //! closes it however we die, so no worker outlives us.
 
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 use std::process::{Child, Stdio};
 use std::time::Duration;
@@ -11,11 +11,16 @@ use std::time::Duration;
 use uuid::Uuid;
 
 use super::options::WorkerOptions;
+use super::worker::Worker;
 use crate::error::{Error, Result};
+use crate::step::Steps;
 use pipeline_flow::Credentials;
 use pipeline_runtime::awake;
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
+/// A child's arguments, which end with its number of threads.
+const ARGUMENTS: [&str; 5] =
+    ["worker", "--listen", "127.0.0.1:0", "--exit-with-stdin", "--threads"];
 
 pub(crate) struct Children(Vec<Child>);
 
@@ -33,14 +38,8 @@ impl Children {
         let mut children = Self(Vec::new());
         for _ in 0..workers {
             let child = pipeline_runtime::launch::command(program)
-                .args([
-                    "worker",
-                    "--listen",
-                    "127.0.0.1:0",
-                    "--exit-with-stdin",
-                    "--threads",
-                    &threads.to_string(),
-                ])
+                .args(ARGUMENTS)
+                .arg(threads.to_string())
                 .env(WorkerOptions::TOKEN_VARIABLE, &token)
                 .stdin(Stdio::piped())
                 .stdout(Stdio::piped())
@@ -60,6 +59,36 @@ impl Children {
             Some(Ok(Some(urls))) => Ok((children, urls, Credentials::with_token(Some(token)))),
             _ => Err(failed(&"it gave no address")),
         }
+    }
+}
+
+impl Worker {
+    /// Lets a program with steps of its own be the `program` of [`Workers::Processes`]. Call it first
+    /// in `main`. If a client started this process as a worker, it serves until that client is gone,
+    /// and then ends the process. Otherwise it returns at once.
+    ///
+    /// # Errors
+    /// If the worker can't listen.
+    ///
+    /// [`Workers::Processes`]: pipeline_flow::Workers::Processes
+    pub async fn serve_if_child(steps: &Steps) -> Result<()> {
+        let words = Vec::from_iter(std::env::args_os().skip(1));
+        let Some((threads, _)) = words.split_last().filter(|(_, start)| *start == ARGUMENTS) else {
+            return Ok(());
+        };
+        let options = WorkerOptions {
+            threads: threads.to_str().and_then(|count| count.parse().ok()),
+            token: std::env::var(WorkerOptions::TOKEN_VARIABLE).ok(),
+            steps: steps.clone(),
+            ..WorkerOptions::default()
+        };
+        let worker = Self::bind(([127, 0, 0, 1], 0).into(), options).await?;
+        println!("listening on {}", worker.url());
+        std::thread::spawn(|| {
+            _ = io::copy(&mut io::stdin(), &mut io::sink());
+            std::process::exit(0);
+        });
+        worker.serve().await
     }
 }
 

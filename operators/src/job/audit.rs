@@ -11,7 +11,7 @@ use arrow::array::{Array, AsArray, RecordBatch};
 use pipeline_datasets::column;
 use pipeline_datasets::input::{Piece, files_of};
 use pipeline_datasets::output::table::ERROR;
-use pipeline_datasets::output::{Condition, Depth, Inventory, Receipt, Shard};
+use pipeline_datasets::output::{Condition, Depth, Receipt, Shard};
 use pipeline_datasets::storage::{Stamp, tells_of_outage, tells_of_unreachable};
 
 use super::prepare::Prepared;
@@ -97,15 +97,13 @@ impl Audit {
     /// If a source has changed and the user has not accepted that, or if a file was edited.
     pub(super) fn run(&self) -> Result<Findings> {
         let mut findings = Findings::default();
-        let count = self.done.last_key_value().map_or(0, |(last, _)| last + 1);
-        let mut pieces = (0..count).zip(self.prepared.pieces(self.shard_rows));
+        let mut pieces = self.prepared.finished_pieces(self.shard_rows, &self.done);
         loop {
             let mut some = Vec::new();
             while some.len() < SHARDS_AT_ONCE
-                && let Some((index, piece)) = pieces.next()
+                && let Some((receipt, Some(piece))) = pieces.next().transpose()?
             {
-                let piece = piece?;
-                some.extend(self.done.contains_key(&index).then_some((index, piece)));
+                some.push((receipt.shard, piece));
             }
             if some.is_empty() || self.is_cancelled.load(Ordering::Relaxed) {
                 return Ok(findings);
@@ -129,23 +127,21 @@ impl Audit {
     fn check_shard(&self, index: u64, piece: &Piece) -> Result<ShardFindings> {
         let Prepared { options, folder, settings, .. } = &*self.prepared;
         let shard = folder.required_shard(index)?;
-        let inventory = shard.inventory();
         let rows = piece.rows();
         let mut found = ShardFindings { stamps: self.stamps(&rows, &shard)?, ..Default::default() };
-        found.changed =
-            self.changed_files(&shard, inventory.as_ref(), piece, &rows, &found.stamps)?;
+        found.changed = self.changed_files(&shard, piece, &rows, &found.stamps)?;
 
         let damaged_file = |depth| match folder.condition_of(&shard, depth)? {
             Condition::Sound => Ok(None),
             Condition::Damaged(file) => Ok(Some(file)),
             Condition::Edited(file) => Err(self.prepared.edited(&file)),
         };
-        let inventory = inventory.unwrap_or_default();
+        let inventory = shard.inventory().unwrap_or_default();
         // The rows are read back here, and for an export. If they can't be, checksums will say why.
         let table = (!shard.receipt.failed.is_empty() || settings.format.export().is_some())
             .then(|| shard.rows());
         if let Some(Ok(table)) = &table {
-            found.retries = self.worth_retrying(&shard, table, &inventory, &rows, &found.stamps);
+            found.retries = self.worth_retrying(&shard, table, &rows, &found.stamps);
         }
         // Before any file of a shard is replaced or copied, all must be known to be as written.
         let needs_checksums = options.verify
@@ -169,8 +165,7 @@ impl Audit {
     /// The present version of each row's files. Rows that the shard never opened are passed over.
     fn stamps(&self, rows: &RecordBatch, shard: &Shard) -> Result<Vec<Stamp>> {
         let options = &self.prepared.options;
-        let inventory = shard.inventory();
-        let is_wanted = |row: usize| match &inventory {
+        let is_wanted = |row: usize| match shard.inventory() {
             Some(inventory) if inventory.source(row) != Stamp::NONE => true,
             None if options.accept_changes => true,
             _ => shard.receipt.failed.binary_search(&(row as u32)).is_ok(),
@@ -182,7 +177,6 @@ impl Audit {
     fn changed_files(
         &self,
         shard: &Shard,
-        inventory: Option<&Inventory>,
         piece: &Piece,
         rows: &RecordBatch,
         stamps: &[Stamp],
@@ -195,7 +189,7 @@ impl Audit {
                 && stamps[row] != was
                 && receipt.failed.binary_search(&(row as u32)).is_err()
         };
-        let Some(inventory) = inventory else {
+        let Some(inventory) = shard.inventory() else {
             // A shard with no inventory knows only the sizes of a folder's files, all together.
             let is_changed = piece.digest() != receipt.piece
                 && receipt.tally.errors == 0
@@ -217,10 +211,10 @@ impl Audit {
         &self,
         shard: &Shard,
         table: &RecordBatch,
-        inventory: &Inventory,
         rows: &RecordBatch,
         stamps: &[Stamp],
     ) -> Vec<u32> {
+        let inventory = shard.inventory().unwrap_or_default();
         let may_succeed = |position: u32, error: &str| {
             let row = position as usize;
             let Some(now) = stamps.get(row).filter(|_| rows[column::ERROR].is_null(row)) else {
@@ -235,9 +229,18 @@ impl Audit {
         };
         let errors = table[ERROR].as_string::<i32>().iter().flatten();
         let failed = shard.receipt.failed.iter().copied().zip(errors);
-        let is_wanted =
-            |&(position, error): &(u32, &str)| self.retries_all || may_succeed(position, error);
-        failed.filter(is_wanted).map(|(position, _)| position).collect()
+        // A retry replaces all of a row's parts, so it would lose the good ones if their file is gone.
+        let would_lose_parts = |position: u32| {
+            self.prepared.settings.splits_rows
+                && inventory.source(position as usize).is_version()
+                && stamps.get(position as usize) == Some(&Stamp::UNREACHABLE)
+        };
+        let is_wanted = |&(position, error): &(u32, &str)| {
+            (self.retries_all || may_succeed(position, error)) && !would_lose_parts(position)
+        };
+        let mut positions = Vec::from_iter(failed.filter(is_wanted).map(|(position, _)| position));
+        positions.dedup();
+        positions
     }
 }
 

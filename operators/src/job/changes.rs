@@ -105,10 +105,9 @@ impl Prepared {
 
     /// Finds what the input's identity misses, such as an edit deep in a long manifest.
     pub(super) fn check_pieces(&self, file: &JobFile, done: &BTreeMap<u64, Receipt>) -> Result<()> {
-        let mut pieces = self.pieces(file.shard_rows);
-        for index in 0..done.last_key_value().map_or(0, |(last, _)| last + 1) {
-            let piece = pieces.next().transpose()?;
-            let Some(receipt) = done.get(&index) else { continue };
+        for finished in self.finished_pieces(file.shard_rows, done) {
+            let (receipt, piece) = finished?;
+            let index = receipt.shard;
             // The audit looks at audio files, and can name the one that has changed.
             let rows = match piece {
                 Some(it) if it.digest_covers_audio() || it.digest() == receipt.piece => continue,

@@ -11,6 +11,7 @@ mod changes;
 mod drive;
 mod overwrite;
 mod own_files;
+mod parents;
 mod plan;
 mod prepare;
 mod progress;

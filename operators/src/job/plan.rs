@@ -28,7 +28,7 @@ use pipeline_runtime::trace;
 pub(super) enum Work {
     /// Write all of it. If it was written before, only some rows may fail.
     Write(Option<MayFail>),
-    /// Decode the failed rows at these positions again, and keep the others.
+    /// Make all the rows at these positions again, and keep the others.
     Retry(Vec<u32>),
 }
 
@@ -95,7 +95,12 @@ impl Planner {
     }
 
     fn task(&self, shard: u64, piece: &Piece, work: Work) -> Result<Task> {
-        let all = with_job_columns(piece.rows()).map_err(Error::from_engine)?;
+        let all = self
+            .prepared
+            .parents
+            .prepare(piece.rows())
+            .and_then(with_job_columns)
+            .map_err(Error::from_engine)?;
         let mut task = self.task_of(shard, piece, all.clone(), work).map_err(Error::from_engine)?;
         task.order.expected = expected_of_workers(&self.prepared, &all)?;
         Ok(task)
@@ -107,7 +112,9 @@ impl Planner {
             Work::Write(may_fail) => (None, may_fail),
             Work::Retry(positions) => (Some(positions), None),
         };
-        let tally = Tally { shards: 1, filtered: all.num_rows() as u64, ..Tally::default() };
+        let count = all.num_rows() as u64;
+        let input_rows = settings.splits_rows.then_some(count);
+        let tally = Tally { shards: 1, filtered: count, input_rows, ..Tally::default() };
         let probes = if engine.has_workers() { probes(&all) } else { Vec::new() };
         let rows = match (&retried, filter.keeps_before_decoding(&all)?) {
             (Some(failed), _) if failed.iter().any(|&row| row as usize >= all.num_rows()) => {

@@ -1,13 +1,15 @@
 //! Opens a job's input and settles its settings, before anything is written.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use datafusion::error::Result as PlanResult;
+use arrow::array::{BooleanArray, RecordBatch};
 use pipeline_datasets::input::{Identity, Input, Piece};
-use pipeline_datasets::output::{Folder, Ownership};
+use pipeline_datasets::output::{Folder, Ownership, Receipt};
 use pipeline_datasets::storage::{Storage, locate, tells_of_outage, tells_of_unreachable};
 use pipeline_flow::{Arrivals, Flow, Input as Rows, Order, Output, Sink, Source};
 
+use super::parents::Parents;
 use super::retrier::Retrier;
 use super::{WriteOptions, own_files, rate};
 use crate::chain::Chain;
@@ -29,6 +31,7 @@ pub(super) struct Prepared {
     pub(super) input: Input,
     pub(super) settings: Arc<Settings>,
     pub(super) filter: Filter,
+    pub(super) parents: Parents,
     pub(super) identity: Identity,
     pub(super) folder: Folder,
     pub(super) storage: Storage,
@@ -67,13 +70,13 @@ impl Prepared {
             Settings::of(&source, output, &chain, steps.voices.clone(), input.stored_features())?;
         let earlier = (!options.overwrite).then_some(&*location);
         rate::keep_chosen_rate(&mut settings, output, &chain, &input, earlier)?;
-        let plan_filter = || -> PlanResult<Filter> {
-            Filter::plan(
-                settings.filter.as_deref(),
-                shard_schema(input.schema(), &chain, &settings)?,
-            )
-        };
-        let filter = plan_filter()
+        let parents = Parents::of(&input, &source.columns, &chain)?;
+        let schema = parents
+            .prepare(RecordBatch::new_empty(input.schema()))
+            .and_then(|no_rows| shard_schema(no_rows.schema(), &chain, &settings))
+            .map_err(|error| Error::Settings(Error::from_engine(error).to_string()))?;
+        settings.steps.note_outputs(Arc::clone(&schema));
+        let filter = Filter::plan(settings.filter.as_deref(), schema)
             .map_err(|error| Error::Settings(format!("--where: {}", Error::from_engine(error))))?;
         let prepared = Self {
             engine: engine.clone(),
@@ -86,6 +89,7 @@ impl Prepared {
             folder: Folder::new(&storage, &location, settings.has_tars()),
             settings: Arc::new(settings),
             filter,
+            parents,
             storage,
             retrier: Retrier::of(engine),
         };
@@ -106,7 +110,28 @@ impl Prepared {
         let Some(piece) = self.input.pieces(FIRST_ROWS).next().transpose()? else { return Ok(()) };
         let rows = piece.rows();
         own_files::refuse_rows(&owned, &rows)?;
-        self.filter.keeps_before_decoding(&rows).map(drop).map_err(Error::from_engine)
+        self.keeps_before_decoding(rows).map(drop)
+    }
+
+    /// Which of the input's rows are worth decoding. `None` is all.
+    pub(super) fn keeps_before_decoding(&self, rows: RecordBatch) -> Result<Option<BooleanArray>> {
+        let keeps =
+            self.parents.prepare(rows).and_then(|rows| self.filter.keeps_before_decoding(&rows));
+        keeps.map_err(Error::from_engine)
+    }
+
+    /// Each of the shards that are `done`, with its piece of the input, unless that has ended.
+    pub(super) fn finished_pieces<'a>(
+        &'a self,
+        shard_rows: usize,
+        done: &'a BTreeMap<u64, Receipt>,
+    ) -> impl Iterator<Item = Result<(&'a Receipt, Option<Piece>)>> {
+        let mut pieces = self.pieces(shard_rows);
+        let shards = done.last_key_value().map_or(0, |(last, _)| last + 1);
+        (0..shards).filter_map(move |index| match pieces.next().transpose() {
+            Ok(piece) => done.get(&index).map(|receipt| Ok((receipt, piece))),
+            Err(error) => Some(Err(error)),
+        })
     }
 
     /// The input's pieces. After an outage, it reads its way back to where it was.

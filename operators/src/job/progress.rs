@@ -19,7 +19,7 @@ const QUOTED_FAILURES: usize = 5;
 pub enum ErrorLimit {
     /// So many.
     Rows(u64),
-    /// So many in a hundred input rows.
+    /// So many in a hundred input rows, or written rows if a step has made those more.
     Percent(f64),
 }
 
@@ -51,7 +51,8 @@ impl fmt::Display for ErrorLimit {
 
 impl ErrorLimit {
     pub(super) fn check(self, progress: &Progress, failures: &[String]) -> Result<()> {
-        let Progress { rows, total_rows, errors, .. } = *progress;
+        let Progress { total_rows, errors, .. } = *progress;
+        let rows = progress.rows.max(progress.written_rows);
         let is_within = match self {
             Self::Rows(limit) => errors <= limit,
             Self::Percent(limit) => {
@@ -84,6 +85,8 @@ pub struct Progress {
     pub resumed_rows: u64,
     /// An estimate, for a long manifest.
     pub total_rows: u64,
+    /// The rows that were made of them, failed ones included. A step may make many of one.
+    pub written_rows: u64,
     /// Rows that failed.
     pub errors: u64,
     /// Seconds of audio written.
@@ -114,6 +117,7 @@ impl Ledger {
         let settled = &mut self.settled;
         settled.rows -= rows;
         settled.resumed_rows = settled.resumed_rows.saturating_sub(rows);
+        settled.written_rows -= receipt.tally.rows;
         settled.errors -= receipt.tally.errors;
         settled.audio_s -= receipt.tally.audio_s;
         self.failures.retain(|failure| !receipt.failures.contains(failure));
@@ -131,7 +135,7 @@ impl Ledger {
     pub(super) fn advance(&mut self, shard: u64, step: WriteProgress) {
         self.quote(&step.failures);
         let known = self.running.entry(shard).or_default();
-        if step.rows > known.rows {
+        if (step.rows, step.written_rows) > (known.rows, known.written_rows) {
             *known = step;
         }
     }
@@ -142,6 +146,7 @@ impl Ledger {
         self.expected.remove(&receipt.shard);
         self.quote(&receipt.failures);
         self.settled.rows += rows;
+        self.settled.written_rows += receipt.tally.rows;
         self.settled.errors += receipt.tally.errors;
         self.settled.audio_s += receipt.tally.audio_s;
     }
@@ -154,7 +159,9 @@ impl Ledger {
     pub(super) fn progress(&self) -> Progress {
         let mut now = self.settled;
         for step in self.running.values() {
-            (now.rows, now.errors) = (now.rows + step.rows, now.errors + step.errors);
+            now.rows += step.rows;
+            now.written_rows += step.written_rows;
+            now.errors += step.errors;
             now.audio_s += step.audio_s;
         }
         Progress { total_rows: now.total_rows.max(now.rows), ..now }

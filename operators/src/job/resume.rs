@@ -71,8 +71,13 @@ impl Prepared {
             return Ok(Standing::Unfinished(Some(Audited { job_id: file.id, findings })));
         }
         if let Some(limit) = self.options.max_errors {
-            let (rows, errors) = (summary.input_rows, summary.errors);
-            let progress = Progress { rows, total_rows: rows, errors, ..Progress::default() };
+            let progress = Progress {
+                rows: summary.input_rows,
+                total_rows: summary.input_rows,
+                written_rows: summary.rows,
+                errors: summary.errors,
+                ..Progress::default()
+            };
             limit.check(&progress, &summary.failures)?;
         }
         let summary = summary.as_found(self.folder.tables(), survey.done.values());
@@ -108,7 +113,7 @@ impl Prepared {
             }
         };
         let survey = Survey::take(self, &file)?;
-        if let Some(difference) = revision::difference(self, &self.folder, &file, &survey.done)? {
+        if let Some(difference) = revision::difference(self, &file, &survey.done)? {
             return Err(self.another_job(&difference));
         }
         self.check_pieces(&file, &survey.done)?;

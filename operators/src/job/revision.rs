@@ -29,11 +29,10 @@ pub(super) const REVISION: u32 = 1;
 /// What would differ between the shards that are `done` and new ones, if anything.
 pub(super) fn difference(
     prepared: &Prepared,
-    folder: &Folder,
     file: &JobFile,
     done: &BTreeMap<u64, Receipt>,
 ) -> Result<Option<String>> {
-    let Prepared { settings, input, chain, .. } = prepared;
+    let Prepared { settings, input, chain, folder, .. } = prepared;
     let embeds_audio = settings.embed_media && settings.audio_format.is_some();
     let is_cropped = settings.features.max_length.is_some();
     let has_good_rows = done.values().any(|receipt| receipt.tally.rows > receipt.tally.errors);
@@ -51,7 +50,7 @@ pub(super) fn difference(
             "described the input's audio as if it were the embedded audio"
         }
         _ if input.has_revised_spans() => "took other offsets or sounds from this input",
-        _ if has_misjudged_rows(prepared, folder, file, done)? => {
+        _ if has_misjudged_rows(prepared, file, done)? => {
             "tested --where on stated durations that are wrong"
         }
         _ if needs_one_window(prepared) && has_long_rows(folder, done)? => {
@@ -82,12 +81,9 @@ fn has_read_opus(
         let extension = path?.rsplit('.').next()?.to_lowercase();
         Some(!NEVER_OPUS.contains(&extension.as_str()))
     };
-    let shards = done.last_key_value().map_or(0, |(last, _)| last + 1);
-    for (index, piece) in (0..shards).zip(prepared.pieces(file.shard_rows)) {
-        if !done.contains_key(&index) {
-            continue;
-        }
-        let rows = piece?.rows();
+    for finished in prepared.finished_pieces(file.shard_rows, done) {
+        let (_, Some(piece)) = finished? else { break };
+        let rows = piece.rows();
         let chosen = rows[PATH].as_string::<i64>().iter().map(may_be_opus).collect();
         let rows =
             filter_record_batch(&rows, &chosen).map_err(|it| Error::from_engine(it.into()))?;
@@ -131,21 +127,17 @@ fn has_long_rows(folder: &Folder, done: &BTreeMap<u64, Receipt>) -> Result<bool>
 /// Whether a shard has a row that `--where` now drops, or lacks one that it now keeps.
 fn has_misjudged_rows(
     prepared: &Prepared,
-    folder: &Folder,
     file: &JobFile,
     done: &BTreeMap<u64, Receipt>,
 ) -> Result<bool> {
-    let Prepared { filter, input, .. } = prepared;
+    let Prepared { filter, folder, .. } = prepared;
     if !filter.reads_stated_duration() {
         return Ok(false);
     }
-    let shards = done.last_key_value().map_or(0, |(last, _)| last + 1);
-    for (index, piece) in (0..shards).zip(input.pieces(file.shard_rows)) {
-        if !done.contains_key(&index) {
-            continue;
-        }
-        let table = folder.required_shard(index)?.rows()?;
-        if is_misjudged(prepared, &piece?.rows(), &table).map_err(Error::from_engine)? {
+    for finished in prepared.finished_pieces(file.shard_rows, done) {
+        let (receipt, Some(piece)) = finished? else { break };
+        let table = folder.required_shard(receipt.shard)?.rows()?;
+        if is_misjudged(prepared, &piece.rows(), &table).map_err(Error::from_engine)? {
             return Ok(true);
         }
     }

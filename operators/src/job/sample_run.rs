@@ -14,7 +14,7 @@ use super::prepare::Prepared;
 use super::resume::Standing;
 use super::{WriteOptions, drive};
 use crate::engine::Engine;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::summary::Summary;
 use crate::threads::blocking;
 
@@ -71,12 +71,10 @@ impl Engine {
             if options.is_some() && matches!(prepared.standing()?, Standing::Finished(_)) {
                 return Ok(None);
             }
-            let Prepared { source, chain, input, settings, filter, .. } = &*prepared;
+            let Prepared { source, chain, input, settings, .. } = &*prepared;
             let are_prompts = source.columns.are_prompts;
             let (rows, census) = input.sample(are_prompts, time, |rows| {
-                filter
-                    .keeps_before_decoding(rows)
-                    .map_err(|error| Error::from_engine(error).to_string())
+                prepared.keeps_before_decoding(rows.clone()).map_err(|error| error.to_string())
             })?;
             let own = chain.stages.is_empty().then_some(&settings.features);
             let features = chain.file_features().or(own).cloned();

@@ -13,7 +13,7 @@ use pipeline_datasets::storage::{OUTAGE, Stamp, Storage, Witnesses, tells_of_unr
 use serde::{Deserialize, Serialize};
 
 use super::order::{MayFail, ShardOrder};
-use crate::row_columns::POSITION;
+use crate::row_columns::{DROPPED, POSITION};
 use crate::steps::seen_files::stamps_of;
 
 /// Enough of a shard's files to speak for its folders.
@@ -51,7 +51,7 @@ impl Evidence {
                 let expected = order.expected.get(positions.value(row) as usize).copied();
                 self.add_opened(files_of(rows, row), stamp, expected, order)?;
             }
-            if errors.is_null(row) {
+            if errors.is_null(row) || errors.value(row) == DROPPED {
                 continue;
             }
             let error = errors.value(row);
@@ -64,6 +64,8 @@ impl Evidence {
             self.errors += 1;
             let was_good = match &order.may_fail {
                 Some(MayFail::Rows(failed)) => failed.binary_search(&positions.value(row)).is_err(),
+                // A row that had good parts may have had failed ones too.
+                Some(MayFail::AllBut(_)) if order.settings.splits_rows && !is_absent => false,
                 Some(MayFail::AllBut(good)) => good.contains(&positions.value(row)),
                 Some(MayFail::Count(most)) => self.errors > *most,
                 Some(MayFail::Present) => is_absent,

@@ -1,12 +1,11 @@
 //! Writes the files of clips that were too long to hold, a block at a time.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, BufReader, BufWriter, Read, Seek};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use arrow::array::{AsArray, RecordBatch};
-use arrow::datatypes::{Int64Type, UInt32Type, UInt64Type};
+use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
+use arrow::datatypes::{Int64Type, UInt64Type};
 use bytes::Bytes;
 use datafusion::common::internal_datafusion_err;
 use datafusion::error::Result;
@@ -14,10 +13,9 @@ use pipeline_audio::AudioFormat;
 use pipeline_datasets::output::WriteLease;
 use pipeline_datasets::output::table::{ID, OUTPUT_KEY, OUTPUT_PATH, SAMPLE_RATE};
 
-use super::payload::Rows;
+use super::payload::{Apart, Rows};
 use crate::error::engine;
 use crate::layout::ENCODED_FILE;
-use crate::row_columns::POSITION;
 use crate::steps::infer::SPOOLED;
 use pipeline_runtime::buffers::Pooled;
 use pipeline_runtime::models::spool::{EncodedFile, LongClip, Spool};
@@ -30,44 +28,38 @@ enum Clip {
     Encoded(EncodedFile),
 }
 
-/// What became of a long clip.
-pub(super) struct Apart {
-    /// How many of its samples were beyond full scale.
-    pub(super) clipped: usize,
-    /// Its file, if that goes into a tar or the table. A loose file has been written.
-    pub(super) file: Option<Bytes>,
-}
-
 /// Those of one batch.
-#[derive(Default)]
 pub(super) struct LongClips {
-    by_position: HashMap<u32, Clip>,
+    /// One for each row that is written.
+    clips: Vec<Option<Clip>>,
     bytes_written: AtomicU64,
 }
 
 impl LongClips {
-    /// It takes those that a filter has dropped too, so that their space is freed.
-    pub(super) fn take(decoded: &RecordBatch, spool: &Spool) -> Result<Self> {
-        let mut clips = Self::default();
-        clips.add(decoded, SPOOLED, |number| spool.take(number).map(Clip::Samples))?;
-        clips.add(decoded, ENCODED_FILE, |number| spool.take_file(number).map(Clip::Encoded))?;
-        Ok(clips)
-    }
-
-    fn add(
-        &mut self,
+    /// It takes those that `keeps` leaves out too, so that their space is freed.
+    pub(super) fn take(
         decoded: &RecordBatch,
-        column: &str,
-        take: impl Fn(u64) -> Option<Clip>,
-    ) -> Result<()> {
-        let Some(numbers) = decoded.column_by_name(column) else { return Ok(()) };
-        let positions = decoded[POSITION].as_primitive::<UInt32Type>().values();
-        for (number, &position) in numbers.as_primitive::<UInt64Type>().iter().zip(positions) {
-            let Some(number) = number else { continue };
-            let clip = take(number).ok_or_else(|| internal_datafusion_err!("a clip was lost"))?;
-            self.by_position.insert(position, clip);
+        keeps: Option<&BooleanArray>,
+        spool: &Spool,
+    ) -> Result<Self> {
+        let mut clips = Vec::new();
+        for row in 0..decoded.num_rows() {
+            let number = |column: &str| {
+                let numbers = decoded.column_by_name(column)?.as_primitive::<UInt64Type>();
+                numbers.is_valid(row).then(|| numbers.value(row))
+            };
+            let samples = number(SPOOLED).map(|number| spool.take(number).map(Clip::Samples));
+            let file =
+                number(ENCODED_FILE).map(|number| spool.take_file(number).map(Clip::Encoded));
+            let clip = file
+                .or(samples)
+                .map(|clip| clip.ok_or_else(|| internal_datafusion_err!("a clip was lost")));
+            let clip = clip.transpose()?;
+            if keeps.is_none_or(|keeps| keeps.value(row)) {
+                clips.push(clip);
+            }
         }
-        Ok(())
+        Ok(Self { clips, bytes_written: AtomicU64::new(0) })
     }
 
     /// If the row's clip is one of these, writes its loose file or reads its file for the shard.
@@ -78,7 +70,7 @@ impl LongClips {
         format: AudioFormat,
         lease: &WriteLease,
     ) -> Result<Option<Apart>> {
-        let Some(clip) = self.by_position.get(&rows.positions[row]) else { return Ok(None) };
+        let Some(clip) = &self.clips[row] else { return Ok(None) };
         let fault = |error: io::Error| {
             let id = rows.texts(ID).value(row);
             io::Error::other(format!("{}: the file of {id}: {error}", lease.token().root))

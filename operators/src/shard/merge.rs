@@ -1,6 +1,6 @@
-//! Reads a shard's rows back, so that they can be written again around failed ones that were retried.
+//! Reads a shard's rows back, so that they can be written again around those that were retried.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::HashMap;
 use std::ops::Range;
 
 use arrow::array::{Array, AsArray, RecordBatch};
@@ -21,6 +21,8 @@ type Files = Box<dyn Iterator<Item = std::result::Result<Option<Bytes>, pipeline
 pub(super) struct Earlier {
     pub(super) shard: Shard,
     table: RecordBatch,
+    /// Each row's position. Where no step splits rows, only those of the failed rows are recorded.
+    positions: Vec<Option<u32>>,
     /// The checksums of its loose media files, by their paths.
     pub(super) media: HashMap<String, Checksum>,
     feature_ranges: Vec<Range<u64>>,
@@ -28,8 +30,6 @@ pub(super) struct Earlier {
     /// The embedded files from `next_row` on.
     files: Option<Files>,
     next_row: usize,
-    /// The positions of the failed rows from `next_row` on.
-    failed: VecDeque<u32>,
 }
 
 impl Earlier {
@@ -49,11 +49,11 @@ impl Earlier {
         let media = paths.filter_map(|(row, path)| Some((path?.into(), inventory.payload(row)?)));
         Ok(Self {
             media: media.collect(),
+            positions: positions(&shard, &table, &order.settings)?,
             files: files.map(|files| Box::new(files) as Files),
             feature_ranges: shard.feature_ranges(&table).map_err(engine)?,
             tar: tar.transpose().map_err(engine)?,
             next_row: 0,
-            failed: shard.receipt.failed.iter().copied().collect(),
             shard,
             table,
         })
@@ -61,38 +61,37 @@ impl Earlier {
 
     /// It may have been mended meanwhile, by another attempt at this shard.
     pub(super) fn has_failed(&self, position: u32) -> bool {
-        self.failed.binary_search(&position).is_ok()
+        self.shard.receipt.failed.binary_search(&position).is_ok()
     }
 
-    /// The next row to keep before the failed one at `until`, which is then passed over. So is any
-    /// other that was retried: having not come back, it was filtered out.
+    /// The next row to keep before those at `until`. All the rows of a position that was retried are
+    /// passed over: its new rows replace them, and if none came back, it was dropped.
     pub(super) fn next_before(
         &mut self,
         until: Option<u32>,
         order: &ShardOrder,
     ) -> Result<Option<Rows>> {
-        while self.next_row < self.table.num_rows() {
+        let retried = order.retried.as_deref().unwrap_or_default();
+        while let Some(&position) = self.positions.get(self.next_row)
+            && (until.is_none() || position != until)
+        {
             let row = self.next_row;
             self.next_row += 1;
-            let table = self.table.slice(row, 1);
             let file = self.files.as_mut().and_then(Iterator::next).transpose().map_err(engine)?;
-            if table[ERROR].is_null(0) {
-                let payloads = vec![file.map_or_else(|| self.payload(row, &order.settings), Ok)?];
-                return Ok(Some(Rows { table, positions: vec![0], payloads }));
-            }
-            let Some(position) = self.failed.pop_front() else {
-                return exec_err!("{} has more failed rows than it says", self.shard.location());
+            let is_replaced = |position: u32| {
+                self.has_failed(position) && retried.binary_search(&position).is_ok()
             };
-            if Some(position) == until {
-                break;
+            if position.is_some_and(is_replaced) {
+                continue;
             }
-            if order
-                .retried
-                .as_ref()
-                .is_none_or(|retried| retried.binary_search(&position).is_err())
-            {
-                return Ok(Some(Rows { table, positions: vec![position], payloads: vec![None] }));
-            }
+            let payload = match file {
+                _ if self.table[ERROR].is_valid(row) => None,
+                Some(file) => file,
+                None => self.payload(row, &order.settings)?,
+            };
+            let table = self.table.slice(row, 1);
+            let positions = vec![position.unwrap_or_default()];
+            return Ok(Some(Rows { table, positions, payloads: vec![payload] }));
         }
         Ok(None)
     }
@@ -111,4 +110,18 @@ impl Earlier {
         let file = Bytes::from(tar.find(&format!("{key}.{extension}")).map_err(engine)?);
         Ok(Some(file.slice(header_bytes.min(file.len())..)))
     }
+}
+
+fn positions(shard: &Shard, table: &RecordBatch, settings: &Settings) -> Result<Vec<Option<u32>>> {
+    let errors = table[ERROR].as_string::<i32>();
+    let mut failed = shard.receipt.failed.iter().copied();
+    let positions: Vec<_> = match settings.splits_rows {
+        true => shard.inventory().unwrap_or_default().positions.iter().copied().map(Some).collect(),
+        false => errors.iter().map(|error| error.and_then(|_| failed.next())).collect(),
+    };
+    let failed_rows = errors.len() - errors.null_count();
+    if positions.len() != errors.len() || failed_rows > shard.receipt.failed.len() {
+        return exec_err!("{} has other rows than it says", shard.location());
+    }
+    Ok(positions)
 }

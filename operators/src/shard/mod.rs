@@ -5,6 +5,7 @@ pub(crate) mod filter;
 pub(crate) mod lengths;
 mod long_clips;
 mod merge;
+mod named_steps;
 pub(crate) mod options;
 pub(crate) mod order;
 mod payload;

@@ -16,7 +16,7 @@ pub(crate) struct ShardOrder {
     pub(crate) settings: Arc<Settings>,
     /// The shard's receipt before any row is written, when all its rows count as filtered out.
     pub(crate) empty_receipt: Receipt,
-    /// The positions of the input's rows, if they are to replace failed ones in the existing shard.
+    /// The positions of the input's rows, if they are to replace all that the existing shard has at those.
     pub(crate) retried: Option<Vec<u32>>,
     /// Some of the piece's files. A worker that can reach none of them is wrongly set up.
     pub(crate) probes: Vec<String>,
@@ -39,7 +39,10 @@ impl ShardOrder {
 /// What has reached the writer so far.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct WriteProgress {
+    /// The input rows that have come, whole or as parts.
     pub(crate) rows: u64,
+    /// The rows that were made of them, failed ones included.
+    pub(crate) written_rows: u64,
     pub(crate) errors: u64,
     pub(crate) audio_s: f64,
     /// The first few errors.

@@ -18,7 +18,6 @@ use pipeline_datasets::output::{Media, media_path, sample_key, tar_name};
 use rayon::ThreadPool;
 use rayon::prelude::*;
 
-use super::long_clips::Apart;
 use super::settings::Settings;
 use super::table::{after_decoding, beside_written_audio};
 use crate::columns::{batch, named};
@@ -34,6 +33,14 @@ impl AsRef<[u8]> for Shared {
     }
 }
 
+/// What became of a clip that was too long to hold.
+pub(super) struct Apart {
+    /// How many of its samples were beyond full scale.
+    pub(super) clipped: usize,
+    /// Its file, if that goes into a tar or the table. A loose file has been written.
+    pub(super) file: Option<Bytes>,
+}
+
 /// Rows on their way into a shard.
 pub(super) struct Rows {
     /// Every column but `features`, and of embedded files only the names.
@@ -45,7 +52,7 @@ pub(super) struct Rows {
 
 impl Rows {
     /// The rows of Decode's output that `keeps` chooses, with their floats or their frames' files.
-    pub(super) fn of(decoded: &RecordBatch, keeps: Option<BooleanArray>) -> Result<Self> {
+    pub(super) fn of(decoded: &RecordBatch, keeps: Option<&BooleanArray>) -> Result<Self> {
         let mut table = batch(after_decoding(decoded)?)?;
         let features =
             table.schema().index_of(FEATURES).ok().map(|index| table.remove_column(index));
@@ -62,11 +69,11 @@ impl Rows {
             Some(Bytes::from_owner(Shared(file_of(files.as_binary(), row))))
         };
         let (positions, payloads) = rows
-            .filter(|(row, _)| keeps.as_ref().is_none_or(|keeps| keeps.value(*row)))
+            .filter(|(row, _)| keeps.is_none_or(|keeps| keeps.value(*row)))
             .map(|(row, (position, frames))| (*position, frames.map(floats).or_else(|| file(row))))
             .unzip();
         let table = match keeps {
-            Some(keeps) => filter_record_batch(&table, &keeps)?,
+            Some(keeps) => filter_record_batch(&table, keeps)?,
             None => table,
         };
         Ok(Self { table, positions, payloads })

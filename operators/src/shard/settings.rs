@@ -12,6 +12,7 @@ use pipeline_stage::Precision;
 use pipeline_stage::secrets::hide_urls;
 use serde::{Deserialize, Serialize};
 
+use super::named_steps::NamedSteps;
 use super::options::{Digest, Options};
 use crate::chain::Chain;
 use crate::error::{Error, Result};
@@ -42,6 +43,11 @@ pub(crate) struct Settings {
     reading: ReadOptions,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     models: Vec<ModelSettings>,
+    #[serde(default, skip_serializing_if = "NamedSteps::is_empty")]
+    pub(crate) steps: NamedSteps,
+    /// Whether an input row may become several. It follows from the steps.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) splits_rows: bool,
     #[serde(default, skip_serializing_if = "Voices::is_empty")]
     voices: Voices,
     /// Neither features nor audio are written, so `features` means nothing.
@@ -161,6 +167,8 @@ impl Settings {
             id_column: source.columns.id.clone(),
             reading: source.columns.options.clone(),
             models: chain.models().map(|infer| ModelSettings::of(infer, source.channel)).collect(),
+            steps: NamedSteps::of(chain)?,
+            splits_rows: chain.splits_rows(),
             voices,
             is_table_only,
             writes_frames,
@@ -231,6 +239,7 @@ impl Settings {
             .take(if has_same_models { usize::MAX } else { UP_TO_MODEL })
             .filter(|(was, is)| was != is)
             .map(|((flag, was), (_, is))| format!("{flag} was {was}, and is now {is}"))
+            .chain(self.steps.change_from(&earlier.steps))
             .chain(self.reading.changes_from(&earlier.reading))
             .collect();
         if changes.is_empty() && self != earlier {
@@ -242,9 +251,13 @@ impl Settings {
 
     /// The names of the options whose secret has changed since `earlier`, as a rotated key has.
     pub(crate) fn changed_secrets(&self, earlier: &Self) -> Vec<String> {
-        let pairs = self.models.iter().zip(&earlier.models);
-        let names = pairs.flat_map(|(is, was)| is.options.changed_secrets(&was.options));
+        let pairs = self.options().zip(earlier.options());
+        let names = pairs.flat_map(|(is, was)| is.changed_secrets(was));
         Vec::from_iter(names.cloned().collect::<BTreeSet<_>>())
+    }
+
+    fn options(&self) -> impl Iterator<Item = &Options> {
+        self.models.iter().map(|model| &model.options).chain(self.steps.options())
     }
 
     fn flags(&self) -> [(&'static str, String); 20] {

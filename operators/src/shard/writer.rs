@@ -1,13 +1,15 @@
 //! Writes one shard in a job's format, and counts what went into it.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
 use arrow::datatypes::{Int64Type, Schema, SchemaRef, UInt32Type};
+use datafusion::common::exec_err;
 use datafusion::error::Result;
 use pipeline_datasets::input::hides_rows;
 use pipeline_datasets::output::table::{
-    ERROR, NUM_SAMPLES, OUTPUT_KEY, OUTPUT_PATH, SAMPLE_RATE, TEXT, TableWriter, WARNING,
+    ERROR, ID, NUM_SAMPLES, OUTPUT_KEY, OUTPUT_PATH, SAMPLE_RATE, TEXT, TableWriter, WARNING,
     features_field,
 };
 use pipeline_datasets::output::{
@@ -25,7 +27,7 @@ use super::table::beside_written_audio;
 use crate::columns::{batch, named};
 use crate::error::engine;
 use crate::resources::Resources;
-use crate::row_columns::POSITION;
+use crate::row_columns::{DROPPED, POSITION};
 use crate::steps::seen_files::stamps_of;
 use crate::threads::map_on_threads;
 use pipeline_runtime::models::spool::Spool;
@@ -47,6 +49,25 @@ pub(crate) struct ShardWriter<'a> {
     inventory: Inventory,
     evidence: Evidence,
     progress: WriteProgress,
+    arrived: InputRows,
+    kept: InputRows,
+    /// Where a step splits rows, the names of the files or samples that the shard has so far.
+    file_names: HashSet<String>,
+}
+
+/// Counts input rows by their positions. The parts of one come together.
+#[derive(Default)]
+struct InputRows {
+    count: u64,
+    last: Option<u32>,
+}
+
+impl InputRows {
+    fn add(&mut self, positions: &[u32]) {
+        for &position in positions {
+            self.count += u64::from(self.last.replace(position) != Some(position));
+        }
+    }
 }
 
 impl<'a> ShardWriter<'a> {
@@ -74,7 +95,7 @@ impl<'a> ShardWriter<'a> {
         if let Some(Earlier { shard, .. }) = &earlier {
             receipt.tally.bytes = shard.receipt.tally.bytes;
             receipt.dropped_late = shard.receipt.dropped_late;
-            inventory.sources = shard.inventory().unwrap_or_default().sources;
+            inventory.sources.clone_from(&shard.inventory().unwrap_or_default().sources);
         }
         Ok(Self {
             filter: Filter::plan(settings.filter.as_deref(), decoded)?,
@@ -94,6 +115,9 @@ impl<'a> ShardWriter<'a> {
             receipt,
             inventory,
             evidence: Evidence::default(),
+            arrived: InputRows::default(),
+            kept: InputRows::default(),
+            file_names: HashSet::new(),
         })
     }
 
@@ -105,11 +129,13 @@ impl<'a> ShardWriter<'a> {
         self.evidence.add(decoded, self.order)?;
         self.note_sources(decoded);
         let (settings, lease) = (&*self.order.settings, &self.lease);
-        let mut rows = Rows::of(decoded, self.filter.keeps_after_decoding(decoded)?)?;
-        self.receipt.dropped_late += (decoded.num_rows() - rows.len()) as u64;
+        let keeps = self.keeps(decoded)?;
+        let mut rows = Rows::of(decoded, keeps.as_ref())?;
+        self.arrived.add(decoded[POSITION].as_primitive::<UInt32Type>().values());
+        self.kept.add(&rows.positions);
         rows.address(settings, self.receipt.shard)?;
         if let Some(format) = settings.audio_format {
-            let long = LongClips::take(decoded, &self.spool)?;
+            let long = LongClips::take(decoded, keeps.as_ref(), &self.spool)?;
             let write_apart = |rows: &Rows, row| long.write(rows, row, format, lease);
             rows.encode(format, &self.resources.pool, write_apart)?;
             self.receipt.tally.bytes += long.bytes_written();
@@ -117,7 +143,8 @@ impl<'a> ShardWriter<'a> {
         if settings.has_media() {
             self.write_media(&rows)?;
         }
-        self.progress.rows += decoded.num_rows() as u64;
+        self.progress.rows = self.arrived.count;
+        self.progress.written_rows += rows.len() as u64;
         self.progress.audio_s += seconds(&rows).sum::<f64>();
         for error in rows.texts(ERROR).iter().flatten() {
             self.progress.errors += 1;
@@ -135,6 +162,19 @@ impl<'a> ShardWriter<'a> {
         Ok(())
     }
 
+    /// Which rows are written: those that neither a step nor the filter has dropped. `None` is all.
+    fn keeps(&self, decoded: &RecordBatch) -> Result<Option<BooleanArray>> {
+        let passes = self.filter.keeps_after_decoding(decoded)?;
+        if self.order.settings.steps.is_empty() {
+            return Ok(passes);
+        }
+        let errors = decoded[ERROR].as_string::<i64>().iter().enumerate();
+        let is_kept = |(row, error): (usize, Option<&str>)| {
+            Some(error != Some(DROPPED) && passes.as_ref().is_none_or(|passes| passes.value(row)))
+        };
+        Ok(Some(errors.map(is_kept).collect()))
+    }
+
     /// Fails with an outage if files were missing through no fault of their own.
     pub(crate) fn confirm_sources(&self) -> Result<()> {
         self.evidence.confirm(&self.resources.storage, self.order)
@@ -143,6 +183,10 @@ impl<'a> ShardWriter<'a> {
     /// Returns the shard's receipt.
     pub(crate) fn commit(mut self) -> Result<Receipt> {
         self.keep_earlier_rows(None)?;
+        self.finish_counts();
+        if self.order.settings.splits_rows {
+            self.remove_stale_files()?;
+        }
         let Self { mut receipt, mut inventory, table, tar, order, lease, .. } = self;
         if let Some(tar) = tar {
             receipt.tally.bytes = tar.publish().map_err(engine)?;
@@ -150,6 +194,50 @@ impl<'a> ShardWriter<'a> {
         }
         table.commit(&receipt, inventory, order.settings.has_media()).map_err(engine)?;
         Ok(receipt)
+    }
+
+    fn finish_counts(&mut self) {
+        let settings = &self.order.settings;
+        let Receipt { tally, dropped_late, .. } = &mut self.receipt;
+        *dropped_late += self.arrived.count - self.kept.count;
+        let written = match settings.splits_rows {
+            true => self.inventory.positions.chunk_by(u32::eq).count() as u64,
+            false => tally.rows,
+        };
+        tally.filtered = tally.filtered.saturating_sub(written);
+        // A retry writes over the files of a row's good parts, so the bytes written don't add up.
+        if settings.splits_rows && settings.has_media() {
+            tally.bytes = self.inventory.payloads.iter().flatten().map(|file| file.bytes).sum();
+        }
+    }
+
+    /// An earlier attempt may have cut a row into other parts, if its file has been mended since.
+    fn remove_stale_files(&self) -> Result<()> {
+        let settings = &self.order.settings;
+        let shard = self.receipt.shard;
+        if settings.has_media() {
+            self.lease.keep_only_media(shard, &self.file_names).map_err(engine)?;
+        } else if settings.has_tars() && self.file_names.is_empty() {
+            self.lease.remove_tar(shard).map_err(engine)?;
+        }
+        Ok(())
+    }
+
+    /// The parts of a row share its position, so only their ids keep their files apart.
+    fn note_parts(&mut self, rows: &Rows) -> Result<()> {
+        self.inventory.positions.extend(&rows.positions);
+        let names =
+            rows.table.column_by_name(OUTPUT_KEY).or(rows.table.column_by_name(OUTPUT_PATH));
+        for (row, name) in names.into_iter().flat_map(|names| names.as_string::<i32>()).enumerate()
+        {
+            if name.is_some_and(|name| !self.file_names.insert(name.into())) {
+                let id = rows.texts(ID).value(row);
+                return exec_err!(
+                    "a step gave several parts of a row an id like {id:?}; each needs its own"
+                );
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn sources(&self) -> Sources {
@@ -207,9 +295,11 @@ impl<'a> ShardWriter<'a> {
             let checksums = Vec::from_iter(checksums);
             self.inventory.payloads.extend(checksums);
         }
+        if self.order.settings.splits_rows {
+            self.note_parts(&rows)?;
+        }
         let Receipt { tally, failed, failures, causes, gaps, .. } = &mut self.receipt;
         tally.rows += rows.len() as u64;
-        tally.filtered = tally.filtered.saturating_sub(rows.len() as u64);
         tally.warnings += (rows.len() - rows.texts(WARNING).null_count()) as u64;
         // One at a time, so that the sum doesn't depend on how rows were batched.
         seconds(&rows).for_each(|seconds| tally.audio_s += seconds);

@@ -109,7 +109,7 @@ impl Scan {
         if self.reads_payload {
             for index in indices {
                 let shard = self.job.shard(index).map_err(engine)?;
-                let payloads = shard.inventory().unwrap_or_default().payloads;
+                let payloads = &shard.inventory().unwrap_or_default().payloads;
                 let largest = payloads.iter().flatten().map(|payload| payload.bytes).max();
                 let row_bytes = largest.unwrap_or(shard.size() / shard.receipt.tally.rows.max(1));
                 let batch_rows = (PAYLOAD_BATCH_BYTES / row_bytes.max(1)).clamp(1, 8192);

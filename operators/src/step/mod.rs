@@ -11,14 +11,15 @@ use arrow::datatypes::SchemaRef;
 use datafusion::error::Result;
 use datafusion::execution::SendableRecordBatchStream;
 use pipeline_audio::Features;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 pub use self::context::StepContext;
 pub use self::registry::Steps;
 use crate::columns::BatchStream;
 
 /// How many rows a step gives for each that it takes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
 pub enum Rows {
     /// Exactly one.
     Same,

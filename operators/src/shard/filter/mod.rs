@@ -12,7 +12,7 @@ use arrow::compute::kernels::numeric::div;
 use arrow::compute::or_kleene;
 use arrow::datatypes::{DataType, Float64Type, SchemaRef, UInt64Type};
 use datafusion::common::tree_node::TreeNode;
-use datafusion::common::{DFSchema, exec_datafusion_err, plan_err};
+use datafusion::common::{Column, DFSchema, exec_datafusion_err, plan_err};
 use datafusion::error::Result;
 use datafusion::execution::{SessionState, SessionStateBuilder};
 use datafusion::logical_expr::utils::split_conjunction_owned;
@@ -20,7 +20,7 @@ use datafusion::logical_expr::{Expr, Volatility};
 use datafusion::physical_expr::PhysicalExpr;
 use pipeline_datasets::column;
 use pipeline_datasets::input::column::WARNING;
-use pipeline_datasets::input::misfit_opening;
+use pipeline_datasets::input::{PartColumns, misfit_opening};
 use pipeline_datasets::output::table::{NUM_SAMPLES, SAMPLE_RATE};
 
 use self::stated::CHECKED_ROWS;
@@ -32,6 +32,8 @@ use crate::wer;
 
 /// The decoded audio's length in seconds. An input's column of this name stands for it if it agrees.
 const DURATION: &str = "duration";
+/// The input's columns that change when a step splits a row.
+const OF_EACH_PART: [&str; 5] = [column::ID, column::TEXT, "input_text", column::OFFSET, DURATION];
 
 /// It has functions and no tables, so a condition can reach nothing but its row.
 static SESSION: LazyLock<SessionState> = LazyLock::new(|| {
@@ -87,8 +89,13 @@ impl Filter {
             .iter()
             .map(|it| misfit_opening(&it.name).to_lowercase())
             .collect();
-        let needs_no_audio =
-            |part: &Expr| part.column_refs().iter().all(|it| before.has_column(it));
+        let has_parts = no_rows.column_by_name(PartColumns::SOURCE_ID).is_some();
+        let is_settled = |column: &&Column| {
+            let is_the_parts_own =
+                OF_EACH_PART.iter().any(|name| name.eq_ignore_ascii_case(&column.name));
+            before.has_column(column) && !(has_parts && is_the_parts_own)
+        };
+        let needs_no_audio = |part: &Expr| part.column_refs().iter().all(is_settled);
         let (known, mut late): (Vec<_>, Vec<_>) =
             split_conjunction_owned(condition).into_iter().partition(needs_no_audio);
         let reads_duration =

@@ -1,0 +1,159 @@
+//! A step's typed columns, its errors, and its settings.
+
+use pipeline_operators::arrow::array::{Array, LargeListArray};
+use pipeline_operators::arrow::datatypes::{Float32Type, Int32Type};
+use pipeline_operators::{OutputValue, Outputs};
+
+use super::*;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn columns_are_the_same_here_from_workers_and_in_a_table_beside_features() {
+    let corpus = Corpus::new("t", &[100, 0, 200]);
+    let flow = corpus.flow([Describe {}.spec()], Sink::Rows);
+    let here = rows(&local(), &flow).await;
+    assert_eq!(heard(&here, "output.heard", "samples"), "1600 - 3200");
+    assert_eq!(heard(&here, "output.heard", "text"), "said 0 - said 2");
+    assert_eq!(here["output.raw"].as_binary::<i32>().value(2), b"t2\0\xff");
+    assert_eq!(shown(&here["output.letters"].as_list::<i32>().value(0).as_struct()["type"]), "t 0");
+    let ends = here["output.ends"].as_fixed_size_list().value(2);
+    assert_eq!(ends.as_primitive::<Float32Type>().values(), &[0.0, 199.0 / 32768.0]);
+    assert!(here.column_by_name("features").is_none());
+
+    let output = Output { features: Some(Features::waveform()), ..Output::new(corpus.path("out")) };
+    write(&local(), &corpus.job([Describe {}.spec()], output)).await.unwrap();
+    let written = table(&corpus.path("out"));
+    // A job's folder is read by its own reader, which finds the features behind the structs.
+    let mut again = corpus.flow([Describe {}.spec()], Sink::Rows);
+    again.source.input = Input::Path(corpus.path("out"));
+    let again = rows(&local(), &again).await;
+    let remote = rows(&on_workers().await, &flow).await;
+    let order = remote["id"].as_string::<i64>().iter().flatten().map(|id| id[1..].parse().unwrap());
+    for (remote_row, row) in order.enumerate() {
+        for name in ["heard", "ends", "letters", "raw"] {
+            let output = format!("output.{name}");
+            let expected = here[&output].slice(row, 1);
+            assert_eq!(&remote[&output].slice(remote_row, 1), &expected);
+            assert_eq!(&written[name].slice(row, 1), &expected);
+            assert_eq!(&again[&output].slice(row, 1), &expected);
+            assert_eq!(&again["written"].as_struct()[name].slice(row, 1), &expected);
+        }
+    }
+    assert_eq!(remote.num_rows(), 3);
+}
+
+/// It hears nothing, and keeps the rows that an earlier step found long.
+#[derive(Debug, Serialize, Deserialize)]
+struct KeepLong {}
+
+impl RowStep for KeepLong {
+    const NAME: &'static str = "keep_long";
+    type Output = Option<()>;
+
+    fn hears(&self) -> Option<Features> {
+        None
+    }
+
+    fn apply(&self, row: &InputRow<'_>) -> Result<Option<()>, RowError> {
+        let heard = row.column("heard").ok_or("nothing was heard")?;
+        Ok((shown(&heard.as_struct()["samples"]).parse::<u32>()? > 2000).then_some(()))
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn later_steps_and_the_filter_see_the_columns_and_each_error_is_named_once() {
+    let corpus = Corpus::new("e", &[100, 0, 200, 300, 400]);
+    BROKEN.lock().push("e2".into());
+    let engine = engine_with(steps().with_row_step::<KeepLong>(), Workers::default());
+    let chain = [Describe {}.spec(), KeepLong {}.spec()];
+    assert_eq!(rows(&engine, &corpus.flow(chain.clone(), Sink::Rows)).await.num_rows(), 4);
+    let output = Output {
+        filter: Some("heard.samples < 6000".into()),
+        features: Some(Features::kaldi()),
+        ..Output::new(corpus.path("out"))
+    };
+    let summary = write(&engine, &corpus.job(chain, output)).await.unwrap();
+    assert_eq!(shown(&table(&corpus.path("out"))["id"]), "e1 e2 e3");
+    assert_eq!([summary.input_rows, summary.rows, summary.errors, summary.filtered], [5, 3, 2, 2]);
+    let named = |line: u32, file: &str| format!("line {line}: {}: ", corpus.path(file).display());
+    assert!(summary.failures[0].starts_with(&(named(3, "1.wav") + "No such file")));
+    assert_eq!(summary.failures[1], named(4, "2.wav") + "describe: it panicked: e2 is broken");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_resumed_job_must_have_the_same_steps() {
+    let corpus = Corpus::new("r", &[300]);
+    let job = |steps: &[StepSpec]| corpus.job(steps.to_vec(), Output::new(corpus.path("out")));
+    let cut = |seconds| Cut { seconds }.spec();
+    let refusal =
+        async |steps: &[StepSpec]| write(&local(), &job(steps)).await.unwrap_err().to_string();
+    assert!(refusal(&[cut(0.0)]).await.contains("step cut: seconds must be over 0"));
+    write(&local(), &job(&[cut(0.1)])).await.unwrap();
+    assert!(write(&local(), &job(&[cut(0.1)])).await.unwrap().run.is_none());
+    let changed = refusal(&[cut(0.2)]).await;
+    assert!(
+        changed.contains("the steps were cut(seconds=0.1), and are now cut(seconds=0.2)"),
+        "{changed}"
+    );
+    assert!(refusal(&[]).await.contains("and are now none"));
+    assert!(
+        refusal(&[Describe {}.spec(), cut(0.1)]).await.contains("are now describe() then cut(")
+    );
+}
+
+/// It never runs, since its outputs are refused.
+#[derive(Serialize, Deserialize)]
+#[serde(bound = "")]
+struct Gives<T>(std::marker::PhantomData<fn() -> T>);
+
+impl<T> std::fmt::Debug for Gives<T> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Gives")
+    }
+}
+
+impl<T: Outputs> RowStep for Gives<T> {
+    const NAME: &'static str = "gives";
+    type Output = T;
+
+    fn hears(&self) -> Option<Features> {
+        None
+    }
+
+    fn apply(&self, _: &InputRow<'_>) -> Result<T, RowError> {
+        Err("it ran".into())
+    }
+}
+
+async fn refusal_of<T: Outputs>() -> String {
+    let corpus = Corpus::new("n", &[100]);
+    let engine = engine_with(Steps::default().with_row_step::<Gives<T>>(), Workers::default());
+    let step = Gives::<T>(std::marker::PhantomData).spec();
+    write(&engine, &corpus.job([step], Output::new(corpus.path("out"))))
+        .await
+        .unwrap_err()
+        .to_string()
+}
+
+#[tokio::test]
+async fn reserved_names_and_types_that_would_be_garbled_are_refused() {
+    enum Large {}
+
+    impl OutputValue for Large {
+        fn column(values: Vec<Option<Self>>) -> ArrayRef {
+            let lists = values.iter().map(|_| None::<[Option<i32>; 0]>);
+            std::sync::Arc::new(LargeListArray::from_iter_primitive::<Int32Type, _, _>(lists))
+        }
+    }
+
+    outputs! {
+        struct Id { id: String }
+        struct Offset { offset: f64 }
+        struct NumberAsText { text: u32 }
+        struct Nested { lists: Vec<Large> }
+    }
+
+    assert!(refusal_of::<Id>().await.ends_with("step gives: an output can't be named \"id\""));
+    assert!(refusal_of::<Offset>().await.ends_with("can't be named \"offset\""));
+    assert!(refusal_of::<NumberAsText>().await.ends_with("can't be named \"text\""));
+    assert!(refusal_of::<Nested>().await.contains("the output lists is List(LargeList"));
+}
