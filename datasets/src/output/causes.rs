@@ -100,7 +100,8 @@ mod tests {
 
     #[test]
     fn any_number_of_causes_is_counted_in_bounded_room() {
-        let (mut shard, mut job) = (Causes::default(), Causes::default());
+        let mut shard = Causes::default();
+        let mut job = Causes::default();
         (0..1000).for_each(|row| shard.count(&format!("word{row}")));
         (0..2).for_each(|_| job.merge(&shard));
         let ranked = job.ranked();

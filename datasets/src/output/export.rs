@@ -37,7 +37,8 @@ impl Export {
 
     pub fn write(self, lease: &WriteLease, shards: u64) -> Result<()> {
         let location = lease.folder.location(self.file_name());
-        let (mut draft, fault) = (lease.create(&location)?, Error::at(&location));
+        let mut draft = lease.create(&location)?;
+        let fault = Error::at(&location);
         match self {
             Self::Nemo => self.write_lines(&lease.folder, shards, &mut draft)?,
             Self::Lhotse => {
@@ -56,7 +57,9 @@ impl Export {
         out: &mut dyn Write,
     ) -> Result<()> {
         let location = folder.location(self.file_name());
-        let (mut out, mut ids, fault) = (BufWriter::new(out), HashSet::new(), Error::at(&location));
+        let mut out = BufWriter::new(out);
+        let mut ids = HashSet::new();
+        let fault = Error::at(&location);
         for index in 0..shards {
             let rows = folder.required_shard(index)?.rows()?;
             let rows = with_exported_names(&rows).and_then(|rows| json_rows(&rows));
@@ -95,8 +98,10 @@ struct Clip {
 
 impl Clip {
     fn of(mut row: Map<String, Value>) -> Option<Self> {
-        let (id, path) = (row[ID].as_str()?.into(), row[OUTPUT_PATH].as_str()?.into());
-        let (sample_rate, samples) = (row[SAMPLE_RATE].as_u64()?, row[NUM_FRAMES].as_u64()?);
+        let id = row[ID].as_str()?.into();
+        let path = row[OUTPUT_PATH].as_str()?.into();
+        let sample_rate = row[SAMPLE_RATE].as_u64()?;
+        let samples = row[NUM_FRAMES].as_u64()?;
         let text = row[TEXT].take();
         let is_carried = |name: &str| name == WARNING || !table::NAMES.contains(&name);
         row.retain(|name, value| is_carried(name) && !value.is_null());
@@ -124,7 +129,8 @@ impl Clip {
     /// lhotse needs whole paths, and ids that differ: a repeated one gives way to the file's name.
     fn lhotse(mut self, root: &str, ids: &mut HashSet<u64>) -> Value {
         let mut is_new = |id: &str| ids.insert(XxHash3_128::oneshot(id.as_bytes()) as u64);
-        let (mut id, duration) = (self.id.clone(), self.duration());
+        let mut id = self.id.clone();
+        let duration = self.duration();
         if id.is_empty() || !is_new(&id) {
             id = self.path.rsplit(['/', '.']).nth(1).unwrap_or_default().into();
             while !is_new(&id) {

@@ -38,7 +38,9 @@ impl WriteLease {
         receipts: impl Iterator<Item = &'a Receipt>,
     ) -> Result<()> {
         let with_failures = receipts.filter(|receipt| !receipt.failed.is_empty());
-        let shards = BTreeMap::from_iter(with_failures.map(|it| (it.shard, it.failed.clone())));
+        let shards = BTreeMap::from_iter(
+            with_failures.map(|receipt| (receipt.shard, receipt.failed.clone())),
+        );
         if shards.is_empty() && !self.folder.has(FAILED_FILE)? {
             return Ok(());
         }

@@ -63,7 +63,8 @@ impl Folder {
     ) -> Result<Condition> {
         let location = self.location(&tar_name(shard.receipt.shard));
         let size = shard.receipt.tally.bytes;
-        let checksum = inventory.and_then(|it| it.tar).filter(|_| depth == Depth::Checksums);
+        let checksum =
+            inventory.and_then(|inventory| inventory.tar).filter(|_| depth == Depth::Checksums);
         self.judge(&location, |tar| {
             if tar.size() == size {
                 // A tool that rewrites a tar pads it otherwise, so this is a change in place.
@@ -97,7 +98,9 @@ impl Folder {
         let mut positions = BTreeSet::new();
         let note = |header: &tar::Header| {
             let name = String::from_utf8_lossy(&header.path_bytes()).into_owned();
-            positions.extend(name.split(['_', '.']).nth(1).and_then(|it| it.parse::<u32>().ok()));
+            positions.extend(
+                name.split(['_', '.']).nth(1).and_then(|digits| digits.parse::<u32>().ok()),
+            );
         };
         let walked = self.storage.open(&location).and_then(|tar| walk_tar(tar, note));
         walked.map(|_| positions).map_err(Error::at(&location))
@@ -125,7 +128,7 @@ impl Folder {
         let mut worst = Condition::Sound;
         for (row, name) in names {
             let location = format!("{folder}/{name}");
-            let condition = match inventory.and_then(|it| it.payload(row)) {
+            let condition = match inventory.and_then(|inventory| inventory.payload(row)) {
                 Some(written)
                     if depth == Depth::Sizes && sizes.get(name) == Some(&written.bytes) =>
                 {

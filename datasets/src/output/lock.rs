@@ -164,10 +164,12 @@ fn write_lease(object: &Object, last: Option<Lease>, token: &str, beat: u64) -> 
 }
 
 fn take_lease(lease: &WriteLease) -> io::Result<Hold> {
-    let (storage, token) = (lease.folder.storage.clone(), lease.token.clone());
+    let storage = lease.folder.storage.clone();
+    let token = lease.token.clone();
     let location = lease.folder.location(LOCK_FILE);
     let object = storage.object(&location)?;
-    let (mut found, start) = (read_lease(&object)?, Instant::now());
+    let mut found = read_lease(&object)?;
+    let start = Instant::now();
     while found.is_some() && start.elapsed() < LEASE {
         thread::sleep(RENEWAL / 4);
         match read_lease(&object)? {

@@ -53,7 +53,8 @@ impl Media {
 
     /// The column in memory. A row with no name has no file.
     pub fn names(names: StringArray) -> ArrayRef {
-        let (fields, nulls) = (stored_fields()[1..].into(), names.nulls().cloned());
+        let fields = stored_fields()[1..].into();
+        let nulls = names.nulls().cloned();
         Arc::new(StructArray::new(fields, vec![Arc::new(names)], nulls))
     }
 
@@ -77,7 +78,8 @@ fn stored_fields() -> Fields {
 
 /// A table's schema as its file has it. The library works out the other columns by itself.
 pub(super) fn stored_schema(table: &Schema) -> Schema {
-    let (mut fields, mut features) = (table.fields().to_vec(), serde_json::Map::new());
+    let mut fields = table.fields().to_vec();
+    let mut features = serde_json::Map::new();
     for (media, index) in Media::find(table) {
         fields[index] = Field::new_struct(media.column(), stored_fields(), true).into();
         features.insert(media.column().into(), json!({"_type": media.feature()}));

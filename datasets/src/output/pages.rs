@@ -65,8 +65,10 @@ impl Pages {
     /// `floats` is one frame of `dim` values or more, or `None` for a null.
     pub(super) fn push(&mut self, floats: Option<Bytes>, dim: usize) {
         let floats = floats.unwrap_or_default();
-        let (values, levels) = (floats.len() / size_of::<f32>(), (floats.len() / 4).max(1));
-        let (mut repetition, mut definition) = (Vec::new(), Vec::new());
+        let values = floats.len() / size_of::<f32>();
+        let levels = (floats.len() / 4).max(1);
+        let mut repetition = Vec::new();
+        let mut definition = Vec::new();
         let mut shared_runs = Vec::new();
         run(&mut repetition, NEW_ROW, 1);
         if dim == 1 {
@@ -127,7 +129,8 @@ impl Pages {
     }
 
     pub(super) fn describe(&self, column: ColumnDescPtr) -> Result<ColumnCloseResult> {
-        let (mut index, mut offset) = (OffsetIndexBuilder::new(), 0);
+        let mut index = OffsetIndexBuilder::new();
+        let mut offset = 0;
         for &size in &self.page_sizes {
             index.append_offset_and_size(offset, i32::try_from(size)?);
             index.append_row_count(1);

@@ -185,18 +185,20 @@ impl Shard {
         mask: ProjectionMask,
         batch_size: usize,
     ) -> ParquetResult<ParquetRecordBatchReader> {
-        let (file, metadata) = (self.file.clone(), self.metadata.clone());
+        let file = self.file.clone();
+        let metadata = self.metadata.clone();
         let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata);
         builder.with_projection(mask).with_batch_size(batch_size).build()
     }
 
     /// The embedded file of each of [`Shard::rows`], read as it is asked for.
     pub fn embedded_files(&self) -> Result<impl Iterator<Item = Result<Option<Bytes>>> + use<>> {
-        let (location, reader) = (self.location.clone(), self.reader(self.payload_leaves(), 1));
+        let location = self.location.clone();
+        let reader = self.reader(self.payload_leaves(), 1);
         Ok(reader.map_err(io_error).map_err(Error::at(&self.location))?.map(move |row| {
             let row = row.map_err(|error| Error::new(&location, error))?;
             let cells = row.columns().iter().filter(|column| column.is_valid(0));
-            let mut files = cells.flat_map(|it| it.as_struct().column(0).as_binary::<i32>());
+            let mut files = cells.flat_map(|cell| cell.as_struct().column(0).as_binary::<i32>());
             Ok(files.next().flatten().map(Bytes::copy_from_slice))
         }))
     }
@@ -208,8 +210,8 @@ impl Shard {
 
     pub(super) fn rows_unless_damaged(&self) -> Result<Option<RecordBatch>> {
         let read = || -> ParquetResult<RecordBatch> {
-            let (leaves, payload) =
-                (self.metadata.parquet_schema().num_columns(), self.payload_leaves());
+            let leaves = self.metadata.parquet_schema().num_columns();
+            let payload = self.payload_leaves();
             let reader =
                 self.reader((0..leaves).filter(|leaf| !payload.contains(leaf)), BATCH_ROWS)?;
             let schema = reader.schema();
@@ -218,7 +220,8 @@ impl Shard {
         let is_as_written = |rows: &RecordBatch| {
             let mut summer = TableSummer::default();
             summer.add(rows);
-            self.seal.is_none() || self.inventory().is_some_and(|it| it.table == summer.hash())
+            self.seal.is_none()
+                || self.inventory().is_some_and(|inventory| inventory.table == summer.hash())
         };
         Ok(unless_damaged(read).map_err(Error::at(&self.location))?.filter(is_as_written))
     }

@@ -34,7 +34,8 @@ impl TarWriter {
 
     /// Adds a file made of `head` and then `body`. It has no date, so that every run gives the same tar.
     pub fn append(&mut self, name: &str, head: &[u8], body: &[u8]) -> Result<()> {
-        let (mut header, size) = (tar::Header::new_ustar(), (head.len() + body.len()) as u64);
+        let mut header = tar::Header::new_ustar();
+        let size = (head.len() + body.len()) as u64;
         header.set_size(size);
         header.set_mode(0o644);
         header.set_uid(0);
@@ -70,7 +71,8 @@ impl TarReader {
     /// Passes over files until that one.
     pub fn find(&mut self, name: &str) -> Result<Vec<u8>> {
         let mut find = || loop {
-            let (mut header, mut bytes) = (tar::Header::new_old(), Vec::new());
+            let mut header = tar::Header::new_old();
+            let mut bytes = Vec::new();
             self.file.read_exact(header.as_mut_bytes())?;
             let size = header.size().map_err(|_| io::Error::other(format!("it lacks {name}")))?;
             let blocks = size.next_multiple_of(BLOCK_BYTES);

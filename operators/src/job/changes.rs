@@ -88,7 +88,8 @@ impl Prepared {
     /// What may or may not change the results, which only the user can know.
     fn acceptable_changes(&self, file: &JobFile, earlier: &Settings) -> Vec<String> {
         let mut changes = Vec::new();
-        let (was, is) = (&file.input.location, &self.identity.location);
+        let was = &file.input.location;
+        let is = &self.identity.location;
         if was != is {
             changes.push(format!("the input was {was}, and is now {is}"));
         }
@@ -113,7 +114,8 @@ impl Prepared {
                 Some(it) if it.digest_covers_audio() || it.digest() == receipt.piece => continue,
                 piece => piece.map(|piece| piece.rows()),
             };
-            let (input, shard) = (self.input.location(), self.folder.shard_location(index));
+            let input = self.input.location();
+            let shard = self.folder.shard_location(index);
             let mut change = format!("the input {input} has changed, in the rows of {shard}");
             if let Some(rows) = rows
                 && let Some(file) = self.first_changed_file(index, &rows)?

@@ -57,7 +57,7 @@ impl Written {
     pub(super) async fn conclude(self, start: Instant) -> Result<Summary> {
         let Self { started, shards, run } = self;
         let (started, summary) =
-            with_folder(started, move |it| it.conclude(shards, &run, start)).await?;
+            with_folder(started, move |job| job.conclude(shards, &run, start)).await?;
         // Letting go of a lock in a bucket blocks.
         blocking(move || {
             drop(started);
@@ -121,7 +121,7 @@ pub(super) async fn write_shards(
     let (shards, findings) = driver.write_missing(&started, findings).await?;
     let damaged = Vec::from_iter(findings.damaged.iter().map(|shard| done[shard].clone()));
     let retries = findings.retries.clone();
-    (started, ()) = with_folder(started, move |it| it.accept_sources(&findings)).await?;
+    (started, ()) = with_folder(started, move |job| job.accept_sources(&findings)).await?;
 
     driver.write_again(&started, &damaged).await?;
     if !retries.is_empty() {
@@ -131,11 +131,12 @@ pub(super) async fn write_shards(
     for _ in 0..MAX_ROUNDS_AFTER_RACES {
         let raced = std::mem::take(&mut *driver.raced.lock());
         let spoilt;
-        (started, spoilt) = with_folder(started, move |it| it.spoilt_by_races(&raced)).await?;
+        (started, spoilt) = with_folder(started, move |job| job.spoilt_by_races(&raced)).await?;
         if spoilt.is_empty() {
             let changes = Vec::from_iter(driver.changes.lock().values().cloned());
             if !changes.is_empty() {
-                (started, ()) = with_folder(started, move |it| it.accept(changes.clone())).await?;
+                (started, ()) =
+                    with_folder(started, move |job| job.accept(changes.clone())).await?;
             }
             driver.ledger.lock().close();
             driver.note_progress();
@@ -365,7 +366,8 @@ impl Driver<'_> {
     }
 
     fn check_errors(&self) -> Result<()> {
-        let (limit, ledger) = (self.prepared.options.max_errors, self.ledger.lock());
+        let limit = self.prepared.options.max_errors;
+        let ledger = self.ledger.lock();
         limit.map_or(Ok(()), |limit| limit.check(&ledger.progress(), &ledger.failures))
     }
 }

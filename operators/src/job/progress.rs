@@ -32,7 +32,7 @@ impl FromStr for ErrorLimit {
                 .trim()
                 .parse()
                 .ok()
-                .filter(|it| (0.0..=100.0).contains(it))
+                .filter(|percent| (0.0..=100.0).contains(percent))
                 .map(Self::Percent),
             None => text.trim().parse().ok().map(Self::Rows),
         };
@@ -63,7 +63,7 @@ impl ErrorLimit {
         let quoted: String = failures
             .iter()
             .take(QUOTED_FAILURES)
-            .map(|it| format!("\n  {}", it.escape_debug()))
+            .map(|failure| format!("\n  {}", failure.escape_debug()))
             .collect();
         is_within.then_some(()).ok_or_else(|| {
             Error::TooManyErrors(format!(
@@ -191,7 +191,9 @@ mod tests {
         assert!(!stops("1%", 50, 5000, 1_000_000));
         assert!(!stops("3", 3, 3, 9) && stops("3", 4, 9, 9) && stops("0", 1, 9, 9));
         assert!(
-            ["", "-1", "101%", "1.5", "NaN%"].iter().all(|it| it.parse::<ErrorLimit>().is_err())
+            ["", "-1", "101%", "1.5", "NaN%"]
+                .iter()
+                .all(|text| text.parse::<ErrorLimit>().is_err())
         );
     }
 }

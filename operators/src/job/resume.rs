@@ -218,7 +218,8 @@ impl Started {
 
     /// With no checksum of an export, there is no telling whether someone has edited it.
     fn keep_unchecked_export(&self) -> Result<()> {
-        let has_checksum = self.survey.summary.as_ref().is_some_and(|it| it.export.is_some());
+        let has_checksum =
+            self.survey.summary.as_ref().is_some_and(|summary| summary.export.is_some());
         let export = self.prepared.settings.format.export().filter(|_| !has_checksum);
         export.map_or(Ok(()), |export| self.prepared.keep_export(self.lock.lease(), export))
     }
@@ -247,7 +248,8 @@ impl Started {
         run: &RunSummary,
         start: Instant,
     ) -> Result<Summary> {
-        let (lease, folder) = (self.lock.lease(), &self.prepared.folder);
+        let lease = self.lock.lease();
+        let folder = &self.prepared.folder;
         let survey = Survey::take(&self.prepared, &self.file)?;
         if let Some(&added) = survey.unreadable.iter().find(|&&index| index >= shards) {
             return Err(Error::Changed(format!(

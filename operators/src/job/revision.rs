@@ -85,8 +85,8 @@ fn has_read_opus(
         let (_, Some(piece)) = finished? else { break };
         let rows = piece.rows();
         let chosen = rows[PATH].as_string::<i64>().iter().map(may_be_opus).collect();
-        let rows =
-            filter_record_batch(&rows, &chosen).map_err(|it| Error::from_engine(it.into()))?;
+        let rows = filter_record_batch(&rows, &chosen)
+            .map_err(|error| Error::from_engine(error.into()))?;
         let infos = prober.probe(&rows).map_err(Error::Storage)?;
         if infos.iter().flatten().any(|info| info.codec == "opus") {
             return Ok(true);

@@ -83,7 +83,10 @@ impl Survey {
             return Ok(BTreeMap::new());
         }
         let failed = folder.failed_rows()?;
-        let errors = self.summary.as_ref().map(|it| it.errors.saturating_sub(self.totals().errors));
+        let errors = self
+            .summary
+            .as_ref()
+            .map(|summary| summary.errors.saturating_sub(self.totals().errors));
         let may_fail = |index: u64| -> Result<MayFail> {
             Ok(match (&failed, errors) {
                 (Some(failed), _) => MayFail::Rows(failed.get(&index).cloned().unwrap_or_default()),

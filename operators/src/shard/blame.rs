@@ -110,7 +110,8 @@ impl Evidence {
         if self.absent.is_empty() || order.retried.is_some() {
             return Ok(());
         }
-        let fault = |path: &String| storage.open(path).err().map(|it| format!("{path}: {it}"));
+        let fault =
+            |path: &String| storage.open(path).err().map(|error| format!("{path}: {error}"));
         let faults: Option<Vec<_>> = order.probes.iter().map(fault).collect();
         if let Some(first) = faults.unwrap_or_default().first() {
             let cause = format!("it sees none of a shard's files ({first})");

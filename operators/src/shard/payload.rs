@@ -61,7 +61,7 @@ impl Rows {
             Bytes::from_owner(Shared(floats.values().inner().clone()))
         };
         let positions = decoded[POSITION].as_primitive::<UInt32Type>().values().iter();
-        let frames = features.iter().flat_map(|it| it.as_list::<i32>().iter());
+        let frames = features.iter().flat_map(|lists| lists.as_list::<i32>().iter());
         let rows = positions.zip(frames.chain(std::iter::repeat(None))).enumerate();
         // A later model may have failed the row.
         let file = |row| {
@@ -84,7 +84,8 @@ impl Rows {
     }
 
     pub(super) fn only(&self, row: usize) -> Self {
-        let (positions, payloads) = (vec![self.positions[row]], vec![self.payloads[row].clone()]);
+        let positions = vec![self.positions[row]];
+        let payloads = vec![self.payloads[row].clone()];
         Self { table: self.table.slice(row, 1), positions, payloads }
     }
 
@@ -100,7 +101,8 @@ impl Rows {
         write_apart: impl Fn(&Self, usize) -> Result<Option<Apart>> + Sync,
     ) -> Result<()> {
         let rates = self.table[SAMPLE_RATE].as_primitive::<Int64Type>();
-        let (ids, warnings) = (self.texts(ID), self.texts(WARNING));
+        let ids = self.texts(ID);
+        let warnings = self.texts(WARNING);
         let encode = |(row, floats): (usize, &Option<Bytes>)| -> Result<_> {
             let mut notes: Vec<String> =
                 warnings.is_valid(row).then(|| warnings.value(row).into()).into_iter().collect();
@@ -148,9 +150,11 @@ impl Rows {
         let column = |name: &str, value: &dyn Fn(String, &str) -> String| -> (String, ArrayRef) {
             (name.into(), Arc::new(names(&|key, extension| Some(value(key, extension)))))
         };
-        let (mut columns, place) = (named(&self.table), self.table.schema_ref().index_of(ERROR)?);
+        let mut columns = named(&self.table);
+        let place = self.table.schema_ref().index_of(ERROR)?;
         let embedded = |&media: &Media| -> (String, ArrayRef) {
-            let (ours, fields) = (media.column(), self.table.schema_ref().fields());
+            let ours = media.column();
+            let fields = self.table.schema_ref().fields();
             let taken: Vec<&str> = fields.iter().map(|field| field.name().as_str()).collect();
             for (name, _) in columns.iter_mut().filter(|(name, _)| name.eq_ignore_ascii_case(ours))
             {

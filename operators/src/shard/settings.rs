@@ -102,7 +102,8 @@ pub(crate) fn stored_features(
     if asked == stored {
         return Ok(Some(stored));
     }
-    let (mut held, mut wanted) = (stored.to_string(), asked.to_string());
+    let mut held = stored.to_string();
+    let mut wanted = asked.to_string();
     if held == wanted {
         (held, wanted) = (format!("{:?}", stored.kind), format!("{:?}", asked.kind));
     }
@@ -123,7 +124,7 @@ impl Settings {
             stored_features(stored, Some(heard.clone()))?;
         }
         let is_waveform =
-            output.features.as_ref().is_none_or(|it| it.kind == FeatureKind::Waveform);
+            output.features.as_ref().is_none_or(|features| features.kind == FeatureKind::Waveform);
         if output.embed_media && output.format != Format::Parquet {
             return Err(Error::Settings("--embed-media is for --format parquet".into()));
         }
@@ -233,8 +234,11 @@ impl Settings {
     pub(crate) fn changes_from(&self, earlier: &Self) -> Vec<String> {
         let pairs = earlier.flags().into_iter().zip(self.flags());
         // With another model, all that is said of models differs.
-        let has_same_models =
-            self.models.iter().map(|it| &it.name).eq(earlier.models.iter().map(|it| &it.name));
+        let has_same_models = self
+            .models
+            .iter()
+            .map(|model| &model.name)
+            .eq(earlier.models.iter().map(|model| &model.name));
         let mut changes: Vec<_> = pairs
             .take(if has_same_models { usize::MAX } else { UP_TO_MODEL })
             .filter(|(was, is)| was != is)
@@ -243,7 +247,8 @@ impl Settings {
             .chain(self.reading.changes_from(&earlier.reading))
             .collect();
         if changes.is_empty() && self != earlier {
-            let (was, is) = (&earlier.features.kind, &self.features.kind);
+            let was = &earlier.features.kind;
+            let is = &self.features.kind;
             changes.push(format!("the features were {was:?}, and are now {is:?}"));
         }
         changes
@@ -293,14 +298,14 @@ impl Settings {
             ("--audio-column", shown(&self.audio_column)),
             ("--text-column", shown(&self.text_column)),
             ("--id-column", shown(&self.id_column)),
-            ("--model", models(|it| it.name.clone())),
-            ("the weights' digest", models(|it| it.weights.clone())),
-            ("the models' set of options", models(|it| shown(it.options.shown()))),
-            ("--dtype", models(|it| shown(it.dtype))),
-            ("the models' --channel", models(|it| shown(it.channel))),
-            ("--seed", models(|it| shown(it.seed))),
+            ("--model", models(|model| model.name.clone())),
+            ("the weights' digest", models(|model| model.weights.clone())),
+            ("the models' set of options", models(|model| shown(model.options.shown()))),
+            ("--dtype", models(|model| shown(model.dtype))),
+            ("the models' --channel", models(|model| shown(model.channel))),
+            ("--seed", models(|model| shown(model.seed))),
             ("--voice", if self.voices.is_empty() { shown(()) } else { self.voices.to_string() }),
-            ("the models' list of outputs", models(|it| shown(&it.outputs))),
+            ("the models' list of outputs", models(|model| shown(&model.outputs))),
         ]
     }
 }

@@ -39,7 +39,8 @@ pub(crate) fn own_columns(
 /// The output's columns that are known before decoding. `outputs` names those that models will add.
 pub(crate) fn before_decoding(rows: &RecordBatch, outputs: &[String]) -> Result<Named> {
     // To a model that makes frames, this name is the length that a row asks for.
-    let has_frames = table::FRAME_COLUMNS.iter().all(|name| outputs.iter().any(|it| it == name));
+    let has_frames =
+        table::FRAME_COLUMNS.iter().all(|name| outputs.iter().any(|output| output == name));
     let ours = table::NAMES.into_iter().filter(|&name| !has_frames || name != table::NUM_FRAMES);
     let reserved: Vec<&str> = ours.chain(outputs.iter().map(String::as_str)).collect();
     let mut columns = vec![(table::ID.into(), cast(&rows[column::ID], &DataType::Utf8)?)];

@@ -1,20 +1,15 @@
 //! Writes one shard in a job's format, and counts what went into it.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use arrow::array::{Array, AsArray, BooleanArray, RecordBatch};
 use arrow::datatypes::{Int64Type, Schema, SchemaRef, UInt32Type};
-use datafusion::common::exec_err;
 use datafusion::error::Result;
 use pipeline_datasets::input::hides_rows;
 use pipeline_datasets::output::table::{
-    ERROR, ID, NUM_SAMPLES, OUTPUT_KEY, OUTPUT_PATH, SAMPLE_RATE, TEXT, TableWriter, WARNING,
-    features_field,
+    ERROR, NUM_SAMPLES, OUTPUT_PATH, SAMPLE_RATE, TableWriter, WARNING, features_field,
 };
-use pipeline_datasets::output::{
-    Inventory, Receipt, TarWriter, WriteLease, npy_header, sample_json, tar_name,
-};
+use pipeline_datasets::output::{Inventory, Receipt, TarWriter, WriteLease, tar_name};
 use pipeline_datasets::storage::{Checksum, is_s3};
 
 use super::blame::{Evidence, Sources};
@@ -22,9 +17,9 @@ use super::filter::Filter;
 use super::long_clips::LongClips;
 use super::merge::Earlier;
 use super::order::{ShardOrder, WriteProgress};
+use super::parts::{InputRows, PartFiles};
 use super::payload::Rows;
-use super::table::beside_written_audio;
-use crate::columns::{batch, named};
+use super::samples::append_samples;
 use crate::error::engine;
 use crate::resources::Resources;
 use crate::row_columns::{DROPPED, POSITION};
@@ -51,23 +46,8 @@ pub(crate) struct ShardWriter<'a> {
     progress: WriteProgress,
     arrived: InputRows,
     kept: InputRows,
-    /// Where a step splits rows, the names of the files or samples that the shard has so far.
-    file_names: HashSet<String>,
-}
-
-/// Counts input rows by their positions. The parts of one come together.
-#[derive(Default)]
-struct InputRows {
-    count: u64,
-    last: Option<u32>,
-}
-
-impl InputRows {
-    fn add(&mut self, positions: &[u32]) {
-        for &position in positions {
-            self.count += u64::from(self.last.replace(position) != Some(position));
-        }
-    }
+    /// Only where a step splits rows.
+    part_files: Option<PartFiles>,
 }
 
 impl<'a> ShardWriter<'a> {
@@ -77,7 +57,8 @@ impl<'a> ShardWriter<'a> {
         resources: &'a Resources,
         decoded: SchemaRef,
     ) -> Result<Self> {
-        let (settings, shard) = (&*order.settings, order.empty_receipt.shard);
+        let settings = &*order.settings;
+        let shard = order.empty_receipt.shard;
         let lease = WriteLease::from_token(&resources.storage, &order.lease).map_err(engine)?;
         let mut no_rows = Rows::of(&RecordBatch::new_empty(Arc::clone(&decoded)), None)?;
         no_rows.address(settings, shard)?;
@@ -117,7 +98,7 @@ impl<'a> ShardWriter<'a> {
             evidence: Evidence::default(),
             arrived: InputRows::default(),
             kept: InputRows::default(),
-            file_names: HashSet::new(),
+            part_files: settings.splits_rows.then(PartFiles::default),
         })
     }
 
@@ -128,7 +109,8 @@ impl<'a> ShardWriter<'a> {
     pub(crate) fn push(&mut self, decoded: &RecordBatch) -> Result<()> {
         self.evidence.add(decoded, self.order)?;
         self.note_sources(decoded);
-        let (settings, lease) = (&*self.order.settings, &self.lease);
+        let settings = &*self.order.settings;
+        let lease = &self.lease;
         let keeps = self.keeps(decoded)?;
         let mut rows = Rows::of(decoded, keeps.as_ref())?;
         self.arrived.add(decoded[POSITION].as_primitive::<UInt32Type>().values());
@@ -184,8 +166,8 @@ impl<'a> ShardWriter<'a> {
     pub(crate) fn commit(mut self) -> Result<Receipt> {
         self.keep_earlier_rows(None)?;
         self.finish_counts();
-        if self.order.settings.splits_rows {
-            self.remove_stale_files()?;
+        if let Some(files) = &self.part_files {
+            files.remove_all_others(&self.lease, self.order)?;
         }
         let Self { mut receipt, mut inventory, table, tar, order, lease, .. } = self;
         if let Some(tar) = tar {
@@ -209,35 +191,6 @@ impl<'a> ShardWriter<'a> {
         if settings.splits_rows && settings.has_media() {
             tally.bytes = self.inventory.payloads.iter().flatten().map(|file| file.bytes).sum();
         }
-    }
-
-    /// An earlier attempt may have cut a row into other parts, if its file has been mended since.
-    fn remove_stale_files(&self) -> Result<()> {
-        let settings = &self.order.settings;
-        let shard = self.receipt.shard;
-        if settings.has_media() {
-            self.lease.keep_only_media(shard, &self.file_names).map_err(engine)?;
-        } else if settings.has_tars() && self.file_names.is_empty() {
-            self.lease.remove_tar(shard).map_err(engine)?;
-        }
-        Ok(())
-    }
-
-    /// The parts of a row share its position, so only their ids keep their files apart.
-    fn note_parts(&mut self, rows: &Rows) -> Result<()> {
-        self.inventory.positions.extend(&rows.positions);
-        let names =
-            rows.table.column_by_name(OUTPUT_KEY).or(rows.table.column_by_name(OUTPUT_PATH));
-        for (row, name) in names.into_iter().flat_map(|names| names.as_string::<i32>()).enumerate()
-        {
-            if name.is_some_and(|name| !self.file_names.insert(name.into())) {
-                let id = rows.texts(ID).value(row);
-                return exec_err!(
-                    "a step gave several parts of a row an id like {id:?}; each needs its own"
-                );
-            }
-        }
-        Ok(())
     }
 
     pub(crate) fn sources(&self) -> Sources {
@@ -280,8 +233,8 @@ impl<'a> ShardWriter<'a> {
     fn write_media(&mut self, rows: &Rows) -> Result<()> {
         let files = rows.texts(OUTPUT_PATH).iter().zip(&rows.payloads);
         let files: Vec<_> = files.filter_map(|(name, bytes)| name.zip(bytes.as_ref())).collect();
-        let (lease, threads) =
-            (&self.lease, if is_s3(&self.order.lease.root) { UPLOADS_AT_ONCE } else { 1 });
+        let lease = &self.lease;
+        let threads = if is_s3(&self.order.lease.root) { UPLOADS_AT_ONCE } else { 1 };
         map_on_threads(&files, threads, |(name, bytes)| lease.write_media(name, &bytes[..]))
             .map_err(engine)?;
         self.receipt.tally.bytes += files.iter().map(|(_, bytes)| bytes.len() as u64).sum::<u64>();
@@ -295,8 +248,9 @@ impl<'a> ShardWriter<'a> {
             let checksums = Vec::from_iter(checksums);
             self.inventory.payloads.extend(checksums);
         }
-        if self.order.settings.splits_rows {
-            self.note_parts(&rows)?;
+        if let Some(files) = &mut self.part_files {
+            files.add(&rows)?;
+            self.inventory.positions.extend(&rows.positions);
         }
         let Receipt { tally, failed, failures, causes, gaps, .. } = &mut self.receipt;
         tally.rows += rows.len() as u64;
@@ -331,31 +285,4 @@ fn seconds(rows: &Rows) -> impl Iterator<Item = f64> {
     let counts = |name| rows.table[name].as_primitive::<Int64Type>().iter();
     let pairs = counts(NUM_SAMPLES).zip(counts(SAMPLE_RATE));
     pairs.filter_map(|(samples, rate)| Some(samples? as f64 / rate? as f64))
-}
-
-/// Readers expect every sample to have the same files, so a failed row is in the index alone.
-fn append_samples(tar: &mut TarWriter, rows: &Rows, order: &ShardOrder) -> Result<()> {
-    let mut columns = match order.settings.audio_format {
-        Some(_) => named(&beside_written_audio(&rows.table)?),
-        None => named(&rows.table),
-    };
-    columns.retain(|(name, _)| ![OUTPUT_PATH, OUTPUT_KEY, ERROR].contains(&name.as_str()));
-    let (descriptions, dim) = (sample_json(&batch(columns)?)?, order.settings.features.dim());
-    let samples = rows.texts(OUTPUT_KEY).iter().zip(&rows.payloads).zip(rows.texts(TEXT));
-    for (row, (((key, payload), text), description)) in samples.zip(descriptions).enumerate() {
-        let Some((key, payload)) = key.zip(payload.as_ref()) else { continue };
-        let (extension, header) = match order.settings.extension(&rows.table, row) {
-            Some(extension) => (extension, Vec::new()),
-            None => ("npy", npy_header(payload.len() / (dim * size_of::<f32>()), dim)),
-        };
-        let files = [
-            ("json", &[][..], description.as_bytes()),
-            ("txt", &[], text.unwrap_or_default().as_bytes()),
-            (extension, &header, payload),
-        ];
-        for (extension, head, body) in files {
-            tar.append(&format!("{key}.{extension}"), head, body).map_err(engine)?;
-        }
-    }
-    Ok(())
 }

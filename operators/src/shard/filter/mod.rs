@@ -87,7 +87,7 @@ impl Filter {
         let misfits = condition
             .column_refs()
             .iter()
-            .map(|it| misfit_opening(&it.name).to_lowercase())
+            .map(|column| misfit_opening(&column.name).to_lowercase())
             .collect();
         let has_parts = no_rows.column_by_name(PartColumns::SOURCE_ID).is_some();
         let is_settled = |column: &&Column| {
@@ -170,24 +170,25 @@ impl Filter {
             warning
                 .to_lowercase()
                 .split("; ")
-                .any(|part| self.misfits.iter().any(|it| part.starts_with(it)))
+                .any(|part| self.misfits.iter().any(|misfit| part.starts_with(misfit)))
         };
-        let (errors, warnings) =
-            (rows[column::ERROR].as_string::<i64>(), rows[WARNING].as_string::<i64>());
+        let errors = rows[column::ERROR].as_string::<i64>();
+        let warnings = rows[WARNING].as_string::<i64>();
         let exempt: BooleanArray = errors
             .iter()
             .zip(warnings)
             .map(|(error, warning)| Some(error.is_some() || warning.is_some_and(is_misfit)))
             .collect();
-        let sound = BooleanArray::from(!exempt.values());
-        let passes =
-            condition.evaluate_selection(shown, &sound).and_then(|it| it.into_array(sound.len()));
+        let ok_rows = BooleanArray::from(!exempt.values());
+        let passes = condition
+            .evaluate_selection(shown, &ok_rows)
+            .and_then(|passes| passes.into_array(ok_rows.len()));
         let passes = passes.map_err(|error| {
             let fails = |&row: &usize| {
-                sound.value(row) && condition.evaluate(&shown.slice(row, 1)).is_err()
+                ok_rows.value(row) && condition.evaluate(&shown.slice(row, 1)).is_err()
             };
             let place =
-                (0..sound.len()).find(fails).map_or(String::new(), |row| name_row(rows, row));
+                (0..ok_rows.len()).find(fails).map_or(String::new(), |row| name_row(rows, row));
             exec_datafusion_err!("--where: {place}{}", error.find_root().message())
         })?;
         Ok(or_kleene(passes.as_boolean(), &exempt)?
@@ -198,8 +199,8 @@ impl Filter {
 }
 
 fn name_row(rows: &RecordBatch, row: usize) -> String {
-    let (ids, lines) =
-        (rows[column::ID].as_string::<i64>(), rows[column::LINE].as_primitive::<UInt64Type>());
+    let ids = rows[column::ID].as_string::<i64>();
+    let lines = rows[column::LINE].as_primitive::<UInt64Type>();
     let line = lines.is_valid(row).then(|| format!(" on line {}", lines.value(row)));
     format!("row {:?}{}: ", ids.value(row), line.unwrap_or_default())
 }
