@@ -83,6 +83,8 @@ pub use pipeline_stage::{Device, ModelSpec, Precision};
 pub use row_columns::OUTPUT_PREFIX;
 pub use row_step::{InputRow, OutputValue, Outputs, Part, RowError, RowOutput, RowStep};
 #[doc(hidden)]
+pub use shard::settings::stored_features;
+#[doc(hidden)]
 pub use sql::formulas;
 pub use sql::{Failures, Installed, Results, query, query_with_models, query_with_placement};
 pub use step::{Rows, Step, StepContext, Steps};

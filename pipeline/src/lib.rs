@@ -24,9 +24,8 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
-use pipeline_bench::lazy::{MEASURE_SUBCOMMAND, serve_measurement};
-use pipeline_bench::say;
 use pipeline_bench::tune::TRIAL_SUBCOMMAND;
+use pipeline_bench::{MEASURE_SUBCOMMAND, say, serve_measurement};
 use pipeline_runtime::launch;
 use pipeline_settings::Keys;
 
@@ -81,6 +80,7 @@ fn run_command() -> Result<ExitCode> {
         return command.run(|| Ok(keys));
     }
     let mut cli = fit::help(Cli::command());
+    let words = bench::spell_out_lists(&cli, words);
     let matches = cli.try_get_matches_from_mut(words).unwrap_or_else(|error| error.exit());
     Cli::from_arg_matches(&matches)?.command.run(|| typed(&cli, &matches))
 }
@@ -98,7 +98,7 @@ impl Command {
     /// `given` has the settings by name, for a job whose file they override or are saved in.
     fn run(self, given: impl FnOnce() -> Result<Keys>) -> Result<ExitCode> {
         match self {
-            Self::Bench(arguments) => bench::run(*arguments),
+            Self::Bench(arguments) => bench::run(*arguments, &given()?),
             Self::Run(arguments) => run::run(*arguments, &given()?),
             Self::Tune(arguments) => run::tune::run(*arguments, &given()?),
             Self::Trial(arguments) => run::tune::trial(*arguments, &given()?),

@@ -49,10 +49,6 @@ fn destination() -> impl TypedValueParser<Value = Destination> {
 }
 
 impl ReportFlag {
-    pub(crate) fn is_given(&self) -> bool {
-        self.report.is_some()
-    }
-
     pub(crate) fn of_benchmark(
         &self,
         record: impl FnOnce() -> serde_json::Result<Value>,

@@ -59,6 +59,9 @@ pub struct Table {
 pub struct Description {
     /// The command without its program and flags, such as `bench rtf`.
     pub title: String,
+    /// Text that only the command prints, before all else, such as a table in another tool's form.
+    #[serde(skip)]
+    pub opening: String,
     /// The lines above the text table, which say what ran. The machine's line follows them.
     pub heading: Vec<String>,
     /// The figure that results are ranked and compared by.

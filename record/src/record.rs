@@ -62,6 +62,9 @@ pub struct Record {
     pub other_load: Option<f64>,
     /// Why the figures may not be trusted.
     pub warnings: Vec<String>,
+    /// Something went wrong that is no result's. The description's problems should say what.
+    #[serde(skip)]
+    pub has_failed: bool,
     /// How to show and compare it.
     pub description: Description,
     /// The benchmark's own fields.
@@ -91,6 +94,8 @@ impl Record {
     pub fn add(&mut self, fields: &impl Serialize) -> Result<()> {
         let mut record = merged(self, fields)?;
         record.description.details = std::mem::take(&mut self.description.details);
+        record.description.opening = std::mem::take(&mut self.description.opening);
+        record.has_failed = self.has_failed;
         *self = record;
         Ok(())
     }
@@ -106,7 +111,8 @@ impl Record {
 
     /// Whether something was measured and nothing went wrong. Running out of memory is a finding.
     pub fn succeeded(&self) -> bool {
-        self.results.iter().any(Row::is_ok)
+        !self.has_failed
+            && self.results.iter().any(Row::is_ok)
             && self.results.iter().all(|row| row.status != Status::Error)
     }
 
@@ -135,15 +141,28 @@ impl Record {
     /// Judges the results that are eligible, have a rate and are no bounds. Earlier results count
     /// as simpler. It sets `best`, `tied` and `advised`, so set `other_load` first.
     pub fn judge(&mut self, is_eligible: impl Fn(&Row) -> bool) -> Option<Verdict> {
-        let eligible =
-            self.results.iter().enumerate().filter(|(_, row)| !row.is_bound && is_eligible(row));
-        let scores = eligible.filter_map(|(index, _)| Some((index, self.score(index)?)));
+        self.judge_by(|row| is_eligible(row).then_some(0))
+    }
+
+    /// As [`Self::judge`], where the results of a lower `rank` are the simpler, and those with none
+    /// are not eligible.
+    pub fn judge_by(&mut self, rank: impl Fn(&Row) -> Option<usize>) -> Option<Verdict> {
+        let results = self.results.iter().enumerate().filter(|(_, row)| !row.is_bound);
+        let mut ranked =
+            Vec::from_iter(results.filter_map(|(index, row)| Some((rank(row)?, index))));
+        ranked.sort_unstable();
+        let scores = ranked.into_iter().filter_map(|(_, index)| Some((index, self.score(index)?)));
         let verdict = Verdict::of(&Vec::from_iter(scores));
-        self.best = verdict.as_ref().map(|verdict| verdict.best);
-        self.advised = verdict.as_ref().map(|verdict| verdict.advised);
-        self.tied = verdict.as_ref().map(|verdict| verdict.tied.clone()).unwrap_or_default();
-        self.name_results();
+        self.set_verdict(verdict.as_ref());
         verdict
+    }
+
+    /// Sets `best`, `tied` and `advised`.
+    pub fn set_verdict(&mut self, verdict: Option<&Verdict>) {
+        self.best = verdict.map(|verdict| verdict.best);
+        self.advised = verdict.map(|verdict| verdict.advised);
+        self.tied = verdict.map(|verdict| verdict.tied.clone()).unwrap_or_default();
+        self.name_results();
     }
 
     /// The verdict in words, such as `The fastest is batch 4: 18.7 requests/s.`

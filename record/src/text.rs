@@ -44,7 +44,8 @@ impl Record {
             prose(warnings, width),
             prose(description.findings.iter().map(String::as_str).chain(recommendation), width),
         ];
-        paragraphs([heading].into_iter().chain(tables).chain(details).chain(ending))
+        let opening = printable_lines(&description.opening);
+        paragraphs([opening, heading].into_iter().chain(tables).chain(details).chain(ending))
     }
 
     /// The processor and the GPUs, in a line.

@@ -46,6 +46,16 @@ impl Score {
         Self { log_rate, drift, error: FRAC_PI_2 * variance / logs.len() as f64 }
     }
 
+    /// As [`Self::new`], where each trial was a run of its own, in turn with its rivals' runs. The
+    /// trials' scatter then shows the drift, and more trials average it away.
+    pub fn of_separate_runs(rate: f64, run_rates: &[f64], other_load: Option<f64>) -> Self {
+        let logs: Vec<f64> = run_rates.iter().map(|rate| rate.ln()).collect();
+        let Some(variance) = variance(&logs) else { return Self::new(rate, run_rates, other_load) };
+        let from_load = (DRIFT_OVER_LOAD * other_load.unwrap_or(0.0)).clamp(MIN_DRIFT, MAX_DRIFT);
+        let drift = variance.sqrt().max(from_load) / (logs.len() as f64).sqrt();
+        Self { log_rate: rate.ln(), drift, error: 0.0 }
+    }
+
     /// Whether it is faster than `other` by more than the noise.
     pub fn beats(&self, other: &Self) -> bool {
         // Both ran on one machine, so the drift that either shows is that of both.

@@ -21,6 +21,4 @@ mod shared_columns;
 mod source;
 
 pub use destination::Destination;
-pub use pipeline_record::statistics::quantile;
-pub use pipeline_record::units;
 pub use source::Source;

@@ -68,7 +68,7 @@ impl BareLoop {
             paths,
             offsets: rows[column::OFFSET].as_primitive().clone(),
             durations: rows[column::DURATION].as_primitive().clone(),
-            channels: rows.column_by_name(CHANNEL).map(|it| it.as_primitive().clone()),
+            channels: rows.column_by_name(CHANNEL).map(|channels| channels.as_primitive().clone()),
             storage: Storage::default(),
         })
     }
@@ -117,8 +117,8 @@ impl BareLoop {
                 offset: seconds(&self.offsets).unwrap_or(0.0),
                 duration: seconds(&self.durations),
             };
-            let channels = self.channels.as_ref().filter(|it| it.is_valid(row));
-            request.channel = channels.map(|it| it.value(row) as usize);
+            let channels = self.channels.as_ref().filter(|channels| channels.is_valid(row));
+            request.channel = channels.map(|channels| channels.value(row) as usize);
             let mut clip = decoder.load(bytes, &request)?;
             let values = at_least(values, clip.frames() * self.features.dim());
             clip.write(values);

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::agreement::Fingerprint;
+use crate::outputs::Fingerprint;
 
 const MAX_NAMED_FAILURES: usize = 1000;
 

@@ -6,14 +6,13 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use pipeline_audio::AudioFormat;
 use pipeline_datasets::output::table::{OUTPUT_FRAMES, OUTPUT_HEIGHT, OUTPUT_WIDTH};
-use pipeline_operators::inference::{Finished, frames_extension};
+use pipeline_operators::RowResult;
 use serde::Serialize;
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::temporary::private_folder;
-
 use super::text_file::sha256;
+use crate::temporary::private_folder;
 
 /// Leaves room in a file's name for the rest.
 const MAX_NAME_FROM_ID: usize = 200;
@@ -74,9 +73,9 @@ impl Folder {
     pub(super) fn write(
         &self,
         stem: &str,
-        row: Finished,
+        row: &RowResult,
         rate: Option<u32>,
-        arrival: Instant,
+        run_start: Instant,
     ) -> Answer {
         let seconds = |name| row.values.get(name).and_then(Value::as_f64);
         let count = |name| row.values.get(name).and_then(Value::as_u64);
@@ -84,6 +83,8 @@ impl Folder {
         let mut answer = Answer {
             error: row.error.clone(),
             warning: row.warning.clone(),
+            arrival_s: row.arrival_s,
+            latency_s: row.latency_s,
             stages: Stages {
                 text: seconds("text_s"),
                 denoise: seconds("denoise_s"),
@@ -95,12 +96,9 @@ impl Folder {
             audio_s: row.samples.as_ref().map_or(0.0, |_| row.audio_s),
             ..Answer::default()
         };
-        if answer.error.is_some() {
-            return Answer { latency_s: arrival.elapsed().as_secs_f64(), ..answer };
-        }
-        if let Err(error) = self.write_file(stem, &row, rate, arrival, &mut answer) {
-            (answer.error, answer.latency_s) =
-                (Some(format!("{error:#}")), arrival.elapsed().as_secs_f64());
+        if answer.error.is_none() {
+            let written = self.write_file(stem, row, rate, run_start, &mut answer);
+            answer.error = written.err().map(|error| format!("{error:#}"));
         }
         answer
     }
@@ -108,22 +106,26 @@ impl Folder {
     fn write_file(
         &self,
         stem: &str,
-        row: &Finished,
+        row: &RowResult,
         rate: Option<u32>,
-        arrival: Instant,
+        run_start: Instant,
         answer: &mut Answer,
     ) -> Result<()> {
         let made;
-        let _span = pipeline_operators::trace::span("write");
+        let _span = pipeline_runtime::trace::span("write");
         let start = Instant::now();
         let (bytes, extension, encode_s) =
             match (&row.media, answer.size, row.samples.as_ref().zip(rate)) {
                 (Some((file, encode_s)), Some([.., frames]), _) => {
-                    (&file[..], frames_extension(frames as usize), *encode_s)
+                    (&file[..], pipeline_video::extension(frames as usize), *encode_s)
                 }
                 (.., Some((samples, rate))) => {
-                    let floats: Vec<f32> =
-                        samples.as_chunks().0.iter().map(|it| f32::from_le_bytes(*it)).collect();
+                    let floats: Vec<f32> = samples
+                        .as_chunks()
+                        .0
+                        .iter()
+                        .map(|sample| f32::from_le_bytes(*sample))
+                        .collect();
                     made = AudioFormat::Wav.encode(&floats, rate)?.bytes;
                     (&made[..], "wav", start.elapsed().as_secs_f64())
                 }
@@ -136,11 +138,12 @@ impl Folder {
             Self::Kept(path) => path,
             Self::Temporary(folder) => folder.path(),
         };
-        let (path, start) = (folder.join(format!("{stem}.{extension}")), Instant::now());
+        let path = folder.join(format!("{stem}.{extension}"));
+        let start = Instant::now();
         std::fs::write(&path, bytes).with_context(|| path.display().to_string())?;
-        answer.latency_s = arrival.elapsed().as_secs_f64();
-        (answer.stages.encode, answer.stages.write) =
-            (Some(encode_s), Some(start.elapsed().as_secs_f64()));
+        answer.latency_s = row.latency_s.max(run_start.elapsed().as_secs_f64() - row.arrival_s);
+        answer.stages.encode = Some(encode_s);
+        answer.stages.write = Some(start.elapsed().as_secs_f64());
         answer.sha256 = Some(sha256(bytes));
         match self {
             Self::Kept(_) => answer.path = Some(path),

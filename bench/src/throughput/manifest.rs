@@ -3,11 +3,12 @@
 use std::collections::HashSet;
 
 use anyhow::{Context, Result, bail, ensure};
-use pipeline_operators::inference::{Prompt, Values};
+use pipeline_datasets::text;
+use pipeline_flow::Prompt;
+use pipeline_stage::protocol::Values;
 use serde_json::Value;
 
-use super::requests::{IMAGE, SETTINGS};
-use super::text_file;
+use super::settings::{IMAGE, SETTINGS};
 
 /// What `sampling_params` may not set.
 const RESERVED: [&str; 7] = [
@@ -22,7 +23,8 @@ const RESERVED: [&str; 7] = [
 
 /// Each has only the settings that its line gives.
 pub(super) fn parse(bytes: &[u8]) -> Result<Vec<Prompt>> {
-    let (text, mut ids) = (text_file::decode(bytes)?, HashSet::new());
+    let text = text::read(bytes)?;
+    let mut ids = HashSet::new();
     let request = |(number, line)| {
         let request = request(number, line).with_context(|| format!("line {number}"))?;
         ensure!(
@@ -32,12 +34,12 @@ pub(super) fn parse(bytes: &[u8]) -> Result<Vec<Prompt>> {
         );
         Ok(request)
     };
-    let requests = text_file::lines(&text).map(request).collect::<Result<Vec<_>>>()?;
+    let requests = text::lines(&text, 1).map(request).collect::<Result<Vec<_>>>()?;
     ensure!(!requests.is_empty(), "it has no requests");
     Ok(requests)
 }
 
-fn request(number: usize, line: &str) -> Result<Prompt> {
+fn request(number: u64, line: &str) -> Result<Prompt> {
     let mut fields: Values = serde_json::from_str(line).map_err(|error| {
         let cause = error.to_string().replace("at line 1 column", "at column");
         anyhow::anyhow!("expected one JSON object on the line: {cause:.200}")

@@ -1,13 +1,14 @@
 //! `pipeline bench throughput`: offline requests to a generating model, as SGLang measures them.
+//! Its flags are those of SGLang's `bench_offline_throughput`.
 
+mod batches;
+mod console;
 mod files;
 mod manifest;
-mod measure;
 mod profiles;
-mod record;
-mod render;
 mod requests;
 mod results;
+mod settings;
 mod text_file;
 mod vbench;
 
@@ -16,241 +17,364 @@ use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use pipeline_operators::inference::{MemoryEstimate, Prompt, Values, Voices};
-use pipeline_operators::{Columns, ModelSpec};
+use clap::{Args, ValueHint};
+use pipeline_flow::{Input, ModelPlacement, Prompt};
+use pipeline_record::units::counted;
+use pipeline_record::{Description, Plot, Rate, Record, Request, Trial};
+use pipeline_settings::{BatchSize, CHAIN_FLAGS, Count, TRANSCRIPT_FLAGS, hiding};
+use pipeline_stage::protocol::{MemoryEstimate, ModelInfo, Values};
+use serde::Deserialize;
+use serde_json::json;
 
-use self::files::Folder;
-use self::measure::Run;
-use self::record::Outcome;
-pub use self::record::Record;
-use self::requests::{Requests, SIZE, STEPS};
+use self::batches::Batches;
+use self::files::{Answer, Folder};
+use self::requests::{RequestFlags, Requests};
 use self::results::{Configuration, Line, Metadata, Results};
-use crate::inference::budget::Budget;
-use crate::inference::record::{Verdict, Workload, quote_failure};
-use crate::inference::speech;
-use crate::inference::stand::{Loaded, Stand};
-use crate::progress::Progress;
-use crate::record::{Head, Status};
+use self::settings::{SIZE, STEPS};
+use crate::model::{self, ModelUnderTest, OneModelFlags, Workload};
+use crate::progress::say;
+use crate::runner::{Benchmark, Case, Method, Plan, Session};
 
+const DEFAULT_MODEL: &str = "wan";
 /// What SGLang calls the task of a model that makes video from text.
 const VIDEO_TASK: &str = "ModelTaskType.T2V";
-/// Asking what a model needs starts a process.
+/// Asking what a model needs starts a process, so it is asked of only so many sizes.
 const SIZES_TRIED: usize = 8;
 
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Dataset {
-    Random,
-    Vbench,
+/// Measure offline requests to a generating model, with the flags and output of SGLang's benchmark
+#[derive(Args, Deserialize)]
+#[command(args_override_self = true)]
+#[command(mut_args = hiding(&[TRANSCRIPT_FLAGS, CHAIN_FLAGS, &["max-wait"]]))]
+#[command(after_help = "\
+The model is wan unless --model or --model-path names another. It runs with --width 32, --height 32, \
+--num-frames 1, --num-inference-steps 20, --guidance-scale 7.5 and --fps 24, unless flags say otherwise.
+
+Examples:
+  pipeline bench throughput --weights random --n-samples 256 --batch-size 64
+  pipeline bench throughput --model-path Wan-AI/Wan2.1-T2V-1.3B-Diffusers --dataset vbench --width 512 --height 512 --num-frames 16
+  pipeline bench throughput --request-manifest requests.jsonl --save-output-dir videos --output-file results.jsonl")]
+pub(crate) struct Flags {
+    /// A short run: two requests, or one batch, of two steps
+    #[arg(long)]
+    quick: bool,
+    /// Append the results to this file, as SGLang's line of JSON
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    output_file: Option<String>,
+    /// Keep the requests' files in this folder [default: they are written, and then deleted]
+    #[arg(long, value_name = "DIR", value_hint = ValueHint::DirPath)]
+    save_output_dir: Option<String>,
+    /// Show no progress
+    #[arg(long)]
+    disable_tqdm: bool,
+
+    /// Requests to time [default: 10]
+    #[arg(long, visible_aliases = ["num-prompts", "requests"], value_name = "N")]
+    #[arg(help_heading = "Workload")]
+    n_samples: Option<Count<1_000_000>>,
+    /// Time the first batch too, from cold
+    #[arg(long, help_heading = "Workload")]
+    skip_warmup: bool,
+    /// The record's task_type, for a model that makes no frames
+    #[arg(long, value_name = "NAME", default_value = "unknown", help_heading = "Workload")]
+    task_name: String,
+    /// Requests that the model gets together
+    #[arg(long, value_name = "N", default_value = "1", help_heading = "Placement")]
+    batch_size: BatchSize,
+
+    #[command(flatten)]
+    requests: RequestFlags,
+    #[command(flatten)]
+    inert: InertFlags,
+    #[command(flatten)]
+    subject: OneModelFlags,
 }
 
-/// What is `None` has its default.
-pub struct Options {
-    /// Its options have the size, the steps and the like.
-    pub model: ModelSpec,
-    /// As it was typed.
-    pub model_path: String,
-    pub voices: Vec<PathBuf>,
-    pub seed: u64,
-    pub dataset: Dataset,
-    pub dataset_path: Option<PathBuf>,
-    pub task_name: String,
-    pub num_prompts: Option<usize>,
-    pub batch_size: usize,
-    /// JSON.
-    pub profiles: Option<String>,
-    pub profile_seed: i64,
-    pub manifest: Option<PathBuf>,
-    /// Settings that do nothing here, and that SGLang's record has for each request.
-    pub echoed: Values,
-    pub skips_warm_up: bool,
-    pub output_file: Option<PathBuf>,
-    pub save_output_dir: Option<PathBuf>,
-    pub shows_progress: bool,
-    pub is_quick: bool,
-    pub threads: Option<usize>,
+// SGLang's scripts give these flags, which have nothing to do here.
+#[derive(Args, Deserialize)]
+#[group(skip)]
+struct InertFlags {
+    /// It must be 1
+    #[arg(long, hide = true, default_value = "1")]
+    num_outputs_per_prompt: i64,
+    /// It must be 1
+    #[arg(long, hide = true, default_value = "1")]
+    num_gpus: i64,
+    /// Does nothing, as there is no checker
+    #[arg(long, hide = true)]
+    disable_safety_checker: bool,
+    /// Does nothing: --trace writes a timeline, and each stage's time is always reported
+    #[arg(long, hide = true)]
+    profile: bool,
+    /// Does nothing
+    #[arg(long, hide = true, default_value = "5")]
+    num_profiled_timesteps: i64,
+    /// Does nothing
+    #[arg(long, hide = true)]
+    profile_all_stages: bool,
 }
 
-struct Benchmark {
-    options: Options,
-    requests: Requests,
-    voices: Voices,
-    folder: Arc<Folder>,
-    stand: Stand,
-    workload: Workload,
-    outcome: Outcome,
-}
-
-/// # Errors
-/// If the model or a file is unusable. A request that fails is counted in the record.
-pub async fn run(mut options: Options) -> Result<Record> {
-    let (head, voices) = (Head::new("throughput"), Voices::open(&options.voices)?);
-    let requests = Requests::of(&mut options).await?;
-    // Before the model loads, so that a slip in a name doesn't cost the whole run.
-    let folder = Arc::new(Folder::new(options.save_output_dir.as_deref())?);
-    let named = |path: &PathBuf| format!("--output-file {}", path.display());
-    let open =
-        |path| File::options().create(true).append(true).open(path).with_context(|| named(path));
-    let output = options.output_file.as_ref().map(open).transpose()?;
-
-    let stand = Stand::here(options.model.device, options.threads, options.is_quick).await?;
-    options.model = speech::place(&options.model, options.batch_size, &[]);
-    // A request that is too large for the device must fail alone.
-    (options.model.device, options.model.halves_batch) = (stand.budget.device, true);
-    let models = std::slice::from_ref(&options.model);
-    let workload = Workload::new(requests.file.as_deref(), models, options.seed, &voices);
-    let outcome = Outcome {
-        mode: if options.batch_size == 1 { "serial" } else { "batched" },
-        rows: requests.all.len() as u64,
-        ..Outcome::default()
-    };
-    let mut benchmark = Benchmark { options, requests, voices, folder, stand, workload, outcome };
-    benchmark.outcome.verdict = match benchmark.measure().await {
-        Ok(verdict) => verdict,
-        Err(error) => Verdict::of_failure(error, false)?,
-    };
-    let Benchmark { options, stand, workload, outcome, .. } = benchmark;
-    if let Some((mut file, line)) = output.zip(outcome.report.as_ref()) {
-        // In one write, so that the lines of runs side by side don't mix.
-        file.write_all((serde_json::to_string(line)? + "\n").as_bytes())
-            .context("--output-file")?;
-    }
-    let (gpus, dataset) = (stand.gpus().await?, options.dataset.name());
-    Ok(Record { head, gpus, workload, results: [outcome], dataset })
-}
-
-impl Dataset {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Random => "random",
-            Self::Vbench => "vbench",
+impl InertFlags {
+    fn check(&self) -> Result<()> {
+        ensure!(self.num_outputs_per_prompt == 1, "--num-outputs-per-prompt must be 1");
+        ensure!(self.num_gpus == 1, "--num-gpus must be 1, as this measures one device");
+        if self.profile || self.profile_all_stages {
+            say("warning: --profile writes no trace here, but --trace FILE does");
         }
+        Ok(())
+    }
+
+    /// SGLang's record has these among each request's settings.
+    fn echo(&self, mut request: Prompt) -> Prompt {
+        request.columns.extend([
+            ("profile".into(), json!(self.profile)),
+            ("num_profiled_timesteps".into(), json!(self.num_profiled_timesteps)),
+            ("profile_all_stages".into(), json!(self.profile_all_stages)),
+        ]);
+        request
     }
 }
 
-impl Benchmark {
-    /// What the model needs for the largest of the requests' sizes that it takes and has room for,
-    /// or else why there is none.
-    fn fit(&self) -> Result<(Option<MemoryEstimate>, Option<Verdict>)> {
-        let Options { model, .. } = &self.options;
-        let Some(usual) = Budget::needs(model)? else { return Ok((None, None)) };
-        let sizes = self.requests.all.iter().filter_map(requests::size);
-        let sizes: BTreeSet<_> = sizes.map(|size| (size.iter().product::<u64>(), size)).collect();
-        let mut skip_reason = None;
-        for (_, size) in sizes.iter().rev().take(SIZES_TRIED).chain(sizes.first()) {
-            let mut sized = model.clone();
-            sized
-                .default_options
-                .extend(SIZE.into_iter().zip(size).map(|(name, it)| (name.into(), it.to_string())));
-            let Ok(needs) = Budget::needs(&sized) else { continue };
-            skip_reason = self.stand.skip_reason(needs.as_ref(), &sized);
-            if skip_reason.is_none() {
-                return Ok((needs, None));
+pub(crate) struct Throughput {
+    flags: Flags,
+    model: ModelUnderTest,
+    workload: Workload,
+    /// Those of a request that gives none.
+    settings: Values,
+    requests: Requests,
+    folder: Arc<Folder>,
+    output_file: Option<File>,
+    /// It is there once the requests have been run.
+    line: Option<Line>,
+}
+
+fn description() -> Description {
+    let mut description = Description::new("bench throughput", Rate::of_samples("requests/s"));
+    description.settings = vec!["device".into(), "batch_size".into()];
+    description.joins_runs = true;
+    description.plots = vec![
+        Plot::rates("Throughput by batch size"),
+        Plot::request_stages(),
+        Plot::latency("p99 latency", "latency_s.p99"),
+        Plot::memory(),
+        Plot::Requests,
+    ];
+    description
+}
+
+/// What the model needs for the largest of the requests' sizes that it takes and has room for.
+/// If it has room for none, that is the smallest.
+fn needs(model: &ModelUnderTest, requests: &[Prompt]) -> Result<Option<MemoryEstimate>> {
+    let Some(mut needs) = model::needs(&model.spec)? else { return Ok(None) };
+    let sizes = requests.iter().filter_map(settings::size);
+    let sizes: BTreeSet<_> = sizes.map(|size| (size.iter().product::<u64>(), size)).collect();
+    for (_, size) in sizes.iter().rev().take(SIZES_TRIED).chain(sizes.first()) {
+        let mut sized = model.spec.clone();
+        let options =
+            SIZE.into_iter().zip(size).map(|(name, size)| (name.into(), size.to_string()));
+        sized.default_options.extend(options);
+        if let Ok(Some(sized_needs)) = model::needs(&sized) {
+            needs = sized_needs;
+            if model.device.shortfall(&needs, &ModelPlacement::from(&sized)).is_none() {
+                break;
             }
         }
-        let skip_reason = skip_reason.or(self.stand.skip_reason(Some(&usual), model));
-        Ok((Some(usual), skip_reason))
     }
+    Ok(Some(needs))
+}
 
-    async fn measure(&mut self) -> Result<Verdict> {
-        let (needs, skip_reason) = self.fit()?;
-        if let Some(skip_reason) = skip_reason {
-            return Ok(skip_reason);
+impl Benchmark for Throughput {
+    const NAME: &'static str = "throughput";
+    type Flags = Flags;
+
+    async fn plan(flags: Flags) -> Result<(Self, Plan)> {
+        flags.inert.check()?;
+        let batch_size = flags.batch_size.0;
+        let mut model = ModelUnderTest::here(&flags.subject, DEFAULT_MODEL).await?;
+        model.seed = flags.subject.models.seed_or(42);
+        model.spec.batch_size = Some(batch_size);
+        // A request that is too large for the device must fail alone.
+        model.spec.halves_batch = true;
+        let mut count = 10;
+        if flags.quick {
+            model::add_default_options(&mut model.spec, &[("steps", "2")]);
+            count = batch_size.max(2);
         }
-        let Options { model, batch_size, seed, shows_progress, .. } = &self.options;
-        if let Some((row_s, load_s)) = self.stand.cpu_times_s(needs.as_ref()) {
-            let count = self.requests.all.len();
-            self.stand.announce(load_s + row_s * (count + count.min(*batch_size)) as f64);
-        }
-        let mut spec = model.clone();
+        let settings = settings::take_from(&mut model.spec, model.seed)?;
+        let count = flags.n_samples.map_or(count, usize::from);
+        let requests = flags.requests.read(count, &settings, &model.spec).await?;
+        // These come before the model loads, so that a slip in a name doesn't cost the whole run.
+        let folder = Arc::new(Folder::new(requests::path(&flags.save_output_dir).as_deref())?);
+        let open = |path: PathBuf| {
+            let file = File::options().create(true).append(true).open(&path);
+            file.with_context(|| format!("--output-file {}", path.display()))
+        };
+        let output_file = requests::path(&flags.output_file).map(open).transpose()?;
+
+        let needs = needs(&model, &requests.all)?;
+        let mut spec = model.spec.clone();
         // A speech model's timing is for one stream, and waits for the device.
-        if needs.is_none_or(|needs| needs.family == "wan") {
-            spec.default_options.insert("timing".into(), "true".into());
+        if needs.as_ref().is_none_or(|needs| needs.family == "wan") {
+            model::add_default_options(&mut spec, &[("timing", "true")]);
         }
-        let mut progress = Progress::new("throughput".into()).hidden_if(!shows_progress);
-        let loaded = self.stand.load(spec, *seed, &mut progress).await?;
-        self.outcome.load_s = Some(loaded.load_s);
-        self.workload.add_offers(model, &loaded.info);
-        let verdict = self.time(&loaded, progress).await;
-        loaded.inference.unload().await?;
-        verdict
+        let mode = if batch_size == 1 { "serial" } else { "batched" };
+        let mut case = model.case(mode, &spec, Input::Prompts(Arc::clone(&requests.all)))?;
+        case.needs = needs;
+        if batch_size > 1 {
+            case.row.name += &format!(", batch {batch_size}");
+        }
+        case.row.add(&json!({
+            "batch_size": batch_size,
+            "rows": requests.all.len(),
+            "batches": 0,
+            "cold_batches": null,
+            "stages": [],
+            "report": null,
+        }))?;
+        let plan = model.plan(Self::NAME, description(), [case].into());
+        let workload = model.workload(requests.file.as_deref());
+        let line = None;
+        Ok((Self { flags, model, workload, settings, requests, folder, output_file, line }, plan))
     }
 
-    async fn time(&mut self, loaded: &Loaded, progress: Progress) -> Result<Verdict> {
-        let Self { options, requests, stand, outcome, .. } = self;
-        let columns = loaded.inference.columns(&Columns::default(), &self.voices)?;
+    fn expected_s(&self, case: &Case, row_s: f64) -> Option<f64> {
+        let count = self.requests.all.len();
+        Some((count + count.min(case.batch_size())) as f64 * row_s)
+    }
+
+    async fn conclude(self, record: &mut Record) -> Result<()> {
+        self.workload.describe(record)?;
+        let configuration = self.configuration();
+        record.add_workload(&json!({
+            "dataset": configuration.dataset,
+            "num_prompts": configuration.num_prompts,
+            "resolution": configuration.resolution,
+            "num_inference_steps": configuration.num_inference_steps,
+            "guidance_scale": configuration.guidance_scale,
+            "request_manifest_sha256": self.requests.manifest_sha256,
+        }))?;
+        let Some(line) = &self.line else { return Ok(()) };
+        if let Some(mut file) = self.output_file.as_ref() {
+            // It is one write, so that the lines of runs side by side don't mix.
+            let text = serde_json::to_string(line)? + "\n";
+            file.write_all(text.as_bytes()).context("--output-file")?;
+        }
+        let facts = &record.results[0].extra;
+        let batches = facts["batches"].as_u64().unwrap_or(0) as usize;
+        if facts["cold_batches"].as_u64() > Some(0) {
+            let note = "The warm-up was too slow to cover every shape and size of batch.";
+            record.notes.push(note.into());
+        }
+        record.description.findings = console::findings(line, batches, &self.model.place(record));
+        record.description.opening = console::table(line, self.flags.requests.dataset_name());
+        let requests = line.results.request_results.iter();
+        let warnings = Vec::from_iter(requests.filter_map(|request| request.warning.as_deref()));
+        if let Some(first) = warnings.first() {
+            let count = counted(warnings.len() as u64, "request");
+            record.description.problems.push(format!("{count} had a warning, such as: {first}"));
+        }
+        Ok(())
+    }
+}
+
+impl Method for Throughput {
+    async fn prepare(&mut self, session: &mut Session) -> Result<()> {
+        self.workload.add_used_defaults(&session.steps);
         ensure!(
-            columns.are_prompts,
+            session.steps.columns().are_prompts,
             "this benchmark is for a model that generates from text, and {} takes audio",
-            options.model.name
+            self.model.spec.name
         );
-        let template = speech::one_row(&columns, "a prompt")?;
-        let mut run = Run::new(loaded, template, &requests.all, options.batch_size, progress);
-        let batches = run.batch_count();
-        // What loading took for a moment is not the model's memory, and what a warm-up captures is.
-        loaded.inference.usage(true).await?;
-        if !options.skips_warm_up {
-            let start = Instant::now();
-            let announce = |batch_s| stand.announce(batch_s * batches as f64);
-            outcome.cold_batches = Some(run.warm_up(announce).await?);
-            outcome.warm_up_s = Some(start.elapsed().as_secs_f64());
-        }
-        let answers = run.time(&self.folder).await?;
-        let usage = loaded.inference.usage(false).await?;
-        let peak_bytes =
-            usage.iter().filter_map(|it| it.peak_gpu_bytes.or(it.peak_memory_bytes)).sum();
-        (outcome.memory, outcome.batches) = (stand.memory(&loaded.inference).await?, batches);
-
-        let echo = |mut request: Prompt| {
-            request.columns.extend(options.echoed.clone());
-            request
-        };
-        let asked = std::mem::take(&mut requests.all).into_iter().map(echo).collect();
-        let results = Results::new(asked, answers, peak_bytes);
-        (outcome.errors, outcome.samples_per_s) =
-            (results.failed_requests, Some(results.requests_per_second));
-        let errors = results.request_results.iter().filter(|it| !it.error.is_empty());
-        errors.for_each(|it| quote_failure(&mut outcome.failures, &it.error));
-        let verdict = match results.successful_requests {
-            0 => Verdict::new(Status::Error, "every request failed"),
-            _ => Verdict::default(),
-        };
-        self.outcome.report = Some(self.line(loaded, results));
-        Ok(verdict)
+        Ok(())
     }
 
-    fn line(&self, Loaded { info, .. }: &Loaded, results: Results) -> Line {
-        let (options, Requests { settings, file, manifest_sha256, .. }) =
-            (&self.options, &self.requests);
-        let manifest = file.as_ref().filter(|_| options.manifest.is_some());
-        let metadata = Metadata {
+    async fn warm_up(&mut self, session: &mut Session) -> Result<()> {
+        // What loading took for a moment is not the model's memory, and what a warm-up captures is.
+        session.engine.model_usage(&session.steps, true).await?;
+        if self.flags.skip_warmup {
+            return Ok(());
+        }
+        let cold_batches = self.batches(session).warm_up(session).await?;
+        session.row.add(&json!({"cold_batches": cold_batches}))
+    }
+
+    fn wants_trial(&self, trials: &[Trial]) -> bool {
+        trials.is_empty()
+    }
+
+    async fn trial(&mut self, session: &mut Session) -> Result<Trial> {
+        let batches = self.batches(session);
+        let (answers, run) = batches.time(session, &self.folder).await?;
+        let usage = session.engine.model_usage(&session.steps, false).await?;
+        let peaks =
+            usage.iter().filter_map(|model| model.peak_gpu_bytes.or(model.peak_memory_bytes));
+        let errors = answers.iter().filter_map(|answer| answer.error.as_deref());
+        errors.for_each(|error| session.quote_failure(error));
+        let trial = Trial::of(answers.iter().map(request_of).collect());
+        let asked = self.requests.all.iter().map(|request| self.flags.inert.echo(request.clone()));
+        let line = Line {
+            metadata: self.metadata(&session.info()?),
+            configuration: self.configuration(),
+            results: Results::new(asked.collect(), answers, peaks.sum()),
+        };
+        let stages = run.report().await?.stages;
+        session
+            .row
+            .add(&json!({"batches": batches.groups.len(), "stages": stages, "report": line}))?;
+        self.line = Some(line);
+        Ok(trial)
+    }
+
+    fn shows_progress(&self) -> bool {
+        !self.flags.disable_tqdm
+    }
+}
+
+fn request_of(answer: &Answer) -> Request {
+    Request {
+        arrival_s: answer.arrival_s,
+        last_chunk_s: answer.arrival_s + answer.latency_s,
+        audio_s: answer.audio_s,
+        failed: answer.error.is_some(),
+        ..Request::default()
+    }
+}
+
+impl Throughput {
+    fn batches(&self, session: &Session) -> Batches {
+        Batches::new(session, &self.requests.all, self.flags.batch_size.0)
+    }
+
+    fn metadata(&self, info: &ModelInfo) -> Metadata {
+        let Requests { file, manifest_sha256, .. } = &self.requests;
+        let manifest = file.as_ref().filter(|_| manifest_sha256.is_some());
+        Metadata {
             timestamp: chrono::Local::now().format("%Y-%m-%dT%H:%M:%S").to_string(),
-            model_path: options.model_path.clone(),
-            task_type: if info.makes_frames {
-                VIDEO_TASK.into()
-            } else {
-                options.task_name.clone()
-            },
+            model_path: self.flags.subject.models.first_name().unwrap_or(DEFAULT_MODEL).into(),
+            task_type: if info.makes_frames { VIDEO_TASK } else { &self.flags.task_name }.into(),
             backend: "engine",
             request_manifest: manifest.map(|path| path.display().to_string()),
             request_manifest_sha256: manifest_sha256.clone(),
             engine: concat!("pipeline ", env!("CARGO_PKG_VERSION")),
-            random_weights: options.model.random_weights,
+            random_weights: self.model.spec.random_weights,
             device: info.device,
             dtype: info.precision,
-        };
-        let configuration = Configuration {
+        }
+    }
+
+    fn configuration(&self) -> Configuration {
+        let Self { flags, settings, requests, .. } = self;
+        let has_manifest = requests.manifest_sha256.is_some();
+        Configuration {
             num_inference_steps: settings[STEPS].clone(),
             guidance_scale: settings["guidance_scale"].clone(),
-            seed: options.seed,
-            batch_size: options.batch_size,
-            num_prompts: results.request_results.len(),
+            seed: self.model.seed,
+            batch_size: flags.batch_size.0,
+            num_prompts: requests.all.len(),
             resolution: SIZE.map(|name| settings[name].to_string()).join("x"),
-            dataset: manifest.map_or(options.dataset.name(), |_| "request_manifest"),
+            dataset: if has_manifest { "request_manifest" } else { flags.requests.dataset_name() },
             save_output_dir: self.folder.kept().map(|path| path.display().to_string()),
-        };
-        Line { metadata, configuration, results }
+        }
     }
 }

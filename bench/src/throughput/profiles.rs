@@ -1,16 +1,20 @@
 //! `--random-request-config`: kinds of request, drawn as Python's `random.Random(seed).choices` would.
 
 use anyhow::{Context, Result, ensure};
-use pipeline_operators::inference::Values;
+use pipeline_stage::protocol::Values;
 use rand_mt::Mt;
 
 /// The settings of each of `count` requests.
 pub(super) fn draw(json: &str, seed: i64, count: usize) -> Result<Vec<Values>> {
     let mut profiles: Vec<Values> = serde_json::from_str(json)
         .context(r#"expected a JSON list such as [{"weight": 1, "width": 64}]"#)?;
-    let (mut total, mut sums) = (0.0, Vec::new());
+    let mut total = 0.0;
+    let mut sums = Vec::new();
     for (number, profile) in (1..).zip(&mut profiles) {
-        let weight = profile.remove("weight").and_then(|it| it.as_f64()).filter(|it| *it >= 0.0);
+        let weight = profile
+            .remove("weight")
+            .and_then(|weight| weight.as_f64())
+            .filter(|weight| *weight >= 0.0);
         total += weight.with_context(|| format!("profile {number} needs a weight of 0 or more"))?;
         sums.push(total);
     }

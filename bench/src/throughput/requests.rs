@@ -2,85 +2,109 @@
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
-use pipeline_operators::inference::{Prompt, Values};
-use serde_json::Value;
+use clap::{Args, ValueEnum, ValueHint};
+use pipeline_flow::Prompt;
+use pipeline_operators::ModelSpec;
+use pipeline_stage::protocol::Values;
+use serde::Deserialize;
 
-use super::{Dataset, Options, manifest, profiles, text_file, vbench};
+use super::settings::{IMAGE, SETTINGS};
+use super::{manifest, profiles, text_file, vbench};
 use crate::progress::say;
 
-pub(super) const STEPS: &str = "num_inference_steps";
-pub(super) const SIZE: [&str; 3] = ["width", "height", "num_frames"];
-pub(super) const IMAGE: &str = "image_path";
-const OUTPUTS: &str = "num_outputs_per_prompt";
-/// What a request may set.
-pub(super) const SETTINGS: [&str; 9] =
-    [SIZE[0], SIZE[1], SIZE[2], "fps", "seed", "guidance_scale", STEPS, "negative_prompt", OUTPUTS];
+#[derive(Clone, Copy, PartialEq, ValueEnum, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Dataset {
+    Random,
+    Vbench,
+}
 
-/// SGLang's defaults, each by its name as a model's option, and as a request's setting.
-const DEFAULTS: [(&str, &str, &str); 6] = [
-    ("steps", STEPS, "20"),
-    ("guidance_scale", "guidance_scale", "7.5"),
-    ("width", "width", "32"),
-    ("height", "height", "32"),
-    ("num_frames", "num_frames", "1"),
-    ("fps", "fps", "24"),
-];
-/// As usual, and with `--quick`.
-const COUNTS: [usize; 2] = [10, 2];
-const QUICK_STEPS: &str = "2";
+#[derive(Args, Deserialize)]
+#[command(next_help_heading = "Workload")]
+#[group(skip)]
+pub(super) struct RequestFlags {
+    /// Numbered prompts, or VBench's
+    #[arg(long, value_name = "NAME", default_value = "random")]
+    dataset: Dataset,
+    /// For vbench, a prompt on each line, or VBench's JSON [default: its public list, downloaded once]
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    dataset_path: Option<String>,
+    /// Kinds of request to draw from, such as '[{"weight": 3, "width": 64}, {"weight": 1, "width": 256}]'
+    #[arg(long, value_name = "JSON")]
+    random_request_config: Option<String>,
+    /// Seeds that draw
+    #[arg(long, value_name = "N", default_value = "42")]
+    random_request_seed: i64,
+    /// A request on each line, as JSON, in place of the dataset
+    #[arg(long, value_name = "FILE", value_hint = ValueHint::FilePath)]
+    request_manifest: Option<String>,
+}
+
+/// As in SGLang, an empty path is none, and `~` is the home folder.
+pub(super) fn path(typed: &Option<String>) -> Option<PathBuf> {
+    let path = PathBuf::from(typed.as_ref().filter(|path| !path.is_empty())?);
+    let at_home = || Some(std::env::home_dir()?.join(path.strip_prefix("~").ok()?));
+    Some(at_home().unwrap_or(path))
+}
 
 pub(super) struct Requests {
     /// Each one's columns are all its settings.
-    pub(super) all: Vec<Prompt>,
-    /// Those of a request that gives none.
-    pub(super) settings: Values,
+    pub(super) all: Arc<[Prompt]>,
     /// What the prompts were read from.
     pub(super) file: Option<PathBuf>,
+    /// It is there only if that file is a manifest.
     pub(super) manifest_sha256: Option<String>,
 }
 
-impl Requests {
-    /// The flags that requests carry become mere default options to the model, which may read them in the rows.
-    pub(super) async fn of(options: &mut Options) -> Result<Self> {
-        let settings = take_settings(options)?;
-        let count = COUNTS[usize::from(options.is_quick)];
-        let count = if options.is_quick { count.max(options.batch_size) } else { count };
-        let count = options.num_prompts.unwrap_or(count);
+impl RequestFlags {
+    pub(super) fn dataset_name(&self) -> &'static str {
+        if self.dataset == Dataset::Random { "random" } else { "vbench" }
+    }
+
+    /// So many requests, unless a manifest lists them. They have `settings` where they give none.
+    pub(super) async fn read(
+        &self,
+        count: usize,
+        settings: &Values,
+        model: &ModelSpec,
+    ) -> Result<Requests> {
+        let manifest = path(&self.request_manifest);
+        let dataset_path = path(&self.dataset_path);
+        let profiles = self.random_request_config.as_ref().filter(|json| !json.is_empty());
+        ensure!(
+            profiles.is_none() || manifest.is_none() && self.dataset == Dataset::Random,
+            "--random-request-config is for --dataset random, with no --request-manifest"
+        );
         let prompt = |index: usize, text, columns| Prompt {
             id: format!("request-{index:05}"),
             text,
             columns,
         };
-        ensure!(
-            options.profiles.is_none()
-                || options.manifest.is_none() && options.dataset == Dataset::Random,
-            "--random-request-config is for --dataset random, with no --request-manifest"
-        );
-        let (mut file, mut manifest_sha256) = (None, None);
-        let mut all: Vec<Prompt> = match (&options.manifest, options.dataset) {
+        let mut file = None;
+        let mut manifest_sha256 = None;
+        let mut all: Vec<Prompt> = match (manifest, self.dataset) {
             (Some(path), _) => {
-                let mut read = || {
-                    let bytes = text_file::read(path)?;
-                    manifest_sha256 = Some(text_file::sha256(&bytes));
-                    file = Some(path.canonicalize().unwrap_or(path.clone()));
-                    manifest::parse(&bytes)
-                };
-                read().with_context(|| path.display().to_string())?
+                let named = || path.display().to_string();
+                let bytes = text_file::read(&path).with_context(named)?;
+                manifest_sha256 = Some(text_file::sha256(&bytes));
+                file = Some(path.canonicalize().unwrap_or(path.clone()));
+                manifest::parse(&bytes).with_context(named)?
             }
             (None, Dataset::Vbench) => {
-                let (texts, path) = vbench::prompts(options.dataset_path.as_deref()).await?;
+                let (texts, path) = vbench::prompts(dataset_path.as_deref()).await?;
                 file = Some(path);
                 let texts = texts.into_iter().cycle().take(count).enumerate();
                 texts.map(|(index, text)| prompt(index, text, Values::new())).collect()
             }
             (None, Dataset::Random) => {
-                if options.dataset_path.is_some() {
+                if dataset_path.is_some() {
                     say("warning: --dataset-path is read only with --dataset vbench");
                 }
-                let drawn = match &options.profiles {
-                    Some(json) => profiles::draw(json, options.profile_seed, count)
+                let drawn = match profiles {
+                    Some(json) => profiles::draw(json, self.random_request_seed, count)
                         .context("--random-request-config")?,
                     None => vec![Values::new(); count],
                 };
@@ -92,8 +116,8 @@ impl Requests {
         };
         let names = all.iter().flat_map(|request| request.columns.keys().map(String::as_str));
         let unknown: BTreeSet<_> =
-            names.filter(|it| !SETTINGS.contains(it) && *it != IMAGE).collect();
-        if !unknown.is_empty() && !options.model.is_python() {
+            names.filter(|name| !SETTINGS.contains(name) && *name != IMAGE).collect();
+        if !unknown.is_empty() && !model.is_python() {
             say(&format!(
                 "warning: the model is given these settings, and may not know them: {unknown:?}"
             ));
@@ -103,56 +127,12 @@ impl Requests {
             let own = std::mem::replace(&mut request.columns, settings.clone());
             request.columns.extend(own.into_iter().filter(|(_, value)| !value.is_null()));
             // To a model, an empty cell is its default.
-            if let Some(text) = request.columns.get_mut("negative_prompt").filter(|it| *it == "") {
+            if let Some(text) =
+                request.columns.get_mut("negative_prompt").filter(|text| *text == "")
+            {
                 *text = " ".into();
             }
         }
-        Ok(Self { all, settings, file, manifest_sha256 })
+        Ok(Requests { all: all.into(), file, manifest_sha256 })
     }
-}
-
-fn take_settings(Options { model, seed, is_quick, .. }: &mut Options) -> Result<Values> {
-    let mut settings =
-        Values::from_iter([("seed".into(), (*seed).into()), (OUTPUTS.into(), 1.into())]);
-    for (option, setting, default) in DEFAULTS {
-        let default = if *is_quick && setting == STEPS { QUICK_STEPS } else { default };
-        let by_setting = model.options.remove(setting);
-        let text = model.options.remove(option).or(by_setting).unwrap_or(default.into());
-        let number: serde_json::Number = text
-            .parse()
-            .ok()
-            .with_context(|| format!("{option} must be a number, not {text:?}"))?;
-        let is_float = setting == "guidance_scale";
-        settings
-            .insert(setting.into(), if is_float { number.as_f64().into() } else { number.into() });
-        model.default_options.insert(option.into(), text);
-    }
-    if let Some((name, text)) = model.options.remove_entry("negative_prompt") {
-        settings.insert(name.clone(), text.clone().into());
-        model.default_options.insert(name, text);
-    }
-    Ok(settings)
-}
-
-/// The width, height and frames that it asks for, if they are whole numbers.
-pub(super) fn size(request: &Prompt) -> Option<[u64; 3]> {
-    let whole = |value: &Value| {
-        let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())?;
-        (number.fract() == 0.0 && (1.0..=f64::from(1 << 20)).contains(&number))
-            .then_some(number as u64)
-    };
-    let [width, height, frames] = SIZE.map(|name| whole(&request.columns[name]));
-    Some([width?, height?, frames?])
-}
-
-/// Why it fails without reaching the model.
-pub(super) fn skip_reason(request: &Prompt) -> Option<&'static str> {
-    if request
-        .columns
-        .get(IMAGE)
-        .is_some_and(|paths| paths.as_array().is_none_or(|it| !it.is_empty()))
-    {
-        return Some("it names an image, and this benchmark gives models only text");
-    }
-    (request.columns[OUTPUTS].as_f64() != Some(1.0)).then_some("num_outputs_per_prompt must be 1")
 }

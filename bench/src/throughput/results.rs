@@ -3,14 +3,15 @@
 
 use std::path::PathBuf;
 
-use pipeline_operators::inference::{Prompt, Values};
+use pipeline_flow::Prompt;
 use pipeline_operators::{Device, Precision};
+use pipeline_record::statistics::{self, Percentiles};
+use pipeline_stage::protocol::Values;
 use serde::Serialize;
 use serde_json::Value;
 
 use super::files::{Answer, Stages};
-use super::requests;
-use crate::inference::record::Percentiles;
+use super::settings;
 
 #[derive(Debug, Serialize)]
 pub(super) struct Line {
@@ -131,19 +132,21 @@ fn totals(sizes: impl Iterator<Item = [u64; 3]>) -> (u64, u64) {
 
 impl Results {
     pub(super) fn new(requests: Vec<Prompt>, answers: Vec<Answer>, peak_bytes: u64) -> Self {
-        let wall_s = answers.iter().map(|it| it.arrival_s + it.latency_s).fold(0.0, f64::max);
-        let pairs = || requests.iter().zip(&answers).filter(|(_, it)| it.error.is_none());
+        let wall_s =
+            answers.iter().map(|answer| answer.arrival_s + answer.latency_s).fold(0.0, f64::max);
+        let pairs = || requests.iter().zip(&answers).filter(|(_, answer)| answer.error.is_none());
         let good = || pairs().map(|(_, answer)| answer);
         let asked = |(request, answer): (&Prompt, &Answer)| {
-            answer.size.map(|made| requests::size(request).unwrap_or(made))
+            answer.size.map(|made| settings::size(request).unwrap_or(made))
         };
         let (frames, pixels) = totals(pairs().filter_map(asked));
-        let (frames_made, pixels_made) = totals(good().filter_map(|it| it.size));
-        let latencies: Vec<f64> = good().map(|it| it.latency_s).collect();
-        let (count, latency) = (latencies.len(), Percentiles::of(&latencies));
+        let (frames_made, pixels_made) = totals(good().filter_map(|answer| answer.size));
+        let latencies: Vec<f64> = good().map(|answer| answer.latency_s).collect();
+        let count = latencies.len();
+        let latency = Percentiles::of(&latencies);
         let latency = |part: fn(Percentiles) -> f64| latency.map_or(0.0, part);
         let mean = |figure: fn(&Answer) -> Option<f64>| {
-            Some(Percentiles::of(&good().filter_map(figure).collect::<Vec<_>>())?.mean)
+            statistics::mean(&Vec::from_iter(good().filter_map(figure)))
         };
         Self {
             num_requests: answers.len() as u64,
@@ -157,24 +160,24 @@ impl Results {
             megapixels_per_second: ratio(pixels as f64 / 1e6, wall_s),
             requests_per_second: ratio(count as f64, wall_s),
             latency_per_request_seconds: ratio(wall_s, count as f64),
-            request_latency_mean_seconds: latency(|it| it.mean),
-            request_latency_median_seconds: latency(|it| it.p50),
+            request_latency_mean_seconds: latency(|all| all.mean),
+            request_latency_median_seconds: latency(|all| all.p50),
             request_latency_min_seconds: latencies.iter().copied().reduce(f64::min).unwrap_or(0.0),
             request_latency_max_seconds: latencies.iter().copied().fold(0.0, f64::max),
             peak_memory_mb: peak_bytes as f64 / f64::from(1 << 20),
             total_frames_produced: frames_made,
             total_pixels_produced: pixels_made,
-            total_audio_seconds: good().fold(0.0, |sum, it| sum + it.audio_s),
-            request_latency_p90_seconds: latency(|it| it.p90),
-            request_latency_p99_seconds: latency(|it| it.p99),
+            total_audio_seconds: good().fold(0.0, |sum, answer| sum + answer.audio_s),
+            request_latency_p90_seconds: latency(|all| all.p90),
+            request_latency_p99_seconds: latency(|all| all.p99),
             stage_mean_seconds: Stages {
-                text: mean(|it| it.stages.text),
-                denoise: mean(|it| it.stages.denoise),
-                decode: mean(|it| it.stages.decode),
-                encode: mean(|it| it.stages.encode),
-                write: mean(|it| it.stages.write),
+                text: mean(|answer| answer.stages.text),
+                denoise: mean(|answer| answer.stages.denoise),
+                decode: mean(|answer| answer.stages.decode),
+                encode: mean(|answer| answer.stages.encode),
+                write: mean(|answer| answer.stages.write),
             },
-            mean_batch_rows: mean(|it| it.batch_rows.map(|rows| rows as f64)),
+            mean_batch_rows: mean(|answer| answer.batch_rows.map(|rows| rows as f64)),
             request_results: (requests.into_iter().zip(answers))
                 .map(|(request, answer)| RequestResult::new(request, answer))
                 .collect(),

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use pipeline_operators::inference::cache_folder;
+use pipeline_datasets::text;
+use pipeline_stage::protocol::cache_folder;
 use serde_json::Value;
 
 use super::text_file;
@@ -23,13 +24,13 @@ pub(super) async fn prompts(path: Option<&Path>) -> Result<(Vec<String>, PathBuf
         Some(path) => path.into(),
         None => public_list().await?,
     };
-    let is_json = path.extension().is_some_and(|it| it.eq_ignore_ascii_case("json"));
+    let is_json = path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
     let prompts = text_file::read(&path).and_then(|bytes| parse(&bytes, is_json));
     Ok((prompts.with_context(|| path.display().to_string())?, path))
 }
 
 fn parse(bytes: &[u8], is_json: bool) -> Result<Vec<String>> {
-    let text = text_file::decode(bytes)?;
+    let text = text::read(bytes)?;
     // A prompt too may start with a bracket.
     let start: String = text.chars().filter(|c| !c.is_whitespace()).take(2).collect();
     ensure!(
@@ -40,12 +41,13 @@ fn parse(bytes: &[u8], is_json: bool) -> Result<Vec<String>> {
         let entries: Vec<Value> = serde_json::from_str(&text).context("expected a JSON list")?;
         let prompt = |(number, entry): (usize, &Value)| {
             let prompt = [&entry["prompt_en"], &entry["prompt"], entry].into_iter();
-            let prompt = prompt.filter_map(Value::as_str).map(str::trim).find(|it| !it.is_empty());
+            let prompt =
+                prompt.filter_map(Value::as_str).map(str::trim).find(|prompt| !prompt.is_empty());
             prompt.map(String::from).with_context(|| format!("entry {number} has no prompt_en"))
         };
         (1..).zip(&entries).map(prompt).collect::<Result<_>>()?
     } else {
-        text_file::lines(&text).map(|(_, line)| line.into()).collect()
+        text::lines(&text, 1).map(|(_, line)| line.trim().into()).collect()
     };
     ensure!(!prompts.is_empty(), "it has no prompts");
     Ok(prompts)
@@ -76,7 +78,8 @@ async fn public_list() -> Result<PathBuf> {
 
 async fn download(url: &str) -> Result<Vec<u8>> {
     let client = reqwest::Client::builder().timeout(TIMEOUT).build()?;
-    let (mut response, mut bytes) = (client.get(url).send().await?.error_for_status()?, Vec::new());
+    let mut response = client.get(url).send().await?.error_for_status()?;
+    let mut bytes = Vec::new();
     while let Some(chunk) = response.chunk().await? {
         bytes.extend(chunk);
         ensure!(bytes.len() <= text_file::MAX_BYTES, "it is too large to be the list");

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use pipeline_operators::{Features, Pipeline};
+use pipeline_operators::{Features, Pipeline, PipelineBuilder};
 use serde::{Deserialize, Serialize};
 
 use super::sample::Sample;
@@ -32,15 +32,17 @@ pub(super) async fn measure(
 ) -> Result<Decoding> {
     let job_rows = sample.survey.census.kept_rows;
     // A loop passes over a small dataset many times, so there may be more rows than the job has.
-    let (most, mut rows) = (MAX_ROWS.min(16 * job_rows as usize), batch_size);
+    let most = MAX_ROWS.min(16 * job_rows as usize);
+    let mut rows = batch_size;
     loop {
         let builder = Pipeline::builder(sample.stretch(0, rows)?).features(features.clone());
-        let builder = threads.into_iter().fold(builder, |it, threads| it.threads(threads));
+        let builder = threads.into_iter().fold(builder, PipelineBuilder::threads);
         let pipeline = builder.batch_size(batch_size).build().await?;
-        let (before, start) = (pipeline.processes().await?.remove(0), Instant::now());
+        let before = pipeline.processes().await?.remove(0);
+        let start = Instant::now();
         let times = pipeline.epochs(0..1).await?.report().await?.times;
-        let (seconds, after) =
-            (start.elapsed().as_secs_f64(), pipeline.processes().await?.remove(0));
+        let seconds = start.elapsed().as_secs_f64();
+        let after = pipeline.processes().await?.remove(0);
         if seconds < wanted_s / 2.0 && rows < most {
             rows = ((rows as f64 * (wanted_s / seconds).min(16.0)) as usize).min(most);
             continue;

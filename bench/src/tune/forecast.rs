@@ -1,5 +1,8 @@
 //! What the winner's trials say of the whole job.
 
+use anyhow::Result;
+use pipeline_record::units::{bytes, counted, number, seconds};
+use pipeline_record::{Column, Quantity, Record, Table};
 use serde::Serialize;
 
 use super::Options;
@@ -81,14 +84,18 @@ impl Forecast {
         decoding: Option<Decoding>,
         options: &Options,
     ) -> Self {
-        let (shape, census, price) = (&search.shape, &survey.census, options.price_per_hour);
-        let (rows, machines) = (census.kept_rows, shape.machines() as f64);
-        let (setup_s, steady_s) = (search.setup_s(winner), winner.for_job(|it| it.wall_s));
-        let written = winner.for_job(|it| it.job_bytes * it.job_share);
-        let cpu_s = winner.for_job(|it| it.engine_cpu_s);
-        let model_s =
-            Some(winner.for_job(|it| it.model_busy_s.unwrap_or(0.0))).filter(|&it| it > 0.0);
-        let placement = search.space.placement(&winner.point);
+        let shape = &search.shape;
+        let census = &survey.census;
+        let price = options.price_per_hour;
+        let rows = census.kept_rows;
+        let machines = shape.machines() as f64;
+        let setup_s = search.setup_s(winner);
+        let steady_s = winner.for_job(|trial| trial.wall_s);
+        let written = winner.for_job(|trial| trial.job_bytes * trial.job_share);
+        let cpu_s = winner.for_job(|trial| trial.engine_cpu_s);
+        let model_s = Some(winner.for_job(|trial| trial.model_busy_s.unwrap_or(0.0)))
+            .filter(|&busy_s| busy_s > 0.0);
+        let placement = search.space.overrides(&winner.point);
         let feeding = model_s.zip(shape.model.as_ref()).map(|(model_s, model)| {
             let gpus = model.gpus.min(placement.replicas.unwrap_or(model.replicas));
             let decode_cores = cpu_s / model_s;
@@ -121,15 +128,92 @@ impl Forecast {
                 cost: price.map(|price| price * machines * (setup_s + steady_s) / 3600.0),
             },
             feeding,
-            training: step.map(|(step_s, it)| training(step_s, options.step_rows, it)),
+            training: step.map(|(step_s, decoding)| training(step_s, options.step_rows, decoding)),
             projection: project(&costs, options.capacities, price),
             stages: Stages {
                 decoding,
                 engine_cpu_s_per_row: cpu_s / rows,
-                model_s_per_row: model_s.map(|it| it / rows),
+                model_s_per_row: model_s.map(|busy_s| busy_s / rows),
                 read_bytes_per_row: census.bytes_per_row,
                 written_bytes_per_row: written / rows,
             },
         }
+    }
+
+    /// Adds its fields to the record, with its sentences and its table of projections.
+    pub(super) fn describe(&self, record: &mut Record) -> Result<()> {
+        record.add(self)?;
+        record.description.findings = self.findings();
+        record.description.tables.push(Table {
+            caption:
+                "Projections, not measurements. Each worker is a machine like the one measured."
+                    .into(),
+            rows: Some("projection.rows".into()),
+            columns: vec![
+                Column::new("workers", "workers", Quantity::Count).essential(),
+                Column::new("rows/s", "rows_per_s", Quantity::Number),
+                Column::new("whole job", "wall_s", Quantity::Seconds).essential(),
+                Column::new("limit", "limited_by", Quantity::Text),
+                Column::new("cost", "cost", Quantity::Number),
+            ],
+        });
+        record.notes.insert(0, self.projection.summary());
+        Ok(())
+    }
+
+    fn findings(&self) -> Vec<String> {
+        let Self { prediction, stages, feeding, training, .. } = self;
+        let cores = |count: f64| if count < 0.1 { "under 0.1".into() } else { number(count) };
+        let cost =
+            prediction.cost.map(|cost| format!(" It costs {}.", Quantity::Number.show(cost)));
+        let mut lines = vec![format!(
+            "The whole job is predicted to take {}, of which {} is set-up, and to write {}.{}",
+            Quantity::Seconds.show(prediction.wall_s),
+            Quantity::Seconds.show(prediction.setup_s),
+            bytes(prediction.output_bytes),
+            cost.unwrap_or_default()
+        )];
+        let parts = stages.decoding.as_ref().map(|decoding| {
+            format!(
+                " (reading {}, decoding {}, features {})",
+                seconds(decoding.read_s_per_row),
+                seconds(decoding.decode_s_per_row),
+                seconds(decoding.features_s_per_row)
+            )
+        });
+        let model =
+            stages.model_s_per_row.map(|row_s| format!(", and {} of the model", seconds(row_s)));
+        lines.push(format!(
+            "A mean row takes {} of a core{}{}.",
+            seconds(stages.engine_cpu_s_per_row),
+            parts.unwrap_or_default(),
+            model.unwrap_or_default()
+        ));
+        lines.extend(feeding.as_ref().map(|feeding| match feeding.decode_cores_per_gpu {
+            Some(each) => format!("Keeping one GPU busy takes {} decode cores.", cores(each)),
+            None => format!(
+                "Keeping the model busy takes {} decode cores.",
+                cores(feeding.decode_cores)
+            ),
+        }));
+        if let Some((training, decoding)) = training.as_ref().zip(stages.decoding.as_ref()) {
+            let verdict = match training.starves {
+                true => format!(
+                    "will starve the loop, for {:.0}% of its time",
+                    100.0 * training.waiting
+                ),
+                false => "will not starve the loop".into(),
+            };
+            lines.push(format!(
+                "Lazy decode {verdict}: it gives {} rows/s on {}, and {} every {} is {} rows/s, which takes {} cores.",
+                number(decoding.rows_per_s),
+                counted(decoding.threads as u64, "thread"),
+                counted(training.step_rows as u64, "row"),
+                seconds(training.step_s),
+                number(training.needed_rows_per_s),
+                cores(training.decode_cores)
+            ));
+        }
+        lines
     }
 }

@@ -1,46 +1,45 @@
 //! `pipeline tune`: searches a job's placements by running it on a sample of its rows.
 //!
+//! It is the benchmarks' runner, with a search in place of their list.
+//!
 //! ```text
 //! the job as it is ─ sample, space ─ challengers … ─ the winner again ─ forecast
 //! ```
 
 mod decoding;
 mod forecast;
+mod overrides;
 mod pacing;
-mod placement;
 mod projection;
 mod record;
-mod render;
 mod sample;
 mod search;
 mod space;
 mod trial;
 
 use std::ffi::OsString;
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use pipeline_datasets::output::Scratch;
-use pipeline_operators::inference::available_memory;
-use pipeline_operators::{Job, launch};
+use pipeline_operators::Job;
+use pipeline_record::{LoadMeter, Quantity, Record, Status};
+use pipeline_runtime::launch;
+use pipeline_runtime::process::available_memory;
 use serde::Serialize;
 use tempfile::TempDir;
 
+pub use self::overrides::{KEYS, Overrides};
 use self::pacing::Effort;
-pub use self::placement::{KEYS, Placement};
 pub use self::projection::Capacities;
-pub use self::record::Record;
+use self::record::Outcome;
 use self::sample::Survey;
 use self::search::{Runner, Search, Tried};
 use self::space::Space;
 pub use self::trial::serve_trial;
 use self::trial::{Findings, Reply, Request, Rows, Trial};
-use crate::inference::record::Verdict;
-use crate::inference::text;
-use crate::isolation;
 use crate::progress::{Progress, say};
-use crate::record::{Head, Status};
+use crate::runner::{Failure, isolation};
 use crate::temporary::private_folder;
 
 /// The hidden subcommand that must call [`serve_trial`]. It gets the arguments that `tune` got.
@@ -99,18 +98,31 @@ impl Workspace {
     }
 }
 
-/// Runs each trial in a new process.
+/// What tuning found.
+pub struct Tuned {
+    pub record: Record,
+    winner: Option<Overrides>,
+}
+
+impl Tuned {
+    /// # Errors
+    /// If nothing that was tried is within the limits.
+    pub fn winner(&self) -> Result<Overrides> {
+        self.winner.with_context(|| record::no_winner(&self.record))
+    }
+}
+
+/// Has the runner measure each trial in a new process.
 struct Children<'a> {
-    program: PathBuf,
     workspace: &'a Workspace,
     deadline: Instant,
     survey: Survey,
 }
 
 impl Children<'_> {
-    async fn ask(&self, placement: Placement, effort: Effort, rows: Rows) -> Reply {
+    async fn ask(&self, overrides: Overrides, effort: Effort, rows: Rows) -> Reply {
         let request = Request {
-            placement,
+            overrides,
             effort,
             scratch: self.workspace.scratch.location().into(),
             sample_file: self.workspace.samples.path().join("sample.arrow"),
@@ -118,20 +130,12 @@ impl Children<'_> {
         };
         let mut arguments = vec![OsString::from(TRIAL_SUBCOMMAND)];
         arguments.extend(launch::arguments().into_iter().skip(2));
-        let (name, mut progress) = (placement.describe(), Progress::new("tuning".into()));
-        let asking = isolation::ask(&self.program, &arguments, &request);
-        let reply = match progress.during(&name, asking).await {
-            Ok(Some(reply)) => reply,
-            Ok(None) => Reply::Failed(Status::Oom, "the system killed its process".into()),
-            Err(error) => Reply::Failed(Status::Error, format!("{error:#}")),
-        };
-        drop(progress);
-        if let Reply::Measured(trial, _) = &reply {
-            let rate = (trial.rows - trial.errors) as f64 / trial.wall_s;
-            let rate = text::rate(Status::Ok, Some(rate), None).unwrap_or_default();
-            say(&format!("tuning: {name}: {rate} samples/s"));
-        }
-        reply
+        let name = overrides.describe();
+        let asking = isolation::ask::<Reply>(&arguments, &request);
+        let (trial, findings) = Progress::new("tuning").during(&name, asking).await??;
+        let rate = Quantity::Number.show((trial.rows - trial.errors) as f64 / trial.wall_s);
+        say(&format!("tuning: {name}: {rate} samples/s"));
+        Ok((trial, findings))
     }
 
     /// The job as it is, with smaller batches until it fits. `None` if it is finished already.
@@ -140,10 +144,11 @@ impl Children<'_> {
         job: &Job,
         options: &Options,
         effort: Effort,
-        unfit: &mut Vec<(Placement, Verdict)>,
+        unfit: &mut Vec<(Overrides, Failure)>,
     ) -> Result<Option<(Trial, Findings)>> {
         let own = job.models.first().map_or(Some(job.batch_size), |spec| spec.batch_size);
-        let mut placement = Placement::default();
+        let is_pinned = options.pinned.iter().any(|key| key == "batch-size");
+        let mut overrides = Overrides::default();
         loop {
             let rows = Rows::ToDraw {
                 drawing_s: (DRAWING_SHARE * options.budget_s).max(MIN_DRAWING_S),
@@ -151,19 +156,18 @@ impl Children<'_> {
                 decoding_s: effort.pass_s / if options.step_s.is_some() { 1.0 } else { 5.0 },
                 step_rows: options.step_rows,
             };
-            let size = placement.batch_size.or(own);
-            let may_shrink = size != Some(1) && !options.pinned.iter().any(|it| it == "batch-size");
-            match self.ask(placement, effort, rows).await {
-                Reply::Measured(trial, found) => {
-                    return Ok(Some((*trial, *found.context("the first trial drew no sample")?)));
+            let size = overrides.batch_size.or(own);
+            match self.ask(overrides, effort, rows).await {
+                Ok((trial, found)) => {
+                    return Ok(Some((trial, found.context("the first trial drew no sample")?)));
                 }
-                Reply::NothingToDo => return Ok(None),
-                Reply::Failed(Status::Oom, cause) if may_shrink => {
-                    unfit.push((placement, Verdict::new(Status::Oom, cause)));
-                    let smaller = size.map_or(FALLBACK_BATCH, |size| size.div_ceil(4));
-                    placement.batch_size = Some(smaller);
+                Err(Failure { status: Status::Skipped, .. }) => return Ok(None),
+                Err(failure) if failure.status == Status::Oom && size != Some(1) && !is_pinned => {
+                    unfit.push((overrides, failure));
+                    overrides.batch_size =
+                        Some(size.map_or(FALLBACK_BATCH, |size| size.div_ceil(4)));
                 }
-                Reply::Failed(_, cause) => bail!(cause),
+                Err(failure) => bail!(failure.message),
             }
         }
     }
@@ -174,21 +178,21 @@ impl Runner for Children<'_> {
         self.deadline.saturating_duration_since(Instant::now()).as_secs_f64()
     }
 
-    async fn run(&mut self, placement: Placement, effort: Effort) -> Result<Trial, Verdict> {
+    async fn run(&mut self, overrides: Overrides, effort: Effort) -> Result<Trial, Failure> {
         // A trial that is nearly done is worth a moment past the budget.
         let time = Duration::from_secs_f64(self.left_s() + effort.pass_s.min(2.0));
-        let asking = self.ask(placement, effort, Rows::Drawn(self.survey.clone()));
-        match tokio::time::timeout(time, asking).await {
-            Ok(Reply::Measured(trial, _)) => Ok(*trial),
-            Ok(Reply::Failed(status, cause)) => Err(Verdict::new(status, cause)),
-            _ => Err(Verdict::new(Status::Skipped, "the --budget ended while it ran")),
-        }
+        let asking = self.ask(overrides, effort, Rows::Drawn(self.survey.clone()));
+        let too_late = |_| Failure::new(Status::Skipped, "the --budget ended while it ran");
+        Ok(tokio::time::timeout(time, asking).await.map_err(too_late)??.0)
     }
 }
 
 /// Returns `None` if the job's output folder is minded, and holds the finished job.
-pub async fn run(job: &Job, options: &Options, workspace: &Workspace) -> Result<Option<Record>> {
-    let (head, start, budget_s) = (Head::new("tune"), Instant::now(), options.budget_s);
+pub async fn run(job: &Job, options: &Options, workspace: &Workspace) -> Result<Option<Tuned>> {
+    let mut record = Record::new("tune", record::description());
+    let meter = LoadMeter::start();
+    let start = Instant::now();
+    let budget_s = options.budget_s;
     let effort = Effort {
         pass_s: (PASS_SHARE * budget_s).clamp(MIN_PASS_S, MAX_PASS_S),
         // Only in a second wave do rows queue behind others, with the memory and the wait of that.
@@ -198,8 +202,7 @@ pub async fn run(job: &Job, options: &Options, workspace: &Workspace) -> Result<
         first_row: 0,
     };
     let deadline = start + Duration::from_secs_f64(budget_s);
-    let mut children =
-        Children { program: launch::program()?, workspace, deadline, survey: Survey::default() };
+    let mut children = Children { workspace, deadline, survey: Survey::default() };
     let mut unfit = Vec::new();
     let Some((trial, findings)) = children.first(job, options, effort, &mut unfit).await? else {
         return Ok(None);
@@ -211,8 +214,7 @@ pub async fn run(job: &Job, options: &Options, workspace: &Workspace) -> Result<
     if !unfit.is_empty() {
         space.start_with_batch(findings.shape.batch_size);
     }
-    let first =
-        Tried { point: space.start.clone(), trials: vec![trial], verdict: Verdict::default() };
+    let first = Tried { point: space.start.clone(), trials: vec![trial], failure: None };
     let mut search = Search {
         space,
         shape: findings.shape.clone(),
@@ -223,7 +225,12 @@ pub async fn run(job: &Job, options: &Options, workspace: &Workspace) -> Result<
         free_memory: available_memory() as f64,
         log: vec![first],
     };
-    let winner = search.climb(&mut children).await;
+    let leader = search.climb(&mut children).await;
+    record.other_load = meter.stop();
+    let verdict = leader.map(|leader| search.verdict(leader, record.other_load));
     let wall_s = start.elapsed().as_secs_f64();
-    Ok(Some(Record::new(head, job, options, (findings, unfit), (search, winner), wall_s)))
+    let outcome = Outcome { job, options, findings, unfit, search, verdict, wall_s };
+    let winner = outcome.describe(&mut record)?;
+    record.finish()?;
+    Ok(Some(Tuned { record, winner }))
 }

@@ -1,5 +1,6 @@
 //! What more machines would do. It is arithmetic on one machine's costs, and nothing here was run.
 
+use pipeline_record::units::counted;
 use serde::Serialize;
 
 const WORKERS: [u32; 5] = [1, 2, 10, 100, 1000];
@@ -41,6 +42,30 @@ pub(super) struct Projection {
     pub(super) saturates_at_workers: f64,
 }
 
+impl Projection {
+    /// Says what saturates first, and what was not counted.
+    pub(super) fn summary(&self) -> String {
+        let first = match self.saturates_first {
+            "shards" => "the job runs out of shards (see --shard-rows)",
+            "client" => "the client's reading of the input saturates",
+            "requests" => "the storage's requests saturate",
+            _ => "the storage saturates",
+        };
+        let Capacities { network_bytes_per_s, storage_bytes_per_s, storage_requests_per_s } =
+            self.capacities;
+        let mut unstated = Vec::new();
+        unstated.extend(network_bytes_per_s.is_none().then_some("--network-limit"));
+        let storage = storage_bytes_per_s.or(storage_requests_per_s);
+        unstated.extend(storage.is_none().then_some("--storage-limit"));
+        let workers = counted(self.saturates_at_workers.round() as u64, "worker");
+        let mut summary = format!("With more workers, first {first}, at about {workers}.");
+        if !unstated.is_empty() {
+            summary += &format!(" No {} was given, so none is counted.", unstated.join(" or "));
+        }
+        summary
+    }
+}
+
 #[derive(Debug, Serialize)]
 pub(super) struct Projected {
     pub(super) workers: u32,
@@ -52,7 +77,7 @@ pub(super) struct Projected {
 }
 
 fn slowest(times: impl IntoIterator<Item = (&'static str, f64)>) -> (&'static str, f64) {
-    times.into_iter().fold(("", 0.0), |most, it| if it.1 > most.1 { it } else { most })
+    times.into_iter().fold(("", 0.0), |most, next| if next.1 > most.1 { next } else { most })
 }
 
 pub(super) fn project(costs: &Costs, capacities: Capacities, price: Option<f64>) -> Projection {

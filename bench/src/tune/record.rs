@@ -1,209 +1,251 @@
-//! What tuning found. `docs/tuning.md` describes the JSON.
+//! What tuning found, as a record. `docs/tuning.md` describes the JSON.
 
-use std::collections::BTreeMap;
-
-use pipeline_operators::inference::{Gpu, gpus};
-use pipeline_operators::{Device, Job};
-use serde::Serialize;
+use anyhow::Result;
+use pipeline_operators::Job;
+use pipeline_record::statistics::spread;
+use pipeline_record::units::counted;
+use pipeline_record::{Column, Description, Plot, Quantity, Rate, Record, Row, Status, Verdict};
+use pipeline_runtime::models::host::gpus;
+use serde::Deserialize;
+use serde_json::json;
 
 use super::forecast::Forecast;
-use super::placement::Placement;
+use super::overrides::Overrides;
 use super::search::{Search, Tried};
-use super::trial::{Findings, Trial};
+use super::trial::Findings;
 use super::{Limits, Options};
-use crate::inference::record::Verdict;
-use crate::record::{Head, Status};
-use crate::statistics::spread;
+use crate::runner::Failure;
 
-/// It serialises as the `--json` output.
-#[derive(Debug, Serialize)]
-pub struct Record {
-    #[serde(flatten)]
-    pub(super) head: Head,
-    pub(super) gpus: BTreeMap<String, Vec<Gpu>>,
-    pub(super) workload: Workload,
-    budget_s: f64,
-    /// What tuning took.
+pub(super) fn description() -> Description {
+    let mut description = Description::new("tune", Rate::of_samples("samples/s"));
+    let settings = ["threads", "workers", "batch_size", "replicas", "streams", "features_on"];
+    description.settings = settings.map(Into::into).into();
+    description.hides_skipped = true;
+    description.columns = vec![
+        Column::name("placement"),
+        Column::new("rows", "rows", Quantity::Count).hiding_zero().minor(),
+        description.rate.column(),
+        Column::new("whole job", "predicted_s", Quantity::Seconds).essential(),
+        Column::new("p99", "p99_s", Quantity::Seconds),
+        Column::new("host", "peak_memory_bytes", Quantity::Bytes),
+        Column::new("GPU", "peak_gpu_memory_bytes", Quantity::Bytes),
+        Column::rank(),
+    ];
+    description.plots = vec![
+        Plot::rates("Throughput by placement"),
+        Plot::latency("p99 latency", "p99_s"),
+        Plot::memory(),
+    ];
+    description
+}
+
+/// A search that has ended.
+pub(super) struct Outcome<'a> {
+    pub(super) job: &'a Job,
+    pub(super) options: &'a Options,
+    pub(super) findings: Findings,
+    /// The placements that ran out of memory before the search could start.
+    pub(super) unfit: Vec<(Overrides, Failure)>,
+    pub(super) search: Search,
+    /// Its indices are places in the search's log.
+    pub(super) verdict: Option<Verdict>,
     pub(super) wall_s: f64,
-    limits: Limits,
-    /// Every placement that could have been chosen: first those that were run, in their order.
-    pub(super) results: Vec<Outcome>,
-    /// Its place in `results`. Null, with no forecast, if nothing was within the limits.
-    pub(super) winner: Option<usize>,
-    #[serde(flatten)]
-    pub(super) forecast: Option<Forecast>,
-    pub(super) recommendation: Option<String>,
-    /// What the figures should be read with.
-    pub(super) notes: Vec<String>,
 }
 
-#[derive(Debug, Serialize)]
-pub(super) struct Workload {
-    pub(super) input: Option<String>,
-    pub(super) models: Vec<String>,
-    /// `real` or `random`, or null without a model.
-    pub(super) weights: Option<&'static str>,
-    pub(super) input_rows: u64,
-    /// Without those that `--where` drops before decoding.
-    pub(super) decoded_rows: u64,
-    /// Null for prompts.
-    pub(super) audio_s: Option<f64>,
-    pub(super) sampled_rows: usize,
-}
-
-#[derive(Debug, Default, Serialize)]
-pub(super) struct Outcome {
-    mode: &'static str,
-    #[serde(flatten)]
-    pub(super) verdict: Verdict,
-    device: Option<Device>,
-    #[serde(flatten)]
-    pub(super) placement: Placement,
-    flags: Vec<String>,
-    /// Over all its trials.
-    pub(super) rows: u64,
-    errors: u64,
-    pub(super) samples_per_s: Option<f64>,
-    pub(super) spread: Option<f64>,
-    /// The whole job's time.
-    pub(super) predicted_s: Option<f64>,
-    pub(super) peak_memory_bytes: Option<u64>,
-    pub(super) peak_gpu_memory_bytes: Option<u64>,
-    pub(super) p99_s: Option<f64>,
-    /// The flag of a limit that it breaks.
-    pub(super) over: Option<&'static str>,
-    pub(super) trials: Vec<Trial>,
-}
-
-impl Outcome {
-    fn unmeasured(findings: &Findings, placement: Placement, verdict: Verdict) -> Self {
-        let has_workers = placement.workers.unwrap_or(findings.shape.workers) > 0;
-        let mode = if has_workers { "lazy_cluster" } else { "lazy_local" };
-        let (device, flags) = (findings.device, placement.flags());
-        Self { mode, verdict, device, placement, flags, ..Self::default() }
+impl Outcome<'_> {
+    /// Fills the record, and returns the winner if anything was within the limits.
+    pub(super) fn describe(&self, record: &mut Record) -> Result<Option<Overrides>> {
+        self.add_results(record)?;
+        self.add_workload(record)?;
+        let Self { options, findings, search, .. } = self;
+        let offset = self.unfit.len();
+        let verdict = self.verdict.as_ref().map(|verdict| Verdict {
+            best: offset + verdict.best,
+            tied: verdict.tied.iter().map(|index| offset + index).collect(),
+            advised: offset + verdict.advised,
+        });
+        record.set_verdict(verdict.as_ref());
+        record.add(&json!({
+            "budget_s": options.budget_s,
+            "wall_s": self.wall_s,
+            "limits": options.limits,
+            "winner": record.advised,
+        }))?;
+        let winner = self.verdict.as_ref().map(|verdict| &search.log[verdict.advised]);
+        record.notes = self.notes(record, winner);
+        let Some((winner, verdict)) = winner.zip(verdict) else { return Ok(None) };
+        record.recommendation = Some(recommendation(record, &verdict));
+        let decoding = findings.decoding.clone().ok();
+        Forecast::new(search, winner, &findings.survey, decoding, options).describe(record)?;
+        Ok(Some(search.space.overrides(&winner.point)))
     }
 
-    fn of(findings: &Findings, search: &Search, tried: &Tried) -> Self {
-        let verdict = Verdict { message: tried.verdict.message.clone(), ..tried.verdict };
-        let blank = Self::unmeasured(findings, search.space.placement(&tried.point), verdict);
-        if !tried.verdict.is_ok() {
-            return blank;
+    /// First come the placements that were run, in their order, and then all the others.
+    fn add_results(&self, record: &mut Record) -> Result<()> {
+        let Search { log, space, .. } = &self.search;
+        for (overrides, failure) in &self.unfit {
+            record.results.push(self.row(*overrides, Some(failure.clone()))?);
         }
-        let (rows, errors) = (tried.sum(|it| it.rows as f64), tried.sum(|it| it.errors as f64));
-        let paces: Vec<f64> = tried.trials.iter().map(|it| it.wall_s / it.job_share).collect();
-        let (flag, excess) = search.excess(tried);
-        Self {
-            rows: rows as u64,
-            errors: errors as u64,
-            samples_per_s: Some((rows - errors) / tried.sum(|it| it.wall_s)),
-            spread: spread(&paces),
-            predicted_s: Some(search.job_s(tried)),
-            peak_memory_bytes: tried.memory().map(|it| it as u64),
-            peak_gpu_memory_bytes: tried.gpu_memory().map(|it| it as u64),
-            p99_s: tried.peak(|it| it.p99_s),
-            over: (excess > 1.0).then_some(flag),
-            trials: tried.trials.clone(),
-            ..blank
+        for tried in log {
+            let mut row = self.row(space.overrides(&tried.point), tried.failure.clone())?;
+            if row.is_ok() {
+                self.add_figures(&mut row, tried)?;
+            }
+            record.results.push(row);
         }
-    }
-}
-
-fn notes(findings: &Findings, winner: Option<&Outcome>, options: &Options) -> Vec<String> {
-    let (seen, mut notes) = (findings.survey.census.share_seen, Vec::new());
-    if seen < 1.0 {
-        notes.push(format!(
-            "The sample is from the input's first {:.0}%; a longer --budget reads further.",
-            100.0 * seen
-        ));
-    }
-    if let (Some(_), Err(cause)) = (options.step_s, &findings.decoding) {
-        notes.push(format!("Nothing can be said of --step-time: {cause}."));
-    }
-    let Some(winner) = winner else { return notes };
-    if !winner.trials.iter().any(|it| it.has_full_batches) {
-        notes.push(
-            "The budget was too short to fill the batches, so the job may be faster than predicted, and take more memory."
-                .into(),
-        );
-    }
-    let is_on_gpu = findings.shape.model.as_ref().is_some_and(|it| it.gpus > 0);
-    let Limits { max_memory_bytes, max_gpu_memory_bytes, .. } = options.limits;
-    for (flag, limit, peak) in [
-        ("--max-memory", max_memory_bytes, winner.peak_memory_bytes),
-        (
-            "--max-gpu-memory",
-            max_gpu_memory_bytes.filter(|_| is_on_gpu),
-            winner.peak_gpu_memory_bytes,
-        ),
-    ] {
-        if limit.is_some() && peak.is_none() {
-            notes.push(format!("{flag} was not checked, since that memory can't be read here."));
-        }
-    }
-    if let Some(failure) = winner.trials.iter().flat_map(|it| &it.failures).next() {
-        notes.push(format!("{} of {} rows failed, such as: {failure}", winner.errors, winner.rows));
-    }
-    notes
-}
-
-impl Record {
-    /// `winner` is a place in the search's log. `unfit` are placements that ran out of memory before it.
-    pub(super) fn new(
-        head: Head,
-        job: &Job,
-        options: &Options,
-        (findings, unfit): (Findings, Vec<(Placement, Verdict)>),
-        (search, winner): (Search, Option<usize>),
-        wall_s: f64,
-    ) -> Self {
-        let blank = |placement, verdict| Outcome::unmeasured(&findings, placement, verdict);
-        let mut results: Vec<_> = unfit.into_iter().map(|it| blank(it.0, it.1)).collect();
-        let place = winner.map(|index| results.len() + index);
-        results.extend(search.log.iter().map(|tried| Outcome::of(&findings, &search, tried)));
-        for point in search.space.points() {
-            if search.log.iter().all(|tried| tried.point != point) {
-                let verdict = Verdict::new(Status::Skipped, "the search did not lead to it");
-                results.push(blank(search.space.placement(&point), verdict));
+        for point in space.points() {
+            if log.iter().all(|tried| tried.point != point) {
+                let failure = Failure::new(Status::Skipped, "the search did not lead to it");
+                record.results.push(self.row(space.overrides(&point), Some(failure))?);
             }
         }
-        let (survey, best) = (&findings.survey, place.map(|it| &results[it]));
-        let forecast = winner.map(|index| {
-            let decoding = findings.decoding.clone().ok();
-            Forecast::new(&search, &search.log[index], survey, decoding, options)
-        });
-        let weights =
-            job.models.first().map(|it| if it.random_weights { "random" } else { "real" });
-        let is_on_gpu = search.shape.model.as_ref().is_some_and(|it| it.gpus > 0);
-        Self {
-            head,
-            gpus: is_on_gpu.then(|| ("client".into(), gpus())).into_iter().collect(),
-            workload: Workload {
-                input: job.input().map(|path| path.display().to_string()),
-                models: job.models.iter().map(|spec| spec.name.clone()).collect(),
-                weights,
-                input_rows: survey.census.input_rows as u64,
-                decoded_rows: survey.census.kept_rows as u64,
-                audio_s: (!survey.are_prompts)
-                    .then(|| (survey.total_length() * 10.0).round() / 10.0),
-                sampled_rows: survey.census.lengths.len(),
-            },
-            budget_s: options.budget_s,
-            wall_s,
-            limits: options.limits,
-            recommendation: best.map(|best| super::render::recommendation(best, &results)),
-            notes: notes(&findings, best, options),
-            winner: place,
-            forecast,
-            results,
-        }
+        Ok(())
     }
 
-    /// The winner.
-    ///
-    /// # Errors
-    /// If nothing that was tried is within the limits.
-    pub fn winner(&self) -> anyhow::Result<Placement> {
-        let winner = self.winner.map(|place| self.results[place].placement);
-        winner.ok_or_else(|| anyhow::anyhow!(super::render::no_winner(self)))
+    fn row(&self, overrides: Overrides, failure: Option<Failure>) -> Result<Row> {
+        let mut job = self.job.clone();
+        overrides.apply(&mut job)?;
+        let mut row = Row::new(job.placement().mode);
+        row.name = overrides.describe();
+        row.add(&overrides)?;
+        row.add(&json!({
+            "device": self.findings.device,
+            "flags": overrides.flags(),
+            "predicted_s": null,
+            "p99_s": null,
+            "over": null,
+        }))?;
+        failure.into_iter().for_each(|failure| row.fail(failure.status, failure.message));
+        Ok(row)
+    }
+
+    fn add_figures(&self, row: &mut Row, tried: &Tried) -> Result<()> {
+        let (flag, excess) = self.search.excess(tried);
+        let over = (excess > 1.0).then_some(flag);
+        let paces = Vec::from_iter(tried.trials.iter().map(|trial| trial.wall_s / trial.job_share));
+        row.trials = Vec::deserialize(json!(tried.trials))?;
+        row.rows = tried.trials.iter().map(|trial| trial.rows).sum();
+        row.errors = tried.trials.iter().map(|trial| trial.errors).sum();
+        row.failures = tried.trials[0].failures.clone();
+        row.samples_per_s = Some(row.samples() as f64 / tried.sum(|trial| trial.wall_s));
+        row.spread = spread(&paces);
+        row.memory.peak_memory_bytes = tried.memory().map(|bytes| bytes as u64);
+        row.memory.peak_gpu_memory_bytes = tried.gpu_memory().map(|bytes| bytes as u64);
+        row.add(&json!({
+            "predicted_s": self.search.job_s(tried),
+            "p99_s": tried.peak(|trial| trial.p99_s),
+            "over": over,
+            "rank": over.map(|_| "over"),
+        }))
+    }
+
+    fn is_on_gpu(&self) -> bool {
+        self.findings.shape.model.as_ref().is_some_and(|model| model.gpus > 0)
+    }
+
+    fn add_workload(&self, record: &mut Record) -> Result<()> {
+        let survey = &self.findings.survey;
+        let input = self.job.input().map(|path| path.display().to_string());
+        let models = Vec::from_iter(self.job.models.iter().map(|spec| spec.name.as_str()));
+        let is_random = self.job.models.first().map(|spec| spec.random_weights);
+        let input_rows = survey.census.input_rows as u64;
+        let audio_s = (!survey.are_prompts).then(|| (survey.total_length() * 10.0).round() / 10.0);
+        let audio =
+            audio_s.map(|total| format!(", {} of audio to decode", Quantity::Seconds.show(total)));
+        record.description.heading.push(format!(
+            "{}{} on {}: {}{}",
+            if models.is_empty() { "Decoding".into() } else { models.join(" then ") },
+            if is_random == Some(true) { " with RANDOM weights, for timing only," } else { "" },
+            input.as_deref().unwrap_or_default(),
+            counted(input_rows, "row"),
+            audio.unwrap_or_default()
+        ));
+        record.gpus.extend(self.is_on_gpu().then(|| ("client".into(), gpus())));
+        record.add_workload(&json!({
+            "input": input,
+            "models": models,
+            "weights": is_random.map(|is_random| if is_random { "random" } else { "real" }),
+            "input_rows": input_rows,
+            "decoded_rows": survey.census.kept_rows as u64,
+            "audio_s": audio_s,
+            "sampled_rows": survey.census.lengths.len(),
+        }))
+    }
+
+    fn notes(&self, record: &Record, winner: Option<&Tried>) -> Vec<String> {
+        let census = &self.findings.survey.census;
+        let wants_time = |row: &&Row| row.message.iter().any(|why| why.contains("--budget"));
+        let more = match record.results.iter().filter(wants_time).count() {
+            0 => String::new(),
+            more => format!(" A longer --budget would try at least {more} more."),
+        };
+        let mut notes = vec![format!(
+            "Tried {} of {} in {}, on a sample of {}.{more}",
+            record.views().len(),
+            counted(record.results.len() as u64, "placement"),
+            Quantity::Seconds.show(self.wall_s),
+            counted(census.lengths.len() as u64, "row")
+        )];
+        if census.share_seen < 1.0 {
+            notes.push(format!(
+                "The sample is from the input's first {:.0}%; a longer --budget reads further.",
+                100.0 * census.share_seen
+            ));
+        }
+        if let (Some(_), Err(cause)) = (self.options.step_s, &self.findings.decoding) {
+            notes.push(format!("Nothing can be said of --step-time: {cause}."));
+        }
+        let Some(winner) = winner else { return notes };
+        if !winner.trials.iter().any(|trial| trial.has_full_batches) {
+            let note = "The budget was too short to fill the batches, so the job may be faster than \
+                predicted, and take more memory.";
+            notes.push(note.into());
+        }
+        let Limits { max_memory_bytes, max_gpu_memory_bytes, .. } = self.options.limits;
+        for (flag, limit, peak) in [
+            ("--max-memory", max_memory_bytes, winner.memory()),
+            (
+                "--max-gpu-memory",
+                max_gpu_memory_bytes.filter(|_| self.is_on_gpu()),
+                winner.gpu_memory(),
+            ),
+        ] {
+            if limit.is_some() && peak.is_none() {
+                notes
+                    .push(format!("{flag} was not checked, since that memory can't be read here."));
+            }
+        }
+        notes
+    }
+}
+
+fn recommendation(record: &Record, verdict: &Verdict) -> String {
+    let first = &record.results[0];
+    let winner = &record.results[verdict.advised];
+    let flags = &winner.name;
+    let predicted_s = |row: &Row| row.extra["predicted_s"].as_f64();
+    let choice = match (first.extra["over"].as_str(), predicted_s(first).zip(predicted_s(winner))) {
+        _ if verdict.advised == 0 => format!("Nothing was clearly faster than {flags}."),
+        (Some(flag), _) => format!("Within {flag}, choose {flags}."),
+        (None, Some((was, is))) => {
+            format!("Choose {flags}: {:.2}× as fast as the job was.", was / is)
+        }
+        (None, None) => format!("Of those that run, choose {flags}."),
+    };
+    record.tie(verdict).map(|tie| tie + " ").unwrap_or_default() + &choice
+}
+
+/// Why there is no winner.
+pub(super) fn no_winner(record: &Record) -> String {
+    let mut flags =
+        Vec::from_iter(record.results.iter().filter_map(|row| row.extra["over"].as_str()));
+    flags.sort_unstable();
+    flags.dedup();
+    match &flags[..] {
+        [] => "every placement that was tried has failed".into(),
+        _ => format!(
+            "no placement that was tried is within {}; raise that, or the --budget",
+            flags.join(" and ")
+        ),
     }
 }

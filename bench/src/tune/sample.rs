@@ -9,8 +9,7 @@ use arrow::compute::take_record_batch;
 use arrow::ipc::reader::FileReader;
 use arrow::ipc::writer::FileWriter;
 use pipeline_datasets::input::Census;
-use pipeline_operators::Manifest;
-use pipeline_operators::rehearsal::Drawn;
+use pipeline_operators::{InputSample, Manifest};
 use serde::{Deserialize, Serialize};
 
 /// What is known of the whole job's input.
@@ -47,12 +46,13 @@ pub(super) struct Sample {
 }
 
 impl Sample {
-    pub(super) fn save(drawn: Drawn, path: &Path) -> Result<Self> {
-        let Drawn { rows, census, opening, shard_rows, are_prompts, .. } = drawn;
+    pub(super) fn save(drawn: InputSample, path: &Path) -> Result<Self> {
+        let InputSample { rows, census, opening, shard_rows, are_prompts, .. } = drawn;
         let mut file = FileWriter::try_new(File::create(path)?, rows.rows().schema_ref())?;
         file.write(rows.rows())?;
         file.finish()?;
-        let (opening_s, stored_features) = (opening.as_secs_f64(), rows.stored_features().cloned());
+        let opening_s = opening.as_secs_f64();
+        let stored_features = rows.stored_features().cloned();
         let survey = Survey { census, opening_s, shard_rows, are_prompts, stored_features };
         Ok(Self { rows, survey })
     }

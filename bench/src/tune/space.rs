@@ -1,9 +1,9 @@
 //! The placements that a job could have, and which of them lie next to which.
 
+use pipeline_settings::FeaturesOn;
 use serde::{Deserialize, Serialize};
 
-use super::placement::Placement;
-use crate::placement::FeaturesOn;
+use super::overrides::Overrides;
 
 /// Beyond these, a larger batch only takes more memory.
 const TOP_DECODE_BATCH: usize = 128;
@@ -29,8 +29,10 @@ pub(super) struct Shape {
 /// Of a chain, that of the model which holds the most rows.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(super) struct ModelShape {
-    /// On each worker, as are the GPUs.
+    /// On each process that runs it, as are the GPUs.
     pub(super) replicas: usize,
+    /// How many of those processes there are.
+    pub(super) hosts: usize,
     pub(super) gpus: usize,
     pub(super) streams: usize,
     pub(super) features_on_gpu: bool,
@@ -47,25 +49,26 @@ impl Shape {
 
     /// A GPU would idle for much of a lone wave, while its rows are decoded and then written.
     pub(super) fn least_waves(&self) -> usize {
-        if self.model.as_ref().is_some_and(|it| it.gpus > 0) { 2 } else { 1 }
+        if self.model.as_ref().is_some_and(|model| model.gpus > 0) { 2 } else { 1 }
     }
 
     /// The batches that are worked on at once.
-    pub(super) fn batches(&self, placement: &Placement) -> usize {
+    pub(super) fn batches(&self, placement: &Overrides) -> usize {
         let Some(model) = &self.model else { return placement.threads.unwrap_or(self.threads) };
         self.copies(placement) * placement.streams.unwrap_or(model.streams)
     }
 
     /// The rows that are worked on at once.
-    pub(super) fn wave(&self, placement: &Placement) -> usize {
+    pub(super) fn wave(&self, placement: &Overrides) -> usize {
         self.batches(placement) * placement.batch_size.unwrap_or(self.batch_size)
     }
 
     /// The processes that do the work, each of which must be started and has its own memory.
-    pub(super) fn copies(&self, placement: &Placement) -> usize {
-        let replicas =
-            self.model.as_ref().map_or(1, |it| placement.replicas.unwrap_or(it.replicas));
-        replicas * placement.workers.unwrap_or(self.workers).max(1)
+    pub(super) fn copies(&self, placement: &Overrides) -> usize {
+        match &self.model {
+            Some(model) => placement.replicas.unwrap_or(model.replicas) * model.hosts,
+            None => placement.workers.unwrap_or(self.workers).max(1),
+        }
     }
 }
 
@@ -74,7 +77,7 @@ pub(super) type Point = Vec<usize>;
 
 /// Each axis has some settings' choices, from the least memory up. The first is the batch size.
 pub(super) struct Space {
-    axes: Vec<Vec<Placement>>,
+    axes: Vec<Vec<Overrides>>,
     /// The job as it is.
     pub(super) start: Point,
 }
@@ -83,12 +86,12 @@ pub(super) struct Space {
 fn axis<T: Ord + Copy>(
     start: T,
     others: impl IntoIterator<Item = T>,
-    setting: impl Fn(T) -> Placement,
-) -> (Vec<Placement>, usize) {
+    setting: impl Fn(T) -> Overrides,
+) -> (Vec<Overrides>, usize) {
     let mut all: Vec<T> = others.into_iter().chain([start]).collect();
     all.sort_unstable();
     all.dedup();
-    (all.iter().copied().map(setting).collect(), all.partition_point(|it| *it < start))
+    (all.iter().copied().map(setting).collect(), all.partition_point(|choice| *choice < start))
 }
 
 fn batch_sizes(shape: &Shape, has_limits: bool) -> Vec<usize> {
@@ -99,7 +102,8 @@ fn batch_sizes(shape: &Shape, has_limits: bool) -> Vec<usize> {
     };
     // A rate is flat near its best, but what fits under a limit must be found closely.
     let (factor, rungs_down) = if has_limits { (2usize, 16) } else { (4, 2) };
-    let (start, top) = (shape.batch_size, top.max(shape.batch_size));
+    let start = shape.batch_size;
+    let top = top.max(start);
     let down = (1..=rungs_down).map(|rung| start.div_ceil(factor.pow(rung)));
     down.chain((1..=10).map(|rung| (start * factor.pow(rung)).min(top))).collect()
 }
@@ -112,20 +116,25 @@ fn copies(shape: &Shape, model: &ModelShape) -> Vec<(usize, usize)> {
         let pairs = [(gpus, 1), (gpus, 2), (2 * gpus, streams)].into_iter().chain(more);
         return pairs.filter(|(replicas, _)| *replicas <= MAX_REPLICAS).collect();
     }
-    let threads = shape.threads / shape.workers.max(1);
-    let replicas = (0..).map(|it| 1 << it).take_while(|&it| it <= threads.min(MAX_CPU_REPLICAS));
-    replicas.flat_map(|it| [(it, 1), (it, (threads / it).min(MAX_CPU_STREAMS))]).collect()
+    let threads = shape.threads / model.hosts;
+    let replicas =
+        (0..).map(|power| 1 << power).take_while(|&count| count <= threads.min(MAX_CPU_REPLICAS));
+    replicas
+        .flat_map(|count| [(count, 1), (count, (threads / count).min(MAX_CPU_STREAMS))])
+        .collect()
 }
 
 impl Space {
     /// Around a job that ran as `shape`. The settings whose keys are `pinned` stay as they are.
     pub(super) fn new(shape: &Shape, pinned: &[String], has_limits: bool) -> Self {
-        let is_free = |key: &str| !pinned.iter().any(|it| it == key);
+        let is_free = |key: &str| !pinned.iter().any(|fixed| fixed == key);
         let choose = |key: &str, new: usize, own: usize| if is_free(key) { new } else { own };
-        let none = Placement::default();
+        let none = Overrides::default();
         let sizes = batch_sizes(shape, has_limits).into_iter().filter(|_| is_free("batch-size"));
-        let mut axes =
-            vec![axis(shape.batch_size, sizes, |it| Placement { batch_size: Some(it), ..none })];
+        let mut axes = vec![axis(shape.batch_size, sizes, |size| Overrides {
+            batch_size: Some(size),
+            ..none
+        })];
         if let Some(model) = &shape.model {
             let pairs = copies(shape, model).into_iter().map(|(replicas, streams)| {
                 let streams = if model.is_python { streams.min(model.streams) } else { streams };
@@ -135,12 +144,18 @@ impl Space {
                 )
             });
             axes.push(axis((model.replicas, model.streams), pairs, |(replicas, streams)| {
-                Placement { replicas: Some(replicas), streams: Some(streams), ..none }
+                // A pinned value may be one model's own, which the others must not get.
+                let set = |key, count| (is_free(key) || !model.is_chain).then_some(count);
+                Overrides {
+                    replicas: set("replicas", replicas),
+                    streams: set("streams", streams),
+                    ..none
+                }
             }));
             if model.gpus > 0 && model.can_make_features && is_free("features-on") {
                 axes.push(axis(model.features_on_gpu, [false, true], |on_gpu| {
                     let place = if on_gpu { FeaturesOn::Gpu } else { FeaturesOn::Cpu };
-                    Placement { features_on: Some(place), ..none }
+                    Overrides { features_on: Some(place), ..none }
                 }));
             }
             if model.is_chain {
@@ -155,7 +170,7 @@ impl Space {
             let pairs = pairs.map(|(threads, workers)| {
                 (choose("threads", threads, all), choose("workers", workers, own))
             });
-            axes.push(axis((all, own), pairs, |(threads, workers)| Placement {
+            axes.push(axis((all, own), pairs, |(threads, workers)| Overrides {
                 threads: (threads != all || !is_free("threads")).then_some(threads),
                 workers: Some(workers),
                 ..none
@@ -170,15 +185,18 @@ impl Space {
         self.axes[0][self.start[0]].batch_size = Some(size);
     }
 
-    pub(super) fn placement(&self, point: &[usize]) -> Placement {
+    pub(super) fn overrides(&self, point: &[usize]) -> Overrides {
         let choices = self.axes.iter().zip(point).map(|(axis, &choice)| axis[choice]);
-        choices.fold(Placement::default(), Placement::or)
+        choices.fold(Overrides::default(), Overrides::or)
     }
 
     pub(super) fn points(&self) -> Vec<Point> {
         self.axes.iter().fold(vec![Vec::new()], |points: Vec<Point>, axis| {
             let longer = |point: &Point, choice| [&point[..], &[choice]].concat();
-            points.iter().flat_map(|it| (0..axis.len()).map(move |at| longer(it, at))).collect()
+            points
+                .iter()
+                .flat_map(|point| (0..axis.len()).map(move |at| longer(point, at)))
+                .collect()
         })
     }
 
@@ -209,14 +227,15 @@ pub(super) mod tests {
     use super::*;
 
     pub(in crate::tune) fn on_a_gpu(batch_size: usize) -> Shape {
-        let model = ModelShape { replicas: 1, gpus: 1, streams: 1, ..ModelShape::default() };
+        let model =
+            ModelShape { replicas: 1, hosts: 1, gpus: 1, streams: 1, ..ModelShape::default() };
         let model = Some(ModelShape { can_make_features: true, ..model });
         Shape { threads: 16, batch_size, model, ..Shape::default() }
     }
 
-    fn all(shape: &Shape, pinned: &[&str]) -> Vec<Placement> {
+    fn all(shape: &Shape, pinned: &[&str]) -> Vec<Overrides> {
         let space = Space::new(shape, &Vec::from_iter(pinned.iter().map(|&it| it.into())), false);
-        space.points().iter().map(|point| space.placement(point)).collect()
+        space.points().iter().map(|point| space.overrides(point)).collect()
     }
 
     #[test]
@@ -224,7 +243,7 @@ pub(super) mod tests {
         let mut shape = on_a_gpu(48);
         assert!(all(&shape, &[]).iter().any(|it| it.streams == Some(2)));
         for placement in all(&shape, &["batch-size", "replicas", "features-on"]) {
-            let Placement { batch_size, replicas, features_on, .. } = placement;
+            let Overrides { batch_size, replicas, features_on, .. } = placement;
             assert_eq!((batch_size, replicas, features_on), (Some(48), Some(1), None));
         }
         shape.model.as_mut().unwrap().is_python = true;
@@ -237,9 +256,9 @@ pub(super) mod tests {
         {
             let shape = Shape { threads, batch_size, ..Shape::default() };
             let space = Space::new(&shape, &[], threads % 2 == 0);
-            let flags = space.placement(&space.start).flags();
+            let flags = space.overrides(&space.start).flags();
             assert_eq!(flags, ["--workers=0".into(), format!("--batch-size={batch_size}")]);
-            for placement in space.points().iter().map(|point| space.placement(point)) {
+            for placement in space.points().iter().map(|point| space.overrides(point)) {
                 assert!((1..=threads).contains(&placement.threads.unwrap_or(threads)));
                 assert!(placement.batch_size >= Some(1) && placement.workers <= Some(threads));
             }

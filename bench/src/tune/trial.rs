@@ -5,28 +5,28 @@
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
 use pipeline_datasets::output::Scratch;
-use pipeline_operators::inference::{ModelUsage, gpus};
-use pipeline_operators::rehearsal::{Pass, Rehearsal};
-use pipeline_operators::{Device, Job, ProcessStatus};
+use pipeline_flow::Layout;
+use pipeline_operators::{Device, Features, Job, Processes, SampleRun};
+use pipeline_record::statistics::quantile;
+use pipeline_record::{Status, Trial as Timing};
+use pipeline_runtime::models::ModelUsage;
+use pipeline_runtime::models::host::gpus;
 use serde::{Deserialize, Serialize};
 
 use super::decoding::{self, Decoding};
+use super::overrides::{Overrides, local_processes};
 use super::pacing::{Effort, Pacing};
-use super::placement::{Placement, local_processes};
 use super::sample::{Sample, Survey};
 use super::space::{ModelShape, Shape};
-use crate::inference::record::Memory;
-use crate::isolation;
-use crate::record::Status;
-use crate::statistics::quantile;
+use crate::runner::{Case, Failure, Measure, Method, Session, isolation};
 
 const QUOTED_FAILURES: usize = 3;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Request {
-    pub(super) placement: Placement,
+    pub(super) overrides: Overrides,
     pub(super) effort: Effort,
     pub(super) scratch: String,
     /// In a temporary folder of its own.
@@ -46,13 +46,8 @@ pub(super) enum Rows {
     Drawn(Survey),
 }
 
-#[derive(Serialize, Deserialize)]
-pub(super) enum Reply {
-    Measured(Box<Trial>, Option<Box<Findings>>),
-    Failed(Status, String),
-    /// The output folder holds the finished job.
-    NothingToDo,
-}
+/// A job whose output folder is minded, and holds the finished job, is `skipped`.
+pub(super) type Reply = Result<(Trial, Option<Findings>), Failure>;
 
 /// What only the first trial finds out.
 #[derive(Serialize, Deserialize)]
@@ -61,7 +56,7 @@ pub(super) struct Findings {
     pub(super) shape: Shape,
     pub(super) device: Option<Device>,
     /// Or why there is none.
-    pub(super) decoding: std::result::Result<Decoding, String>,
+    pub(super) decoding: Result<Decoding, String>,
 }
 
 /// Its last pass, and what came before that.
@@ -91,86 +86,265 @@ pub(super) struct Trial {
 pub fn serve_trial(job: Job) -> Result<()> {
     let request: Request = isolation::receive()?;
     // A parent that was killed outright could not remove its folders.
-    let (scratch, sample_file) = (request.scratch.clone(), request.sample_file.clone());
+    let scratch = request.scratch.clone();
+    let sample_file = request.sample_file.clone();
     isolation::exit_when_stdin_closes(move || {
         _ = Scratch::clear(&scratch);
         _ = std::fs::remove_file(&sample_file);
         _ = sample_file.parent().map(std::fs::remove_dir);
     });
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
-    let reply = runtime
-        .block_on(answer(job, request))
-        .unwrap_or_else(|error| Reply::Failed(Status::of_failure(&error), format!("{error:#}")));
-    // The cluster library panics in tasks that see their siblings cancelled by the shutdown.
-    std::panic::set_hook(Box::new(|_| ()));
-    runtime.shutdown_background();
-    isolation::reply(&reply)
+    isolation::reply(1, async {
+        answer(job, request).await.unwrap_or_else(|error| Err(error.into()))
+    })
+}
+
+async fn answer(mut job: Job, request: Request) -> Result<Reply> {
+    let start = Instant::now();
+    request.overrides.apply(&mut job)?;
+    // Then a batch that is too large is a finding, and not a smaller batch under its name.
+    job.models.iter_mut().for_each(|spec| spec.halves_batch = false);
+    let case = Case::new("trial", job.flow(), job.placement())?;
+    let mut passes =
+        Passes { job, request, start, ready: None, done: Vec::new(), trial: Trial::default() };
+    let row = passes.measure(case, "trial", |_, _| ()).await.row;
+    if let Some(message) = row.message {
+        return Ok(Err(Failure::new(row.status, message)));
+    }
+    let Passes { job, request, start, ready, mut trial, .. } = passes;
+    let Ready { sample, shape, device, features, .. } = ready.context("no sample was drawn")?;
+    trial.setup_s += start.elapsed().as_secs_f64();
+    trial.peak_memory_bytes = row.memory.peak_memory_bytes;
+    trial.peak_gpu_memory_bytes = row.memory.peak_gpu_memory_bytes;
+    let Rows::ToDraw { step_rows, decoding_s, .. } = request.rows else {
+        return Ok(Ok((trial, None)));
+    };
+    let threads = local_processes(&job.workers).map(|(threads, _)| threads);
+    let decoding = match features {
+        None => Err("the rows are prompts".into()),
+        Some(_) if sample.survey.total_length() == 0.0 => Err("no file can be read here".into()),
+        Some(features) => decoding::measure(&sample, features, threads, step_rows, decoding_s)
+            .await
+            .map_err(|error| format!("{error:#}")),
+    };
+    Ok(Ok((trial, Some(Findings { survey: sample.survey, shape, device, decoding }))))
+}
+
+/// Runs the job on more and more rows until a pass will do. Only that last pass counts.
+struct Passes {
+    job: Job,
+    request: Request,
+    /// When the job began to start, and once its passes are over, when it began to end.
+    start: Instant,
+    ready: Option<Ready>,
+    /// Each pass, with its rows and the part of the whole job that they are.
+    done: Vec<(SampleRun, usize, f64)>,
+    /// The last pass's.
+    trial: Trial,
+}
+
+/// What is known once the models have loaded.
+struct Ready {
+    sample: Sample,
+    shape: Shape,
+    pacing: Pacing,
+    device: Option<Device>,
+    /// What the job decodes. Only the trial that draws the sample knows.
+    features: Option<Features>,
+    starting_s: f64,
+}
+
+impl Passes {
+    fn next_rows(&self) -> Option<usize> {
+        let sizes = self.done.iter().map(|(run, rows, _)| (*rows, run.working.as_secs_f64()));
+        self.ready.as_ref()?.pacing.next_rows(&Vec::from_iter(sizes))
+    }
+}
+
+impl Method for Passes {
+    async fn prepare(&mut self, session: &mut Session) -> Result<()> {
+        let starting_s = self.start.elapsed().as_secs_f64();
+        let Request { effort, sample_file, rows, .. } = &self.request;
+        let mut features = None;
+        let sample = match *rows {
+            Rows::Drawn(ref survey) => Sample::open(survey.clone(), sample_file)?,
+            Rows::ToDraw { drawing_s, minds_output, .. } => {
+                let time = Duration::from_secs_f64(drawing_s);
+                let options = minds_output.then(|| self.job.write_options());
+                let Some(drawn) = session.engine.sample_input(&session.flow, time, options).await?
+                else {
+                    session.row.fail(Status::Skipped, "the job is finished");
+                    return Ok(());
+                };
+                features = drawn.features.clone();
+                Sample::save(drawn, sample_file)?
+            }
+        };
+        let shape = shape_of(session, &Reading::take(session).await?, rows);
+        let own = Overrides::default();
+        let pacing = Pacing {
+            effort: Effort { waves: effort.waves.max(shape.least_waves()), ..*effort },
+            batches: shape.batches(&own),
+            wave: shape.wave(&own),
+            job_rows: sample.survey.census.kept_rows as usize,
+        };
+        let device = session.steps.models().next().map(|(spec, _)| spec.device);
+        self.ready = Some(Ready { sample, shape, pacing, device, features, starting_s });
+        Ok(())
+    }
+
+    fn wants_trial(&self, _trials: &[Timing]) -> bool {
+        self.next_rows().is_some()
+    }
+
+    async fn trial(&mut self, session: &mut Session) -> Result<Timing> {
+        let (Some(Ready { sample, pacing, .. }), Some(rows)) = (&self.ready, self.next_rows())
+        else {
+            bail!("no pass is due");
+        };
+        // The warm-up has other rows, so that the timed ones are no warmer than the job's.
+        let skipped = if self.done.is_empty() { sample.len() / 2 } else { 0 };
+        let first = (pacing.effort.first_row + skipped) % sample.len();
+        let stretch = sample.stretch(first, rows)?;
+        let scratch = self.request.scratch.clone();
+        let before = Reading::take(session).await?;
+        let start = Instant::now();
+        let shard_rows = sample.survey.shard_rows;
+        let run = session.engine.write_sample(&session.flow, stretch, shard_rows, &scratch).await?;
+        let setup_s = (start.elapsed() - run.working).as_secs_f64();
+        let after = Reading::take(session).await?;
+        tokio::task::spawn_blocking(move || Scratch::clear(&scratch)).await??;
+
+        let stages = after.stages_since(&before);
+        let in_models_s = stages.iter().map(|(_, p99_s)| *p99_s).reduce(|sum, next| sum + next);
+        self.trial = Trial {
+            setup_s,
+            wall_s: run.working.as_secs_f64(),
+            rows: rows as u64,
+            errors: run.summary.errors,
+            job_share: sample.survey.share(first, rows),
+            has_full_batches: rows >= pacing.wave.min(pacing.job_rows),
+            engine_cpu_s: after.cpu_s() - before.cpu_s(),
+            model_busy_s: stages.iter().map(|(busy_s, _)| *busy_s).reduce(f64::max),
+            p99_s: in_models_s.or_else(|| quantile(&run.latencies_s, 0.99)),
+            failures: run.summary.failures.iter().take(QUOTED_FAILURES).cloned().collect(),
+            ..Trial::default()
+        };
+        self.done.push((run, rows, self.trial.job_share));
+        Ok(Timing::timed(self.trial.wall_s))
+    }
+
+    async fn summarize(&mut self, _session: &mut Session) -> Result<()> {
+        let Ready { sample, starting_s, .. } =
+            self.ready.as_ref().context("no sample was drawn")?;
+        let trial = &mut self.trial;
+        if trial.errors == trial.rows {
+            bail!(
+                "every sampled row failed: {}",
+                trial.failures.first().map_or("", String::as_str)
+            );
+        }
+        let (warm_up, _, its_share) = &self.done[0];
+        let when_warm_s = its_share * trial.wall_s / trial.job_share;
+        let warming_s = (warm_up.working.as_secs_f64() - when_warm_s).max(0.0);
+        trial.setup_s += starting_s + sample.survey.opening_s + warming_s;
+        trial.job_bytes = job_bytes(&self.done, &sample.survey);
+        self.start = Instant::now();
+        Ok(())
+    }
+
+    fn shows_progress(&self) -> bool {
+        false
+    }
+
+    /// Every trial would repeat them, and so would the job itself.
+    fn shows_warnings(&self) -> bool {
+        false
+    }
 }
 
 struct Reading {
-    processes: Vec<ProcessStatus>,
+    processes: Processes,
     models: Vec<ModelUsage>,
 }
 
 impl Reading {
-    async fn take(rehearsal: &Rehearsal) -> Result<Self> {
-        Ok(Self { processes: rehearsal.processes().await?, models: rehearsal.usage().await? })
+    async fn take(Session { engine, steps, .. }: &Session) -> Result<Self> {
+        Ok(Self {
+            processes: engine.processes().await?,
+            models: engine.model_usage(steps, false).await?,
+        })
     }
 
     fn cpu_s(&self) -> f64 {
-        self.processes.iter().map(|it| it.cpu_time.as_secs_f64()).sum()
+        let Processes { client, workers, .. } = &self.processes;
+        workers.iter().chain([client]).map(|process| process.cpu_time.as_secs_f64()).sum()
     }
 
     /// For each model, its replicas' mean busy time and their rows' p99 since `earlier`.
     fn stages_since(&self, earlier: &Self) -> Vec<(f64, f64)> {
         let of_stage = |stage: usize| {
-            let (mut replicas, mut busy_s, mut latencies) = (0.0, 0.0, Vec::new());
-            for now in self.models.iter().filter(|it| it.stage == stage) {
-                let then = earlier.models.iter().find(|it| it.name == now.name);
-                let rows = now.rows.saturating_sub(then.map_or(0, |it| it.rows));
-                latencies.extend(now.latencies_s.iter().rev().take(rows).map(|&it| f64::from(it)));
-                busy_s += now.busy_s - then.map_or(0.0, |it| it.busy_s);
+            let mut replicas = 0.0;
+            let mut busy_s = 0.0;
+            let mut latencies = Vec::new();
+            for now in self.models.iter().filter(|model| model.stage == stage) {
+                let then = earlier.models.iter().find(|then| then.name == now.name);
+                let rows = now.rows.saturating_sub(then.map_or(0, |then| then.rows));
+                latencies.extend(
+                    now.latencies_s.iter().rev().take(rows).map(|&latency| f64::from(latency)),
+                );
+                busy_s += now.busy_s - then.map_or(0.0, |then| then.busy_s);
                 replicas += 1.0;
             }
             Some((busy_s / replicas, quantile(&latencies, 0.99)?))
         };
-        let stages = self.models.iter().map(|it| it.stage + 1).max().unwrap_or(0);
+        let stages = self.models.iter().map(|model| model.stage + 1).max().unwrap_or(0);
         (0..stages).filter_map(of_stage).collect()
     }
 }
 
-fn shape_of(job: &Job, rehearsal: &Rehearsal, reading: &Reading, counts_gpus: bool) -> Shape {
-    let (is_cluster, workers) = (local_processes(job).is_none(), reading.processes.len() - 1);
-    let threads = reading.processes.iter().map(|it| it.threads).sum();
-    let (infos, specs) = (rehearsal.infos(), rehearsal.specs());
-    let widest = infos.iter().enumerate().max_by_key(|(_, it)| it.batch_size * it.streams);
-    let model = widest.map(|(stage, info)| {
-        let processes = reading.models.iter().filter(|it| it.stage == stage).count();
-        let replicas = (processes / workers.max(1)).max(1);
-        let gpus = match specs[stage].device {
-            Device::Cuda(None) if specs[stage].replicas.is_none() => replicas,
-            Device::Cuda(None) if counts_gpus && !is_cluster => gpus().len().max(1),
+fn shape_of(session: &Session, reading: &Reading, rows: &Rows) -> Shape {
+    let placement = session.engine.placement();
+    let is_cluster = local_processes(&placement.workers).is_none();
+    let Processes { client, workers, .. } = &reading.processes;
+    let threads = workers.iter().map(|worker| worker.threads).reduce(|sum, next| sum + next);
+    let models = Vec::from_iter(session.steps.models());
+    let widest =
+        models.iter().enumerate().max_by_key(|(_, (_, info))| info.batch_size * info.streams);
+    let model = widest.map(|(stage, (spec, info))| {
+        let processes = reading.models.iter().filter(|model| model.stage == stage).count();
+        let hosts = if placement.mode.layout == Layout::Cluster { workers.len().max(1) } else { 1 };
+        let replicas = (processes / hosts).max(1);
+        // Asking the driver takes a moment, and only the first trial's shape makes the space.
+        let counts_gpus = matches!(rows, Rows::ToDraw { .. }) && !is_cluster;
+        let gpus = match spec.device {
+            Device::Cuda(None) if spec.replicas.is_none() => replicas,
+            Device::Cuda(None) if counts_gpus => gpus().len().max(1),
             Device::Cuda(_) => 1,
             _ => 0,
         };
         ModelShape {
             replicas,
+            hosts,
             gpus,
             streams: info.streams,
-            features_on_gpu: specs[stage].features_on_device,
-            can_make_features: infos.iter().any(|it| it.can_make_features),
-            is_python: specs.iter().any(|it| it.is_python()),
-            is_chain: infos.len() > 1,
+            features_on_gpu: spec.features_on_device,
+            can_make_features: models.iter().any(|(_, info)| info.can_make_features),
+            is_python: models.iter().any(|(spec, _)| spec.is_python()),
+            is_chain: models.len() > 1,
         }
     });
-    let batch_size = widest.map_or(job.batch_size, |(_, info)| info.batch_size);
-    Shape { threads, workers, is_cluster, batch_size, model }
+    Shape {
+        threads: threads.unwrap_or(client.threads),
+        workers: workers.len(),
+        is_cluster,
+        batch_size: widest.map_or(placement.batch_size, |(_, (_, info))| info.batch_size),
+        model,
+    }
 }
 
 /// A shard has a footer however few its rows, and two passes of unlike size tell that from the rest.
-fn job_bytes(passes: &[(Pass, f64)], survey: &Survey) -> f64 {
-    let facts = |(pass, share): &(Pass, f64)| {
+fn job_bytes(passes: &[(SampleRun, usize, f64)], survey: &Survey) -> f64 {
+    let facts = |(pass, _, share): &(SampleRun, usize, f64)| {
         (pass.summary.bytes as f64, pass.summary.shards as f64, *share)
     };
     let (few_bytes, few_shards, few_share) = facts(&passes[0]);
@@ -181,99 +355,4 @@ fn job_bytes(passes: &[(Pass, f64)], survey: &Survey) -> f64 {
     let per_shard = if is_told { per_shard.clamp(0.0, bytes / shards) } else { 0.0 };
     let job_shards = (survey.census.input_rows / survey.shard_rows as f64).ceil();
     (bytes - per_shard * shards) / share + per_shard * job_shards
-}
-
-/// Runs passes until one will do. Its `setup_s` is only what the passes showed of that.
-async fn measure(
-    rehearsal: &Rehearsal,
-    sample: &Sample,
-    pacing: Pacing,
-    scratch: &str,
-) -> Result<Trial> {
-    let (mut passes, mut sizes) = (Vec::<(Pass, f64)>::new(), Vec::new());
-    let (mut trial, survey) = (Trial::default(), &sample.survey);
-    while let Some(rows) = pacing.next_rows(&sizes) {
-        // The warm-up has other rows, so that the timed ones are no warmer than the job's.
-        let skipped = if passes.is_empty() { sample.len() / 2 } else { 0 };
-        let first = (pacing.effort.first_row + skipped) % sample.len();
-        let (stretch, before) = (sample.stretch(first, rows)?, Reading::take(rehearsal).await?);
-        let start = Instant::now();
-        let pass = rehearsal.pass(stretch, survey.shard_rows, scratch).await?;
-        let (setup_s, after) =
-            ((start.elapsed() - pass.working).as_secs_f64(), Reading::take(rehearsal).await?);
-        let folder = scratch.to_string();
-        tokio::task::spawn_blocking(move || Scratch::clear(&folder)).await??;
-
-        let (stages, summary) = (after.stages_since(&before), &pass.summary);
-        let memory =
-            Memory::of(after.processes.iter().map(|it| it.peak_memory_bytes), &after.models);
-        let in_models = stages.iter().map(|it| it.1).reduce(|a, b| a + b);
-        trial = Trial {
-            setup_s,
-            wall_s: pass.working.as_secs_f64(),
-            rows: rows as u64,
-            errors: summary.errors,
-            job_share: survey.share(first, rows),
-            has_full_batches: rows >= pacing.wave.min(pacing.job_rows),
-            job_bytes: 0.0,
-            engine_cpu_s: after.cpu_s() - before.cpu_s(),
-            model_busy_s: stages.iter().map(|it| it.0).reduce(f64::max),
-            peak_memory_bytes: memory.peak_memory_bytes,
-            peak_gpu_memory_bytes: memory.peak_gpu_memory_bytes,
-            p99_s: in_models.or_else(|| quantile(&pass.latencies_s, 0.99)),
-            failures: summary.failures.iter().take(QUOTED_FAILURES).cloned().collect(),
-        };
-        sizes.push((rows, trial.wall_s));
-        passes.push((pass, trial.job_share));
-    }
-    if trial.errors == trial.rows {
-        bail!("every sampled row failed: {}", trial.failures.first().map_or("", String::as_str));
-    }
-    let (warm_up, its_share) = &passes[0];
-    let when_warm_s = its_share * trial.wall_s / trial.job_share;
-    trial.setup_s += (warm_up.working.as_secs_f64() - when_warm_s).max(0.0);
-    Ok(Trial { job_bytes: job_bytes(&passes, survey), ..trial })
-}
-
-async fn answer(mut job: Job, request: Request) -> Result<Reply> {
-    let (start, Request { placement, effort, scratch, sample_file, rows }) =
-        (Instant::now(), request);
-    placement.apply(&mut job)?;
-    // Then a batch that is too large is a finding, and not a smaller batch under its name.
-    job.models.iter_mut().for_each(|spec| spec.halves_batch = false);
-    let rehearsal = Rehearsal::start(job.clone()).await?;
-    let starting_s = start.elapsed().as_secs_f64();
-    let (sample, to_decode) = match rows {
-        Rows::Drawn(survey) => (Sample::open(survey, &sample_file)?, None),
-        Rows::ToDraw { drawing_s, minds_output, decoding_s, step_rows } => {
-            let drawn = rehearsal.draw(Duration::from_secs_f64(drawing_s), minds_output).await?;
-            let Some(drawn) = drawn else { return Ok(Reply::NothingToDo) };
-            let features = drawn.features.clone();
-            (Sample::save(drawn, &sample_file)?, Some((features, step_rows, decoding_s)))
-        }
-    };
-    let reading = Reading::take(&rehearsal).await?;
-    let (shape, own) =
-        (shape_of(&job, &rehearsal, &reading, to_decode.is_some()), Placement::default());
-    let job_rows = sample.survey.census.kept_rows as usize;
-    let effort = Effort { waves: effort.waves.max(shape.least_waves()), ..effort };
-    let pacing = Pacing { effort, batches: shape.batches(&own), wave: shape.wave(&own), job_rows };
-    let mut trial = measure(&rehearsal, &sample, pacing, &scratch).await?;
-    let (device, ending) = (rehearsal.specs().first().map(|it| it.device), Instant::now());
-    drop(rehearsal);
-    trial.setup_s += starting_s + sample.survey.opening_s + ending.elapsed().as_secs_f64();
-
-    let Some((features, step_rows, decoding_s)) = to_decode else {
-        return Ok(Reply::Measured(trial.into(), None));
-    };
-    let threads = local_processes(&job).map(|(threads, _)| threads);
-    let decoding = match features {
-        None => Err("the rows are prompts".into()),
-        Some(_) if sample.survey.total_length() == 0.0 => Err("no file can be read here".into()),
-        Some(features) => decoding::measure(&sample, features, threads, step_rows, decoding_s)
-            .await
-            .map_err(|error| format!("{error:#}")),
-    };
-    let findings = Findings { survey: sample.survey, shape, device, decoding };
-    Ok(Reply::Measured(trial.into(), Some(findings.into())))
 }

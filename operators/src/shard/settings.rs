@@ -90,7 +90,7 @@ impl ModelSettings {
 }
 
 /// The features to use: those `stored` in an input if there are any, which `asked` must then equal.
-pub(crate) fn stored_features(
+pub fn stored_features(
     stored: Option<&serde_json::Value>,
     asked: Option<Features>,
 ) -> Result<Option<Features>> {

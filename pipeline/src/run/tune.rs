@@ -6,8 +6,9 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use pipeline_bench::tune::{self, KEYS, Placement, Record, Workspace};
+use pipeline_bench::tune::{self, KEYS, Overrides, Tuned, Workspace};
 use pipeline_operators::Job;
+use pipeline_record::text::terminal_width;
 use pipeline_record::units::printable;
 use pipeline_settings::job_file::{self, Destination, PASSING};
 use pipeline_settings::{Keys, hiding};
@@ -97,14 +98,14 @@ impl<'a> Tuning<'a> {
     }
 
     /// There is no record if the job `is_to_run`, and is finished already.
-    fn search(&self, job: &Job, is_to_run: bool) -> Result<ControlFlow<ExitCode, Option<Record>>> {
+    fn search(&self, job: &Job, is_to_run: bool) -> Result<ControlFlow<ExitCode, Option<Tuned>>> {
         let mut pinned = self.arguments.fixed_keys()?;
         pinned.extend(self.typed.names().map(String::from));
         pinned.retain(|key| KEYS.contains(&key.as_str()));
         let options = self.arguments.tuning.options(pinned, is_to_run);
         let workspace = Workspace::for_job(job)?;
         Ok(match until_stopped(1, tune::run(job, &options, &workspace))? {
-            Ok(record) => ControlFlow::Continue(record),
+            Ok(tuned) => ControlFlow::Continue(tuned),
             Err(code) => {
                 say("Stopped. Nothing was changed.");
                 ControlFlow::Break(code)
@@ -113,7 +114,7 @@ impl<'a> Tuning<'a> {
     }
 
     /// Writes the winner, and says where it went.
-    fn keep(&self, winner: &Placement) -> Result<String> {
+    fn keep(&self, winner: &Overrides) -> Result<String> {
         let flags = winner.flags().join(" ");
         let Some(destination) = &self.destination else {
             return Ok(format!("No job file was written. For `pipeline run`, add: {flags}"));
@@ -134,12 +135,12 @@ impl<'a> Tuning<'a> {
 
     /// Gives a job that is about to run its best placement.
     pub(super) fn place(&self, job: &mut Job) -> Result<ControlFlow<ExitCode>> {
-        let record = match self.search(job, true)? {
-            ControlFlow::Continue(Some(record)) => record,
+        let tuned = match self.search(job, true)? {
+            ControlFlow::Continue(Some(tuned)) => tuned,
             other => return Ok(other.map_continue(drop)),
         };
-        say(&(record.render() + "\n"));
-        let winner = record.winner()?;
+        say(&(tuned.record.text(terminal_width()) + "\n"));
+        let winner = tuned.winner()?;
         say(&self.keep(&winner).unwrap_or_else(|error| printable(&format!("warning: {error:#}"))));
         winner.apply(job).map(ControlFlow::Continue)
     }
@@ -155,19 +156,19 @@ pub(crate) fn run(arguments: Arguments, typed: &Keys) -> Result<ExitCode> {
 
 fn find(tuning: &Tuning<'_>, report: &ReportFlag) -> Result<ExitCode> {
     let arguments = tuning.arguments;
-    let record = match tuning.search(&arguments.job()?, false)? {
-        ControlFlow::Continue(Some(record)) => record,
+    let tuned = match tuning.search(&arguments.job()?, false)? {
+        ControlFlow::Continue(Some(tuned)) => tuned,
         ControlFlow::Continue(None) => bail!("there is nothing to tune"),
         ControlFlow::Break(code) => return Ok(code),
     };
     // A reader that leaves early must not cost the winner.
-    let kept = record.winner().and_then(|winner| tuning.keep(&winner));
-    let reported = report.of_benchmark(|| serde_json::to_value(&record));
+    let kept = tuned.winner().and_then(|winner| tuning.keep(&winner));
+    let reported = report.of_benchmark(|| serde_json::to_value(&tuned.record));
     if arguments.json {
-        print(&serde_json::to_string(&record)?)?;
+        print(&serde_json::to_string(&tuned.record)?)?;
         say(&kept?);
     } else {
-        print(&record.render())?;
+        print(&tuned.record.text(terminal_width()))?;
         print(&format!("\n{}", kept?))?;
     }
     reported.map(|()| ExitCode::SUCCESS)
