@@ -9,7 +9,7 @@ use pipeline_flow::{Flow, Input, Placement, Sink, Source, StepSpec};
 use pipeline_operators::{Engine, ModelSpec};
 use pipeline_record::units::{bytes, counted};
 use pipeline_runtime::models::host;
-use pipeline_stage::protocol::PROTOCOL_VERSION;
+use pipeline_stage::protocol::VERSION as PROTOCOL_VERSION;
 use serde_json::{Value, json};
 
 use crate::interrupt::until_stopped;
