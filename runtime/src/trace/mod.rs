@@ -41,7 +41,8 @@ impl Span {
         let spool = Spool::active().filter(|spool| spool.has_room_for(track.grain()));
         Self(spool.map(|spool| {
             if matches!(track, Track::Thread) {
-                // The line is taken now, since a line that is free by the span's end may be in use until then.
+                // The line is taken now, since a line that is free by the span's end may be in use
+                // until then.
                 threads::current(spool);
             }
             Box::new(Open { name: name(), track, start_ns: spool.now(), details: None })

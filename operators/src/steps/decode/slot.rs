@@ -13,8 +13,8 @@ use super::state::{Audio, Measures, RowState};
 use crate::layout::Slot;
 
 impl Rows<'_> {
-    /// Fills the row's slot, and leaves it written or failed. A long row whose header was wrong is left
-    /// as it is: see [`Self::write_long`].
+    /// Fills the row's slot, and leaves it written or failed. A long row whose header was wrong is
+    /// left as it is: see [`Self::write_long`].
     pub(super) fn write(
         &self,
         row: usize,

@@ -156,7 +156,8 @@ impl Submission {
         })
     }
 
-    /// Waits for a delivery, and takes up to `most` of those that have come. There are none at the end.
+    /// Waits for a delivery, and takes up to `most` of those that have come. Once every row has
+    /// ended, there are none.
     pub(super) async fn receive(&mut self, most: usize) -> Result<Vec<Delivery>> {
         let mut received = Vec::new();
         if self.unfinished > 0 && self.deliveries.recv_many(&mut received, most).await == 0 {

@@ -62,7 +62,8 @@ impl Dispatcher {
         if is_final { Err(fault.clone()) } else { Ok(()) }
     }
 
-    /// The batch size of a continuous model, whose memory is that of its slots, however few are in use.
+    /// The batch size of a continuous model, whose memory is that of its slots, however few are in
+    /// use.
     pub(super) fn slots(&self, replica: usize) -> Option<usize> {
         let has_slots =
             self.info.as_ref().map_or(!self.spec.is_python(), |info| info.is_continuous);

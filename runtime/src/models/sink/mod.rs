@@ -100,7 +100,8 @@ impl Sink {
         has_ended
     }
 
-    /// `kept` says whether the audio could be kept. A row with frames is delivered once they are a file.
+    /// `kept` says whether the audio could be kept. A row with frames is delivered once they are
+    /// a file.
     fn end(&mut self, kept: Result<()>, encoding: Option<Encoding<'_>>) {
         let mut output = std::mem::take(&mut self.so_far);
         if let (Route::Spool(spool, _), None) = (&self.route, &output.error) {
