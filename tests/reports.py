@@ -8,6 +8,15 @@ from support import pipeline, run, stage, write_csv
 
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)<\\script>\"'&amp;"
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+# Words from the title of each plot that a benchmark has.
+TITLES = {
+    "lazy": "Throughput by placement|Eager against lazy|Where the time|against memory|the floor",
+    "placement": "Throughput by placement|against latency|against memory|Where the time|the floor",
+    "concurrency": "by strategy|against latency|against memory|first audio",
+    "rtf": "by execution mode|Where the time|the floor|against memory",
+    "streaming": "first audio|by batch size|against latency|against memory",
+    "throughput": "Where the time|each request",
+}
 
 
 @dataclass

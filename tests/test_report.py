@@ -9,17 +9,8 @@ from xml.etree import ElementTree
 import pytest
 
 from peer_record import write_record
-from reports import HOSTILE, plots, report
+from reports import HOSTILE, TITLES, plots, report
 from support import PIPELINE, pipeline, refusal, run
-
-TITLES = {
-    "lazy": "Throughput by placement|Eager against lazy|Where the time|against memory|the floor",
-    "placement": "Throughput by placement|against latency|against memory|Where the time|the floor",
-    "concurrency": "by strategy|against latency|against memory|first audio",
-    "rtf": "by execution mode|Where the time|the floor|against memory",
-    "streaming": "first audio|by batch size|against latency|against memory",
-    "throughput": "Where the time|each request",
-}
 
 
 def read(path):

@@ -242,3 +242,27 @@ fn beside_peers(results: &Value) -> Option<String> {
         formats.into_iter().filter_map(multiple).reduce(|all, next| format!("{all}, {next}"))?;
     Some(format!("Against the fastest other loader, pipeline's rate is {multiples}."))
 }
+
+#[cfg(test)]
+mod tests {
+    use std::path::Path;
+
+    use pipeline_record::statistics::quantile;
+
+    use crate::records::read;
+
+    #[test]
+    fn every_stored_rate_lies_among_its_trials_and_the_description_names_real_fields() {
+        let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../fixtures/records/schema-1");
+        for name in ["lazy", "placement", "concurrency", "rtf", "streaming", "throughput", "tune"] {
+            let mut record = read(&folder.join(format!("{name}.json"))).unwrap().remove(0).record;
+            assert!(record.succeeded(), "{name}");
+            for view in record.views().iter().filter(|view| view.row.is_ok()) {
+                let [slowest, fastest] = [0.0, 1.0].map(|end| quantile(&view.trial_rates(), end));
+                let range = slowest.unwrap() * 0.999_999..fastest.unwrap() * 1.000_001;
+                assert!(range.contains(&view.rate().unwrap()), "{name}: {}", view.row.name);
+            }
+            record.finish().unwrap();
+        }
+    }
+}
