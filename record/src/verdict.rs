@@ -7,7 +7,7 @@
 
 use std::f64::consts::FRAC_PI_2;
 
-use crate::statistics::variance;
+use crate::statistics::{quantile, variance};
 
 /// A gap must be this many standard deviations wide.
 const DEVIATIONS: f64 = 3.0;
@@ -29,6 +29,10 @@ pub struct Score {
     drift: f64,
     /// The variance of `log_rate`, as far as its own trials show it.
     error: f64,
+    /// How far its slowest trial is below the median one.
+    below: f64,
+    /// How far its fastest trial is above the median one.
+    above: f64,
 }
 
 impl Score {
@@ -37,13 +41,16 @@ impl Score {
         let log_rate = rate.ln();
         let logs: Vec<f64> = trial_rates.iter().map(|rate| rate.ln()).collect();
         let Some(variance) = variance(&logs) else {
-            return Self { log_rate, drift: LONE_TRIAL_DRIFT, error: 0.0 };
+            return Self { log_rate, drift: LONE_TRIAL_DRIFT, error: 0.0, below: 0.0, above: 0.0 };
         };
         let from_load = DRIFT_OVER_LOAD * other_load.unwrap_or(0.0);
         let from_scatter = DRIFT_OVER_SCATTER * variance.sqrt();
         let drift = from_scatter.max(from_load).clamp(MIN_DRIFT, MAX_DRIFT);
         // A median varies π/2 times as much as a mean.
-        Self { log_rate, drift, error: FRAC_PI_2 * variance / logs.len() as f64 }
+        let error = FRAC_PI_2 * variance / logs.len() as f64;
+        let [least, middle, most] =
+            [0.0, 0.5, 1.0].map(|at| quantile(&logs, at).unwrap_or_default());
+        Self { log_rate, drift, error, below: middle - least, above: most - middle }
     }
 
     /// As [`Self::new`], where each trial was a run of its own, in turn with its rivals' runs. The
@@ -53,15 +60,17 @@ impl Score {
         let Some(variance) = variance(&logs) else { return Self::new(rate, run_rates, other_load) };
         let from_load = (DRIFT_OVER_LOAD * other_load.unwrap_or(0.0)).clamp(MIN_DRIFT, MAX_DRIFT);
         let drift = variance.sqrt().max(from_load) / (logs.len() as f64).sqrt();
-        Self { log_rate: rate.ln(), drift, error: 0.0 }
+        Self { log_rate: rate.ln(), drift, error: 0.0, below: 0.0, above: 0.0 }
     }
 
     /// Whether it is faster than `other` by more than the noise.
     pub fn beats(&self, other: &Self) -> bool {
         // Both ran on one machine, so the drift that either shows is that of both.
         let drift = self.drift.max(other.drift);
-        let deviation = (2.0 * drift.powi(2) + self.error + other.error).sqrt();
-        self.log_rate - other.log_rate > DEVIATIONS * deviation
+        let margin = |error: f64| DEVIATIONS * (2.0 * drift.powi(2) + error).sqrt();
+        let gap = self.log_rate - other.log_rate;
+        // One stalled trial makes the error huge, but can't hide a gap that every trial shows.
+        gap > margin(self.error + other.error) || gap - self.below - other.above > margin(0.0)
     }
 }
 
@@ -159,6 +168,13 @@ mod tests {
     fn a_modest_gap_takes_several_trials() {
         let wins = |trials| share(QUIET, trials, &[100.0, 130.0], |verdict| !verdict.is_tie());
         assert_eq!((wins(1), wins(3)), (0.0, 1.0));
+    }
+
+    #[test]
+    fn a_stalled_trial_does_not_hide_a_gap_that_every_trial_shows() {
+        let slow = Score::new(100.0, &[100.0, 5.0, 101.0], None);
+        assert!(Score::new(200.0, &[199.0, 200.0, 201.0], None).beats(&slow));
+        assert!(!Score::new(200.0, &[90.0, 200.0, 201.0], None).beats(&slow));
     }
 
     #[test]
