@@ -163,6 +163,7 @@ fn request_of(row: &RowResult) -> Request {
         arrival_s: row.arrival_s,
         first_chunk_s: row.first_chunk_s.map(|wait_s| row.arrival_s + wait_s),
         last_chunk_s: row.arrival_s + row.latency_s,
+        service_s: row.service_s,
         audio_s: row.audio_s,
         failed: row.error.is_some(),
         ..Request::default()

@@ -14,8 +14,8 @@ use crate::columns::batch;
 use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
 use crate::row_columns::outputs_of;
 use crate::steps::infer::{
-    ENCODE_S, FIRST_CHUNK_AT, GENERATED, IS_LAST, MEDIA, REQUEST, SAMPLES, WAV_HEADER_BYTES,
-    file_of,
+    ENCODE_S, FIRST_CHUNK_AT, GENERATED, IS_LAST, MEDIA, REQUEST, SAMPLES, SERVICE_S,
+    WAV_HEADER_BYTES, file_of,
 };
 use crate::steps::stamp::{ARRIVED_AT, RECEIVED_AT};
 
@@ -45,6 +45,8 @@ pub struct RowResult {
     pub latency_s: f64,
     /// From its arrival until the last model gave its first chunk.
     pub first_chunk_s: Option<f64>,
+    /// The part of its latency in which the last model worked on it.
+    pub service_s: Option<f64>,
 }
 
 /// A column that is there and is not null in this row.
@@ -81,7 +83,7 @@ impl RowResult {
         let since_arrival = |name| Some(count(name)?.saturating_sub(arrived_at) as f64 / 1e9);
         let line = count(column::LINE).map(|line| format!("line {line}: "));
         let length = count(NUM_SAMPLES).zip(small_count(SAMPLE_RATE));
-        let encode_s = cell(ENCODE_S).map(|times| times.as_primitive::<Float64Type>().value(row));
+        let seconds = |name| Some(cell(name)?.as_primitive::<Float64Type>().value(row));
         Self {
             name: line.unwrap_or_default() + &text(column::ID).unwrap_or_default(),
             request: small_count(REQUEST).map(|request| request as usize),
@@ -90,10 +92,11 @@ impl RowResult {
             values,
             audio_s: length.map_or(0.0, |(samples, rate)| samples as f64 / f64::from(rate)),
             samples: file(GENERATED).map(|wav| wav.slice(WAV_HEADER_BYTES)),
-            media: file(MEDIA).zip(encode_s),
+            media: file(MEDIA).zip(seconds(ENCODE_S)),
             arrival_s: arrived_at.saturating_sub(started_at) as f64 / 1e9,
             latency_s: since_arrival(RECEIVED_AT).unwrap_or_default(),
             first_chunk_s: since_arrival(FIRST_CHUNK_AT),
+            service_s: seconds(SERVICE_S),
         }
     }
 }

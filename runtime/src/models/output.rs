@@ -24,6 +24,8 @@ pub struct RowOutput {
     pub error: Option<String>,
     /// When its first chunk came, as [`now`](crate::process::now) has it.
     pub first_chunk_at: Option<u64>,
+    /// How long the model worked on it, which leaves out its wait for a free stream.
+    pub service_s: Option<f64>,
 }
 
 impl RowOutput {

@@ -1,7 +1,7 @@
 //! One copy of a model: its process, and the rows that it has been sent.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use pipeline_stage::Device;
@@ -22,6 +22,8 @@ use crate::trace::{self, Span};
 const LOAD_PATIENCE: u32 = 6;
 const MIN_LOAD_TIME: Duration = Duration::from_secs(120);
 const KEPT_LATENCIES: usize = 4096;
+/// Loads are sums of rows' shares of a batch, which may be off by this much.
+pub(super) const ROUNDING: f64 = 1e-6;
 
 /// A reading of one model process.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -50,6 +52,10 @@ pub struct ModelUsage {
 /// A batch that a process has been sent. It is dropped with the last of its rows.
 struct Sent {
     at: Instant,
+    /// The batches that its process had been sent before it, in all.
+    after: f64,
+    /// When a stream became free for it.
+    begun_at: OnceLock<Instant>,
     _span: Span,
 }
 
@@ -82,6 +88,12 @@ pub(super) struct Replica {
     pub(super) loading: Option<Span>,
     /// Its rows, by their keys.
     running: BTreeMap<u64, Running>,
+    /// The batches that it works on at once.
+    pub(super) streams: f64,
+    /// The batches that wait in its process for a stream, oldest first.
+    unbegun: VecDeque<Weak<Sent>>,
+    /// The batches that it has been sent, in all.
+    sent: f64,
     load: f64,
     batches_s: f64,
     latencies_s: VecDeque<f32>,
@@ -111,6 +123,9 @@ impl Replica {
             last_heard: clock::now(),
             running: BTreeMap::new(),
             askers: VecDeque::new(),
+            streams: 1.0,
+            unbegun: VecDeque::new(),
+            sent: 0.0,
             load: 0.0,
             batches_s: 0.0,
             latencies_s: VecDeque::new(),
@@ -181,11 +196,29 @@ impl Replica {
             let arrays = part.iter().map(|queued| queued.audio.clone()).collect();
             self.process.send(Request::Batch { rows }, arrays);
         }
-        let sent = Arc::new(Sent { at: clock::now(), _span });
+        let sent =
+            Arc::new(Sent { at: clock::now(), after: self.sent, begun_at: OnceLock::new(), _span });
+        self.unbegun.push_back(Arc::downgrade(&sent));
         for queued in batch {
             let share = share(&queued);
             self.load += share;
+            self.sent += share;
             self.running.insert(queued.row.key, Running { queued, share, sent: Arc::clone(&sent) });
+        }
+        self.note_begun_batches();
+    }
+
+    /// A batch begins once less is ahead of it than the streams hold.
+    fn note_begun_batches(&mut self) {
+        let ended = self.sent - self.load();
+        while let Some(next) = self.unbegun.front().map(Weak::upgrade) {
+            if let Some(sent) = next {
+                if sent.after - ended > self.streams - ROUNDING {
+                    return;
+                }
+                sent.begun_at.get_or_init(clock::now);
+            }
+            self.unbegun.pop_front();
         }
     }
 
@@ -193,7 +226,10 @@ impl Replica {
     pub(super) fn deliver(&mut self, chunk: Chunk, encoding: Option<Encoding<'_>>) {
         let Chunk { key, is_last, .. } = chunk;
         let running = self.running.get_mut(&key);
-        let has_ended = running.is_some_and(|running| running.queued.sink.add(chunk, encoding));
+        let has_ended = running.is_some_and(|Running { queued, sent, .. }| {
+            queued.sink.set_service(clock::since(*sent.begun_at.get().unwrap_or(&sent.at)));
+            queued.sink.add(chunk, encoding)
+        });
         if has_ended && let Some(Running { share, sent, .. }) = self.running.remove(&key) {
             if !is_last {
                 self.process.send(Request::Cancel { keys: vec![key] }, Vec::new());
@@ -205,6 +241,7 @@ impl Replica {
             self.cancelled_at = None;
             self.load -= share;
             self.batches_s += share * latency.as_secs_f64();
+            self.note_begun_batches();
         }
     }
 

@@ -33,6 +33,8 @@ pub(crate) const MEDIA: &str = "media";
 pub(crate) const ENCODE_S: &str = "encode_s";
 /// When the last model's first chunk came, as [`pipeline_runtime::process::now`] has it.
 pub(crate) const FIRST_CHUNK_AT: &str = "first_chunk_at";
+/// How long the last model worked on the row (`Float64`). Only rows that are timed have it.
+pub(crate) const SERVICE_S: &str = "service_s";
 
 pub(crate) fn data_type(kind: ValueKind) -> DataType {
     values(kind, std::iter::empty()).data_type().clone()
@@ -151,5 +153,9 @@ pub(super) fn with_results(
     }
     let times = UInt64Array::from_iter(outputs.iter().map(|output| output.first_chunk_at));
     set(&mut columns, FIRST_CHUNK_AT, Arc::new(times));
+    if infer.is_timed {
+        let times = Float64Array::from_iter(outputs.iter().map(|output| output.service_s));
+        set(&mut columns, SERVICE_S, Arc::new(times));
+    }
     batch(columns)
 }

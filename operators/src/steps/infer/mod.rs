@@ -28,7 +28,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 pub(crate) use self::columns::{
-    ENCODE_S, FIRST_CHUNK_AT, GENERATED, MEDIA, SPOOLED, data_type, file_of,
+    ENCODE_S, FIRST_CHUNK_AT, GENERATED, MEDIA, SERVICE_S, SPOOLED, data_type, file_of,
 };
 pub(crate) use self::live::{IS_LAST, LiveInfer, REQUEST, SAMPLES};
 pub(crate) use self::load::{LoadReply, Loaded, load_here};

@@ -5,9 +5,8 @@ use std::time::Duration;
 use super::Dispatcher;
 use crate::models::clock;
 use crate::models::queue::{Burst, Fullness, Limits, take_batch};
+use crate::models::replica::ROUNDING;
 
-/// A replica's load is a sum of fractions.
-const ROUNDING: f64 = 1e-6;
 /// The rest of a burst may itself be waiting, for the memory that the first rows hold.
 const BURST_PATIENCE: Duration = Duration::from_secs(10);
 /// A batch's voices take tens of milliseconds to send, in which the model can start on the first.
@@ -64,6 +63,7 @@ impl Dispatcher {
         };
         let Some(batch) = batch else { return false };
         replica.has_suspect = has_suspect;
+        replica.streams = streams;
         if !info.is_continuous {
             replica.send_whole(batch);
             return true;

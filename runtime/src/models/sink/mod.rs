@@ -3,6 +3,7 @@
 
 use std::io::Result;
 use std::sync::Arc;
+use std::time::Duration;
 
 use pipeline_stage::protocol::{Chunk, Frames};
 use tokio::sync::mpsc::UnboundedSender;
@@ -98,6 +99,11 @@ impl Sink {
             self.end(kept, encoding);
         }
         has_ended
+    }
+
+    /// Notes how long the model has worked on the row so far.
+    pub(super) fn set_service(&mut self, time: Duration) {
+        self.so_far.service_s = Some(time.as_secs_f64());
     }
 
     /// `kept` says whether the audio could be kept. A row with frames is delivered once they are
