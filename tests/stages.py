@@ -133,6 +133,29 @@ class Noise:
             yield rows.index(row), {"audio": audio, "is_last": True}
 
 
+class Dice:
+    """Samples with no regard for the row's seed, as many a user's model does."""
+
+    takes = "text"
+    outputs = {"roll": int}
+
+    def __call__(self, rows):
+        return [{"roll": int(np.random.default_rng().integers(1 << 60))} for _ in rows]
+
+
+class Whereabouts:
+    """Takes `pause` seconds for each batch, and gives the id of its process."""
+
+    outputs = {"process": int}
+
+    def __init__(self, pause=0.0):
+        self.pause = pause
+
+    def __call__(self, rows):
+        time.sleep(self.pause)
+        return [{"process": os.getpid()}] * len(rows)
+
+
 class Mimic:
     """Plays its voice back, or with none, a hum."""
 
@@ -164,6 +187,7 @@ class Speaker:
         frames=4,
         pause=0.0,
         stall=0.0,
+        stalled_batch=3,
         fits=1000,
         log="",
         stream=False,
@@ -176,7 +200,7 @@ class Speaker:
             raise RuntimeError("no such mode")
         self.mode, self.frames, self.fits = mode, min(frames, max_new_tokens), fits
         self.pause, self.stall, self.stream, self.log = pause, stall, stream, log
-        self.facts = {}
+        self.stalled_batch, self.facts = stalled_batch, {}
         if timing:
             seconds = self.frames / (80 if mode == "fast" else 20)
             self.facts = {"frames": self.frames, "generate_s": seconds, "codec_s": 9.0}
@@ -192,7 +216,7 @@ class Speaker:
         steps, samples = (self.frames, 2400) if self.stream else (1, 2400 * self.frames)
         yield 0, self.facts
         for step in range(steps):
-            time.sleep(self.pause + self.stall * (step == 2 and len(rows) > 2))
+            time.sleep(self.pause + self.stall * (step == 2 and len(rows) == self.stalled_batch))
             for index, draw in enumerate(draws):
                 yield index, {"audio": draw.uniform(-0.5, 0.5, samples)}
 

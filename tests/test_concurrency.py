@@ -110,9 +110,35 @@ def test_the_table_names_the_best_and_says_what_went_wrong():
     flags = ["--batch-size", "2,4,8", "--requests", 4, "--quick", "--weights", "random"]
     table, progress = bench(*stage("Noise", fits=2), *flags, "--max-p99", 60_000)
     assert "RANDOM weights" in table and "With no GPU, this will take about" in progress
-    assert "batch 4 (Oom)" in table and "batch 8 (Skipped): it takes 8 requests" in table
-    assert "* Too few requests" in table and "E. streams 2" in table
-    assert table.splitlines()[-1].startswith("The best with a p99 within 60.0 s is ")
+    assert "batch 4: oom" in table and "batch 8: skipped: it takes 8 requests" in table
+    assert "* Too few requests" in table and "\nstreams 2 " in table
+    assert table.splitlines()[-1].count(" with a p99 within 60.0 s is ") == 1
+
+
+@pytest.mark.alone
+def test_identical_modes_tie_and_a_faster_one_wins():
+    model = [*stage("Noise", pause=0.03), "--n-samples", 8]
+    found = record(*model, "--modes", "serial", "B", "C", "--batch-size", 1, "--replicas", 1)
+    assert (found["tied"], found["advised"]) == ([0, 1, 2], 0)
+    assert found["recommendation"].startswith("It is a tie: serial, batch 1 and instances 1")
+    assert "The simplest is serial:" in found["recommendation"]
+    found = record(*model, "--modes", "serial", "batch", "--batch-size", 1, 8)
+    assert (found["best"], found["tied"], found["advised"]) == (2, [2], 2)
+    assert found["recommendation"].startswith("The best is batch 8:")
+
+
+@pytest.mark.alone
+def test_the_service_time_leaves_out_the_queue():
+    flags = ["--modes", "serial,streams", "--streams", 2, "--n-samples", 8, "--trials", 1]
+    for result in record(*stage("Noise", pause=0.1), *flags)["results"]:
+        assert result["service_s"]["p50"] == pytest.approx(0.1, abs=0.03)
+        assert result["latency_s"]["p99"] > 0.9 * 0.8 / result["streams"]
+
+
+def test_a_model_that_samples_is_no_error():
+    found = record(*stage("Dice"), "--modes", "serial,batch", "--quick")
+    assert {result["status"] for result in found["results"]} == {"ok"} and found["outputs_vary"]
+    assert not record(*stage("Noise"), "--modes", "serial", "--quick")["outputs_vary"]
 
 
 @pytest.mark.quick

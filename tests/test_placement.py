@@ -1,10 +1,11 @@
 """`pipeline bench placement`."""
 
 import json
+import shlex
 
 import pytest
 
-from support import finish, pipeline, stage, start
+from support import finish, pipeline, rows, stage, start
 
 SHORT = ("--epochs", 2, "--trials", 2)
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -12,9 +13,13 @@ LAYOUTS = ("local", "feed", "cluster", "split")
 MODES = ["model_only", *(f"{how}_{where}" for where in LAYOUTS for how in ("lazy", "eager"))]
 
 
-def bench(*arguments, succeeds=True):
+def record(*arguments, succeeds=True):
     process = start("bench", "placement", *arguments, *SHORT, "--json", env=NO_GPU)
-    return json.loads(finish(process, succeeds)[0])["results"]
+    return json.loads(finish(process, succeeds)[0])
+
+
+def bench(*arguments, **options):
+    return record(*arguments, **options)["results"]
 
 
 @pytest.mark.quick
@@ -45,8 +50,8 @@ def test_every_placement_is_measured_where_it_says_or_skipped_with_a_reason(corp
 
 
 @pytest.mark.alone
-def test_a_slow_model_is_the_limit_and_outputs_that_depend_on_the_batch_fail(corpus):
-    flags = [*stage("Batches", pause=0.05), "--modes", "lazy_local", "--batch-size", "2,4"]
+def test_a_slow_model_is_the_limit_and_outputs_that_depend_on_the_placement_fail(corpus):
+    flags = [*stage("Whereabouts", pause=0.05), "--modes", "lazy_local", "--batch-size", "2,4"]
     first, second = bench(corpus.manifest, *flags, "--n-samples", 16, succeeds=False)
     assert (first["status"], first["limited_by"]) == ("ok", "model")
     assert first["latency_s"]["p50"] >= 0.05
@@ -60,4 +65,46 @@ def test_prompts_are_measured_and_running_out_of_memory_is_a_row(tmp_path):
     statuses = [result["status"] for result in bench(prompts, *flags)]
     assert statuses == ["oom", "skipped", "ok", "skipped"]
     table, _ = pipeline("bench", "placement", prompts, *stage("Tones"), "--quick", env=NO_GPU)
-    assert "audio s/s" in table and "The best for one pass is lazy_" in table
+    assert "audio s/s" in table and "lazy_feed: skipped: the model reads text" in table
+    assert table.splitlines()[-1].startswith("  pipeline run ")
+
+
+@pytest.mark.parametrize("mode", ["lazy_local", "eager_split"])
+def test_the_printed_command_runs_the_winner_and_the_bound_never_wins(corpus, tmp_path, mode):
+    chain = [*stage("Measure"), "--batch-size", 4, "--threads", 2]
+    found = record("--modes", "model_only", mode, corpus.manifest, *chain, "--n-samples", 8)
+    bound, winner = found["results"]
+    assert (found["best"], found["tied"], bound["run_command"]) == (1, [1], None)
+    assert (winner["samples_per_s_with_fill"] is None) == (mode == "lazy_local")
+    if winner["fill_s"]:
+        pass_s = winner["fill_s"] + sum(winner["trials_s"]) / 4
+        assert winner["samples_per_s_with_fill"] == pytest.approx((8 - winner["errors"]) / pass_s)
+    command = found["run_command"]
+    assert command == winner["run_command"] and found["recommendation"].endswith(command)
+    assert f"--placement {mode}" in command and "--batch-size 4" in command
+    pipeline(*shlex.split(command)[1:], cwd=tmp_path, env=NO_GPU)
+    assert sum(row["peak"] is not None for row in rows(tmp_path / "out")) == 38
+
+
+def test_the_bound_has_rows_for_every_stream(corpus):
+    flags = [*stage("Whereabouts", pause=0.6), "--streams", 3, "--quick", "--modes", "model_only"]
+    out, _ = pipeline("bench", "placement", corpus.manifest, *flags, "--json", env=NO_GPU)
+    (bound,) = json.loads(out)["results"]
+    assert bound["rows"] * bound["epochs"] >= 3 * bound["batch_size"]
+
+
+def test_a_models_own_settings_win_over_the_sweep(corpus):
+    chain = [*stage("Measure"), *stage("Whereabouts"), "--for", 1, "workers=1", "--n-samples", 8]
+    modes = ["--modes", "lazy_local,lazy_cluster", "--for", 0, "batch-size=3", "--batch-size", 5]
+    local, cluster = bench(corpus.manifest, *chain, *modes)
+    assert (local["status"], local["message"]) == ("skipped", "a model is set to run on workers")
+    assert (cluster["status"], cluster["batch_size"]) == ("ok", 3)
+    assert "--for 1 workers=1" in cluster["run_command"]
+
+
+def test_a_model_that_samples_is_measured_and_said_to(tmp_path):
+    (tmp_path / "prompts.txt").write_text("a\nb\n")
+    found = record(tmp_path / "prompts.txt", *stage("Dice"), "--modes", "model_only,lazy_local")
+    assert [result["status"] for result in found["results"]] == ["ok", "ok"]
+    assert found["results"][1]["agreement"]["equal"] == 0 and found["outputs_vary"]
+    assert "differ from run to run" in found["notes"][0]

@@ -38,6 +38,12 @@ def test_each_mode_is_loaded_afresh_and_timed_by_its_own_clock(tmp_path):
     assert log.read_text().splitlines() == sum(lines, [])
 
 
+def test_modes_that_are_as_fast_tie_and_the_first_is_advised():
+    found = record(*stage("Speaker"), "--modes", "plain", "same", "too", "--trials", 2)
+    assert (found["tied"], found["advised"], found["workload"]["runs"]) == ([0, 1, 2], 0, 2)
+    assert "The simplest is plain: RTF 0.5000" in found["recommendation"]
+
+
 def test_a_mode_that_fails_or_says_something_else_is_an_error():
     found = record(*stage("Speaker"), "--modes", "plain,broken,wrong", "--quick", succeeds=False)
     _, broken, wrong = found["results"]

@@ -56,6 +56,15 @@ def test_running_out_of_memory_ends_each_sweep(tmp_path, flags):
     assert log.read_text().count("voice_cache=True") == 2 and "batch 12000\n" in log.read_text()
 
 
+@pytest.mark.alone
+def test_a_larger_batch_that_keeps_up_does_not_hide_a_smaller_one_that_ran_dry():
+    model = stage("Speaker", frames=3, stall=0.8, stalled_batch=2)
+    found = record(*model, "--batch-size", 1, 2, 4, "--trials", 1)
+    assert [result["dry_streams"] for result in found["results"]] == [0, 2, 0]
+    assert found["largest_live_batch"] == {"uncached": 1}
+    assert "A batch of 4 kept up, but in one of 2 a stream ran dry" in found["recommendation"]
+
+
 def test_the_table_ends_with_the_finding(tmp_path):
     flags = ["bench", "streaming", "--quick", "--batch-sizes", 2, "--weights", "random"]
     out, _ = pipeline(*flags, *stage("Noise"), env=NO_GPU)

@@ -108,6 +108,8 @@ def test_batches_are_real_and_warm_and_a_latency_is_a_whole_batchs(tmp_path):
     assert (record["schema"], record["workload"]["weights"]) == (1, "random")
     assert [outcome[it] for it in ("mode", "status", "rows", "errors")] == ["batched", "ok", 10, 0]
     assert outcome["report"]["metadata"]["random_weights"]
+    assert [it["rows"] for it in outcome["stages"] if it["node"] == "InferExec"] == [10]
+    assert outcome["samples_per_s"] == pytest.approx(found["requests_per_second"])
     assert [len(line.split()) for line in log.read_text().splitlines()] == [4, 2, 4, 4, 2]
     assert each("batch_rows", found) == [4] * 8 + [2] * 2
     assert min(each("latency_seconds", found)) > 0.05

@@ -88,7 +88,7 @@ def test_a_winner_for_other_machines_stays_out_of_the_file(job):
 def test_a_tuned_run_writes_what_a_plain_one_does(corpus, out, tmp_path):
     flags = ("--where", "speaker <> 's1'", "--format", "webdataset")
     summary, log = pipeline("run", corpus.manifest, "-o", out, *flags, "--tune", *QUICK, "--json")
-    assert json.loads(summary)["filtered"] == 10 and "Predicted: " in log
+    assert json.loads(summary)["filtered"] == 10 and "predicted to take" in log
     run(corpus.manifest, tmp_path / "plain", *flags)
     assert contents(out) == contents(tmp_path / "plain")
     assert "holds another job" in refusal("run", corpus.manifest, "-o", out, "--tune", *QUICK)
@@ -134,10 +134,21 @@ def test_a_model_with_a_cost_for_each_batch_gets_larger_ones(tmp_path, out):
     source = prompts(tmp_path, 128).name
     record = tune(source, "-o", "out", *model, "--budget=10s", "--save", saved, cwd=tmp_path)
     size = winner(record)["batch_size"]
+    assert 0 not in record["tied"] and record["advised"] == record["winner"]
     assert size > 4 and record["feeding"]["decode_cores_per_gpu"] is None
     assert record["stages"]["model_s_per_row"] >= 0.1 / size
     pipeline("run", saved)
     assert max(row["size"] for row in rows(out)) == size
+
+
+@pytest.mark.alone
+def test_a_job_that_no_placement_speeds_up_stays_as_it_is(tmp_path, out):
+    """Its one row takes as long in a batch of any size."""
+    model = (*stage("Overhead", pause=0.5), "--replicas=1", "--device=cpu")
+    record = tune(prompts(tmp_path, 1), "-o", out, *model, "--budget=10s")
+    assert (record["winner"], record["advised"]) == (0, 0) and len(record["tied"]) > 1
+    assert "It is a tie" in record["recommendation"]
+    assert "Nothing was clearly faster" in record["recommendation"]
 
 
 def test_limits_rule_out_the_faster_batches(tmp_path, out):

@@ -498,7 +498,7 @@ impl Method for Placements {
     /// Fills any cache, and finds how many epochs make a trial long enough.
     async fn warm_up(&mut self, session: &mut Session) -> Result<()> {
         // What loading took for a moment is no part of a placement's memory.
-        session.engine.model_usage(&session.steps, true).await?;
+        let replicas = session.engine.model_usage(&session.steps, true).await?.len();
         if session.engine.placement().mode.decoding == Decoding::Eager {
             let start = Instant::now();
             session.progress.wait(session.engine.fill(&session.flow)).await?;
@@ -506,7 +506,13 @@ impl Method for Placements {
         }
         let wanted_s = self.flags.trial_s();
         let rows = session.rows_in_pass()? as f64;
-        let mut epochs = 1;
+        // The bound's rows come as whole batches, so too few of them would leave streams idle, and
+        // a placement whose rows trickle in to every stream would beat it.
+        let info = session.info()?;
+        let at_once =
+            if session.row.is_bound { info.batch_size * info.streams * replicas } else { 1 };
+        let least = (at_once as f64 / rows).ceil() as u64;
+        let mut epochs = if self.flags.epochs.is_some() { 1 } else { least };
         let mut is_cold = true;
         let trial_epochs = loop {
             session.flow.source.order = Order::passes(epochs);
@@ -524,7 +530,8 @@ impl Method for Placements {
                 let audio_s: f64 = trial.answered().map(|request| request.audio_s).sum();
                 most = most.min(MAX_HELD_AUDIO_S * epochs as f64 / audio_s.abs());
             }
-            let next = (wanted_s / epoch_s).ceil().min(most).max(1.0) as u64;
+            let wanted = (wanted_s / epoch_s).ceil().min(most).max(1.0) as u64;
+            let next = wanted.next_multiple_of(least);
             // A few rows don't fill a batch, so more of them go faster.
             if next <= 4 * epochs {
                 break next;

@@ -152,6 +152,33 @@ fn sweeps_and_selections_choose_the_rows() {
 }
 
 #[test]
+fn a_list_may_have_spaces_and_identical_modes_tie() {
+    let mut command = pipeline("bench --quick --modes lazy_local lazy_local lazy_local");
+    let quick = record(command.arg(fixture("audio/plain_44k_stereo.wav")));
+    assert_eq!(field(&quick, "rows"), json!([1, 1, 1]));
+    assert!(results(&quick).iter().all(|row| row["trials"].as_array().unwrap().len() == 1));
+    let record = record(&mut pipeline("bench --modes lazy_local lazy_local lazy_local"));
+    assert_eq!((&record["tied"], &record["advised"]), (&json!([0, 1, 2]), &json!(0)));
+}
+
+#[test]
+fn help_shows_the_shared_flags_and_only_those_that_apply() {
+    for (name, idle) in [
+        ("", "--model "),
+        ("placement", "--width"),
+        ("concurrency", "--for "),
+        ("rtf", "--language"),
+        ("streaming", "--fps"),
+        ("throughput", "--profile"),
+    ] {
+        let output = succeed(&mut pipeline(&format!("bench {name} --help")));
+        let (flags, _) = text(&output.stdout).split_once("Examples:").unwrap();
+        assert!(["--quick", "--json", "--report", "--threads"].iter().all(|it| flags.contains(it)));
+        assert!(!flags.contains(idle), "{name} shows {idle}");
+    }
+}
+
+#[test]
 fn the_seed_decides_the_generated_clips() {
     let mean = |seed| {
         field(
