@@ -99,7 +99,7 @@ def test_a_models_own_settings_win_over_the_sweep(corpus):
     local, cluster = bench(corpus.manifest, *chain, *modes)
     assert (local["status"], local["message"]) == ("skipped", "a model is set to run on workers")
     assert (cluster["status"], cluster["batch_size"]) == ("ok", 3)
-    assert "--for 1 workers=1" in cluster["run_command"]
+    assert "--for 1 workers=1" in " ".join(shlex.split(cluster["run_command"]))
 
 
 def test_a_model_that_samples_is_measured_and_said_to(tmp_path):

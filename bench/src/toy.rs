@@ -76,11 +76,11 @@ async fn a_new_benchmark_has_a_table_a_report_and_a_comparison() -> Result<()> {
     let table = record.text(None);
     assert!(["clips/s", "slowest", "\non 1 ", "\non 2 "].iter().all(|part| table.contains(part)));
 
-    let page = tempfile::Builder::new().suffix(".html").tempfile()?.path().to_owned();
+    let folder = tempfile::tempdir()?;
+    let page = folder.path().join("toy.html");
     let source = pipeline_report::Source::of_json(json!(record))?;
     Destination::new(page.clone())?.write(&[source])?;
     let report = std::fs::read_to_string(&page)?;
-    std::fs::remove_file(page)?;
     assert!(["bench toy", "slowest", "<svg"].iter().all(|part| report.contains(part)));
 
     let mut slower = record.clone();

@@ -147,9 +147,6 @@ impl Row {
     /// for other trials, set `rows`, `errors` and `audio_s` first too.
     pub fn set_trials(&mut self, trials: Vec<Trial>) {
         self.trials = trials;
-        if self.trials.iter().any(|trial| !trial.requests.is_empty()) {
-            self.count_requests();
-        }
         let walls: Vec<f64> = self.trials.iter().map(|trial| trial.wall_s).collect();
         self.wall_s = median(&walls);
         self.spread = spread(&walls);
@@ -159,6 +156,9 @@ impl Row {
         self.samples_per_s = ratio(samples, self.wall_s);
         self.samples_per_s_with_fill = ratio(samples, with_fill_s);
         self.audio_s_per_s = ratio(median(&self.amounts(Amount::Audio)), self.wall_s);
+        if self.trials.iter().any(|trial| !trial.requests.is_empty()) {
+            self.count_requests();
+        }
     }
 
     fn count_requests(&mut self) {
@@ -173,6 +173,13 @@ impl Row {
         self.rows = self.trials.iter().map(|trial| trial.requests.len()).max().unwrap_or(0) as u64;
         self.errors = self.trials.iter().map(failed).max().unwrap_or(0) as u64;
         self.audio_s = median(&self.amounts(Amount::Audio));
+        // Trials of requests may differ in what they did, so each has a rate of its own.
+        let [samples, audio] = [Amount::Samples, Amount::Audio].map(|amount| {
+            let each = self.amounts(amount).into_iter().zip(&self.trials);
+            median(&Vec::from_iter(each.map(|(amount, trial)| amount / trial.wall_s)))
+        });
+        self.samples_per_s = samples;
+        self.audio_s_per_s = audio;
     }
 
     /// The rows of one epoch that did not fail.
