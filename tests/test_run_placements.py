@@ -177,5 +177,5 @@ def test_prompts_need_no_decoder(tmp_path):
 
 def test_a_mode_that_cannot_be_had_is_refused(corpus, out):
     arguments = ["run", corpus.manifest, "--output", out, *stage("Measure")]
-    assert "2 workers" in refusal(*arguments, "--placement=lazy_split", "--workers=1")
+    assert "2 or more workers" in refusal(*arguments, "--placement=lazy_split", "--workers=1")
     assert not out.exists()
