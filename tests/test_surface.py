@@ -92,7 +92,8 @@ def keys(*values):
     def visit(path, value):
         types.setdefault(path, set()).update([] if value is None else [TYPES[type(value)]])
         if isinstance(value, list):
-            for item in value:
+            # A list of warnings, say, is empty in one run and not in the next.
+            for item in value or [None]:
                 visit(f"{path}[]", item)
         elif isinstance(value, dict):
             is_map = path.rpartition(".")[2] in MAPS
@@ -104,24 +105,29 @@ def keys(*values):
     return {path: " or ".join(sorted(kinds)) or "null" for path, kinds in types.items() if path}
 
 
-@pytest.mark.parametrize("name", MEASUREMENTS)
-def test_records(pin, corpus, name):
-    record, _ = pipeline(*MEASUREMENTS[name], "--json", cwd=corpus.folder, env=ENV)
-    pin(f"record-{name}", keys(json.loads(record)))
-
-
-def headings(text):
+def printed_headings(text):
     """A paragraph's first line with cells heads a table. SGLang's has a label on each line."""
     found = re.findall(r"^([A-Z][^:\n]*):  ", text, re.MULTILINE)
     for paragraph in text.split("\n\n"):
         lines = (re.split(r"  +", line.strip()) for line in paragraph.splitlines())
         found += next((cells for cells in lines if len(cells) > 2), [])
-    return dict.fromkeys(found, "heading")
+    return found
+
+
+def declared_headings(record):
+    """A table leaves out the columns that are empty in this run, but its record names them all."""
+    tables = [record["description"], *record["description"].get("tables", [])]
+    return [column["heading"] for table in tables for column in table["columns"]]
 
 
 @pytest.mark.parametrize("name", MEASUREMENTS)
-def test_tables(pin, corpus, name):
-    pin(f"table-{name}", headings(pipeline(*MEASUREMENTS[name], cwd=corpus.folder, env=ENV)[0]))
+def test_records_and_tables(pin, corpus, name):
+    command = MEASUREMENTS[name]
+    record = json.loads(pipeline(*command, "--json", cwd=corpus.folder, env=ENV)[0])
+    pin(f"record-{name}", keys(record))
+    printed = printed_headings(pipeline(*command, cwd=corpus.folder, env=ENV)[0])
+    assert len(printed) > 5
+    pin(f"table-{name}", dict.fromkeys(printed + declared_headings(record), "heading"))
 
 
 @pytest.mark.quick
