@@ -3,14 +3,16 @@
 import csv
 import io
 import json
+import math
 import os
 import re
 import shutil
+import subprocess
 
 import numpy as np
 import pytest
 
-from support import features, finish, pipeline, refusal, rows, run, sql, start
+from support import PIPELINE, features, finish, pipeline, refusal, rows, run, sql, stage, start
 
 
 def over(corpus, query):
@@ -216,3 +218,35 @@ def test_a_jobs_table_keeps_its_order_and_twin_columns_their_values(corpus, out)
     assert ids == [record["id"] for record in corpus.records]
     query = "SELECT a.id, b.id FROM m a, (VALUES (7)) b(id) WHERE a.id = '000'"
     assert sql(over(corpus, query)) == [{"id": "000", "id_2": 7}]
+
+
+def test_a_model_shows_its_steps_and_may_take_its_own_results(corpus):
+    query = over(corpus, "EXPLAIN ANALYZE SELECT infer(audio).samples FROM m LIMIT 3")
+    plan, _ = pipeline("sql", query, *stage("Measure"))
+    assert re.search(r"DecodeExec: .* -> InferExec: .*files_read=3\b", plan), plan
+    call = "'x' || value"
+    for _ in range(5):
+        call = f"infer({call}).shouted"
+    found = sql(f"SELECT {call} AS loud FROM range(500)", *stage("Shout"))
+    assert found == [{"loud": f"X{value}"} for value in range(500)]
+
+
+def test_a_jobs_features_are_filtered_a_few_rows_at_a_time(corpus, out):
+    run(corpus.manifest, out, "--shard-rows=8")
+    query = f"EXPLAIN ANALYZE SELECT {{}} FROM read_manifest('{out}') WHERE id <> ''"
+    for columns, batches in [("id", "1"), ("features", "2")]:
+        plan, _ = pipeline("sql", query.format(columns))
+        assert re.findall(r"FilterExec.*?output_batches=(\d+)", plan) == [batches], plan
+
+
+def test_the_example_joins_audio_with_its_own_table_and_function(corpus):
+    command = [PIPELINE.parent / "examples/own_session", corpus.manifest]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    expected = []
+    for speaker, per_minute in [("s0", 2), ("s1", 3)]:
+        spoken = [row for row, record in enumerate(corpus.records) if record["speaker"] == speaker]
+        samples = sum(len(corpus.samples[row]) for row in spoken if row not in corpus.bad)
+        expected.append((speaker, str(math.ceil(samples / 16000 / 60 * per_minute * 100) / 100)))
+    assert re.findall(r"\| (s\d) +\| ([\d.]+)", ended.stdout) == expected
+    # The other bad file is another speaker's, and is never opened.
+    assert ended.stderr.count("not counted") == 1 and "21.flac" in ended.stderr

@@ -1,5 +1,6 @@
 //! The public builder, locally and on in-process workers over real gRPC.
 
+mod sql;
 mod steps;
 
 use std::fs;
