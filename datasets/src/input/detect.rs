@@ -6,31 +6,26 @@ use std::sync::Arc;
 use arrow::array::AsArray;
 
 use super::columnar::{self, Columnar};
-use super::folder::{self, Files, Found};
+use super::folder::{self, Found};
 use super::gzip::Content;
 use super::header::{NO_AUDIO_COLUMN, is_audio_path, simplified};
 use super::listing::Listing;
 use super::rows::locate;
 use super::series::Series;
-use super::source::{Source, Warned};
-use super::stored::Stored;
+use super::source::{Description, Source};
 use super::text::Text;
-use super::{kaldi, librispeech, pattern, probe, tars};
+use super::{kaldi, librispeech, pattern, probe, stored, tars};
 use crate::column::PATH;
 use crate::error::Cause;
 use crate::manifest::Columns;
 use crate::storage::{Reader, Storage, is_s3, parent};
 
-type Opened = Result<Arc<dyn Source>, Cause>;
+type Opened = Result<Source, Cause>;
 
 const NEEDS_PROMPTS: &str = "the model reads text; give a CSV, TSV, JSONL or .txt file of prompts";
 const METADATA_FILES: [&str; 3] = ["metadata.csv", "metadata.jsonl", "metadata.parquet"];
 const COMMON_VOICE_FILE: &str = "validated.tsv";
 const PIECE_ROWS: usize = 8192;
-
-fn shared(source: impl Source + 'static) -> Arc<dyn Source> {
-    Arc::new(source)
-}
 
 pub(super) fn input(storage: &Storage, location: &str, columns: &Columns) -> Opened {
     let is_pattern = pattern::is_pattern(location)
@@ -39,14 +34,9 @@ pub(super) fn input(storage: &Storage, location: &str, columns: &Columns) -> Ope
         if let Some(reader) = folder::open_file(storage, location)? {
             return file(storage, location, reader, columns);
         }
-        if let Some(stored) =
-            Stored::open(storage, location, columns).map_err(|it| it.into_cause(location))?
-        {
-            refuse_columns(columns)?;
-            if !stored.has_audio && !columns.are_prompts {
-                return Err("the job that wrote it kept neither features nor audio; `pipeline sql` can filter its table".into());
-            }
-            return Ok(shared(stored));
+        let job = stored::open(storage, location, columns);
+        if let Some(job) = job.map_err(|error| error.into_cause(location))? {
+            return refuse_columns(columns).map(|()| job);
         }
     }
     if columns.are_prompts {
@@ -63,29 +53,29 @@ pub(super) fn input(storage: &Storage, location: &str, columns: &Columns) -> Ope
             _ if files.iter().any(Found::is_shard) => {
                 audio_or_shards(storage, &root, files, columns)
             }
-            _ => series(storage, &root, files, columns),
+            _ => Series::open(storage, &root, files, columns),
         };
     }
     corpus_or_files(storage, location, files, columns)
 }
 
 fn corpus_or_files(storage: &Storage, root: &str, files: Vec<Found>, columns: &Columns) -> Opened {
-    let Some(corpus) = corpus(storage, root, &files, columns)? else {
+    let Some(mut corpus) = corpus(storage, root, &files, columns)? else {
         return audio_or_shards(storage, root, files, columns);
     };
-    Ok(match unlisted_audio(&corpus, root, &files) {
-        Some(warning) => shared(Warned(corpus, warning)),
-        None => corpus,
-    })
+    if let Some(warning) = unlisted_audio(&corpus, root, &files) {
+        corpus.description.warn(warning);
+    }
+    Ok(corpus)
 }
 
 /// A warning, if some of a corpus's audio files are in none of its rows.
-fn unlisted_audio(corpus: &Arc<dyn Source>, root: &str, files: &[Found]) -> Option<String> {
+fn unlisted_audio(corpus: &Source, root: &str, files: &[Found]) -> Option<String> {
     let mut unlisted: HashSet<&str> =
         files.iter().filter(|it| it.is_audio()).map(|it| &*it.name).collect();
     // The folder as rows spell it.
     let inside = locate(root, "x").ok()?;
-    let (folder, mut pieces) = (inside.strip_suffix('x')?, Arc::clone(corpus).pieces(PIECE_ROWS));
+    let (folder, mut pieces) = (inside.strip_suffix('x')?, (corpus.pieces)(PIECE_ROWS));
     while !unlisted.is_empty()
         && let Some(piece) = pieces.next()
     {
@@ -106,7 +96,7 @@ pub(super) fn file(storage: &Storage, location: &str, reader: Reader, columns: &
     let recording = || {
         let found = Found { name: name.into(), size: reader.size(), error: None };
         refuse_columns(columns)
-            .map(|()| shared(Files::new("audio file", parent(location), vec![found])))
+            .map(|()| folder::of_files("audio file", parent(location), vec![found]))
     };
     if is_audio_path(name) {
         return if columns.are_prompts { Err(NEEDS_PROMPTS.into()) } else { recording() };
@@ -130,31 +120,32 @@ pub(super) fn file(storage: &Storage, location: &str, reader: Reader, columns: &
     let is_tar = tars::has_tar_extension(name) || head.as_ref().is_ok_and(|it| tars::is_tar(it));
     match is_tar {
         true if columns.are_prompts => return Err(NEEDS_PROMPTS.into()),
-        true => return tars::open(&reader, location, columns).map(shared),
+        true => return tars::open(&reader, location, columns),
         false if columnar::is_table(&head?) => {
             if !columns.are_prompts {
-                return Columnar::open(reader, location, columns).map(shared);
+                return Columnar::open(reader, location, columns);
             }
             let (kind, text) = columnar::as_text(reader, location)?;
-            return Ok(shared(
-                Listing::open(storage, text.into(), location, columns)?.converted_from(kind),
-            ));
+            let mut source = Listing::open(storage, text.into(), location, columns)?;
+            source.description.kind = kind;
+            source.description.encoding = None;
+            return Ok(source);
         }
         false => {}
     }
     if !columns.are_prompts && !columns.options.plain {
         let script = format!("{folder}/{}", kaldi::WAV_SCP);
         if name.trim_end_matches(".gz").ends_with(".scp") && has_ids(&reader, name, columns)? {
-            return kaldi::open(storage, location, columns).map(shared);
+            return kaldi::open(storage, location, columns);
         } else if kaldi::COMPANIONS.contains(&name) && storage.open(&script).is_ok() {
-            return kaldi::open(storage, &script, columns).map(shared);
+            return kaldi::open(storage, &script, columns);
         } else if name.ends_with(librispeech::TRANSCRIPTS) {
             let root = columns.options.base(folder);
             let files = folder::list(storage, &root, &|name| !name.contains('/'))?;
-            return librispeech::open(storage, &root, &files, columns).map(shared);
+            return librispeech::open(storage, &root, &files, columns);
         }
     }
-    Listing::open(storage, Arc::clone(&reader), location, columns).map(shared).or_else(|cause| {
+    Listing::open(storage, Arc::clone(&reader), location, columns).or_else(|cause| {
         let is_audio = !columns.are_prompts && probe::is_audio(storage, location);
         if is_audio { recording() } else { Err(cause) }
     })
@@ -175,14 +166,15 @@ fn corpus(
     root: &str,
     files: &[Found],
     columns: &Columns,
-) -> Result<Option<Arc<dyn Source>>, Cause> {
+) -> Result<Option<Source>, Cause> {
     let others: Vec<&Found> =
         files.iter().filter(|it| !columns.options.plain && !it.is_audio()).collect();
     let named = |is_wanted: &dyn Fn(&str) -> bool| -> Vec<Found> {
         others.iter().filter(|file| is_wanted(&file.name)).map(|&file| file.clone()).collect()
     };
-    let open =
-        |files: Vec<Found>| (!files.is_empty()).then(|| series(storage, root, files, columns));
+    let open = |files: Vec<Found>| {
+        (!files.is_empty()).then(|| Series::open(storage, root, files, columns))
+    };
     if let Some(kaldi) = open(named(&|name| name.trim_end_matches(".gz") == kaldi::WAV_SCP)) {
         return kaldi.map(Some);
     }
@@ -199,10 +191,13 @@ fn corpus(
                 let split = file.name.split_once('/').unwrap_or_default().0;
                 by_split.entry(split.to_string()).or_insert(file);
             }
-            let is_known = |source: &Arc<dyn Source>| {
-                let it = source.description();
-                it.kind == "LJSpeech"
-                    || it.columns.audio.is_some_and(|it| simplified(&it).ends_with("filename"))
+            let is_known = |source: &Source| {
+                let Description { kind, columns, .. } = &source.description;
+                *kind == "LJSpeech"
+                    || columns
+                        .audio
+                        .as_ref()
+                        .is_some_and(|name| simplified(name).ends_with("filename"))
             };
             match open(by_split.into_values().collect()) {
                 Some(Ok(source)) if is_known(&source) => return Ok(Some(source)),
@@ -221,7 +216,7 @@ fn corpus(
                 && (name.ends_with(".jsonl") || name.ends_with(".json"))
         };
         match open(named(&is_wanted)) {
-            Some(Ok(source)) if source.description().kind.starts_with("lhotse") => {
+            Some(Ok(source)) if source.description.kind.starts_with("lhotse") => {
                 return Ok(Some(source));
             }
             Some(Err(cause)) if !files.iter().any(Found::is_audio) => return Err(cause),
@@ -229,9 +224,7 @@ fn corpus(
         }
     }
     let has_transcripts = others.iter().any(|file| file.name.ends_with(librispeech::TRANSCRIPTS));
-    has_transcripts
-        .then(|| librispeech::open(storage, root, files, columns).map(shared))
-        .transpose()
+    has_transcripts.then(|| librispeech::open(storage, root, files, columns)).transpose()
 }
 
 fn audio_or_shards(storage: &Storage, root: &str, files: Vec<Found>, columns: &Columns) -> Opened {
@@ -243,14 +236,13 @@ fn audio_or_shards(storage: &Storage, root: &str, files: Vec<Found>, columns: &C
             METADATA_FILES.contains(&name) || [COMMON_VOICE_FILE, kaldi::WAV_SCP].contains(&name)
         };
         let unread = shards.iter().find(|it| it.is_shard() || is_manifest(it));
-        let files = shared(Files::new("folder", root, audio));
-        let Some(Found { name, .. }) = unread.filter(|_| !columns.options.plain) else {
-            return Ok(files);
-        };
-        let warning = format!(
-            "the rows are the audio files, and {name} is not read; to read such files, name one or give a pattern"
-        );
-        return Ok(shared(Warned(files, warning)));
+        let mut source = folder::of_files("folder", root, audio);
+        if let Some(Found { name, .. }) = unread.filter(|_| !columns.options.plain) {
+            source.description.warn(format!(
+                "the rows are the audio files, and {name} is not read; to read such files, name one or give a pattern"
+            ));
+        }
+        return Ok(source);
     }
     shards.retain(Found::is_shard);
     if shards.iter().any(|file| tars::has_tar_extension(&file.name)) {
@@ -263,12 +255,7 @@ fn audio_or_shards(storage: &Storage, root: &str, files: Vec<Found>, columns: &C
             "{what} no audio files (.wav, .flac, .mp3, .ogg, .m4a, .aac and the like), tars or Parquet files"
         ).into());
     }
-    series(storage, root, shards, columns)
-}
-
-fn series(storage: &Storage, root: &str, mut files: Vec<Found>, columns: &Columns) -> Opened {
-    files.iter_mut().for_each(|file| file.measure(root));
-    Series::open(storage, root, files, columns)
+    Series::open(storage, root, shards, columns)
 }
 
 fn refuse_columns(columns: &Columns) -> Result<(), Cause> {

@@ -6,14 +6,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
 use walkdir::{DirEntry, WalkDir};
 
 use super::rows::{Row, RowsBuilder, ids};
-use super::source::{Description, Pieces, Source};
+use super::source::{Description, Source};
 use super::tars::has_tar_extension;
 use super::written::Table;
 use super::{ROWS_LOST, digest, slices};
+use crate::column::PATH;
 use crate::error::Cause;
 use crate::output::JOB_FILE;
 use crate::storage::{Reader, Storage, if_present, is_outage, is_s3, parent};
@@ -81,55 +81,31 @@ impl Found {
     }
 }
 
-/// Audio files with their sizes, or rows that were read earlier.
-pub(super) struct Files {
-    kind: &'static str,
-    rows: RecordBatch,
-    sizes: Arc<[u64]>,
-    stored_features: Option<serde_json::Value>,
+/// A row for each of these audio files, which are below `base`.
+pub(super) fn of_files(kind: &'static str, base: &str, files: Vec<Found>) -> Source {
+    let table = Table::of_paths();
+    let sizes = files.iter().map(|file| file.size).collect();
+    let mut rows = RowsBuilder::new(base, &table);
+    for Found { name, error, .. } in files {
+        let path = format!("{}/{name}", base.trim_end_matches('/'));
+        let row = Row { id: Some(&name), audio: Some(&path), error, ..Row::default() };
+        rows.push(row, |_| Some(&path));
+    }
+    of_rows(kind, rows.finish(), sizes)
 }
 
-impl Files {
-    pub(super) fn new(kind: &'static str, base: &str, files: Vec<Found>) -> Self {
-        let (table, sizes) = (Table::of_paths(), files.iter().map(|file| file.size).collect());
-        let mut rows = RowsBuilder::new(base, &table);
-        for Found { name, error, .. } in files {
-            let path = format!("{}/{name}", base.trim_end_matches('/'));
-            let row = Row { id: Some(&name), audio: Some(&path), error, ..Row::default() };
-            rows.push(row, |_| Some(&path));
-        }
-        Self { kind, rows: rows.finish(), sizes, stored_features: None }
-    }
-
-    pub(super) fn of_rows(rows: RecordBatch, stored_features: Option<serde_json::Value>) -> Self {
-        Self { kind: "rows", rows, sizes: Arc::default(), stored_features }
-    }
-}
-
-impl Source for Files {
-    fn description(&self) -> Description {
-        let (kind, carried_audio) = (self.kind, Some(crate::column::PATH.into()));
-        Description { kind, carried_audio, ..Description::default() }
-    }
-
-    fn schema(&self) -> SchemaRef {
-        self.rows.schema()
-    }
-
-    fn estimated_rows(&self) -> u64 {
-        self.rows.num_rows() as u64
-    }
-
-    fn fingerprint(&self) -> Result<(u64, &'static str, String), Cause> {
-        Ok((self.estimated_rows(), "files", digest(ids(&self.rows))))
-    }
-
-    fn pieces(self: Arc<Self>, rows: usize) -> Pieces {
-        Box::new(slices(self.rows.clone(), Arc::clone(&self.sizes), rows).map(Ok))
-    }
-
-    fn stored_features(&self) -> Option<&serde_json::Value> {
-        self.stored_features.as_ref()
+/// Rows that their ids identify, with their files' sizes if those are known.
+pub(super) fn of_rows(kind: &'static str, rows: RecordBatch, sizes: Arc<[u64]>) -> Source {
+    let description =
+        Description { kind, carried_audio: Some(PATH.into()), ..Description::default() };
+    let held = Source::held(rows.clone(), description);
+    let named = rows.clone();
+    Source {
+        fingerprint: Arc::new(move || Ok((named.num_rows() as u64, "files", digest(ids(&named))))),
+        pieces: Arc::new(move |len| {
+            Box::new(slices(rows.clone(), Arc::clone(&sizes), len).map(Ok))
+        }),
+        ..held
     }
 }
 

@@ -5,7 +5,8 @@ use std::collections::hash_map::Entry;
 use std::io;
 
 use super::command::converted_file;
-use super::records::{Field, Held, Parts, Record, with_own_names};
+use super::records::{self, Field, Parts, Record, with_own_names};
+use super::source::Source;
 use super::text::{Text, read_whole};
 use crate::column::{DURATION, ID, OFFSET, PATH, TEXT};
 use crate::error::Cause;
@@ -53,7 +54,7 @@ impl<'a> Lookup<'a> {
 }
 
 /// Only a script that is named `wav.scp` has companions.
-pub(super) fn open(storage: &Storage, script: &str, columns: &Columns) -> Result<Held, Cause> {
+pub(super) fn open(storage: &Storage, script: &str, columns: &Columns) -> Result<Source, Cause> {
     let folder = parent(script);
     let text = Text::open(storage.open(script)?.into(), columns)?;
     let has_companions = script.trim_end_matches(".gz").ends_with(&format!("/{WAV_SCP}"));
@@ -101,15 +102,16 @@ pub(super) fn open(storage: &Storage, script: &str, columns: &Columns) -> Result
         || entries(&segments).any(|(_, _, value)| value.split_whitespace().count() > 3);
     let base = columns.options.base(folder);
     let parts = Parts { has_spans, has_channels };
-    let mut held = Held::new("Kaldi", records, &base, &with_own_names(columns), parts)?;
-    text.describe(&mut held.description);
+    let (rows, mut description) =
+        records::read_all("Kaldi", records, &base, &with_own_names(columns), parts)?;
+    text.describe(&mut description);
     let mut unused = texts.values;
     entries(utterances).for_each(|(_, id, _)| _ = unused.remove(id));
     if let Some(first) = unused.keys().min() {
         let count = unused.len();
-        held.description.warn(format!("lines of `text` with no audio: {count}, such as {first:?}"));
+        description.warn(format!("lines of `text` with no audio: {count}, such as {first:?}"));
     }
-    Ok(held)
+    Ok(Source::held(rows, description))
 }
 
 fn add_file<'a>(record: &mut Record<'a>, entry: Option<&'a str>) {

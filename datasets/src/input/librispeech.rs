@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use super::folder::Found;
 use super::kaldi::entries;
-use super::records::{Field, Held, Parts, Record, with_own_names};
+use super::records::{self, Field, Parts, Record, with_own_names};
+use super::source::Source;
 use super::text::read_whole;
 use crate::column::{ID, PATH, TEXT};
 use crate::error::Cause;
@@ -23,7 +24,7 @@ pub(super) fn open(
     root: &str,
     files: &[Found],
     columns: &Columns,
-) -> Result<Held, Cause> {
+) -> Result<Source, Cause> {
     let chapters: Vec<&str> =
         files.iter().map(|file| &*file.name).filter(|name| name.ends_with(TRANSCRIPTS)).collect();
     let texts = map_on_threads(&chapters, FILES_AT_ONCE, |name| {
@@ -57,7 +58,14 @@ pub(super) fn open(
             })
         })
     };
-    Ok(Held::new("LibriSpeech", records, root, &with_own_names(columns), Parts::default())?)
+    let (rows, description) = records::read_all(
+        "LibriSpeech",
+        records,
+        root,
+        &with_own_names(columns),
+        Parts::default(),
+    )?;
+    Ok(Source::held(rows, description))
 }
 
 /// A file's folder, and its name without the extension.

@@ -4,7 +4,6 @@ use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
 
 use super::delimited::Delimited;
 use super::gzip::Content;
@@ -14,7 +13,7 @@ use super::lhotse::{Lhotse, open_twin, recordings};
 use super::ljspeech::LjSpeech;
 use super::options::delimiter_name;
 use super::rows::{RowsBuilder, locate};
-use super::source::{Description, Pieces, Source};
+use super::source::{Fingerprint, Pieces, Source};
 use super::text::{MAX_ROW_BYTES, Text, overlong};
 use super::written::Table;
 use super::{Piece, digest, lines};
@@ -53,11 +52,6 @@ pub(super) struct Listing {
     columns: Columns,
     syntax: Syntax,
     head: Head,
-    estimated_rows: u64,
-    /// The digest of another file that its rows draw on.
-    companion: Option<String>,
-    /// The kind of file that the text was made from.
-    original: Option<&'static str>,
 }
 
 impl Listing {
@@ -66,7 +60,7 @@ impl Listing {
         reader: Arc<Reader>,
         location: &str,
         columns: &Columns,
-    ) -> Result<Self, Cause> {
+    ) -> Result<Source, Cause> {
         let text = Text::open(reader, columns)?;
         let (start, fraction_read) = text.head(HEAD_BYTES)?;
         let name = Path::new(location.trim_end_matches(".gz"));
@@ -125,55 +119,28 @@ impl Listing {
         if head.rows == 0 && (fraction_read == 1.0 || is_blank) {
             return Err("the manifest has no rows".into());
         }
-        let estimated_rows = (head.rows as f64 / fraction_read).round() as u64;
-        let columns = columns.clone();
-        Ok(Self { text, base, columns, syntax, head, estimated_rows, companion, original: None })
-    }
-
-    pub(super) fn converted_from(self, kind: &'static str) -> Self {
-        Self { original: Some(kind), ..self }
-    }
-}
-
-impl Source for Listing {
-    fn description(&self) -> Description {
-        let (kind, delimiter) = match &self.syntax {
-            Syntax::Delimited(it) => (it.kind(), Some(it.delimiter())),
-            Syntax::Json(it) => (it.kind(), None),
+        let (kind, delimiter) = match &syntax {
+            Syntax::Delimited(table) => (table.kind(), Some(table.delimiter())),
+            Syntax::Json(json) => (json.kind(), None),
             Syntax::LjSpeech(_) => ("LJSpeech", Some('|')),
             Syntax::Lines => ("list of prompts", None),
         };
-        let mut description =
-            self.head.table.description(self.original.unwrap_or(kind), &self.base);
+        let mut description = head.table.description(kind, &base);
         description.delimiter = delimiter.map(delimiter_name);
-        if self.original.is_none() {
-            self.text.describe(&mut description);
-        }
-        description
-    }
-
-    fn schema(&self) -> SchemaRef {
-        RowsBuilder::new(&self.base, &self.head.table)
-            .for_prompts(&self.columns, (0, 0))
-            .finish()
-            .schema()
-    }
-
-    fn estimated_rows(&self) -> u64 {
-        self.estimated_rows
-    }
-
-    fn fingerprint(&self) -> Result<(u64, &'static str, String), Cause> {
-        let reader = &self.text.file;
-        let size = reader.size();
-        let block = 1 << 20;
-        let (step, len) = match size {
-            ..=WHOLLY_DIGESTED_BYTES => (16 * block, 16 * block),
-            _ => ((size - block) / (DIGEST_SAMPLES - 1), block),
-        };
-        let digest_at = |start| reader.read_range(start..start + len).map(|bytes| digest([bytes]));
-        let digests: Result<Vec<_>, _> = (0..size).step_by(step as usize).map(digest_at).collect();
-        Ok((size, "bytes", digest(digests?.iter().chain(&self.companion))))
+        text.describe(&mut description);
+        let schema =
+            RowsBuilder::new(&base, &head.table).for_prompts(columns, (0, 0)).finish().schema();
+        let estimated_rows = (head.rows as f64 / fraction_read).round() as u64;
+        let file = Arc::clone(&text.file);
+        let listing = Arc::new(Self { text, base, columns: columns.clone(), syntax, head });
+        Ok(Source {
+            description,
+            schema,
+            estimated_rows,
+            stored_features: None,
+            fingerprint: Arc::new(move || fingerprint(&file, companion.as_ref())),
+            pieces: Arc::new(move |rows| Arc::clone(&listing).pieces(rows)),
+        })
     }
 
     fn pieces(self: Arc<Self>, rows: usize) -> Pieces {
@@ -194,6 +161,19 @@ impl Source for Listing {
         };
         Box::new(std::iter::from_fn(move || stretches.try_next().transpose()))
     }
+}
+
+/// `companion` is the digest of another file that the rows draw on.
+fn fingerprint(reader: &Reader, companion: Option<&String>) -> Fingerprint {
+    let size = reader.size();
+    let block = 1 << 20;
+    let (step, len) = match size {
+        ..=WHOLLY_DIGESTED_BYTES => (16 * block, 16 * block),
+        _ => ((size - block) / (DIGEST_SAMPLES - 1), block),
+    };
+    let digest_at = |start| reader.read_range(start..start + len).map(|bytes| digest([bytes]));
+    let digests: Result<Vec<_>, _> = (0..size).step_by(step as usize).map(digest_at).collect();
+    Ok((size, "bytes", digest(digests?.iter().chain(companion))))
 }
 
 /// Whole rows of a manifest, as text.

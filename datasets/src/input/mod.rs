@@ -48,7 +48,6 @@ use twox_hash::XxHash3_128;
 pub use self::columnar::catches_panics;
 pub(crate) use self::columnar::guarded;
 pub(crate) use self::cursor::Cursor;
-use self::folder::Files;
 pub(crate) use self::header::NO_AUDIO_COLUMN;
 use self::listing::Stretch;
 pub use self::options::ReadOptions;
@@ -127,8 +126,7 @@ fn digest<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> String {
 #[derive(Clone)]
 pub struct Input {
     location: String,
-    source: Arc<dyn Source>,
-    description: Arc<Description>,
+    source: Arc<Source>,
 }
 
 impl std::fmt::Debug for Input {
@@ -145,30 +143,30 @@ impl Input {
             let source = detect::input(storage, &location, columns)?;
             match columns.options.segment {
                 None => Ok(source),
-                Some(_) if columns.are_prompts || source.stored_features().is_some() => {
+                Some(_) if columns.are_prompts || source.stored_features.is_some() => {
                     Err("--segment cuts recordings, and these rows are prompts or features".into())
                 }
-                Some(seconds) => Ok(Arc::new(Segments::open(storage, source, seconds)?) as _),
+                Some(seconds) => Segments::open(storage, source, seconds),
             }
         };
-        let source = open().map_err(|cause: Cause| Error::new(path.display(), cause))?;
-        let mut description = source.description();
-        if !columns.are_prompts && description.audio_root.is_some() {
-            description.warn_of_idle_columns(source.schema().index_of(column::CHANNEL).is_ok());
+        let mut source = open().map_err(|cause: Cause| Error::new(path.display(), cause))?;
+        if !columns.are_prompts && source.description.audio_root.is_some() {
+            source
+                .description
+                .warn_of_idle_columns(source.schema.index_of(column::CHANNEL).is_ok());
         }
-        Ok(Self { location, source, description: description.into() })
+        Ok(Self { location, source: source.into() })
     }
 
     pub fn from_manifest(manifest: &Manifest) -> Result<Self> {
         let location = "rows in memory".to_string();
-        let source = Arc::new(match manifest.rows().column_by_name(column::INPUT_COLUMNS) {
-            Some(_) => Files::of_rows(manifest.rows().clone(), manifest.stored_features().cloned()),
-            None => {
-                let rows = rows::with_path_as_written(manifest.rows());
-                Files::of_rows(rows.map_err(|error| Error::new(&location, error))?, None)
-            }
-        });
-        Ok(Self { location, description: source.description().into(), source })
+        let (rows, stored_features) = match manifest.rows().column_by_name(column::INPUT_COLUMNS) {
+            Some(_) => (Ok(manifest.rows().clone()), manifest.stored_features().cloned()),
+            None => (rows::with_path_as_written(manifest.rows()), None),
+        };
+        let rows = rows.map_err(|error| Error::new(&location, error))?;
+        let source = Source { stored_features, ..folder::of_rows("rows", rows, Arc::default()) };
+        Ok(Self { location, source: source.into() })
     }
 
     pub fn location(&self) -> &str {
@@ -176,49 +174,49 @@ impl Input {
     }
 
     pub fn description(&self) -> &Description {
-        &self.description
+        &self.source.description
     }
 
     /// What was left out when it was opened.
     pub fn warnings(&self) -> &[String] {
-        &self.description.warnings
+        &self.source.description.warnings
     }
 
     /// That of every piece.
     pub fn schema(&self) -> SchemaRef {
-        self.source.schema()
+        Arc::clone(&self.source.schema)
     }
 
     /// Which of the input's own columns names the audio.
     pub fn audio_column(&self) -> Option<&str> {
-        self.description.carried_audio.as_deref()
+        self.source.description.carried_audio.as_deref()
     }
 
     /// Whether rows are parts of their files.
     pub fn has_spans(&self) -> bool {
-        self.description.columns.offset.is_some()
-            || self.description.segment.is_some()
+        self.source.description.columns.offset.is_some()
+            || self.source.description.segment.is_some()
             || self.schema().index_of(column::CHANNEL).is_ok()
     }
 
     /// Whether jobs of revision 0 gave its rows other spans, or other columns for them.
     pub fn has_revised_spans(&self) -> bool {
-        self.description.has_revised_spans
+        self.source.description.has_revised_spans
     }
 
     /// If the input is a job's features, that job's `features` setting.
     pub fn stored_features(&self) -> Option<&serde_json::Value> {
-        self.source.stored_features()
+        self.source.stored_features.as_ref()
     }
 
     /// Exact, except for a long manifest, many shards or segments.
     pub fn estimated_rows(&self) -> u64 {
-        self.source.estimated_rows()
+        self.source.estimated_rows
     }
 
     pub fn identity(&self) -> Result<Identity> {
         let (size, unit, digest) =
-            self.source.fingerprint().map_err(|cause| Error::new(&self.location, cause))?;
+            (self.source.fingerprint)().map_err(|cause| Error::new(&self.location, cause))?;
         // A manifest may itself be a link, and its paths are relative to where the link is.
         let path = Path::new(&self.location);
         let real = match path.parent().zip(path.file_name()) {
@@ -247,7 +245,8 @@ impl Input {
 
     /// The whole input, in pieces of at most about `rows` rows.
     pub fn pieces(&self, rows: usize) -> Box<dyn Iterator<Item = Result<Piece>> + Send> {
-        let (location, pieces) = (self.location.clone(), Arc::clone(&self.source).pieces(rows));
+        let location = self.location.clone();
+        let pieces = (self.source.pieces)(rows);
         Box::new(pieces.map(move |piece| piece.map_err(|cause| Error::new(&location, cause))))
     }
 }

@@ -2,16 +2,14 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
 
 use super::clip::Clip;
 use super::header::Header;
 use super::json::audio_path;
 use super::rows::RowsBuilder;
-use super::source::{Description, Pieces, Source, digest_of_rows, in_pieces};
+use super::source::Description;
 use super::voices::names_audio;
 use super::written::{Kind, Table};
 use crate::column::{ID, PATH, TEXT};
@@ -163,56 +161,22 @@ pub(super) struct Parts {
     pub(super) has_channels: bool,
 }
 
-/// Rows that were all read when the input was opened.
-pub(super) struct Held {
-    rows: RecordBatch,
-    pub(super) description: Description,
-}
-
-impl Held {
-    /// `records` is called twice, so that they need not all be in memory.
-    pub(super) fn new<'a, I: Iterator<Item = Record<'a>>>(
-        kind: &'static str,
-        records: impl Fn() -> I,
-        base: &str,
-        columns: &Columns,
-        parts: Parts,
-    ) -> Result<Self, String> {
-        let mut keys = Keys::default();
-        records().for_each(|record| keys.learn(record.fields, columns));
-        if keys.is_empty() {
-            return Err("the manifest has no rows".into());
-        }
-        let (header, mut table) = keys.columns(columns, parts.has_spans)?;
-        table.has_channels = parts.has_channels;
-        let mut rows = RowsBuilder::new(base, &table);
-        records().for_each(|record| keys.push(record, &header, &mut rows));
-        Ok(Self { rows: rows.finish(), description: table.description(kind, base) })
+/// Reads all the rows at once. `records` is called twice, so that they need not all be in memory.
+pub(super) fn read_all<'a, I: Iterator<Item = Record<'a>>>(
+    kind: &'static str,
+    records: impl Fn() -> I,
+    base: &str,
+    columns: &Columns,
+    parts: Parts,
+) -> Result<(RecordBatch, Description), Cause> {
+    let mut keys = Keys::default();
+    records().for_each(|record| keys.learn(record.fields, columns));
+    if keys.is_empty() {
+        return Err("the manifest has no rows".into());
     }
-
-    pub(super) fn clear(&mut self) {
-        self.rows = self.rows.slice(0, 0);
-    }
-}
-
-impl Source for Held {
-    fn description(&self) -> Description {
-        self.description.clone()
-    }
-
-    fn schema(&self) -> SchemaRef {
-        self.rows.schema()
-    }
-
-    fn estimated_rows(&self) -> u64 {
-        self.rows.num_rows() as u64
-    }
-
-    fn fingerprint(&self) -> Result<(u64, &'static str, String), Cause> {
-        Ok((self.estimated_rows(), "rows", digest_of_rows(&self.rows)))
-    }
-
-    fn pieces(self: Arc<Self>, rows: usize) -> Pieces {
-        in_pieces([Ok(self.rows.clone())].into_iter(), rows)
-    }
+    let (header, mut table) = keys.columns(columns, parts.has_spans)?;
+    table.has_channels = parts.has_channels;
+    let mut rows = RowsBuilder::new(base, &table);
+    records().for_each(|record| keys.push(record, &header, &mut rows));
+    Ok((rows.finish(), table.description(kind, base)))
 }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use arrow::array::{ArrayRef, AsArray, Float64Array, LargeStringArray, RecordBatch, UInt32Array};
 use arrow::compute::{nullif, take_record_batch};
-use arrow::datatypes::SchemaRef;
 use arrow::error::ArrowError;
 use pipeline_audio::Span;
 
@@ -12,7 +11,7 @@ use super::column::INPUT_COLUMNS;
 use super::parts::PartColumns;
 use super::probe::{Prober, span_of};
 use super::rows::with_columns;
-use super::source::{Description, Pieces, Source, in_pieces};
+use super::source::{Pieces, Source, in_pieces};
 use crate::column::{DURATION, ERROR, ID, OFFSET, PATH, TEXT};
 use crate::error::Cause;
 use crate::storage::Storage;
@@ -22,12 +21,10 @@ const PROBED_ROWS: usize = 64;
 const BATCH_ROWS: usize = 8192;
 
 pub(super) struct Segments {
-    whole: Arc<dyn Source>,
+    whole: Source,
     prober: Prober,
     seconds: f64,
     columns: PartColumns,
-    schema: SchemaRef,
-    estimated_rows: u64,
 }
 
 /// One row of the output.
@@ -41,22 +38,22 @@ struct Cut {
 }
 
 impl Segments {
-    pub(super) fn open(
-        storage: &Storage,
-        whole: Arc<dyn Source>,
-        seconds: f64,
-    ) -> Result<Self, Cause> {
-        let schema = whole.schema();
-        let description = whole.description();
-        let first = Arc::clone(&whole).pieces(PROBED_ROWS).next().transpose()?;
-        let first = first.map_or(RecordBatch::new_empty(Arc::clone(&schema)), |piece| piece.rows());
+    pub(super) fn open(storage: &Storage, whole: Source, seconds: f64) -> Result<Source, Cause> {
+        let mut source = whole.clone();
+        let first = (whole.pieces)(PROBED_ROWS).next().transpose()?;
+        let first =
+            first.map_or(RecordBatch::new_empty(Arc::clone(&whole.schema)), |piece| piece.rows());
         let prober = Prober::new(storage, true, None);
-        let columns = PartColumns::new(&description, &first);
-        let mut segments = Self { whole, prober, seconds, columns, schema, estimated_rows: 0 };
+        let columns = PartColumns::new(&whole.description, &first);
+        source.description.segment = Some(seconds);
+        source.description.has_revised_spans |= columns.names_other_audio;
+        source.description.carried_audio.get_or_insert(PATH.into());
+        let segments = Arc::new(Self { whole, prober, seconds, columns });
         let each = segments.cuts(&first)?.count() as f64 / first.num_rows().max(1) as f64;
-        segments.estimated_rows = (each * segments.whole.estimated_rows() as f64).round() as u64;
-        segments.schema = segments.rows(&first, &[])?.schema();
-        Ok(segments)
+        source.estimated_rows = (each * source.estimated_rows as f64).round() as u64;
+        source.schema = segments.rows(&first, &[])?.schema();
+        source.pieces = Arc::new(move |rows| Arc::clone(&segments).pieces(rows));
+        Ok(source)
     }
 
     fn cuts(&self, rows: &RecordBatch) -> Result<impl Iterator<Item = Cut> + use<>, Cause> {
@@ -127,31 +124,9 @@ impl Segments {
             ],
         ))
     }
-}
-
-impl Source for Segments {
-    fn description(&self) -> Description {
-        let mut description = self.whole.description();
-        description.segment = Some(self.seconds);
-        description.has_revised_spans |= self.columns.names_other_audio;
-        description.carried_audio.get_or_insert(PATH.into());
-        description
-    }
-
-    fn schema(&self) -> SchemaRef {
-        Arc::clone(&self.schema)
-    }
-
-    fn estimated_rows(&self) -> u64 {
-        self.estimated_rows
-    }
-
-    fn fingerprint(&self) -> Result<(u64, &'static str, String), Cause> {
-        self.whole.fingerprint()
-    }
 
     fn pieces(self: Arc<Self>, rows: usize) -> Pieces {
-        let batches = Arc::clone(&self.whole).pieces(PROBED_ROWS).flat_map(move |piece| {
+        let batches = (self.whole.pieces)(PROBED_ROWS).flat_map(move |piece| {
             let segments = Arc::clone(&self);
             let whole = piece.map(|piece| piece.rows());
             let mut state = Some(whole.and_then(|whole| Ok((segments.cuts(&whole)?, whole))));

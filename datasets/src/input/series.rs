@@ -9,8 +9,8 @@ use arrow::error::ArrowError;
 
 use super::column::{CHANNEL, INPUT_COLUMNS, WARNING};
 use super::folder::Found;
-use super::records::{Field, Held, Parts, Record, with_own_names};
-use super::source::{Description, Pieces, Source, in_pieces};
+use super::records::{self, Field, Parts, Record, with_own_names};
+use super::source::{Fingerprint, Pieces, Source, in_pieces};
 use super::written::{Table, TableBuilder};
 use super::{detect, digest};
 use crate::column;
@@ -28,8 +28,8 @@ pub(super) struct Series {
     root: String,
     files: Vec<Found>,
     columns: Columns,
-    /// The first with rows that can be read, and its place.
-    model: (usize, Arc<dyn Source>),
+    /// The first file with rows that can be read, and its place.
+    model: (usize, Source),
 }
 
 impl Series {
@@ -37,27 +37,92 @@ impl Series {
     pub(super) fn open(
         storage: &Storage,
         root: &str,
-        files: Vec<Found>,
+        mut files: Vec<Found>,
         columns: &Columns,
-    ) -> Result<Arc<dyn Source>, Cause> {
-        let open = |place: usize| open(storage, root, &files, place, columns).map(|it| (place, it));
-        let mut model = open(0)?;
-        let has_good_row = |source: &Arc<dyn Source>| {
-            let first = Arc::clone(source).pieces(BATCH_ROWS).next().and_then(Result::ok);
-            first.map(|it| it.rows()).is_some_and(|it| it[column::ERROR].null_count() > 0)
+    ) -> Result<Source, Cause> {
+        files.iter_mut().for_each(|file| file.measure(root));
+        let has_good_row = |source: &Source| {
+            let first = (source.pieces)(BATCH_ROWS).next().and_then(Result::ok);
+            first.is_some_and(|piece| piece.rows()[column::ERROR].null_count() > 0)
         };
-        while model.0 + 1 < files.len().min(OPENED_AT_ONCE) && !has_good_row(&model.1) {
-            model = open(model.0 + 1)?;
+        let mut place = 0;
+        let mut model = open(storage, root, &files, place, columns)?;
+        while place + 1 < files.len().min(OPENED_AT_ONCE) && !has_good_row(&model) {
+            place += 1;
+            model = open(storage, root, &files, place, columns)?;
         }
-        let (storage, columns) = (storage.clone(), columns.clone());
-        Ok(Arc::new(Self { storage, root: root.into(), files, columns, model }))
+        let mut source = model.clone();
+        source.description.files = Some(files.len()).filter(|count| *count > 1);
+        let note = match &files[..] {
+            [first, .., last] => format!("the files are {} to {}", first.name, last.name),
+            _ => format!("the rows are those of {}", files[0].name),
+        };
+        source.description.notes.insert(0, note);
+        let bytes: u64 = files.iter().map(|file| file.size).sum();
+        let share = files[place].size.max(1) as f64 / bytes.max(1) as f64;
+        source.estimated_rows = (model.estimated_rows as f64 / share).round() as u64;
+        let series = Arc::new(Self {
+            storage: storage.clone(),
+            root: root.into(),
+            files,
+            columns: columns.clone(),
+            model: (place, model),
+        });
+        let digested = Arc::clone(&series);
+        source.fingerprint = Arc::new(move || digested.fingerprint());
+        source.pieces = Arc::new(move |rows| Arc::clone(&series).pieces(rows));
+        Ok(source)
     }
 
-    fn part(&self, place: usize) -> Result<Arc<dyn Source>, Cause> {
+    fn part(&self, place: usize) -> Result<Source, Cause> {
         match &self.model {
-            (known, source) if *known == place => Ok(Arc::clone(source)),
+            (known, source) if *known == place => Ok(source.clone()),
             _ => open(&self.storage, &self.root, &self.files, place, &self.columns),
         }
+    }
+
+    fn fingerprint(&self) -> Fingerprint {
+        let files = self.files.iter().map(|file| format!("{} {}", file.name, file.size));
+        Ok((
+            self.files.len() as u64,
+            "files",
+            digest(files.chain([(self.model.1.fingerprint)()?.2])),
+        ))
+    }
+
+    fn pieces(self: Arc<Self>, rows: usize) -> Pieces {
+        let (series, count) = (Arc::clone(&self), self.files.len());
+        // The first comes alone, since often no more is wanted.
+        let starts = [0].into_iter().chain((1..count).step_by(OPENED_AT_ONCE));
+        let parts = starts.flat_map(move |start| {
+            let end = if start == 0 { 1 } else { count.min(start + OPENED_AT_ONCE) };
+            let places: Vec<usize> = (start..end).collect();
+            let open = |&place: &usize| Ok::<_, ()>((place, series.part(place)));
+            map_on_threads(&places, OPENED_AT_ONCE, open).unwrap_or_default()
+        });
+        let batches = parts.flat_map(move |(place, part)| {
+            let (schema, name) = (Arc::clone(&self.model.1.schema), self.files[place].name.clone());
+            let pieces: Pieces = match part {
+                Ok(part) => {
+                    let name = name.clone();
+                    Box::new(
+                        (part.pieces)(BATCH_ROWS)
+                            .map(move |it| it.map_err(|cause| format!("{name}: {cause}").into())),
+                    )
+                }
+                Err(cause) => Box::new([Err(cause)].into_iter()),
+            };
+            pieces.map(move |piece| {
+                let rows = piece?.rows();
+                if rows.column_by_name(CHANNEL).is_some() && schema.index_of(CHANNEL).is_err() {
+                    return Err(
+                        format!("{name} is of another kind than the files before it").into()
+                    );
+                }
+                conform(&rows, &schema, &name).map_err(|error| format!("{name}: {error}").into())
+            })
+        });
+        in_pieces(batches, rows)
     }
 }
 
@@ -67,7 +132,7 @@ fn open(
     files: &[Found],
     place: usize,
     columns: &Columns,
-) -> Result<Arc<dyn Source>, Cause> {
+) -> Result<Source, Cause> {
     let file = &files[place];
     let is_shard = files.len() > 1
         && file.name.ends_with(".parquet")
@@ -90,7 +155,7 @@ fn is_cut_parquet(file: &Reader) -> std::io::Result<bool> {
         || file.read_range(0..4)?[..] == *magic && file.read_range(size - 4..size)?[..] != *magic)
 }
 
-fn failed_row(name: &str, location: &str) -> Result<Arc<dyn Source>, Cause> {
+fn failed_row(name: &str, location: &str) -> Result<Source, Cause> {
     let records = || {
         let cells = [(column::ID, Some(name)), (column::PATH, None), (column::TEXT, None)];
         std::iter::once(Record {
@@ -101,72 +166,9 @@ fn failed_row(name: &str, location: &str) -> Result<Arc<dyn Source>, Cause> {
         })
     };
     let columns = with_own_names(&Columns::default());
-    Ok(Arc::new(Held::new("Parquet", records, parent(location), &columns, Parts::default())?))
-}
-
-impl Source for Series {
-    fn description(&self) -> Description {
-        let mut description = self.model.1.description();
-        description.files = Some(self.files.len()).filter(|count| *count > 1);
-        description.notes.insert(
-            0,
-            match &self.files[..] {
-                [first, .., last] => format!("the files are {} to {}", first.name, last.name),
-                _ => format!("the rows are those of {}", self.files[0].name),
-            },
-        );
-        description
-    }
-
-    fn schema(&self) -> SchemaRef {
-        self.model.1.schema()
-    }
-
-    fn estimated_rows(&self) -> u64 {
-        let bytes: u64 = self.files.iter().map(|file| file.size).sum();
-        let share = self.files[self.model.0].size.max(1) as f64 / bytes.max(1) as f64;
-        (self.model.1.estimated_rows() as f64 / share).round() as u64
-    }
-
-    fn fingerprint(&self) -> Result<(u64, &'static str, String), Cause> {
-        let files = self.files.iter().map(|file| format!("{} {}", file.name, file.size));
-        Ok((self.files.len() as u64, "files", digest(files.chain([self.model.1.fingerprint()?.2]))))
-    }
-
-    fn pieces(self: Arc<Self>, rows: usize) -> Pieces {
-        let (series, count) = (Arc::clone(&self), self.files.len());
-        // The first comes alone, since often no more is wanted.
-        let starts = [0].into_iter().chain((1..count).step_by(OPENED_AT_ONCE));
-        let parts = starts.flat_map(move |start| {
-            let end = if start == 0 { 1 } else { count.min(start + OPENED_AT_ONCE) };
-            let places: Vec<usize> = (start..end).collect();
-            let open = |&place: &usize| Ok::<_, ()>((place, series.part(place)));
-            map_on_threads(&places, OPENED_AT_ONCE, open).unwrap_or_default()
-        });
-        let batches = parts.flat_map(move |(place, part)| {
-            let (schema, name) = (self.schema(), self.files[place].name.clone());
-            let pieces: Pieces = match part {
-                Ok(part) => {
-                    let name = name.clone();
-                    Box::new(
-                        part.pieces(BATCH_ROWS)
-                            .map(move |it| it.map_err(|cause| format!("{name}: {cause}").into())),
-                    )
-                }
-                Err(cause) => Box::new([Err(cause)].into_iter()),
-            };
-            pieces.map(move |piece| {
-                let rows = piece?.rows();
-                if rows.column_by_name(CHANNEL).is_some() && schema.index_of(CHANNEL).is_err() {
-                    return Err(
-                        format!("{name} is of another kind than the files before it").into()
-                    );
-                }
-                conform(&rows, &schema, &name).map_err(|error| format!("{name}: {error}").into())
-            })
-        });
-        in_pieces(batches, rows)
-    }
+    let (rows, description) =
+        records::read_all("Parquet", records, parent(location), &columns, Parts::default())?;
+    Ok(Source::held(rows, description))
 }
 
 /// Gives rows the columns of `schema`. A value that has no place there is quoted in its row's warning.

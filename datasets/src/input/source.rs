@@ -15,22 +15,35 @@ use crate::storage::Reader;
 
 pub(super) type Pieces = Box<dyn Iterator<Item = Result<Piece, Cause>> + Send>;
 
-pub(super) trait Source: Send + Sync {
-    fn description(&self) -> Description;
+/// An input's size, the unit of that, and a digest.
+pub(super) type Fingerprint = Result<(u64, &'static str, String), Cause>;
 
-    /// That of every piece.
-    fn schema(&self) -> SchemaRef;
-
-    fn estimated_rows(&self) -> u64;
-
-    /// Its size, the unit of that, and a digest.
-    fn fingerprint(&self) -> Result<(u64, &'static str, String), Cause>;
-
-    fn pieces(self: Arc<Self>, rows: usize) -> Pieces;
-
+#[derive(Clone)]
+pub(super) struct Source {
+    pub(super) description: Description,
+    /// The schema of every piece.
+    pub(super) schema: SchemaRef,
+    pub(super) estimated_rows: u64,
     /// If it is a job's features, that job's `features` setting.
-    fn stored_features(&self) -> Option<&serde_json::Value> {
-        None
+    pub(super) stored_features: Option<serde_json::Value>,
+    pub(super) fingerprint: Arc<dyn Fn() -> Fingerprint + Send + Sync>,
+    /// Starts a pass over the input, in pieces of about so many rows.
+    pub(super) pieces: Arc<dyn Fn(usize) -> Pieces + Send + Sync>,
+}
+
+impl Source {
+    /// Rows that were all read when the input was opened.
+    pub(super) fn held(rows: RecordBatch, description: Description) -> Self {
+        let count = rows.num_rows() as u64;
+        let digested = rows.clone();
+        Self {
+            description,
+            schema: rows.schema(),
+            estimated_rows: count,
+            stored_features: None,
+            fingerprint: Arc::new(move || Ok((count, "rows", digest_of_rows(&digested)))),
+            pieces: Arc::new(move |len| in_pieces([Ok(rows.clone())].into_iter(), len)),
+        }
     }
 }
 
@@ -84,33 +97,6 @@ impl Description {
     }
 }
 
-/// A source, and a warning about how it was chosen.
-pub(super) struct Warned(pub(super) Arc<dyn Source>, pub(super) String);
-
-impl Source for Warned {
-    fn description(&self) -> Description {
-        let mut description = self.0.description();
-        description.warn(self.1.clone());
-        description
-    }
-
-    fn schema(&self) -> SchemaRef {
-        self.0.schema()
-    }
-
-    fn estimated_rows(&self) -> u64 {
-        self.0.estimated_rows()
-    }
-
-    fn fingerprint(&self) -> Result<(u64, &'static str, String), Cause> {
-        self.0.fingerprint()
-    }
-
-    fn pieces(self: Arc<Self>, rows: usize) -> Pieces {
-        Arc::clone(&self.0).pieces(rows)
-    }
-}
-
 /// The columns that were chosen, by their names in the input.
 #[derive(Debug, Clone, Default, Serialize)]
 pub struct Roles {
@@ -123,7 +109,7 @@ pub struct Roles {
 }
 
 /// A file's size and the digest of both its ends, where a table or an archive says most about itself.
-pub(super) fn fingerprint_of_ends(file: &Reader) -> Result<(u64, &'static str, String), Cause> {
+pub(super) fn fingerprint_of_ends(file: &Reader) -> Fingerprint {
     const END_BYTES: u64 = 64 << 10;
     let end = |start| file.read_range(start..start + END_BYTES);
     Ok((file.size(), "bytes", digest([end(0)?, end(file.size().saturating_sub(END_BYTES))?])))

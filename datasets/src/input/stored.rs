@@ -13,95 +13,64 @@ use arrow::error::ArrowError;
 
 use super::column::{CHECKSUM, INPUT_COLUMNS, MORE_VOICES, STORED, STORED_FIELDS, WARNING};
 use super::rows::batch;
-use super::source::{Description, Pieces, Roles, Source};
+use super::source::{Description, Roles, Source};
 use super::{packed, slices, tars, voices};
-use crate::error::{Cause, Error, Result};
+use crate::error::{Error, Result};
 use crate::output::{FinishedJob, Folder, Media, Shard, table, tar_name};
 use crate::storage::Storage;
 use crate::{Columns, column};
 
-pub(super) struct Stored {
-    storage: Storage,
-    finished: FinishedJob,
-    columns: Columns,
-    schema: SchemaRef,
-    /// `None` if the job wrote audio files.
-    features: Option<serde_json::Value>,
-    /// Not so if it kept only what models made.
-    pub(super) has_audio: bool,
-    rows: u64,
-    digest: String,
-}
-
-impl Stored {
-    /// `None` if `location` is not a job's folder.
-    pub(super) fn open(
-        storage: &Storage,
-        location: &str,
-        columns: &Columns,
-    ) -> Result<Option<Self>> {
-        let Some((folder, job)) = Folder::existing(storage, location)? else { return Ok(None) };
-        let fault = |cause| Error::new(location, cause);
-        let Some(finished) = FinishedJob::open(folder, job)? else {
-            return Err(fault("the job that writes this folder has not finished"));
-        };
-        let FinishedJob { folder, job, totals } = &finished;
-        if job.has_tars && job.settings["audio_format"].is_null() {
-            return Err(fault("WebDataset shards of features can't be an input"));
-        }
-        let first = finished.shard(0)?;
-        Ok(Some(Self {
-            storage: storage.clone(),
-            schema: rows(storage, folder, &first, columns)?.schema(),
-            features: (first.has_features() && !columns.have_voices)
-                .then(|| job.settings["features"].clone()),
-            has_audio: first.rows()?.column_by_name(table::NUM_FRAMES).is_some()
-                && !has_frames(first.schema()),
-            rows: totals.rows,
-            digest: super::digest([job.id.clone(), totals.errors.to_string()]),
-            columns: columns.clone(),
-            finished,
-        }))
+/// `None` if `location` is not a job's folder.
+pub(super) fn open(storage: &Storage, location: &str, columns: &Columns) -> Result<Option<Source>> {
+    let Some((folder, job)) = Folder::existing(storage, location)? else { return Ok(None) };
+    let fault = |cause| Error::new(location, cause);
+    let Some(finished) = FinishedJob::open(folder, job)? else {
+        return Err(fault("the job that writes this folder has not finished"));
+    };
+    let FinishedJob { folder, job, totals } = &finished;
+    if job.has_tars && job.settings["audio_format"].is_null() {
+        return Err(fault("WebDataset shards of features can't be an input"));
     }
-}
-
-impl Source for Stored {
-    fn description(&self) -> Description {
-        let kind = if self.features.is_some() { "job's features" } else { "job's output" };
-        let columns = Roles { text: Some(table::TEXT.into()), ..Roles::default() };
-        Description {
-            kind,
-            files: Some(self.finished.totals.shards as usize),
-            columns,
+    let first = finished.shard(0)?;
+    let has_audio =
+        first.rows()?.column_by_name(table::NUM_FRAMES).is_some() && !has_frames(first.schema());
+    if !has_audio && !columns.are_prompts {
+        return Err(fault(
+            "the job that wrote it kept neither features nor audio; `pipeline sql` can filter its table",
+        ));
+    }
+    let has_features = first.has_features() && !columns.have_voices;
+    let fingerprint =
+        (totals.rows, "rows", super::digest([job.id.clone(), totals.errors.to_string()]));
+    let shards = totals.shards;
+    Ok(Some(Source {
+        description: Description {
+            kind: if has_features { "job's features" } else { "job's output" },
+            files: Some(shards as usize),
+            columns: Roles { text: Some(table::TEXT.into()), ..Roles::default() },
             ..Description::default()
-        }
-    }
-
-    fn schema(&self) -> SchemaRef {
-        Arc::clone(&self.schema)
-    }
-
-    fn estimated_rows(&self) -> u64 {
-        self.rows
-    }
-
-    fn fingerprint(&self) -> std::result::Result<(u64, &'static str, String), Cause> {
-        Ok((self.rows, "rows", self.digest.clone()))
-    }
-
-    fn pieces(self: Arc<Self>, len: usize) -> Pieces {
-        Box::new((0..self.finished.totals.shards).flat_map(move |index| {
-            let (shard, folder) = (self.finished.shard(index), &self.finished.folder);
-            match shard.and_then(|shard| rows(&self.storage, folder, &shard, &self.columns)) {
-                Ok(all) => slices(all, Arc::default(), len).map(Ok).collect(),
-                Err(error) => vec![Err(error.into())],
-            }
-        }))
-    }
-
-    fn stored_features(&self) -> Option<&serde_json::Value> {
-        self.features.as_ref()
-    }
+        },
+        schema: rows(storage, folder, &first, columns)?.schema(),
+        estimated_rows: totals.rows,
+        stored_features: has_features.then(|| job.settings["features"].clone()),
+        fingerprint: Arc::new(move || Ok(fingerprint.clone())),
+        pieces: {
+            let opened = Arc::new((storage.clone(), finished, columns.clone()));
+            Arc::new(move |len| {
+                let opened = Arc::clone(&opened);
+                Box::new((0..shards).flat_map(move |index| {
+                    let (storage, job, columns) = &*opened;
+                    match job
+                        .shard(index)
+                        .and_then(|shard| rows(storage, &job.folder, &shard, columns))
+                    {
+                        Ok(all) => slices(all, Arc::default(), len).map(Ok).collect(),
+                        Err(error) => vec![Err(error.into())],
+                    }
+                }))
+            })
+        },
+    }))
 }
 
 /// Then its `num_frames` is its input's own: the length of video that a row asked for.

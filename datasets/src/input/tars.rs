@@ -11,7 +11,8 @@ use tar::{Archive, Entries, EntryType};
 use super::cursor::Cursor;
 use super::gzip::{Content, is_gzip};
 use super::header::{TEXT_NAMES, is_audio_path, simplified};
-use super::records::{Field, Held, Parts, Record, with_own_names};
+use super::records::{self, Field, Parts, Record, with_own_names};
+use super::source::Source;
 use super::{json, packed, text};
 use crate::column::{ID, PATH, TEXT};
 use crate::error::Cause;
@@ -214,7 +215,7 @@ impl Walk<'_> {
 }
 
 /// `--audio-column` names an extension, and `--text-column` an extension or a key of the JSON.
-pub(super) fn open(file: &Arc<Reader>, location: &str, columns: &Columns) -> Result<Held, Cause> {
+pub(super) fn open(file: &Arc<Reader>, location: &str, columns: &Columns) -> Result<Source, Cause> {
     let samples = samples(file, location, columns)?;
     let mut own = with_own_names(&Columns::default());
     own.id = columns.id.clone().filter(|name| name != KEY).or(own.id);
@@ -223,13 +224,11 @@ pub(super) fn open(file: &Arc<Reader>, location: &str, columns: &Columns) -> Res
         let blank = samples.is_empty().then(|| record(&BLANK, location, columns));
         samples.iter().map(|sample| record(sample, location, columns)).chain(blank)
     };
-    let mut held = Held::new("WebDataset", records, location, &own, Parts::default())?;
-    if samples.is_empty() {
-        held.clear();
-    }
-    let description = &mut held.description;
-    (description.audio_root, description.is_gzipped) = (None, is_gzip(file).unwrap_or_default());
-    Ok(held)
+    let (rows, mut description) =
+        records::read_all("WebDataset", records, location, &own, Parts::default())?;
+    description.audio_root = None;
+    description.is_gzipped = is_gzip(file).unwrap_or_default();
+    Ok(Source::held(rows.slice(0, samples.len()), description))
 }
 
 static BLANK: Sample =

@@ -12,7 +12,7 @@ use arrow::array::{
     Array, ArrayRef, AsArray, LargeStringArray, RecordBatch, StructArray, new_null_array,
 };
 use arrow::compute::{CastOptions, cast_with_options};
-use arrow::datatypes::{DataType, FieldRef, SchemaRef};
+use arrow::datatypes::{DataType, FieldRef};
 use arrow::json::writer::{EncoderOptions, make_encoder};
 
 pub(super) use self::prompts::as_text;
@@ -26,7 +26,7 @@ use super::gzip::is_gzip;
 use super::header::{Header, is_audio_path, simplified};
 use super::json::audio_path;
 use super::rows::{RowsBuilder, with_columns};
-use super::source::{Description, Pieces, Source, fingerprint_of_ends, in_pieces};
+use super::source::{Pieces, Source, fingerprint_of_ends, in_pieces};
 use super::written::{Kind, Table};
 use crate::column::OFFSET;
 use crate::manifest::Columns;
@@ -39,7 +39,6 @@ const PATH: &str = "path";
 const AUDIO_WORDS: [&str; 7] = ["audio", "wav", "speech", "flac", "mp3", "opus", "sound"];
 
 pub(super) struct Columnar {
-    file: Arc<Reader>,
     name: String,
     table_file: TableFile,
     base: String,
@@ -48,7 +47,6 @@ pub(super) struct Columnar {
     /// No columns: they are taken over whole, and not cell by cell.
     no_table: Table,
     embedded: Option<String>,
-    estimated_rows: u64,
 }
 
 fn child<'a>(field: &'a FieldRef, name: &str) -> Option<&'a FieldRef> {
@@ -121,11 +119,15 @@ fn convert(values: &ArrayRef, kind: &DataType) -> TableResult<ArrayRef> {
 }
 
 impl Columnar {
-    pub(super) fn open(file: Arc<Reader>, location: &str, columns: &Columns) -> TableResult<Self> {
+    pub(super) fn open(
+        file: Arc<Reader>,
+        location: &str,
+        columns: &Columns,
+    ) -> TableResult<Source> {
         guarded(|| Self::try_open(file, location, columns))
     }
 
-    fn try_open(file: Arc<Reader>, location: &str, columns: &Columns) -> TableResult<Self> {
+    fn try_open(file: Arc<Reader>, location: &str, columns: &Columns) -> TableResult<Source> {
         let table_file = TableFile::open(Arc::clone(&file), location)?;
         let fields = table_file.schema().fields();
         let names: Vec<&str> = fields.iter().map(|field| field.name().as_str()).collect();
@@ -188,16 +190,31 @@ impl Columnar {
                 dropped.join(", ")
             ));
         }
-        Ok(Self {
-            name: location.rsplit('/').next().unwrap_or_default().into(),
-            base: columns.options.base(parent(location)),
-            embedded: holds_files(audio).then(|| audio.name().clone()),
-            estimated_rows: table_file.estimated_rows()?,
-            no_table,
-            file,
+        let base = columns.options.base(parent(location));
+        let embedded = holds_files(audio).then(|| audio.name().clone());
+        let mut description = table.description(table_file.kind(), &base);
+        description.is_gzipped = is_gzip(&file).unwrap_or_default();
+        description
+            .notes
+            .extend(embedded.iter().map(|name| format!("the audio is inside the rows, in {name}")));
+        let schema = RowsBuilder::new(&base, &table).finish().schema();
+        let name = location.rsplit('/').next().unwrap_or_default().into();
+        let columnar = Arc::new(Self {
+            name,
             table_file: table_file.clone(),
+            base,
             header,
             table,
+            no_table,
+            embedded,
+        });
+        Ok(Source {
+            description,
+            schema,
+            estimated_rows: table_file.estimated_rows()?,
+            stored_features: None,
+            fingerprint: Arc::new(move || fingerprint_of_ends(&file)),
+            pieces: Arc::new(move |rows| Arc::clone(&columnar).pieces(rows)),
         })
     }
 
@@ -249,29 +266,6 @@ impl Columnar {
             &rows.finish(),
             [(INPUT_COLUMNS, Arc::new(StructArray::from(written)) as ArrayRef)],
         ))
-    }
-}
-
-impl Source for Columnar {
-    fn description(&self) -> Description {
-        let mut description = self.table.description(self.table_file.kind(), &self.base);
-        description.is_gzipped = is_gzip(&self.file).unwrap_or_default();
-        description.notes.extend(
-            self.embedded.iter().map(|it| format!("the audio is inside the rows, in {it}")),
-        );
-        description
-    }
-
-    fn schema(&self) -> SchemaRef {
-        RowsBuilder::new(&self.base, &self.table).finish().schema()
-    }
-
-    fn estimated_rows(&self) -> u64 {
-        self.estimated_rows
-    }
-
-    fn fingerprint(&self) -> TableResult<(u64, &'static str, String)> {
-        fingerprint_of_ends(&self.file)
     }
 
     fn pieces(self: Arc<Self>, rows: usize) -> Pieces {
