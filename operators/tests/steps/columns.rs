@@ -1,8 +1,11 @@
 //! A step's typed columns, its errors, and its settings.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
 use pipeline_operators::arrow::array::{Array, LargeListArray};
 use pipeline_operators::arrow::datatypes::{Float32Type, Int32Type};
-use pipeline_operators::{OutputValue, Outputs};
+use pipeline_operators::{ModelSpec, OutputValue, Outputs};
 
 use super::*;
 
@@ -27,18 +30,91 @@ async fn columns_are_the_same_here_from_workers_and_in_a_table_beside_features()
     again.source.input = Input::Path(corpus.path("out"));
     let again = rows(&local(), &again).await;
     let remote = rows(&on_workers().await, &flow).await;
-    let order = remote["id"].as_string::<i64>().iter().flatten().map(|id| id[1..].parse().unwrap());
-    for (remote_row, row) in order.enumerate() {
-        for name in ["heard", "ends", "letters", "raw"] {
-            let output = format!("output.{name}");
-            let expected = here[&output].slice(row, 1);
-            assert_eq!(&remote[&output].slice(remote_row, 1), &expected);
-            assert_eq!(&written[name].slice(row, 1), &expected);
-            assert_eq!(&again[&output].slice(row, 1), &expected);
-            assert_eq!(&again["written"].as_struct()[name].slice(row, 1), &expected);
-        }
+    for name in ["heard", "ends", "letters", "raw"] {
+        let output = format!("output.{name}");
+        let expected = &here[&output];
+        assert_eq!(&remote[&output], expected);
+        assert_eq!(&written[name], expected);
+        assert_eq!(&again[&output], expected);
+        assert_eq!(&again["written"].as_struct()[name], expected);
     }
-    assert_eq!(remote.num_rows(), 3);
+}
+
+const ECHO: &str = r#"
+class Echo:
+    takes = "text"
+    outputs = {"echo": str}
+
+    def __call__(self, rows):
+        return [{"echo": "{source_id}:{offset}:{heard[first]}".format(**row)} for row in rows]
+"#;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_model_on_another_worker_sees_the_parts_and_their_columns() {
+    let corpus = Corpus::new("m", &[200, 50, 0, 100]);
+    fs::write(corpus.path("echo.py"), ECHO).unwrap();
+    let echo = ModelSpec::new(&format!("python:{}:Echo", corpus.path("echo.py").display()));
+    let chain = [Cut { seconds: 0.1 }.spec(), Describe {}.spec(), StepSpec::from(&echo)];
+    let job = |name| corpus.job(chain.clone(), Output::new(corpus.path(name)));
+    write(&local(), &job("here")).await.unwrap();
+    let here = table(&corpus.path("here"));
+    assert_eq!(shown(&here["echo"]), "m0:0.0:0 m0:0.1:100 - m3:0.0:0");
+
+    let mode = "lazy_split".parse().unwrap();
+    let mut options = EngineOptions::default();
+    options.steps = steps();
+    let split =
+        Engine::with_options(Placement { mode, ..Placement::new(two_workers().await) }, options)
+            .unwrap();
+    write(&split, &job("split")).await.unwrap();
+    assert_eq!(table(&corpus.path("split")), here);
+
+    let mut reordered = job("here");
+    reordered.steps.swap(1, 2);
+    let refusal = write(&local(), &reordered).await.unwrap_err().to_string();
+    assert!(refusal.contains("holds another job"), "{refusal}");
+}
+
+/// Works until it is cancelled, and counts the rows that it is working on.
+#[derive(Debug, Serialize, Deserialize)]
+struct Linger {}
+
+static LINGERING: AtomicUsize = AtomicUsize::new(0);
+
+impl RowStep for Linger {
+    const NAME: &'static str = "linger";
+    type Output = ();
+
+    fn hears(&self) -> Option<Features> {
+        None
+    }
+
+    fn apply(&self, row: &InputRow<'_>) -> Result<(), RowError> {
+        LINGERING.fetch_add(1, Ordering::SeqCst);
+        while !row.is_cancelled() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        LINGERING.fetch_sub(1, Ordering::SeqCst);
+        Ok(())
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn rows_are_done_side_by_side_and_dropping_the_run_cancels_them() {
+    let corpus = Corpus::new("l", &[10; 12]);
+    let engine = engine_with(Steps::default().with_row_step::<Linger>(), Workers::Threads(Some(3)));
+    let reaches = async |count| {
+        let waiting = async {
+            while LINGERING.load(Ordering::SeqCst) != count {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(30), waiting).await.is_ok()
+    };
+    let run = engine.run(&corpus.flow([Linger {}.spec()], Sink::Rows)).await.unwrap();
+    assert!(reaches(3).await);
+    drop(run);
+    assert!(reaches(0).await);
 }
 
 /// It hears nothing, and keeps the rows that an earlier step found long.

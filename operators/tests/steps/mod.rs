@@ -9,7 +9,9 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 use pipeline_operators::arrow::array::{ArrayRef, AsArray, RecordBatch};
-use pipeline_operators::arrow::compute::{cast, concat_batches};
+use pipeline_operators::arrow::compute::{
+    cast, concat_batches, sort_to_indices, take_record_batch,
+};
 use pipeline_operators::arrow::datatypes::DataType;
 use pipeline_operators::datafusion::parquet::arrow::arrow_reader::ParquetRecordBatchReader;
 use pipeline_operators::flow::{Flow, Input, Output, Placement, Sink, Source, StepSpec, Workers};
@@ -114,10 +116,14 @@ fn local() -> Engine {
 }
 
 async fn on_workers() -> Engine {
+    engine_with(steps(), two_workers().await)
+}
+
+async fn two_workers() -> Workers {
     let mut options = WorkerOptions::default();
     options.steps = steps();
     let urls = vec![super::worker(options.clone()).await, super::worker(options).await];
-    engine_with(steps(), Workers::Running { urls, credentials: Default::default() })
+    Workers::Running { urls, credentials: Default::default() }
 }
 
 /// Each sample's level is the millisecond that it lies in, so a clip tells where it was cut from.
@@ -164,13 +170,15 @@ async fn write(engine: &Engine, flow: &Flow) -> Result<Summary, Error> {
     engine.write(flow, WriteOptions::default(), drop).await
 }
 
+/// In the order of their ids, since pieces come back as they finish.
 async fn rows(engine: &Engine, flow: &Flow) -> RecordBatch {
     let mut run = engine.run(flow).await.unwrap();
     let mut batches = Vec::new();
     while let Some(batch) = run.next_batch().await.unwrap() {
         batches.push(batch);
     }
-    concat_batches(batches[0].schema_ref(), &batches).unwrap()
+    let all = concat_batches(batches[0].schema_ref(), &batches).unwrap();
+    take_record_batch(&all, &sort_to_indices(&all["id"], None, None).unwrap()).unwrap()
 }
 
 /// All of a job's files but its own records, by their names in its folder.
