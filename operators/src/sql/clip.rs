@@ -10,8 +10,7 @@ use arrow::datatypes::{DataType, Field, Fields, Schema};
 use datafusion::common::plan_err;
 use datafusion::error::Result;
 use datafusion::logical_expr::{
-    ColumnarValue, ScalarFunctionArgs, ScalarUDF, ScalarUDFImpl, Signature, TypeSignature,
-    Volatility,
+    ColumnarValue, ScalarUDF, Signature, SimpleScalarUDF, TypeSignature, Volatility,
 };
 use pipeline_datasets::column;
 use pipeline_datasets::input::column::CHANNEL;
@@ -91,33 +90,22 @@ fn of_paths(written: &ArrayRef) -> Result<Vec<ArrayRef>> {
 }
 
 /// `clip(path [, offset [, duration]])`.
-#[derive(Debug, PartialEq, Eq, Hash)]
-struct Clip(Signature);
-
 pub(super) fn udf() -> ScalarUDF {
     let kinds = [DataType::LargeUtf8, DataType::Float64, DataType::Float64];
     let forms = (1..=kinds.len()).map(|count| TypeSignature::Exact(kinds[..count].into()));
-    Clip(Signature::one_of(forms.collect(), Volatility::Stable)).into()
+    let signature = Signature::one_of(forms.collect(), Volatility::Stable);
+    SimpleScalarUDF::new_with_signature(
+        "clip",
+        signature,
+        DataType::Struct(fields()),
+        Arc::new(clips),
+    )
+    .into()
 }
 
-impl ScalarUDFImpl for Clip {
-    fn name(&self) -> &str {
-        "clip"
-    }
-
-    fn signature(&self) -> &Signature {
-        &self.0
-    }
-
-    fn return_type(&self, _: &[DataType]) -> Result<DataType> {
-        Ok(DataType::Struct(fields()))
-    }
-
-    fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {
-        let arguments = call.args.iter().map(|argument| argument.to_array(call.number_rows));
-        let arguments = arguments.collect::<Result<Vec<_>>>()?;
-        let mut columns = of_paths(&arguments[0])?;
-        columns[1..arguments.len()].clone_from_slice(&arguments[1..]);
-        Ok(ColumnarValue::Array(Arc::new(StructArray::try_new(fields(), columns, None)?)))
-    }
+fn clips(arguments: &[ColumnarValue]) -> Result<ColumnarValue> {
+    let arguments = ColumnarValue::values_to_arrays(arguments)?;
+    let mut columns = of_paths(&arguments[0])?;
+    columns[1..arguments.len()].clone_from_slice(&arguments[1..]);
+    Ok(ColumnarValue::Array(Arc::new(StructArray::try_new(fields(), columns, None)?)))
 }

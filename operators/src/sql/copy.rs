@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use datafusion::error::Result;
 use datafusion::logical_expr::LogicalPlan;
 use datafusion::sql::parser::Statement;
+use tempfile::TempPath;
 use uuid::Uuid;
 
 /// DataFusion writes JSON as one object on each line, but knows it only by the extension `.json`.
@@ -17,9 +18,9 @@ pub(super) fn know_json_lines(statement: &mut Statement) {
     }
 }
 
-/// Removed when it is dropped.
+/// Its temporary file is removed unless it is published.
 pub(super) struct TemporaryTarget {
-    temporary: PathBuf,
+    temporary: TempPath,
     target: PathBuf,
 }
 
@@ -35,17 +36,12 @@ impl TemporaryTarget {
         let extension = target.extension().filter(|_| is_file)?.to_str()?;
         let target = target.canonicalize().unwrap_or(target.clone());
         let temporary = target.with_file_name(format!(".{}.{extension}", Uuid::new_v4()));
+        let temporary = TempPath::try_from_path(temporary).ok()?;
         copy.output_url = temporary.to_str()?.into();
         Some(Self { temporary, target })
     }
 
     pub(super) fn publish(self) -> Result<()> {
-        Ok(fs::rename(&self.temporary, &self.target)?)
-    }
-}
-
-impl Drop for TemporaryTarget {
-    fn drop(&mut self) {
-        _ = fs::remove_file(&self.temporary);
+        Ok(self.temporary.persist(self.target).map_err(|failed| failed.error)?)
     }
 }

@@ -17,17 +17,14 @@ use datafusion::logical_expr::{Expr, LogicalPlan, Projection};
 use super::marker::{function_of, opens_files};
 
 pub(super) fn hoist(plan: LogicalPlan) -> Result<Transformed<LogicalPlan>> {
-    let hoisted = match (&plan, &plan.inputs()[..]) {
-        (_, [LogicalPlan::Projection(below)]) if below.expr.iter().any(opens_files) => {
-            match &plan {
-                LogicalPlan::Projection(above) => merge(above, below)?,
-                LogicalPlan::Sort(_)
-                | LogicalPlan::Limit(_)
-                | LogicalPlan::Filter(_)
-                | LogicalPlan::SubqueryAlias(_) => swap(&plan, below)?,
-                _ => None,
-            }
-        }
+    use LogicalPlan::{Filter, Limit, Sort, SubqueryAlias};
+    let [LogicalPlan::Projection(below)] = plan.inputs()[..] else {
+        return Ok(Transformed::no(plan));
+    };
+    let hoisted = match &plan {
+        _ if !below.expr.iter().any(opens_files) => None,
+        LogicalPlan::Projection(above) => merge(above, below)?,
+        Sort(_) | Limit(_) | Filter(_) | SubqueryAlias(_) => swap(&plan, below)?,
         _ => None,
     };
     Ok(hoisted.map_or(Transformed::no(plan), Transformed::yes))

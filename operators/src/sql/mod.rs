@@ -93,7 +93,8 @@ pub async fn query(
 }
 
 /// [`query`], where `infer` and `transcribe` run `models` unless a call names its own. That one
-/// takes the settings of its namesake among them, or else of the first. `seed` is as in a [`Job`](crate::Job).
+/// takes the settings of its namesake among them, or else of the first. `seed` is as in a
+/// [`Job`](crate::Job).
 ///
 /// # Errors
 /// Also if a model can't be loaded.
@@ -141,9 +142,7 @@ async fn start(
     installed: Installed,
 ) -> Result<SendableRecordBatchStream> {
     let mut statements = Vec::from(parse_statements(&sql).map_err(Error::from_engine)?);
-    if !statements.is_empty() {
-        engine.connect().await?;
-    }
+    engine.connect().await?;
     installed.prepare(&mut statements).await?;
     let last = statements.pop().ok_or_else(|| Error::Settings("the query is empty".into()))?;
     let run = async {
