@@ -14,9 +14,10 @@ use std::time::Duration;
 use arrow::buffer::{Buffer, ScalarBuffer};
 use bytemuck::Pod;
 use bytes::Bytes;
+use memmap2::MmapMut;
 use parking_lot::Mutex;
 
-use super::mapped::Mapped;
+use super::process::available_memory;
 
 /// A free buffer serves a request down to this fraction of its size.
 const LOOSEST_FIT: usize = 8;
@@ -24,16 +25,28 @@ const LOOSEST_FIT: usize = 8;
 const LARGEST_SNUG_BYTES: usize = 32 << 20;
 /// Smaller buffers come from the allocator.
 const MAPPED_BYTES: usize = 256 << 10;
+/// What the rest of the process may still need once a long row has its memory.
+const HEADROOM_BYTES: usize = 64 << 20;
+/// Less than this is not worth asking the system about.
+const CHECKED_BYTES: usize = 16 << 20;
+
+/// Whether `bytes` more fit in the machine, in its container and within this process's limits.
+pub fn is_affordable(bytes: usize) -> bool {
+    let wanted = bytes.saturating_add(HEADROOM_BYTES);
+    bytes < CHECKED_BYTES
+        || wanted as u64 <= available_memory() && MmapMut::map_anon(wanted).is_ok()
+}
 
 enum Items<T> {
     Allocated(Vec<T>),
-    Mapped(Mapped),
+    /// It takes up memory only once it is written, and goes back to the system when it is dropped.
+    Mapped(MmapMut),
 }
 
 impl<T: Pod> Items<T> {
     fn zeroed(len: usize) -> io::Result<Self> {
         match len.saturating_mul(size_of::<T>()) {
-            bytes @ MAPPED_BYTES.. => Mapped::new(bytes).map(Self::Mapped),
+            bytes @ MAPPED_BYTES.. => MmapMut::map_anon(bytes).map(Self::Mapped),
             _ => allocate(len),
         }
     }
@@ -41,14 +54,14 @@ impl<T: Pod> Items<T> {
     fn all(&self) -> &[T] {
         match self {
             Self::Allocated(items) => items,
-            Self::Mapped(mapped) => bytemuck::cast_slice(mapped.bytes()),
+            Self::Mapped(mapped) => bytemuck::cast_slice(&mapped[..]),
         }
     }
 
     fn all_mut(&mut self) -> &mut [T] {
         match self {
             Self::Allocated(items) => items,
-            Self::Mapped(mapped) => bytemuck::cast_slice_mut(mapped.bytes_mut()),
+            Self::Mapped(mapped) => bytemuck::cast_slice_mut(&mut mapped[..]),
         }
     }
 }
@@ -154,8 +167,10 @@ impl<T: Pod> Pooled<T> {
 
     /// A buffer for long rows, which goes back to the system.
     pub fn mapped(len: usize) -> io::Result<Self> {
-        let mapped = Mapped::new(len * size_of::<T>())?;
-        mapped.prefer_huge_pages();
+        let mapped = MmapMut::map_anon(len * size_of::<T>())?;
+        // For memory that is written once, small pages cost about as much in faults as features do.
+        #[cfg(target_os = "linux")]
+        let _ = mapped.advise(memmap2::Advice::HugePage);
         Ok(Self { items: Items::Mapped(mapped), len, home: Weak::new() })
     }
 }

@@ -11,7 +11,6 @@ pub mod budget;
 pub mod buffers;
 pub mod launch;
 pub mod machine;
-pub mod mapped;
 pub mod models;
 pub mod process;
 pub mod scheduler;

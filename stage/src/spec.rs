@@ -99,12 +99,6 @@ impl ModelSpec {
         }
     }
 
-    /// Another model, with the same settings.
-    #[must_use]
-    pub fn renamed(self, name: &str) -> Self {
-        Self { name: with_whole_path(name), ..self }
-    }
-
     /// The spec with its default options among its options.
     #[doc(hidden)]
     #[must_use]

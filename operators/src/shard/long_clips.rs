@@ -18,20 +18,14 @@ use crate::error::engine;
 use crate::layout::ENCODED_FILE;
 use crate::steps::infer::SPOOLED;
 use pipeline_runtime::buffers::Pooled;
-use pipeline_runtime::models::spool::{EncodedFile, LongClip, Spool};
+use pipeline_runtime::models::spool::{EncodedFile, LongClip, Spool, Spooled};
 
 const BUFFER_BYTES: usize = 256 << 10;
-
-enum Clip {
-    /// As a model made it.
-    Samples(LongClip),
-    Encoded(EncodedFile),
-}
 
 /// Those of one batch.
 pub(super) struct LongClips {
     /// One for each row that is written.
-    clips: Vec<Option<Clip>>,
+    clips: Vec<Option<Spooled>>,
     bytes_written: AtomicU64,
 }
 
@@ -48,13 +42,10 @@ impl LongClips {
                 let numbers = decoded.column_by_name(column)?.as_primitive::<UInt64Type>();
                 numbers.is_valid(row).then(|| numbers.value(row))
             };
-            let samples = number(SPOOLED).map(|number| spool.take(number).map(Clip::Samples));
-            let file =
-                number(ENCODED_FILE).map(|number| spool.take_file(number).map(Clip::Encoded));
-            let clip = file
-                .or(samples)
-                .map(|clip| clip.ok_or_else(|| internal_datafusion_err!("a clip was lost")));
-            let clip = clip.transpose()?;
+            let take = |number| {
+                spool.take(number).ok_or_else(|| internal_datafusion_err!("a clip was lost"))
+            };
+            let clip = number(ENCODED_FILE).or(number(SPOOLED)).map(take).transpose()?;
             if keeps.is_none_or(|keeps| keeps.value(row)) {
                 clips.push(clip);
             }
@@ -77,8 +68,8 @@ impl LongClips {
         };
         let made;
         let EncodedFile { file, clipped } = match clip {
-            Clip::Encoded(encoded) => encoded,
-            Clip::Samples(samples) => {
+            Spooled::Encoded(encoded) => encoded,
+            Spooled::Samples(samples) => {
                 let rate = rows.table[SAMPLE_RATE].as_primitive::<Int64Type>().value(row) as u32;
                 made = encode(samples, samples.file_beside()?, format, rate).map_err(fault)?;
                 &made

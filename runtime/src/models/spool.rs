@@ -38,12 +38,8 @@ impl Spools {
         let is_ours = |spool: &Arc<Spool>| spool.order == *order;
         let known = all.iter().filter_map(Weak::upgrade).find(is_ours);
         known.unwrap_or_else(|| {
-            let spool = Arc::new(Spool {
-                order: order.clone(),
-                clips: Mutex::default(),
-                files: Mutex::default(),
-                next: 0.into(),
-            });
+            let spool =
+                Arc::new(Spool { order: order.clone(), clips: Mutex::default(), next: 0.into() });
             all.push(Arc::downgrade(&spool));
             spool
         })
@@ -53,8 +49,7 @@ impl Spools {
 /// One shard's finished clips, until its writer takes them.
 pub struct Spool {
     order: SpoolOrder,
-    clips: Mutex<HashMap<u64, LongClip>>,
-    files: Mutex<HashMap<u64, EncodedFile>>,
+    clips: Mutex<HashMap<u64, Spooled>>,
     next: AtomicU64,
 }
 
@@ -70,28 +65,24 @@ impl Spool {
     }
 
     /// Keeps a finished clip, and returns its number.
-    pub(super) fn put(&self, clip: LongClip) -> u64 {
+    pub fn put(&self, clip: Spooled) -> u64 {
         let number = self.next.fetch_add(1, Ordering::Relaxed);
         self.clips.lock().insert(number, clip);
         number
     }
 
     /// Takes out the clip with this number.
-    pub fn take(&self, number: u64) -> Option<LongClip> {
+    pub fn take(&self, number: u64) -> Option<Spooled> {
         self.clips.lock().remove(&number)
     }
+}
 
-    /// Keeps a finished file, and returns its number.
-    pub fn put_file(&self, file: EncodedFile) -> u64 {
-        let number = self.next.fetch_add(1, Ordering::Relaxed);
-        self.files.lock().insert(number, file);
-        number
-    }
-
-    /// Takes out the file with this number.
-    pub fn take_file(&self, number: u64) -> Option<EncodedFile> {
-        self.files.lock().remove(&number)
-    }
+/// A clip that waits in a spool.
+pub enum Spooled {
+    /// The samples that a model made.
+    Samples(LongClip),
+    /// The file that a decoder has made already.
+    Encoded(EncodedFile),
 }
 
 /// A long clip's finished audio file.

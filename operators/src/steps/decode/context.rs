@@ -1,13 +1,16 @@
-//! What all the batches of one run of Decode share.
+//! What all the batches of one run of Decode share, and how their time is counted.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::physical_plan::metrics::Time;
+use pipeline_audio::{Error, Outcome, Streamed};
 use pipeline_runtime::backlog::Backlog;
 use pipeline_runtime::budget::Taker;
 use pipeline_runtime::models::spool::Spool;
+use pipeline_runtime::trace;
 
 use super::WriterTarget;
 use crate::layout::Layout;
@@ -52,5 +55,31 @@ impl DecodeContext {
         requests: ObjectRequests,
     ) -> RowSource<'a> {
         RowSource::new(rows, &self.resources.storage, &self.counts, FIRST_REQUEST_BYTES, requests)
+    }
+}
+
+/// Wall time in each stage, over some rows on one thread.
+#[derive(Default)]
+pub(super) struct StageClock {
+    pub(super) read: Duration,
+    pub(super) decode: Duration,
+    pub(super) resample: Duration,
+    pub(super) features: Duration,
+}
+
+impl StageClock {
+    /// Runs a stream, and splits its time among the stages.
+    pub(super) fn stream(
+        &mut self,
+        work: impl FnOnce() -> Result<Outcome, Error>,
+    ) -> Result<Outcome, String> {
+        let start = Instant::now();
+        let outcome = trace::within("decode", work).map_err(|error| error.to_string())?;
+        if let Outcome::Done(Streamed { decode_time, resample_time, .. }) = outcome {
+            self.decode += decode_time;
+            self.resample += resample_time;
+            self.features += start.elapsed().saturating_sub(decode_time + resample_time);
+        }
+        Ok(outcome)
     }
 }

@@ -6,11 +6,11 @@ use std::io::{self, BufWriter};
 use pipeline_audio::{AudioFormat, Decoder, Error, Outcome, Ranged, Request, Shape, Source};
 use pipeline_datasets::output::table::MAX_ROW_BYTES;
 use pipeline_runtime::buffers::Pooled;
-use pipeline_runtime::models::spool::EncodedFile;
+use pipeline_runtime::models::spool::{EncodedFile, Spooled};
 use pipeline_runtime::trace;
 
-use super::clock::StageClock;
-use super::decoder::CHANGED;
+use super::clip::CHANGED;
+use super::context::StageClock;
 use super::rows::Rows;
 use super::state::{Audio, LongRow, Measures, RowState};
 use crate::layout::Destination;
@@ -184,6 +184,6 @@ impl Rows<'_> {
         }
         let clipped = encoder.finish().map_err(disk_failed)?;
         buffered.into_inner().map_err(|error| disk_failed(error.into_error()))?;
-        Ok((outcome, Some(writer.spool.put_file(EncodedFile { file, clipped }))))
+        Ok((outcome, Some(writer.spool.put(Spooled::Encoded(EncodedFile { file, clipped })))))
     }
 }

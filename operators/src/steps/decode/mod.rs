@@ -5,21 +5,17 @@
 //!
 //! | Phase | For the batch | For each row |
 //! |---|---|---|
-//! | Learn every length | [`read`] | [`fetch`], and then [`extract`] unless the header tells |
-//! | Make the output | [`fill`], or [`parts`] if it is large | [`slot`], or [`long`] |
+//! | Learn every length | [`read`] | [`fetch`], and then [`clip`] unless the header tells |
+//! | Make the output | [`fill`] | [`clip`], or [`long`] |
 
-mod clock;
+mod clip;
 mod context;
-mod decoder;
-mod extract;
 mod fetch;
 mod fill;
 mod job;
 mod long;
-mod parts;
 mod read;
 mod rows;
-mod slot;
 mod state;
 
 use std::fmt;

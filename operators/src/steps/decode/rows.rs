@@ -8,8 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use arrow::array::RecordBatch;
 use pipeline_audio::{Request, Span};
 
-use super::clock::StageClock;
-use super::context::DecodeContext;
+use super::context::{DecodeContext, StageClock};
 use super::state::RowState;
 use crate::steps::row_source::{ObjectRequests, RowSource};
 use crate::timing::Stopwatch;

@@ -11,7 +11,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::encoders::{Encoding, add_file};
 use super::output::RowOutput;
-use super::spool::{BLOCK_SAMPLES, LongClip, Scratch, Spool};
+use super::spool::{BLOCK_SAMPLES, LongClip, Scratch, Spool, Spooled};
 use crate::process::now;
 
 /// A WAV header can describe no more. It is some 12 hours at 24 kHz.
@@ -111,7 +111,7 @@ impl Sink {
     fn end(&mut self, kept: Result<()>, encoding: Option<Encoding<'_>>) {
         let mut output = std::mem::take(&mut self.so_far);
         if let (Route::Spool(spool, _), None) = (&self.route, &output.error) {
-            output.spooled = self.long.take().map(|clip| spool.put(clip));
+            output.spooled = self.long.take().map(|clip| spool.put(Spooled::Samples(clip)));
         }
         let index = self.index;
         let frames = self.frames.take().filter(|_| output.error.is_none());

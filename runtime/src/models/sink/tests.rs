@@ -100,7 +100,7 @@ fn only_a_long_clip_goes_to_the_spool_and_it_comes_back_whole() {
     let end = HELD_SAMPLES + 100;
     let long = added_up(route, [audio(0..10), audio(10..end - 5), last(audio(end - 5..end))]);
     assert!(long.audio.is_empty());
-    let clip = spool.take(long.spooled.unwrap()).unwrap();
+    let Some(Spooled::Samples(clip)) = spool.take(long.spooled.unwrap()) else { panic!() };
     assert!(clip.blocks().flat_map(Result::unwrap).eq(audio(0..end).audio));
 }
 

@@ -116,7 +116,8 @@ fn a_row_that_does_not_fit_by_itself_fails_and_the_batch_size_comes_back() {
 #[test]
 fn a_continuous_model_loads_with_as_many_slots_as_fit() {
     let load = |most_slots| {
-        let mut spec = spec().renamed("simulated");
+        let mut spec = spec();
+        spec.name = "simulated".into();
         spec.batch_size = Some(16);
         let mut simulation = Simulation::new(spec, |_| Act::Finish);
         simulation.most_slots = most_slots;
