@@ -131,14 +131,14 @@ def test_flags_settle_what_is_ambiguous(root, out):
     assert "--literal-quotes was given" in refusal("run", manifest, "-o", out, *WAVEFORM, *flags)
 
 
-def test_a_job_that_began_on_a_plain_folder_goes_on_so(root, out):
+def test_a_job_that_began_on_a_plain_folder_is_refused_once_that_is_a_corpus(root, out):
     transcripts = corpora.librispeech(root) / "dev/19/7/19-7.trans.txt"
     check(decode(root, root.parent / "plain", "--plain"), has_ids=False, has_texts=False)
     transcripts.rename(root.parent / "aside")
     decode(root, out, "--shard-rows", 4)
     (out / "part-000001.parquet").unlink()
     (root.parent / "aside").rename(transcripts)
-    check(decode(root, out), has_ids=False, has_texts=False)
+    assert "has changed" in refusal("run", root, "-o", out, *WAVEFORM)
 
 
 def test_kaldi_faults_fail_their_rows_and_no_command_runs(root, out):
