@@ -15,7 +15,6 @@ use datafusion::error::Result as PlanResult;
 use futures::future::maybe_done;
 use futures::{StreamExt, TryStreamExt, stream};
 use parking_lot::Mutex;
-use pipeline_datasets::input::files_of;
 use pipeline_datasets::output::Receipt;
 use pipeline_datasets::storage::{MAY_BE_A_MOUNT_POINT, Witnesses, is_s3};
 use serde_json::json;
@@ -23,7 +22,7 @@ use tokio::sync::{OnceCell, mpsc};
 
 use super::audit::Findings;
 use super::plan::{Planner, Task, Wanted, Work};
-use super::prepare::Prepared;
+use super::prepare::{Prepared, all_files};
 use super::progress::{Ledger, Progress};
 use super::resume::Started;
 use super::witnesses::KnownFiles;
@@ -353,7 +352,7 @@ impl Driver<'_> {
         let sample = move || {
             // As prompts, the rows are drawn without any of their files being opened.
             let (sample, _) = prepared.input.sample(true, SAMPLING_TIME, |_| Ok(None))?;
-            Ok((0..sample.len()).flat_map(|row| files_of(sample.rows(), row)).collect())
+            Ok(all_files(sample.rows()).collect())
         };
         let sampled = self.sampled.get_or_init(async || blocking(sample).await.unwrap_or_default());
         Witnesses { opened, sampled: sampled.await.clone(), waits_for_mounts }

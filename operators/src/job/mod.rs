@@ -10,7 +10,6 @@ mod builder;
 mod changes;
 mod drive;
 mod overwrite;
-mod own_files;
 mod parents;
 mod plan;
 mod prepare;

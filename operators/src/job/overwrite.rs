@@ -9,8 +9,7 @@ use futures::TryStreamExt;
 use pipeline_datasets::column;
 use pipeline_datasets::output::Ownership;
 
-use super::own_files;
-use super::prepare::Prepared;
+use super::prepare::{Prepared, all_files, refuse_own};
 use crate::chain::Stage;
 use crate::engine::{Assignment, Ending, Piece};
 use crate::error::{Error, Result};
@@ -46,11 +45,11 @@ fn scan(prepared: &Prepared) -> Result<Option<RecordBatch>> {
         return Ok(None);
     }
     let owned = Ownership::of(folder);
-    own_files::refuse(&owned, &input.listed_files(storage))?;
+    refuse_own(&owned, input.listed_files(storage))?;
     let mut first = RecordBatch::new_empty(input.schema());
     for piece in prepared.pieces(PIECE_ROWS) {
         let rows = piece?.rows();
-        own_files::refuse_rows(&owned, &rows)?;
+        refuse_own(&owned, all_files(&rows))?;
         if first.num_rows() == 0 {
             first = rows.slice(0, rows.num_rows().min(1));
         }

@@ -1,24 +1,26 @@
 //! Opens a job's input and settles its settings, before anything is written.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch};
-use pipeline_datasets::input::{Identity, Input, Piece};
+use pipeline_datasets::input::{Identity, Input, Piece, files_of};
 use pipeline_datasets::output::{Folder, Ownership, Receipt};
 use pipeline_datasets::storage::{Storage, locate, tells_of_outage, tells_of_unreachable};
 use pipeline_flow::{Arrivals, Flow, Input as Rows, Order, Output, Sink, Source};
 
 use super::parents::Parents;
 use super::retrier::Retrier;
-use super::{WriteOptions, own_files, rate};
+use super::{WriteOptions, rate};
 use crate::chain::Chain;
 use crate::engine::{Engine, LoadedSteps, default_piece_rows, shard_schema};
 use crate::error::{Error, Result};
 use crate::shard::filter::Filter;
 use crate::shard::settings::Settings;
+use crate::threads::map_on_threads;
 
 const FIRST_ROWS: usize = 64;
+const PATHS_AT_ONCE: usize = 8;
 
 /// A job whose input and settings are valid. Nothing has been written.
 pub(super) struct Prepared {
@@ -106,10 +108,10 @@ impl Prepared {
     /// This finds most mistakes at once, even in a long input.
     fn try_first_rows(&self) -> Result<()> {
         let owned = Ownership::of(&self.folder);
-        own_files::refuse(&owned, &[self.input.location().into()])?;
+        refuse_own(&owned, [self.input.location().into()])?;
         let Some(piece) = self.input.pieces(FIRST_ROWS).next().transpose()? else { return Ok(()) };
         let rows = piece.rows();
-        own_files::refuse_rows(&owned, &rows)?;
+        refuse_own(&owned, all_files(&rows))?;
         self.keeps_before_decoding(rows).map(drop)
     }
 
@@ -158,4 +160,20 @@ impl Prepared {
             next.transpose()
         })
     }
+}
+
+pub(super) fn all_files(rows: &RecordBatch) -> impl Iterator<Item = String> {
+    (0..rows.num_rows()).flat_map(|row| files_of(rows, row))
+}
+
+/// Refuses a job that would write over any of the `files` that it reads.
+pub(super) fn refuse_own(owned: &Ownership, files: impl IntoIterator<Item = String>) -> Result<()> {
+    let files = Vec::from_iter(BTreeSet::from_iter(files));
+    let check = |file: &String| match owned.includes(file) {
+        true => Err(Error::Settings(format!(
+            "the job would write over its own input, {file}; choose another --output"
+        ))),
+        false => Ok(()),
+    };
+    map_on_threads(&files, PATHS_AT_ONCE.min(files.len().div_ceil(256)), check).map(drop)
 }

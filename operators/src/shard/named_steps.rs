@@ -67,6 +67,11 @@ impl NamedSteps {
         self.list.is_empty()
     }
 
+    /// Whether an input row may become several.
+    pub(crate) fn split_rows(&self) -> bool {
+        self.list.iter().any(|step| step.rows == Rows::Many)
+    }
+
     pub(super) fn options(&self) -> impl Iterator<Item = &Options> {
         self.list.iter().map(|step| &step.options)
     }

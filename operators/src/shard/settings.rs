@@ -45,9 +45,6 @@ pub(crate) struct Settings {
     models: Vec<ModelSettings>,
     #[serde(default, skip_serializing_if = "NamedSteps::is_empty")]
     pub(crate) steps: NamedSteps,
-    /// Whether an input row may become several. It follows from the steps.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub(crate) splits_rows: bool,
     #[serde(default, skip_serializing_if = "Voices::is_empty")]
     voices: Voices,
     /// Neither features nor audio are written, so `features` means nothing.
@@ -169,7 +166,6 @@ impl Settings {
             reading: source.columns.options.clone(),
             models: chain.models().map(|infer| ModelSettings::of(infer, source.channel)).collect(),
             steps: NamedSteps::of(chain)?,
-            splits_rows: chain.splits_rows(),
             voices,
             is_table_only,
             writes_frames,

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use pipeline_operators::arrow::array::{Array, LargeListArray};
+use pipeline_operators::arrow::array::LargeListArray;
 use pipeline_operators::arrow::datatypes::{Float32Type, Int32Type};
 use pipeline_operators::{ModelSpec, OutputValue, Outputs};
 
