@@ -108,6 +108,7 @@ def test_every_placement_speaks_in_the_rows_own_voices(data, model):
     assert found["workload"]["options"] == ({} if model == "Cast" else {"voice_cache": "false"})
 
 
+@pytest.mark.alone
 def test_large_voices_from_other_workers_still_fill_a_batch(data):
     soundfile.write(data / "long.wav", np.zeros(240_000), 24_000)
     source, log = write(data / "a.jsonl", [["long.wav"]] * 16), data / "log"

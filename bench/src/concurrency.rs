@@ -187,12 +187,14 @@ fn description() -> Description {
     description.settings = ["device", "replicas", "streams", "batch_size"].map(Into::into).into();
     description.columns = vec![
         Column::name("strategy"),
+        Column::new("requests", "rows", Quantity::Count).hiding_zero().minor(),
         Column::new("errors", "errors", Quantity::Count).hiding_zero(),
         Column::new("wall", "wall_s", Quantity::Seconds).minor(),
+        Column::new("audio s", "audio_s", Quantity::Number).hiding_zero().minor(),
         description.rate.column(),
         Column::new("× real time", "audio_s_per_s", Quantity::Number).hiding_zero(),
         Column::new("service", "service_s.mean", Quantity::Seconds),
-        Column::new("latency", "latency_s.mean", Quantity::Seconds),
+        Column::new("mean", "latency_s.mean", Quantity::Seconds),
         Column::new("p50", "latency_s.p50", Quantity::Seconds).minor(),
         Column::new("p99", "latency_s.p99", Quantity::Seconds),
         Column::new("speed-up", "speed_up", Quantity::Times),

@@ -1,7 +1,7 @@
 //! The flags that benchmarks share, so that one idea has one name.
 
 use clap::Args;
-use pipeline_settings::Count;
+use pipeline_settings::{ClusterFlags, Count, Size, WorkerCount};
 use serde::Deserialize;
 
 const USUAL_TRIALS: usize = 3;
@@ -46,6 +46,20 @@ impl TrialFlags {
             _ => given.iter().map(|count| count.0).collect(),
         }
     }
+}
+
+// These are for a benchmark that has modes on workers, and eager ones.
+#[derive(Args, Deserialize)]
+#[group(skip)]
+pub(crate) struct ModeFlags {
+    /// Worker processes to start on loopback; 0 skips the modes that need them
+    #[arg(long, value_name = "N", default_value = "2", help_heading = "Placement")]
+    pub(crate) workers: WorkerCount,
+    #[command(flatten)]
+    pub(crate) running: ClusterFlags,
+    /// The most memory for an eager cache, such as 500MB or 8GiB [default: 80% of what is free]
+    #[arg(long, value_name = "SIZE", help_heading = "Placement")]
+    pub(crate) max_cache: Option<Size>,
 }
 
 /// The one of a benchmark's modes that `text` names.

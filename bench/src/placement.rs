@@ -17,14 +17,14 @@ use pipeline_record::{
 };
 use pipeline_runtime::models::ModelUsage;
 use pipeline_settings::{
-    BatchSize, ChannelName, ClusterFlags, ColumnFlags, Copies, Count, FRAME_FLAGS, FeaturesOn,
-    ModelFlags, Size, Threads, VoiceFlag, WorkerCount, hiding, run_command, setting,
+    BatchSize, ChannelName, ColumnFlags, Copies, Count, FRAME_FLAGS, FeaturesOn, ModelFlags,
+    Threads, VoiceFlag, hiding, run_command, setting,
 };
 use pipeline_stage::protocol::ModelInfo;
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::flags::{RowCount, TrialFlags};
+use crate::flags::{ModeFlags, RowCount, TrialFlags};
 use crate::model::{self, Workload};
 use crate::runner::{Benchmark, Case, Hosts, Method, Plan, Session};
 
@@ -101,14 +101,8 @@ pub(crate) struct Flags {
     /// Threads, which local workers divide among them [default: one for each core]
     #[arg(long, value_name = "N", help_heading = "Placement")]
     threads: Option<Threads>,
-    /// Worker processes to start on loopback; 0 skips the modes that need them
-    #[arg(long, value_name = "N", default_value = "2", help_heading = "Placement")]
-    workers: WorkerCount,
     #[command(flatten)]
-    running: ClusterFlags,
-    /// The most memory for an eager cache, such as 500MB or 8GiB [default: 80% of what is free]
-    #[arg(long, value_name = "SIZE", help_heading = "Placement")]
-    max_cache: Option<Size>,
+    room: ModeFlags,
 
     #[command(flatten)]
     columns: ColumnFlags,
@@ -181,9 +175,10 @@ fn description() -> Description {
     description.settings = SETTINGS.map(Into::into).into();
     description.conditions = vec!["dtype".into(), "rows".into()];
     description.columns = vec![
-        Column::name("placement"),
+        Column::name("mode"),
         Column::new("device", "device", Quantity::Text).minor(),
         Column::new("dtype", "dtype", Quantity::Text).minor(),
+        Column::new("features", "features_on", Quantity::Text).minor(),
         Column::new("batch", "batch_size", Quantity::Count).minor(),
         Column::new("replicas", "replicas", Quantity::Count).minor(),
         Column::new("streams", "streams", Quantity::Count).minor(),
@@ -280,7 +275,7 @@ impl Placements {
             if is_local { self.hosts.local_placement() } else { self.hosts.placement() };
         placement.mode = mode.unwrap_or(placement.mode);
         placement.models = chain.placements();
-        placement.cache_limit = flags.max_cache.map(|size| size.0);
+        placement.cache_limit = flags.room.max_cache.map(|size| size.0);
         let workers = if is_local { &placement.workers } else { &self.hosts.named };
         let as_a_job = Placement { workers: workers.clone(), ..placement.clone() };
         let command = mode.and_then(|_| run_command(&flow, &as_a_job).ok());
@@ -392,7 +387,7 @@ impl Benchmark for Placements {
 
     async fn plan(flags: Flags) -> Result<(Self, Plan)> {
         let threads = flags.threads.map(usize::from);
-        let mut workers = flags.running.or_local(flags.workers.0, threads)?;
+        let mut workers = flags.room.running.or_local(flags.room.workers.0, threads)?;
         if flags.modes().flatten().all(|mode| mode.layout == Layout::Local) {
             workers = Workers::Threads(threads);
         }
@@ -631,8 +626,9 @@ impl Tally {
         } else if self.read_wall_s > SATURATED * thread_s {
             Some("read")
         } else {
-            // What is left lies between the decoders and the model, but only if both mostly wait.
-            (waiting > 1.0 - WELL_FED && decode_busy < WELL_FED).then_some("transfer")
+            // Rows cross the network to the model only in these layouts, and then both ends wait.
+            let is_apart = matches!(engine.placement().mode.layout, Layout::Feed | Layout::Split);
+            (is_apart && waiting > 1.0 - WELL_FED && decode_busy < WELL_FED).then_some("transfer")
         };
         row.add(&json!({
             "replicas": usage.iter().filter(|model| model.stage == 0).count(),

@@ -91,14 +91,15 @@ fn description() -> Description {
     let mut description = Description::new("bench streaming", rate);
     description.settings = vec!["device".into(), "batch_size".into()];
     description.columns = vec![
-        Column::name("streams"),
+        Column::name("batch"),
+        Column::new("status", "status", Quantity::Text).minor(),
         Column::new("errors", "errors", Quantity::Count).hiding_zero(),
         Column::new("time", "wall_s", Quantity::Seconds).minor(),
         Column::new("audio s", "audio_s", Quantity::Number).minor(),
         description.rate.column(),
         Column::new("first: min", "first_audio_s.min", Quantity::Seconds).minor(),
         Column::new("mean", "first_audio_s.mean", Quantity::Seconds).minor(),
-        Column::new("longest", "first_audio_s.max", Quantity::Seconds).essential(),
+        Column::new("max", "first_audio_s.max", Quantity::Seconds).essential(),
         Column::new("p99 gap", "gap_s.p99", Quantity::Seconds),
         Column::new("ran dry", "dry_streams", Quantity::Count).essential(),
         Column::new("stall", "longest_stall_s", Quantity::Seconds).hiding_zero(),

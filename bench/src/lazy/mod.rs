@@ -14,9 +14,7 @@ use pipeline_flow::{Flow, Input, Layout, Mode, Order, Placement, Sink, Source, S
 use pipeline_operators::{Features, Manifest, Stage, stored_features};
 use pipeline_record::units::{bytes, counted, number, seconds};
 use pipeline_record::{Column, Description, Plot, Quantity, Rate, Record, Row, Status, Table};
-use pipeline_settings::{
-    ClusterFlags, ColumnFlags, Count, FeatureFlags, Size, Threads, WorkerCount, setting,
-};
+use pipeline_settings::{ColumnFlags, Count, FeatureFlags, Threads, setting};
 use rayon::prelude::*;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -24,7 +22,7 @@ use tempfile::TempDir;
 
 use self::measure::{BARE_LOOP, EAGER_DISK, Facts, Request, Training};
 pub use self::measure::{MEASURE_SUBCOMMAND, serve_measurement};
-use crate::flags::{RowCount, TrialFlags, mode_named};
+use crate::flags::{ModeFlags, RowCount, TrialFlags, mode_named};
 use crate::progress::{Progress, say};
 use crate::runner::{Benchmark, Case, Measure, Measured, Pace, Plan, isolation, start_workers};
 use crate::temporary::private_folder;
@@ -105,14 +103,8 @@ pub(crate) struct Flags {
     /// Decode threads, which local workers divide among them; a list sweeps [default: one for each core]
     #[arg(long, value_name = "N,…", value_delimiter = ',', help_heading = "Placement")]
     threads: Vec<Threads>,
-    /// Worker processes to start on loopback; 0 skips the cluster modes
-    #[arg(long, value_name = "N", default_value = "2", help_heading = "Placement")]
-    workers: WorkerCount,
     #[command(flatten)]
-    running: ClusterFlags,
-    /// The most memory for an eager cache, such as 500MB or 8GiB [default: 80% of what is free]
-    #[arg(long, value_name = "SIZE", help_heading = "Placement")]
-    max_cache: Option<Size>,
+    room: ModeFlags,
 
     #[command(flatten)]
     columns: ColumnFlags,
@@ -146,10 +138,10 @@ impl Flags {
         let mut placement = Placement::new(Workers::Threads(Some(threads)));
         placement.mode = mode.parse::<Mode>().unwrap_or(placement.mode);
         if placement.mode.layout == Layout::Cluster {
-            placement.workers = self.running.or_local(self.workers.0, Some(threads))?;
+            placement.workers = self.room.running.or_local(self.room.workers.0, Some(threads))?;
         }
         placement.client_threads = Some(threads);
-        placement.cache_limit = self.max_cache.map(|size| size.0);
+        placement.cache_limit = self.room.max_cache.map(|size| size.0);
         let lacks_workers = placement.workers.count() < placement.mode.layout.least_workers();
         let mut case = Case::new(mode, flow, placement)?;
         case.row.add(&Facts::default())?;
@@ -204,6 +196,7 @@ fn description() -> Description {
         Column::name("mode"),
         Column::new("worker threads", "worker_threads", Quantity::Count),
         description.rate.column(),
+        Column::new("spread", "spread", Quantity::Spread),
         Column::new("audio s/s", "audio_s_per_s", Quantity::Number).minor(),
         Column::new("first batch", "first_batch_s", Quantity::Seconds),
         Column::new("fill", "fill_s", Quantity::Seconds).minor(),
@@ -267,7 +260,7 @@ impl Benchmark for Lazy {
         features.validate()?;
         ensure!(!flags.cold || cfg!(target_os = "linux"), "--cold needs Linux");
         let columns = flags.columns.columns_of(flags.input.as_deref())?;
-        let running = flags.running.or_local(0, None)?;
+        let running = flags.room.running.or_local(0, None)?;
         if modes.iter().any(|mode| mode.ends_with("cluster")) {
             start_workers(&running).await?;
         }

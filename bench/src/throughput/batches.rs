@@ -1,6 +1,6 @@
 //! Puts requests in batches, gives the model one after another, and has their files written meanwhile.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,8 @@ use pipeline_flow::{Arrivals, Prompt};
 use pipeline_operators::Run;
 use tokio::task::JoinSet;
 
-use super::files::{Answer, Folder, stem};
+use super::files::{Folder, stem};
+use super::results::Answer;
 use super::settings::skip_reason;
 use crate::runner::Session;
 
@@ -73,15 +74,15 @@ impl Batches {
         folder: &Arc<Folder>,
     ) -> Result<(Vec<Answer>, Run)> {
         let (mut answers, run) = self.pass(session, self.groups.clone(), folder).await?;
-        let first_s = answers.values().map(|answer| answer.arrival_s).fold(f64::INFINITY, f64::min);
-        answers.values_mut().for_each(|answer| answer.arrival_s -= first_s);
-        let answer = |(place, request): (usize, &Prompt)| {
-            let refusal =
-                || Answer { error: skip_reason(request).map(String::from), ..Answer::default() };
-            let answer = answers.remove(&place).unwrap_or_else(refusal);
-            Answer { error: answer.error.map(|cause| format!("{}: {cause}", request.id)), ..answer }
-        };
-        Ok((self.requests.iter().enumerate().map(answer).collect(), run))
+        let arrivals_s = answers.values().map(|answer| answer.arrival_seconds);
+        let first_s = arrivals_s.fold(f64::INFINITY, f64::min);
+        answers.values_mut().for_each(|answer| answer.arrival_seconds -= first_s);
+        for (place, request) in self.requests.iter().enumerate() {
+            if let Some(reason) = skip_reason(request) {
+                answers.entry(place).or_insert(Answer::to(request)).fail(reason);
+            }
+        }
+        Ok((answers.into_values().collect(), run))
     }
 
     async fn pass(
@@ -89,13 +90,13 @@ impl Batches {
         session: &mut Session,
         groups: Vec<Vec<u32>>,
         folder: &Arc<Folder>,
-    ) -> Result<(HashMap<usize, Answer>, Run)> {
+    ) -> Result<(BTreeMap<usize, Answer>, Run)> {
         let places = groups.concat();
         let most_unwritten = UNWRITTEN_BATCHES * groups.iter().map(Vec::len).max().unwrap_or(1);
         let rate = session.info()?.makes_audio;
         session.progress.expect(places.len() as u64);
         session.set_requests(groups, Arrivals::InTurn);
-        let mut answers = HashMap::new();
+        let mut answers = BTreeMap::new();
         let mut writers = JoinSet::new();
         let mut run = session.engine.run(&session.flow).await?;
         let start = Instant::now();
@@ -105,7 +106,16 @@ impl Batches {
                 let place = places[row.request.context("a row is no request")?] as usize;
                 let stem = stem(place, &self.requests[place].id);
                 let folder = Arc::clone(folder);
-                writers.spawn_blocking(move || (place, folder.write(&stem, &row, rate, start)));
+                let mut answer = Answer::to(&self.requests[place]);
+                writers.spawn_blocking(move || {
+                    answer.add(&row);
+                    if answer.success
+                        && let Err(error) = folder.write(&stem, &row, rate, start, &mut answer)
+                    {
+                        answer.fail(&format!("{error:#}"));
+                    }
+                    (place, answer)
+                });
             }
             while writers.len() > most_unwritten {
                 answers.extend(writers.join_next().await.transpose()?);

@@ -5,47 +5,15 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use pipeline_audio::AudioFormat;
-use pipeline_datasets::output::table::{OUTPUT_FRAMES, OUTPUT_HEIGHT, OUTPUT_WIDTH};
 use pipeline_operators::RowResult;
-use serde::Serialize;
-use serde_json::Value;
 use tempfile::TempDir;
 
+use super::results::Answer;
 use super::text_file::sha256;
 use crate::temporary::private_folder;
 
 /// Leaves room in a file's name for the rest.
 const MAX_NAME_FROM_ID: usize = 200;
-
-/// The time that a request spent in each. In the first three, which a model may report, that is its
-/// whole batch's time.
-#[derive(Debug, Clone, Copy, Default, Serialize)]
-pub(super) struct Stages {
-    pub(super) text: Option<f64>,
-    pub(super) denoise: Option<f64>,
-    pub(super) decode: Option<f64>,
-    pub(super) encode: Option<f64>,
-    pub(super) write: Option<f64>,
-}
-
-/// What became of a request.
-#[derive(Debug, Default)]
-pub(super) struct Answer {
-    pub(super) error: Option<String>,
-    pub(super) warning: Option<String>,
-    /// From the start of the run.
-    pub(super) arrival_s: f64,
-    pub(super) latency_s: f64,
-    pub(super) stages: Stages,
-    /// How many the model says that it worked on together.
-    pub(super) batch_rows: Option<u64>,
-    /// The width, height and frames that were made.
-    pub(super) size: Option<[u64; 3]>,
-    pub(super) audio_s: f64,
-    /// If the file is kept.
-    pub(super) path: Option<PathBuf>,
-    pub(super) sha256: Option<String>,
-}
 
 pub(super) enum Folder {
     Kept(PathBuf),
@@ -69,41 +37,9 @@ impl Folder {
         if let Self::Kept(path) = self { Some(path) } else { None }
     }
 
-    /// `rate` is that of the model's audio. A model that makes no media has its outputs written as JSON.
+    /// Writes a row's file, and stops its clock. `rate` is that of the model's audio. A model that
+    /// makes no media has its outputs written as JSON.
     pub(super) fn write(
-        &self,
-        stem: &str,
-        row: &RowResult,
-        rate: Option<u32>,
-        run_start: Instant,
-    ) -> Answer {
-        let seconds = |name| row.values.get(name).and_then(Value::as_f64);
-        let count = |name| row.values.get(name).and_then(Value::as_u64);
-        let size = || Some([count(OUTPUT_WIDTH)?, count(OUTPUT_HEIGHT)?, count(OUTPUT_FRAMES)?]);
-        let mut answer = Answer {
-            error: row.error.clone(),
-            warning: row.warning.clone(),
-            arrival_s: row.arrival_s,
-            latency_s: row.latency_s,
-            stages: Stages {
-                text: seconds("text_s"),
-                denoise: seconds("denoise_s"),
-                decode: seconds("decode_s"),
-                ..Stages::default()
-            },
-            batch_rows: count("batch_rows"),
-            size: size().filter(|_| row.media.is_some()),
-            audio_s: row.samples.as_ref().map_or(0.0, |_| row.audio_s),
-            ..Answer::default()
-        };
-        if answer.error.is_none() {
-            let written = self.write_file(stem, row, rate, run_start, &mut answer);
-            answer.error = written.err().map(|error| format!("{error:#}"));
-        }
-        answer
-    }
-
-    fn write_file(
         &self,
         stem: &str,
         row: &RowResult,
@@ -141,12 +77,13 @@ impl Folder {
         let path = folder.join(format!("{stem}.{extension}"));
         let start = Instant::now();
         std::fs::write(&path, bytes).with_context(|| path.display().to_string())?;
-        answer.latency_s = row.latency_s.max(run_start.elapsed().as_secs_f64() - row.arrival_s);
-        answer.stages.encode = Some(encode_s);
-        answer.stages.write = Some(start.elapsed().as_secs_f64());
-        answer.sha256 = Some(sha256(bytes));
+        answer.latency_seconds =
+            row.latency_s.max(run_start.elapsed().as_secs_f64() - row.arrival_s);
+        answer.stage_seconds.encode = Some(encode_s);
+        answer.stage_seconds.write = Some(start.elapsed().as_secs_f64());
+        answer.output_sha256.push(sha256(bytes));
         match self {
-            Self::Kept(_) => answer.path = Some(path),
+            Self::Kept(_) => answer.output_file_paths.push(path.display().to_string()),
             Self::Temporary(_) => _ = std::fs::remove_file(path),
         }
         Ok(())

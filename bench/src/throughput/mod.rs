@@ -29,9 +29,9 @@ use serde::Deserialize;
 use serde_json::json;
 
 use self::batches::Batches;
-use self::files::{Answer, Folder};
+use self::files::Folder;
 use self::requests::{RequestFlags, Requests};
-use self::results::{Configuration, Line, Metadata, Results};
+use self::results::{Answer, Configuration, Line, Metadata, Results};
 use self::settings::{SIZE, STEPS};
 use crate::model::{self, ModelUnderTest, OneModelFlags, Workload};
 use crate::progress::say;
@@ -126,13 +126,12 @@ impl InertFlags {
     }
 
     /// SGLang's record has these among each request's settings.
-    fn echo(&self, mut request: Prompt) -> Prompt {
-        request.columns.extend([
+    fn echo(&self, answer: &mut Answer) {
+        answer.sampling_params.extend([
             ("profile".into(), json!(self.profile)),
             ("num_profiled_timesteps".into(), json!(self.num_profiled_timesteps)),
             ("profile_all_stages".into(), json!(self.profile_all_stages)),
         ]);
-        request
     }
 }
 
@@ -167,7 +166,7 @@ fn description() -> Description {
 /// If it has room for none, that is the smallest.
 fn needs(model: &ModelUnderTest, requests: &[Prompt]) -> Result<Option<MemoryEstimate>> {
     let Some(mut needs) = model::needs(&model.spec)? else { return Ok(None) };
-    let sizes = requests.iter().filter_map(settings::size);
+    let sizes = requests.iter().filter_map(|request| settings::size(&request.columns));
     let sizes: BTreeSet<_> = sizes.map(|size| (size.iter().product::<u64>(), size)).collect();
     for (_, size) in sizes.iter().rev().take(SIZES_TRIED).chain(sizes.first()) {
         let mut sized = model.spec.clone();
@@ -305,18 +304,18 @@ impl Method for Throughput {
 
     async fn trial(&mut self, session: &mut Session) -> Result<Trial> {
         let batches = self.batches(session);
-        let (answers, run) = batches.time(session, &self.folder).await?;
+        let (mut answers, run) = batches.time(session, &self.folder).await?;
         let usage = session.engine.model_usage(&session.steps, false).await?;
         let peaks =
             usage.iter().filter_map(|model| model.peak_gpu_bytes.or(model.peak_memory_bytes));
-        let errors = answers.iter().filter_map(|answer| answer.error.as_deref());
-        errors.for_each(|error| session.quote_failure(error));
+        answers.iter_mut().for_each(|answer| self.flags.inert.echo(answer));
+        let failed = answers.iter().filter(|answer| !answer.success);
+        failed.for_each(|answer| session.quote_failure(&answer.error));
         let trial = Trial::of(answers.iter().map(request_of).collect());
-        let asked = self.requests.all.iter().map(|request| self.flags.inert.echo(request.clone()));
         let line = Line {
             metadata: self.metadata(&session.info()?),
             configuration: self.configuration(),
-            results: Results::new(asked.collect(), answers, peaks.sum()),
+            results: Results::new(answers, trial.wall_s, peaks.sum()),
         };
         let stages = run.report().await?.stages;
         session
@@ -333,10 +332,10 @@ impl Method for Throughput {
 
 fn request_of(answer: &Answer) -> Request {
     Request {
-        arrival_s: answer.arrival_s,
-        last_chunk_s: answer.arrival_s + answer.latency_s,
+        arrival_s: answer.arrival_seconds,
+        last_chunk_s: answer.arrival_seconds + answer.latency_seconds,
         audio_s: answer.audio_s,
-        failed: answer.error.is_some(),
+        failed: !answer.success,
         ..Request::default()
     }
 }

@@ -1,16 +1,14 @@
 //! The line that `--output-file` gets. In each object SGLang's keys come first, in its order and with
 //! its meanings, and ours after them.
 
-use std::path::PathBuf;
-
+use pipeline_datasets::output::table::{OUTPUT_FRAMES, OUTPUT_HEIGHT, OUTPUT_WIDTH};
 use pipeline_flow::Prompt;
-use pipeline_operators::{Device, Precision};
+use pipeline_operators::{Device, Precision, RowResult};
 use pipeline_record::statistics::{self, Percentiles};
 use pipeline_stage::protocol::Values;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::files::{Answer, Stages};
 use super::settings;
 
 #[derive(Debug, Serialize)]
@@ -65,7 +63,7 @@ pub(super) struct Results {
     pub(super) request_latency_median_seconds: f64,
     request_latency_min_seconds: f64,
     request_latency_max_seconds: f64,
-    pub(super) request_results: Vec<RequestResult>,
+    pub(super) request_results: Vec<Answer>,
     pub(super) peak_memory_mb: f64,
 
     pub(super) total_frames_produced: u64,
@@ -77,45 +75,78 @@ pub(super) struct Results {
     pub(super) mean_batch_rows: Option<f64>,
 }
 
-#[derive(Debug, Serialize)]
-pub(super) struct RequestResult {
-    request_id: String,
-    prompt: String,
-    sampling_params: Values,
-    success: bool,
-    latency_seconds: f64,
-    /// Empty if there is none.
-    pub(super) error: String,
-    output_file_paths: Vec<String>,
-    output_sha256: Vec<String>,
-
-    arrival_seconds: f64,
-    resolution_produced: Option<String>,
-    batch_rows: Option<u64>,
-    stage_seconds: Stages,
-    pub(super) warning: Option<String>,
+/// The time that a request spent in each. In the first three, which a model may report, that is its
+/// whole batch's time.
+#[derive(Debug, Clone, Copy, Default, Serialize)]
+pub(super) struct Stages {
+    pub(super) text: Option<f64>,
+    pub(super) denoise: Option<f64>,
+    pub(super) decode: Option<f64>,
+    pub(super) encode: Option<f64>,
+    pub(super) write: Option<f64>,
 }
 
-impl RequestResult {
-    fn new(request: Prompt, answer: Answer) -> Self {
-        let shown = |path: PathBuf| path.display().to_string();
+/// What became of a request.
+#[derive(Debug, Default, Serialize)]
+pub(super) struct Answer {
+    request_id: String,
+    prompt: String,
+    pub(super) sampling_params: Values,
+    pub(super) success: bool,
+    pub(super) latency_seconds: f64,
+    /// It is empty if there is none.
+    pub(super) error: String,
+    pub(super) output_file_paths: Vec<String>,
+    pub(super) output_sha256: Vec<String>,
+
+    pub(super) arrival_seconds: f64,
+    resolution_produced: Option<String>,
+    /// How many the model says that it worked on together.
+    batch_rows: Option<u64>,
+    pub(super) stage_seconds: Stages,
+    pub(super) warning: Option<String>,
+    /// The width, height and frames that were made.
+    #[serde(skip)]
+    pub(super) size: Option<[u64; 3]>,
+    #[serde(skip)]
+    pub(super) audio_s: f64,
+}
+
+impl Answer {
+    /// The answer to a request that is yet to fail or to be made.
+    pub(super) fn to(request: &Prompt) -> Self {
+        let Prompt { id, text, columns } = request.clone();
         Self {
-            request_id: request.id,
-            prompt: request.text,
-            sampling_params: request.columns,
-            success: answer.error.is_none(),
-            latency_seconds: answer.latency_s,
-            error: answer.error.unwrap_or_default(),
-            output_file_paths: answer.path.map(shown).into_iter().collect(),
-            output_sha256: answer.sha256.into_iter().collect(),
-            arrival_seconds: answer.arrival_s,
-            resolution_produced: answer
-                .size
-                .map(|[width, height, frames]| format!("{width}x{height}x{frames}")),
-            batch_rows: answer.batch_rows,
-            stage_seconds: answer.stages,
-            warning: answer.warning,
+            request_id: id,
+            prompt: text,
+            sampling_params: columns,
+            success: true,
+            ..Self::default()
         }
+    }
+
+    pub(super) fn fail(&mut self, cause: &str) {
+        self.success = false;
+        self.error = format!("{}: {cause}", self.request_id);
+    }
+
+    /// Takes what the model made of the request.
+    pub(super) fn add(&mut self, row: &RowResult) {
+        let seconds = |name| row.values.get(name).and_then(Value::as_f64);
+        let count = |name| row.values.get(name).and_then(Value::as_u64);
+        let size = || Some([count(OUTPUT_WIDTH)?, count(OUTPUT_HEIGHT)?, count(OUTPUT_FRAMES)?]);
+        row.error.iter().for_each(|error| self.fail(error));
+        self.warning = row.warning.clone();
+        self.arrival_seconds = row.arrival_s;
+        self.latency_seconds = row.latency_s;
+        self.stage_seconds.text = seconds("text_s");
+        self.stage_seconds.denoise = seconds("denoise_s");
+        self.stage_seconds.decode = seconds("decode_s");
+        self.batch_rows = count("batch_rows");
+        self.size = size().filter(|_| row.media.is_some());
+        self.resolution_produced =
+            self.size.map(|[width, height, frames]| format!("{width}x{height}x{frames}"));
+        self.audio_s = row.samples.as_ref().map_or(0.0, |_| row.audio_s);
     }
 }
 
@@ -131,17 +162,14 @@ fn totals(sizes: impl Iterator<Item = [u64; 3]>) -> (u64, u64) {
 }
 
 impl Results {
-    pub(super) fn new(requests: Vec<Prompt>, answers: Vec<Answer>, peak_bytes: u64) -> Self {
-        let wall_s =
-            answers.iter().map(|answer| answer.arrival_s + answer.latency_s).fold(0.0, f64::max);
-        let pairs = || requests.iter().zip(&answers).filter(|(_, answer)| answer.error.is_none());
-        let good = || pairs().map(|(_, answer)| answer);
-        let asked = |(request, answer): (&Prompt, &Answer)| {
-            answer.size.map(|made| settings::size(request).unwrap_or(made))
+    pub(super) fn new(answers: Vec<Answer>, wall_s: f64, peak_bytes: u64) -> Self {
+        let good = || answers.iter().filter(|answer| answer.success);
+        let asked = |answer: &Answer| {
+            answer.size.map(|made| settings::size(&answer.sampling_params).unwrap_or(made))
         };
-        let (frames, pixels) = totals(pairs().filter_map(asked));
+        let (frames, pixels) = totals(good().filter_map(asked));
         let (frames_made, pixels_made) = totals(good().filter_map(|answer| answer.size));
-        let latencies: Vec<f64> = good().map(|answer| answer.latency_s).collect();
+        let latencies: Vec<f64> = good().map(|answer| answer.latency_seconds).collect();
         let count = latencies.len();
         let latency = Percentiles::of(&latencies);
         let latency = |part: fn(Percentiles) -> f64| latency.map_or(0.0, part);
@@ -171,16 +199,14 @@ impl Results {
             request_latency_p90_seconds: latency(|all| all.p90),
             request_latency_p99_seconds: latency(|all| all.p99),
             stage_mean_seconds: Stages {
-                text: mean(|answer| answer.stages.text),
-                denoise: mean(|answer| answer.stages.denoise),
-                decode: mean(|answer| answer.stages.decode),
-                encode: mean(|answer| answer.stages.encode),
-                write: mean(|answer| answer.stages.write),
+                text: mean(|answer| answer.stage_seconds.text),
+                denoise: mean(|answer| answer.stage_seconds.denoise),
+                decode: mean(|answer| answer.stage_seconds.decode),
+                encode: mean(|answer| answer.stage_seconds.encode),
+                write: mean(|answer| answer.stage_seconds.write),
             },
             mean_batch_rows: mean(|answer| answer.batch_rows.map(|rows| rows as f64)),
-            request_results: (requests.into_iter().zip(answers))
-                .map(|(request, answer)| RequestResult::new(request, answer))
-                .collect(),
+            request_results: answers,
         }
     }
 }

@@ -49,14 +49,14 @@ pub(super) fn take_from(model: &mut ModelSpec, seed: u64) -> Result<Values> {
     Ok(settings)
 }
 
-/// The width, height and frames that it asks for, if they are whole numbers.
-pub(super) fn size(request: &Prompt) -> Option<[u64; 3]> {
+/// The width, height and frames that a request asks for, if they are whole numbers.
+pub(super) fn size(settings: &Values) -> Option<[u64; 3]> {
     let whole = |value: &Value| {
         let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok())?;
         (number.fract() == 0.0 && (1.0..=f64::from(1 << 20)).contains(&number))
             .then_some(number as u64)
     };
-    let [width, height, frames] = SIZE.map(|name| whole(&request.columns[name]));
+    let [width, height, frames] = SIZE.map(|name| whole(&settings[name]));
     Some([width?, height?, frames?])
 }
 

@@ -1,7 +1,10 @@
 //! What more machines would do. It is arithmetic on one machine's costs, and nothing here was run.
 
+use anyhow::Result;
 use pipeline_record::units::counted;
+use pipeline_record::{Column, Quantity, Record, Table};
 use serde::Serialize;
+use serde_json::json;
 
 const WORKERS: [u32; 5] = [1, 2, 10, 100, 1000];
 
@@ -43,8 +46,8 @@ pub(super) struct Projection {
 }
 
 impl Projection {
-    /// Says what saturates first, and what was not counted.
-    pub(super) fn summary(&self) -> String {
+    /// Adds its table, and says what saturates first and what was not counted.
+    pub(super) fn describe(&self, record: &mut Record) -> Result<()> {
         let first = match self.saturates_first {
             "shards" => "the job runs out of shards (see --shard-rows)",
             "client" => "the client's reading of the input saturates",
@@ -62,7 +65,21 @@ impl Projection {
         if !unstated.is_empty() {
             summary += &format!(" No {} was given, so none is counted.", unstated.join(" or "));
         }
-        summary
+        record.notes.insert(0, summary);
+        record.description.tables.push(Table {
+            caption:
+                "Projections, not measurements. Each worker is a machine like the one measured."
+                    .into(),
+            rows: Some("projection.rows".into()),
+            columns: vec![
+                Column::new("workers", "workers", Quantity::Count).essential(),
+                Column::new("rows/s", "rows_per_s", Quantity::Number),
+                Column::new("whole job", "wall_s", Quantity::Seconds).essential(),
+                Column::new("limit", "limited_by", Quantity::Text),
+                Column::new("cost", "cost", Quantity::Number),
+            ],
+        });
+        record.add(&json!({"projection": self}))
     }
 }
 

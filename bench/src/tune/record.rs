@@ -9,7 +9,7 @@ use pipeline_runtime::models::host::gpus;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::forecast::Forecast;
+use super::forecast::add_forecast;
 use super::overrides::Overrides;
 use super::search::{Search, Tried};
 use super::trial::Findings;
@@ -75,8 +75,7 @@ impl Outcome<'_> {
         record.notes = self.notes(record, winner);
         let Some((winner, verdict)) = winner.zip(verdict) else { return Ok(None) };
         record.recommendation = Some(recommendation(record, &verdict));
-        let decoding = findings.decoding.clone().ok();
-        Forecast::new(search, winner, &findings.survey, decoding, options).describe(record)?;
+        add_forecast(record, search, winner, findings, options)?;
         Ok(Some(search.space.overrides(&winner.point)))
     }
 
