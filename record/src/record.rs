@@ -15,6 +15,7 @@ use crate::fields::{Fields, fields_of, lookup, merged};
 use crate::grid::Grid;
 use crate::quantity::Quantity;
 use crate::row::{Row, Status};
+use crate::statistics::plausible;
 use crate::verdict::{Score, Verdict};
 use crate::view::RowView;
 
@@ -135,7 +136,12 @@ impl Record {
     /// The score of a result, with its fill if it has one. `None` if it has no rate.
     pub fn score(&self, index: usize) -> Option<Score> {
         let view = self.view(index, self.results.get(index)?);
-        Some(Score::new(view.judged_rate()?, &view.trial_rates(), self.other_load))
+        let rate = view.judged_rate()?;
+        // Each trial pays for the fill too, so a short replay's scatter counts only for its part.
+        let fill_s_per_sample = 1.0 / rate - 1.0 / view.rate()?;
+        let with_fill = |trial_rate: f64| plausible(1.0 / (1.0 / trial_rate + fill_s_per_sample));
+        let trial_rates = Vec::from_iter(view.trial_rates().into_iter().filter_map(with_fill));
+        Some(Score::new(rate, &trial_rates, self.other_load))
     }
 
     /// Judges the results that are eligible, have a rate and are no bounds. Earlier results count

@@ -158,7 +158,7 @@ Choose b, batch 1, the simplest: 95.2 rows/s.";
     fn a_result_is_judged_with_its_fill() {
         let mut record = record();
         record.results[3].fill_s = Some(2.0);
-        record.results[3].set_trials(vec![Trial::timed(0.5); 3]);
+        record.results[3].set_trials([0.001, 0.01, 0.1].map(Trial::timed).into());
         let verdict = record.judge(|_| true).unwrap();
         assert_eq!(record.advice(&verdict), "The fastest is b, batch 1: 95.2 rows/s.");
     }

@@ -135,10 +135,10 @@ fn figures(record: &Record) -> Grid {
     let described = &record.description.columns;
     let mut columns = vec![Column::name("name"), record.description.rate.column()];
     if described.is_empty() {
-        columns.extend(SHARED_COLUMNS.iter().map(SharedColumn::column).chain([Column::rank()]));
+        columns.extend(SHARED_COLUMNS.iter().map(SharedColumn::column));
     }
     let leads_with_name = described.first().is_some_and(|first| first.quantity == Quantity::Text);
-    for column in described.iter().skip(usize::from(leads_with_name)) {
+    for column in described.iter().skip(usize::from(leads_with_name)).chain([&Column::rank()]) {
         if columns.iter().all(|shown| shown.path != column.path) {
             columns.push(column.clone());
         }
