@@ -2,15 +2,18 @@
 
 import csv
 import json
+import os
 import random
 import re
+import subprocess
+import sys
 from xml.etree import ElementTree
 
 import pytest
 
 from peer_record import write_record
 from reports import HOSTILE, TITLES, plots, report
-from support import PIPELINE, pipeline, refusal, run
+from support import PIPELINE, pipeline, refusal, run, stage
 
 
 def read(path):
@@ -133,6 +136,22 @@ def test_compared_plots_share_their_axis_and_a_mode_keeps_its_colour(tmp_path):
     shares = [width / first.bars[0] for width in first.bars + second.bars]
     assert shares == pytest.approx([1, 0.5, 0.25, 0.5], abs=0.005)
     assert first.colours[1] == second.colours[0] and len({*first.colours, *second.colours}) == 3
+
+
+def test_a_run_beside_a_busy_process_says_so_in_its_table_record_and_report(tmp_path):
+    on_one_cpu = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0)))]
+    command = ["bench", "concurrency", *stage("Noise", pause=0.3), "--modes", "serial"]
+    command += ["--requests", 2, "--trials", 2]
+    neighbour = subprocess.Popen([*on_one_cpu, sys.executable, "-c", "while True: pass"])
+    try:
+        table, _ = pipeline(*command, "--report", tmp_path / "busy.html", prefix=on_one_cpu)
+        record = json.loads(pipeline(*command, "--json", prefix=on_one_cpu)[0])
+    finally:
+        neighbour.kill()
+        neighbour.wait()
+    assert 0.3 < record["other_load"] <= 1
+    for text in (table, record["warnings"][0], (tmp_path / "busy.html").read_text()):
+        assert "The machine was busy: other processes took" in text
 
 
 def test_a_job_records_its_progress_and_the_causes_of_its_errors(corpus, out, tmp_path):
