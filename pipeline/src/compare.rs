@@ -79,16 +79,9 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
     Ok(if comparison.passed == Some(false) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-fn verdict(outcome: &Outcome) -> &'static str {
-    match outcome.verdict {
-        Verdict::Faster => "faster",
-        Verdict::Slower => "slower",
-        Verdict::WithinNoise => "within noise",
-        Verdict::Failed => "failed",
-        Verdict::Missing => "missing",
-        Verdict::New => "new",
-        Verdict::NotRun => "not run",
-    }
+/// Its name in the JSON, with spaces.
+fn verdict(outcome: &Outcome) -> String {
+    json!(outcome.verdict).as_str().unwrap_or_default().replace('_', " ")
 }
 
 fn table(results: &[Outcome]) -> Grid {

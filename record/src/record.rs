@@ -193,7 +193,7 @@ impl Record {
         let hint = if is_quick { " One trial tells only large gaps apart." } else { "" };
         let sentence =
             format!("It is a tie: {} are within the noise of the fastest.", names(&tied));
-        verdict.is_tie().then(|| sentence + hint)
+        (tied.len() > 1).then(|| sentence + hint)
     }
 
     /// Gives each result that has no name its mode, with the settings that vary between results.

@@ -93,11 +93,6 @@ impl Verdict {
         let tied: Vec<usize> = unbeaten.map(|(index, _)| *index).collect();
         Some(Self { best: *best, advised: *tied.first()?, tied })
     }
-
-    /// Whether no result stands out from all the others.
-    pub fn is_tie(&self) -> bool {
-        self.tied.len() > 1
-    }
 }
 
 #[cfg(test)]
@@ -150,7 +145,7 @@ mod tests {
     fn identical_modes_next_to_never_have_a_winner() {
         for host in [QUIET, DECEPTIVE, SHARED, BUSY, JITTERY] {
             for trials in [1, 3, 10] {
-                let wins = share(host, trials, &[100.0; 3], |verdict| !verdict.is_tie());
+                let wins = share(host, trials, &[100.0; 3], |verdict| verdict.tied.len() == 1);
                 assert!(wins < 0.005, "{host:?}, {trials} trials: {wins}");
             }
         }
@@ -166,7 +161,8 @@ mod tests {
 
     #[test]
     fn a_modest_gap_takes_several_trials() {
-        let wins = |trials| share(QUIET, trials, &[100.0, 130.0], |verdict| !verdict.is_tie());
+        let wins =
+            |trials| share(QUIET, trials, &[100.0, 130.0], |verdict| verdict.tied.len() == 1);
         assert_eq!((wins(1), wins(3)), (0.0, 1.0));
     }
 

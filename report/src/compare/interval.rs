@@ -5,6 +5,7 @@
 
 use std::f64::consts::FRAC_PI_2;
 
+use pipeline_record::statistics::{mean, variance};
 use serde::Serialize;
 use statrs::distribution::{ContinuousCDF, StudentsT};
 
@@ -45,20 +46,14 @@ pub struct Ratio {
     pub is_noise_assumed: bool,
 }
 
-fn mean(values: impl ExactSizeIterator<Item = f64>) -> f64 {
-    let count = values.len() as f64;
-    values.sum::<f64>() / count
-}
-
 impl Variance {
     fn assumed(value: f64) -> Self {
         Self { value, freedom: f64::INFINITY }
     }
 
-    fn of(values: impl ExactSizeIterator<Item = f64> + Clone) -> Self {
-        let (centre, freedom) = (mean(values.clone()), values.len() as f64 - 1.0);
-        let squares: f64 = values.map(|value| (value - centre).powi(2)).sum();
-        Self { value: squares / freedom.max(1.0), freedom: freedom.max(0.0) }
+    fn of(values: &[f64]) -> Self {
+        let freedom = values.len().saturating_sub(1) as f64;
+        Self { value: variance(values).unwrap_or(0.0), freedom }
     }
 
     fn times(self, factor: f64) -> Self {
@@ -79,18 +74,18 @@ impl Run {
     pub(super) fn new(rate: f64, trial_rates: &[f64]) -> Self {
         // A median varies π/2 times as much as a mean.
         let share = FRAC_PI_2 / trial_rates.len().max(1) as f64;
-        let trials = Variance::of(trial_rates.iter().map(|rate| rate.ln()));
+        let trials = Variance::of(&Vec::from_iter(trial_rates.iter().map(|rate| rate.ln())));
         Self { log_rate: rate.ln(), error: trials.times(share), scatter: trials.value.sqrt() }
     }
 }
 
-fn log_rates(runs: &[Run]) -> impl ExactSizeIterator<Item = f64> + Clone {
-    runs.iter().map(|run| run.log_rate)
+fn log_rates(runs: &[Run]) -> Vec<f64> {
+    runs.iter().map(|run| run.log_rate).collect()
 }
 
 /// The geometric mean.
 pub(super) fn typical_rate(runs: &[Run]) -> Option<f64> {
-    (!runs.is_empty()).then(|| mean(log_rates(runs)).exp())
+    mean(&log_rates(runs)).map(f64::exp)
 }
 
 /// Of the mean of a few runs: their trials' error, and at least `noise` between them.
@@ -106,7 +101,7 @@ fn assumed_error(runs: &[Run], noise: f64) -> Variance {
 /// Neither side is empty. `rows` intervals share the chance of a miss, and `noise` is the relative
 /// standard deviation between runs, for when there are too few to measure it.
 pub(super) fn ratio(old: &[Run], new: &[Run], rows: usize, noise: f64) -> Ratio {
-    let (of_old, of_new) = (Variance::of(log_rates(old)), Variance::of(log_rates(new)));
+    let [of_old, of_new] = [old, new].map(|runs| Variance::of(&log_rates(runs)));
     let shares = [old, new].map(|runs| 1.0 / runs.len() as f64);
     let has_enough = old.len().min(new.len()) >= RUNS_TO_MEASURE_NOISE;
     let is_noise_assumed = !has_enough && old.len().max(new.len()) < RUNS_TO_SPEAK_FOR_BOTH;
@@ -124,7 +119,8 @@ pub(super) fn ratio(old: &[Run], new: &[Run], rows: usize, noise: f64) -> Ratio 
     let tail = (1.0 - CONFIDENCE) / 2.0 / rows as f64;
     let student = StudentsT::new(0.0, 1.0, error.freedom.clamp(1.0, MAX_FREEDOM));
     let reach = student.map_or(f64::INFINITY, |it| it.inverse_cdf(1.0 - tail) * error.value.sqrt());
-    let centre = mean(log_rates(new)) - mean(log_rates(old));
+    let [before, now] = [old, new].map(|runs| mean(&log_rates(runs)).unwrap_or_default());
+    let centre = now - before;
     Ratio {
         ratio: centre.exp(),
         low: (centre - reach).exp(),

@@ -15,7 +15,6 @@ const BY_BATCH_SIZE: &str = "Throughput by batch size";
 pub(super) fn describe(record: &mut Value) {
     let name = record["benchmark"].as_str().unwrap_or_default().to_string();
     let mut description = Description::new(&format!("bench {name}"), Rate::default());
-    description.conditions = vec!["dtype".into()];
     let settings: &[&str] = match name.as_str() {
         "lazy" => lazy(record, &mut description),
         "placement" => placement(record, &mut description),
@@ -27,6 +26,9 @@ pub(super) fn describe(record: &mut Value) {
         "peers" => peers(record, &mut description),
         _ => &[],
     };
+    if rows(record).any(|row| row.get("dtype").is_some()) {
+        description.conditions.push("dtype".into());
+    }
     description.settings = settings.iter().map(ToString::to_string).collect();
     record["description"] = json!(description);
 }
