@@ -8,7 +8,8 @@ import pytest
 # Files that mostly wait alternate with files that mostly compute, so that the cores stay busy.
 SLOWEST = """
     stage_outages whisper cluster speech_dataset outages irodori s3 vibevoice stages reruns
-    audio8 tune wan hub long_recordings package exports loader_processes resume manifests paused
+    audio8 tune wan run_placements hub long_recordings package exports loader_processes resume
+    manifests paused surface
 """.split()  # noqa: SIM905
 
 

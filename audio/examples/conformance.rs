@@ -1,21 +1,36 @@
-//! The public conformance sets for FLAC and MP3, which are no part of this repository.
-//! docs/codecs.md says how to run them.
+//! Checks the decoders on the public conformance sets for FLAC and MP3.
+//!
+//! The sets are no part of this repository. docs/codecs.md says where they are.
 
 use std::fs;
 use std::path::PathBuf;
+use std::process::ExitCode;
 
 use pipeline_audio::{Channel, Decoder, Features, Info, Request};
 use symphonia::core::checksum::Md5;
 use symphonia::core::io::Monitor;
 
-/// The files in the folder that `variable` names, with their bytes.
-fn files(variable: &str, is_wanted: impl Fn(&str) -> bool) -> Vec<(PathBuf, Vec<u8>)> {
-    let folder = std::env::var(variable).unwrap_or_else(|_| panic!("{variable} is not set"));
+fn main() -> ExitCode {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    match &arguments[..] {
+        [codec, folder] if codec == "flac" => flac_gives_the_samples_that_were_hashed(folder),
+        [codec, folder] if codec == "mp3" => mp3_is_within_a_step_of_the_references(folder),
+        _ => {
+            eprintln!("usage: conformance flac|mp3 FOLDER");
+            return ExitCode::FAILURE;
+        }
+    }
+    println!("All of them conform.");
+    ExitCode::SUCCESS
+}
+
+/// The wanted files in the folder, with their bytes.
+fn files(folder: &str, is_wanted: impl Fn(&str) -> bool) -> Vec<(PathBuf, Vec<u8>)> {
     let mut paths: Vec<_> =
         fs::read_dir(folder).unwrap().map(|file| file.unwrap().path()).collect();
     paths.retain(|path| is_wanted(&path.file_name().unwrap().to_string_lossy()));
     paths.sort();
-    assert!(!paths.is_empty(), "{variable} holds no test files");
+    assert!(!paths.is_empty(), "{folder} holds no test files");
     println!("{} files", paths.len());
     paths.into_iter().map(|path| (path.clone(), fs::read(path).unwrap())).collect()
 }
@@ -31,10 +46,9 @@ fn decode(bytes: &[u8]) -> Vec<f32> {
     (0..channels[0].len()).flat_map(|at| channels.iter().map(move |row| row[at])).collect()
 }
 
-#[test]
-#[ignore = "needs FLAC_SUBSET, the folder `subset` of ietf-wg-cellar/flac-test-files"]
-fn flac_gives_the_samples_that_were_hashed() {
-    for (path, bytes) in files("FLAC_SUBSET", |name| name.ends_with(".flac")) {
+/// It takes the folder `subset` of ietf-wg-cellar/flac-test-files.
+fn flac_gives_the_samples_that_were_hashed(folder: &str) {
+    for (path, bytes) in files(folder, |name| name.ends_with(".flac")) {
         let bits = (usize::from(bytes[20] & 1) << 4 | usize::from(bytes[21] >> 4)) + 1;
         let mut hash = Md5::default();
         for sample in decode(&bytes) {
@@ -59,12 +73,11 @@ fn first_channel(mut stream: &[u8], mut samples: &[i16]) -> Vec<i16> {
     first
 }
 
-#[test]
-#[ignore = "needs MP3_VECTORS, the folder `vectors` of lieff/minimp3"]
-fn mp3_is_within_a_step_of_the_references() {
+/// It takes the folder `vectors` of lieff/minimp3.
+fn mp3_is_within_a_step_of_the_references(folder: &str) {
     let is_layer_3 = |name: &str| name.starts_with("l3-") || name.starts_with("M2L3");
     let is_vector = |name: &str| name.ends_with(".bit") && !name.contains("nonstandard");
-    for (path, bytes) in files("MP3_VECTORS", |name| is_layer_3(name) && is_vector(name)) {
+    for (path, bytes) in files(folder, |name| is_layer_3(name) && is_vector(name)) {
         let reference = fs::read(path.with_extension("pcm")).unwrap();
         let mut reference: Vec<_> =
             reference.as_chunks().0.iter().map(|&pair| i16::from_le_bytes(pair)).collect();
