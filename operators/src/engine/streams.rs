@@ -1,7 +1,8 @@
 //! Takes a stream of rows through a chain, in order. This is how SQL's calls run.
 //!
-//! If the whole chain is on the client, its steps read the stream itself. Otherwise each batch is a
-//! piece. Workers are sent only what the chain needs of a row, so they never see the rest of it.
+//! Steps that only decode on the client read the stream itself. Otherwise each batch is a piece, so
+//! that an outage or a lost worker does not waste what a model has done. Workers are sent only what
+//! the chain needs of a row, so they never see the rest of it.
 
 use std::fmt;
 use std::sync::Arc;
@@ -78,7 +79,7 @@ impl StreamPlan {
                 selected
             }
         });
-        let results = if self.is_on_client() {
+        let results = if self.is_on_client() && self.chain.models().next().is_none() {
             self.start_here(selected.boxed(), context).await?
         } else {
             let run = move |rows| self.clone().run_piece(rows, demand, context.clone());
@@ -92,7 +93,7 @@ impl StreamPlan {
     }
 
     async fn start_here(self, mut rows: BatchStream, context: StepContext) -> Result<BatchStream> {
-        // A model lets few plans wait for their first rows, and these may come from that same model.
+        // Only the first rows tell what columns they have.
         let Some(first) = rows.try_next().await? else { return Ok(stream::empty().boxed()) };
         let mut schema = first.schema();
         rows = stream::iter([Ok(first)]).chain(rows).boxed();
