@@ -123,26 +123,16 @@ pub(crate) fn run(arguments: Arguments) -> Result<ExitCode> {
         }
         print(&fit::labelled(&format!("{name:<15}{state:<9}"), &text))
     };
-    let gpus = host::gpus();
-    let cores = std::thread::available_parallelism()?.get() as u64;
     let version = env!("CARGO_PKG_VERSION");
+    let cores = counted(std::thread::available_parallelism()?.get() as u64, "core");
     line(
         "pipeline",
-        Ok(format!(
-            "{version}, {}; decoding, features and SQL need nothing else",
-            counted(cores, "core")
-        )),
+        Ok(format!("{version}, {cores}; decoding, features and SQL need nothing else")),
     )?;
+    let gpus = host::gpus();
     for gpu in &gpus {
-        line(
-            "GPU",
-            Ok(format!(
-                "{}, {} of {} in use",
-                gpu.name,
-                bytes(gpu.used_bytes),
-                bytes(gpu.total_bytes)
-            )),
-        )?;
+        let memory = format!("{} of {}", bytes(gpu.used_bytes), bytes(gpu.total_bytes));
+        line("GPU", Ok(format!("{}, {memory} in use", gpu.name)))?;
     }
     if gpus.is_empty() {
         line("GPU", Err("nvidia-smi shows none that we may use, so models run on the CPU".into()))?;

@@ -7,12 +7,12 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::Args;
-use comfy_table::{Table, presets};
 use indicatif::{ProgressBar, ProgressStyle};
 use pipeline_operators::inspect::{Options, Report, Row, Share, Spread, inspect};
 use pipeline_operators::secrets::hide_urls;
 use pipeline_record::text::terminal_width;
 use pipeline_record::units::{count, counted, printable};
+use pipeline_record::{Column, Grid};
 use pipeline_settings::{ColumnFlags, Threads};
 
 use crate::{fit, print};
@@ -242,17 +242,12 @@ fn first_rows(report: &Report) -> Option<String> {
         ("channel", &|row| Some(row.channel?.to_string())),
         ("text", &text),
     ];
-    let used = || {
-        columns.iter().filter(|(_, cell)| report.first_rows.iter().any(|row| cell(row).is_some()))
-    };
-    let mut table = Table::new();
-    table.load_preset(presets::NOTHING).set_header(used().map(|(name, _)| name));
-    for row in &report.first_rows {
-        table.add_row(used().map(|(_, cell)| printable(&cell(row).unwrap_or_default())));
-    }
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    fit::table(&mut table);
-    (!report.first_rows.is_empty()).then(|| table.trim_fmt())
+    let headings = columns.map(|(name, _)| Column::name(name));
+    let grid = Grid::new(&headings, &report.first_rows, |row, column| {
+        let found = columns.iter().find(|(name, _)| *name == column.heading);
+        found.and_then(|(_, cell)| cell(row)).unwrap_or_default()
+    });
+    (!report.first_rows.is_empty()).then(|| grid.text(terminal_width()))
 }
 
 fn problems(

@@ -27,7 +27,7 @@ use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use pipeline_bench::tune::TRIAL_SUBCOMMAND;
 use pipeline_bench::{MEASURE_SUBCOMMAND, say, serve_measurement};
 use pipeline_runtime::launch;
-use pipeline_settings::Keys;
+use pipeline_settings::{Keys, words_of};
 
 /// A dataflow engine and benchmark for audio and generative workloads.
 #[derive(Parser)]
@@ -76,7 +76,7 @@ fn run_command() -> Result<ExitCode> {
     let words = launch::arguments();
     if let Some((path, keywords)) = embed::call(&words) {
         let (command, keys) = embed::read(&path, keywords)?;
-        launch::record_as([vec!["pipeline".into()], path, keys.words()].concat());
+        launch::record_as([vec!["pipeline".into()], path, words_of(&keys)].concat());
         return command.run(|| Ok(keys));
     }
     let mut cli = fit::help(Cli::command());

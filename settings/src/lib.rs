@@ -15,19 +15,19 @@ mod models;
 mod values;
 mod workers;
 
-pub use command::run_command;
+pub use command::{run_command, words_of};
 pub use features::FeatureFlags;
 pub use input::ColumnFlags;
 pub use keys::{KeyError, Keys};
 pub use models::{
     CHAIN_FLAGS, Chain, FRAME_FLAGS, FeaturesOn, ModelFlags, ModelPlacementFlags, OneDeviceFlags,
-    SPEECH_FLAGS, TRANSCRIPT_FLAGS, VoiceFlag,
+    TRANSCRIPT_FLAGS, VoiceFlag,
 };
 pub use values::{
-    BatchSize, ChannelName, Copies, Count, Latency, MAX_BATCH, MAX_COPIES, Positive, Rate, Size,
-    Text, Threads, Time, WorkerCount,
+    BatchSize, ChannelName, Copies, Count, Latency, Positive, Rate, Size, Text, Threads, Time,
+    WorkerCount, one_of,
 };
-pub use workers::{ClusterFlags, JobMode, USUAL_WORKERS, WorkerFlags, token};
+pub use workers::{ClusterFlags, JobMode, WorkerFlags, token};
 
 /// For clap's `mut_args`: leaves these flags, by their long names, out of a command's help.
 pub fn hiding(groups: &[&[&str]]) -> impl FnMut(clap::Arg) -> clap::Arg {

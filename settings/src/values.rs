@@ -2,14 +2,13 @@
 
 use std::str::FromStr;
 
+use clap::builder::{PossibleValuesParser, TypedValueParser};
 use pipeline_audio::Channel;
-use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 
 /// The most rows in a model's batch.
-pub const MAX_BATCH: usize = 1 << 14;
-/// The most replicas or streams of a model.
-pub const MAX_COPIES: usize = 64;
-const MAX_WORKERS: usize = 256;
+pub(crate) const MAX_BATCH: usize = 1 << 14;
 
 /// Declares a wrapper that clap and serde both make with one function from `&str` to a `Result`.
 #[macro_export]
@@ -39,19 +38,26 @@ macro_rules! setting {
     };
 }
 
+/// Clap's parser for a type that serde reads by these names, which help and completions then list.
+pub fn one_of<T: DeserializeOwned + Clone + Send + Sync + 'static>(
+    names: impl IntoIterator<Item = &'static str>,
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(names).try_map(|name| serde_json::from_value(name.into()))
+}
+
 /// A whole number from `MIN` to `MAX`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Count<const MAX: usize, const MIN: usize = 1>(pub usize);
 
 /// The rows in a model's batch.
 pub type BatchSize = Count<MAX_BATCH>;
 /// A model's replicas or streams.
-pub type Copies = Count<MAX_COPIES>;
+pub type Copies = Count<64>;
 /// A number of threads.
 pub type Threads = Count<1024>;
 /// A number of workers, which may be none.
-pub type WorkerCount = Count<MAX_WORKERS, 0>;
+pub type WorkerCount = Count<256, 0>;
 
 impl<const MAX: usize, const MIN: usize> FromStr for Count<MAX, MIN> {
     type Err = String;

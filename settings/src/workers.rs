@@ -12,7 +12,7 @@ use crate::setting;
 use crate::values::{Threads, WorkerCount};
 
 /// The workers that are started for a placement that needs some, unless a flag says how many.
-pub const USUAL_WORKERS: usize = 2;
+const USUAL_WORKERS: usize = 2;
 
 setting!(
     /// A mode of `bench placement` that a job can run.

@@ -4,13 +4,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, ValueEnum};
-use pipeline_flow::Decoding;
+use clap::Args;
 use pipeline_operators::{AudioFormat, ErrorLimit, Format, Job};
 use pipeline_runtime::launch;
 use pipeline_settings::{
     ColumnFlags, Count, FeatureFlags, JobMode, Keys, ModelFlags, ModelPlacementFlags, Size, Time,
-    VoiceFlag, WorkerFlags, hiding, job_file, setting,
+    VoiceFlag, WorkerFlags, hiding, job_file, one_of, setting,
 };
 use serde::Deserialize;
 
@@ -20,23 +19,8 @@ use crate::trace::TraceFlags;
 
 type Rows = Count<{ 1 << 20 }>;
 
-#[derive(Clone, Copy, ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum FormatName {
-    Parquet,
-    Webdataset,
-    Nemo,
-    Lhotse,
-}
-
-#[derive(Clone, Copy, ValueEnum, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum AudioFormatName {
-    Wav,
-    Flac,
-    Wav24,
-    Flac24,
-}
+const FORMATS: [&str; 4] = ["parquet", "webdataset", "nemo", "lhotse"];
+const AUDIO_FORMATS: [&str; 4] = ["wav", "flac", "wav24", "flac24"];
 
 setting!(
     #[derive(Copy)]
@@ -69,11 +53,11 @@ pub(crate) struct Arguments {
     #[arg(long, short, value_name = "DIR")]
     pub(super) output: Option<PathBuf>,
     /// What to write: Parquet or tar shards, or audio files with a NeMo or lhotse manifest
-    #[arg(long, value_name = "NAME", default_value = "parquet")]
-    format: FormatName,
+    #[arg(long, value_name = "NAME", default_value = "parquet", value_parser = one_of::<Format>(FORMATS))]
+    format: Format,
     /// Write audio files instead of features [default: wav for nemo and lhotse]
-    #[arg(long, value_name = "NAME")]
-    audio_format: Option<AudioFormatName>,
+    #[arg(long, value_name = "NAME", value_parser = one_of::<AudioFormat>(AUDIO_FORMATS))]
+    audio_format: Option<AudioFormat>,
     /// Put audio, pictures or videos in the Parquet rows, as Hugging Face datasets reads them, instead of in _media/
     #[arg(long)]
     embed_media: bool,
@@ -122,7 +106,8 @@ pub(crate) struct Arguments {
     model_placement: ModelPlacementFlags,
     #[command(flatten)]
     workers: WorkerFlags,
-    /// When and where to decode: lazy_ or eager_, with local, feed, cluster or split, as `bench placement` measures them
+    /// When and where to decode: lazy_ or eager_, with local, feed, cluster or split, as `bench placement` measures them;
+    /// a mode that needs workers starts 2 unless told
     /// [default: lazy_local, or lazy_cluster with workers]
     #[arg(long, value_name = "MODE", help_heading = "Placement")]
     placement: Option<JobMode>,
@@ -148,18 +133,8 @@ impl Arguments {
     pub(super) fn job(&self) -> Result<Job> {
         let output = self.output.as_ref().context("name a folder to write with --output DIR")?;
         let mut job = Job::new(&self.input, output);
-        job.format = match self.format {
-            FormatName::Parquet => Format::Parquet,
-            FormatName::Webdataset => Format::WebDataset,
-            FormatName::Nemo => Format::Nemo,
-            FormatName::Lhotse => Format::Lhotse,
-        };
-        job.audio_format = self.audio_format.map(|name| match name {
-            AudioFormatName::Wav => AudioFormat::Wav,
-            AudioFormatName::Flac => AudioFormat::Flac,
-            AudioFormatName::Wav24 => AudioFormat::Wav24,
-            AudioFormatName::Flac24 => AudioFormat::Flac24,
-        });
+        job.format = self.format;
+        job.audio_format = self.audio_format;
         job.embed_media = self.embed_media;
         job.keeps_model_rate = !self.features.names_a_rate();
         job.columns = self.columns.columns()?;
@@ -211,8 +186,11 @@ impl Arguments {
             None => self.workers.workers()?,
         };
         job.cache_limit = self.max_cache.map(|size| size.0);
-        let is_eager = job.mode.is_some_and(|mode| mode.decoding == Decoding::Eager);
-        ensure!(is_eager || job.cache_limit.is_none(), "--max-cache is for an eager --placement");
+        // A lazy mode takes the limit too, so that a flag can change the mode of a job file.
+        ensure!(
+            job.mode.is_some() || job.cache_limit.is_none(),
+            "--max-cache is for an eager --placement"
+        );
         Ok(())
     }
 

@@ -4,14 +4,13 @@ mod parameters;
 
 use anyhow::Result;
 use clap::Args;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use pipeline_audio::{Channel, FeatureKind, Features};
 use pipeline_flow::preset::{self, Preset};
 use serde::Deserialize;
 
 use self::parameters::ParameterFlags;
 use crate::setting;
-use crate::values::ChannelName;
+use crate::values::{ChannelName, one_of};
 
 /// What Ludwig's lazy-decode benchmark uses.
 const LUDWIG_BENCHMARK_DIM: usize = 8;
@@ -33,7 +32,7 @@ setting!(
 #[group(skip)]
 pub struct FeatureFlags {
     /// What to compute [default: kaldi; ludwig in a benchmark with no INPUT]
-    #[arg(long, value_name = "NAME", value_parser = preset_names())]
+    #[arg(long, value_name = "NAME", value_parser = one_of::<PresetName>(preset::names()))]
     features: Option<PresetName>,
     /// Mel bands, or cepstra for mfcc [default: 80; 13 for mfcc; 8 in a benchmark with no INPUT]
     #[arg(long, value_name = "N")]
@@ -113,11 +112,6 @@ impl FeatureFlags {
         features.max_length = self.max_length.or(like_ludwig.then_some(LUDWIG_BENCHMARK_LENGTH));
         Ok(features)
     }
-}
-
-/// With this, help and completions list the presets.
-fn preset_names() -> impl TypedValueParser<Value = PresetName> {
-    PossibleValuesParser::new(preset::names()).try_map(|name| name.parse::<PresetName>())
 }
 
 fn parse_sample_rate(text: &str) -> Result<Option<u32>, &'static str> {

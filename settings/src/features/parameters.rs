@@ -7,6 +7,10 @@ use pipeline_flow::preset::Preset::{self, Kaldi, Lhotse, Librosa, Ludwig, Mfcc};
 use pipeline_flow::preset::name;
 use serde::Deserialize;
 
+use crate::values::one_of;
+
+const WINDOWS: [&str; 6] = ["hamming", "hann", "blackman", "bartlett", "povey", "rectangular"];
+
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[value(rename_all = "snake_case")]
@@ -16,17 +20,6 @@ enum TypeName {
     Stft,
     StftPhase,
     GroupDelay,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, ValueEnum, Deserialize)]
-#[serde(rename_all = "snake_case")]
-enum WindowName {
-    Hamming,
-    Hann,
-    Blackman,
-    Bartlett,
-    Povey,
-    Rectangular,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum, Deserialize)]
@@ -51,8 +44,8 @@ pub(super) struct ParameterFlags {
     #[arg(long, value_name = "X", allow_negative_numbers = true)]
     pub(super) padding_value: Option<f32>,
     /// The window's shape [default: povey; hamming for ludwig; hann for librosa]
-    #[arg(long, value_name = "NAME")]
-    window: Option<WindowName>,
+    #[arg(long, value_name = "NAME", value_parser = one_of::<Window>(WINDOWS))]
+    window: Option<Window>,
     /// ludwig, kaldi, lhotse, mfcc: the window's length [default: 0.025; 0.04 for ludwig]
     #[arg(long, value_name = "SECONDS")]
     window_seconds: Option<f64>,
@@ -108,7 +101,7 @@ impl ParameterFlags {
         }
         match &mut features.kind {
             FeatureKind::LudwigFbank(ludwig) | FeatureKind::Ludwig(_, ludwig) => {
-                set(&mut ludwig.window, self.window());
+                set(&mut ludwig.window, self.window);
                 set(&mut ludwig.window_s, self.window_seconds);
                 set(&mut ludwig.shift_s, self.shift_seconds);
                 set(&mut ludwig.padding_value, self.padding_value);
@@ -122,7 +115,7 @@ impl ParameterFlags {
                 mfcc.use_energy = self.use_energy;
             }
             FeatureKind::LibrosaMel(mel) => {
-                set(&mut mel.window, self.window());
+                set(&mut mel.window, self.window);
                 set(&mut mel.fft_points, self.fft_size);
                 set(&mut mel.hop_length, self.hop_length);
                 set(&mut mel.low_hz, self.low_freq);
@@ -146,7 +139,7 @@ impl ParameterFlags {
         set(&mut fbank.low_hz, self.low_freq);
         set(&mut fbank.high_hz, self.high_freq);
         set(&mut fbank.input_scale, self.input_scale);
-        set(&mut fbank.frames.window, self.window());
+        set(&mut fbank.frames.window, self.window);
         set(&mut fbank.frames.window_s, self.window_seconds);
         set(&mut fbank.frames.shift_s, self.shift_seconds);
         set(&mut fbank.frames.preemphasis, self.preemphasis);
@@ -204,17 +197,6 @@ impl ParameterFlags {
             TypeName::StftPhase => Some(LudwigType::StftPhase),
             TypeName::GroupDelay => Some(LudwigType::GroupDelay),
         }
-    }
-
-    fn window(&self) -> Option<Window> {
-        self.window.map(|name| match name {
-            WindowName::Hamming => Window::Hamming,
-            WindowName::Hann => Window::Hann,
-            WindowName::Blackman => Window::Blackman,
-            WindowName::Bartlett => Window::Bartlett,
-            WindowName::Povey => Window::Povey,
-            WindowName::Rectangular => Window::Rectangular,
-        })
     }
 }
 

@@ -9,9 +9,9 @@ use anyhow::{Context, Result, ensure};
 use pipeline_datasets::text::MARK;
 use pipeline_stage::secrets::hide_option;
 use serde_json::{Map, Value};
-use toml_edit::{ArrayOfTables, DocumentMut, Item, Table, TableLike};
+use toml_edit::{ArrayOfTables, DocumentMut, Item, Table};
 
-use super::paths::resolve;
+use super::paths::{replace, resolve_all};
 use super::read::is_job_file;
 use crate::keys::{Keys, OPTION, text_of};
 use crate::models::ModelFlags;
@@ -66,7 +66,7 @@ impl Destination {
             self.replace(&edited(&text, |job| {
                 set_all(job, settings);
                 if is_moved {
-                    make_paths_whole(job, &origin.join("job.toml"));
+                    resolve_all(job, &origin.join("job.toml"));
                 }
             })?)?;
             Ok(secret_flags)
@@ -127,12 +127,6 @@ fn set_all(job: &mut Table, settings: &[(&str, Value)]) {
     }
 }
 
-/// Keeps the spaces and the comment around the value.
-fn replace(old: &mut toml_edit::Value, mut new: toml_edit::Value) {
-    *new.decor_mut() = old.decor().clone();
-    *old = new;
-}
-
 /// A flag's value is text, but a whole number reads better without quotes.
 fn toml_of(value: &Value) -> toml_edit::Value {
     match value {
@@ -142,35 +136,6 @@ fn toml_of(value: &Value) -> toml_edit::Value {
             let text = text_of(value).unwrap_or_default();
             let number = text.parse::<i64>().ok().filter(|number| number.to_string() == text);
             number.map_or_else(|| text.into(), Into::into)
-        }
-    }
-}
-
-/// Makes the paths that are relative to the file `origin` mean the same from anywhere.
-fn make_paths_whole(table: &mut dyn TableLike, origin: &Path) {
-    fn mend(value: &mut toml_edit::Value, key: &str, origin: &Path) {
-        let text = match value {
-            toml_edit::Value::Array(items) => {
-                return items.iter_mut().for_each(|item| mend(item, key, origin));
-            }
-            toml_edit::Value::InlineTable(step) if key == "model" || key == "step" => {
-                return make_paths_whole(step, origin);
-            }
-            toml_edit::Value::String(text) => text.value().clone(),
-            toml_edit::Value::Integer(number) => number.value().to_string(),
-            _ => return,
-        };
-        if let Some(path) = resolve(origin, key, &text).filter(|path| *path != text) {
-            replace(value, path.into());
-        }
-    }
-    for (key, item) in table.iter_mut() {
-        match item {
-            Item::Value(value) => mend(value, &key.replace('_', "-"), origin),
-            Item::ArrayOfTables(steps) => {
-                steps.iter_mut().for_each(|step| make_paths_whole(step, origin));
-            }
-            _ => {}
         }
     }
 }

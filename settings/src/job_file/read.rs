@@ -6,9 +6,10 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use pipeline_datasets::text;
 use serde_json::{Map, Value};
+use toml_edit::{DocumentMut, TomlError};
 
-use super::paths::resolve;
-use crate::keys::{Keys, Spelling, text_of};
+use super::paths::resolve_all;
+use crate::keys::{Keys, Spelling};
 use crate::models::{ModelEntry, SITE};
 
 /// A flag for one of these sets aside the file's keys for all.
@@ -38,9 +39,6 @@ pub fn read(path: &Path, typed: &Keys) -> Result<Keys> {
     ensure!(keys.has("input"), "it has no `input`");
     let mut typed = typed.clone();
     typed.values.remove("input");
-    for (key, value) in &mut keys.values {
-        resolve_paths(path, key, value);
-    }
     if let Some(Value::Array(steps)) = keys.values.get_mut("model") {
         for (index, step) in steps.iter_mut().enumerate() {
             override_step(step, &typed).with_context(|| format!("step {index}"))?;
@@ -57,10 +55,11 @@ pub fn read(path: &Path, typed: &Keys) -> Result<Keys> {
     Ok(keys)
 }
 
-/// The parser's own error quotes the line, which may hold a secret.
+/// The file's keys, with its paths resolved. The parser's own error quotes the line, which may
+/// hold a secret.
 fn table_in(path: &Path) -> Result<Map<String, Value>> {
     let text = text::read(File::open(path)?)?;
-    let table: toml::Table = text.parse().map_err(|error: toml::de::Error| {
+    let mut job: DocumentMut = text.parse().map_err(|error: TomlError| {
         let cause = error.message();
         let Some(before) = error.span().and_then(|span| text.get(..span.start)) else {
             return anyhow!("TOML parse error: {cause}");
@@ -69,6 +68,8 @@ fn table_in(path: &Path) -> Result<Map<String, Value>> {
         let column = before.chars().rev().take_while(|&character| character != '\n').count() + 1;
         anyhow!("TOML parse error at line {line}, column {column}: {cause}")
     })?;
+    resolve_all(job.as_table_mut(), path);
+    let table: toml::Table = job.to_string().parse().ok().context("its paths are no TOML")?;
     Ok(table.into_iter().map(|(key, value)| (key, plain(value))).collect())
 }
 
@@ -103,20 +104,6 @@ fn check(table: &Map<String, Value>) -> Result<()> {
         ensure!(value != "" || key == "negative-prompt", "{name} is empty");
     }
     Ok(())
-}
-
-fn resolve_paths(job: &Path, key: &str, value: &mut Value) {
-    match value {
-        Value::Array(items) => items.iter_mut().for_each(|item| resolve_paths(job, key, item)),
-        Value::Object(step) if key == "model" => {
-            step.get_mut(key).into_iter().for_each(|name| resolve_paths(job, key, name));
-        }
-        _ => {
-            if let Some(path) = text_of(value).and_then(|text| resolve(job, key, &text)) {
-                *value = path.into();
-            }
-        }
-    }
 }
 
 /// A flag applies to every model, so it wins over a step's own key too.

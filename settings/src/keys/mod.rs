@@ -4,7 +4,6 @@ mod error;
 mod reader;
 #[cfg(test)]
 pub(crate) mod tests;
-mod words;
 
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command};

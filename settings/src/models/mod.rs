@@ -17,7 +17,7 @@ use serde_json::Map;
 
 pub(crate) use self::entry::{ModelEntry, SITE};
 use self::options::OptionFlags;
-pub use self::options::{FRAME_FLAGS, SPEECH_FLAGS, TRANSCRIPT_FLAGS};
+pub use self::options::{FRAME_FLAGS, TRANSCRIPT_FLAGS};
 pub use self::placement::{FeaturesOn, ModelPlacementFlags, OneDeviceFlags};
 use crate::keys::Spelling;
 

@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use clap::{Args, ValueEnum};
 use pipeline_stage::{ModelSpec, Precision};
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 
+use crate::keys::text_of;
 use crate::setting;
 use crate::values::Count;
 
@@ -14,21 +16,6 @@ pub const TRANSCRIPT_FLAGS: &[&str] = &["language", "timestamps"];
 /// The flags for models that make pictures or videos.
 pub const FRAME_FLAGS: &[&str] =
     &["width", "height", "num-frames", "fps", "guidance-scale", "negative-prompt"];
-/// The flags for models that speak.
-pub const SPEECH_FLAGS: &[&str] = &[
-    "seconds",
-    "text-guidance",
-    "speaker-guidance",
-    "ddpm-steps",
-    "cfg-scale",
-    "temperature",
-    "top-p",
-    "top-k",
-    "voice",
-    "voice-text",
-    "max-new",
-    "forced-length",
-];
 
 type Amount = Count<{ 1 << 20 }>;
 
@@ -44,15 +31,15 @@ setting!(
     Dtype(Precision) = str::parse::<Precision>
 );
 setting!(
-    #[derive(Copy)]
-    Seconds(Duration) = parse_seconds
+    #[derive(Copy, Serialize)]
+    Seconds(f64) = parse_seconds
 );
 setting!(
-    #[derive(Copy)]
+    #[derive(Copy, Serialize)]
     FrameRate(f64) = parse_fps
 );
 setting!(
-    #[derive(Copy)]
+    #[derive(Copy, Serialize)]
     Scale(f64) = parse_scale
 );
 setting!(NamedValue((String, String)) = parse_option);
@@ -67,6 +54,29 @@ pub(super) struct OptionFlags {
     /// f32, f16 or bf16 [default: f32 on a CPU, and half precision on a GPU]
     #[arg(long, value_name = "NAME")]
     dtype: Option<Dtype>,
+    #[command(flatten)]
+    named: NamedOptions,
+    /// Any other option of a model's, such as task=translate; may be repeated
+    #[arg(long, value_name = "NAME=VALUE")]
+    option: Vec<NamedValue>,
+    /// The most audio in a batch, with each row counted as its longest
+    #[arg(long, value_name = "SECONDS")]
+    batch_seconds: Option<Seconds>,
+    /// The same for text, at four bytes to a token
+    #[arg(long, value_name = "N")]
+    batch_tokens: Option<Count<{ 1 << 30 }>>,
+    /// How long an idle model waits for a batch to fill [default: 50]
+    #[arg(long, value_name = "MS")]
+    max_wait: Option<Count<3_600_000, 0>>,
+    /// Restart a model that shows no progress for this long [default: 300]
+    #[arg(long, value_name = "SECONDS")]
+    model_timeout: Option<Seconds>,
+}
+
+/// The options that have flags of their own. A model knows each by its field's name.
+#[derive(Args, Serialize, Deserialize, Clone, Default, PartialEq)]
+#[group(skip)]
+struct NamedOptions {
     /// The language that is spoken, as a code such as en [default: detected for each row]
     #[arg(long, value_name = "CODE")]
     language: Option<String>,
@@ -124,72 +134,32 @@ pub(super) struct OptionFlags {
     voice_text: Option<String>,
     /// The most tokens or frames to generate for each row
     #[arg(long, value_name = "N")]
+    #[serde(rename(serialize = "max_new_tokens"))]
     max_new: Option<Amount>,
     /// Generate exactly this many tokens or frames, for timing
     #[arg(long, value_name = "N")]
     forced_length: Option<Amount>,
-    /// Any other option of a model's, such as task=translate; may be repeated
-    #[arg(long, value_name = "NAME=VALUE")]
-    option: Vec<NamedValue>,
-    /// The most audio in a batch, with each row counted as its longest
-    #[arg(long, value_name = "SECONDS")]
-    batch_seconds: Option<Seconds>,
-    /// The same for text, at four bytes to a token
-    #[arg(long, value_name = "N")]
-    batch_tokens: Option<Count<{ 1 << 30 }>>,
-    /// How long an idle model waits for a batch to fill [default: 50]
-    #[arg(long, value_name = "MS")]
-    max_wait: Option<Count<3_600_000, 0>>,
-    /// Restart a model that shows no progress for this long [default: 300]
-    #[arg(long, value_name = "SECONDS")]
-    model_timeout: Option<Seconds>,
 }
 
 impl OptionFlags {
     /// Changes what these flags give, and leaves the rest.
     pub(super) fn apply(&self, spec: &mut ModelSpec) {
         spec.options.extend(self.option.iter().map(|option| option.0.clone()));
-        let named = self.named_options().into_iter();
-        spec.options.extend(named.filter_map(|(name, value)| Some((name.into(), value?))));
+        for (name, value) in json!(self.named).as_object().into_iter().flatten() {
+            let text = text_of(value).or((*value == Value::Bool(true)).then(|| "true".into()));
+            spec.options.extend(text.map(|text| (name.clone(), text)));
+        }
         if let Some(weights) = self.weights {
             spec.random_weights = weights == Weights::Random;
         }
         spec.precision = self.dtype.map(|dtype| dtype.0).or(spec.precision);
-        spec.batch_seconds =
-            self.batch_seconds.map(|seconds| seconds.0.as_secs_f64()).or(spec.batch_seconds);
+        spec.batch_seconds = self.batch_seconds.map(|seconds| seconds.0).or(spec.batch_seconds);
         spec.batch_tokens = self.batch_tokens.map(usize::from).or(spec.batch_tokens);
         if let Some(Count(milliseconds)) = self.max_wait {
             spec.max_wait = Duration::from_millis(milliseconds as u64);
         }
-        spec.timeout = self.model_timeout.map_or(spec.timeout, |seconds| seconds.0);
-    }
-
-    /// The options that have flags of their own. Jobs store this text, so it must not change.
-    fn named_options(&self) -> [(&'static str, Option<String>); 20] {
-        let amount = |flag: Option<Amount>| flag.map(|amount| amount.0.to_string());
-        let scale = |flag: Option<Scale>| flag.map(|scale| scale.0.to_string());
-        [
-            ("language", self.language.clone()),
-            ("timestamps", self.timestamps.then(|| "true".into())),
-            ("forced_length", amount(self.forced_length)),
-            ("steps", amount(self.steps)),
-            ("width", amount(self.width)),
-            ("height", amount(self.height)),
-            ("num_frames", amount(self.num_frames)),
-            ("fps", self.fps.map(|rate| rate.0.to_string())),
-            ("guidance_scale", scale(self.guidance_scale)),
-            ("negative_prompt", self.negative_prompt.clone()),
-            ("seconds", self.seconds.map(|time| (time.0.as_nanos() as f64 / 1e9).to_string())),
-            ("text_guidance", scale(self.text_guidance)),
-            ("speaker_guidance", scale(self.speaker_guidance)),
-            ("ddpm_steps", amount(self.ddpm_steps)),
-            ("cfg_scale", scale(self.cfg_scale)),
-            ("temperature", scale(self.temperature)),
-            ("top_p", scale(self.top_p)),
-            ("top_k", self.top_k.map(|count| count.to_string())),
-            ("voice_text", self.voice_text.clone()),
-            ("max_new_tokens", amount(self.max_new)),
-        ]
+        spec.timeout =
+            self.model_timeout.map_or(spec.timeout, |time| Duration::from_secs_f64(time.0));
     }
 }
 
@@ -199,9 +169,11 @@ fn parse_option(text: &str) -> Result<(String, String), &'static str> {
     Ok((name.replace('-', "_"), value.into()))
 }
 
-fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+fn parse_seconds(text: &str) -> Result<f64, &'static str> {
     let seconds = text.parse().ok().filter(|seconds| (1e-3..=1e7).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("expected seconds, from 0.001 to 10000000")
+    // Jobs store these as whole nanoseconds, and compare them when they resume.
+    let rounded = seconds.map(|seconds| Duration::from_secs_f64(seconds).as_nanos() as f64 / 1e9);
+    rounded.ok_or("expected seconds, from 0.001 to 10000000")
 }
 
 fn parse_fps(text: &str) -> Result<f64, &'static str> {

@@ -36,12 +36,21 @@ fn a_models_own_settings_win_over_the_shared_ones_in_flags_and_in_dicts() {
         "timestamps": true, "weights": "random", "option": {"pitch": 1.0},
     }));
     let dicts = dicts.unwrap();
-    let recorded = shlex::try_join(dicts.words().iter().map(String::as_str)).unwrap();
+    let recorded = shlex::try_join(crate::words_of(&dicts).iter().map(String::as_str)).unwrap();
     for keys in [dicts, typed::<ModelFlags>(&recorded)] {
         let same = chain(&keys).unwrap();
         assert_eq!(same.specs, found.specs);
         assert_eq!(same.sites, found.sites);
     }
+}
+
+#[test]
+fn named_options_have_the_text_that_jobs_store() {
+    let flags =
+        "--max-new 7 --seconds 0.30 --fps 24.0 --top-k 0 --language de --option language=fr";
+    let found = chain(&typed::<ModelFlags>(flags)).unwrap();
+    let expected = json!({"max_new_tokens": "7", "seconds": "0.3", "fps": "24", "top_k": "0", "language": "de"});
+    assert_eq!(json!(found.specs[0].options), expected);
 }
 
 #[test]
