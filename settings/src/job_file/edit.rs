@@ -176,7 +176,12 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::job_file::read::plain_table;
     use crate::keys::tests::typed;
+
+    fn parsed(text: &str) -> Map<String, Value> {
+        plain_table(text.parse::<DocumentMut>().unwrap().into_table().into_inline_table())
+    }
 
     #[test]
     fn any_mix_of_lines_keeps_its_comments_and_other_values() {
@@ -197,10 +202,10 @@ mod tests {
             let old = chosen.collect::<Vec<_>>().join("\n").replace('\n', newline);
             let marked = with_settings(&format!("{MARK}{old}"));
             let new = marked.strip_prefix(MARK).unwrap();
-            let mut expected: toml::Table = old.parse().unwrap();
+            let mut expected = parsed(&old);
             let key = if expected.contains_key("batch_size") { "batch_size" } else { "batch-size" };
-            expected.extend([(key.into(), toml::Value::from(64)), ("streams".into(), 2.into())]);
-            assert_eq!(new.parse::<toml::Table>().unwrap(), expected, "{new}");
+            expected.extend([(key.into(), json!(64)), ("streams".into(), 2.into())]);
+            assert_eq!(parsed(new), expected, "{new}");
             assert!(!old.contains('\r') || !new.replace("\r\n", "").contains('\n'), "{new:?}");
             let mut kept = new.lines();
             let old = old.replace("=  4", "=  64");
@@ -218,7 +223,7 @@ mod tests {
         let destination = Destination::choose(None, Some(&path)).unwrap().unwrap();
         let secrets = destination.write(&typed::<ModelFlags>(flags), &[("threads", json!(3))]);
         assert_eq!(secrets.unwrap(), ["--option token=…", "--for 1 option=api_key=…"]);
-        let saved: toml::Table = fs::read_to_string(path).unwrap().parse().unwrap();
+        let saved = parsed(&fs::read_to_string(path).unwrap());
         let stage = format!("python:{}:A", std::path::absolute("a.py").unwrap().display());
         let steps = json!([{"model": stage}, {"model": "b", "streams": 2, "option": ["x=1"]}]);
         assert_eq!(

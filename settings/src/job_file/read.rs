@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use pipeline_datasets::text;
 use serde_json::{Map, Value};
-use toml_edit::{DocumentMut, TomlError};
+use toml_edit::{DocumentMut, InlineTable, TomlError, Value as Toml};
 
 use super::paths::resolve_all;
 use crate::keys::{Keys, Spelling};
@@ -69,22 +69,23 @@ fn table_in(path: &Path) -> Result<Map<String, Value>> {
         anyhow!("TOML parse error at line {line}, column {column}: {cause}")
     })?;
     resolve_all(job.as_table_mut(), path);
-    let table: toml::Table = job.to_string().parse().ok().context("its paths are no TOML")?;
-    Ok(table.into_iter().map(|(key, value)| (key, plain(value))).collect())
+    Ok(plain_table(job.into_table().into_inline_table()))
 }
 
-fn plain(value: toml::Value) -> Value {
+pub(super) fn plain_table(table: InlineTable) -> Map<String, Value> {
+    table.into_iter().map(|(key, value)| (key, plain(value))).collect()
+}
+
+fn plain(value: Toml) -> Value {
     match value {
-        toml::Value::String(text) => text.into(),
-        toml::Value::Integer(number) => number.into(),
-        toml::Value::Float(number) if number.is_finite() => number.into(),
-        toml::Value::Float(number) => number.to_string().into(),
-        toml::Value::Boolean(truth) => truth.into(),
-        toml::Value::Datetime(time) => time.to_string().into(),
-        toml::Value::Array(items) => items.into_iter().map(plain).collect(),
-        toml::Value::Table(table) => {
-            table.into_iter().map(|(key, item)| (key, plain(item))).collect()
-        }
+        Toml::String(text) => text.into_value().into(),
+        Toml::Integer(number) => number.into_value().into(),
+        Toml::Float(number) if number.value().is_finite() => number.into_value().into(),
+        Toml::Float(number) => number.value().to_string().into(),
+        Toml::Boolean(truth) => truth.into_value().into(),
+        Toml::Datetime(time) => time.value().to_string().into(),
+        Toml::Array(items) => items.into_iter().map(plain).collect(),
+        Toml::InlineTable(table) => plain_table(table).into(),
     }
 }
 
