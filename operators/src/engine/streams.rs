@@ -21,9 +21,11 @@ use super::Engine;
 use super::pieces::Assignment;
 use super::planner::{Allowance, Blueprint, Ending, Piece};
 use crate::chain::Chain;
+use crate::cluster::Running;
 use crate::columns::{BatchStream, slices};
 use crate::error::Error;
 use crate::layout::Destination;
+use crate::step::node::Node;
 use crate::step::{AnyStep, StepContext};
 
 /// A chain that keeps its rows, planned for a stream. Its `Display` lists the steps that run.
@@ -115,17 +117,25 @@ impl StreamPlan {
         let count = rows.num_rows();
         let piece = &piece_of(&self.chain, rows);
         let attempt = |assignment: Assignment| async move {
-            let results: Vec<RecordBatch> = assignment.start(piece)?.stream.try_collect().await?;
+            let Running { plan, stream } = assignment.start(piece)?;
+            let results: Vec<RecordBatch> = stream.try_collect().await?;
             if results.iter().map(RecordBatch::num_rows).sum::<usize>() != count {
                 return exec_err!("it sent the wrong number of rows");
             }
-            Ok((assignment.worker(), results))
+            Ok((assignment.worker(), plan, results))
         };
         let task = self.engine.task(&self.chain, count, demand);
-        let (worker, results) =
+        let (worker, plan, results) =
             self.engine.schedule(task, attempt).await.map_err(Error::through_plan)?;
         let name = format!("rows_on_{}", worker.as_deref().unwrap_or("client"));
         context.metric().counter(name, 0).add(count);
+        // The steps that ran here add their metrics too, but for their counts of rows.
+        for node in std::iter::successors(Some(&plan), |node| node.children().pop()) {
+            let metrics =
+                node.downcast_ref::<Node>().and_then(|_| node.metrics()).unwrap_or_default();
+            let own = metrics.iter().filter(|metric| metric.labels().is_empty());
+            own.for_each(|metric| context.metrics.register(Arc::clone(metric)));
+        }
         Ok(stream::iter(results).map(Ok).boxed())
     }
 }
