@@ -132,7 +132,7 @@ def test_rows_go_from_worker_to_worker(corpus, tmp_path, out, start_worker):
     runner = Tap(start_worker("--allow-path", tmp_path / "nothing", "--allow-model", model[1]))
     summary = run(corpus.manifest, out, *model, "--placement=lazy_split", *cluster(decoder, runner))
     assert (summary["rows"], summary["errors"]) == (40, 2)
-    # The samples are floats at half the files' rate. Each worker's first connection is the client's.
+    # Samples are floats at half the files' rate. A worker's first connection is the client's.
     samples = sum(2 * len(corpus.samples[row]) for row in range(40) if row not in corpus.bad)
     with_client = sum(decoder.sizes[0]) + sum(runner.sizes[0])
     assert sum(map(sum, decoder.sizes[1:])) > samples > 10 * with_client
