@@ -21,8 +21,7 @@ use datafusion::prelude::SessionConfig;
 use datafusion_distributed::{
     ChannelResolver, DistributedConfig, DistributedExec, DistributedExt, DistributedMetricsFormat,
     NetworkBoundary, NetworkBoundaryExt, NetworkCoalesceExec, RouteTasksEvent,
-    RouteTasksEventResponse, Stage, WorkerChannel, display_plan_ascii,
-    rewrite_distributed_plan_with_metrics,
+    RouteTasksEventResponse, Stage, WorkerChannel, rewrite_distributed_plan_with_metrics,
 };
 use pipeline_runtime::awake;
 use url::Url;
@@ -146,11 +145,11 @@ impl ChannelResolver for Stages {
     }
 }
 
-/// If `plan` is the part of a finished plan that ran on workers, returns it with their metrics, and
-/// its printed form.
-pub(crate) async fn with_remote_metrics(plan: &Plan) -> Result<Option<(Plan, String)>> {
+/// If `plan` is the part of a finished plan that ran on workers, waits for their metrics and returns
+/// its nodes with those attached. Any other plan is returned as it is.
+pub(crate) async fn with_remote_metrics(plan: &Plan) -> Result<Plan> {
     if !plan.is::<DistributedExec>() {
-        return Ok(None);
+        return Ok(Arc::clone(plan));
     }
     let rewrite = rewrite_distributed_plan_with_metrics(
         Arc::clone(plan),
@@ -159,6 +158,5 @@ pub(crate) async fn with_remote_metrics(plan: &Plan) -> Result<Option<(Plan, Str
     let plan = awake::timeout(METRICS_TIMEOUT, rewrite)
         .await
         .ok_or_else(|| exec_datafusion_err!("a worker sent no metrics"))??;
-    let text = display_plan_ascii(plan.as_ref(), true);
-    Ok(Some((plan, text)))
+    Ok(Arc::clone(plan.children()[0]))
 }

@@ -73,21 +73,13 @@ impl Report {
 
     /// Adds a plan's metrics, from the source up, and returns its printed form.
     pub(super) async fn add_plan(&mut self, plan: &Plan) -> Result<String> {
-        if let Some((remote, text)) = with_remote_metrics(plan).await.map_err(Error::from_engine)? {
-            self.visit(&remote);
-            return Ok(text);
-        }
+        let plan = with_remote_metrics(plan).await.map_err(Error::from_engine)?;
         let mut text = DisplayableExecutionPlan::with_metrics(plan.as_ref()).one_line().to_string();
         for child in plan.children() {
             text += &indented(&Box::pin(self.add_plan(child)).await?);
         }
         plan.metrics().unwrap_or_default().iter().for_each(|metric| self.add(metric));
         Ok(text)
-    }
-
-    fn visit(&mut self, plan: &Plan) {
-        plan.children().into_iter().for_each(|child| self.visit(child));
-        plan.metrics().unwrap_or_default().iter().for_each(|metric| self.add(metric));
     }
 
     fn add(&mut self, metric: &Metric) {

@@ -49,7 +49,7 @@ async fn printed(placement: Placement, flow: &Flow) -> Vec<String> {
     let run = Engine::new(placement).unwrap().run(flow).await.unwrap();
     let steady = |line: &str| line.split([',', '.']).next().unwrap().trim_end().to_string();
     let plan = run.report().await.unwrap().plan;
-    plan.lines().filter(|line| line.contains("Exec:")).map(steady).collect()
+    plan.lines().map(steady).collect()
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -71,9 +71,9 @@ async fn epochs_are_one_plan_here_and_a_share_for_each_worker() {
 
     let share = [
         "  CollectExec: from=http://127".into(),
-        "    │ [Stage 1] => NetworkCoalesceExec: output_partitions=1".into(),
-        format!("      │ {decode}"),
-        "      │   ScanExec: rows=9".into(),
+        "    [Stage 1] => NetworkCoalesceExec: output_partitions=1".into(),
+        format!("      {decode}"),
+        "        ScanExec: rows=9".into(),
     ];
     let expected = [&["GatherExec: rows=9".into()][..], &share, &share].concat();
     assert_eq!(printed(on_workers(2).await, &flow).await, expected);
