@@ -108,3 +108,12 @@ def test_a_model_that_samples_is_measured_and_said_to(tmp_path):
     assert [result["status"] for result in found["results"]] == ["ok", "ok"]
     assert found["results"][1]["agreement"]["equal"] == 0 and found["outputs_vary"]
     assert "differ from run to run" in found["notes"][0]
+
+
+def test_a_few_rows_fill_a_large_batch(tmp_path):
+    prompts = tmp_path / "prompts.txt"
+    prompts.write_text("a\nb\n")
+    flags = ["--modes=lazy_local", "--batch-size=256", "--epochs=128", "--trials=1"]
+    model = [*stage("Shout", log=tmp_path / "log"), "--max-wait=20000"]
+    pipeline("bench", "placement", prompts, *model, *flags)
+    assert "batch 256" in (tmp_path / "log").read_text().splitlines()

@@ -179,3 +179,16 @@ def test_a_mode_that_cannot_be_had_is_refused(corpus, out):
     arguments = ["run", corpus.manifest, "--output", out, *stage("Measure")]
     assert "2 or more workers" in refusal(*arguments, "--placement=lazy_split", "--workers=1")
     assert not out.exists()
+
+
+def test_a_typed_placement_sets_aside_a_job_files_workers(corpus, tmp_path):
+    for workers, mode in [(0, "lazy_split"), (2, "lazy_local")]:
+        job = tmp_path / "job.toml"
+        job.write_text(f'input = "{corpus.manifest}"\nworkers = {workers}\n')
+        summary = run(job, tmp_path / mode, "--placement", mode)
+        assert bool(summary["run"]["workers"]) == (mode == "lazy_split")
+
+
+def test_a_model_joins_the_worker_that_another_has_named(corpus, out):
+    chain = [*stage("Measure"), *stage("Shout"), "--for", "1", "workers=1"]
+    assert run(corpus.manifest, out, *chain, "--placement=lazy_split")["rows"] == 40

@@ -196,7 +196,7 @@ fn description() -> Description {
         Column::new("service", "service_s.mean", Quantity::Seconds),
         Column::new("mean", "latency_s.mean", Quantity::Seconds),
         Column::new("p50", "latency_s.p50", Quantity::Seconds).minor(),
-        Column::new("p99", "latency_s.p99", Quantity::Seconds),
+        Column::new("p99", "latency_s.p99", Quantity::Seconds).essential(),
         Column::new("speed-up", "speed_up", Quantity::Times),
     ];
     description.columns.extend(model::closing_columns().into_iter().chain([Column::rank()]));

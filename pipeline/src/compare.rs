@@ -92,7 +92,7 @@ fn table(results: &[Outcome]) -> Grid {
         Column::new("old", "old.rate", Quantity::Number),
         Column::new("new", "new.rate", Quantity::Number),
         Column::new("ratio", "ratio", Quantity::Number).with_decimals(3).essential(),
-        Column::new("interval", "interval", Quantity::Text),
+        Column::new("interval", "interval", Quantity::Text).essential(),
         Column::new("runs", "runs", Quantity::Text).minor(),
     ];
     let row = |outcome: &Outcome| {

@@ -214,13 +214,18 @@ impl Record {
         }
     }
 
+    /// The share of the CPUs that other processes took, if that made the machine a busy one.
+    pub fn busy_load(&self) -> Option<f64> {
+        self.other_load.filter(|&load| load > BUSY_LOAD)
+    }
+
     /// Names the results, adds the warnings, and checks the description. Call it once, at the end.
     ///
     /// # Errors
     /// If the description names a field that the results don't have, which is a bug in the benchmark.
     pub fn finish(&mut self) -> Result<()> {
         self.name_results();
-        if let Some(load) = self.other_load.filter(|&load| load > BUSY_LOAD) {
+        if let Some(load) = self.busy_load() {
             self.warnings.push(format!(
                 "The machine was busy: other processes took {} of its CPUs.",
                 Quantity::Share.show(load)

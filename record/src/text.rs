@@ -35,7 +35,7 @@ impl Record {
         let heading = prose(description.heading.iter().cloned().chain(self.hardware()), width);
         let grids = [self.grid(&description.columns)].into_iter().chain(self.further_grids());
         let tables = grids.map(|grid: Grid| grid.text(width));
-        let details = description.details.iter().map(|detail| printable_lines(detail.trim_end()));
+        let details = description.details.iter().map(|detail| prose(detail.lines(), width));
         let warnings = self.warnings.iter().map(|warning| format!("Warning: {warning}"));
         let recommendation = self.recommendation.iter().flat_map(|lines| lines.lines());
         let ending = [

@@ -339,7 +339,9 @@ impl Benchmark for Lazy {
         for row in &record.results {
             places.extend(places_of(row));
             let plan = row.extra["plan"].as_str();
-            plans.extend(plan.map(|plan| format!("{}, first epoch:\n{plan}", row.name)));
+            plans.extend(plan.map(|plan| {
+                format!("{}, first epoch:\n  {}", row.name, plan.trim_end().replace('\n', "\n  "))
+            }));
             let read_s = row.extra["stage_cpu_s_per_sample"]["read_wall"].as_f64();
             if let Some(read_s) = read_s.filter(|_| self.training.is_cold && row.fill_s.is_none()) {
                 let note =
@@ -420,7 +422,7 @@ fn places_of(row: &Row) -> Option<String> {
     let places =
         [place(on_workers, |count| counted(count, "worker")), place(here, |_| "the client".into())];
     let places = places.into_iter().flatten().reduce(|all, next| format!("{all}; {next}"))?;
-    Some(format!("  {}: {places}", row.name))
+    Some(format!("{}: {places}", row.name))
 }
 
 /// Which to choose. Eager is advised only if it is faster beyond the noise, its fill included.

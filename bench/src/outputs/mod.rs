@@ -56,6 +56,8 @@ pub(crate) struct Outputs {
     rows: RowOutputs,
     /// Whether two of its own passes gave other outputs.
     varies: bool,
+    /// With fewer than two, nothing says whether it varies.
+    passes: usize,
 }
 
 impl Outputs {
@@ -66,6 +68,7 @@ impl Outputs {
         self.rows.retain(|name, before| succeeded(before) && rows.get(name).is_some_and(succeeded));
         self.varies |= Agreement::of(&rows, &self.rows, 0).first_differing.is_some();
         self.rows = rows;
+        self.passes += 1;
     }
 
     /// The next pass is then compared with none.
@@ -187,7 +190,8 @@ impl References {
                 row.add(&json!({"agreement": agreement, "same": agreement.to_string()}))?;
                 // Only the reference's own passes can excuse a difference. A later placement that
                 // varies, where a simpler one does not, has a fault such as a race between streams.
-                let must_agree = alike.is_some() && theirs.is_exact && !theirs.varies;
+                let is_steady = theirs.passes > 1 && !theirs.varies;
+                let must_agree = alike.is_some() && theirs.is_exact && is_steady;
                 if let Some(fault) = agreement.fault(other).filter(|_| must_agree) {
                     row.fail(Status::Error, fault);
                 }

@@ -176,6 +176,13 @@ impl Engine {
         if self.placement().mode.layout == Layout::Split && is_on_workers && !makes_media {
             chain.writer_site = 0;
         }
+        let mode = self.placement().mode;
+        let is_apart = matches!(mode.layout, Layout::Feed | Layout::Split);
+        if is_apart && chain.first_features().is_none() && chain.file_features().is_some() {
+            self.notices()(format!(
+                "the first step takes no audio, so {mode} has nothing to decode apart from the models"
+            ));
+        }
         chain.warnings().for_each(&**self.notices());
         Ok(chain)
     }

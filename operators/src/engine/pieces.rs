@@ -85,7 +85,8 @@ impl Engine {
     pub(super) async fn demand_of(&self, chain: &Chain, rows: usize) -> Result<Demand> {
         let slots = self.capacity(chain, Demand::THREADS).await?;
         let rows = default_piece_rows(rows as u64, chain.makes_frames()).min(rows.div_ceil(slots));
-        Ok(Demand { rows, writes_to_bucket: false })
+        // A few rows that are read many times make tiny pieces, which must still fill a large batch.
+        Ok(Demand { most_for_models: usize::MAX, ..Demand::of(rows) })
     }
 
     /// The rows that go through a chain together. A video may take minutes, so it waits for no other.

@@ -88,6 +88,9 @@ impl Engine {
             return self.load_on(pool, &able, specs).await;
         }
         // The workers are alike, so the first that can run the models does, and the rest stand by.
+        // Those that other models name come first, so that as many as possible are left to decode.
+        let mut candidates = candidates;
+        candidates.sort_by_key(|&worker| !self.is_named(worker));
         let mut first_refusal = None;
         for (index, &worker) in candidates.iter().enumerate() {
             match self.load_on(pool, &[worker], specs.clone()).await {
@@ -154,6 +157,16 @@ impl Engine {
             pool.models.lock()[worker].extend(specs.iter().cloned().zip(infos.iter().cloned()));
         }
         Ok(Group { site, specs, infos })
+    }
+
+    /// Whether some model's placement names this worker.
+    fn is_named(&self, worker: usize) -> bool {
+        self.placement().models.iter().any(|model| match &model.site {
+            Wanted::Workers(names) => {
+                names.iter().any(|name| self.0.addresses.find(name).ok() == Some(worker))
+            }
+            Wanted::Auto | Wanted::Client => false,
+        })
     }
 
     fn ends_measurement(&self, error: &DataFusionError) -> bool {

@@ -66,7 +66,7 @@ impl StreamPlan {
         context: StepContext,
     ) -> Result<BoxStream<'static, Result<Answered>>> {
         let batch_size = self.engine.batch_size(&self.chain);
-        let demand = Demand { rows: batch_size, writes_to_bucket: false };
+        let demand = Demand::of(batch_size);
         let capacity = self.engine.capacity(&self.chain, demand).await;
         // Twice the capacity lets the work go on while the next batch in order is awaited.
         let ahead = 2 * capacity.map_err(Error::through_plan)?;

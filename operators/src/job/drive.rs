@@ -104,8 +104,8 @@ pub(super) async fn write_shards(
     let driver = Driver {
         prepared: Arc::clone(&started.prepared),
         demand: Demand {
-            rows: started.file.shard_rows,
             writes_to_bucket: started.prepared.output.folder.to_str().is_some_and(is_s3),
+            ..Demand::of(started.file.shard_rows)
         },
         on_progress,
         start,

@@ -97,6 +97,9 @@ pub fn compare(old: &[Saved], new: &[Saved], options: Options) -> Result<Compari
     };
     let change = differences::between(&machines(&old), &machines(&new));
     warnings.extend(change.map(|it| format!("the machine differs: {it}")));
+    if old.iter().chain(&new).any(|record| record.busy_load().is_some()) {
+        warnings.push("the machine was busy during some of these runs, so a difference may be other processes' doing".into());
+    }
 
     let [old, new] = [old, new].map(|side| Series::all_in(&side));
     let pairs = series::pairs(&old, &new);

@@ -38,6 +38,14 @@ impl<L> Scheduler<L> {
             }
             return Err(GaveUp::Failed(error));
         }
+        // A standby may lack the model or the files, and still be good at its own part.
+        let mut roles = task.sites.iter().zip(&attempt.slots);
+        let stood_in =
+            roles.any(|(site, slot)| slot.worker == worker && !site.workers.contains(&worker));
+        if stood_in && kind == FailureKind::Other {
+            self.update(|all| all[worker].may_stand_by = false);
+            return Ok(None);
+        }
         history.failed_on.push(worker);
         if kind == FailureKind::Outage {
             self.note_outage(task, worker, &cause);

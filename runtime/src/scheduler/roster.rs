@@ -15,7 +15,6 @@ const MIN_SLOTS: usize = 2;
 const THREADS_PER_SLOT: usize = 4;
 /// Starting and committing a shard in a bucket is a dozen requests in a row.
 const BUCKET_SLOTS_FACTOR: usize = 3;
-const MAX_MODEL_SLOTS: usize = 64;
 /// A copy of a task is started only if it should finish this much sooner.
 const HEAD_START: f64 = 1.5;
 const MIN_LATENESS_S: f64 = 0.25;
@@ -33,6 +32,8 @@ pub struct Worker<L> {
     pub rows_wanted: usize,
     /// It has been reached again, and is loading its models.
     pub is_rejoining: bool,
+    /// It is unset once the worker has failed at what it stood by for.
+    pub(super) may_stand_by: bool,
     pub(super) busy: usize,
     strikes: usize,
     /// When it first met an outage, if it has finished no task since.
@@ -54,6 +55,7 @@ impl<L> Worker<L> {
             threads: 0,
             rows_wanted: 0,
             is_rejoining: false,
+            may_stand_by: true,
             busy: 0,
             strikes: 0,
             outage_since: None,
@@ -141,7 +143,7 @@ impl<L> Worker<L> {
     /// The tasks that keep its threads and its models busy.
     pub fn slots(&self, demand: Demand) -> usize {
         let for_models = self.rows_wanted.div_ceil(demand.rows.max(1)) + 1;
-        self.decode_slots(demand.writes_to_bucket).max(for_models.min(MAX_MODEL_SLOTS))
+        self.decode_slots(demand.writes_to_bucket).max(for_models.min(demand.most_for_models))
     }
 
     fn is_free(&self, demand: Demand) -> bool {
@@ -166,6 +168,7 @@ impl<L> Roster<L> {
         let mut usable = up(&site.workers);
         if usable.is_empty() {
             usable = up(&site.standby);
+            usable.retain(|&worker| self.0[worker].may_stand_by);
         }
         if usable.iter().any(|worker| !shunned.contains(worker)) {
             usable.retain(|worker| !shunned.contains(worker));

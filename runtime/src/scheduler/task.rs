@@ -25,13 +25,20 @@ impl Site {
 pub struct Demand {
     /// The usual rows in a task. A worker gets as many tasks as it takes to fill its models' batches.
     pub rows: usize,
+    /// The most tasks that a worker gets for that reason.
+    pub most_for_models: usize,
     /// Tasks that write to a bucket wait for it, so a worker takes more of them.
     pub writes_to_bucket: bool,
 }
 
 impl Demand {
     /// Tasks so large that one fills any model, so a worker takes only what keeps its threads busy.
-    pub const THREADS: Self = Self { rows: usize::MAX, writes_to_bucket: false };
+    pub const THREADS: Self = Self::of(usize::MAX);
+
+    /// Tasks of so many `rows`. Each may hold a shard's files open, so a worker takes only so many.
+    pub const fn of(rows: usize) -> Self {
+        Self { rows, most_for_models: 64, writes_to_bucket: false }
+    }
 }
 
 /// How a task's workers are chosen.

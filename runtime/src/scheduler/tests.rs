@@ -5,7 +5,7 @@ use tokio::task::yield_now;
 
 use super::*;
 
-const DEMAND: Demand = Demand { rows: 10, writes_to_bucket: false };
+const DEMAND: Demand = Demand::of(10);
 
 /// Workers of two slots each, which do what a test says.
 struct Simulation {
@@ -230,4 +230,21 @@ async fn a_long_task_outlives_any_number_of_losses_if_it_gets_on_between_them() 
     };
     assert_eq!(scheduler.run(task, &work).await, Ok(()));
     assert!(scheduler.read(|all| all.iter().all(Worker::may_return)));
+}
+
+#[tokio::test]
+async fn a_standby_that_cannot_do_the_work_leaves_time_for_the_worker_to_return() {
+    let runner = Site { workers: vec![0], standby: vec![1] };
+    let simulation = Simulation { sites: vec![Site::of([1]), runner], ..Simulation::new(2) };
+    simulation.scheduler.update(|all| all[0].lose("it died"));
+    let refuses_the_model = |_| match simulation.attempts.lock().last().unwrap()[..] {
+        [1, 1] => Behaviour::Fails(FailureKind::Other),
+        _ => Behaviour::Works,
+    };
+    let returns = async {
+        tokio::time::sleep(TICK).await;
+        simulation.scheduler.update(|all| all[0].join(Arc::new(()), 1));
+    };
+    let (done, ()) = tokio::join!(simulation.run(refuses_the_model), returns);
+    assert_eq!(done, Ok(vec![1, 0]));
 }

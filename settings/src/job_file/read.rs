@@ -5,6 +5,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use pipeline_datasets::text;
+use pipeline_flow::{Layout, Mode};
 use serde_json::{Map, Value};
 use toml_edit::{DocumentMut, InlineTable, TomlError, Value as Toml};
 
@@ -51,8 +52,26 @@ pub fn read(path: &Path, typed: &Keys) -> Result<Keys> {
     if typed.has("workers") {
         keys.values.remove("tls-ca");
     }
+    if let Some(mode) = typed
+        .values
+        .get("placement")
+        .and_then(Value::as_str)
+        .and_then(|name| name.parse::<Mode>().ok())
+    {
+        drop_unsuitable_workers(&mut keys, mode.layout);
+    }
     typed.override_in(&mut keys);
     Ok(keys)
+}
+
+/// A typed placement sets aside the file's workers if it can't run on them.
+fn drop_unsuitable_workers(keys: &mut Keys, layout: Layout) {
+    let count = keys.values.get("workers").and_then(Value::as_u64);
+    if layout == Layout::Local {
+        keys.values.retain(|key, _| !["workers", "cluster", "tls-ca"].contains(&key.as_str()));
+    } else if count.is_some_and(|count| count < layout.least_workers() as u64) {
+        keys.values.remove("workers");
+    }
 }
 
 /// The file's keys, with its paths resolved. The parser's own error quotes the line, which may

@@ -10,7 +10,9 @@ mod submission;
 mod wav;
 
 use std::fmt;
+use std::pin::Pin;
 use std::sync::Arc;
+use std::time::Duration;
 
 use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
@@ -26,6 +28,7 @@ use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::ModelInfo;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::time::timeout;
 
 pub(crate) use self::columns::{
     ENCODE_S, FIRST_CHUNK_AT, GENERATED, MEDIA, SERVICE_S, SPOOLED, data_type, file_of,
@@ -40,6 +43,8 @@ use crate::step::{Step, StepContext};
 
 /// So many finished batches may wait behind a slow one.
 const MAX_PENDING_BATCHES: usize = 1024;
+/// How long a plan keeps its turn to start while its first rows have not come.
+const LONGEST_TURN: Duration = Duration::from_secs(1);
 /// Audio is large, so a model that makes it stays within this many rows of its consumer, or within
 /// four times what keeps it busy. Videos are larger still, and get only the latter.
 const MAX_PENDING_CLIPS: usize = 128;
@@ -113,7 +118,7 @@ impl Step for Infer {
 
     fn execute(
         self: Arc<Self>,
-        mut input: SendableRecordBatchStream,
+        input: SendableRecordBatchStream,
         context: StepContext,
     ) -> Result<BatchStream> {
         let served = context.resources.models.get(&self.spec, context.resources.threads())?;
@@ -152,6 +157,11 @@ impl Step for Infer {
                 // The channel must close when the feeding ends.
                 let submitted = submitted;
                 let mut turn = if is_first { served.turn_to_start().await } else { None };
+                // Rows that are stuck on another worker must not keep every other plan from starting.
+                let mut input = input.peekable();
+                if timeout(LONGEST_TURN, Pin::new(&mut input).peek()).await.is_err() {
+                    turn.take();
+                }
                 while let Some(rows) = input.try_next().await? {
                     let count = if makes_media { rows.num_rows().min(most_clips) } else { 0 };
                     let lead = Arc::clone(&clips).acquire_many_owned(count as u32).await.ok();
