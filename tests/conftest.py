@@ -15,6 +15,8 @@ from reports import make_hostile_job, make_records
 from support import run, start, write_csv
 
 os.environ["HF_HUB_OFFLINE"] = os.environ["HF_DATASETS_OFFLINE"] = "1"
+# Output is wrapped to this width, which pytest sets for its workers.
+os.environ.pop("COLUMNS", None)
 # Each stage imports NumPy, whose threads would spin on the cores that other tests need.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 # A shell's background jobs ignore Ctrl-C, and the programs that tests interrupt would inherit that.

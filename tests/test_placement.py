@@ -114,6 +114,6 @@ def test_a_few_rows_fill_a_large_batch(tmp_path):
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("a\nb\n")
     flags = ["--modes=lazy_local", "--batch-size=256", "--epochs=128", "--trials=1"]
-    model = [*stage("Shout", log=tmp_path / "log"), "--max-wait=20000"]
+    model = [*stage("Shout", log=tmp_path / "log"), "--max-wait=500"]
     pipeline("bench", "placement", prompts, *model, *flags)
     assert "batch 256" in (tmp_path / "log").read_text().splitlines()

@@ -654,11 +654,14 @@ fn bound_of(record: &Record, index: usize) -> Option<usize> {
 }
 
 /// A model can look busy because it shares its cores, and then goes far below its own rate.
+/// Where that rate was not measured, only idle decoders show that this was not so.
 fn drop_limit_that_the_bound_denies(record: &mut Record, index: usize) {
     let own_rate = bound_of(record, index).and_then(|bound| record.results[bound].samples_per_s);
     let row = &mut record.results[index];
     let share = row.samples_per_s.zip(own_rate).map(|(rate, own_rate)| rate / own_rate);
-    if row.extra["limited_by"] == "model" && share.is_some_and(|share| share < 1.0 - SELDOM) {
+    let are_decoders_idle = row.extra["decode_busy"].as_f64().is_none_or(|busy| busy < SELDOM);
+    let is_borne_out = share.map_or(are_decoders_idle, |share| share >= 1.0 - SELDOM);
+    if row.extra["limited_by"] == "model" && !is_borne_out {
         row.extra["limited_by"] = json!(null);
     }
 }
