@@ -263,11 +263,10 @@ async fn the_report_counts_each_stage() {
     let stages: Vec<_> =
         report.stages.iter().map(|stage| (stage.node.as_str(), stage.rows)).collect();
     assert_eq!(stages, [("ScanExec", 18), ("DecodeExec", 18), ("GatherExec", 18)]);
-    assert!(
-        report.plan.contains("NetworkCoalesceExec") && report.plan.contains("files_read=18"),
-        "{}",
-        report.plan
-    );
+    // Each worker's share is printed with its own metrics.
+    for part in ["NetworkCoalesceExec", "files_read=8,", "files_read=10,"] {
+        assert!(report.plan.contains(part), "{}", report.plan);
+    }
     assert!(
         report.times.features > Duration::ZERO && report.times.resample < Duration::from_micros(1)
     );
