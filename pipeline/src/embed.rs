@@ -1,6 +1,6 @@
 //! What the Python package needs of the commands.
 //!
-//! It runs a job or a benchmark in a child, whose words are the command's name, [`KEYWORDS_FLAG`]
+//! It runs a job or a benchmark in a child, whose words are the command's name, `KEYWORDS_FLAG`
 //! and the keyword arguments as JSON.
 
 use std::ffi::OsString;
