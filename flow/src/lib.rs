@@ -16,6 +16,6 @@ mod workers;
 pub use flow::{Flow, Model, StepSpec};
 pub use mode::{Decoding, Layout, Mode};
 pub use placement::{ModelPlacement, Placement, Site};
-pub use sink::{Format, Output, Sink};
+pub use sink::{Format, Output, Sink, TableSink};
 pub use source::{Arrivals, Input, Order, Prompt, Source};
 pub use workers::{Credentials, Workers};

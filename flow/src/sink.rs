@@ -17,11 +17,20 @@ pub enum Sink {
         /// The rows in a batch, unless the source lists its batches.
         batch_size: usize,
     },
+    /// The rows that a job would write, in the source's order.
+    Table(Box<TableSink>),
     /// Each row as soon as it is done.
     Rows,
     /// The audio of the last model, a chunk at a time as it is made. The rows of each group in the
     /// source's order start together, and the groups are dealt out to the model's workers.
     Chunks,
+}
+
+/// What a table has besides its rows' columns and any media that a model made.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct TableSink {
+    /// These features of each row's latest audio.
+    pub features: Option<Features>,
 }
 
 /// What a job writes. The fields are flags of `pipeline run`, which `docs/jobs.md` describes.

@@ -21,6 +21,8 @@ pub struct Source {
     pub voices: Vec<PathBuf>,
     /// What models and named steps hear of a file with several channels.
     pub channel: Channel,
+    /// Only so many of the input's first rows count.
+    pub limit: Option<u64>,
     /// Which rows are taken, and in which order.
     pub order: Order,
     /// When each enters the flow.
@@ -35,6 +37,7 @@ impl Source {
             columns: Columns::default(),
             voices: Vec::new(),
             channel: Channel::Mean,
+            limit: None,
             order: Order::default(),
             arrivals: Arrivals::AsNeeded,
         }

@@ -31,13 +31,16 @@ mod error;
 mod job;
 mod layout;
 mod nesting;
+mod parents;
 mod pipeline;
 mod prefetch;
+mod progress;
 mod resources;
 mod row_columns;
 mod row_step;
 mod schedule;
 mod shard;
+mod source;
 mod sql;
 mod step;
 mod steps;
@@ -62,7 +65,7 @@ pub use engine::{
     StageTimes,
 };
 pub use error::Error;
-pub use job::{ErrorLimit, Event, Job, Progress, WriteOptions};
+pub use job::{ErrorLimit, Event, Job, WriteOptions};
 #[doc(hidden)]
 pub use job::{InputSample, SampleRun};
 pub use pipeline::{Batch, Batches, Cluster, Pipeline, PipelineBuilder, Row};
@@ -80,6 +83,7 @@ pub use pipeline_runtime::process::ProcessStatus;
 #[doc(hidden)]
 pub use pipeline_stage::secrets;
 pub use pipeline_stage::{Device, ModelSpec, Precision};
+pub use progress::Progress;
 pub use row_columns::OUTPUT_PREFIX;
 pub use row_step::{InputRow, OutputValue, Outputs, Part, RowError, RowOutput, RowStep};
 #[doc(hidden)]

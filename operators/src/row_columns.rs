@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, RecordBatch};
+use arrow::array::{AsArray, RecordBatch, UInt32Array};
 use datafusion::error::Result;
 use pipeline_datasets::column;
 use pipeline_datasets::input::column::INPUT_COLUMNS;
 use pipeline_datasets::output::table::SAMPLE_RATE;
 
-use crate::columns::{Named, batch, named, set};
+use crate::columns::{Named, batch, named, set, with_column};
 
 /// Comes before the name of each output of a model or a named step.
 pub const OUTPUT_PREFIX: &str = "output.";
@@ -19,6 +19,11 @@ pub(crate) const POSITION: &str = "position";
 /// The `error` of a job's row for which a step gave nothing. Later steps pass such a row by, as they
 /// do a failed one. The writer counts it and notes the version of its file, and does not write it.
 pub(crate) const DROPPED: &str = "a step dropped the row";
+
+/// Numbers a piece's rows.
+pub(crate) fn with_positions(rows: &RecordBatch) -> Result<RecordBatch> {
+    with_column(rows, POSITION, Arc::new(UInt32Array::from_iter_values(0..rows.num_rows() as u32)))
+}
 
 /// The outputs of every step so far, under their own names.
 pub(crate) fn outputs_of(rows: &RecordBatch) -> Named {

@@ -16,6 +16,7 @@ mod json;
 mod kaldi;
 mod lhotse;
 mod librispeech;
+mod limit;
 mod lines;
 mod listing;
 mod ljspeech;

@@ -25,6 +25,9 @@ const PARSED_ROWS: u64 = 1 << 16;
 /// The rows of a table's audio are read about this many at a time.
 const RUN_ROWS: usize = 128;
 const FILES_AT_ONCE: usize = 32;
+/// A row's usual length is judged by so many rows, from among so many of the first.
+const GLANCED_ROWS: usize = 16;
+const GLANCED_HEAD: usize = 256;
 
 /// What drawing a sample found out.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -75,6 +78,21 @@ impl Input {
         census.bytes_per_row = sizes.iter().map(|it| it.1).sum::<f64>() / sizes.len() as f64;
         let rows = take_record_batch(&rows, &UInt32Array::from(order)).map_err(fault)?;
         Ok((Manifest::of_pieces(rows, self.stored_features().cloned()), census))
+    }
+
+    /// The mean seconds of audio in some of the first rows, by their files' headers. It is 0 if they
+    /// can't be read, which is for the work on those rows to report.
+    pub fn row_seconds(&self) -> f64 {
+        let mean = || {
+            let head = self.pieces(GLANCED_HEAD).next()?.ok()?.rows();
+            let has_audio = |&row: &u32| head[PATH].is_valid(row as usize);
+            let order = epoch_order(head.num_rows() as u32, Some(0), 0).into_iter();
+            let chosen = UInt32Array::from_iter_values(order.filter(has_audio).take(GLANCED_ROWS));
+            let sizes =
+                measure(&take_record_batch(&head, &chosen).ok()?, false, Instant::now()).ok()?;
+            Some(sizes.iter().map(|(seconds, _)| seconds).sum::<f64>() / sizes.len().max(1) as f64)
+        };
+        mean().unwrap_or(0.0)
     }
 
     /// The kept rows of evenly spaced pieces. It goes on past the deadline until it has one.

@@ -11,6 +11,7 @@ use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConve
 
 use super::collect::Collect;
 use crate::shard::source_check::SourceCheck;
+use crate::shard::tabulate::Tabulate;
 use crate::shard::write::Write;
 use crate::step::Steps;
 use crate::step::node::{Node, NodeInput, Plan};
@@ -43,6 +44,7 @@ impl Codec {
             .with::<Scan>()
             .with::<SourceCheck>()
             .with::<Stamp>()
+            .with::<Tabulate>()
             .with::<Write>();
         Self(Arc::new(all))
     }

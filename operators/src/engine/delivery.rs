@@ -35,6 +35,20 @@ pub(super) struct Outlet {
     pub(super) plans: FinishedPlans,
 }
 
+impl Outlet {
+    /// Keeps the plan of an attempt that has succeeded, for the run's report.
+    pub(super) async fn keep_plan(&self, plan: Plan) -> Result<()> {
+        let (report, plans) = &mut *self.plans.lock().await;
+        plans.push_back(plan);
+        if plans.len() > KEPT_PLANS
+            && let Some(oldest) = plans.pop_front()
+        {
+            report.add_plan(&oldest).await?;
+        }
+        Ok(())
+    }
+}
+
 /// A piece's features, in the memory of the process that decoded them.
 #[derive(Clone)]
 pub(super) struct CachedPart {
@@ -100,13 +114,6 @@ impl Engine {
         for rows in held {
             _ = outlet.sender.send(Ok(rows)).await;
         }
-        let (report, plans) = &mut *outlet.plans.lock().await;
-        plans.push_back(plan);
-        if plans.len() > KEPT_PLANS
-            && let Some(oldest) = plans.pop_front()
-        {
-            report.add_plan(&oldest).await?;
-        }
-        Ok(())
+        outlet.keep_plan(plan).await
     }
 }

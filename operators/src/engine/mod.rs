@@ -7,6 +7,7 @@
 //! |---|---|---|
 //! | Shards | The input rows of one shard | `job` |
 //! | Batches | One worker's share of the epochs | [`epochs`] |
+//! | Table | About a second's work | [`table`] |
 //! | Rows | As many rows as a shard would have | [`rows`] |
 //! | Rows or chunks, of requests | One request, or a group that starts together | [`requests`] |
 //! | A SQL call's results | One batch of the query's rows | [`streams`] |
@@ -17,6 +18,7 @@ mod eager;
 mod epochs;
 mod link;
 mod loading;
+mod pace;
 mod pieces;
 mod planner;
 mod pool;
@@ -30,6 +32,7 @@ mod run;
 mod sites;
 mod status;
 mod streams;
+mod table;
 #[cfg(test)]
 mod tests;
 
@@ -44,7 +47,7 @@ use tokio::sync::{Mutex, OnceCell};
 
 pub use self::chains::LoadedSteps;
 pub use self::eager::Fill;
-pub(crate) use self::pieces::{Assignment, default_piece_rows};
+pub(crate) use self::pieces::{Assignment, default_piece_rows, rows_of_long_recordings};
 pub(crate) use self::planner::{Ending, Piece, shard_schema};
 use self::pool::{Addresses, Pool};
 pub use self::report::{Report, Stage, StageTimes};
@@ -180,6 +183,7 @@ impl Engine {
             (Sink::Batches { .. }, _) => {
                 Err(Error::Settings("requests can't end in batches".into()))
             }
+            (Sink::Table(sink), _) => self.run_table(flow, &steps, sink).await,
             (Sink::Rows, Arrivals::AsNeeded) => self.run_rows(flow, &steps).await,
             (Sink::Rows, Arrivals::Preloaded) => self.run_preloaded(flow, &steps).await,
             (Sink::Rows | Sink::Chunks, _) => self.run_requests(flow, &steps).await,
@@ -206,15 +210,16 @@ impl Engine {
 
 /// Reads all of a flow's rows.
 async fn read_input(flow: &Flow, steps: &LoadedSteps) -> Result<Manifest> {
+    let most = flow.source.limit.map_or(usize::MAX, |rows| rows as usize);
     match &flow.source.input {
-        Input::Rows(rows) => Ok(rows.clone()),
+        Input::Rows(rows) => Ok(rows.head(most)),
         Input::Prompts(_) => {
             Err(Error::Settings("prompts that are given one by one must be requests".into()))
         }
         Input::Path(path) => {
             let path = path.clone();
             let columns = steps.columns().clone();
-            blocking(move || Ok(Manifest::open_for_models(&path, &columns, usize::MAX)?)).await
+            blocking(move || Ok(Manifest::open_for_models(&path, &columns, most)?)).await
         }
     }
 }

@@ -19,6 +19,7 @@ use crate::schedule::Schedule;
 use crate::shard::order::ShardOrder;
 use crate::shard::settings::Settings;
 use crate::shard::source_check::SourceCheck;
+use crate::shard::tabulate::Tabulate;
 use crate::shard::write::Write;
 use crate::step::{AnyStep, Step};
 use crate::steps::ahead::DecodeAhead;
@@ -48,6 +49,8 @@ pub(crate) enum Ending {
     /// The rows come back with their times. A request has a turn, which its first model ends, and
     /// comes back as soon as its model says that it is done.
     Results(Option<Turn>),
+    /// The rows come back in this form.
+    Table(Tabulate),
     /// The last model's audio comes back as it is made.
     Chunks,
     /// The rows go into an eager cache, and their size comes back.
@@ -122,6 +125,10 @@ impl Blueprint {
         match &piece.ending {
             Ending::Cache(fill) => planner.push_any(0, Arc::clone(fill) as AnyStep),
             Ending::Shard(order) => planner.push_write(order),
+            Ending::Table(form) => {
+                let site = planner.steps.last().map_or(0, |(site, _)| *site);
+                planner.push(site, *form);
+            }
             Ending::Rows(_) | Ending::Results(_) | Ending::Chunks => {}
         }
         Ok(Self { rows, steps: planner.steps })

@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::Schema;
+use arrow::datatypes::{Schema, SchemaRef};
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use futures::StreamExt;
+use parking_lot::Mutex;
 use pipeline_runtime::process::now;
 
 use super::Engine;
@@ -15,6 +16,7 @@ use super::report::Report;
 use super::results::{AudioChunk, RowResult};
 use crate::columns::BatchStream;
 use crate::error::{Error, Result};
+use crate::progress::Progress;
 use crate::step::node::Plan;
 
 /// A running flow's rows. It ends at the first error. Dropping it cancels the work.
@@ -24,6 +26,8 @@ pub struct Run {
     /// The plan on the client that joins the pieces, if there is one.
     pub(super) head: Option<Plan>,
     plans: FinishedPlans,
+    pub(super) schema: Option<SchemaRef>,
+    pub(super) progress: Arc<Mutex<Progress>>,
     /// As [`now`] has it.
     pub(super) started_at: u64,
     /// The workers and the cache that it reads from must outlive the caller's own engine.
@@ -53,7 +57,31 @@ impl Run {
         let started_at = now();
         let plans = FinishedPlans::default();
         let stream = Some(start(&plans)?);
-        Ok(Self { stream, head: None, plans, started_at, _engine: engine.clone() })
+        Ok(Self {
+            stream,
+            head: None,
+            plans,
+            schema: None,
+            progress: Arc::default(),
+            started_at,
+            _engine: engine.clone(),
+        })
+    }
+
+    /// The columns of a [table](pipeline_flow::Sink::Table), even if it has no rows. `None` for other sinks.
+    pub fn schema(&self) -> Option<SchemaRef> {
+        self.schema.clone()
+    }
+
+    /// How far a table has got. Other sinks count nothing.
+    pub fn progress(&self) -> Progress {
+        *self.progress.lock()
+    }
+
+    /// [`Run::progress`], for while the run is being read.
+    pub fn watch(&self) -> impl Fn() -> Progress + Clone + Send + Sync + use<> {
+        let progress = Arc::clone(&self.progress);
+        move || *progress.lock()
     }
 
     pub(crate) fn poll_batch(

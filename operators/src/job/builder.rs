@@ -13,9 +13,10 @@ use pipeline_flow::{
 use pipeline_stage::ModelSpec;
 
 use super::WriteOptions;
-use super::progress::{ErrorLimit, Progress};
+use super::progress::ErrorLimit;
 use crate::engine::{Engine, EngineOptions};
 use crate::error::Result;
+use crate::progress::Progress;
 use crate::summary::Summary;
 
 /// What `pipeline run` does. The fields are its flags, which `docs/jobs.md` describes.

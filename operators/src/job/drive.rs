@@ -23,11 +23,12 @@ use tokio::sync::{OnceCell, mpsc};
 use super::audit::Findings;
 use super::plan::{Planner, Task, Wanted, Work};
 use super::prepare::{Prepared, all_files};
-use super::progress::{Ledger, Progress};
+use super::progress::Ledger;
 use super::resume::Started;
 use super::witnesses::KnownFiles;
 use crate::engine::{Assignment, Ending, Piece};
 use crate::error::{Error, Result};
+use crate::progress::Progress;
 use crate::shard::blame::Sources;
 use crate::shard::order::{MayFail, ShardOrder};
 use crate::shard::write::WriteReply;
@@ -105,7 +106,7 @@ pub(super) async fn write_shards(
         prepared: Arc::clone(&started.prepared),
         demand: Demand {
             writes_to_bucket: started.prepared.output.folder.to_str().is_some_and(is_s3),
-            ..Demand::of(started.file.shard_rows)
+            ..started.prepared.demand(started.file.shard_rows)
         },
         on_progress,
         start,

@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use arrow::array::{ArrayRef, RecordBatch, UInt32Array};
+use arrow::array::{RecordBatch, UInt32Array};
 use arrow::compute::{filter_record_batch, take_record_batch};
-use arrow::datatypes::{DataType, Field, Schema};
 use datafusion::common::exec_err;
 use datafusion::error::Result as PlanResult;
 use pipeline_datasets::input::Piece;
@@ -16,8 +15,9 @@ use tokio::sync::mpsc;
 use super::prepare::Prepared;
 use super::versions::expected_of_workers;
 use super::witnesses::probes;
+use crate::columns::with_column;
 use crate::error::{Error, Result};
-use crate::row_columns::POSITION;
+use crate::row_columns::with_positions;
 use crate::shard::order::MayFail;
 use crate::shard::order::ShardOrder;
 use crate::steps::seen_files::SOURCE_STAMP;
@@ -147,15 +147,6 @@ impl Planner {
 
 /// Adds each row's position, and a place for the version of its files.
 fn with_job_columns(rows: RecordBatch) -> PlanResult<RecordBatch> {
-    let (schema, mut columns, len) = rows.into_parts();
-    let mut fields = schema.fields().to_vec();
-    let added: [(&str, ArrayRef); 2] = [
-        (POSITION, Arc::new(UInt32Array::from_iter_values(0..len as u32))),
-        (SOURCE_STAMP, Arc::new(UInt32Array::from_value(Stamp::NONE.0, len))),
-    ];
-    for (name, values) in added {
-        fields.push(Arc::new(Field::new(name, DataType::UInt32, false)));
-        columns.push(values);
-    }
-    Ok(RecordBatch::try_new(Arc::new(Schema::new(fields)), columns)?)
+    let stamps = UInt32Array::from_value(Stamp::NONE.0, rows.num_rows());
+    with_column(&with_positions(&rows)?, SOURCE_STAMP, Arc::new(stamps))
 }

@@ -7,16 +7,17 @@ use arrow::array::{BooleanArray, RecordBatch};
 use pipeline_datasets::input::{Identity, Input, Piece, files_of};
 use pipeline_datasets::output::{Folder, Ownership, Receipt};
 use pipeline_datasets::storage::{Storage, locate, tells_of_outage, tells_of_unreachable};
-use pipeline_flow::{Arrivals, Flow, Input as Rows, Order, Output, Sink, Source};
+use pipeline_flow::{Flow, Output, Sink, Source};
 
-use super::parents::Parents;
 use super::retrier::Retrier;
 use super::{WriteOptions, rate};
 use crate::chain::Chain;
-use crate::engine::{Engine, LoadedSteps, default_piece_rows, shard_schema};
+use crate::engine::{Engine, LoadedSteps, shard_schema};
 use crate::error::{Error, Result};
+use crate::parents::Parents;
 use crate::shard::filter::Filter;
 use crate::shard::settings::Settings;
+use crate::source::open_once;
 use crate::threads::map_on_threads;
 
 const FIRST_ROWS: usize = 64;
@@ -25,12 +26,15 @@ const PATHS_AT_ONCE: usize = 8;
 /// A job whose input and settings are valid. Nothing has been written.
 pub(super) struct Prepared {
     pub(super) engine: Engine,
+    pub(super) flow: Flow,
     pub(super) chain: Arc<Chain>,
     /// With its columns as the steps need them read.
     pub(super) source: Source,
     pub(super) output: Output,
     pub(super) options: WriteOptions,
     pub(super) input: Input,
+    /// About how long a row's recording is. It is 0 if none is read.
+    pub(super) row_seconds: f64,
     pub(super) settings: Arc<Settings>,
     pub(super) filter: Filter,
     pub(super) parents: Parents,
@@ -57,16 +61,7 @@ impl Prepared {
         let location = locate(&output.folder)
             .map_err(|cause| Error::Settings(format!("{}: {cause}", output.folder.display())))?;
         let source = Source { columns: steps.columns().clone(), ..flow.source.clone() };
-        let reads_once = source.order == Order::default() && source.arrivals == Arrivals::AsNeeded;
-        let input = match &source.input {
-            Rows::Path(path) if reads_once => Input::open(&storage, path, &source.columns)?,
-            Rows::Rows(rows) if reads_once => Input::from_manifest(rows)?,
-            _ => {
-                return Err(Error::Settings(
-                    "a job reads each row once and in order, and takes no requests".into(),
-                ));
-            }
-        };
+        let input = open_once(&storage, &source)?;
         let chain = Chain::clone(&steps.chain).cropped_like(output.features.as_ref());
         let mut settings =
             Settings::of(&source, output, &chain, steps.voices.clone(), input.stored_features())?;
@@ -82,7 +77,9 @@ impl Prepared {
             .map_err(|error| Error::Settings(format!("--where: {}", Error::from_engine(error))))?;
         let prepared = Self {
             engine: engine.clone(),
+            flow: flow.clone(),
             chain: Arc::new(chain),
+            row_seconds: if source.columns.are_prompts { 0.0 } else { input.row_seconds() },
             source,
             output: Output::clone(output),
             options,
@@ -97,12 +94,6 @@ impl Prepared {
         };
         prepared.try_first_rows()?;
         Ok(prepared)
-    }
-
-    /// The input rows in each shard of a new job.
-    pub(super) fn shard_rows(&self) -> usize {
-        let usual = || default_piece_rows(self.input.estimated_rows(), self.settings.writes_frames);
-        self.output.shard_rows.unwrap_or_else(usual)
     }
 
     /// This finds most mistakes at once, even in a long input.

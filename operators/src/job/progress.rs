@@ -7,6 +7,7 @@ use std::str::FromStr;
 use pipeline_datasets::output::Receipt;
 
 use crate::error::{Error, Result};
+use crate::progress::Progress;
 use crate::shard::order::WriteProgress;
 
 /// A percentage is of at least this many rows, so that one early failure doesn't stop a job.
@@ -73,24 +74,6 @@ impl ErrorLimit {
             ))
         })
     }
-}
-
-/// A job's counts so far, earlier runs included.
-#[derive(Debug, Clone, Copy, Default)]
-#[non_exhaustive]
-pub struct Progress {
-    /// Input rows dealt with.
-    pub rows: u64,
-    /// Those of them that earlier runs did.
-    pub resumed_rows: u64,
-    /// An estimate, for a long manifest.
-    pub total_rows: u64,
-    /// The rows that were made of them, failed ones included. A step may make many of one.
-    pub written_rows: u64,
-    /// Rows that failed.
-    pub errors: u64,
-    /// Seconds of audio written.
-    pub audio_s: f64,
 }
 
 #[derive(Default)]

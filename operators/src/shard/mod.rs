@@ -14,5 +14,6 @@ mod samples;
 pub(crate) mod settings;
 pub(crate) mod source_check;
 pub(crate) mod table;
+pub(crate) mod tabulate;
 pub(crate) mod write;
 mod writer;

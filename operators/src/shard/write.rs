@@ -2,16 +2,19 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::common::exec_err;
 use datafusion::error::Result;
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
+use futures::future::OptionFuture;
 use futures::{StreamExt, TryStreamExt};
 use pipeline_datasets::output::Receipt;
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
+use tokio::time::{Instant, sleep_until};
 
 use super::blame::Sources;
 use super::order::{ShardOrder, WriteProgress};
@@ -44,6 +47,13 @@ pub(crate) enum WriteReply {
     },
 }
 
+/// What the writer does next.
+enum Next {
+    Rows(RecordBatch),
+    Report,
+    End,
+}
+
 impl Step for Write {
     const NAME: &'static str = "WriteExec";
 
@@ -61,24 +71,32 @@ impl Step for Write {
         let replies = builder.tx();
         builder.spawn_blocking(move || {
             let mut writer = ShardWriter::new(&self.order, &context.resources, input.schema())?;
-            let mut next = || {
-                runtime.block_on(async {
+            // A report that is due is sent even if no more rows come for a while.
+            let mut report_at = None;
+            let mut last_report = None;
+            loop {
+                let next = runtime.block_on(async {
                     tokio::select! {
                         biased;
                         () = replies.closed() => exec_err!("cancelled"),
-                        batch = input.try_next() => batch,
+                        Some(()) = OptionFuture::from(report_at.map(sleep_until)) => Ok(Next::Report),
+                        rows = input.try_next() => Ok(rows?.map_or(Next::End, Next::Rows)),
                     }
-                })
-            };
-            let mut next_report = Instant::now();
-            while let Some(batch) = next()? {
-                trace::within("write", || writer.push(&batch))?;
-                if Instant::now() >= next_report {
-                    next_report = Instant::now() + REPORT_INTERVAL;
-                    _ = replies.try_send(reply(&WriteReply::Progress(writer.progress().clone())));
-                }
-                if let Some(seconds) = seconds_since_stamp(&batch) {
-                    _ = replies.blocking_send(reply(&WriteReply::Latency(seconds)));
+                })?;
+                match next {
+                    Next::Report => {
+                        report_at = None;
+                        last_report = Some(Instant::now());
+                        _ = replies.try_send(reply(&WriteReply::Progress(writer.progress().clone())));
+                    }
+                    Next::Rows(rows) => {
+                        trace::within("write", || writer.push(&rows))?;
+                        report_at.get_or_insert(last_report.map_or_else(Instant::now, |last| last + REPORT_INTERVAL));
+                        if let Some(seconds) = seconds_since_stamp(&rows) {
+                            _ = replies.blocking_send(reply(&WriteReply::Latency(seconds)));
+                        }
+                    }
+                    Next::End => break,
                 }
             }
             _ = replies.blocking_send(reply(&WriteReply::Progress(writer.progress().clone())));

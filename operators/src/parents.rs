@@ -1,4 +1,4 @@
-//! Gives a job's input rows the columns of parts, before a step splits them.
+//! Gives an input's rows the columns of parts, before a step splits them.
 //!
 //! Only the client knows which of the input's columns names its audio, so this is done there. The
 //! step then changes nothing but values.
@@ -20,8 +20,8 @@ use crate::error::Result;
 /// So many of an input's first rows tell whose audio it is.
 const JUDGED_ROWS: usize = 64;
 
-/// What the rows are that a job's steps split.
-pub(super) enum Parents {
+/// What the rows are that a flow's steps split.
+pub(crate) enum Parents {
     /// No step splits any.
     None,
     /// `--segment` has given them the columns already.
@@ -31,7 +31,7 @@ pub(super) enum Parents {
 }
 
 impl Parents {
-    pub(super) fn of(input: &Input, columns: &Columns, chain: &Chain) -> Result<Self> {
+    pub(crate) fn of(input: &Input, columns: &Columns, chain: &Chain) -> Result<Self> {
         Ok(match input.description() {
             _ if !chain.splits_rows() => Self::None,
             _ if columns.are_prompts => Self::Prompts,
@@ -45,7 +45,7 @@ impl Parents {
         })
     }
 
-    pub(super) fn prepare(&self, rows: RecordBatch) -> PlanResult<RecordBatch> {
+    pub(crate) fn prepare(&self, rows: RecordBatch) -> PlanResult<RecordBatch> {
         let own = match self {
             Self::None => return Ok(rows),
             Self::Segments => rows[INPUT_COLUMNS].as_struct().clone(),

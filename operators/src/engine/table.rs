@@ -1,0 +1,287 @@
+//! A table that comes back to the client: the rows that a job would write, in the input's order.
+//!
+//! The input is read only as fast as its rows are taken. A piece's rows are held until it ends, so a
+//! retry repeats none, and no plan ever waits for the consumer while an earlier one needs its room.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::compute::concat_batches;
+use arrow::datatypes::{SchemaRef, UInt32Type};
+use datafusion::common::runtime::SpawnedTask;
+use futures::stream::FuturesOrdered;
+use futures::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
+use pipeline_datasets::input::Input;
+use pipeline_datasets::{Manifest, column};
+use pipeline_flow::{Flow, Source, TableSink};
+use pipeline_runtime::scheduler::Demand;
+use tokio::sync::mpsc;
+
+use super::delivery::Outlet;
+use super::pace::{MOST_ROWS, Pace};
+use super::pieces::{Assignment, rows_of_long_recordings};
+use super::planner::{Allowance, Blueprint, Ending, Piece};
+use super::run::{Run, spawn};
+use super::{Engine, LoadedSteps};
+use crate::chain::{Chain, Stage};
+use crate::cluster::Running;
+use crate::columns::slice_bytes;
+use crate::error::{Error, Result};
+use crate::parents::Parents;
+use crate::progress::Progress;
+use crate::row_columns::with_positions;
+use crate::shard::settings::stored_features;
+use crate::shard::tabulate::Tabulate;
+use crate::source::open_once;
+use crate::threads::blocking;
+
+/// Audio is read in smaller stretches than other rows, since each of its rows may take a request.
+const READ_CLIPS: usize = 1024;
+/// Finished pieces that may wait behind a slow one, for each that runs.
+const WAITING_PER_SLOT: usize = 1;
+
+/// What all of a table's pieces share.
+struct Table {
+    engine: Engine,
+    chain: Arc<Chain>,
+    parents: Parents,
+    form: Tabulate,
+    pace: Mutex<Pace>,
+    progress: Arc<Mutex<Progress>>,
+}
+
+impl Engine {
+    pub(super) async fn run_table(
+        &self,
+        flow: &Flow,
+        steps: &LoadedSteps,
+        sink: &TableSink,
+    ) -> Result<Run> {
+        Ok(self.tabulate(flow, steps, sink, Tabulate::Table).await?.0)
+    }
+
+    /// Runs a flow's steps, and gives the first `most` of its rows as an input for another flow or a
+    /// loader. The steps' outputs are then the input's own columns. `None` if no row is left.
+    ///
+    /// # Errors
+    /// As for [`Engine::run`], and if a model makes audio or frames, which such rows can't hold.
+    pub async fn collect(&self, flow: &Flow, most: Option<usize>) -> Result<Option<Manifest>> {
+        let steps = self.load(flow).await?;
+        if steps.chain.makes_audio() || steps.chain.makes_frames() {
+            return Err(Error::Settings(
+                "audio or frames that a model makes can't be held for later steps; write them to a folder, and read that".into(),
+            ));
+        }
+        let (mut run, input) =
+            self.tabulate(flow, &steps, &TableSink::default(), Tabulate::Input).await?;
+        let mut batches = Vec::new();
+        let mut missing = most.unwrap_or(usize::MAX);
+        while missing > 0
+            && let Some(rows) = run.next_batch().await?
+        {
+            let taken = missing.min(rows.num_rows());
+            missing -= taken;
+            batches.push(rows.slice(0, taken));
+        }
+        let Some(first) = batches.first() else { return Ok(None) };
+        let rows = concat_batches(first.schema_ref(), &batches)
+            .map_err(|error| Error::from_engine(error.into()))?;
+        Ok(Some(Manifest::of_pieces(rows, input.stored_features().cloned())))
+    }
+
+    async fn tabulate(
+        &self,
+        flow: &Flow,
+        steps: &LoadedSteps,
+        sink: &TableSink,
+        form: Tabulate,
+    ) -> Result<(Run, Input)> {
+        let source = Source { columns: steps.columns().clone(), ..flow.source.clone() };
+        let mut chain = Chain::clone(&steps.chain).cropped_like(sink.features.as_ref());
+        let features = sink.features.clone();
+        let storage = self.resources().storage.clone();
+        let open = move || {
+            let input = open_once(&storage, &source)?;
+            if let Some(features) = features {
+                features.validate().map_err(|error| Error::Settings(error.to_string()))?;
+                chain.stages.push(Stage::decoding(features, chain.writer_site));
+            }
+            let heard = chain.file_features().cloned();
+            let row_seconds = heard.as_ref().map_or(0.0, |_| input.row_seconds());
+            stored_features(input.stored_features(), heard)?;
+            let parents = Parents::of(&input, &source.columns, &chain)?;
+            Ok((input, parents, Arc::new(chain), row_seconds))
+        };
+        let (input, parents, chain, row_seconds) = blocking(open).await?;
+        input.warnings().iter().cloned().for_each(&**self.notices());
+
+        let total_rows = input.estimated_rows();
+        let share = (total_rows as usize).div_ceil(self.capacity(&chain, Demand::THREADS).await?);
+        let most_at_first = match rows_of_long_recordings(&chain, row_seconds) {
+            _ if chain.makes_frames() => 1,
+            Some(rows) => rows.min(share),
+            None => share,
+        };
+        let progress = Arc::new(Mutex::new(Progress { total_rows, ..Progress::default() }));
+        let table = Table {
+            engine: self.clone(),
+            chain,
+            parents,
+            form,
+            pace: Mutex::new(Pace::new(most_at_first)),
+            progress: Arc::clone(&progress),
+        };
+        let schema = table.schema(&input)?;
+        let read = input.clone();
+        let work = async move |outlet| Arc::new(table).send_all(read, outlet).await;
+        let mut run = Run::start(self, |plans| Ok(spawn(1, plans, work)))?;
+        run.schema = Some(schema);
+        run.progress = progress;
+        Ok((run, input))
+    }
+}
+
+/// The rows of a piece that has ended.
+type Finished = Vec<RecordBatch>;
+
+impl Table {
+    fn piece(&self, rows: RecordBatch) -> Result<Piece> {
+        let rows = self.parents.prepare(rows).and_then(|rows| with_positions(&rows));
+        let batch_size = self.engine.batch_size(&self.chain);
+        Ok(Piece::new(
+            &self.chain,
+            rows.map_err(Error::from_engine)?,
+            batch_size,
+            Ending::Table(self.form),
+        ))
+    }
+
+    /// This also finds steps that don't fit the input, before any row is read.
+    fn schema(&self, input: &Input) -> Result<SchemaRef> {
+        let piece = self.piece(RecordBatch::new_empty(input.schema()))?;
+        let schema = Blueprint::of(&piece, &Allowance::default()).and_then(|plan| plan.schema());
+        let schema =
+            schema.map_err(|error| Error::Settings(Error::from_engine(error).to_string()))?;
+        Ok(without_positions(RecordBatch::new_empty(schema)).schema())
+    }
+
+    async fn send_all(self: Arc<Self>, input: Input, outlet: Outlet) -> Result<()> {
+        let (sender, mut pieces) = mpsc::channel(1);
+        let table = Arc::clone(&self);
+        let reading = blocking(move || table.cut(&input, &sender));
+        let sending = async {
+            // Each piece is a task of its own, so that it goes on while the consumer is waited for.
+            let mut running = FuturesOrdered::new();
+            let mut has_more = true;
+            while has_more || !running.is_empty() {
+                let demand = Demand { most_for_models: usize::MAX, ..Demand::of(self.pace_rows()) };
+                let slots = self.engine.capacity(&self.chain, demand).await?;
+                let has_room = has_more && running.len() < slots * (1 + WAITING_PER_SLOT);
+                tokio::select! {
+                    biased;
+                    Some(finished) = running.next() => self.send(finished, &outlet).await?,
+                    rows = pieces.recv(), if has_room => match rows {
+                        Some(rows) => {
+                            let work = Arc::clone(&self).run(rows, demand, outlet.clone());
+                            running.push_back(SpawnedTask::spawn(work).join_unwind());
+                        }
+                        None => has_more = false,
+                    },
+                }
+            }
+            Ok::<_, Error>(())
+        };
+        // The rows before a fault in the input are delivered first.
+        let (read, sent) = tokio::try_join!(async { Ok(reading.await) }, sending)?;
+        let mut progress = self.progress.lock();
+        progress.total_rows = progress.rows;
+        read.map(|()| sent)
+    }
+
+    fn pace_rows(&self) -> usize {
+        self.pace.lock().rows()
+    }
+
+    /// Cuts the input into the rows of pieces, until it ends or nobody wants them.
+    fn cut(&self, input: &Input, pieces: &mpsc::Sender<RecordBatch>) -> Result<()> {
+        let stretch = if self.chain.file_features().is_some() { READ_CLIPS } else { MOST_ROWS };
+        for read in input.pieces(stretch) {
+            let mut rest = read?.rows();
+            while rest.num_rows() > 0 {
+                let count = self.pace_rows().min(rest.num_rows());
+                if pieces.blocking_send(rest.slice(0, count)).is_err() {
+                    return Ok(());
+                }
+                rest = rest.slice(count, rest.num_rows() - count);
+            }
+        }
+        Ok(())
+    }
+
+    async fn run(
+        self: Arc<Self>,
+        rows: RecordBatch,
+        demand: Demand,
+        outlet: Outlet,
+    ) -> Result<Finished> {
+        let count = rows.num_rows();
+        let piece = &self.piece(rows)?;
+        // Of several attempts, the furthest counts.
+        let counted = AtomicU64::new(0);
+        let reach = &|rows: u64| {
+            let before = counted.fetch_max(rows, Ordering::Relaxed);
+            self.progress.lock().rows += rows.saturating_sub(before);
+        };
+        let attempt = |assignment: Assignment| async move {
+            let start = Instant::now();
+            let Running { plan, mut stream } = assignment.start(piece)?;
+            let mut held = Vec::new();
+            let mut bytes = 0;
+            while let Some(rows) = stream.try_next().await? {
+                let Some(done) = rows_done(&rows) else { continue };
+                assignment.reach(done as usize);
+                reach(done);
+                bytes += slice_bytes(&rows)?;
+                held.push(without_positions(rows));
+            }
+            Ok::<(_, _, Duration, _), _>((plan, held, start.elapsed(), bytes))
+        };
+        let task = self.engine.task(&self.chain, count, demand);
+        let (plan, held, time, bytes) = self.engine.schedule(task, attempt).await?;
+        reach(count as u64);
+        self.pace.lock().note(count, time, bytes);
+        outlet.keep_plan(plan).await?;
+        Ok(held)
+    }
+
+    async fn send(
+        &self,
+        finished: std::result::Result<Result<Finished>, tokio::task::JoinError>,
+        outlet: &Outlet,
+    ) -> Result<()> {
+        let batches = finished.map_err(|error| Error::Execution(error.to_string()))??;
+        for rows in batches {
+            {
+                let mut progress = self.progress.lock();
+                progress.written_rows += rows.num_rows() as u64;
+                progress.errors += (rows.num_rows() - rows[column::ERROR].null_count()) as u64;
+            }
+            _ = outlet.sender.send(Ok(rows)).await;
+        }
+        Ok(())
+    }
+}
+
+/// The piece's input rows up to the last one here. `None` if the batch is empty.
+fn rows_done(rows: &RecordBatch) -> Option<u64> {
+    let positions = rows.columns().last()?.as_primitive::<UInt32Type>();
+    positions.values().last().map(|&last| u64::from(last) + 1)
+}
+
+fn without_positions(mut rows: RecordBatch) -> RecordBatch {
+    rows.remove_column(rows.num_columns() - 1);
+    rows
+}
