@@ -36,11 +36,12 @@ pub(super) struct Outlet {
 }
 
 impl Outlet {
-    /// Keeps the plan of an attempt that has succeeded, for the run's report.
-    pub(super) async fn keep_plan(&self, plan: Plan) -> Result<()> {
+    /// Keeps the plan of an attempt that has succeeded, for the run's report. Beyond the `most`
+    /// recent, only their sums are kept.
+    pub(super) async fn keep_plan(&self, plan: Plan, most: usize) -> Result<()> {
         let (report, plans) = &mut *self.plans.lock().await;
         plans.push_back(plan);
-        if plans.len() > KEPT_PLANS
+        if plans.len() > most
             && let Some(oldest) = plans.pop_front()
         {
             report.add_plan(&oldest).await?;
@@ -114,6 +115,6 @@ impl Engine {
         for rows in held {
             _ = outlet.sender.send(Ok(rows)).await;
         }
-        outlet.keep_plan(plan).await
+        outlet.keep_plan(plan, KEPT_PLANS).await
     }
 }

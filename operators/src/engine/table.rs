@@ -42,6 +42,8 @@ use crate::threads::blocking;
 const READ_CLIPS: usize = 1024;
 /// Finished pieces that may wait behind a slow one, for each that runs.
 const WAITING_PER_SLOT: usize = 1;
+/// A plan holds its piece's input rows, so few are kept.
+const KEPT_PLANS: usize = 2;
 
 /// What all of a table's pieces share.
 struct Table {
@@ -253,7 +255,7 @@ impl Table {
         let (plan, held, time, bytes) = self.engine.schedule(task, attempt).await?;
         reach(count as u64);
         self.pace.lock().note(count, time, bytes);
-        outlet.keep_plan(plan).await?;
+        outlet.keep_plan(plan, KEPT_PLANS).await?;
         Ok(held)
     }
 

@@ -12,11 +12,11 @@ use uuid::Uuid;
 use super::audit::{Audit, Findings};
 use super::changes::Resumable;
 use super::prepare::Prepared;
-use super::progress::Progress;
 use super::revision;
 use super::survey::Survey;
 use super::witnesses::KnownFiles;
 use crate::error::{Error, Result};
+use crate::progress::Progress;
 use crate::shard::order::MayFail;
 use crate::summary::{RunSummary, Summary};
 
