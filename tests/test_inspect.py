@@ -57,11 +57,12 @@ def test_a_table_with_no_audio_is_prompts(name, tmp_path):
     assert "width" in report["columns"]["all"]
 
 
-def test_lists_of_prompts_and_inputs_that_are_neither(tmp_path):
+def test_lists_of_prompts_and_tables_that_are_neither(tmp_path):
     lines = ['"OPEN", on a sign', "# a | b", "audio"]
     report = inspect(write_lines(tmp_path / "a.txt", lines))
     assert [row["text"] for row in report["first_rows"]] == lines
     tabbed = write_lines(tmp_path / "a.tsv", ["prompt\tkind", '"Open\tx', 'a 12"\ty'])
     assert [row["text"] for row in inspect(tabbed)["first_rows"]] == ['"Open', 'a 12"']
     neither = write_lines(tmp_path / "a.csv", ["speaker,age", "ana,3"])
-    assert "--audio-column" in refusal("inspect", neither)
+    assert "--audio-column" in inspect(neither)["notes"][0]
+    assert "--audio-column" in refusal("run", neither, "-o", tmp_path / "out")

@@ -225,12 +225,11 @@ def test_a_tables_own_columns_keep_their_types(root, out):
     columns = {"ID": [2**62 + 1], "Path": [path], "offset": [float("nan")], "tags": [["a", "b"]]}
     columns |= {"snr": pa.array([0.1], pa.float32()), "ok": [True], "image": [b"\xff"]}
     pq.write_table(pa.table(columns), root / "0.parquet")
-    assert "image" in inspect(root / "0.parquet")["notes"][0]
     pd.DataFrame({"Path": [path], "snr": ["high"], "new": [1]}).to_parquet(root / "1.parquet")
     first, second = decode(root / "*.parquet", out)
-    assert [first[name] for name in ("id", "tags", "snr")] == [str(2**62 + 1), '["a","b"]', 0.1]
+    assert [first[name] for name in ("id", "tags", "snr")] == [str(2**62 + 1), ["a", "b"], "0.1"]
     assert first["ok"] is True and np.array_equal(samples_of(first), CLIPS[0].samples)
-    assert 'snr is "high"' in second["warning"] and 'new is "1"' in second["warning"]
+    assert (first["image"], second["snr"], second["new"]) == (b"\xff", "high", 1)
     (root / "1.parquet").write_bytes((root / "0.parquet").read_bytes()[:-9])
     assert "truncated" in inspect(root / "*.parquet")["bad_rows"][-1]["error"]
 

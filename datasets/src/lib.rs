@@ -20,8 +20,11 @@ pub mod storage;
 pub mod text;
 #[doc(hidden)]
 pub mod threads;
+#[doc(hidden)]
+pub mod values;
 
 pub use epoch::epoch_order;
 pub use error::Error;
+pub use input::MemoryTable;
 pub use manifest::{Columns, Manifest, column};
 pub use tones::write_tone_clips;

@@ -1,5 +1,6 @@
 //! An input, read into Arrow columns that describe the audio without loading it.
 
+use std::fmt::Display;
 use std::path::Path;
 
 use arrow::array::{RecordBatch, UInt32Array};
@@ -47,6 +48,12 @@ pub struct Columns {
     /// The rows are prompts, and have no audio.
     #[doc(hidden)]
     pub are_prompts: bool,
+    /// With `are_prompts`: nothing needs the rows' audio or their text, so any input will do.
+    #[doc(hidden)]
+    pub text_is_optional: bool,
+    /// With `are_prompts`: no file is named after a row, so ids that are not text keep their type.
+    #[doc(hidden)]
+    pub keeps_id_type: bool,
     /// Each prompt may name a file of the voice to speak in.
     #[doc(hidden)]
     pub have_voices: bool,
@@ -59,6 +66,25 @@ pub struct Columns {
     /// The input's other flags.
     #[doc(hidden)]
     pub options: ReadOptions,
+    /// If set, these are the only columns of bytes or lists of floats that are carried along.
+    #[doc(hidden)]
+    pub bulky_columns: Option<Vec<String>>,
+    /// The input's name among several. It is put in the ids that its rows are given.
+    #[serde(skip)]
+    pub(crate) label: Option<String>,
+}
+
+impl Columns {
+    /// The same, for any input at all.
+    #[doc(hidden)]
+    pub fn for_any_table(&self) -> Self {
+        Self { are_prompts: true, text_is_optional: true, keeps_id_type: true, ..self.clone() }
+    }
+
+    /// The same, for rows that each have audio.
+    pub(crate) fn for_audio(&self) -> Self {
+        Self { are_prompts: false, text_is_optional: false, keeps_id_type: false, ..self.clone() }
+    }
 }
 
 /// The rows of a dataset. Clones share their memory.
@@ -97,18 +123,30 @@ impl Manifest {
         columns: &Columns,
         rows: usize,
     ) -> Result<Self, Error> {
-        Self::read(path.as_ref(), columns, rows, &[WARNING, INPUT_COLUMNS])
+        let columns = Columns { bulky_columns: Some(Vec::new()), ..columns.clone() };
+        let input = Input::open(&Storage::default(), path.as_ref(), &columns)?;
+        Self::read(&input, &path.as_ref().display(), rows, &[WARNING, INPUT_COLUMNS])
     }
 
     /// With the input's own columns, which models may read.
     #[doc(hidden)]
     pub fn open_for_models(path: &Path, columns: &Columns, rows: usize) -> Result<Self, Error> {
-        Self::read(path, columns, rows, &[])
+        Self::read(&Input::open(&Storage::default(), path, columns)?, &path.display(), rows, &[])
     }
 
-    fn read(path: &Path, columns: &Columns, rows: usize, dropped: &[&str]) -> Result<Self, Error> {
-        let input = Input::open(&Storage::default(), path, columns)?;
-        let fault = |cause: &dyn std::fmt::Display| Error::new(path.display(), cause);
+    /// The first `rows` rows of an input that is open, with its own columns.
+    #[doc(hidden)]
+    pub fn of_input(input: &Input, rows: usize) -> Result<Self, Error> {
+        Self::read(input, &input.location(), rows, &[])
+    }
+
+    fn read(
+        input: &Input,
+        name: &dyn Display,
+        rows: usize,
+        dropped: &[&str],
+    ) -> Result<Self, Error> {
+        let fault = |cause: &dyn Display| Error::new(name, cause);
         let schema = input.schema();
         let is_kept = |&index: &usize| !dropped.contains(&&**schema.field(index).name());
         let kept: Vec<usize> = (0..schema.fields().len()).filter(is_kept).collect();

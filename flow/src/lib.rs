@@ -15,6 +15,7 @@ mod workers;
 
 pub use flow::{Flow, Model, StepSpec};
 pub use mode::{Decoding, Layout, Mode};
+pub use pipeline_datasets::MemoryTable as Table;
 pub use placement::{ModelPlacement, Placement, Site};
 pub use sink::{Format, Output, Sink, TableSink};
 pub use source::{Arrivals, Input, Order, Prompt, Source};

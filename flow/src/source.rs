@@ -1,12 +1,13 @@
 //! Where a flow's rows come from, in which order, and when.
 
+use std::fmt;
 use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use pipeline_audio::Channel;
-use pipeline_datasets::{Columns, Manifest};
+use pipeline_datasets::{Columns, Manifest, MemoryTable};
 use pipeline_stage::protocol::Values;
 use serde::{Deserialize, Serialize};
 
@@ -50,11 +51,44 @@ impl Source {
 pub enum Input {
     /// Anything that [`Manifest::open`] takes.
     Path(PathBuf),
+    /// Several of those as one input, in this order. It has the columns of them all.
+    Paths(Vec<PathBuf>),
+    /// A table in this process. A flow over it can't be serialised.
+    #[serde(skip)]
+    Table(MemoryTable),
     /// Prompts that are given one by one. They can only be requests: see [`Arrivals`].
     Prompts(Arc<[Prompt]>),
     /// Rows that this process has read already. A flow over them can't be serialised.
     #[serde(skip)]
     Rows(Manifest),
+}
+
+impl Input {
+    /// The paths that it is given by. Rows in this process have none.
+    pub fn paths(&self) -> &[PathBuf] {
+        match self {
+            Self::Path(path) => std::slice::from_ref(path),
+            Self::Paths(paths) => paths,
+            Self::Table(_) | Self::Prompts(_) | Self::Rows(_) => &[],
+        }
+    }
+}
+
+/// A few words that name it, for messages.
+impl fmt::Display for Input {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Path(path) => path.display().fmt(f),
+            Self::Paths(paths) => match &paths[..] {
+                [] => f.write_str("no inputs"),
+                [only] => only.display().fmt(f),
+                [first, others @ ..] => write!(f, "{} and {} more", first.display(), others.len()),
+            },
+            Self::Table(table) => table.fmt(f),
+            Self::Prompts(prompts) => write!(f, "{} prompts", prompts.len()),
+            Self::Rows(rows) => write!(f, "{} rows", rows.len()),
+        }
+    }
 }
 
 /// One row of [`Input::Prompts`].

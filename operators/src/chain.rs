@@ -202,10 +202,9 @@ impl Chain {
         self.first_with_audio().filter(|stage| stage.is_voice)?.features.as_ref()
     }
 
-    /// How an input is to be read for these models.
+    /// The `named` columns, with the voices that these models take.
     pub(crate) fn columns(&self, named: &Columns, voices: &Voices) -> Result<Columns> {
         let mut columns = named.clone();
-        columns.are_prompts = self.models().next().is_some() && self.file_features().is_none();
         columns.have_voices = self.voice_features().is_some();
         columns.default_voices = voices.locations();
         // Models after the first that makes audio take that as their voice.

@@ -35,6 +35,7 @@ mod parents;
 mod pipeline;
 mod prefetch;
 mod progress;
+mod reading;
 mod resources;
 mod row_columns;
 mod row_step;
@@ -88,6 +89,8 @@ pub use row_columns::OUTPUT_PREFIX;
 pub use row_step::{InputRow, OutputValue, Outputs, Part, RowError, RowOutput, RowStep};
 #[doc(hidden)]
 pub use shard::settings::stored_features;
+#[doc(hidden)]
+pub use source::read_rows;
 #[doc(hidden)]
 pub use sql::formulas;
 pub use sql::{Failures, Installed, Results, query, query_with_models, query_with_placement};

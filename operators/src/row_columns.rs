@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
-use arrow::array::{AsArray, RecordBatch, UInt32Array};
+use arrow::array::{ArrayRef, AsArray, RecordBatch, UInt32Array};
 use datafusion::error::Result;
 use pipeline_datasets::column;
-use pipeline_datasets::input::column::INPUT_COLUMNS;
+use pipeline_datasets::input::PartColumns;
+use pipeline_datasets::input::column::{INPUT_COLUMNS, TYPED_ID};
 use pipeline_datasets::output::table::SAMPLE_RATE;
 
 use crate::columns::{Named, batch, named, set, with_column};
@@ -32,13 +33,17 @@ pub(crate) fn outputs_of(rows: &RecordBatch) -> Named {
     named(rows).into_iter().filter_map(output).collect()
 }
 
+/// The rows' ids in their input's own type, if that is not text. A part's id is always text.
+pub(crate) fn typed_ids(rows: &RecordBatch) -> Option<&ArrayRef> {
+    rows.column_by_name(TYPED_ID).filter(|_| rows.column_by_name(PartColumns::SOURCE_ID).is_none())
+}
+
 /// The input's own columns, `id`, `text`, and earlier steps' outputs. The later of two names wins.
 pub(crate) fn visible(rows: &RecordBatch) -> Result<RecordBatch> {
     let own = rows.column_by_name(INPUT_COLUMNS).map(|own| RecordBatch::from(own.as_struct()));
     let mut columns = own.as_ref().map(named).unwrap_or_default();
-    for name in [column::ID, column::TEXT] {
-        set(&mut columns, name, Arc::clone(&rows[name]));
-    }
+    set(&mut columns, column::ID, Arc::clone(typed_ids(rows).unwrap_or(&rows[column::ID])));
+    set(&mut columns, column::TEXT, Arc::clone(&rows[column::TEXT]));
     for (name, array) in outputs_of(rows) {
         set(&mut columns, &name, array);
     }

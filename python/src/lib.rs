@@ -5,6 +5,7 @@ mod errors;
 mod keywords;
 mod loader;
 mod rows;
+mod source;
 mod sql;
 mod waiting;
 

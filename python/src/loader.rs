@@ -6,6 +6,7 @@ use std::sync::Arc;
 use clap::Args;
 use parking_lot::Mutex;
 use pipeline_operators::Workers;
+use pipeline_operators::flow::Input;
 use pipeline_operators::loader::{self, Augment, Batching, Loader, Position, Settings};
 use pipeline_settings::{ColumnFlags, FeatureFlags, Size, WorkerFlags};
 use pyo3::exceptions::PyRuntimeError;
@@ -56,7 +57,7 @@ impl Options {
     fn settings(self, reading: Reading) -> anyhow::Result<Settings> {
         let features = reading.features.are_given().then(|| reading.features.for_benchmark(true));
         Ok(Settings {
-            input: reading.input,
+            input: Input::Path(reading.input),
             columns: reading.columns.columns()?,
             filter: self.condition,
             carried: self.columns,

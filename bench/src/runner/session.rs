@@ -4,7 +4,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use pipeline_flow::{Arrivals, Flow, Input, Order};
-use pipeline_operators::{Engine, LoadedSteps, Manifest, RowResult, Run};
+use pipeline_operators::{Engine, LoadedSteps, RowResult, Run, read_rows};
 use pipeline_record::{Request, Row, Trial};
 use pipeline_stage::protocol::ModelInfo;
 use pipeline_stage::secrets::hide_urls;
@@ -41,8 +41,10 @@ impl Session {
 
     /// Reads up to so many rows of the flow's input, so that no pass is timed reading it.
     pub(crate) fn read_input(&mut self, rows: usize) -> Result<()> {
-        if let Input::Path(path) = &self.flow.source.input {
-            let rows = Manifest::open_for_models(path, self.steps.columns(), rows)?;
+        if let input @ (Input::Path(_) | Input::Paths(_) | Input::Table(_)) =
+            &self.flow.source.input
+        {
+            let rows = read_rows(input, self.steps.columns(), rows)?;
             self.flow.source.input = Input::Rows(rows);
         }
         Ok(())

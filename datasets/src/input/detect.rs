@@ -1,20 +1,20 @@
 //! Which kind of input a location is.
 
 use std::collections::{BTreeMap, HashSet};
+use std::path::Path;
 use std::sync::Arc;
 
 use arrow::array::AsArray;
 
-use super::columnar::{self, Columnar};
 use super::folder::{self, Found};
 use super::gzip::Content;
 use super::header::{NO_AUDIO_COLUMN, is_audio_path, simplified};
 use super::listing::Listing;
 use super::rows::locate;
-use super::series::Series;
+use super::series::{Series, common_folder};
 use super::source::{Description, Source};
 use super::text::Text;
-use super::{kaldi, librispeech, pattern, probe, stored, tars};
+use super::{columnar, kaldi, librispeech, pattern, probe, stored, tables, tars};
 use crate::column::PATH;
 use crate::error::Cause;
 use crate::manifest::Columns;
@@ -22,7 +22,8 @@ use crate::storage::{Reader, Storage, is_s3, parent};
 
 type Opened = Result<Source, Cause>;
 
-const NEEDS_PROMPTS: &str = "the model reads text; give a CSV, TSV, JSONL or .txt file of prompts";
+const NEEDS_PROMPTS: &str =
+    "the model reads text; give a CSV, TSV, JSONL, Parquet or .txt file of prompts";
 const METADATA_FILES: [&str; 3] = ["metadata.csv", "metadata.jsonl", "metadata.parquet"];
 const COMMON_VOICE_FILE: &str = "validated.tsv";
 const PIECE_ROWS: usize = 8192;
@@ -39,24 +40,69 @@ pub(super) fn input(storage: &Storage, location: &str, columns: &Columns) -> Ope
             return refuse_columns(columns).map(|()| job);
         }
     }
-    if columns.are_prompts {
-        return Err(NEEDS_PROMPTS.into());
-    }
     let is_listed = !is_pattern || is_s3(location);
     let files = if is_listed { folder::list(storage, location, &|_| true)? } else { Vec::new() };
-    if is_pattern && files.is_empty() {
-        let (root, files) = pattern::expand(storage, location)?;
-        return match () {
-            _ if files.iter().any(Found::is_audio) => {
-                corpus_or_files(storage, &root, files, columns)
-            }
-            _ if files.iter().any(Found::is_shard) => {
-                audio_or_shards(storage, &root, files, columns)
-            }
-            _ => Series::open(storage, &root, files, columns),
-        };
+    let is_matched = is_pattern && files.is_empty();
+    let (root, files) =
+        if is_matched { pattern::expand(storage, location)? } else { (location.into(), files) };
+    let is_recording = |file: &Found| {
+        is_audio_path(&file.name)
+            || tars::has_tar_extension(&file.name)
+            || file.name == kaldi::WAV_SCP
+    };
+    if columns.are_prompts && !(columns.text_is_optional && files.iter().any(is_recording)) {
+        let chosen = if is_matched { tables::of_pattern(files) } else { tables::of_folder(files) };
+        let lacks = if columns.text_is_optional { nothing_in(&root) } else { NEEDS_PROMPTS.into() };
+        return chosen?.ok_or(lacks)?.open(storage, &root, columns);
     }
-    corpus_or_files(storage, location, files, columns)
+    let columns = &columns.for_audio();
+    match () {
+        _ if !is_matched || files.iter().any(Found::is_audio) => {
+            corpus_or_files(storage, &root, files, columns)
+        }
+        _ if files.iter().any(Found::is_shard) => audio_or_shards(storage, &root, files, columns),
+        _ => Series::open(storage, &root, files, columns),
+    }
+}
+
+/// Several inputs. If they are all audio files, they are as a folder of just those would be.
+pub(super) fn list(storage: &Storage, locations: &[String], columns: &Columns) -> Opened {
+    let is_recording = |location: &String| {
+        is_audio_path(location) && (!pattern::is_pattern(location) || Path::new(location).is_file())
+    };
+    if locations.is_empty() {
+        return Err("it is empty".into());
+    } else if !locations.iter().all(is_recording) {
+        let mut seen = HashSet::new();
+        if let Some(again) = locations.iter().find(|location| !seen.insert(*location)) {
+            return Err(format!("{again} is listed twice").into());
+        }
+        return Series::of_locations(storage, locations.into(), columns);
+    }
+    let root = common_folder(locations);
+    let found = |location: &String| Found {
+        name: location[root.len()..].into(),
+        size: Path::new(location).metadata().map_or(0, |file| file.len()),
+        error: None,
+    };
+    refuse_prompts(columns)?;
+    refuse_columns(columns)?;
+    Ok(folder::of_files("list of files", root, locations.iter().map(found).collect(), None))
+}
+
+fn refuse_prompts(columns: &Columns) -> Result<(), Cause> {
+    if columns.are_prompts && !columns.text_is_optional {
+        Err(NEEDS_PROMPTS.into())
+    } else {
+        Ok(())
+    }
+}
+
+fn nothing_in(root: &str) -> String {
+    let what = if is_s3(root) { "no such object, and below it are" } else { "the folder holds" };
+    format!(
+        "{what} no audio files (.wav, .flac, .mp3, .ogg, .m4a, .aac and the like), tars or tables (Parquet, Arrow, CSV or JSONL)"
+    )
 }
 
 fn corpus_or_files(storage: &Storage, root: &str, files: Vec<Found>, columns: &Columns) -> Opened {
@@ -93,13 +139,15 @@ fn unlisted_audio(corpus: &Source, root: &str, files: &[Found]) -> Option<String
 pub(super) fn file(storage: &Storage, location: &str, reader: Reader, columns: &Columns) -> Opened {
     let reader = Arc::new(reader);
     let (folder, name) = location.rsplit_once('/').unwrap_or_default();
-    let recording = || {
+    let recording = || -> Opened {
         let found = Found { name: name.into(), size: reader.size(), error: None };
-        refuse_columns(columns)
-            .map(|()| folder::of_files("audio file", parent(location), vec![found]))
+        let label = columns.label.as_deref().and_then(|label| Some(label.rsplit_once('/')?.0));
+        refuse_prompts(columns)?;
+        refuse_columns(columns)?;
+        Ok(folder::of_files("audio file", parent(location), vec![found], label))
     };
     if is_audio_path(name) {
-        return if columns.are_prompts { Err(NEEDS_PROMPTS.into()) } else { recording() };
+        return recording();
     }
     let has_extension = |known: &[&str]| {
         let (_, extension) = name.trim_end_matches(".gz").rsplit_once('.').unwrap_or_default();
@@ -118,35 +166,28 @@ pub(super) fn file(storage: &Storage, location: &str, reader: Reader, columns: &
         return Err("this is a Git LFS pointer; fetch the file with `git lfs pull`".into());
     }
     let is_tar = tars::has_tar_extension(name) || head.as_ref().is_ok_and(|it| tars::is_tar(it));
-    match is_tar {
-        true if columns.are_prompts => return Err(NEEDS_PROMPTS.into()),
-        true => return tars::open(&reader, location, columns),
-        false if columnar::is_table(&head?) => {
-            if !columns.are_prompts {
-                return Columnar::open(reader, location, columns);
-            }
-            let (kind, text) = columnar::as_text(reader, location)?;
-            let mut source = Listing::open(storage, text.into(), location, columns)?;
-            source.description.kind = kind;
-            source.description.encoding = None;
-            return Ok(source);
-        }
-        false => {}
+    let for_audio = &columns.for_audio();
+    if is_tar {
+        refuse_prompts(columns)?;
+        return tars::open(&reader, location, for_audio);
+    } else if columnar::is_table(&head?) {
+        return columnar::open(reader, location, columns);
     }
-    if !columns.are_prompts && !columns.options.plain {
+    let may_be_audio = !columns.are_prompts || columns.text_is_optional;
+    if may_be_audio && !columns.options.plain {
         let script = format!("{folder}/{}", kaldi::WAV_SCP);
         if name.trim_end_matches(".gz").ends_with(".scp") && has_ids(&reader, name, columns)? {
-            return kaldi::open(storage, location, columns);
+            return kaldi::open(storage, location, for_audio);
         } else if kaldi::COMPANIONS.contains(&name) && storage.open(&script).is_ok() {
-            return kaldi::open(storage, &script, columns);
+            return kaldi::open(storage, &script, for_audio);
         } else if name.ends_with(librispeech::TRANSCRIPTS) {
             let root = columns.options.base(folder);
             let files = folder::list(storage, &root, &|name| !name.contains('/'))?;
-            return librispeech::open(storage, &root, &files, columns);
+            return librispeech::open(storage, &root, &files, for_audio);
         }
     }
     Listing::open(storage, Arc::clone(&reader), location, columns).or_else(|cause| {
-        let is_audio = !columns.are_prompts && probe::is_audio(storage, location);
+        let is_audio = may_be_audio && probe::is_audio(storage, location);
         if is_audio { recording() } else { Err(cause) }
     })
 }
@@ -236,7 +277,7 @@ fn audio_or_shards(storage: &Storage, root: &str, files: Vec<Found>, columns: &C
             METADATA_FILES.contains(&name) || [COMMON_VOICE_FILE, kaldi::WAV_SCP].contains(&name)
         };
         let unread = shards.iter().find(|it| it.is_shard() || is_manifest(it));
-        let mut source = folder::of_files("folder", root, audio);
+        let mut source = folder::of_files("folder", root, audio, columns.label.as_deref());
         if let Some(Found { name, .. }) = unread.filter(|_| !columns.options.plain) {
             source.description.warn(format!(
                 "the rows are the audio files, and {name} is not read; to read such files, name one or give a pattern"
@@ -244,18 +285,12 @@ fn audio_or_shards(storage: &Storage, root: &str, files: Vec<Found>, columns: &C
         }
         return Ok(source);
     }
-    shards.retain(Found::is_shard);
-    if shards.iter().any(|file| tars::has_tar_extension(&file.name)) {
-        shards.retain(|file| tars::has_tar_extension(&file.name));
+    let is_tar = |file: &Found| file.is_shard() && tars::has_tar_extension(&file.name);
+    if shards.iter().any(is_tar) {
+        shards.retain(is_tar);
+        return Series::open(storage, root, shards, columns);
     }
-    if shards.is_empty() {
-        let what =
-            if is_s3(root) { "no such object, and below it are" } else { "the folder holds" };
-        return Err(format!(
-            "{what} no audio files (.wav, .flac, .mp3, .ogg, .m4a, .aac and the like), tars or Parquet files"
-        ).into());
-    }
-    Series::open(storage, root, shards, columns)
+    tables::of_folder(shards)?.ok_or_else(|| nothing_in(root))?.open(storage, root, columns)
 }
 
 fn refuse_columns(columns: &Columns) -> Result<(), Cause> {

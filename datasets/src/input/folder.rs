@@ -81,14 +81,23 @@ impl Found {
     }
 }
 
-/// A row for each of these audio files, which are below `base`.
-pub(super) fn of_files(kind: &'static str, base: &str, files: Vec<Found>) -> Source {
+/// A row for each of these audio files, which are below `base`. A `label` comes before their ids.
+pub(super) fn of_files(
+    kind: &'static str,
+    base: &str,
+    files: Vec<Found>,
+    label: Option<&str>,
+) -> Source {
     let table = Table::of_paths();
     let sizes = files.iter().map(|file| file.size).collect();
     let mut rows = RowsBuilder::new(base, &table);
     for Found { name, error, .. } in files {
-        let path = format!("{}/{name}", base.trim_end_matches('/'));
-        let row = Row { id: Some(&name), audio: Some(&path), error, ..Row::default() };
+        let path = match base {
+            "" => name.clone(),
+            base => format!("{}/{name}", base.trim_end_matches('/')),
+        };
+        let id = label.map(|label| format!("{label}/{name}")).unwrap_or(name);
+        let row = Row { id: Some(&id), audio: Some(&path), error, ..Row::default() };
         rows.push(row, |_| Some(&path));
     }
     of_rows(kind, rows.finish(), sizes)

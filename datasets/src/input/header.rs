@@ -29,6 +29,7 @@ pub(super) const AUDIO_NAMES: [&str; 13] = [
 /// As `--audio-column`, it says that prompts name no voices.
 const NO_COLUMN: &str = "none";
 pub(crate) const NO_AUDIO_COLUMN: &str = "no audio column found";
+pub(super) const NO_PROMPT_COLUMN: &str = "no column of prompts found";
 pub(super) const TEXT_NAMES: [&str; 6] =
     ["text", "sentence", "transcript", "transcription", "normalizedtext", "caption"];
 const PROMPT_NAMES: [&str; 2] = ["prompt", "prompts"];
@@ -58,7 +59,11 @@ fn shown_name(names: &[&str], position: usize) -> String {
 }
 
 fn prompt_names(columns: &Columns) -> Vec<&'static str> {
-    let first = if columns.have_voices { &SPOKEN_NAMES[..] } else { &[] };
+    let first = match () {
+        _ if columns.have_voices => &SPOKEN_NAMES[..],
+        _ if columns.text_is_optional => &["text"],
+        _ => &[],
+    };
     [first, &PROMPT_NAMES, &TEXT_NAMES, &SPOKEN_NAMES].concat()
 }
 
@@ -80,12 +85,15 @@ pub(super) fn names_main_column<'a>(
 /// The position of each column that we use.
 #[derive(Clone, Copy)]
 pub(super) struct Header {
-    /// Prompts have none.
+    /// Prompts have none, and a table whose audio is not needed may have none.
     pub(super) audio: Option<usize>,
     pub(super) are_prompts: bool,
+    /// Whether a row with no text fails.
+    pub(super) needs_text: bool,
+    keeps_id_type: bool,
     voices: VoiceColumns,
-    text: Option<usize>,
-    id: Option<usize>,
+    pub(super) text: Option<usize>,
+    pub(super) id: Option<usize>,
     offset: Option<usize>,
     duration: Option<usize>,
 }
@@ -103,7 +111,10 @@ impl Header {
                 names.iter().take(30).map(|name| format!("{name:.40?}")).collect();
             format!("the columns are {}", shown.join(", "))
         };
-        let position = |name: &str| simple.iter().position(|candidate| candidate == name);
+        let position = |name: &str| {
+            let exact = names.iter().position(|exact| columns.text_is_optional && *exact == name);
+            exact.or_else(|| simple.iter().position(|candidate| candidate == name))
+        };
         let named = |name: &Option<String>| match name {
             None => Ok(None),
             Some(name) => (names.iter().position(|exact| exact == name))
@@ -119,10 +130,32 @@ impl Header {
             }
             name => Err(format!("two columns are named {name:?}; rename one")),
         };
+        let usual_audio = || AUDIO_NAMES.iter().filter_map(|name| position(name));
+        let evident_audio =
+            || usual_audio().chain(0..names.len()).find(|&column| holds_paths(column));
+        // In a job's table, the span is the one that the file in `output_path` was cut from.
+        let span =
+            |name: &str, audio: usize| position(name).filter(|_| names[audio] != OUTPUT_PATH);
+        if columns.text_is_optional {
+            // The rows keep any audio that they name, for a later job or loader to hear.
+            let audio = named(&columns.audio)?.or_else(evident_audio);
+            let is_free = |column: &usize| Some(*column) != audio;
+            return Ok(Self {
+                audio,
+                are_prompts: true,
+                needs_text: false,
+                keeps_id_type: columns.keeps_id_type,
+                voices: VoiceColumns::default(),
+                text: named(&columns.text)?.or(usual(&prompt_names(columns)).filter(is_free)),
+                id: named(&columns.id)?.or(usual(&ID_NAMES)),
+                offset: audio.and_then(|audio| span("offset", audio)),
+                duration: audio.and_then(|audio| span("duration", audio)),
+            });
+        }
         if columns.are_prompts {
             let text =
                 named(&columns.text)?.or(usual(&prompt_names(columns))).ok_or_else(|| {
-                    format!("no column of prompts found: {}; name one with --text-column", listed())
+                    format!("{NO_PROMPT_COLUMN}: {}; name one with --text-column", listed())
                 })?;
             let id = named(&columns.id)?.or(usual(&ID_NAMES));
             let is_free = |column: usize| column != text && Some(column) != id;
@@ -130,7 +163,7 @@ impl Header {
                 _ if !columns.have_voices => VoiceColumns::default(),
                 Some(NO_COLUMN) if position(NO_COLUMN).is_none() => VoiceColumns::default(),
                 Some(_) => VoiceColumns::only(named(&columns.audio)?),
-                None => VoiceColumns::find(names, is_free, holds_paths, columns)?,
+                None => VoiceColumns::find(names, is_free, &holds_paths, columns)?,
             };
             voices.all().try_for_each(is_unique)?;
             let [offset, duration] =
@@ -138,6 +171,8 @@ impl Header {
             return Ok(Self {
                 audio: None,
                 are_prompts: true,
+                needs_text: true,
+                keeps_id_type: columns.keeps_id_type,
                 voices,
                 text: Some(text),
                 id,
@@ -145,38 +180,56 @@ impl Header {
                 duration,
             });
         }
-        let usual_audio = || AUDIO_NAMES.iter().filter_map(|name| position(name));
         let audio = named(&columns.audio)?
-            .or_else(|| usual_audio().chain(0..names.len()).find(|&column| holds_paths(column)))
+            .or_else(evident_audio)
             .or_else(|| usual_audio().next())
             .ok_or_else(|| {
                 format!("{NO_AUDIO_COLUMN}: {}; name one with --audio-column", listed())
             })?;
         is_unique(audio)?;
-        // In a job's table, the span is the one that the file in `output_path` was cut from.
-        let span = |name: &str| position(name).filter(|_| names[audio] != OUTPUT_PATH);
         Ok(Self {
             audio: Some(audio),
             are_prompts: false,
+            needs_text: false,
+            keeps_id_type: false,
             voices: VoiceColumns::default(),
             text: named(&columns.text)?.or(usual(&TEXT_NAMES)),
             id: named(&columns.id)?.or(usual(&ID_NAMES)),
-            offset: span("offset"),
-            duration: span("duration"),
+            offset: span("offset", audio),
+            duration: span("duration", audio),
         })
     }
 
     /// Uses a key that the manifest's head lacked, if it has a usual name. Says whether all of
     /// its value reaches the output.
     pub(super) fn adopt(&mut self, name: &str, position: usize) -> bool {
+        let has_spans = !self.is_any_table() || self.audio.is_some();
         let (role, is_carried) = match simplified(name).as_str() {
             name if TEXT_NAMES.contains(&name) => (&mut self.text, true),
             name if ID_NAMES.contains(&name) => (&mut self.id, true),
-            "offset" => (&mut self.offset, false),
-            "duration" => (&mut self.duration, false),
+            "offset" if has_spans => (&mut self.offset, false),
+            "duration" if has_spans => (&mut self.duration, false),
             _ => return false,
         };
         *role.get_or_insert(position) == position && is_carried
+    }
+
+    /// Whether its rows need neither audio nor text.
+    pub(super) fn is_any_table(&self) -> bool {
+        self.are_prompts && !self.needs_text
+    }
+
+    /// The column of ids, if it keeps its type. Under any other name, it is carried along too.
+    pub(super) fn typed_id(&self, names: &[&str]) -> Option<usize> {
+        self.id.filter(|&id| self.keeps_id_type && self.is_kept_under_own_name(id, names[id]))
+    }
+
+    pub(super) fn voices(&self) -> impl Iterator<Item = usize> {
+        self.voices.all()
+    }
+
+    pub(super) fn without_text(self) -> Self {
+        Self { text: None, ..self }
     }
 
     pub(super) fn without_spans(self) -> Self {
@@ -211,7 +264,9 @@ impl Header {
 
     /// Whether the column is the row's `id` or `text`, and is called so.
     pub(super) fn is_kept_under_own_name(&self, position: usize, name: &str) -> bool {
-        let role = match simplified(name).as_str() {
+        // A function asks for a column by its exact name, so `_id` and `Text` must stay too.
+        let name = if self.is_any_table() { name.into() } else { simplified(name) };
+        let role = match name.as_str() {
             "id" => self.id,
             "text" => self.text,
             _ => None,
@@ -249,16 +304,18 @@ impl Header {
         let span = seconds("offset", self.offset)
             .and_then(|offset| Ok((offset, seconds("duration", duration)?)));
         let (offset, duration) = span.as_ref().copied().unwrap_or_default();
+        // Where nothing hears the audio, a row with a bad span has none and does not fail.
+        let has_no_audio = self.is_any_table() && span.is_err();
         let mut warnings = Vec::new();
         let voices = self.voices.read(&cell, &mut warnings);
         Row {
             line: Some(line),
             id: self.id.and_then(&cell),
-            audio: self.audio.and_then(&cell),
+            audio: self.audio.and_then(&cell).filter(|_| !has_no_audio),
             text: self.text.and_then(&cell),
             offset,
             duration,
-            error: span.err().or(voices.as_ref().err().cloned()),
+            error: span.err().filter(|_| !has_no_audio).or(voices.as_ref().err().cloned()),
             voices: voices.unwrap_or_default(),
             warnings,
             ..Row::default()

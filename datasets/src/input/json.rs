@@ -1,16 +1,15 @@
 //! JSON objects: one on each line, or in an array, or indented one after another.
 
 use std::borrow::Cow;
-use std::fmt;
 use std::ops::Range;
 
-use serde::de::{IgnoredAny, MapAccess, Visitor};
-use serde::{Deserialize, Deserializer};
-use serde_json::value::RawValue;
+use serde::de::IgnoredAny;
 
+use super::NO_ROWS;
 use super::header::{Header, names_main_column};
 use super::lhotse::{Lhotse, NARROWED};
 use super::listing::{Head, STRETCH_BYTES, end_of_lines};
+use super::objects::{Borrowed, entries};
 use super::records::{Field, Keys, Record, with_own_names};
 use super::rows::RowsBuilder;
 use super::text::{DAMAGED_ROW, LineCounter};
@@ -91,7 +90,7 @@ impl Json {
         let mut json = Self { shape: Shape::of(start), keys: Keys::default(), lhotse };
         // A fault that hides the rows after it is reported before any work is done.
         json.cut(start, 1, usize::MAX, false)?;
-        let mut keys = Keys::default();
+        let mut keys = if json.lhotse.is_some() { Keys::default() } else { Keys::with_nesting() };
         let mut rows = 0;
         let mut first_fault = None;
         let mut has_narrowed_rows = false;
@@ -103,7 +102,7 @@ impl Json {
         });
         if keys.is_empty() {
             let fault = first_fault.map(|(line, cause)| format!("line {line}: {cause}"));
-            return Err(fault.unwrap_or("the manifest has no rows".into()));
+            return Err(fault.unwrap_or(NO_ROWS[0].into()));
         }
         let (header, mut table) = match json.lhotse {
             Some(_) => keys.columns(&with_own_names(columns), true)?,
@@ -249,32 +248,12 @@ fn bad_json(error: &serde_json::Error) -> String {
     format!("bad JSON: {}", message.rsplit_once(" at line ").map_or(&*message, |(cause, _)| cause))
 }
 
-#[derive(Deserialize)]
-struct Borrowed<'a>(#[serde(borrow)] Cow<'a, str>);
-
-struct Fields;
-
-impl<'a> Visitor<'a> for Fields {
-    type Value = Vec<(Borrowed<'a>, &'a RawValue)>;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("an object")
-    }
-
-    fn visit_map<A: MapAccess<'a>>(self, mut map: A) -> Result<Self::Value, A::Error> {
-        std::iter::from_fn(|| map.next_entry().transpose()).collect()
-    }
-}
-
 pub(super) fn parse(record: &str) -> Result<Vec<Field<'_>>, String> {
     let explain =
         |error| if record.contains(DAMAGE) { DAMAGED_ROW.into() } else { bad_json(&error) };
-    let mut parser = serde_json::Deserializer::from_str(record);
-    let entries = parser.deserialize_map(Fields).map_err(explain)?;
-    parser.end().map_err(explain)?;
-    let fields = entries.into_iter().map(|(Borrowed(key), value)| {
-        let is_quoted = value.get().starts_with('"');
-        let text = match value.get() {
+    let fields = entries(record).map_err(explain)?.into_iter().map(|(key, value)| {
+        let is_quoted = value.starts_with('"');
+        let text = match value {
             "null" => None,
             text if is_quoted => Some(serde_json::from_str::<Borrowed>(text).map_err(explain)?.0),
             text => Some(text.into()),

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::source::{Pieces, Source};
+use super::pieces::Pieces;
+use super::source::Source;
 use super::{Input, Piece, digest};
 
 impl Input {

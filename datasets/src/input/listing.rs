@@ -12,20 +12,21 @@ use super::json::{self, Json};
 use super::lhotse::{Lhotse, open_twin, recordings};
 use super::ljspeech::LjSpeech;
 use super::options::delimiter_name;
+use super::pieces::{PIECE_BYTES, Pieces};
 use super::rows::{RowsBuilder, locate};
-use super::source::{Fingerprint, Pieces, Source};
+use super::source::{Fingerprint, Source};
 use super::text::{MAX_ROW_BYTES, Text, overlong};
 use super::written::Table;
-use super::{Piece, digest, lines};
+use super::{NO_ROWS, Piece, digest, lines};
 use crate::error::Cause;
 use crate::manifest::Columns;
 use crate::storage::{self, Reader, Storage};
 use crate::text::{Decoder, count_lines};
 
 /// Columns and their types are told from this much: some 50,000 rows.
-const HEAD_BYTES: usize = 8 << 20;
+pub(super) const HEAD_BYTES: usize = 8 << 20;
 /// A stretch ends with the row that passes this size.
-pub(super) const STRETCH_BYTES: usize = 32 << 20;
+pub(super) const STRETCH_BYTES: usize = PIECE_BYTES;
 /// A longer manifest's digest is of samples, and a job checks the rest shard by shard.
 const WHOLLY_DIGESTED_BYTES: u64 = 256 << 20;
 const DIGEST_SAMPLES: u64 = 16;
@@ -41,7 +42,7 @@ pub(super) struct Head {
 
 enum Syntax {
     Delimited(Delimited),
-    Json(Json),
+    Json(Box<Json>),
     LjSpeech(LjSpeech),
     Lines,
 }
@@ -61,7 +62,7 @@ impl Listing {
         location: &str,
         columns: &Columns,
     ) -> Result<Source, Cause> {
-        let text = Text::open(reader, columns)?;
+        let text = Text::open(Arc::clone(&reader), columns)?;
         let (start, fraction_read) = text.head(HEAD_BYTES)?;
         let name = Path::new(location.trim_end_matches(".gz"));
         let extension = name.extension().unwrap_or_default().to_ascii_lowercase();
@@ -78,6 +79,20 @@ impl Listing {
         let mut base = columns.options.base(storage::parent(location));
         let mut companion = None;
         let exists = |path: &str| locate(&base, path).is_ok_and(|it| storage.open(&it).is_ok());
+        // A corpus's own layout is no ordinary table, even if its audio is not wanted.
+        if columns.text_is_optional && !columns.options.plain {
+            let audio = columns.for_audio();
+            let is_corpus = match is_json {
+                true => json::dialect(&start).is_some(),
+                false => {
+                    let found = LjSpeech::of(&start, false, &exists, &audio);
+                    found.is_ok_and(|found| found.is_some())
+                }
+            };
+            if is_corpus {
+                return Self::open(storage, reader, location, &audio);
+            }
+        }
         let may_be_corpus = !columns.are_prompts && !columns.options.plain;
         let (syntax, head) = if columns.are_prompts && is_list {
             (Syntax::Lines, lines::head(&start, columns)?)
@@ -101,7 +116,8 @@ impl Listing {
                 },
                 _ => {}
             }
-            Json::of(&start, lhotse, columns).map(|(json, head)| (Syntax::Json(json), head))?
+            Json::of(&start, lhotse, columns)
+                .map(|(json, head)| (Syntax::Json(json.into()), head))?
         } else if may_be_corpus
             && columns.options.delimiter.is_none_or(|it| it == '|')
             && let Some((it, head)) =
@@ -117,7 +133,7 @@ impl Listing {
         };
         let is_blank = start.len() > head.data_start && start[head.data_start..].trim().is_empty();
         if head.rows == 0 && (fraction_read == 1.0 || is_blank) {
-            return Err("the manifest has no rows".into());
+            return Err(NO_ROWS[0].into());
         }
         let (kind, delimiter) = match &syntax {
             Syntax::Delimited(table) => (table.kind(), Some(table.delimiter())),

@@ -20,11 +20,14 @@ mod limit;
 mod lines;
 mod listing;
 mod ljspeech;
+mod nested;
+mod objects;
 mod options;
 mod origin;
 pub(crate) mod packed;
 mod parts;
 mod pattern;
+mod pieces;
 pub(crate) mod probe;
 mod records;
 mod rows;
@@ -33,21 +36,25 @@ mod segment;
 mod series;
 mod source;
 mod stored;
+mod tables;
 mod tars;
 mod text;
+mod types;
 mod voices;
+mod widening;
 mod written;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::array::{Array, AsArray, BinaryViewArray, RecordBatch};
 use arrow::datatypes::SchemaRef;
+use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use twox_hash::XxHash3_128;
 
-pub use self::columnar::catches_panics;
 pub(crate) use self::columnar::guarded;
+pub use self::columnar::{MemoryTable, catches_panics};
 pub(crate) use self::cursor::Cursor;
 pub(crate) use self::header::NO_AUDIO_COLUMN;
 use self::listing::Stretch;
@@ -61,11 +68,12 @@ pub use self::sample::Census;
 use self::segment::Segments;
 use self::source::Source;
 pub use self::source::{Description, Roles};
+pub use self::types::{as_declared, as_own_columns};
 pub use self::written::{misfit_opening, unique_name};
 use crate::error::{Cause, Error, Result};
 use crate::manifest::{Columns, Manifest};
 use crate::output::Folder;
-use crate::storage::{self, Storage};
+use crate::storage::{self, Reader, Storage};
 
 /// The columns that pieces have besides a [`Manifest`]'s.
 pub mod column {
@@ -77,6 +85,10 @@ pub mod column {
     pub const CHANNEL: &str = "channel";
     /// Only among prompts that may have voices: a list of the locations of those after the first.
     pub const MORE_VOICES: &str = "more_voices";
+    /// Only where audio travels with the rows: its file (`BinaryView`). Such a row has no path.
+    pub const AUDIO_FILE: &str = "audio_file";
+    /// Only where rows without audio have ids that are not text: those ids, as users see them.
+    pub const TYPED_ID: &str = "typed_id";
     /// Only where a row's path is a job's shard: a struct of the `UInt64` fields below.
     pub const STORED: &str = "stored";
     /// The fields of [`STORED`]. `start` is the offset of the row's floats in the shard.
@@ -88,6 +100,29 @@ pub mod column {
 
 /// A failed row that stands for rows which can't even be counted has this in its error.
 const ROWS_LOST: &str = "rows are lost";
+
+/// The causes for which a text file with no rows is refused.
+const NO_ROWS: [&str; 2] = ["the manifest has no rows", "the manifest is empty"];
+
+/// Whether an input was refused only because it has no column of audio, or none of prompts.
+pub fn lacks_main_column(error: &dyn std::error::Error) -> bool {
+    let message = error.to_string();
+    message.contains(NO_AUDIO_COLUMN) || message.contains(header::NO_PROMPT_COLUMN)
+}
+
+/// The file that travels with a row, if one does. It is not copied.
+pub fn held_file(rows: &RecordBatch, row: usize) -> Option<Reader> {
+    struct Shared(BinaryViewArray, usize);
+
+    impl AsRef<[u8]> for Shared {
+        fn as_ref(&self) -> &[u8] {
+            self.0.value(self.1)
+        }
+    }
+
+    let files = rows.column_by_name(column::AUDIO_FILE).filter(|files| files.is_valid(row))?;
+    Some(Reader::of_bytes(Bytes::from_owner(Shared(files.as_binary_view().clone(), row))))
+}
 
 /// Whether a row's error tells of damage that hid an unknown number of rows, as in a cut tar.
 pub fn hides_rows(error: &str) -> bool {
@@ -127,6 +162,8 @@ fn digest<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> String {
 #[derive(Clone)]
 pub struct Input {
     location: String,
+    /// If it is a list of inputs, their locations.
+    listed: Arc<[String]>,
     source: Arc<Source>,
 }
 
@@ -138,25 +175,50 @@ impl std::fmt::Debug for Input {
 
 impl Input {
     pub fn open(storage: &Storage, path: &Path, columns: &Columns) -> Result<Self> {
-        let location = storage::locate(path).map_err(|cause| Error::new(path.display(), cause))?;
-        Folder::check_export(storage, &location)?;
-        let open = || {
-            let source = detect::input(storage, &location, columns)?;
-            match columns.options.segment {
-                None => Ok(source),
-                Some(_) if columns.are_prompts || source.stored_features.is_some() => {
-                    Err("--segment cuts recordings, and these rows are prompts or features".into())
-                }
-                Some(seconds) => Segments::open(storage, source, seconds),
-            }
+        let location = locate_input(storage, path)?;
+        let source = opened(storage, columns, |columns| detect::input(storage, &location, columns));
+        Ok(Self::new(location, source.map_err(|cause| Error::new(path.display(), cause))?))
+    }
+
+    /// The same, but a table that has no column of audio or of prompts is read for what it has.
+    pub fn open_or_as_table(storage: &Storage, path: &Path, columns: &Columns) -> Result<Self> {
+        Self::open(storage, path, columns).or_else(|error| match lacks_main_column(&error) {
+            true => Self::open(storage, path, &columns.for_any_table()),
+            false => Err(error),
+        })
+    }
+
+    /// Several inputs, one after another.
+    pub fn open_all(storage: &Storage, paths: &[PathBuf], columns: &Columns) -> Result<Self> {
+        let listed = paths.iter().map(|path| locate_input(storage, path));
+        let listed = listed.collect::<Result<Vec<_>>>()?;
+        let location = match series::common_folder(&listed) {
+            "" => "a list of inputs".into(),
+            folder => format!("a list of inputs in {folder}"),
         };
-        let mut source = open().map_err(|cause: Cause| Error::new(path.display(), cause))?;
-        if !columns.are_prompts && source.description.audio_root.is_some() {
-            source
-                .description
-                .warn_of_idle_columns(source.schema.index_of(column::CHANNEL).is_ok());
-        }
-        Ok(Self { location, source: source.into() })
+        let source = opened(storage, columns, |columns| detect::list(storage, &listed, columns));
+        let source = source.map_err(|cause| Error::new(&location, cause))?;
+        Ok(Self { listed: listed.into(), ..Self::new(location, source) })
+    }
+
+    pub fn of_table(storage: &Storage, table: &MemoryTable, columns: &Columns) -> Result<Self> {
+        let source = opened(storage, columns, |columns| columnar::of_memory(table, columns));
+        let source = source.map_err(|cause| Error::new(columnar::IN_MEMORY, cause))?;
+        Ok(Self::new(columnar::IN_MEMORY.into(), source))
+    }
+
+    fn new(location: String, source: Source) -> Self {
+        Self { location, listed: Arc::default(), source: source.into() }
+    }
+
+    /// The same input as release 0.1.0 read it, if it is one file of prompts in Parquet or Arrow.
+    pub fn as_first_released(&self, storage: &Storage, columns: &Columns) -> Option<Self> {
+        let is_table = ["Parquet", "Arrow"].contains(&self.description().kind);
+        let file = (is_table && columns.are_prompts).then(|| storage.open(&self.location))?.ok()?;
+        let text = columnar::as_json_lines(file.into(), &self.location).ok()??;
+        let columns = Columns { keeps_id_type: false, ..columns.clone() };
+        let source = listing::Listing::open(storage, text.into(), &self.location, &columns).ok()?;
+        Some(Self::new(self.location.clone(), source))
     }
 
     pub fn from_manifest(manifest: &Manifest) -> Result<Self> {
@@ -167,7 +229,7 @@ impl Input {
         };
         let rows = rows.map_err(|error| Error::new(&location, error))?;
         let source = Source { stored_features, ..folder::of_rows("rows", rows, Arc::default()) };
-        Ok(Self { location, source: source.into() })
+        Ok(Self::new(location, source))
     }
 
     pub fn location(&self) -> &str {
@@ -230,26 +292,58 @@ impl Input {
         Ok(Identity { location, size, unit: unit.into(), digest })
     }
 
-    /// The files that the input's location stands for, if it is a folder or a pattern.
+    /// The files that the input stands for, if it is a folder, a pattern or a list.
     pub fn listed_files(&self, storage: &Storage) -> Vec<String> {
-        let listed = folder::list(storage, &self.location, &|_| true).ok();
-        let listed = listed.filter(|files| !files.is_empty());
-        let (root, files) = match listed {
-            Some(files) => (self.location.clone(), files),
-            None if is_pattern(&self.location) => {
-                pattern::expand(storage, &self.location).unwrap_or_default()
-            }
-            None => return Vec::new(),
-        };
-        files.iter().map(|file| format!("{root}/{}", file.name)).collect()
+        let locations = self.listed.iter().chain([&self.location]);
+        let below = locations.flat_map(|location| files_below(storage, location));
+        below.chain(self.listed.iter().cloned()).collect()
     }
 
-    /// The whole input, in pieces of at most about `rows` rows.
+    /// The whole input, in pieces of at most about `rows` rows. Large rows make shorter ones.
     pub fn pieces(&self, rows: usize) -> Box<dyn Iterator<Item = Result<Piece>> + Send> {
         let location = self.location.clone();
         let pieces = (self.source.pieces)(rows);
         Box::new(pieces.map(move |piece| piece.map_err(|cause| Error::new(&location, cause))))
     }
+}
+
+fn locate_input(storage: &Storage, path: &Path) -> Result<String> {
+    let location = storage::locate(path).map_err(|cause| Error::new(path.display(), cause))?;
+    Folder::check_export(storage, &location)?;
+    Ok(location)
+}
+
+/// What `open` gives, cut into segments if that was asked for.
+fn opened(
+    storage: &Storage,
+    columns: &Columns,
+    open: impl FnOnce(&Columns) -> std::result::Result<Source, Cause>,
+) -> std::result::Result<Source, Cause> {
+    let cuts_audio = columns.text_is_optional && columns.options.segment.is_some();
+    let columns = &if cuts_audio { columns.for_audio() } else { columns.clone() };
+    let mut source = open(columns)?;
+    if let Some(seconds) = columns.options.segment {
+        if columns.are_prompts || source.stored_features.is_some() {
+            return Err("--segment cuts recordings, and these rows are prompts or features".into());
+        }
+        source = Segments::open(storage, source, seconds)?;
+    }
+    if !columns.are_prompts && source.description.audio_root.is_some() {
+        let has_channels = source.schema.index_of(column::CHANNEL).is_ok();
+        source.description.warn_of_idle_columns(has_channels);
+    }
+    Ok(source)
+}
+
+fn files_below(storage: &Storage, location: &str) -> Vec<String> {
+    let listed = folder::list(storage, location, &|_| true).ok();
+    let (root, files) = match listed.filter(|files| !files.is_empty()) {
+        Some(files) => (location.into(), files),
+        None if is_pattern(location) => pattern::expand(storage, location).unwrap_or_default(),
+        None => return Vec::new(),
+    };
+    let files = files.iter().filter(|file| !file.name.is_empty());
+    files.map(|file| format!("{root}/{}", file.name)).collect()
 }
 
 fn slices(all: RecordBatch, sizes: Arc<[u64]>, rows: usize) -> impl Iterator<Item = Piece> {
@@ -276,7 +370,7 @@ impl Piece {
     pub fn digest(&self) -> String {
         match self {
             Self::Text(stretch) => digest([&stretch.text]),
-            Self::Read(rows) => source::digest_of_rows(rows),
+            Self::Read(rows) => pieces::digest_of_rows(rows),
             Self::Rows { file_sizes, .. } => {
                 digest(file_sizes.iter().map(|size| size.to_le_bytes()))
             }

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch, StructArray};
-use arrow::datatypes::Field;
+use arrow::datatypes::{Field, FieldRef};
 
-use super::column::INPUT_COLUMNS;
+use super::column::{INPUT_COLUMNS, TYPED_ID};
 use super::header::{AUDIO_NAMES, simplified};
 use super::origin::{is_audio_of_a_job, names_beside_new_audio};
 use super::source::Description;
@@ -67,27 +67,30 @@ impl PartColumns {
     /// The own columns of parts of prompts, which have no place in a file.
     pub fn of_prompts(parents: &RecordBatch) -> StructArray {
         let own = parents[INPUT_COLUMNS].as_struct();
-        let names = own.column_names().into_iter().map(String::from);
-        let kept = names.zip(own.columns().iter().cloned()).collect();
-        joined(kept, [(Self::SOURCE_ID, Arc::clone(&parents[ID]))])
+        let kept = own.fields().iter().cloned().zip(own.columns().iter().cloned()).collect();
+        let ids = parents.column_by_name(TYPED_ID).unwrap_or(&parents[ID]);
+        joined(kept, [(Self::SOURCE_ID, Arc::clone(ids))])
     }
 
     /// The input's columns, less those that each part's own offset and duration replace.
-    fn kept_columns(&self, own: &StructArray) -> Vec<(String, ArrayRef)> {
+    fn kept_columns(&self, own: &StructArray) -> Vec<(FieldRef, ArrayRef)> {
         // With no offset, a duration is only the file's length, which its parts add up to.
         let has_offset = own.column_names().iter().any(|name| name.eq_ignore_ascii_case(OFFSET));
-        let is_kept = |(name, _): &(&str, _)| has_offset || !name.eq_ignore_ascii_case(DURATION);
-        let kept = own.column_names().into_iter().zip(own.columns()).filter(is_kept);
-        let (names, arrays): (Vec<&str>, Vec<&ArrayRef>) = kept.unzip();
+        let is_kept = |(field, _): &(&FieldRef, _)| {
+            has_offset || !field.name().eq_ignore_ascii_case(DURATION)
+        };
+        let kept = Vec::from_iter(own.fields().iter().zip(own.columns()).filter(is_kept));
+        let names = Vec::from_iter(kept.iter().map(|(field, _)| field.name().as_str()));
         let new_names = match self.names_other_audio {
             true => names_beside_new_audio(&names),
             false => names.iter().map(|name| name.to_string()).collect(),
         };
         let mut columns = Vec::new();
-        for ((name, new_name), values) in names.into_iter().zip(new_names).zip(arrays) {
-            let name = if Some(name) == self.audio_column.as_deref() { name } else { &new_name };
+        for ((field, values), new_name) in kept.into_iter().zip(new_names) {
+            let is_audio = Some(field.name()) == self.audio_column.as_ref();
+            let name = if is_audio { field.name() } else { &new_name };
             if ![OFFSET, DURATION].iter().any(|ours| ours.eq_ignore_ascii_case(name)) {
-                columns.push((name.into(), Arc::clone(values)));
+                columns.push((Field::clone(field).with_name(name).into(), Arc::clone(values)));
             }
         }
         columns
@@ -95,15 +98,13 @@ impl PartColumns {
 }
 
 fn joined<'a>(
-    mut columns: Vec<(String, ArrayRef)>,
+    mut columns: Vec<(FieldRef, ArrayRef)>,
     added: impl IntoIterator<Item = (&'a str, ArrayRef)>,
 ) -> StructArray {
     for (name, values) in added {
-        let taken = Vec::from_iter(columns.iter().map(|(name, _)| name.as_str()));
-        columns.push((unique_name(name, &taken, |name| format!("segment_{name}")), values));
+        let taken = Vec::from_iter(columns.iter().map(|(field, _)| field.name().as_str()));
+        let name = unique_name(name, &taken, |name| format!("segment_{name}"));
+        columns.push((Field::new(name, values.data_type().clone(), true).into(), values));
     }
-    let with_field = |(name, values): (String, ArrayRef)| {
-        (Arc::new(Field::new(name, values.data_type().clone(), true)), values)
-    };
-    StructArray::from(Vec::from_iter(columns.into_iter().map(with_field)))
+    StructArray::from(columns)
 }

@@ -8,7 +8,7 @@ use arrow::datatypes::Float64Type;
 use parking_lot::Mutex;
 use pipeline_audio::{Info, Span};
 
-use super::container;
+use super::{container, held_file};
 use crate::column::{DURATION, ERROR, OFFSET, PATH};
 use crate::storage::{Recording, Storage, Witnesses, is_outage, is_s3, tells_of_unreachable};
 use crate::threads::map_on_threads;
@@ -58,7 +58,20 @@ impl Prober {
         }
     }
 
-    pub(crate) fn read<T>(
+    /// Reads a row's file, whether that travels with the row or is named by it.
+    pub(crate) fn read_row<T>(
+        &self,
+        rows: &RecordBatch,
+        row: usize,
+        read: impl FnOnce(&Recording) -> Result<T, pipeline_audio::Error>,
+    ) -> Outcome<T> {
+        match held_file(rows, row) {
+            Some(file) => Ok(read(&Recording::new(file)).map_err(|error| error.to_string())),
+            None => self.read(rows[PATH].as_string::<i64>().value(row), read),
+        }
+    }
+
+    fn read<T>(
         &self,
         location: &str,
         read: impl FnOnce(&Recording) -> Result<T, pipeline_audio::Error>,
@@ -104,9 +117,15 @@ impl Prober {
         if known.len() > MAX_REMEMBERED {
             known.clear();
         }
-        let (sound, mut seen) =
-            ((0..rows.num_rows()).filter(|&row| errors.is_null(row)), HashSet::new());
-        let new: Vec<&str> = sound
+        let ok_rows = (0..rows.num_rows()).filter(|&row| errors.is_null(row));
+        let (held, named): (Vec<_>, Vec<_>) =
+            ok_rows.partition(|&row| held_file(rows, row).is_some());
+        let measured =
+            map_on_threads(&held, self.threads, |&row| self.read_row(rows, row, self.measure))?;
+        let held: HashMap<usize, _> = held.into_iter().zip(measured).collect();
+        let mut seen = HashSet::new();
+        let new: Vec<&str> = named
+            .into_iter()
             .map(|row| paths.value(row))
             .filter(|it| !known.contains_key(*it) && seen.insert(*it))
             .collect();
@@ -117,7 +136,9 @@ impl Prober {
         known.extend(new.into_iter().map(String::from).zip(infos));
         let of_row = |row: usize| match errors.is_valid(row) {
             true => Err(errors.value(row).into()),
-            false => known[paths.value(row)]
+            false => held
+                .get(&row)
+                .unwrap_or_else(|| &known[paths.value(row)])
                 .clone()?
                 .within(span_of(rows, row))
                 .map_err(|it| it.to_string()),

@@ -5,9 +5,11 @@ use std::collections::HashMap;
 
 use arrow::array::RecordBatch;
 
+use super::NO_ROWS;
 use super::clip::Clip;
 use super::header::Header;
 use super::json::audio_path;
+use super::nested::Shape;
 use super::rows::RowsBuilder;
 use super::source::Description;
 use super::voices::names_audio;
@@ -71,9 +73,17 @@ pub(super) struct Keys {
     kinds: Vec<Kind>,
     holds_paths: Vec<bool>,
     holds_clips: Vec<bool>,
+    shapes: Vec<Shape>,
+    /// What a new key starts as. A layout's nested values stay text.
+    first_shape: Shape,
 }
 
 impl Keys {
+    /// Keys whose arrays and objects become lists and structs.
+    pub(super) fn with_nesting() -> Self {
+        Self { first_shape: Shape::Unseen, ..Self::default() }
+    }
+
     pub(super) fn learn(&mut self, fields: Vec<Field<'_>>, columns: &Columns) {
         for Field { key, text, is_quoted } in fields {
             let column = self.positions.get(&*key).copied().unwrap_or_else(|| {
@@ -82,10 +92,12 @@ impl Keys {
                 self.kinds.push(Kind::Empty);
                 self.holds_paths.push(false);
                 self.holds_clips.push(false);
+                self.shapes.push(self.first_shape.clone());
                 self.names.len() - 1
             });
             let Some(text) = text else { continue };
             self.kinds[column].widen(if is_quoted { Kind::Text } else { Kind::of(&text, false) });
+            self.shapes[column].learn((!is_quoted).then_some(&*text));
             self.holds_clips[column] = self.holds_clips[column] || Clip::parse(&text).is_some();
             self.holds_paths[column] =
                 self.holds_paths[column] || names_audio(&audio_path(text), columns);
@@ -105,6 +117,14 @@ impl Keys {
         let header = Header::find(&names, |column| self.holds_paths[column], columns)?;
         let header = if has_spans { header } else { header.without_spans() };
         let mut table = Table::new(&names, &self.kinds, &header, false)?;
+        table.nest(|position| {
+            // A `prompt` may be a list of messages, which no step needs as text.
+            let is_read = header.is_text(position)
+                && !(columns.text_is_optional && header.text == Some(position));
+            self.shapes[position].data_type().filter(|_| !is_read)
+        });
+        table.has_integer_ids =
+            header.typed_id(&names).is_some_and(|id| self.kinds[id] == Kind::Integer);
         if header.audio.is_some_and(|audio| self.holds_clips[audio]) {
             table.expect_clips();
         }
@@ -172,7 +192,7 @@ pub(super) fn read_all<'a, I: Iterator<Item = Record<'a>>>(
     let mut keys = Keys::default();
     records().for_each(|record| keys.learn(record.fields, columns));
     if keys.is_empty() {
-        return Err("the manifest has no rows".into());
+        return Err(NO_ROWS[0].into());
     }
     let (header, mut table) = keys.columns(columns, parts.has_spans)?;
     table.has_channels = parts.has_channels;

@@ -4,17 +4,19 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
 use arrow::array::{
-    ArrayBuilder, ArrayRef, AsArray, Float64Builder, LargeStringBuilder, ListBuilder, RecordBatch,
-    StructArray, UInt32Builder, UInt64Builder, new_null_array,
+    ArrayBuilder, ArrayRef, AsArray, Float64Builder, Int64Builder, LargeStringBuilder, ListBuilder,
+    RecordBatch, StructArray, UInt32Builder, UInt64Builder, new_null_array,
 };
 use arrow::datatypes::{DataType, Field};
 use arrow::error::ArrowError;
 use pipeline_stage::secrets::hide_urls;
 
-use super::column::{CHANNEL, INPUT_COLUMNS, MORE_VOICES, WARNING};
-use super::written::{Table, TableBuilder};
+use super::column::{CHANNEL, INPUT_COLUMNS, MORE_VOICES, TYPED_ID, WARNING};
+use super::written::{Table, TableBuilder, integer, misfit_opening};
 use crate::storage::{is_s3, is_url};
 use crate::{Columns, column};
+
+pub(super) const BLANK_TEXT: &str = "the text is empty or missing";
 
 /// One row, as its input wrote it.
 #[derive(Default)]
@@ -24,6 +26,8 @@ pub(super) struct Row<'a> {
     pub(super) audio: Option<&'a str>,
     /// Where the audio is, if that is not at the path `audio`.
     pub(super) location: Option<String>,
+    /// Whether its audio travels with it, so that it needs no path.
+    pub(super) holds_audio: bool,
     pub(super) channel: Option<u32>,
     /// A prompt's, in place of `audio`.
     pub(super) voices: Vec<String>,
@@ -38,11 +42,15 @@ pub(super) struct RowsBuilder<'a> {
     /// What relative paths are relative to.
     base: &'a str,
     has_audio: bool,
+    needs_text: bool,
+    /// The file's name among several, for the ids of prompts that have none.
+    label: Option<&'a str>,
     /// Only where prompts may have voices.
     voices: Option<(&'a Columns, ListBuilder<LargeStringBuilder>)>,
     /// The line of the last prompt, and how many have been on it.
     last_line: (u64, u64),
     ids: LargeStringBuilder,
+    integer_ids: Option<Int64Builder>,
     paths: LargeStringBuilder,
     texts: LargeStringBuilder,
     lines: UInt64Builder,
@@ -56,30 +64,31 @@ pub(super) struct RowsBuilder<'a> {
 
 impl<'a> RowsBuilder<'a> {
     pub(super) fn new(base: &'a str, table: &'a Table) -> Self {
-        let (ids, paths, texts, lines, offsets, durations, errors, warnings) = Default::default();
-        let written = TableBuilder::new(table);
         Self {
             base,
             has_audio: table.has_audio,
+            needs_text: table.needs_text,
+            label: None,
             voices: None,
             last_line: (0, 0),
-            ids,
-            paths,
-            texts,
-            lines,
-            offsets,
-            durations,
+            ids: Default::default(),
+            integer_ids: table.has_integer_ids.then(Default::default),
+            paths: Default::default(),
+            texts: Default::default(),
+            lines: Default::default(),
+            offsets: Default::default(),
+            durations: Default::default(),
             channels: table.has_channels.then(Default::default),
-            errors,
-            warnings,
-            written,
+            errors: Default::default(),
+            warnings: Default::default(),
+            written: TableBuilder::new(table),
         }
     }
 
     /// `earlier` is the first line, and how many rows of the pieces before are on it.
     pub(super) fn for_prompts(self, columns: &'a Columns, earlier: (u64, u64)) -> Self {
         let voices = columns.have_voices.then(|| (columns, ListBuilder::default()));
-        Self { voices, last_line: earlier, ..self }
+        Self { voices, last_line: earlier, label: columns.label.as_deref(), ..self }
     }
 
     fn locate(&self, written: &str) -> Result<String, String> {
@@ -102,10 +111,16 @@ impl<'a> RowsBuilder<'a> {
     fn prompt_id(&mut self, row: &Row<'_>) -> String {
         let (line, (last, count)) = (row.line.unwrap_or_default(), self.last_line);
         self.last_line = (line, if line == last { count + 1 } else { 1 });
-        match (row.id.filter(|id| !id.trim().is_empty()), self.last_line.1) {
-            (Some(id), _) => id.into(),
+        let is_given = |id: &&str| !id.trim().is_empty();
+        let place = match (row.id.filter(is_given).or(row.audio.filter(is_given)), self.last_line.1)
+        {
+            (Some(id), _) => return id.into(),
             (None, 1) => line.to_string(),
             (None, place) => format!("{line}.{place}"),
+        };
+        match self.label {
+            Some(file) => format!("{file}#{place}"),
+            None => place,
         }
     }
 
@@ -115,7 +130,10 @@ impl<'a> RowsBuilder<'a> {
         let mut more_voices = Vec::new().into_iter();
         let path = match row.audio.filter(|audio| !audio.trim().is_empty()) {
             _ if row.location.is_some() => Ok(row.location.take()),
-            _ if is_blank && !self.has_audio => Err("the text is empty or missing".into()),
+            _ if row.holds_audio => Ok(None),
+            _ if is_blank && self.needs_text => Err(BLANK_TEXT.into()),
+            // Nothing will hear it, and a function may know how to fetch it.
+            Some(written) if !self.has_audio => Ok(self.locate(written).ok()),
             Some(written) => self.locate(written).map(Some),
             None if self.has_audio => Err("the audio path is empty or missing".into()),
             None => {
@@ -136,6 +154,13 @@ impl<'a> RowsBuilder<'a> {
             row.error.get_or_insert(cause.into());
         }
         self.written.push(cell, &mut row.warnings);
+        if let Some(ids) = &mut self.integer_ids {
+            ids.append_option(row.id.and_then(integer));
+            if let Some(id) = row.id.filter(|id| integer(id).is_none()) {
+                let opening = misfit_opening(column::ID);
+                row.warnings.push(format!("{opening}{id:?}, and in earlier rows a whole number"));
+            }
+        }
         let prompt_id = (!self.has_audio).then(|| self.prompt_id(&row));
         self.ids.append_value(prompt_id.as_deref().or(row.id).or(row.audio).unwrap_or_default());
         self.paths.append_option(path.as_ref().ok().and_then(Option::as_ref));
@@ -164,7 +189,8 @@ impl<'a> RowsBuilder<'a> {
             (INPUT_COLUMNS, Arc::new(self.written.finish(rows))),
         ];
         let channels = self.channels.map(|mut it| (CHANNEL, Arc::new(it.finish()) as ArrayRef));
-        batch(columns.into_iter().chain(voices).chain(channels))
+        let ids = self.integer_ids.map(|mut ids| (TYPED_ID, Arc::new(ids.finish()) as ArrayRef));
+        batch(columns.into_iter().chain(voices).chain(channels).chain(ids))
     }
 }
 
@@ -176,15 +202,20 @@ pub(super) fn batch<'a>(columns: impl IntoIterator<Item = (&'a str, ArrayRef)>) 
     StructArray::from(columns.into_iter().map(with_field).collect::<Vec<_>>()).into()
 }
 
-/// `rows`, with these columns in place of its own.
-pub(super) fn with_columns<const N: usize>(
-    rows: &RecordBatch,
-    new: [(&str, ArrayRef); N],
+/// `rows`, with these columns in place of its own or after them.
+pub(super) fn with_columns<'a>(
+    rows: &'a RecordBatch,
+    new: impl IntoIterator<Item = (&'a str, ArrayRef)>,
 ) -> RecordBatch {
-    batch(rows.schema_ref().fields().iter().zip(rows.columns()).map(|(field, old)| {
-        let new = new.iter().find(|(name, _)| name == field.name());
-        (field.name().as_str(), Arc::clone(new.map_or(old, |(_, values)| values)))
-    }))
+    let names = rows.schema_ref().fields().iter().map(|field| field.name().as_str());
+    let mut columns = Vec::from_iter(names.zip(rows.columns().iter().cloned()));
+    for (name, values) in new {
+        match columns.iter_mut().find(|(known, _)| *known == name) {
+            Some((_, old)) => *old = values,
+            None => columns.push((name, values)),
+        }
+    }
+    batch(columns)
 }
 
 pub(super) fn ids(rows: &RecordBatch) -> impl Iterator<Item = &str> {

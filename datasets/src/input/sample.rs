@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::column::STORED;
 use super::probe::{Prober, span_of};
-use super::{Input, neighbourhood};
+use super::{Input, held_file, neighbourhood};
 use crate::column::{ERROR, PATH, TEXT};
 use crate::epoch::epoch_order;
 use crate::error::{Error, Result};
@@ -85,7 +85,9 @@ impl Input {
     pub fn row_seconds(&self) -> f64 {
         let mean = || {
             let head = self.pieces(GLANCED_HEAD).next()?.ok()?.rows();
-            let has_audio = |&row: &u32| head[PATH].is_valid(row as usize);
+            let has_audio = |&row: &u32| {
+                head[PATH].is_valid(row as usize) || held_file(&head, row as usize).is_some()
+            };
             let order = epoch_order(head.num_rows() as u32, Some(0), 0).into_iter();
             let chosen = UInt32Array::from_iter_values(order.filter(has_audio).take(GLANCED_ROWS));
             let sizes =
@@ -146,7 +148,7 @@ fn measure(
     deadline: Instant,
 ) -> std::result::Result<Vec<(f64, f64)>, String> {
     let prober = Prober::new(&Storage::default(), false, None);
-    let (paths, texts) = (rows[PATH].as_string::<i64>(), rows[TEXT].as_string::<i64>());
+    let texts = rows[TEXT].as_string::<i64>();
     let of_row = |&row: &usize| -> std::result::Result<(f64, f64), String> {
         if rows[ERROR].is_valid(row) {
             return Ok((0.0, 0.0));
@@ -168,7 +170,7 @@ fn measure(
             let seconds = samples / f64::from(part.sample_rate.max(1));
             Ok((seconds, file.size() as f64 * samples / whole_samples))
         };
-        Ok(prober.read(paths.value(row), read)?.unwrap_or_default())
+        Ok(prober.read_row(rows, row, read)?.unwrap_or_default())
     };
     let (all, mut sizes) = (Vec::from_iter(0..rows.num_rows()), Vec::new());
     for some in all.chunks(RUN_ROWS) {

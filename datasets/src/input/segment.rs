@@ -9,9 +9,10 @@ use pipeline_audio::Span;
 
 use super::column::INPUT_COLUMNS;
 use super::parts::PartColumns;
+use super::pieces::{Pieces, in_pieces};
 use super::probe::{Prober, span_of};
 use super::rows::with_columns;
-use super::source::{Pieces, Source, in_pieces};
+use super::source::Source;
 use crate::column::{DURATION, ERROR, ID, OFFSET, PATH, TEXT};
 use crate::error::Cause;
 use crate::storage::Storage;

@@ -2,18 +2,14 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, RecordBatch};
-use arrow::compute::concat_batches;
+use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
-use arrow::util::display::ArrayFormatter;
 use serde::Serialize;
 
-use super::{Piece, digest};
-use crate::column;
+use super::digest;
+use super::pieces::{Pieces, digest_of_rows, in_pieces};
 use crate::error::Cause;
 use crate::storage::Reader;
-
-pub(super) type Pieces = Box<dyn Iterator<Item = Result<Piece, Cause>> + Send>;
 
 /// An input's size, the unit of that, and a digest.
 pub(super) type Fingerprint = Result<(u64, &'static str, String), Cause>;
@@ -72,12 +68,31 @@ pub struct Description {
     /// See [`super::Input::has_revised_spans`].
     #[serde(skip)]
     pub(super) has_revised_spans: bool,
+    /// The own columns that are text only because no value was seen in them.
+    #[serde(skip)]
+    pub(super) empty_columns: Vec<String>,
 }
 
 impl Description {
     pub(super) fn warn(&mut self, warning: String) {
         self.notes.push(warning.clone());
         self.warnings.push(warning);
+    }
+
+    /// Adds what a later file of the same input has that this one lacks.
+    pub(super) fn take_in(&mut self, later: &Self) {
+        let Roles { text, offset, duration, all, .. } = &mut self.columns;
+        let is_new = |name: &&String| !all.iter().any(|known| known.eq_ignore_ascii_case(name));
+        all.extend(Vec::from_iter(later.columns.all.iter().filter(is_new).cloned()));
+        *text = text.take().or(later.columns.text.clone());
+        *offset = offset.take().or(later.columns.offset.clone());
+        *duration = duration.take().or(later.columns.duration.clone());
+        self.has_revised_spans |= later.has_revised_spans;
+        for warning in &later.warnings {
+            if !self.warnings.contains(warning) {
+                self.warn(warning.clone());
+            }
+        }
     }
 
     /// Of columns that look as if they chose a part of each file.
@@ -113,48 +128,4 @@ pub(super) fn fingerprint_of_ends(file: &Reader) -> Fingerprint {
     const END_BYTES: u64 = 64 << 10;
     let end = |start| file.read_range(start..start + END_BYTES);
     Ok((file.size(), "bytes", digest([end(0)?, end(file.size().saturating_sub(END_BYTES))?])))
-}
-
-/// Batches of any size, as pieces of exactly `rows` rows but for the last.
-pub(super) fn in_pieces(
-    mut batches: impl Iterator<Item = Result<RecordBatch, Cause>> + Send + 'static,
-    rows: usize,
-) -> Pieces {
-    let mut rest: Option<RecordBatch> = None;
-    let mut next = move || {
-        let (mut parts, mut missing) = (Vec::new(), rows.max(1));
-        while missing > 0
-            && let Some(batch) = rest.take().map(Ok).or_else(|| batches.next()).transpose()?
-        {
-            let taken = missing.min(batch.num_rows());
-            rest = (taken < batch.num_rows()).then(|| batch.slice(taken, batch.num_rows() - taken));
-            parts.extend((taken > 0).then(|| batch.slice(0, taken)));
-            missing -= taken;
-        }
-        let Some(first) = parts.first() else { return Ok(None) };
-        let rows = concat_batches(first.schema_ref(), &parts)?;
-        Ok(Some(Piece::Read(rows)))
-    };
-    Box::new(std::iter::from_fn(move || next().transpose()))
-}
-
-/// Of all that rows say, but not of the folder that they were reached through.
-pub(super) fn digest_of_rows(rows: &RecordBatch) -> String {
-    let of_values = |values: &dyn Array| {
-        let shown = ArrayFormatter::try_new(values, &Default::default()).ok();
-        let value = |row| shown.as_ref().and_then(|it| it.value(row).try_to_string().ok());
-        digest((0..values.len()).map(|row| value(row).unwrap_or_default()))
-    };
-    let paths = rows[column::PATH].as_string::<i64>().iter().map(Option::unwrap_or_default);
-    let names = paths.map(|path| {
-        let folder = super::packed::container(path).rfind('/').unwrap_or(0);
-        &path[folder..]
-    });
-    let written = rows[super::column::INPUT_COLUMNS].as_struct();
-    // A folder's own column of paths is whole too.
-    let own = written.fields().iter().zip(written.columns());
-    let own = own.filter(|(field, _)| field.name() != column::PATH).map(|(_, values)| values);
-    let chosen =
-        [column::ID, column::TEXT, column::OFFSET, column::DURATION].map(|name| &rows[name]);
-    digest(chosen.into_iter().chain(own).map(|values| of_values(values)).chain([digest(names)]))
 }

@@ -9,11 +9,12 @@ use std::sync::Arc;
 use arrow::array::{
     ArrayRef, BooleanBuilder, Float64Builder, Int64Builder, LargeStringBuilder, StructArray,
 };
-use arrow::datatypes::{DataType, Field, FieldRef, Fields};
+use arrow::datatypes::{DataType, Field};
 
 use super::header::{Header, simplified};
+use super::nested;
 use super::source::{Description, Roles};
-use crate::column::OFFSET;
+use crate::column::{ID, OFFSET, TEXT};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(super) enum Kind {
@@ -69,7 +70,7 @@ fn is_plain_whole(digits: &str) -> bool {
     digits.bytes().all(|byte| byte.is_ascii_digit()) && (digits == "0" || digits >= "1")
 }
 
-fn integer(value: &str) -> Option<i64> {
+pub(super) fn integer(value: &str) -> Option<i64> {
     value.parse().ok().filter(|_| is_plain_whole(value.strip_prefix('-').unwrap_or(value)))
 }
 
@@ -121,6 +122,8 @@ struct Column {
     position: usize,
     name: String,
     kind: Kind,
+    /// If set, its cells are JSON, and become lists or structs of this type.
+    nested: Option<DataType>,
 }
 
 #[derive(Default)]
@@ -128,11 +131,13 @@ pub(super) struct Table {
     columns: Vec<Column>,
     decimal_comma: bool,
     pub(super) has_audio: bool,
+    /// Whether a row with no text fails.
+    pub(super) needs_text: bool,
+    pub(super) has_integer_ids: bool,
     pub(super) has_channels: bool,
     pub(super) has_revised_spans: bool,
     audio: Option<usize>,
     roles: Roles,
-    pub(super) notes: Vec<String>,
 }
 
 impl Table {
@@ -140,19 +145,23 @@ impl Table {
 
     /// One column of paths.
     pub(super) fn of_paths() -> Self {
-        let path = Column { position: 0, name: crate::column::PATH.into(), kind: Kind::Text };
+        let path = Column {
+            position: 0,
+            name: crate::column::PATH.into(),
+            kind: Kind::Text,
+            nested: None,
+        };
         Self { columns: vec![path], has_audio: true, ..Self::default() }
     }
 
-    /// The one that makes these fields.
-    pub(super) fn of_fields(fields: &Fields) -> Self {
-        let column = |(position, field): (usize, &FieldRef)| {
-            let mut kinds = [Kind::Integer, Kind::Float, Kind::Boolean].into_iter();
-            let kind = kinds.find(|it| it.data_type() == *field.data_type()).unwrap_or(Kind::Text);
-            Column { position, name: field.name().clone(), kind }
-        };
-        let columns = fields.iter().enumerate().map(column).collect();
-        Self { columns, has_audio: true, ..Self::default() }
+    /// The one that makes this field, if a text manifest could have it.
+    pub(super) fn of_field(field: &Field) -> Option<Self> {
+        let nested = Some(field.data_type().clone()).filter(DataType::is_nested);
+        let mut kinds = [Kind::Integer, Kind::Float, Kind::Boolean].into_iter();
+        let kind = kinds.find(|kind| kind.data_type() == *field.data_type());
+        let kind = kind.or(nested.as_ref().map(|_| Kind::Text))?;
+        let column = Column { position: 0, name: field.name().clone(), kind, nested };
+        Some(Self { columns: vec![column], ..Self::default() })
     }
 
     pub(super) fn new(
@@ -168,6 +177,8 @@ impl Table {
             !header.are_prompts && roles.offset.is_none() && simplified(name) == OFFSET
         };
         let has_revised_spans = names.iter().any(|name| is_idle_offset(name));
+        // Steps see the row's id and text under these names, and would not see another column.
+        let is_hidden = |name: &str| header.is_any_table() && [ID, TEXT].contains(&name);
         for (position, (name, &kind)) in names.iter().zip(kinds).enumerate() {
             let name = match name.trim() {
                 "" if Some(position) == header.audio => crate::column::PATH.into(),
@@ -175,7 +186,7 @@ impl Table {
                 "" if kind == Kind::Empty => continue,
                 "" => format!("column_{}", position + 1),
                 name if header.is_kept_under_own_name(position, name) => continue,
-                name if is_idle_offset(name) => {
+                name if is_idle_offset(name) || is_hidden(name) => {
                     unique_name(name, names, |name| format!("input_{name}"))
                 }
                 name => name.into(),
@@ -190,12 +201,13 @@ impl Table {
                 Kind::Integer if header.is_seconds(position) => Kind::Float,
                 kind => kind,
             };
-            columns.push(Column { position, name, kind });
+            columns.push(Column { position, name, kind, nested: None });
         }
         Ok(Self {
             columns,
             decimal_comma,
             has_audio: !header.are_prompts,
+            needs_text: header.needs_text,
             has_revised_spans,
             audio: header.audio,
             roles,
@@ -214,20 +226,24 @@ impl Table {
         self.columns.retain(|column| is_kept(column.position));
     }
 
-    /// Each column's position in the input, and its field.
-    pub(super) fn fields(&self) -> impl Iterator<Item = (usize, FieldRef)> {
-        self.columns
-            .iter()
-            .map(|it| (it.position, Field::new(&it.name, it.kind.data_type(), true).into()))
+    /// Gives each column the nested type that `type_at` has for its position in the input, if any.
+    pub(super) fn nest(&mut self, type_at: impl Fn(usize) -> Option<DataType>) {
+        self.columns.iter_mut().for_each(|column| column.nested = type_at(column.position));
+    }
+
+    /// Each column's position in the input, and its name.
+    pub(super) fn names(&self) -> impl Iterator<Item = (usize, &str)> {
+        self.columns.iter().map(|column| (column.position, column.name.as_str()))
     }
 
     pub(super) fn description(&self, kind: &'static str, base: &str) -> Description {
         let audio = self.columns.iter().find(|column| Some(column.position) == self.audio);
+        let empty = self.columns.iter().filter(|column| column.kind == Kind::Empty);
         Description {
+            empty_columns: empty.map(|column| column.name.clone()).collect(),
             kind,
             audio_root: self.roles.audio.as_ref().map(|_| base.into()),
             columns: self.roles.clone(),
-            notes: self.notes.clone(),
             carried_audio: audio.map(|column| column.name.clone()),
             has_revised_spans: self.has_revised_spans,
             ..Description::default()
@@ -269,7 +285,8 @@ impl<'a> TableBuilder<'a> {
             let type_mismatch = match values {
                 Values::Text(texts) => {
                     texts.append_option(written);
-                    None
+                    let nested = column.nested.as_ref().filter(|_| written.is_some());
+                    nested.filter(|kind| !nested::fits(value, kind)).map(|_| "of another shape")
                 }
                 Values::Integer(numbers) => {
                     numbers.append_option(integer(value));
@@ -303,7 +320,10 @@ impl<'a> TableBuilder<'a> {
                 Values::Integer(values) => Arc::new(values.finish()),
                 Values::Float(values) => Arc::new(values.finish()),
                 Values::Boolean(values) => Arc::new(values.finish()),
-                Values::Text(values) => Arc::new(values.finish()),
+                Values::Text(values) => match &column.nested {
+                    Some(kind) => nested::column(&Vec::from_iter(&values.finish()), kind),
+                    None => Arc::new(values.finish()),
+                },
             };
             (Arc::new(Field::new(&column.name, array.data_type().clone(), true)), array)
         };

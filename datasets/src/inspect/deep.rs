@@ -24,8 +24,7 @@ pub(super) fn decode(
         .filter_map(|(row, info)| Some((row, info.clone().ok()?)))
         .collect();
     let outcomes = map_on_threads(&sound, prober.threads, |(row, info)| {
-        let path = found[*row].path.as_deref().unwrap_or_default();
-        prober.read(path, |recording| decode_row(recording, span_of(rows, *row), info))
+        prober.read_row(rows, *row, |recording| decode_row(recording, span_of(rows, *row), info))
     })?;
     for ((row, _), outcome) in sound.into_iter().zip(outcomes) {
         match outcome {

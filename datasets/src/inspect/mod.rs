@@ -40,7 +40,7 @@ pub fn inspect(path: &Path, options: &Options, on_progress: impl Fn(u64, u64)) -
                 && (is_list || error.to_string().contains(NO_AUDIO_COLUMN)) =>
         {
             columns.are_prompts = true;
-            Input::open(&storage, path, &columns).map_err(|_| error)?
+            Input::open_or_as_table(&storage, path, &columns).map_err(|_| error)?
         }
         input => input?,
     };

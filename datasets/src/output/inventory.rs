@@ -3,11 +3,11 @@
 //! It is in the shard's footer beside the receipt, and is parsed only when it is wanted. Shards from
 //! releases before it have none, and are checked as far as they can be without.
 
-use arrow::array::{Array, AsArray, RecordBatch};
-use arrow::datatypes::DataType;
+use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 
 use crate::storage::{Checksum, Stamp, Summer};
+use crate::values::encoder;
 
 pub(super) const INVENTORY_KEY: &str = "pipeline.inventory";
 const VERSION: u32 = 1;
@@ -81,7 +81,8 @@ impl TableSummer {
         let mut bytes = Vec::new();
         for (summer, column) in self.columns.iter_mut().zip(rows.columns()) {
             bytes.clear();
-            append_values(column, &mut bytes);
+            let encode = encoder(column);
+            (0..column.len()).for_each(|row| encode(row, &mut bytes));
             summer.add(&bytes);
         }
     }
@@ -89,47 +90,6 @@ impl TableSummer {
     pub(super) fn hash(&self) -> u32 {
         let hashes = self.columns.iter().flat_map(|column| column.checksum().hash.to_le_bytes());
         Checksum::of(&hashes.collect::<Vec<_>>()).hash
-    }
-}
-
-/// Stored hashes depend on this form, so it may gain types and must not change otherwise.
-fn append_values(array: &dyn Array, out: &mut Vec<u8>) {
-    let data = array.to_data();
-    for row in 0..array.len() {
-        out.push(array.is_valid(row).into());
-        if array.is_null(row) {
-            continue;
-        }
-        match array.data_type() {
-            DataType::Boolean => out.push(array.as_boolean().value(row).into()),
-            DataType::Utf8 => {
-                let text = array.as_string::<i32>().value(row);
-                out.extend((text.len() as u32).to_le_bytes());
-                out.extend(text.as_bytes());
-            }
-            DataType::Binary => {
-                let bytes = array.as_binary::<i32>().value(row);
-                out.extend((bytes.len() as u32).to_le_bytes());
-                out.extend(bytes);
-            }
-            DataType::FixedSizeList(..) => {
-                append_values(&array.as_fixed_size_list().value(row), out)
-            }
-            DataType::List(_) => {
-                let items = array.as_list::<i32>().value(row);
-                out.extend((items.len() as u32).to_le_bytes());
-                append_values(&items, out);
-            }
-            DataType::Struct(_) => {
-                for field in array.as_struct().columns() {
-                    append_values(&field.slice(row, 1), out);
-                }
-            }
-            other => {
-                let Some(width) = other.primitive_width() else { continue };
-                out.extend(&data.buffers()[0][(data.offset() + row) * width..][..width]);
-            }
-        }
     }
 }
 

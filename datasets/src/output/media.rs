@@ -14,6 +14,8 @@ const BYTES: &str = "bytes";
 const PATH: &str = "path";
 /// The key under which a schema describes its columns to that library.
 const HUGGING_FACE: &str = "huggingface";
+/// A key in the metadata of the `path` field in memory. It tells our media from an input's own struct.
+const MARK: &str = "pipeline.media";
 
 /// What a job's media files are.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -53,17 +55,23 @@ impl Media {
 
     /// The column in memory. A row with no name has no file.
     pub fn names(names: StringArray) -> ArrayRef {
-        let fields = stored_fields()[1..].into();
+        let mark = HashMap::from([(MARK.into(), String::new())]);
+        let fields = vec![Field::new(PATH, DataType::Utf8, true).with_metadata(mark)].into();
         let nulls = names.nulls().cloned();
         Arc::new(StructArray::new(fields, vec![Arc::new(names)], nulls))
     }
 
-    /// A table's media with their columns' places, in order. A row has a file in one at most. No
-    /// other struct may have one of their names.
+    /// A table's media with their columns' places, in order. A row has a file in one at most.
+    ///
+    /// In a stored table, they are the columns that its schema describes to Hugging Face datasets.
     pub(crate) fn find(schema: &Schema) -> Vec<(Self, usize)> {
+        let described = schema.metadata().get(HUGGING_FACE);
         let found = Self::ALL.into_iter().filter_map(|media| {
             let (index, field) = schema.column_with_name(media.column())?;
-            matches!(field.data_type(), DataType::Struct(_)).then_some((media, index))
+            let DataType::Struct(fields) = field.data_type() else { return None };
+            let is_marked = fields.iter().any(|field| field.metadata().contains_key(MARK));
+            let is_described = described.is_some_and(|info| info.contains(media.feature()));
+            (is_marked || is_described).then_some((media, index))
         });
         found.collect()
     }

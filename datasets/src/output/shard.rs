@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 
 use arrow::array::{AsArray, RecordBatch, RecordBatchReader};
 use arrow::compute::concat_batches;
-use arrow::datatypes::{Int64Type, SchemaRef};
+use arrow::datatypes::{Int64Type, Schema, SchemaRef};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use parquet::arrow::ProjectionMask;
@@ -31,7 +31,6 @@ use crate::storage::{
 
 /// A row group's small columns lie together, and one request fetches them all.
 const READ_AHEAD_BYTES: u64 = 64 << 10;
-const BATCH_ROWS: usize = 1024;
 const DAMAGED: &str = "the shard is damaged; run its job again with --verify";
 
 pub struct Shard {
@@ -212,10 +211,13 @@ impl Shard {
         let read = || -> ParquetResult<RecordBatch> {
             let leaves = self.metadata.parquet_schema().num_columns();
             let payload = self.payload_leaves();
-            let reader =
-                self.reader((0..leaves).filter(|leaf| !payload.contains(leaf)), BATCH_ROWS)?;
-            let schema = reader.schema();
-            Ok(concat_batches(&schema, &reader.collect::<std::result::Result<Vec<_>, _>>()?)?)
+            // In several batches, a column's dictionaries might not fit its keys together.
+            let rows = (self.receipt.tally.rows as usize).max(1);
+            let reader = self.reader((0..leaves).filter(|leaf| !payload.contains(leaf)), rows)?;
+            let metadata = self.schema().metadata().clone();
+            let schema = Schema::new_with_metadata(reader.schema().fields().clone(), metadata);
+            let batches = reader.collect::<std::result::Result<Vec<_>, _>>()?;
+            Ok(concat_batches(&Arc::new(schema), &batches)?)
         };
         let is_as_written = |rows: &RecordBatch| {
             let mut summer = TableSummer::default();

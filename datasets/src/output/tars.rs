@@ -4,7 +4,7 @@ use std::io::{self, BufReader, Read};
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray};
-use arrow::compute::nullif;
+use arrow::compute::{cast, nullif};
 use arrow::datatypes::{DataType, Float32Type, Float64Type};
 use arrow::error::ArrowError;
 use arrow::json::WriterBuilder;
@@ -110,7 +110,9 @@ pub fn json_rows(rows: &RecordBatch) -> std::result::Result<Vec<String>, ArrowEr
 pub fn sample_json(rows: &RecordBatch) -> std::result::Result<Vec<String>, ArrowError> {
     let mut columns = Vec::new();
     for (field, values) in rows.schema_ref().fields().iter().zip(rows.columns()) {
-        let values: ArrayRef = match values.as_string_opt::<i32>() {
+        let texts = values.data_type().is_string().then(|| cast(values, &DataType::Utf8));
+        let texts = texts.transpose()?;
+        let values: ArrayRef = match texts.as_ref().map(|texts| texts.as_string::<i32>()) {
             Some(texts) => {
                 Arc::new(StringArray::from_iter_values(texts.iter().map(Option::unwrap_or_default)))
             }

@@ -16,6 +16,7 @@ use super::Engine;
 use super::sites::Group;
 use crate::chain::{Chain, Stage, check_options};
 use crate::error::{Error, Result};
+use crate::reading::note_needs;
 use crate::steps::infer::Infer;
 use crate::threads::blocking;
 use crate::voice::Voices;
@@ -98,7 +99,8 @@ impl Engine {
             loaded.push(Loaded { recipe, chain: Arc::new(chain), voices });
         }
         let Loaded { chain, voices, .. } = &loaded[index];
-        let columns = chain.columns(&source.columns, voices)?;
+        let mut columns = chain.columns(&source.columns, voices)?;
+        note_needs(&mut columns, chain, &flow.sink);
         Ok(LoadedSteps { chain: Arc::clone(chain), voices: voices.clone(), columns })
     }
 

@@ -57,6 +57,7 @@ pub use self::status::Processes;
 pub(crate) use self::streams::{Answered, StreamPlan};
 use crate::error::{Error, Result};
 use crate::resources::Resources;
+use crate::source::read_rows;
 use crate::step::Steps;
 use crate::steps::info::AudioInfo;
 use crate::threads::blocking;
@@ -211,15 +212,10 @@ impl Engine {
 /// Reads all of a flow's rows.
 async fn read_input(flow: &Flow, steps: &LoadedSteps) -> Result<Manifest> {
     let most = flow.source.limit.map_or(usize::MAX, |rows| rows as usize);
-    match &flow.source.input {
-        Input::Rows(rows) => Ok(rows.head(most)),
-        Input::Prompts(_) => {
-            Err(Error::Settings("prompts that are given one by one must be requests".into()))
-        }
-        Input::Path(path) => {
-            let path = path.clone();
-            let columns = steps.columns().clone();
-            blocking(move || Ok(Manifest::open_for_models(&path, &columns, most)?)).await
-        }
+    if let Input::Rows(rows) = &flow.source.input {
+        return Ok(rows.head(most));
     }
+    let input = flow.source.input.clone();
+    let columns = steps.columns().clone();
+    blocking(move || read_rows(&input, &columns, most)).await
 }

@@ -10,7 +10,7 @@ use pipeline_datasets::storage::{Storage, locate, tells_of_outage, tells_of_unre
 use pipeline_flow::{Flow, Output, Sink, Source};
 
 use super::retrier::Retrier;
-use super::{WriteOptions, rate};
+use super::{WriteOptions, rate, revision};
 use crate::chain::Chain;
 use crate::engine::{Engine, LoadedSteps, shard_schema};
 use crate::error::{Error, Result};
@@ -61,7 +61,10 @@ impl Prepared {
         let location = locate(&output.folder)
             .map_err(|cause| Error::Settings(format!("{}: {cause}", output.folder.display())))?;
         let source = Source { columns: steps.columns().clone(), ..flow.source.clone() };
-        let input = open_once(&storage, &source)?;
+        let mut input = open_once(&storage, &source)?;
+        if !options.overwrite {
+            input = revision::input_as_begun(input, &storage, &source.columns, &location);
+        }
         let chain = Chain::clone(&steps.chain).cropped_like(output.features.as_ref());
         let mut settings =
             Settings::of(&source, output, &chain, steps.voices.clone(), input.stored_features())?;

@@ -2,18 +2,20 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use arrow::array::{AsArray, RecordBatch};
+use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::compute::filter_record_batch;
-use arrow::datatypes::Int64Type;
+use arrow::datatypes::{FieldRef, Int64Type};
 use pipeline_audio::{FeatureKind, Features};
+use pipeline_datasets::Columns;
 use pipeline_datasets::column::{ID, PATH};
-use pipeline_datasets::input::Prober;
+use pipeline_datasets::input::{Input, Prober};
 use pipeline_datasets::output::table::{NUM_SAMPLES, SAMPLE_RATE};
 use pipeline_datasets::output::{Folder, JobFile, Receipt};
+use pipeline_datasets::storage::Storage;
 
 use super::prepare::Prepared;
 use crate::error::{Error, Result};
-use crate::shard::table::renames_own_columns;
+use crate::shard::table::{before_decoding, renames_own_columns};
 use crate::steps::infer::Infer;
 
 /// The length of Whisper's window, in seconds and in frames.
@@ -21,10 +23,29 @@ const WINDOW_S: i64 = 30;
 const WINDOW_FRAMES: usize = 3000;
 /// The built-in Whisper's output that revision 0 repeated for each window.
 const LANGUAGE: &str = "language";
+const OTHER_COLUMNS: &str = "gave the input's own columns other types, or left some out";
 const NEVER_OPUS: [&str; 7] = ["wav", "flac", "mp3", "sph", "aif", "aiff", "au"];
 
 /// The [`JobFile::revision`] of new jobs, and of older ones that prove to have no [`difference`].
-pub(super) const REVISION: u32 = 1;
+pub(super) const REVISION: u32 = 2;
+
+/// The input as the job in `folder` knows it. Release 0.1.0 knew prompts in Parquet or Arrow by
+/// another digest, and its jobs go on reading them as it did.
+pub(super) fn input_as_begun(
+    input: Input,
+    storage: &Storage,
+    columns: &Columns,
+    folder: &str,
+) -> Input {
+    let earlier = || {
+        let (_, file) = Folder::existing(storage, folder).ok()??;
+        let is_known =
+            |input: &Input| input.identity().is_ok_and(|is| is.digest == file.input.digest);
+        let may_differ = file.input.unit == "bytes" && columns.are_prompts && !is_known(&input);
+        may_differ.then(|| input.as_first_released(storage, columns))?.filter(is_known)
+    };
+    earlier().unwrap_or(input)
+}
 
 /// What would differ between the shards that are `done` and new ones, if anything.
 pub(super) fn difference(
@@ -44,12 +65,15 @@ pub(super) fn difference(
         REVISION => return Ok(None),
         later if later > REVISION => return Ok(Some("a later release began it".into())),
         _ if done.is_empty() => return Ok(None),
+        1 if has_other_columns(prepared, done)? => OTHER_COLUMNS,
+        1 => return Ok(None),
         // Every sample's JSON differs, if only in its `warning`, which was null.
         _ if settings.has_tars() && has_good_rows => "wrote other keys in its samples' JSON",
         _ if embeds_audio && (is_cropped || renames_own_columns(input.schema())) => {
             "described the input's audio as if it were the embedded audio"
         }
         _ if input.has_revised_spans() => "took other offsets or sounds from this input",
+        _ if has_other_columns(prepared, done)? => OTHER_COLUMNS,
         _ if has_misjudged_rows(prepared, file, done)? => {
             "tested --where on stated durations that are wrong"
         }
@@ -65,6 +89,22 @@ pub(super) fn difference(
         _ => return Ok(None),
     };
     Ok(Some(format!("an earlier release began it, and {fault}")))
+}
+
+/// Whether a finished shard has the input's own columns in other types, or has others.
+fn has_other_columns(prepared: &Prepared, done: &BTreeMap<u64, Receipt>) -> Result<bool> {
+    let Some(&index) = done.keys().next() else { return Ok(false) };
+    let shard = prepared.folder.required_shard(index)?;
+    let no_rows = prepared.parents.prepare(RecordBatch::new_empty(prepared.input.schema()));
+    let columns =
+        no_rows.and_then(|rows| before_decoding(&rows, &[])).map_err(Error::from_engine)?;
+    let stored = shard.schema().fields();
+    // A name that clashed with one of ours was stored with `input_` before it.
+    let is_stored = |((name, values), field): (&(String, ArrayRef), &FieldRef)| {
+        field.name().trim_start_matches("input_") == name.trim_start_matches("input_")
+            && field.data_type() == values.data_type()
+    };
+    Ok(!columns.iter().zip(stored).all(is_stored))
 }
 
 /// Whether any row of a finished shard is Opus. Only files whose names allow that are opened.

@@ -1,7 +1,6 @@
 //! An input as a loader needs it: read once, filtered and measured. It holds no threads.
 
 use std::fmt::Display;
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use arrow::array::{AsArray, Float64Array, LargeStringArray, RecordBatch, UInt32Array};
@@ -21,6 +20,7 @@ use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
 use crate::shard::filter::Filter;
 use crate::shard::settings::stored_features;
 use crate::shard::table::own_columns;
+use crate::source::read_rows;
 use crate::steps::row_error::name_failure;
 use pipeline_flow::{Flow, Input, Order, Sink, Source, StepSpec, Workers};
 
@@ -34,8 +34,8 @@ const TICKS_PER_SECOND: u32 = 1_000_000_000;
 /// All that decides a loader's batches, and where they are made.
 #[derive(Clone)]
 pub struct Settings {
-    /// As for [`Manifest::open`].
-    pub input: PathBuf,
+    /// Where its rows are.
+    pub input: Input,
     /// How to read it.
     pub columns: Columns,
     /// A condition in SQL on the input's columns and `duration`.
@@ -108,8 +108,13 @@ impl Dataset {
     /// Reads the input, and its files' headers if the settings need their lengths.
     pub async fn open(settings: Settings) -> Result<Self> {
         settings.check()?;
-        let (input, columns) = (settings.input.clone(), settings.columns.clone());
-        let whole = aside(move || Ok(Manifest::open_for_models(&input, &columns, usize::MAX)?));
+        let input = settings.input.clone();
+        let mut columns = settings.columns.clone();
+        // All the rows are held, so a column of pictures is read only if batches are to have it.
+        let unprefixed = |name: &String| name.trim_start_matches("input_").to_string();
+        let carried = settings.carried.iter().flat_map(|name| [name.clone(), unprefixed(name)]);
+        columns.bulky_columns = Some(carried.collect());
+        let whole = aside(move || read_rows(&input, &columns, usize::MAX));
         let whole = whole.await?;
         let features = stored_features(whole.stored_features(), settings.features.clone())?
             .unwrap_or_else(Features::kaldi);
@@ -120,8 +125,7 @@ impl Dataset {
             let fault = "these features pad every row alike, so use batch_size and not max_seconds";
             return Err(Error::Settings(fault.into()));
         }
-        let refuse =
-            |cause: String| Error::Settings(format!("{}: {cause}", settings.input.display()));
+        let refuse = |cause: String| Error::Settings(format!("{}: {cause}", settings.input));
         if whole.stored_features().is_some() && settings.augment.is_on() {
             return Err(refuse("crop and speed need audio, and this holds features".into()));
         }

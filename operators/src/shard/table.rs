@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, ListArray, RecordBatch};
+use arrow::array::{ArrayRef, AsArray, ListArray, RecordBatch};
 use arrow::compute::kernels::numeric::div;
 use arrow::compute::{cast, is_not_null, nullif};
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::{DataType, FieldRef, SchemaRef};
 use datafusion::error::Result;
 use pipeline_datasets::column;
 use pipeline_datasets::input::column::{INPUT_COLUMNS, WARNING};
-use pipeline_datasets::input::{names_beside_new_audio, unique_name};
+use pipeline_datasets::input::{as_declared, names_beside_new_audio, unique_name};
 use pipeline_datasets::output::table;
 
 use crate::columns::{Named, batch, named, set};
 use crate::layout::{FEATURES, LENGTH, NUM_SAMPLES, SAMPLE_RATE};
-use crate::row_columns::outputs_of;
+use crate::row_columns::{outputs_of, typed_ids};
 use crate::steps::infer::SPOOLED;
 
 /// The input's own columns. One with a `reserved` name gets `input_` before it.
@@ -24,16 +24,14 @@ pub(crate) fn own_columns(
 ) -> Result<Vec<(String, ArrayRef)>> {
     let written = rows[INPUT_COLUMNS].as_struct();
     let names = written.column_names();
-    let column = |(name, array): (&&str, &ArrayRef)| {
+    let column = |(field, array): (&FieldRef, &ArrayRef)| {
+        let name = field.name();
         let is_reserved = reserved.iter().any(|reserved| reserved.eq_ignore_ascii_case(name));
         let taken = if is_reserved { [reserved, &names].concat() } else { Vec::new() };
-        let array = match array.data_type() {
-            DataType::LargeUtf8 => cast(array, &DataType::Utf8)?,
-            _ => Arc::clone(array),
-        };
+        let array = as_declared(field, array)?;
         Ok((unique_name(name, &taken, |name| format!("input_{name}")), array))
     };
-    names.iter().zip(written.columns()).map(column).collect()
+    written.fields().iter().zip(written.columns()).map(column).collect()
 }
 
 /// The output's columns that are known before decoding. `outputs` names those that models will add.
@@ -43,7 +41,11 @@ pub(crate) fn before_decoding(rows: &RecordBatch, outputs: &[String]) -> Result<
         table::FRAME_COLUMNS.iter().all(|name| outputs.iter().any(|output| output == name));
     let ours = table::NAMES.into_iter().filter(|&name| !has_frames || name != table::NUM_FRAMES);
     let reserved: Vec<&str> = ours.chain(outputs.iter().map(String::as_str)).collect();
-    let mut columns = vec![(table::ID.into(), cast(&rows[column::ID], &DataType::Utf8)?)];
+    let ids = match typed_ids(rows) {
+        Some(ids) => Arc::clone(ids),
+        None => cast(&rows[column::ID], &DataType::Utf8)?,
+    };
+    let mut columns = vec![(table::ID.into(), ids)];
     columns.extend(own_columns(rows, &reserved)?);
     let taken: Vec<&str> =
         columns.iter().map(|(name, _)| name).chain(outputs).map(String::as_str).collect();

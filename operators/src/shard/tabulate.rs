@@ -14,7 +14,7 @@ use datafusion::execution::SendableRecordBatchStream;
 use futures::StreamExt;
 use pipeline_datasets::column;
 use pipeline_datasets::input::column::INPUT_COLUMNS;
-use pipeline_datasets::input::unique_name;
+use pipeline_datasets::input::{as_own_columns, unique_name};
 use pipeline_datasets::output::Media;
 use pipeline_datasets::output::table::{ERROR, OUTPUT_FRAMES};
 use serde::{Deserialize, Serialize};
@@ -161,7 +161,7 @@ fn input_of(rows: &RecordBatch) -> Result<Named> {
     }
     let own = match own.is_empty() {
         true => StructArray::new_empty_fields(rows.num_rows(), None),
-        false => StructArray::from(batch(own)?),
+        false => as_own_columns(&batch(own)?)?,
     };
     set(&mut columns, INPUT_COLUMNS, Arc::new(own));
     Ok(columns)

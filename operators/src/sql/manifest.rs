@@ -25,6 +25,7 @@ use super::job_table::{JobTable, find_job};
 use crate::columns::with_column;
 use crate::engine::Engine;
 use crate::error::engine;
+use crate::row_columns::typed_ids;
 use crate::shard::table::own_columns;
 
 const AUDIO: &str = "audio";
@@ -67,7 +68,7 @@ impl TableFunctionImpl for ReadManifest {
         if let Some((folder, file)) = job.filter(|_| columns.options.is_default()) {
             return Ok(Arc::new(JobTable::open(folder, file)?));
         }
-        let input = Input::open(storage, Path::new(path), &columns).map_err(engine)?;
+        let input = Input::open_or_as_table(storage, Path::new(path), &columns).map_err(engine)?;
         let schema = shown(&input, &RecordBatch::new_empty(input.schema()))?.schema();
         let rows = Rows { input, schema: Arc::clone(&schema), engine: self.engine.clone() };
         Ok(Arc::new(StreamingTable::try_new(schema, vec![Arc::new(rows)])?))
@@ -80,6 +81,9 @@ fn shown(input: &Input, rows: &RecordBatch) -> Result<RecordBatch> {
     let text = |name: &str| cast(&rows[name], &DataType::Utf8).map(|text| (name.to_string(), text));
     let mut columns: Vec<(String, ArrayRef)> =
         vec![text(column::ID)?, text(column::PATH)?, text(column::TEXT)?];
+    if let Some(ids) = typed_ids(rows) {
+        columns[0].1 = Arc::clone(ids);
+    }
     let paths = Arc::clone(&columns[1].1);
     let written = rows[INPUT_COLUMNS].as_struct().fields();
     let offset_column = input.description().columns.offset.as_ref();

@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use pipeline_audio::Span;
 use pipeline_datasets::column;
 use pipeline_datasets::input::column::{CHECKSUM, MORE_VOICES, STORED};
+use pipeline_datasets::input::held_file;
 use pipeline_datasets::storage::{
     Opening, Reader, Stamp, Storage, is_s3, is_unreachable, outage_kind, verify_bytes, verify_file,
 };
@@ -139,7 +140,7 @@ impl<'a> RowSource<'a> {
     }
 
     pub(crate) fn has_audio(&self, row: usize) -> bool {
-        self.generated.is_some() || self.paths.is_valid(row)
+        self.generated.is_some() || self.paths.is_valid(row) || held_file(self.rows, row).is_some()
     }
 
     /// The locations of the row's voices after its first.
@@ -213,6 +214,9 @@ impl<'a> RowSource<'a> {
         if let Some(files) = self.generated {
             let file = ScalarBuffer::<u8>::from(file_of(files, row));
             return Ok(Reader::of_bytes(Bytes::from_owner(file)));
+        }
+        if let Some(file) = held_file(self.rows, row) {
+            return Ok(file);
         }
         let started = self.is_remote(row).then(|| {
             let mut ahead = self.ahead.lock();

@@ -10,6 +10,7 @@ use arrow::ipc::reader::{FileDecoder, read_footer_length};
 use arrow::ipc::{Block, Message, MetadataVersion, root_as_footer, root_as_message};
 use bytes::Bytes;
 
+use super::cells::BYTES;
 use super::table::{Batch, Result, Stream};
 use crate::input::packed;
 use crate::storage::Reader;
@@ -203,8 +204,7 @@ impl IpcFile {
 fn files_in<'a>(rows: &'a RecordBatch, column: &str) -> Result<Vec<Option<&'a [u8]>>> {
     let missing = || format!("there is no column {column:?} of files");
     let outer = rows.column_by_name(column).ok_or_else(missing)?;
-    let inner =
-        outer.as_struct_opt().and_then(|it| it.column_by_name(super::BYTES)).unwrap_or(outer);
+    let inner = outer.as_struct_opt().and_then(|it| it.column_by_name(BYTES)).unwrap_or(outer);
     let files: Vec<_> = match inner.data_type() {
         DataType::Binary => inner.as_binary::<i32>().iter().collect(),
         DataType::LargeBinary => inner.as_binary::<i64>().iter().collect(),

@@ -1,11 +1,10 @@
-//! A Parquet file's small columns in order, and the files in its rows a few pages at a time.
+//! A Parquet file's columns in order, and the files in its rows a few pages at a time.
 
 use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::datatypes::{DataType, Field, FieldRef, Schema, SchemaRef};
 use bytes::Bytes;
 use parking_lot::Mutex;
 use parquet::arrow::ProjectionMask;
@@ -21,13 +20,14 @@ use parquet::file::metadata::PageIndexPolicy;
 use parquet::file::reader::{ChunkReader, Length};
 use parquet::file::serialized_reader::SerializedPageReader;
 
-use super::table::{Batch, Result, Stream, is_bulky};
+use super::cells::{BYTES, PATH, is_bulky};
+use super::table::{BATCH_BYTES, BATCH_ROWS, Batch, Projection, Result, Stream};
 use crate::input::cursor::Cursor;
 use crate::input::packed;
+use crate::input::types::{holds, rewritten};
 use crate::storage::{Reader, is_s3};
 
 pub(super) const MARK: &[u8] = b"PAR1";
-const BATCH_ROWS: usize = 1024;
 /// Pages of files are read together until they make this much. A request to S3 costs far more.
 const RUN_BYTES: [u64; 2] = [256 << 10, 8 << 20];
 const READ_AHEAD_BYTES: u64 = 16 << 10;
@@ -62,11 +62,32 @@ type Runs = Arc<[usize]>;
 pub(in crate::input) struct ParquetFile {
     file: Chunks,
     location: String,
+    /// As the file declares it. Its dictionaries are read as their values.
+    schema: SchemaRef,
     metadata: ArrowReaderMetadata,
     /// The first row of each group, and then the number of rows.
     starts: Vec<u64>,
     /// By group and leaf.
     runs: Mutex<HashMap<(usize, usize), Runs>>,
+}
+
+/// The reader refuses Polars' dictionaries of views, and the engine would undo the others anyway.
+fn without_dictionaries(metadata: ArrowReaderMetadata) -> ArrowReaderMetadata {
+    let fields = metadata.schema().fields();
+    let has_one = |field: &FieldRef| {
+        holds(field.data_type(), |kind| matches!(kind, DataType::Dictionary(..)))
+    };
+    if !fields.iter().any(has_one) {
+        return metadata;
+    }
+    let as_values = |kind| if let DataType::Dictionary(_, values) = kind { *values } else { kind };
+    let plain = |field: &FieldRef| match has_one(field) {
+        true => Field::clone(field).with_data_type(rewritten(field.data_type(), as_values)),
+        false => Field::clone(field),
+    };
+    let schema = Schema::new(Vec::from_iter(fields.iter().map(plain)));
+    let options = ArrowReaderOptions::new().with_schema(schema.into());
+    ArrowReaderMetadata::try_new(Arc::clone(metadata.metadata()), options).unwrap_or(metadata)
 }
 
 impl ParquetFile {
@@ -81,53 +102,60 @@ impl ParquetFile {
         for group in metadata.metadata().row_groups() {
             starts.push(starts[starts.len() - 1].saturating_add(group.num_rows().try_into()?));
         }
-        Ok(Self { file, location: location.into(), metadata, starts, runs: Mutex::default() })
+        Ok(Self {
+            file,
+            location: location.into(),
+            schema: Arc::clone(metadata.schema()),
+            metadata: without_dictionaries(metadata),
+            starts,
+            runs: Mutex::default(),
+        })
     }
 
     pub(super) fn schema(&self) -> &SchemaRef {
-        self.metadata.schema()
+        &self.schema
     }
 
     pub(super) fn rows(&self) -> u64 {
         self.starts[self.starts.len() - 1]
     }
 
-    fn reader(&self) -> ParquetRecordBatchReaderBuilder<Chunks> {
-        ParquetRecordBatchReaderBuilder::new_with_metadata(self.file.clone(), self.metadata.clone())
-            .with_batch_size(BATCH_ROWS)
-    }
-
-    pub(super) fn all_columns(&self) -> Result<Stream<RecordBatch>> {
-        Ok(Box::new(self.reader().build()?.map(|rows| Ok(rows?))))
-    }
-
     /// The leaf that holds a column's files.
     fn leaf(&self, column: &str) -> Result<usize> {
         let leaf = self.metadata.parquet_schema().columns().iter().position(|leaf| {
             let path = leaf.path().parts();
-            (path == [column] || path == [column, super::BYTES])
+            (path == [column] || path == [column, BYTES])
                 && (leaf.physical_type(), leaf.max_rep_level()) == (Type::BYTE_ARRAY, 0)
         });
         Ok(leaf.ok_or_else(|| format!("there is no column {column:?} of files"))?)
     }
 
-    pub(super) fn batches(self: Arc<Self>, embedded: Option<String>) -> Stream<Batch> {
+    pub(super) fn batches(self: Arc<Self>, projection: Projection) -> Stream<Batch> {
         let groups = (0..self.starts.len() - 1).flat_map(move |group| {
-            self.group(group, embedded.clone())
+            self.group(group, projection.clone())
                 .unwrap_or_else(|error| Box::new([Err(error)].into_iter()))
         });
         Box::new(groups)
     }
 
-    fn group(&self, group: usize, embedded: Option<String>) -> Result<Stream<Batch>> {
+    fn group(&self, group: usize, projection: Projection) -> Result<Stream<Batch>> {
+        let Projection { embedded, bulky } = projection;
         let leaves = self.metadata.parquet_schema();
-        let is_small = |&leaf: &usize| {
-            let kind = self.schema().field(leaves.get_column_root_idx(leaf)).data_type();
-            let is_name = leaves.column(leaf).path().parts()[1..] == [super::PATH];
-            !is_bulky(kind) || is_name && matches!(kind, DataType::Struct(_))
+        let is_read = |&leaf: &usize| {
+            let field = self.schema.field(leaves.get_column_root_idx(leaf));
+            let is_name = leaves.column(leaf).path().parts()[1..] == [PATH];
+            !is_bulky(field.data_type())
+                || bulky.contains(field.name())
+                || is_name && matches!(field.data_type(), DataType::Struct(_))
         };
-        let mask = ProjectionMask::leaves(leaves, (0..leaves.num_columns()).filter(is_small));
-        let reader = self.reader().with_projection(mask).with_row_groups(vec![group]).build()?;
+        let read = Vec::from_iter((0..leaves.num_columns()).filter(is_read));
+        let file = self.file.clone();
+        let reader =
+            ParquetRecordBatchReaderBuilder::new_with_metadata(file, self.metadata.clone())
+                .with_batch_size(self.batch_rows(group, &read))
+                .with_projection(ProjectionMask::leaves(leaves, read))
+                .with_row_groups(vec![group])
+                .build()?;
         let presence = embedded.as_ref().map(|column| self.presence(group, column)).transpose()?;
         let (location, first, mut next) = (self.location.clone(), self.starts[group], 0);
         Ok(Box::new(reader.map(move |rows| {
@@ -142,6 +170,19 @@ impl ParquetFile {
             });
             Ok((rows, locations.collect()))
         })))
+    }
+
+    /// How many of a group's rows make a batch of these leaves, going by their mean size.
+    fn batch_rows(&self, group: usize, leaves: &[usize]) -> usize {
+        let group = self.metadata.metadata().row_group(group);
+        let bytes_of = |&leaf: &usize| {
+            let column = group.column(leaf);
+            // Repeated values take less in the file than when they are read.
+            column.uncompressed_size().max(column.unencoded_byte_array_data_bytes().unwrap_or(0))
+        };
+        let bytes = leaves.iter().map(bytes_of).fold(0, i64::saturating_add);
+        let row_bytes = (bytes / group.num_rows().max(1)).max(1) as usize;
+        (BATCH_BYTES / row_bytes).clamp(1, BATCH_ROWS)
     }
 
     /// Which of a group's rows hold a file. One value stands for all.

@@ -1,18 +1,24 @@
-//! A Parquet or Arrow file, whichever it is.
+//! A Parquet file, an Arrow file or a table in memory, whichever it is.
 
 use std::cell::Cell;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use arrow::array::RecordBatch;
-use arrow::datatypes::{DataType, SchemaRef};
+use arrow::array::{ArrayRef, RecordBatch, new_null_array};
+use arrow::datatypes::{DataType, Fields, SchemaRef};
 
 use super::ipc::{self, IpcFile};
+use super::memory::MemoryTable;
 use super::parquet::{self, ParquetFile};
 use crate::error::Cause;
 use crate::input::gzip::is_gzip;
 use crate::input::packed;
 use crate::storage::Reader;
+use crate::values::end_of_bytes;
+
+/// A batch has at most so many rows, and not much more than so many bytes.
+pub(super) const BATCH_ROWS: usize = 8192;
+pub(super) const BATCH_BYTES: usize = 4 << 20;
 
 pub(in crate::input) type Result<T> = std::result::Result<T, Cause>;
 pub(super) type Stream<T> = Box<dyn Iterator<Item = Result<T>> + Send>;
@@ -41,41 +47,47 @@ pub(in crate::input) fn is_table(head: &[u8]) -> bool {
     [parquet::MARK, ipc::FILE_MARK, ipc::MESSAGE_MARK].iter().any(|mark| head.starts_with(mark))
 }
 
-pub(super) fn is_bytes(kind: &DataType) -> bool {
-    matches!(kind, DataType::Binary | DataType::LargeBinary | DataType::BinaryView)
+/// What is read of a table, besides its small columns.
+#[derive(Clone, Default)]
+pub(super) struct Projection {
+    /// The column whose bytes are the audio. Each row is told where those are.
+    pub(super) embedded: Option<String>,
+    /// The columns that are read even if they are bulky.
+    pub(super) bulky: Vec<String>,
 }
 
-pub(super) fn holds(kind: &DataType, is_wanted: fn(&DataType) -> bool) -> bool {
-    is_wanted(kind)
-        || match kind {
-            DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
-                holds(item.data_type(), is_wanted)
-            }
-            DataType::Map(entries, _) => holds(entries.data_type(), is_wanted),
-            DataType::Dictionary(_, values) => holds(values, is_wanted),
-            DataType::Struct(fields) => fields.iter().any(|it| holds(it.data_type(), is_wanted)),
-            _ => false,
-        }
+/// A batch's values of the column at this position among all the `fields`. They are null if it was
+/// not read.
+pub(super) fn column_at(rows: &RecordBatch, fields: &Fields, position: usize) -> ArrayRef {
+    // Two columns may have one name.
+    let values = match rows.num_columns() == fields.len() {
+        true => rows.columns().get(position),
+        false => rows.column_by_name(fields[position].name()),
+    };
+    values.cloned().unwrap_or_else(|| new_null_array(&DataType::Null, rows.num_rows()))
 }
 
-pub(super) fn holds_bytes(kind: &DataType) -> bool {
-    holds(kind, is_bytes)
-}
-
-/// Files, or lists of floats such as features. Those are too large to carry along as text.
-pub(super) fn is_bulky(kind: &DataType) -> bool {
-    holds(kind, |kind| match kind {
-        DataType::List(item) | DataType::LargeList(item) | DataType::FixedSizeList(item, _) => {
-            item.data_type().is_floating()
-        }
-        other => is_bytes(other),
-    })
+/// A batch of any size, as slices of the usual one.
+fn slices(batch: Result<Batch>) -> Stream<Batch> {
+    let (rows, locations) = match batch {
+        Ok(batch) => batch,
+        Err(cause) => return Box::new([Err(cause)].into_iter()),
+    };
+    let mut locations = locations.into_iter();
+    let mut next = 0;
+    Box::new(std::iter::from_fn(move || {
+        let start = Some(next).filter(|start| *start < rows.num_rows())?;
+        let most = start..rows.num_rows().min(start + BATCH_ROWS);
+        next = end_of_bytes(rows.columns(), most, BATCH_BYTES);
+        Some(Ok((rows.slice(start, next - start), locations.by_ref().take(next - start).collect())))
+    }))
 }
 
 #[derive(Clone)]
 pub(in crate::input) enum TableFile {
     Parquet(Arc<ParquetFile>),
     Ipc(Arc<IpcFile>),
+    Memory(MemoryTable),
 }
 
 impl TableFile {
@@ -92,6 +104,7 @@ impl TableFile {
         match self {
             Self::Parquet(_) => "Parquet",
             Self::Ipc(_) => "Arrow",
+            Self::Memory(_) => "table",
         }
     }
 
@@ -99,6 +112,7 @@ impl TableFile {
         match self {
             Self::Parquet(file) => file.schema(),
             Self::Ipc(file) => &file.schema,
+            Self::Memory(table) => table.schema(),
         }
     }
 
@@ -106,21 +120,19 @@ impl TableFile {
         match self {
             Self::Parquet(file) => Ok(file.rows()),
             Self::Ipc(file) => file.estimated_rows(),
+            Self::Memory(table) => Ok(table.num_rows() as u64),
         }
     }
 
-    pub(super) fn all_columns(&self) -> Result<Stream<RecordBatch>> {
-        Ok(match self {
-            Self::Parquet(file) => file.all_columns()?,
-            Self::Ipc(file) => Box::new(Arc::clone(file).batches(None).map(|batch| Ok(batch?.0))),
-        })
-    }
-
-    /// Bulky columns may be left out. `embedded` names the column whose bytes are the audio.
-    pub(super) fn batches(&self, embedded: Option<String>) -> Stream<Batch> {
-        let mut batches = match self.clone() {
-            Self::Parquet(file) => file.batches(embedded),
-            Self::Ipc(file) => file.batches(embedded),
+    pub(super) fn batches(&self, projection: Projection) -> Stream<Batch> {
+        let mut batches: Stream<Batch> = match self.clone() {
+            Self::Parquet(file) => file.batches(projection),
+            Self::Ipc(file) => Box::new(file.batches(projection.embedded).flat_map(slices)),
+            Self::Memory(table) => {
+                let places = 0..table.batches().len();
+                let batches = places.map(move |place| Ok((table.batches()[place].clone(), vec![])));
+                Box::new(batches.flat_map(slices))
+            }
         };
         Box::new(std::iter::from_fn(move || guarded(|| batches.next().transpose()).transpose()))
     }

@@ -69,7 +69,12 @@ impl<'a> Layout<'a> {
             Dialect { delimiter, quotes: Quotes::Enclose, are_prompts: columns.are_prompts };
         let filled = dialect.records(text).filter(|(_, cells)| !fits(cells, 0));
         let (spans, mut rows): (Vec<_>, Vec<_>) = filled.take(HEAD_ROWS).unzip();
-        let (evidence, header) = find_header(&rows, exists, columns);
+        let names_audio = rows.iter().flatten().any(|cell| is_audio_path(cell));
+        let (evidence, header) = match columns.text_is_optional {
+            true if names_audio => find_header(&rows, exists, &columns.for_audio()),
+            true => find_any_header(&rows, columns),
+            false => find_header(&rows, exists, columns),
+        };
         let (names, data_start) = match header {
             HeaderRow::At(row) => {
                 let end = spans.get(row)?.end;
@@ -84,6 +89,22 @@ impl<'a> Layout<'a> {
 enum HeaderRow {
     At(usize),
     Absent { width: usize },
+}
+
+/// The first row that is no title. Any cell below it may be the word `text`, so names decide nothing.
+fn find_any_header(rows: &[Cells<'_>], columns: &Columns) -> (Evidence, HeaderRow) {
+    let filled = |cells: &Cells<'_>| cells.iter().filter(|cell| !cell.trim().is_empty()).count();
+    let mut counts = Vec::from_iter(rows.iter().map(filled));
+    counts.sort_unstable();
+    let usual = counts.get(counts.len() / 2).copied().unwrap_or(0);
+    let has_name = |cells: &Cells<'_>| names_main_column(cells.iter().map(|cell| &**cell), columns);
+    // pandas gives its index no name, so its header starts with a blank.
+    let is_header = |cells: &Cells<'_>| {
+        2 * filled(cells) > usual || cells[0].trim().is_empty() || has_name(cells)
+    };
+    let row = rows.iter().position(is_header).unwrap_or(0);
+    let is_named = rows.get(row).is_some_and(|cells| cells.len() > 1 && has_name(cells));
+    (if is_named { Evidence::MainColumnName } else { Evidence::None }, HeaderRow::At(row))
 }
 
 fn find_header(

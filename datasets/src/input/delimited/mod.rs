@@ -5,6 +5,7 @@ mod layout;
 
 use self::dialect::{Cells, Dialect, Quotes, fits};
 use self::layout::Layout;
+use super::NO_ROWS;
 use super::header::{Header, is_audio_path, names_an_id};
 use super::listing::{Head, end_of_lines};
 use super::options::NO_DELIMITER;
@@ -37,7 +38,7 @@ impl Delimited {
         columns: &Columns,
     ) -> Result<(Self, Head), String> {
         let Layout { delimiter, names, data_start, first_rows, .. } =
-            Layout::of(start, exists, columns).ok_or("the manifest is empty")?;
+            Layout::of(start, exists, columns).ok_or(NO_ROWS[1])?;
         let has = |wanted| names.iter().any(|name| name.trim().eq_ignore_ascii_case(wanted));
         let is_common_voice = has("sentence") && has("path");
         let is_as_published = has("client_id") && delimiter == '\t' && !start.starts_with('"');

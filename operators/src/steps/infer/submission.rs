@@ -74,9 +74,10 @@ impl RowMaker<'_> {
         let shape = shape_of(&infer.info, &columns);
         let is_another =
             |usual: &String| rows[column::PATH].as_string::<i64>().value(index) != usual;
+        let id = rows[column::ID].as_string::<i64>().value(index);
         let row = Row {
             key: self.first_key + index as u64,
-            seed: XxHash3_128::oneshot_with_seed(infer.seed, text(column::ID).as_bytes()) as u32,
+            seed: XxHash3_128::oneshot_with_seed(infer.seed, id.as_bytes()) as u32,
             voice_lengths: voice_lengths(rows, index),
             overrides_voice: infer.usual_voice.as_ref().is_some_and(is_another),
             may_end_early: infer.is_timed && infer.spec.is_python(),
