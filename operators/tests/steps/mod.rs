@@ -2,6 +2,7 @@
 
 mod columns;
 mod parts;
+mod tables;
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};

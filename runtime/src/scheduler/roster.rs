@@ -142,8 +142,9 @@ impl<L> Worker<L> {
 
     /// The tasks that keep its threads and its models busy.
     pub fn slots(&self, demand: Demand) -> usize {
-        // A task keeps its slot until its last row is done, and the next must first be decoded.
-        let rows = self.rows_wanted + self.rows_wanted / 2;
+        // A task keeps its slot until its last row is done. A model batches rows by their lengths, so
+        // by then the others are long done, and only about half of the rows under way are still to do.
+        let rows = self.rows_wanted * 5 / 2;
         let for_models = rows.div_ceil(demand.rows.max(1)) + 1;
         self.decode_slots(demand.writes_to_bucket).max(for_models.min(demand.most_for_models))
     }

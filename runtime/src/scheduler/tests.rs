@@ -105,7 +105,7 @@ async fn every_slot_is_used_and_none_twice() {
 #[tokio::test]
 async fn a_worker_gets_as_many_tasks_as_fill_its_models() {
     let simulation = Simulation::new(1);
-    simulation.scheduler.update(|all| all[0].rows_wanted = 30);
+    simulation.scheduler.update(|all| all[0].rows_wanted = 20);
     simulation.run_many(30, all_work).await;
     assert_eq!(*simulation.peaks.lock(), [6]);
     assert_eq!(simulation.scheduler.capacity(&simulation.sites, DEMAND), 6);
