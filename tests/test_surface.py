@@ -139,6 +139,7 @@ def test_a_jobs_own_files(pin, corpus, tmp_path):
         "tars": ["--format=webdataset", "--audio-format=flac", "--workers=1"],
         "columns": ["--embed-media", "--id-column=id", "--text-column=text", "--encoding=utf-8"],
         "chain": chain,
+        "sql": ["--step=where speaker = 's1'", "--step=set loud = upper(text)"],
         "options": stage("Shout", suffix="!"),
     }
     for name, job_flags in jobs.items():

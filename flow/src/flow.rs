@@ -49,6 +49,12 @@ pub enum StepSpec {
         /// What the step is deserialised from.
         settings: serde_json::Value,
     },
+    /// Drops the rows that don't meet this SQL condition. A row that has failed stays.
+    Where(String),
+    /// Adds or replaces columns, each by its name and its SQL. All see the row as it was before the step.
+    Set(Vec<(String, String)>),
+    /// Keeps only these of the input's columns and the earlier steps' outputs.
+    Select(Vec<String>),
 }
 
 impl StepSpec {
@@ -56,6 +62,32 @@ impl StepSpec {
     pub fn model(&self) -> Option<&Model> {
         if let Self::Model(model) = self { Some(model) } else { None }
     }
+
+    /// The step as `--step` takes it, such as `where snr > 5`, if it is one of SQL.
+    pub fn sql(&self) -> Option<String> {
+        Some(match self {
+            Self::Where(condition) => format!("where {}", condition.trim()),
+            Self::Set(columns) => {
+                let assign =
+                    |(name, sql): &(String, String)| format!("{} = {}", quoted(name), sql.trim());
+                format!("set {}", Vec::from_iter(columns.iter().map(assign)).join(", "))
+            }
+            Self::Select(names) => {
+                format!(
+                    "select {}",
+                    Vec::from_iter(names.iter().map(|name| quoted(name))).join(", ")
+                )
+            }
+            Self::Decode(_) | Self::Model(_) | Self::Use { .. } => return None,
+        })
+    }
+}
+
+/// A column's name, in SQL's quotes unless it is one word.
+fn quoted(name: &str) -> String {
+    let is_word =
+        !name.is_empty() && name.chars().all(|letter| letter.is_alphanumeric() || letter == '_');
+    if is_word { name.into() } else { format!("\"{}\"", name.replace('"', "\"\"")) }
 }
 
 /// What decides a model's outputs, up to rounding. The rest of a [`ModelSpec`] is its placement.

@@ -42,7 +42,7 @@ pub struct Output {
     pub features: Option<Features>,
     /// The rate in `features` is only a default, so audio that a model or a job made keeps its own.
     pub keeps_model_rate: bool,
-    /// A SQL condition on the output's columns.
+    /// The short way to give the flow a last step that is a [`StepSpec::Where`](crate::StepSpec::Where).
     pub filter: Option<String>,
     /// The kind of dataset.
     pub format: Format,

@@ -1,12 +1,15 @@
 //! A flow's steps, loaded and placed. Each hears the latest audio, and sees the columns of those
 //! before it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use pipeline_audio::{Channel, FeatureKind, Features};
 use pipeline_datasets::Columns;
+use pipeline_datasets::column::DURATION;
 use pipeline_datasets::input::PartColumns;
 use pipeline_datasets::output::table;
+use pipeline_flow::StepSpec;
 use pipeline_runtime::scheduler::Site;
 use pipeline_stage::protocol::{AudioInput, ModelInfo, Preset, ValueKind};
 
@@ -61,6 +64,33 @@ pub(crate) enum Work {
     Decode,
     Model(Arc<Infer>),
     Named(AnyStep),
+    Sql(Sql),
+}
+
+/// A `where`, a `set` or a `select`.
+#[derive(Debug, Clone)]
+pub(crate) struct Sql {
+    pub(crate) spec: StepSpec,
+    /// What its errors start with.
+    pub(crate) label: String,
+    pub(crate) step: AnyStep,
+    /// The names in it, in lower case.
+    pub(crate) reads: BTreeSet<String>,
+}
+
+impl Sql {
+    /// Whether it needs to know how long the row's audio is.
+    pub(crate) fn reads_length(&self) -> bool {
+        [DURATION, table::SAMPLE_RATE, table::NUM_SAMPLES]
+            .iter()
+            .any(|&name| self.reads.contains(name))
+    }
+
+    /// Whether it reads a column that decoding the row's audio would change.
+    fn reads_decoding(&self) -> bool {
+        let others = [table::NUM_FRAMES, table::FEATURES, table::ERROR, table::WARNING];
+        self.reads_length() || others.iter().any(|&name| self.reads.contains(name))
+    }
 }
 
 impl Stage {
@@ -97,6 +127,32 @@ impl Stage {
         let mut features = step.heard_features();
         features.iter_mut().for_each(|features| features.channel = channel);
         Self { features, is_voice: false, work: Work::Named(step), site }
+    }
+
+    pub(crate) fn of_sql(sql: Sql, site: usize) -> Self {
+        Self { features: None, is_voice: false, work: Work::Sql(sql), site }
+    }
+
+    pub(crate) fn sql(&self) -> Option<&Sql> {
+        if let Work::Sql(sql) = &self.work { Some(sql) } else { None }
+    }
+
+    /// Its SQL, if it is a `where`.
+    pub(crate) fn condition(&self) -> Option<&str> {
+        if let StepSpec::Where(condition) = &self.sql()?.spec { Some(condition) } else { None }
+    }
+
+    /// How many rows it gives for each that it takes.
+    pub(crate) fn rows(&self) -> Rows {
+        match &self.work {
+            Work::Decode | Work::Model(_) => Rows::Same,
+            Work::Named(step) | Work::Sql(Sql { step, .. }) => step.output_rows(),
+        }
+    }
+
+    /// Whether the rows that leave it have the length of the audio that it heard or made.
+    pub(crate) fn has_audio(&self) -> bool {
+        self.features.is_some() || self.makes_audio()
     }
 
     pub(crate) fn model(&self) -> Option<&Infer> {
@@ -145,6 +201,35 @@ impl Chain {
         Ok(())
     }
 
+    /// Adds the decoding of what a sink takes. It comes last, so that it is not held meanwhile and
+    /// no dropped row pays for it, but before any last SQL steps that read its columns.
+    pub(crate) fn add_sink_decoding(&mut self, features: Features) {
+        let last_sql = self.stages.iter().enumerate().rev();
+        let last_sql = last_sql.map_while(|(index, stage)| Some((index, stage.sql()?)));
+        let first_reader = last_sql.filter(|(_, sql)| sql.reads_decoding()).last();
+        let place = first_reader.map_or(self.stages.len(), |(index, _)| index);
+        self.stages[place..].iter_mut().for_each(|stage| stage.site = self.writer_site);
+        self.stages.insert(place, Stage::decoding(features, self.writer_site));
+    }
+
+    /// Whether it has no step but `where`. A job then writes features unless told otherwise.
+    pub(crate) fn has_only_filters(&self) -> bool {
+        self.stages.iter().all(|stage| stage.condition().is_some())
+    }
+
+    /// The SQL of its last step, if that is a `where`.
+    pub(crate) fn last_condition(&self) -> Option<&str> {
+        self.stages.last()?.condition()
+    }
+
+    /// The index of the SQL stage that needs the rows' lengths before any audio is heard or made.
+    pub(crate) fn first_to_measure(&self) -> Option<usize> {
+        let mut unheard = self.stages.iter().take_while(|stage| !stage.has_audio());
+        let first = unheard.position(|stage| stage.sql().is_some_and(Sql::reads_length));
+        // A prompt's file is a voice, whose length is not the row's.
+        first.filter(|_| self.voice_features().is_none())
+    }
+
     /// Just `stage`, where this chain's rows set out.
     pub(crate) fn with_only(&self, stage: Option<Stage>) -> Self {
         let stages = Vec::from_iter(stage.map(|stage| Stage { site: 0, ..stage }));
@@ -161,24 +246,19 @@ impl Chain {
         self.stages.iter().filter_map(Stage::model)
     }
 
-    /// What is decoded for its first stage, which is all that eager decoding keeps.
+    /// What is decoded for its first stage other than SQL, which is all that eager decoding keeps.
     pub(crate) fn first_features(&self) -> Option<&Features> {
-        self.stages.first()?.features.as_ref()
-    }
-
-    /// The steps that are no models.
-    fn named_steps(&self) -> impl Iterator<Item = &AnyStep> {
-        self.stages.iter().filter_map(Stage::named_step)
+        self.stages.iter().find(|stage| stage.sql().is_none())?.features.as_ref()
     }
 
     /// Whether every row that goes in comes out once.
     pub(crate) fn keeps_rows(&self) -> bool {
-        self.named_steps().all(|step| step.output_rows() == Rows::Same)
+        self.stages.iter().all(|stage| stage.rows() == Rows::Same)
     }
 
     /// Whether a row that goes in may come out as several.
     pub(crate) fn splits_rows(&self) -> bool {
-        self.named_steps().any(|step| step.output_rows() == Rows::Many)
+        self.stages.iter().any(|stage| stage.rows() == Rows::Many)
     }
 
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
@@ -189,7 +269,7 @@ impl Chain {
 
     /// The first stage that hears or makes audio.
     fn first_with_audio(&self) -> Option<&Stage> {
-        self.stages.iter().find(|stage| stage.features.is_some() || stage.makes_audio())
+        self.stages.iter().find(|stage| stage.has_audio())
     }
 
     /// What is first decoded from the rows' own files. With none, the rows are prompts.

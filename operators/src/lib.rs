@@ -23,6 +23,7 @@
 
 #![forbid(unsafe_code)]
 
+mod built_in;
 mod chain;
 mod cluster;
 mod columns;
@@ -43,6 +44,7 @@ mod schedule;
 mod shard;
 mod source;
 mod sql;
+mod sql_steps;
 mod step;
 mod steps;
 mod summary;

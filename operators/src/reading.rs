@@ -17,7 +17,7 @@ pub(crate) fn note_needs(columns: &mut Columns, chain: &Chain, sink: &Sink) {
 fn takes_audio(sink: &Sink, chain: &Chain) -> bool {
     match sink {
         Sink::Shards(output) => {
-            chain.stages.is_empty()
+            chain.has_only_filters()
                 || output.features.is_some()
                 || output.audio_format.is_some()
                 || output.embed_media
@@ -29,7 +29,7 @@ fn takes_audio(sink: &Sink, chain: &Chain) -> bool {
     }
 }
 
-/// Whether the first step takes text. Any other step that comes first may make the text itself.
+/// Whether the first step other than a filter takes text. Any other step that comes first may make the text itself.
 fn needs_text(chain: &Chain) -> bool {
-    chain.stages.first().and_then(Stage::model).is_some()
+    chain.stages.iter().find(|stage| stage.condition().is_none()).and_then(Stage::model).is_some()
 }

@@ -6,8 +6,11 @@
 use std::ffi::OsString;
 
 use clap::CommandFactory;
-use pipeline_settings::{KeyError, Keys};
+use pipeline_flow::Input;
+use pipeline_operators::Job;
+use pipeline_settings::{KeyError, Keys, StepFlags};
 
+use crate::run::JobFlags;
 pub use crate::sql::Arguments as Query;
 use crate::{Cli, Command, TRIAL_SUBCOMMAND, bench};
 
@@ -16,6 +19,14 @@ const KEYWORDS_FLAG: &str = "--keywords";
 /// Checks the keywords for the command at `path`, such as `["bench", "rtf"]`.
 pub fn check(path: &[String], keywords: &str) -> Result<(), KeyError> {
     read(path, keywords).map(drop)
+}
+
+/// The job over `input` that the keywords of `run` describe. It gives a flow, a placement and the
+/// options for writing. With no `output`, its folder is the empty path.
+pub fn job(input: Input, keywords: &str) -> Result<Job, KeyError> {
+    let keys = Keys::of_keywords(&Keys::command_of::<JobFlags>(), keywords)?;
+    StepFlags::check(&keys)?;
+    keys.read::<JobFlags>()?.job(input).map_err(KeyError::of_any)
 }
 
 /// Keeps a library's panic on a damaged file off standard error, since that is a row's error.
@@ -44,6 +55,7 @@ pub(crate) fn read(path: &[String], keywords: &str) -> Result<(Command, Keys), K
     cli.build();
     let flags = path.iter().try_fold(&cli, |command, name| command.find_subcommand(name));
     let keys = Keys::of_keywords(flags.ok_or_else(unknown)?, keywords)?;
+    StepFlags::check(&keys)?;
     let command = match path.first().map(String::as_str) {
         Some("run") => Command::Run(keys.read()?),
         Some(TRIAL_SUBCOMMAND) => Command::Trial(keys.read()?),

@@ -28,6 +28,7 @@ def run(input: StrPath, output: StrPath | None = None, **flags: object) -> dict[
     if no row succeeded, or if damage to the input hid an unknown number of rows.
 
     Each `model` is a name, or a dict of `model` and the settings that are that model's own.
+    `step` lists steps of any kind in its place, as dicts like a job file's `[[step]]` tables.
     """
     return record_of(["run"], input, {"output": output, **flags})
 

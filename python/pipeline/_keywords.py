@@ -1,6 +1,7 @@
 """Keyword arguments as JSON, from which the engine reads its settings."""
 
 import json
+import numbers
 import os
 from collections.abc import Iterable, Mapping
 
@@ -20,10 +21,21 @@ def plain(value: object, key: object = None) -> object:
     if isinstance(value, Mapping):
         if key == "option":
             return {str(name): text_of(item) for name, item in value.items()}
+        if "use" in value and key != "set":
+            return {str(name): with_floats(item) for name, item in value.items()}
         return {str(name): plain(item, name) for name, item in value.items()}
     if isinstance(value, Iterable):
         return [plain(item) for item in value]
     return text_of(value)
+
+
+def with_floats(value: object) -> object:
+    """A built-in step's settings are typed, so its numbers must stay numbers."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool):
+        return int(value) if isinstance(value, numbers.Integral) else float(str(value))
+    if isinstance(value, list | tuple):
+        return [with_floats(item) for item in value]
+    return plain(value)
 
 
 def json_of(keywords: Mapping[str, object]) -> str:

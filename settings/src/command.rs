@@ -3,13 +3,14 @@
 use anyhow::{Result, bail};
 use pipeline_audio::Channel;
 use pipeline_flow::{
-    Decoding, Flow, Input, Model, ModelPlacement, Placement, Sink, Site, Source, Workers,
+    Decoding, Flow, Input, Model, ModelPlacement, Placement, Sink, Site, Source, StepSpec, Workers,
 };
 use pipeline_stage::secrets::hide_command;
 use serde_json::{Map, Value, json};
 
-use crate::keys::{Keys, Spelling, text_of};
+use crate::keys::{Keys, STEP, Spelling, text_of};
 use crate::models::{ModelEntry, SITE};
+use crate::steps::StepEntry;
 use crate::workers::cores;
 
 /// A flag's long name and its value. Null and false give no flag, and a list repeats it.
@@ -24,12 +25,12 @@ pub fn words_of(keys: &Keys) -> Vec<String> {
 /// a shell takes it, with `***` in place of any secret.
 ///
 /// # Errors
-/// Unless the flow takes an input's rows through models alone, and ends in [`Sink::Rows`].
+/// Unless the flow takes an input's rows through steps that a job can have, and ends in [`Sink::Rows`].
 pub fn run_command(flow: &Flow, placement: &Placement) -> Result<String> {
-    let has_only_models = flow.models().count() == flow.steps.len();
-    let (Input::Path(input), Sink::Rows, true) = (&flow.source.input, &flow.sink, has_only_models)
+    let suits_a_job = !flow.steps.iter().any(|step| matches!(step, StepSpec::Decode(_)));
+    let (Input::Path(input), Sink::Rows, true) = (&flow.source.input, &flow.sink, suits_a_job)
     else {
-        bail!("only a chain of models over an input can be shown as a command");
+        bail!("only a job's steps over an input can be shown as a command");
     };
     let mut settings = table([("input", json!(input.to_string_lossy())), ("output", json!("out"))]);
     settings.extend(source_settings(&flow.source));
@@ -49,6 +50,7 @@ fn words(settings: impl IntoIterator<Item = Setting>) -> Vec<String> {
                 Value::Bool(_) if key == "snip-edges" => words.extend([flag.clone(), text]),
                 Value::Null | Value::Bool(false) => {}
                 Value::Bool(true) => words.push(flag.clone()),
+                Value::Object(_) if key == STEP => words.extend([flag.clone(), step_text(item)]),
                 Value::Object(_) => words.extend(model_words(index, item)),
                 _ if key == "input" && text.starts_with('-') => {
                     words.insert(0, format!("./{text}"))
@@ -73,6 +75,11 @@ fn model_words(index: usize, model: &Value) -> Vec<String> {
         }
     }
     words
+}
+
+/// `step` is a table, which has been checked.
+fn step_text(step: &Value) -> String {
+    StepEntry::of_value(step.clone(), Spelling::Key).map(|step| step.text()).unwrap_or_default()
 }
 
 fn listed(value: &Value) -> &[Value] {
@@ -134,11 +141,17 @@ fn chain_settings(flow: &Flow, placement: &Placement) -> Vec<Setting> {
     };
     let mut settings = models.first().cloned().unwrap_or_default();
     settings.retain(is_shared);
-    let own = models.iter().map(|model| {
+    let mut own = models.iter().map(|model| {
         Value::from(Map::from_iter(model.iter().filter(|setting| !is_shared(setting)).cloned()))
     });
     let seed = (flow.seed != 0).then_some(flow.seed);
-    settings.extend(table([("seed", json!(seed)), ("model", own.collect())]));
+    settings.extend(table([("seed", json!(seed))]));
+    let mut listed = |step: &StepSpec| match step {
+        StepSpec::Model(_) => own.next().unwrap_or_default(),
+        other => StepEntry::Other(other.clone()).into_value(),
+    };
+    let key = if models.len() == flow.steps.len() { "model" } else { STEP };
+    settings.push((key.into(), flow.steps.iter().map(&mut listed).collect()));
     settings
 }
 

@@ -8,21 +8,25 @@
 
 mod command;
 mod features;
+mod flow;
 mod input;
 pub mod job_file;
 mod keys;
 mod models;
+mod steps;
 mod values;
 mod workers;
 
 pub use command::{run_command, words_of};
 pub use features::FeatureFlags;
+pub use flow::FlowFlags;
 pub use input::ColumnFlags;
 pub use keys::{KeyError, Keys};
 pub use models::{
     CHAIN_FLAGS, Chain, FRAME_FLAGS, FeaturesOn, ModelFlags, ModelPlacementFlags, OneDeviceFlags,
     TRANSCRIPT_FLAGS, VoiceFlag,
 };
+pub use steps::StepFlags;
 pub use values::{
     BatchSize, ChannelName, Copies, Count, Latency, Positive, Rate, Size, Text, Threads, Time,
     WorkerCount, one_of,

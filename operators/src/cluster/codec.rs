@@ -10,9 +10,11 @@ use datafusion::execution::TaskContext;
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 
 use super::collect::Collect;
+use crate::built_in::with_built_in;
 use crate::shard::source_check::SourceCheck;
 use crate::shard::tabulate::Tabulate;
 use crate::shard::write::Write;
+use crate::sql_steps::SqlStep;
 use crate::step::Steps;
 use crate::step::node::{Node, NodeInput, Plan};
 use crate::steps::ahead::DecodeAhead;
@@ -21,6 +23,7 @@ use crate::steps::control::Command;
 use crate::steps::decode::Decode;
 use crate::steps::infer::{Infer, LiveInfer};
 use crate::steps::info::AudioInfo;
+use crate::steps::measure::Measure;
 use crate::steps::scan::Scan;
 use crate::steps::stamp::Stamp;
 
@@ -31,7 +34,7 @@ pub(super) struct Codec(Arc<Steps>);
 impl Codec {
     /// With the engine's own steps, and the `named` ones that flows may use.
     pub(super) fn new(named: Steps) -> Self {
-        let all = named
+        let all = with_built_in(named)
             .with::<AudioInfo>()
             .with::<CacheFill>()
             .with::<CacheScan>()
@@ -41,8 +44,10 @@ impl Codec {
             .with::<DecodeAhead>()
             .with::<Infer>()
             .with::<LiveInfer>()
+            .with::<Measure>()
             .with::<Scan>()
             .with::<SourceCheck>()
+            .with::<SqlStep>()
             .with::<Stamp>()
             .with::<Tabulate>()
             .with::<Write>();

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pipeline_audio::{Channel, Features};
 use pipeline_datasets::Columns;
 use pipeline_datasets::input::is_pattern;
-use pipeline_flow::{Flow, Input, Layout, Prompt, Site as Wanted, StepSpec};
+use pipeline_flow::{Flow, Input, Layout, Prompt, Sink, Site as Wanted, StepSpec};
 use pipeline_runtime::models::shape_of;
 use pipeline_runtime::scheduler::Site;
 use pipeline_stage::ModelSpec;
@@ -14,9 +14,10 @@ use pipeline_stage::protocol::ModelInfo;
 
 use super::Engine;
 use super::sites::Group;
-use crate::chain::{Chain, Stage, check_options};
+use crate::chain::{Chain, Sql, Stage, check_options};
 use crate::error::{Error, Result};
 use crate::reading::note_needs;
+use crate::sql_steps;
 use crate::steps::infer::Infer;
 use crate::threads::blocking;
 use crate::voice::Voices;
@@ -55,6 +56,8 @@ impl LoadedSteps {
 #[derive(PartialEq)]
 struct Recipe {
     steps: Vec<StepSpec>,
+    /// A job's `--where`, which is one more step.
+    filter: Option<String>,
     seed: u64,
     channel: Channel,
     voices: Vec<PathBuf>,
@@ -72,11 +75,13 @@ impl Engine {
     /// this by itself; call it to time the loading apart, or to learn what the models take and make.
     ///
     /// # Errors
-    /// If a step is unknown, a model can't be loaded, or an option means nothing to its model.
+    /// If a step is unknown or its SQL is wrong, a model can't be loaded, or an option means nothing to its model.
     pub async fn load(&self, flow: &Flow) -> Result<LoadedSteps> {
-        let Flow { source, steps, seed, .. } = flow;
+        let Flow { source, steps, seed, sink } = flow;
+        let filter = if let Sink::Shards(output) = sink { output.filter.clone() } else { None };
         let recipe = Recipe {
             steps: steps.clone(),
+            filter: filter.clone(),
             seed: *seed,
             channel: source.channel,
             voices: source.voices.clone(),
@@ -84,6 +89,9 @@ impl Engine {
         let mut loaded = self.0.loaded.lock().await;
         let index = loaded.iter().position(|known| known.recipe == recipe).unwrap_or(loaded.len());
         if index == loaded.len() {
+            self.check_steps(steps)?;
+            let last_filter = |sql| sql_steps::build(&StepSpec::Where(sql), "--where".into());
+            let last_filter = filter.map(last_filter).transpose()?;
             let paths = source.voices.clone();
             let voices = match paths.is_empty() {
                 true => Voices::default(),
@@ -94,7 +102,9 @@ impl Engine {
             }
             let usual_voice = voices.locations().into_iter().next();
             let models = self.load_models(steps, 0).await?;
-            let chain = self.chain_of(steps, &models, *seed, source.channel, usual_voice)?;
+            let mut chain = self.chain_of(steps, &models, *seed, source.channel, usual_voice)?;
+            let last_site = chain.stages.last().map_or(0, |stage| stage.site);
+            chain.stages.extend(last_filter.map(|sql| Stage::of_sql(sql, last_site)));
             check_options(chain.models())?;
             loaded.push(Loaded { recipe, chain: Arc::new(chain), voices });
         }
@@ -102,6 +112,23 @@ impl Engine {
         let mut columns = chain.columns(&source.columns, voices)?;
         note_needs(&mut columns, chain, &flow.sink);
         Ok(LoadedSteps { chain: Arc::clone(chain), voices: voices.clone(), columns })
+    }
+
+    /// Finds what is wrong with the steps that are no models, since a slip should not cost a download.
+    fn check_steps(&self, steps: &[StepSpec]) -> Result<()> {
+        for (index, step) in steps.iter().enumerate() {
+            match step {
+                StepSpec::Use { name, settings } => {
+                    let checked = self.0.steps.check_use(name, settings);
+                    checked.map_err(|cause| Error::Settings(format!("step {index}: {cause}")))?;
+                }
+                StepSpec::Where(_) | StepSpec::Set(_) | StepSpec::Select(_) => {
+                    sql_of(index, step)?;
+                }
+                StepSpec::Decode(_) | StepSpec::Model(_) => {}
+            }
+        }
+        Ok(())
     }
 
     /// Loads a SQL call's steps, whose models are the placement's from number `first_model` on.
@@ -136,10 +163,10 @@ impl Engine {
         let model_sites = Vec::from_iter(models.iter().map(|(site, ..)| site));
         let mut sites = vec![self.decoding_site(&model_sites)?];
         let mut models = models.iter().cloned();
-        let mut stages = Vec::new();
+        let mut stages: Vec<Stage> = Vec::new();
         // A step that is no model runs beside the one before it.
         let mut site = 0;
-        for step in steps {
+        for (index, step) in steps.iter().enumerate() {
             let stage = match step {
                 StepSpec::Decode(features) => {
                     features.validate().map_err(|error| Error::Settings(error.to_string()))?;
@@ -150,10 +177,14 @@ impl Engine {
                         self.0.steps.read(name, &settings.to_string()).map_err(Error::Settings)?;
                     Stage::named(step, channel, site)
                 }
+                StepSpec::Where(_) | StepSpec::Set(_) | StepSpec::Select(_) => {
+                    Stage::of_sql(sql_of(index, step)?, site)
+                }
                 StepSpec::Model(_) => {
                     let Some((own_site, spec, info)) = models.next() else { break };
                     // With nothing to decode first, the rows set out where they are first needed.
-                    if stages.is_empty() && info.takes_audio.is_none() {
+                    let is_first = stages.iter().all(|stage| stage.sql().is_some());
+                    if is_first && info.takes_audio.is_none() {
                         sites.clear();
                     }
                     site = self.next_site(&mut sites, site, own_site)?;
@@ -237,6 +268,16 @@ impl Engine {
         }
         Ok(loaded.into_iter().flatten().collect())
     }
+}
+
+/// The flow's step number `index`, which is one of SQL.
+fn sql_of(index: usize, step: &StepSpec) -> Result<Sql> {
+    let kind = match step {
+        StepSpec::Set(_) => "set",
+        StepSpec::Select(_) => "select",
+        _ => "where",
+    };
+    sql_steps::build(step, format!("step {index} ({kind})"))
 }
 
 /// Models load before the input is opened, and a slip in its name should not cost a download.

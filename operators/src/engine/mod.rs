@@ -18,6 +18,7 @@ mod eager;
 mod epochs;
 mod link;
 mod loading;
+mod outline;
 mod pace;
 mod pieces;
 mod planner;
@@ -47,14 +48,17 @@ use tokio::sync::{Mutex, OnceCell};
 
 pub use self::chains::LoadedSteps;
 pub use self::eager::Fill;
+use self::outline::Outline;
+pub(crate) use self::outline::shard_outline;
 pub(crate) use self::pieces::{Assignment, default_piece_rows, rows_of_long_recordings};
-pub(crate) use self::planner::{Ending, Piece, shard_schema};
+pub(crate) use self::planner::{Ending, Piece};
 use self::pool::{Addresses, Pool};
 pub use self::report::{Report, Stage, StageTimes};
 pub use self::results::{AudioChunk, RowResult};
 pub use self::run::Run;
 pub use self::status::Processes;
 pub(crate) use self::streams::{Answered, StreamPlan};
+use crate::built_in::with_built_in;
 use crate::error::{Error, Result};
 use crate::resources::Resources;
 use crate::source::read_rows;
@@ -142,7 +146,7 @@ impl Engine {
         Ok(Self(Arc::new(Shared {
             addresses: Addresses::of(&placement)?,
             resources: Resources::new(threads, Storage::default(), Models::default())?,
-            steps: options.steps.with::<AudioInfo>(),
+            steps: with_built_in(options.steps).with::<AudioInfo>(),
             notices: options.on_notice,
             placement,
             pool: OnceCell::new(),
@@ -209,8 +213,17 @@ impl Engine {
     }
 }
 
-/// Reads all of a flow's rows.
+/// Reads all of a flow's rows, and checks that its SQL fits them.
 async fn read_input(flow: &Flow, steps: &LoadedSteps) -> Result<Manifest> {
+    let manifest = read_rows(flow, steps).await?;
+    if steps.chain.stages.iter().any(|stage| stage.sql().is_some()) {
+        let no_rows = manifest.rows().slice(0, 0);
+        Outline::of(&Piece::new(&steps.chain, no_rows, 1, Ending::Results(None)))?;
+    }
+    Ok(manifest)
+}
+
+async fn read_rows(flow: &Flow, steps: &LoadedSteps) -> Result<Manifest> {
     let most = flow.source.limit.map_or(usize::MAX, |rows| rows as usize);
     if let Input::Rows(rows) = &flow.source.input {
         return Ok(rows.head(most));

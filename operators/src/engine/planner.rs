@@ -5,11 +5,12 @@
 //! Scan ─ Decode ─ DecodeAhead ─┼─ Infer ─ Decode ─ Infer ─ … ─ the ending
 //! CacheScan ───────────────────┘
 //! ```
+//!
+//! SQL steps may stand anywhere. Those at either end don't count as the first stage or the last.
 
 use std::sync::Arc;
 
 use arrow::array::RecordBatch;
-use arrow::datatypes::SchemaRef;
 use datafusion::error::Result;
 use pipeline_audio::{Channel, Features};
 
@@ -26,6 +27,7 @@ use crate::steps::ahead::DecodeAhead;
 use crate::steps::cache::{CacheFill, CacheKey, CacheScan};
 use crate::steps::decode::{Decode, WriterTarget};
 use crate::steps::infer::{Infer, LiveInfer, Turn};
+use crate::steps::measure::Measure;
 use crate::steps::scan::Scan;
 use crate::steps::stamp::Stamp;
 
@@ -91,12 +93,15 @@ pub(super) struct Blueprint {
 impl Blueprint {
     pub(super) fn of(piece: &Piece, allowance: &Allowance) -> Result<Self> {
         let mut planner = Planner { piece, allowance, steps: Vec::new(), sources: Sources::Unread };
-        let mut stages = piece.chain.stages.clone();
-        if let Ending::Shard(order) = &piece.ending {
-            stages.extend(written_stage(&piece.chain, &order.settings));
-        }
+        let chain = match &piece.ending {
+            Ending::Shard(order) => with_written_stage(&piece.chain, &order.settings),
+            _ => Chain::clone(&piece.chain),
+        };
+        let to_measure = chain.first_to_measure();
+        let stages = chain.stages;
+        let first = first_index(&stages);
         let mut rows = piece.rows.clone();
-        let cached = piece.cached.clone().zip(planner.decode(&stages, 0));
+        let cached = piece.cached.clone().zip(planner.decode(&stages, first));
         match &cached {
             None => planner.push(0, Scan(piece.schedule.clone())),
             Some((key, decode)) => {
@@ -117,7 +122,11 @@ impl Blueprint {
             planner.push(0, Stamp);
         }
         for index in 0..stages.len() {
-            if index > 0 || cached.is_none() {
+            if to_measure == Some(index) && cached.is_none() {
+                planner.push(stages[index].site, Measure);
+                planner.sources = Sources::Unchecked;
+            }
+            if index != first || cached.is_none() {
                 planner.push_decode(&stages, index);
             }
             planner.push_work(&stages, index);
@@ -133,40 +142,20 @@ impl Blueprint {
         }
         Ok(Self { rows, steps: planner.steps })
     }
-
-    /// The columns that the last step gives.
-    pub(super) fn schema(&self) -> Result<SchemaRef> {
-        self.steps
-            .iter()
-            .try_fold(self.rows.schema(), |schema, (_, step)| step.output_schema(schema))
-    }
 }
 
-/// The columns of the rows that reach a job's writer.
-pub(crate) fn shard_schema(
-    input: SchemaRef,
-    chain: &Chain,
-    settings: &Settings,
-) -> Result<SchemaRef> {
-    let mut whole = chain.clone();
-    whole.stages.extend(written_stage(chain, settings));
-    let piece = Piece::new(
-        &Arc::new(whole),
-        RecordBatch::new_empty(input),
-        1,
-        Ending::Rows(Destination::Table),
-    );
-    Blueprint::of(&piece, &Allowance::default())?.schema()
-}
-
-/// What a job writes is decoded last: it may be audio that a model made, and is not held meanwhile.
-fn written_stage(chain: &Chain, settings: &Settings) -> Option<Stage> {
+/// A job's chain, with the decoding of what it writes. That may be audio which a model made.
+pub(super) fn with_written_stage(chain: &Chain, settings: &Settings) -> Chain {
     let mut features: Features = settings.features.clone();
     if chain.makes_audio() {
         // That audio is mono, and `--channel` was for what the models heard.
         features.channel = Channel::Mean;
     }
-    (!settings.is_table_only).then(|| Stage::decoding(features, chain.writer_site))
+    let mut whole = chain.clone();
+    if !settings.is_table_only {
+        whole.add_sink_decoding(features);
+    }
+    whole
 }
 
 /// What is known of the files that a shard's steps have read so far.
@@ -208,7 +197,7 @@ impl Planner<'_> {
 
     fn decode(&self, stages: &[Stage], index: usize) -> Option<Decode> {
         let stage = stages.get(index)?;
-        let is_last = index + 1 == stages.len();
+        let is_last = is_last(stages, index);
         let is_for_sink = is_last && matches!(stage.work, Work::Decode);
         let destination = match &self.piece.ending {
             Ending::Rows(destination) if is_for_sink => *destination,
@@ -247,7 +236,8 @@ impl Planner<'_> {
         if !stages[..index].iter().any(Stage::makes_audio) {
             self.sources = Sources::Unchecked;
         }
-        if let Some(limit_bytes) = self.allowance.ahead_bytes.filter(|_| index == 0 && !makes_files)
+        if let Some(limit_bytes) =
+            self.allowance.ahead_bytes.filter(|_| index == first_index(stages) && !makes_files)
         {
             self.push(0, DecodeAhead { limit_bytes });
         }
@@ -258,9 +248,10 @@ impl Planner<'_> {
         let mut infer = match work {
             Work::Decode => return,
             Work::Named(step) => return self.push_any(*site, Arc::clone(step)),
+            Work::Sql(sql) => return self.push_any(*site, Arc::clone(&sql.step)),
             Work::Model(infer) => Infer::clone(infer),
         };
-        let is_last = index + 1 == self.piece.chain.stages.len();
+        let is_last = is_last(&self.piece.chain.stages, index);
         match &self.piece.ending {
             Ending::Chunks if is_last => {
                 return self.push(*site, LiveInfer(Arc::new(Infer { is_timed: true, ..infer })));
@@ -292,5 +283,15 @@ impl Planner<'_> {
 
 /// The first stage's audio is decoded where the rows set out, and any other's beside its stage.
 fn decoding_site(stages: &[Stage], index: usize) -> usize {
-    if index == 0 { 0 } else { stages[index].site }
+    if index == first_index(stages) { 0 } else { stages[index].site }
+}
+
+/// That of the first stage that is no SQL.
+fn first_index(stages: &[Stage]) -> usize {
+    stages.iter().take_while(|stage| stage.sql().is_some()).count()
+}
+
+/// Whether nothing but SQL follows the stage at `index`.
+fn is_last(stages: &[Stage], index: usize) -> bool {
+    stages[index + 1..].iter().all(|stage| stage.sql().is_some())
 }

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use arrow::array::{Array, AsArray, RecordBatch};
-use arrow::compute::concat_batches;
-use arrow::datatypes::{SchemaRef, UInt32Type};
+use arrow::compute::{concat_batches, filter_record_batch};
+use arrow::datatypes::UInt32Type;
 use datafusion::common::runtime::SpawnedTask;
 use futures::stream::FuturesOrdered;
 use futures::{StreamExt, TryStreamExt};
@@ -21,12 +21,13 @@ use pipeline_runtime::scheduler::Demand;
 use tokio::sync::mpsc;
 
 use super::delivery::Outlet;
+use super::outline::Outline;
 use super::pace::{MOST_ROWS, Pace};
 use super::pieces::{Assignment, rows_of_long_recordings};
-use super::planner::{Allowance, Blueprint, Ending, Piece};
+use super::planner::{Ending, Piece};
 use super::run::{Run, spawn};
 use super::{Engine, LoadedSteps};
-use crate::chain::{Chain, Stage};
+use crate::chain::Chain;
 use crate::cluster::Running;
 use crate::columns::slice_bytes;
 use crate::error::{Error, Result};
@@ -36,6 +37,7 @@ use crate::row_columns::with_positions;
 use crate::shard::settings::stored_features;
 use crate::shard::tabulate::Tabulate;
 use crate::source::open_once;
+use crate::sql_steps::EarlyFilter;
 use crate::threads::blocking;
 
 /// Audio is read in smaller stretches than other rows, since each of its rows may take a request.
@@ -50,6 +52,7 @@ struct Table {
     engine: Engine,
     chain: Arc<Chain>,
     parents: Parents,
+    early_filter: EarlyFilter,
     form: Tabulate,
     pace: Mutex<Pace>,
     progress: Arc<Mutex<Progress>>,
@@ -109,7 +112,7 @@ impl Engine {
             let input = open_once(&storage, &source)?;
             if let Some(features) = features {
                 features.validate().map_err(|error| Error::Settings(error.to_string()))?;
-                chain.stages.push(Stage::decoding(features, chain.writer_site));
+                chain.add_sink_decoding(features);
             }
             let heard = chain.file_features().cloned();
             let row_seconds = heard.as_ref().map_or(0.0, |_| input.row_seconds());
@@ -128,15 +131,19 @@ impl Engine {
             None => share,
         };
         let progress = Arc::new(Mutex::new(Progress { total_rows, ..Progress::default() }));
-        let table = Table {
+        let mut table = Table {
             engine: self.clone(),
             chain,
             parents,
+            early_filter: EarlyFilter::default(),
             form,
             pace: Mutex::new(Pace::new(most_at_first)),
             progress: Arc::clone(&progress),
         };
-        let schema = table.schema(&input)?;
+        // This also finds steps that don't fit the input, before any row is read.
+        let outline = Outline::of(&table.piece(RecordBatch::new_empty(input.schema()))?)?;
+        table.early_filter = outline.early_filter;
+        let schema = without_positions(RecordBatch::new_empty(outline.schema)).schema();
         let read = input.clone();
         let work = async move |outlet| Arc::new(table).send_all(read, outlet).await;
         let mut run = Run::start(self, |plans| Ok(spawn(1, plans, work)))?;
@@ -152,6 +159,10 @@ type Finished = Vec<RecordBatch>;
 impl Table {
     fn piece(&self, rows: RecordBatch) -> Result<Piece> {
         let rows = self.parents.prepare(rows).and_then(|rows| with_positions(&rows));
+        let rows = rows.and_then(|rows| match self.early_filter.keeps_before_decoding(&rows)? {
+            Some(keeps) => Ok(filter_record_batch(&rows, &keeps)?),
+            None => Ok(rows),
+        });
         let batch_size = self.engine.batch_size(&self.chain);
         Ok(Piece::new(
             &self.chain,
@@ -159,15 +170,6 @@ impl Table {
             batch_size,
             Ending::Table(self.form),
         ))
-    }
-
-    /// This also finds steps that don't fit the input, before any row is read.
-    fn schema(&self, input: &Input) -> Result<SchemaRef> {
-        let piece = self.piece(RecordBatch::new_empty(input.schema()))?;
-        let schema = Blueprint::of(&piece, &Allowance::default()).and_then(|plan| plan.schema());
-        let schema =
-            schema.map_err(|error| Error::Settings(Error::from_engine(error).to_string()))?;
-        Ok(without_positions(RecordBatch::new_empty(schema)).schema())
     }
 
     async fn send_all(self: Arc<Self>, input: Input, outlet: Outlet) -> Result<()> {
@@ -230,7 +232,9 @@ impl Table {
         outlet: Outlet,
     ) -> Result<Finished> {
         let count = rows.num_rows();
-        let piece = &self.piece(rows)?;
+        let table = Arc::clone(&self);
+        // A filter may open files, to check the durations that the input states.
+        let piece = &blocking(move || table.piece(rows)).await?;
         // Of several attempts, the furthest counts.
         let counted = AtomicU64::new(0);
         let reach = &|rows: u64| {

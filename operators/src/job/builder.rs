@@ -45,13 +45,15 @@ pub struct Job {
     pub keeps_model_rate: bool,
     /// Models that each row passes through in turn. With any, Parquet has features only if asked.
     pub models: Vec<ModelSpec>,
+    /// All its steps in order, where not all are models. `models` then only places the models among them.
+    pub steps: Vec<StepSpec>,
     /// What models hear of a file with several channels.
     pub model_channel: Channel,
     /// With a row's id, it gives the seed that models use for that row.
     pub seed: u64,
     /// For models that take a voice, those of the rows which name none, one for each speaker.
     pub voices: Vec<PathBuf>,
-    /// A SQL condition on the output's columns.
+    /// A SQL condition on the output's columns, as a last step.
     pub filter: Option<String>,
     /// What is written.
     pub format: Format,
@@ -109,6 +111,36 @@ impl Job {
         Self::of(Input::Rows(rows), output)
     }
 
+    /// The job that makes `flow` under `placement`. Its folder is empty unless the flow ends in shards.
+    #[doc(hidden)]
+    pub fn of_flow(flow: Flow, placement: Placement) -> Self {
+        let models = flow.models().enumerate().map(|(index, model)| placement.spec(index, model));
+        let models = Vec::from_iter(models);
+        let output = if let Sink::Shards(output) = flow.sink { *output } else { Output::new("") };
+        Self {
+            columns: flow.source.columns,
+            voices: flow.source.voices,
+            model_channel: flow.source.channel,
+            steps: if flow.steps.len() == models.len() { Vec::new() } else { flow.steps },
+            models,
+            seed: flow.seed,
+            features: output.features,
+            keeps_model_rate: output.keeps_model_rate,
+            filter: output.filter,
+            format: output.format,
+            audio_format: output.audio_format,
+            embed_media: output.embed_media,
+            shard_rows: output.shard_rows,
+            sites: placement.models.into_iter().map(|model| model.site).collect(),
+            batch_size: placement.batch_size,
+            outage_wait: placement.outage_wait,
+            cache_limit: placement.cache_limit,
+            mode: Some(placement.mode),
+            workers: placement.workers,
+            ..Self::of(flow.source.input, output.folder)
+        }
+    }
+
     fn of(input: Input, output: PathBuf) -> Self {
         Self {
             input,
@@ -117,6 +149,7 @@ impl Job {
             features: None,
             keeps_model_rate: false,
             models: Vec::new(),
+            steps: Vec::new(),
             model_channel: Channel::Mean,
             seed: 0,
             voices: Vec::new(),
@@ -168,7 +201,10 @@ impl Job {
             embed_media: self.embed_media,
             shard_rows: self.shard_rows,
         };
-        let steps = self.models.iter().map(StepSpec::from).collect();
+        let steps = match self.steps.is_empty() {
+            true => self.models.iter().map(StepSpec::from).collect(),
+            false => self.steps.clone(),
+        };
         Flow { source, steps, sink: Sink::Shards(Box::new(output)), seed: self.seed }
     }
 

@@ -12,12 +12,12 @@ use pipeline_flow::{Flow, Output, Sink, Source};
 use super::retrier::Retrier;
 use super::{WriteOptions, rate, revision};
 use crate::chain::Chain;
-use crate::engine::{Engine, LoadedSteps, shard_schema};
+use crate::engine::{Engine, LoadedSteps, shard_outline};
 use crate::error::{Error, Result};
 use crate::parents::Parents;
-use crate::shard::filter::Filter;
 use crate::shard::settings::Settings;
 use crate::source::open_once;
+use crate::sql_steps::EarlyFilter;
 use crate::threads::map_on_threads;
 
 const FIRST_ROWS: usize = 64;
@@ -36,7 +36,7 @@ pub(super) struct Prepared {
     /// About how long a row's recording is. It is 0 if none is read.
     pub(super) row_seconds: f64,
     pub(super) settings: Arc<Settings>,
-    pub(super) filter: Filter,
+    pub(super) filter: EarlyFilter,
     pub(super) parents: Parents,
     pub(super) identity: Identity,
     pub(super) folder: Folder,
@@ -71,13 +71,9 @@ impl Prepared {
         let earlier = (!options.overwrite).then_some(&*location);
         rate::keep_chosen_rate(&mut settings, output, &chain, &input, earlier)?;
         let parents = Parents::of(&input, &source.columns, &chain)?;
-        let schema = parents
-            .prepare(RecordBatch::new_empty(input.schema()))
-            .and_then(|no_rows| shard_schema(no_rows.schema(), &chain, &settings))
-            .map_err(|error| Error::Settings(Error::from_engine(error).to_string()))?;
-        settings.steps.note_outputs(Arc::clone(&schema));
-        let filter = Filter::plan(settings.filter.as_deref(), schema)
-            .map_err(|error| Error::Settings(format!("--where: {}", Error::from_engine(error))))?;
+        let no_rows = parents.prepare(RecordBatch::new_empty(input.schema()));
+        let outline = shard_outline(no_rows.map_err(Error::from_engine)?, &chain, &settings)?;
+        settings.steps.note_outputs(outline.schema);
         let prepared = Self {
             engine: engine.clone(),
             flow: flow.clone(),
@@ -90,7 +86,7 @@ impl Prepared {
             input,
             folder: Folder::new(&storage, &location, settings.has_tars()),
             settings: Arc::new(settings),
-            filter,
+            filter: outline.early_filter,
             parents,
             storage,
             retrier: Retrier::of(engine),
@@ -106,7 +102,8 @@ impl Prepared {
         let Some(piece) = self.input.pieces(FIRST_ROWS).next().transpose()? else { return Ok(()) };
         let rows = piece.rows();
         refuse_own(&owned, all_files(&rows))?;
-        self.keeps_before_decoding(rows).map(drop)
+        let tried = self.parents.prepare(rows).and_then(|rows| self.filter.try_on(&rows));
+        tried.map_err(Error::from_engine)
     }
 
     /// Which of the input's rows are worth decoding. `None` is all.

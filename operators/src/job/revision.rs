@@ -16,6 +16,7 @@ use pipeline_datasets::storage::Storage;
 use super::prepare::Prepared;
 use crate::error::{Error, Result};
 use crate::shard::table::{before_decoding, renames_own_columns};
+use crate::sql_steps::Filter;
 use crate::steps::infer::Infer;
 
 /// The length of Whisper's window, in seconds and in frames.
@@ -171,13 +172,11 @@ fn has_misjudged_rows(
     done: &BTreeMap<u64, Receipt>,
 ) -> Result<bool> {
     let Prepared { filter, folder, .. } = prepared;
-    if !filter.reads_stated_duration() {
-        return Ok(false);
-    }
+    let Some(filter) = filter.of_stated_durations() else { return Ok(false) };
     for finished in prepared.finished_pieces(file.shard_rows, done) {
         let (receipt, Some(piece)) = finished? else { break };
         let table = folder.required_shard(receipt.shard)?.rows()?;
-        if is_misjudged(prepared, &piece.rows(), &table).map_err(Error::from_engine)? {
+        if is_misjudged(filter, &piece.rows(), &table).map_err(Error::from_engine)? {
             return Ok(true);
         }
     }
@@ -185,13 +184,12 @@ fn has_misjudged_rows(
 }
 
 fn is_misjudged(
-    prepared: &Prepared,
+    filter: &Filter,
     rows: &RecordBatch,
     table: &RecordBatch,
 ) -> datafusion::error::Result<bool> {
     let written: HashSet<&str> = table[ID].as_string::<i32>().iter().flatten().collect();
     let ids = rows[ID].as_string::<i64>();
     let is_lost = |&row: &u32| !written.contains(ids.value(row as usize));
-    let filter = &prepared.filter;
     Ok(filter.wrongly_dropped(rows)?.iter().any(is_lost) || filter.has_wrongly_kept(table)?)
 }

@@ -17,10 +17,10 @@ use super::{aside, lost, seconds};
 use crate::columns::{Named, batch, named, set};
 use crate::error::{Error, Result};
 use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
-use crate::shard::filter::Filter;
 use crate::shard::settings::stored_features;
 use crate::shard::table::own_columns;
 use crate::source::read_rows;
+use crate::sql_steps::{Filter, plain};
 use crate::steps::row_error::name_failure;
 use pipeline_flow::{Flow, Input, Order, Sink, Source, StepSpec, Workers};
 
@@ -253,9 +253,9 @@ async fn filter_unmeasured(
     rows: &RecordBatch,
     settings: &Settings,
 ) -> Result<(Filter, RecordBatch)> {
-    let in_where = |error| Error::Settings(format!("where: {}", Error::from_engine(error)));
-    let schema = as_if_decoded(&rows.slice(0, 0), &[]).map_err(in_where)?.schema();
-    let filter = Filter::plan(settings.filter.as_deref(), schema).map_err(in_where)?;
+    let in_where = |error| Error::Settings(format!("where: {}", plain(&error)));
+    let no_rows = as_if_decoded(&rows.slice(0, 0), &[]).map_err(in_where)?;
+    let filter = Filter::plan(settings.filter.as_deref(), &no_rows).map_err(in_where)?;
     let rows = rows.clone();
     aside(move || {
         let kept = filter.keeps_after_checking(&rows, seconds::rows_to_check(&rows));

@@ -61,7 +61,7 @@ impl Stack {
     }
 }
 
-/// Parses a `--where`. It must be called on the SQL's [`Stack`].
+/// Parses one expression. It must be called on the SQL's [`Stack`].
 pub(crate) fn parse_condition(sql: &str) -> Result<ExprWithAlias> {
     let mut condition = DFParser::parse_sql_into_expr(sql).map_err(|error| explain(error, sql))?;
     shape::balance_and_check(&mut condition)?;

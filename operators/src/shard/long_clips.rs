@@ -11,7 +11,7 @@ use datafusion::common::internal_datafusion_err;
 use datafusion::error::Result;
 use pipeline_audio::AudioFormat;
 use pipeline_datasets::output::WriteLease;
-use pipeline_datasets::output::table::{ID, OUTPUT_KEY, OUTPUT_PATH, SAMPLE_RATE};
+use pipeline_datasets::output::table::{ERROR, ID, OUTPUT_KEY, OUTPUT_PATH, SAMPLE_RATE};
 
 use super::payload::{Apart, Rows};
 use crate::error::engine;
@@ -30,7 +30,7 @@ pub(super) struct LongClips {
 }
 
 impl LongClips {
-    /// It takes those that `keeps` leaves out too, so that their space is freed.
+    /// It also takes those of failed rows and of rows that `keeps` leaves out, so that their space is freed.
     pub(super) fn take(
         decoded: &RecordBatch,
         keeps: Option<&BooleanArray>,
@@ -47,7 +47,7 @@ impl LongClips {
             };
             let clip = number(ENCODED_FILE).or(number(SPOOLED)).map(take).transpose()?;
             if keeps.is_none_or(|keeps| keeps.value(row)) {
-                clips.push(clip);
+                clips.push(clip.filter(|_| decoded[ERROR].is_null(row)));
             }
         }
         Ok(Self { clips, bytes_written: AtomicU64::new(0) })

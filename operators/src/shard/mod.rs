@@ -1,7 +1,6 @@
 //! The sink of a job: it writes one shard's rows in the job's format, and commits them.
 
 pub(crate) mod blame;
-pub(crate) mod filter;
 pub(crate) mod lengths;
 mod long_clips;
 mod merge;
@@ -13,6 +12,7 @@ mod payload;
 mod samples;
 pub(crate) mod settings;
 pub(crate) mod source_check;
+mod stored_sql;
 pub(crate) mod table;
 pub(crate) mod tabulate;
 pub(crate) mod write;

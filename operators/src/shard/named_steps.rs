@@ -1,4 +1,4 @@
-//! A job's named steps as it stores them, so that a resumed job can be held to them.
+//! A job's named steps and SQL steps as it stores them, so that a resumed job can be held to them.
 
 use std::collections::BTreeMap;
 
@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::options::Options;
-use crate::chain::Chain;
+use super::stored_sql::StoredSql;
+use crate::chain::{Chain, Stage};
 use crate::error::{Error, Result};
 use crate::row_columns::outputs_of;
 use crate::step::{AnyStep, Rows};
@@ -17,6 +18,9 @@ use crate::step::{AnyStep, Rows};
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct NamedSteps {
     list: Vec<NamedStep>,
+    /// All but a last filter, which is stored as `where`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) sql: Vec<StoredSql>,
     /// The name and type of each column that they and the models add, since all shards must agree.
     outputs: Vec<String>,
 }
@@ -51,7 +55,11 @@ impl NamedSteps {
                 options: Options::new(&settings),
             });
         }
-        Ok(Self { list, outputs: Vec::new() })
+        let stored = chain.stages.len() - usize::from(chain.last_condition().is_some());
+        let store =
+            |(index, stage): (usize, &Stage)| Some(StoredSql::new(index, stage.sql()?.spec.sql()?));
+        let sql = chain.stages[..stored].iter().enumerate().filter_map(store).collect();
+        Ok(Self { list, sql, outputs: Vec::new() })
     }
 
     /// `schema` is that of the rows which reach the writer.
@@ -64,7 +72,7 @@ impl NamedSteps {
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.list.is_empty()
+        self.list.is_empty() && self.sql.is_empty()
     }
 
     /// Whether an input row may become several.
@@ -76,23 +84,33 @@ impl NamedSteps {
         self.list.iter().map(|step| &step.options)
     }
 
-    /// The plainest way in which they differ from `earlier`, but for their secrets.
+    /// The plainest way in which they differ from `earlier`, but for their options' secrets.
     pub(super) fn change_from(&self, earlier: &Self) -> Option<String> {
         type Show = fn(&NamedSteps) -> String;
-        let aspects: [(&str, Show); 3] = [
+        let aspects: [(&str, Show); 4] = [
             ("the steps", |steps| steps.described(NamedStep::call)),
+            ("the SQL steps", |steps| in_turn(steps.sql.iter().map(|step| format!("{step:?}")))),
             ("the outputs", |steps| steps.outputs.join(", ")),
             ("the steps", |steps| steps.described(|step| serde_json::json!(step).to_string())),
         ];
-        let shown = aspects.into_iter().map(|(what, show)| (what, show(earlier), show(self)));
-        let (what, was, is) = shown.filter(|_| self != earlier).find(|(_, was, is)| was != is)?;
-        Some(format!("{what} were {was}, and are now {is}"))
+        if self == earlier {
+            return None;
+        }
+        let mut shown = aspects.into_iter().map(|(what, show)| (what, show(earlier), show(self)));
+        Some(match shown.find(|(_, was, is)| was != is) {
+            Some((what, was, is)) => format!("{what} were {was}, and are now {is}"),
+            None => "a URL in a step's SQL has changed".into(),
+        })
     }
 
     fn described(&self, describe: fn(&NamedStep) -> String) -> String {
-        let steps = Vec::from_iter(self.list.iter().map(describe));
-        if steps.is_empty() { "none".into() } else { steps.join(" then ") }
+        in_turn(self.list.iter().map(describe))
     }
+}
+
+fn in_turn(steps: impl Iterator<Item = String>) -> String {
+    let steps = Vec::from_iter(steps);
+    if steps.is_empty() { "none".into() } else { steps.join(" then ") }
 }
 
 impl NamedStep {

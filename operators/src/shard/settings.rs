@@ -31,6 +31,7 @@ pub(crate) struct Settings {
     pub(crate) audio_format: Option<AudioFormat>,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(crate) embed_media: bool,
+    /// The condition of the last step, if that is a filter. The other SQL steps are among `steps`.
     #[serde(rename = "where")]
     pub(crate) filter: Option<String>,
     /// Only in a job file, and only if `filter` is shown there without the secret of a URL in it.
@@ -137,7 +138,7 @@ impl Settings {
             || output.embed_media && !writes_frames
             || chain.makes_audio() && is_waveform;
         let audio_format = output.audio_format.or(writes_audio.then_some(AudioFormat::Wav));
-        let is_table_only = !chain.stages.is_empty()
+        let is_table_only = !chain.has_only_filters()
             && output.features.is_none()
             && audio_format.is_none()
             && (output.format == Format::Parquet || writes_frames);
@@ -158,7 +159,7 @@ impl Settings {
             format: output.format,
             audio_format,
             embed_media: output.embed_media,
-            filter: output.filter.as_deref().map(|filter| filter.trim().into()),
+            filter: chain.last_condition().map(|condition| condition.trim().into()),
             filter_digest: None,
             audio_column: source.columns.audio.clone(),
             text_column: source.columns.text.clone(),
@@ -172,7 +173,7 @@ impl Settings {
         })
     }
 
-    /// What a job file holds. Workers get the whole filter, since they must run it.
+    /// What a job file holds.
     pub(crate) fn stored(&self) -> serde_json::Value {
         let filter = self.filter.as_deref().map(hide_urls);
         let secret = self.filter.as_deref().filter(|_| filter != self.filter);

@@ -3,10 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use arrow::array::{
-    Array, ArrayRef, AsArray, BooleanArray, LargeStringArray, RecordBatch, StringArray,
-    StructArray, new_null_array,
-};
+use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray, StructArray};
 use arrow::compute::{cast, filter_record_batch, is_null, nullif};
 use arrow::datatypes::{DataType, Field, Int64Type, SchemaRef};
 use datafusion::error::Result;
@@ -21,11 +18,11 @@ use serde::{Deserialize, Serialize};
 
 use super::table::{after_decoding, output_names, own_columns};
 use crate::columns::{BatchStream, Named, batch, named, set};
-use crate::layout::{FEATURES, LENGTH, NUM_SAMPLES, SAMPLE_RATE};
-use crate::row_columns::{DROPPED, OUTPUT_PREFIX, POSITION, errors_are_named, outputs_of};
+use crate::layout::{FEATURES, LENGTH};
+use crate::row_columns::{DROPPED, OUTPUT_PREFIX, POSITION, outputs_of};
 use crate::step::{Rows, Step, StepContext};
 use crate::steps::infer::{FIRST_CHUNK_AT, GENERATED, MEDIA};
-use crate::steps::row_error::name_failure;
+use crate::steps::row_error::with_named_errors;
 
 /// Its last column is each row's position, by which the client tells how far a piece has got.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
@@ -81,20 +78,6 @@ fn without_dropped(rows: &RecordBatch) -> Result<RecordBatch> {
     }
     let keeps = BooleanArray::from_iter(errors.iter().map(|error| Some(error != Some(DROPPED))));
     Ok(filter_record_batch(rows, &keeps)?)
-}
-
-/// Does what the first step would have, for a flow in which no step has read the rows.
-fn with_named_errors(rows: &RecordBatch) -> Result<RecordBatch> {
-    if errors_are_named(rows) {
-        return Ok(rows.clone());
-    }
-    let errors = rows[column::ERROR].as_string::<i64>().iter().enumerate();
-    let errors = errors.map(|(row, cause)| Some(name_failure(rows, row, cause?)));
-    let mut columns = named(rows);
-    set(&mut columns, column::ERROR, Arc::new(LargeStringArray::from_iter(errors)));
-    set(&mut columns, SAMPLE_RATE, new_null_array(&DataType::UInt32, rows.num_rows()));
-    set(&mut columns, NUM_SAMPLES, new_null_array(&DataType::UInt64, rows.num_rows()));
-    batch(columns)
 }
 
 /// What a model made is in the row, as `--embed-media` has it.

@@ -13,7 +13,6 @@ use pipeline_datasets::output::{Inventory, Receipt, TarWriter, WriteLease, tar_n
 use pipeline_datasets::storage::{Checksum, is_s3};
 
 use super::blame::{Evidence, Sources};
-use super::filter::Filter;
 use super::long_clips::LongClips;
 use super::merge::Earlier;
 use super::order::{ShardOrder, WriteProgress};
@@ -36,7 +35,6 @@ pub(crate) struct ShardWriter<'a> {
     resources: &'a Resources,
     lease: WriteLease,
     spool: Arc<Spool>,
-    filter: Filter,
     table: TableWriter,
     tar: Option<TarWriter>,
     earlier: Option<Earlier>,
@@ -60,7 +58,7 @@ impl<'a> ShardWriter<'a> {
         let settings = &*order.settings;
         let shard = order.empty_receipt.shard;
         let lease = WriteLease::from_token(&resources.storage, &order.lease).map_err(engine)?;
-        let mut no_rows = Rows::of(&RecordBatch::new_empty(Arc::clone(&decoded)), None)?;
+        let mut no_rows = Rows::of(&RecordBatch::new_empty(decoded), None)?;
         no_rows.address(settings, shard)?;
         let mut fields = no_rows.table.schema_ref().fields().to_vec();
         if settings.has_media() {
@@ -79,7 +77,6 @@ impl<'a> ShardWriter<'a> {
             inventory.sources.clone_from(&shard.inventory().unwrap_or_default().sources);
         }
         Ok(Self {
-            filter: Filter::plan(settings.filter.as_deref(), decoded)?,
             table: TableWriter::new(&lease, shard, &Arc::new(Schema::new(fields)))
                 .map_err(engine)?,
             tar: settings
@@ -111,7 +108,7 @@ impl<'a> ShardWriter<'a> {
         self.note_sources(decoded);
         let settings = &*self.order.settings;
         let lease = &self.lease;
-        let keeps = self.keeps(decoded)?;
+        let keeps = undropped(decoded);
         let mut rows = Rows::of(decoded, keeps.as_ref())?;
         self.arrived.add(decoded[POSITION].as_primitive::<UInt32Type>().values());
         self.kept.add(&rows.positions);
@@ -142,19 +139,6 @@ impl<'a> ShardWriter<'a> {
             }
         }
         Ok(())
-    }
-
-    /// Which rows are written: those that neither a step nor the filter has dropped. `None` is all.
-    fn keeps(&self, decoded: &RecordBatch) -> Result<Option<BooleanArray>> {
-        let passes = self.filter.keeps_after_decoding(decoded)?;
-        if self.order.settings.steps.is_empty() {
-            return Ok(passes);
-        }
-        let errors = decoded[ERROR].as_string::<i64>().iter().enumerate();
-        let is_kept = |(row, error): (usize, Option<&str>)| {
-            Some(error != Some(DROPPED) && passes.as_ref().is_none_or(|passes| passes.value(row)))
-        };
-        Ok(Some(errors.map(is_kept).collect()))
     }
 
     /// Fails with an outage if files were missing through no fault of their own.
@@ -273,6 +257,13 @@ impl<'a> ShardWriter<'a> {
         }
         self.table.write(&rows.table, rows.payloads).map_err(engine)
     }
+}
+
+/// Which rows are written: those that no step has dropped. `None` is all.
+fn undropped(decoded: &RecordBatch) -> Option<BooleanArray> {
+    let errors = decoded[ERROR].as_string::<i64>();
+    let keeps = BooleanArray::from_iter(errors.iter().map(|error| Some(error != Some(DROPPED))));
+    (keeps.false_count() > 0).then_some(keeps)
 }
 
 fn quote(failures: &mut Vec<String>, error: &str) {

@@ -14,6 +14,7 @@ use pipeline_audio::Features;
 use serde::{Deserialize, Serialize};
 
 pub use self::context::StepContext;
+pub(crate) use self::registry::AUDIO_INFO;
 pub use self::registry::Steps;
 use crate::columns::BatchStream;
 

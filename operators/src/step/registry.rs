@@ -5,8 +5,12 @@ use std::fmt;
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
+use serde_json::Value;
 
 use super::{AnyStep, Step};
+
+/// Every engine has this step for SQL's sake. It is none for a flow, since it leaves out the rows.
+pub(crate) const AUDIO_INFO: &str = "AudioInfoExec";
 
 type Reader = fn(&str) -> serde_json::Result<AnyStep>;
 
@@ -20,6 +24,32 @@ impl Steps {
     pub fn with<S: Step + DeserializeOwned>(mut self) -> Self {
         self.0.insert(S::NAME, |json| Ok(Arc::new(serde_json::from_str::<S>(json)?)));
         self
+    }
+
+    /// Checks a flow's `use` of the step called `name`.
+    pub(crate) fn check_use(&self, name: &str, settings: &Value) -> Result<(), String> {
+        let known = Vec::from_iter(self.0.keys().copied().filter(|&known| known != AUDIO_INFO));
+        if !known.contains(&name) {
+            let listing = match &known[..] {
+                [] => "this program has none".into(),
+                names => format!("the steps are {}", names.join(", ")),
+            };
+            return Err(format!(
+                "no step is registered as {name:?}; {listing}. A step may also be a model, where, set or select"
+            ));
+        }
+        // Serde passes over a key that it doesn't know, so a slip would silently give the default.
+        let taken = self.read(name, &settings.to_string())?.to_json();
+        let taken: Option<Value> = taken.and_then(|json| serde_json::from_str(&json)).ok();
+        let (Value::Object(given), Some(Value::Object(taken))) = (settings, taken) else {
+            return Ok(());
+        };
+        let is_unknown =
+            |(key, value): &(&String, &Value)| !value.is_null() && !taken.contains_key(*key);
+        let Some((key, _)) = given.iter().find(is_unknown) else { return Ok(()) };
+        let keys = Vec::from_iter(taken.keys().map(|key| key.replace('_', "-")));
+        let listing = if keys.is_empty() { "none".into() } else { keys.join(", ") };
+        Err(format!("{:?} is no setting of {name}, which has {listing}", key.replace('_', "-")))
     }
 
     /// The step called `name`, with these `settings` in JSON.

@@ -16,10 +16,10 @@ use super::row_source::{FileCounts, ObjectRequests, RowSource};
 use crate::columns::BatchStream;
 use crate::prefetch::prefetch;
 use crate::resources::Resources;
-use crate::step::{Step, StepContext};
+use crate::step::{AUDIO_INFO, Step, StepContext};
 
 /// This much of a file's start holds its header with some tags.
-const HEAD_BYTES: u64 = 8 << 10;
+pub(super) const HEAD_BYTES: u64 = 8 << 10;
 
 /// Its output is one column, a struct of [`AudioInfo::fields`].
 #[derive(Debug, Serialize, Deserialize)]
@@ -40,7 +40,7 @@ impl AudioInfo {
 }
 
 impl Step for AudioInfo {
-    const NAME: &'static str = "AudioInfoExec";
+    const NAME: &'static str = AUDIO_INFO;
 
     fn schema(&self, _: SchemaRef) -> Result<SchemaRef> {
         Ok(Arc::new(Schema::new(vec![Field::new_struct("info", Self::fields(), true)])))
@@ -75,7 +75,7 @@ impl Step for AudioInfo {
     }
 }
 
-fn read(
+pub(super) fn read(
     source: &RowSource<'_>,
     row: usize,
     resources: &Resources,

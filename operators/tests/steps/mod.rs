@@ -2,6 +2,7 @@
 
 mod columns;
 mod parts;
+mod sql;
 mod tables;
 
 use std::collections::BTreeMap;

@@ -15,7 +15,7 @@ use pipeline_operators::Error;
 use pipeline_settings::Keys;
 
 use self::display::Display;
-pub(crate) use self::flags::Arguments;
+pub(crate) use self::flags::{Arguments, JobFlags};
 use self::tune::Tuning;
 use crate::interrupt::until_stopped;
 use crate::{print, say};
@@ -23,12 +23,16 @@ use crate::{print, say};
 /// `typed` is what `arguments` were read from.
 pub(crate) fn run(arguments: Arguments, typed: &Keys) -> Result<ExitCode> {
     let (arguments, source) = arguments.with_file(typed)?;
-    arguments.trace.record("run", || run_job(&arguments, typed, source.as_deref()))
+    let outcome = arguments.trace.record("run", || run_job(&arguments, typed, source.as_deref()));
+    outcome.map_err(|error| match &source {
+        Some(file) => flags::with_line(error, file, typed),
+        None => error,
+    })
 }
 
 fn run_job(arguments: &Arguments, typed: &Keys, source: Option<&Path>) -> Result<ExitCode> {
     let tuning = Tuning::for_run(arguments, typed, source)?;
-    let output = arguments.output.clone().unwrap_or_default();
+    let output = arguments.job.flow.output.clone().unwrap_or_default();
     let mut job = arguments.job()?;
     if let Some(ControlFlow::Break(code)) =
         tuning.map(|tuning| tuning.place(&mut job)).transpose()?

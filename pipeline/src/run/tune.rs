@@ -91,7 +91,7 @@ impl<'a> Tuning<'a> {
                 bail!("--save copies {}, so --{key} must be set in that file", source.display());
             }
             let leaves_cluster = job_file::has_key(source, "cluster").then_some("workers");
-            let changes = ["model", "for", "device", "cluster", "placement"];
+            let changes = ["model", "step", "for", "device", "cluster", "placement"];
             other_job = changes.into_iter().chain(leaves_cluster).find(|key| typed.has(key));
         }
         Ok(Self { arguments, typed, destination, other_job })

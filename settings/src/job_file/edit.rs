@@ -13,8 +13,8 @@ use toml_edit::{ArrayOfTables, DocumentMut, Item, Table};
 
 use super::paths::{replace, resolve_all};
 use super::read::is_job_file;
-use crate::keys::{Keys, OPTION, text_of};
-use crate::models::ModelFlags;
+use crate::keys::{Keys, MODEL, OPTION, STEP, text_of};
+use crate::steps::{StepEntry, StepFlags};
 
 /// These say how one command is run, and are no part of the job.
 pub const PASSING: [&str; 11] = [
@@ -140,6 +140,32 @@ fn toml_of(value: &Value) -> toml_edit::Value {
     }
 }
 
+/// A step that is no model. Its values keep their types, since no flag reads them.
+fn step_table(step: StepEntry) -> Result<Table> {
+    fn exact(value: &Value) -> toml_edit::Value {
+        match value {
+            Value::String(text) => text.into(),
+            Value::Number(number) if number.is_f64() => number.as_f64().unwrap_or_default().into(),
+            Value::Array(items) => items.iter().map(exact).collect(),
+            Value::Object(fields) => {
+                fields.iter().map(|(key, value)| (key.as_str(), exact(value))).collect()
+            }
+            other => toml_of(other),
+        }
+    }
+    let value = step.into_value();
+    let mut keys = Vec::from_iter(value.as_object().into_iter().flatten());
+    keys.sort_by_key(|(key, _)| *key != "use");
+    let mut table = Table::new();
+    for (key, value) in keys {
+        let is_secret =
+            value.as_str().is_some_and(|text| key != "where" && hide_option(key, text) != text);
+        ensure!(!is_secret, "a step's {key} looks like a secret, so write the job's file yourself");
+        table.insert(key, exact(value).into());
+    }
+    Ok(table)
+}
+
 /// The typed job as a file, and the flags for the options that were left out of it.
 fn text_without_secrets(typed: &Keys) -> Result<(String, Vec<String>)> {
     let mut secret_flags = Vec::new();
@@ -156,18 +182,25 @@ fn text_without_secrets(typed: &Keys) -> Result<(String, Vec<String>)> {
         table.extend(keys.iter().map(|(key, value)| (key.as_str(), toml_of(value))));
     };
     let mut keys = typed.values.clone();
-    keys.retain(|key, _| !PASSING.contains(&key.as_str()) && key != "model" && key != "for");
+    keys.retain(|key, _| {
+        !PASSING.contains(&key.as_str()) && ![MODEL, STEP, "for"].contains(&key.as_str())
+    });
     let mut job = DocumentMut::new();
     fill(&mut job, keys, "--option ");
     let mut steps = ArrayOfTables::new();
-    if typed.has("model") {
-        for (index, entry) in typed.read::<ModelFlags>()?.entries("")?.into_iter().enumerate() {
-            let mut step = Table::from_iter([("model", entry.name)]);
-            fill(&mut step, entry.own.values, &format!("--for {index} option="));
-            steps.push(step);
+    let mut models = 0;
+    for entry in typed.read::<StepFlags>()?.entries()? {
+        match entry {
+            StepEntry::Model(model) => {
+                let mut step = Table::from_iter([(MODEL, model.name)]);
+                fill(&mut step, model.own.values, &format!("--for {models} option="));
+                steps.push(step);
+                models += 1;
+            }
+            other => steps.push(step_table(other)?),
         }
     }
-    job.insert("step", Item::ArrayOfTables(steps));
+    job.insert(STEP, Item::ArrayOfTables(steps));
     Ok((job.to_string(), secret_flags))
 }
 
@@ -215,13 +248,31 @@ mod tests {
     }
 
     #[test]
+    fn typed_steps_are_saved_in_their_order_and_with_their_types() {
+        let flags = "--step 'vad min-seconds=2.5 passes=2' --model m --step 'set n = 7, t = lower(text)' \
+            --step 'where n > 1' --step 'select n'";
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("job.toml");
+        let destination = Destination::choose(None, Some(&path)).unwrap().unwrap();
+        destination.write(&typed::<StepFlags>(flags), &[]).unwrap();
+        let steps = json!([
+            {"use": "vad", "min-seconds": 2.5, "passes": 2},
+            {"model": "m"},
+            {"set": {"n": "7", "t": "lower(text)"}},
+            {"where": "n > 1"},
+            {"select": ["n"]},
+        ]);
+        assert_eq!(parsed(&fs::read_to_string(path).unwrap())["step"], steps);
+    }
+
+    #[test]
     fn a_typed_chain_is_saved_as_steps_with_whole_paths_and_no_secrets() {
         let flags = "--model python:a.py:A --model b --language de --option token=hunter2 \
             --for b streams=2 --for b option=api_key=hunter2 --for b option=x=1";
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("job.toml");
         let destination = Destination::choose(None, Some(&path)).unwrap().unwrap();
-        let secrets = destination.write(&typed::<ModelFlags>(flags), &[("threads", json!(3))]);
+        let secrets = destination.write(&typed::<StepFlags>(flags), &[("threads", json!(3))]);
         assert_eq!(secrets.unwrap(), ["--option token=…", "--for 1 option=api_key=…"]);
         let saved = parsed(&fs::read_to_string(path).unwrap());
         let stage = format!("python:{}:A", std::path::absolute("a.py").unwrap().display());

@@ -5,4 +5,4 @@ mod paths;
 mod read;
 
 pub use self::edit::{Destination, PASSING};
-pub use self::read::{has_key, is_job_file, read};
+pub use self::read::{has_key, is_job_file, line_of_step, read, read_flow};

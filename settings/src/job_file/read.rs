@@ -5,16 +5,19 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use pipeline_datasets::text;
-use pipeline_flow::{Layout, Mode};
+use pipeline_flow::{Flow, Input, Layout, Mode, Placement};
 use serde_json::{Map, Value};
-use toml_edit::{DocumentMut, InlineTable, TomlError, Value as Toml};
+use toml_edit::{Document, DocumentMut, InlineTable, TomlError, Value as Toml};
 
 use super::paths::resolve_all;
-use crate::keys::{Keys, Spelling};
+use crate::flow::FlowFlags;
+use crate::keys::{Keys, MODEL, STEP, Spelling};
 use crate::models::{ModelEntry, SITE};
+use crate::steps::StepEntry;
 
 /// A flag for one of these sets aside the file's keys for all.
-const RIVALS: [&[&str]; 2] = [&["workers", "cluster"], &["overwrite", "retry-errors", "verify"]];
+const RIVALS: [&[&str]; 3] =
+    [&[MODEL, STEP], &["workers", "cluster"], &["overwrite", "retry-errors", "verify"]];
 /// In a file, these would give consent anew each time that the same command is run to resume a job.
 const CONSENTS: [&str; 2] = ["overwrite", "accept-changes"];
 
@@ -28,21 +31,62 @@ pub fn has_key(path: &Path, key: &str) -> bool {
     table_in(path).is_ok_and(|table| table.contains_key(key))
 }
 
+/// The line, from 1, on which the file's step number `index` starts.
+pub fn line_of_step(path: &Path, index: usize) -> Option<usize> {
+    let text = text::read(File::open(path).ok()?).ok()?;
+    let job = Document::parse(&*text).ok()?;
+    let start = job.as_table().get(STEP)?.get(index)?.span()?.start;
+    Some(text.get(..start)?.matches('\n').count() + 1)
+}
+
+/// What the file's job makes and where it runs. Keys that say anything else are passed over.
+pub fn read_flow(path: &Path) -> Result<(Flow, Placement)> {
+    #[derive(clap::Args, serde::Deserialize)]
+    struct Job {
+        input: std::path::PathBuf,
+        #[command(flatten)]
+        flow: FlowFlags,
+    }
+    let read = || {
+        let none = Keys::none(Keys::command_of::<Job>(), Spelling::Key);
+        let mut table = table_in(path)?;
+        table.retain(|name, _| none.setting_named(name).is_ok());
+        let Job { input, flow } = keys_of(table, path, &none)?.read()?;
+        anyhow::Ok((flow.flow(Input::Path(input))?, flow.placement()?))
+    };
+    read().with_context(|| path.display().to_string())
+}
+
 /// The job in the file, with the `typed` settings in place of its own, but for `input`.
 pub fn read(path: &Path, typed: &Keys) -> Result<Keys> {
-    let mut table = table_in(path)?;
-    if let Some(steps) = table.remove("step") {
-        ensure!(!table.contains_key("model"), "it has both `model` and [[step]]; keep one");
-        table.insert("model".into(), steps);
-    }
+    keys_of(table_in(path)?, path, typed)
+}
+
+fn keys_of(table: Map<String, Value>, path: &Path, typed: &Keys) -> Result<Keys> {
+    let has_both = table.contains_key(MODEL) && table.contains_key(STEP);
+    ensure!(!has_both, "it has both `model` and [[step]]; keep one");
     check(&table)?;
     let mut keys = Keys::of_table(typed.command(), table, Spelling::Key)?;
     ensure!(keys.has("input"), "it has no `input`");
     let mut typed = typed.clone();
     typed.values.remove("input");
-    if let Some(Value::Array(steps)) = keys.values.get_mut("model") {
+    if let Some(Value::Array(models)) = keys.values.get_mut(MODEL) {
+        for (index, model) in models.iter_mut().enumerate() {
+            let entry = ModelEntry::of_value(model.take(), Spelling::Key);
+            *model =
+                with_flags(entry.with_context(|| format!("step {index}"))?, &typed).into_value();
+        }
+    }
+    if let Some(Value::Array(steps)) = keys.values.get_mut(STEP) {
         for (index, step) in steps.iter_mut().enumerate() {
-            override_step(step, &typed).with_context(|| format!("step {index}"))?;
+            let place = || match line_of_step(path, index) {
+                Some(line) => format!("line {line}: step {index}"),
+                None => format!("step {index}"),
+            };
+            *step = match StepEntry::of_value(step.take(), Spelling::Key).with_context(place)? {
+                StepEntry::Model(entry) => with_flags(entry, &typed).into_value(),
+                other => other.into_value(),
+            };
         }
     }
     let overridden = RIVALS.iter().filter(|rivals| rivals.iter().any(|key| typed.has(key)));
@@ -127,13 +171,11 @@ fn check(table: &Map<String, Value>) -> Result<()> {
 }
 
 /// A flag applies to every model, so it wins over a step's own key too.
-fn override_step(step: &mut Value, typed: &Keys) -> Result<()> {
-    let mut entry = ModelEntry::of_value(step.clone(), Spelling::Key)?;
+fn with_flags(mut model: ModelEntry, typed: &Keys) -> ModelEntry {
     let mut flags = typed.clone();
     flags.values.remove(SITE);
-    flags.override_in(&mut entry.own);
-    *step = entry.into_value();
-    Ok(())
+    flags.override_in(&mut model.own);
+    model
 }
 
 #[cfg(test)]
@@ -148,14 +190,15 @@ mod tests {
 
     use super::*;
     use crate::keys::tests::typed;
-    use crate::models::{ModelFlags, ModelPlacementFlags};
+    use crate::models::ModelPlacementFlags;
+    use crate::steps::StepFlags;
     use crate::workers::WorkerFlags;
 
     #[derive(Args, Deserialize)]
     struct Job {
         input: PathBuf,
         #[command(flatten)]
-        model: ModelFlags,
+        model: StepFlags,
         #[command(flatten)]
         placed: ModelPlacementFlags,
         #[command(flatten)]
@@ -191,6 +234,19 @@ mod tests {
     }
 
     #[test]
+    fn typed_steps_or_models_replace_all_of_the_files() {
+        let text = "[[step]]\nwhere = 'a'\n[[step]]\nmodel = 'm'\n[[step]]\nset = { b = 1 }";
+        let steps = |flags| job(text, flags).unwrap().0.model.chain_or("", |_| ()).unwrap().steps();
+        let texts = |flags| Vec::from_iter(steps(flags).iter().map(|step| step.sql()));
+        assert_eq!(
+            texts("--language de"),
+            [Some("where a".into()), None, Some("set b = 1".into())]
+        );
+        assert_eq!(texts("--model other"), [None]);
+        assert_eq!(texts("--step 'select c'"), [Some("select c".into())]);
+    }
+
+    #[test]
     fn a_mistake_names_its_key_and_its_step() {
         let cases = [
             ("thread = 1", "did you mean \"threads\""),
@@ -199,9 +255,18 @@ mod tests {
             ("workers = 1\ncluster = 'a:1'", "cluster cannot be used with workers"),
             ("for = ['0', 'device=cpu']", "go in its [[step]]"),
             ("model = 'a'\n[[step]]\nmodel = 'b'", "keep one"),
-            ("[[step]]\nmodel = 'a'\n[[step]]\nuse = 'vad'", "step 1: a step can't have `use`"),
-            ("[[step]]\nwhere = 'a > 1'", "step 0: a step can't have `where`"),
-            ("[[step]]\ndevice = 'cpu'", "step 0: it needs `model`"),
+            (
+                "[[step]]\nmodel = 'a'\n\n[[step]]\nuse = 3",
+                "line 5: step 1: use: expected a step's name",
+            ),
+            (
+                "[[step]]\nwhere = 'a > 1'\nmodel = 'b'",
+                "line 2: step 0: it has both `model` and `where`",
+            ),
+            ("step = [\n{ where = 'a' },\n{ set = 'a' }]", "line 4: step 1: set: expected a table"),
+            ("[[step]]\nwhere = 'a > 1'\ndevice = 'cpu'", "\"device\" is no setting of a `where`"),
+            ("model = [{ where = 'a > 1' }]", "step 0: a model can't have `where`"),
+            ("[[step]]\ndevice = 'cpu'", "line 2: step 0: it needs one of"),
             ("[[step]]\nmodel = 'a'\nbatch-size = 0", "step 0: batch-size: expected"),
             ("[[step]]\nmodel = 'a'\noutput = 'b'", "step 0: \"output\" is no setting"),
         ];

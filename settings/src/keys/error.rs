@@ -14,7 +14,7 @@ pub(crate) enum Spelling {
 }
 
 impl Spelling {
-    pub(super) fn of(self, key: &str) -> String {
+    pub(crate) fn of(self, key: &str) -> String {
         match self {
             Self::Flag => format!("--{key}"),
             Self::Key => key.into(),
@@ -44,6 +44,15 @@ impl KeyError {
             Some((_, key)) => format!("{name:?} is no setting; did you mean {key:?}?"),
             None => format!("{name:?} is no setting; the settings are {}", known.join(", ")),
         })
+    }
+
+    /// An error with all its context. One about an unknown setting stays that.
+    pub fn of_any(error: anyhow::Error) -> Self {
+        let message = format!("{error:#}");
+        match error.downcast_ref() {
+            Some(Self::Unknown(_)) => Self::Unknown(message),
+            _ => Self::Invalid(message),
+        }
     }
 
     pub(super) fn named(self, name: &str) -> Self {

@@ -5,10 +5,12 @@ mod reader;
 #[cfg(test)]
 pub(crate) mod tests;
 
+use std::collections::BTreeMap;
+
 use clap::parser::ValueSource;
 use clap::{Arg, ArgAction, ArgMatches, Args, Command};
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 pub use self::error::KeyError;
 pub(crate) use self::error::Spelling;
@@ -18,11 +20,15 @@ use self::reader::{Fields, Reader};
 /// The one setting whose values are merged by name, and may be given as a table.
 pub(crate) const OPTION: &str = "option";
 
+/// The key for a flow's steps, and the shorter one for those that are all models.
+pub(crate) const STEP: &str = "step";
+pub(crate) const MODEL: &str = "model";
+
 /// Settings as they were given, with the command that says which there are.
 #[derive(Clone)]
 pub struct Keys {
     command: Command,
-    spelling: Spelling,
+    pub(crate) spelling: Spelling,
     /// Each is under its flag's long name. That of a flag which may be repeated is a list.
     pub(crate) values: Map<String, Value>,
 }
@@ -53,6 +59,7 @@ impl Keys {
             };
             values.insert(key.into(), value);
         }
+        merge_models_into_steps(&mut values, matches);
         Ok(Self { command: command.clone(), spelling: Spelling::Flag, values })
     }
 
@@ -139,7 +146,7 @@ impl Keys {
         }
     }
 
-    fn setting_named(&self, name: &str) -> Result<&Arg, KeyError> {
+    pub(crate) fn setting_named(&self, name: &str) -> Result<&Arg, KeyError> {
         let key = name.replace('_', "-");
         let has_name = |setting: &&Arg| {
             key_of(setting) == key || setting.get_all_aliases().unwrap_or_default().contains(&&*key)
@@ -166,6 +173,20 @@ impl Fields for Keys {
         let key = key_of(setting);
         (self.spelling.of(key), self.values.get(key).cloned().unwrap_or_else(default))
     }
+}
+
+/// Where both `--model` and `--step` are typed, each is a step in its turn.
+fn merge_models_into_steps(values: &mut Map<String, Value>, matches: &ArgMatches) {
+    let (Some(Value::Array(models)), Some(Value::Array(steps))) =
+        (values.get(MODEL), values.get(STEP))
+    else {
+        return;
+    };
+    let places = |id| matches.indices_of(id).into_iter().flatten();
+    let models = places(MODEL).zip(models.iter().map(|name| json!({MODEL: name})));
+    let all = BTreeMap::from_iter(models.chain(places(STEP).zip(steps.iter().cloned())));
+    values.remove(MODEL);
+    values.insert(STEP.into(), all.into_values().collect());
 }
 
 fn settings(command: &Command) -> impl Iterator<Item = &Arg> {

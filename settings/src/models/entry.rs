@@ -18,7 +18,7 @@ use crate::values::BatchSize;
 /// The key of a model's own that says where it runs. A command's `workers` says how many to start.
 pub(crate) const SITE: &str = "workers";
 const CLIENT: &str = "client";
-const OTHER_STEPS: [&str; 3] = ["use", "where", "set"];
+const OTHER_STEPS: [&str; 4] = ["use", "where", "set", "select"];
 
 /// All that may differ between the models of a chain.
 #[derive(Args, Deserialize)]
@@ -33,7 +33,7 @@ struct OwnSettings {
     workers: Vec<String>,
 }
 
-/// A `--model`, a `[[step]]` of a job file, or a name or a dict in Python.
+/// A `--model`, a step that is a model, or a name or a dict in Python.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "Value")]
 pub(crate) struct ModelEntry {
@@ -55,9 +55,7 @@ impl ModelEntry {
             return Ok(Self::named(&text_of(&value).context("expected a model's name")?));
         };
         if let Some(kind) = OTHER_STEPS.iter().find(|&&kind| table.contains_key(kind)) {
-            bail!(
-                "a step can't have `{kind}`: every step is a model, and `where` is the whole job's"
-            );
+            bail!("a model can't have `{kind}`; give the models and the other steps as `step`");
         }
         let name = table.remove("model").as_ref().and_then(text_of);
         let mut entry = Self::named(&name.context("it needs `model`, with one model's name")?);

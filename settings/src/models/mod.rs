@@ -24,22 +24,26 @@ use crate::keys::Spelling;
 /// The flags that [`ModelFlags::one_or`] refuses.
 pub const CHAIN_FLAGS: &[&str] = &["for", "batch-seconds", "batch-tokens"];
 
-/// Models that each row passes through in turn.
+/// The steps that each row passes through in turn.
 #[derive(Debug, Clone)]
 pub struct Chain {
     /// Each model, with its options and its placement.
     pub specs: Vec<ModelSpec>,
     /// The processes that run each.
     pub sites: Vec<Site>,
+    /// The steps that are no models, each with its index among all the steps.
+    pub(crate) others: Vec<(usize, StepSpec)>,
 }
 
 impl Chain {
-    /// What a flow needs of the models.
+    /// All the steps, as a flow has them.
     pub fn steps(&self) -> Vec<StepSpec> {
-        self.specs.iter().map(StepSpec::from).collect()
+        let mut steps = Vec::from_iter(self.specs.iter().map(StepSpec::from));
+        self.others.iter().for_each(|(index, step)| steps.insert(*index, step.clone()));
+        steps
     }
 
-    /// What a placement needs of them.
+    /// What a placement needs of the models.
     pub fn placements(&self) -> Vec<ModelPlacement> {
         let placed = self.specs.iter().zip(&self.sites);
         placed.map(|(spec, site)| ModelPlacement { site: site.clone(), ..spec.into() }).collect()
@@ -74,6 +78,11 @@ impl ModelFlags {
             || self.shared != OptionFlags::default()
     }
 
+    /// The same flags, for these models in place of any `--model`.
+    pub(crate) fn with_models(&self, model: Vec<ModelEntry>) -> Self {
+        Self { model, ..self.clone() }
+    }
+
     /// Whether `--model` is given.
     pub fn names_a_model(&self) -> bool {
         !self.model.is_empty()
@@ -97,7 +106,7 @@ impl ModelFlags {
     /// The named models, or else `default`. Each gets the shared flags, then whatever `place`
     /// sets, and then its own settings.
     pub fn chain_or(&self, default: &str, place: impl Fn(&mut ModelSpec)) -> Result<Chain> {
-        let mut chain = Chain { specs: Vec::new(), sites: Vec::new() };
+        let mut chain = Chain { specs: Vec::new(), sites: Vec::new(), others: Vec::new() };
         for entry in self.entries(default)? {
             let mut spec = ModelSpec::new(&entry.name);
             self.shared.apply(&mut spec);

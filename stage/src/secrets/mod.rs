@@ -26,6 +26,9 @@ const MIN_EMBEDDED_BYTES: usize = 6;
 const MIN_VALUE_BYTES: usize = 2;
 const MIN_PART_BYTES: usize = 4;
 const OPTION_FLAG: &str = "--option";
+const STEP_FLAG: &str = "--step";
+/// A `--step` that starts with one of these words is SQL, and not `KEY=VALUE` settings.
+const SQL_STEPS: [&str; 3] = ["where", "set", "select"];
 
 /// The secrets among some options, to be hidden wherever a message repeats them.
 #[derive(Clone, Default)]
@@ -83,6 +86,11 @@ impl Secrets {
     fn hide_command(&mut self, words: &[String]) -> Vec<String> {
         let mut shown: Vec<String> = Vec::new();
         for word in words {
+            let is_step = shown.last().is_some_and(|last| last == STEP_FLAG);
+            if let Some(step) = word.strip_prefix("--step=").or(is_step.then_some(word)) {
+                shown.push(format!("{}{}", &word[..word.len() - step.len()], self.hide_step(step)));
+                continue;
+            }
             let follows_flag = shown.last().is_some_and(|last| last == OPTION_FLAG);
             // One model's option has no dashes, as in `--for MODEL option=NAME=VALUE`.
             let joined = word.trim_start_matches('-').strip_prefix("option=");
@@ -97,6 +105,30 @@ impl Secrets {
             });
         }
         shown
+    }
+
+    /// From a `--step`'s first secret setting on, all is hidden, since its value may have spaces.
+    fn hide_step(&mut self, step: &str) -> String {
+        let mut shown = Vec::new();
+        let is_sql = step.split_whitespace().next().is_some_and(|kind| SQL_STEPS.contains(&kind));
+        let mut has_secret = false;
+        for word in step.split_whitespace().filter(|_| !is_sql) {
+            let unquoted = word.replace(['\'', '"'], "");
+            let setting = unquoted.strip_prefix("option=").unwrap_or(&unquoted);
+            match setting.split_once('=') {
+                Some((name, value)) if hide_option(name, value) != value => {
+                    self.add(name, value);
+                    if !has_secret {
+                        shown
+                            .push(format!("{}{HIDDEN}", &unquoted[..unquoted.len() - value.len()]));
+                    }
+                    has_secret = true;
+                }
+                _ if has_secret => {}
+                _ => shown.push(word.to_string()),
+            }
+        }
+        urls::hide_logins(&hide_urls(&if has_secret { shown.join(" ") } else { step.into() }))
     }
 
     /// Hides the secrets in every `command` and `options`, and takes note of them.

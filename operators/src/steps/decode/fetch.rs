@@ -29,7 +29,10 @@ const HEAD_BYTES: usize = 512;
 impl Rows<'_> {
     /// Does all of the row's waiting for storage, so that no decode thread has to.
     pub(super) fn fetch(&self, row: usize) -> RowState {
-        if let Some((sample_rate, num_samples)) = self.source.spooled(row) {
+        // A SQL step may have dropped or failed the row since its clip was made.
+        if let (None, Some((sample_rate, num_samples))) =
+            (self.source.error(row), self.source.spooled(row))
+        {
             return RowState::Written(Measures { sample_rate, num_samples, ..Measures::default() });
         }
         let fetched = match (self.source.error(row), self.source.stored(row)) {

@@ -14,7 +14,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow::array::RecordBatch;
+use arrow::array::{Array, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use datafusion::common::exec_err;
 use datafusion::error::{DataFusionError, Result};
@@ -22,6 +22,7 @@ use datafusion::execution::SendableRecordBatchStream;
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
+use pipeline_datasets::column::ERROR;
 use pipeline_runtime::models::spool::SpoolOrder;
 use pipeline_runtime::models::{Route, ServedModel, check_code};
 use pipeline_stage::ModelSpec;
@@ -141,8 +142,10 @@ impl Step for Infer {
                 let features =
                     rows.column_by_name(FEATURES).map(|_| FeatureView::new(rows.clone()));
                 let bytes = features.map_or(0, |features| features.used_bytes());
+                // Rows that have failed or were dropped take no place in the model's batches.
+                let live_rows = rows[ERROR].null_count();
                 let count =
-                    Arc::clone(&room).acquire_many_owned(rows.num_rows().min(wanted) as u32).await;
+                    Arc::clone(&room).acquire_many_owned(live_rows.min(wanted) as u32).await;
                 let memory = served.room_for(bytes, replicas).await;
                 let route = match &spool {
                     Some(spool) => Route::Spool(Arc::clone(spool), spool.scratch(&storage)),

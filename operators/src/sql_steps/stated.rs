@@ -1,6 +1,8 @@
 //! Choosing rows by the durations that their input states, without losing those that it misstates.
+//!
+//! Each row that they keep is tested again on its real length, and a sample of the others is measured.
 
-use arrow::array::{Array, AsArray, Float64Array, RecordBatch, UInt32Array};
+use arrow::array::{Array, BooleanArray, Float64Array, RecordBatch, UInt32Array};
 use arrow::compute::take_record_batch;
 use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result;
@@ -10,12 +12,13 @@ use pipeline_datasets::input::column::MORE_VOICES;
 use pipeline_datasets::output::table::SAMPLE_RATE;
 use pipeline_datasets::storage::Storage;
 
-use super::{DURATION, Filter, decoded_seconds, undecoded, with_lengths};
+use super::filter::Filter;
+use super::view::{DURATION, decoded_seconds, undecoded, with_lengths};
 use crate::columns::named;
 use crate::shard::lengths::{PLANNING_SLACK_S, as_seconds, measure};
 
 /// Of the rows of a shard that their stated durations drop, so many are measured.
-pub(crate) const CHECKED_ROWS: usize = 16;
+pub(super) const CHECKED_ROWS: usize = 16;
 
 /// What measuring a dropped row showed.
 struct Retest {
@@ -26,12 +29,27 @@ struct Retest {
 }
 
 impl Filter {
+    /// Which rows are worth decoding, after measuring `sample_size` of those that their stated
+    /// durations drop. `None` is all.
+    pub(crate) fn keeps_after_checking(
+        &self,
+        rows: &RecordBatch,
+        sample_size: usize,
+    ) -> Result<Option<BooleanArray>> {
+        if !self.has_early_parts() {
+            return Ok(None);
+        }
+        let (mut keeps, dropped) = self.keeps_as_stated(rows)?;
+        for row in self.worth_decoding(rows, &dropped, sample_size)? {
+            keeps[row as usize] = true;
+        }
+        Ok(Some(keeps.into()))
+    }
+
     /// The rows that their stated durations drop, and that are worth decoding all the same.
     pub(crate) fn wrongly_dropped(&self, rows: &RecordBatch) -> Result<Vec<u32>> {
-        self.stack.run(|| {
-            let (_, dropped) = self.keeps_as_stated(rows)?;
-            self.worth_decoding(rows, &dropped, CHECKED_ROWS)
-        })
+        let (_, dropped) = self.keeps_as_stated(rows)?;
+        self.worth_decoding(rows, &dropped, CHECKED_ROWS)
     }
 
     /// Whether a shard's `table` has a row whose real length fails where its stated one passed.
@@ -41,13 +59,13 @@ impl Filter {
         let is_known = |name: &str| !self.outputs.iter().any(|output| output == name);
         let known = named(table).into_iter().take_while(|(name, _)| name != SAMPLE_RATE);
         let shown = with_lengths(known.filter(|(name, _)| is_known(name)).collect(), Some(&real))?;
-        let passes = self.stack.run(|| condition.evaluate(&shown))?.into_array(table.num_rows())?;
-        let mut verdicts = passes.as_boolean().iter().zip(&real);
+        let passes = condition.values(&shown)?;
+        let mut verdicts = passes.iter().zip(&real);
         Ok(verdicts.any(|(passes, real)| real.is_some() && passes == Some(false)))
     }
 
     /// Which rows pass if stated durations are believed, and those that only their duration drops.
-    pub(crate) fn keeps_as_stated(&self, rows: &RecordBatch) -> Result<(Vec<bool>, Vec<u32>)> {
+    fn keeps_as_stated(&self, rows: &RecordBatch) -> Result<(Vec<bool>, Vec<u32>)> {
         let shown = undecoded(rows, &self.outputs, None)?;
         let mut keeps = match &self.early {
             Some(condition) => self.keeps(condition, &shown, rows)?.values().iter().collect(),
@@ -65,7 +83,7 @@ impl Filter {
 
     /// Measures a sample of the `dropped` rows, which depends only on their number. If it shows a
     /// wrong duration, they are all measured. Those that then pass, or can't be read, are returned.
-    pub(crate) fn worth_decoding(
+    fn worth_decoding(
         &self,
         rows: &RecordBatch,
         dropped: &[u32],
