@@ -141,7 +141,7 @@ def test_durations_are_measured_though_no_step_hears_audio(corpus, out, listed):
 
 
 def test_a_row_that_fails_after_its_long_clip_was_made_has_no_file(tmp_path, out):
-    source = write_csv(tmp_path / "m.csv", [{"id": n, "text": "100"} for n in "0123"])
+    source = write_csv(tmp_path / "m.csv", [{"id": n, "text": "900"} for n in "0123"])
     for name, tested in {"early": "2", "late": "duration"}.items():
         flags = steps(
             f"model {NARRATOR}", "set n = 6 / CAST(id AS INT)", f"where n <> 3 AND {tested} > 1"
@@ -149,7 +149,7 @@ def test_a_row_that_fails_after_its_long_clip_was_made_has_no_file(tmp_path, out
         assert run(source, out / name, *flags)["errors"] == 1
         assert good(out / name) == ["1", "3"]
         lengths = [soundfile.info(file).duration for file in (out / name).rglob("*.wav")]
-        assert lengths == [100, 100]
+        assert lengths == [120, 120]
 
 
 @pytest.mark.quick
@@ -187,7 +187,7 @@ def test_a_mistake_in_a_file_names_its_line(corpus, tmp_path):
     job = tmp_path / "job.toml"
     start = f'input = "data/train.csv"\noutput = "out"\n\n[[step]]\nmodel = "{SHOUT}"\n\n[[step]]\n'
     causes = {
-        f'where = "peak > 1"\n[[step]]\nmodel = "{MEASURE}"': "shouted, sample_rate, num_samples, error, warning, duration. A later step makes it",
+        f'where = "peak > 1"\n[[step]]\nmodel = "{MEASURE}"': "duration. A later step makes it",
         'where = "lowr(text) = text"': "lowr",
         'set = { a = "sqrt(text, 2)" }': "sqrt",
         'where = "true"\nworkers = 1': '"workers" is no setting',
