@@ -17,6 +17,7 @@ use pipeline_flow::{Decoding, Flow};
 use pipeline_runtime::scheduler::{Demand, Policy};
 
 use super::delivery::{Delivery, FinishedPlans};
+use super::outline::Outline;
 use super::planner::{Allowance, Blueprint, Ending, Piece};
 use super::run::{Run, spawn};
 use super::{Engine, LoadedSteps, read_input};
@@ -101,10 +102,7 @@ impl Engine {
                     },
                     prefetch_bytes,
                 });
-                (
-                    RecordBatch::new_empty(blueprint.schema().map_err(Error::from_engine)?),
-                    vec![gather],
-                )
+                (RecordBatch::new_empty(Outline::of(&whole)?.schema), vec![gather])
             };
             let here = steps.into_iter().map(|step| (None, step));
             let running = start_plan(self.resources(), rows, here).map_err(Error::from_engine)?;
