@@ -29,6 +29,12 @@ def write_stage(folder, call, outputs='{"echo": str}', init=""):
     return ["--model", f"python:{folder}/s.py:S"]
 
 
+def write_module(folder, source, name="stage"):
+    """Writes m.py, and returns the flags for its class or function of that name."""
+    (folder / "m.py").write_text(textwrap.dedent(source))
+    return ["--model", f"python:{folder}/m.py:{name}"]
+
+
 def numbers(folder, count):
     """A file of prompts, from "0" up."""
     (folder / "prompts.txt").write_text("".join(f"{number}\n" for number in range(count)))

@@ -85,9 +85,11 @@ pub(crate) fn speech_info(
 pub(crate) fn base_info(spec: &ModelSpec, backend: Backend, usual_batch: usize) -> ModelInfo {
     ModelInfo {
         takes_audio: None,
+        takes_only_columns: false,
         outputs: Vec::new(),
         makes_audio: None,
         makes_frames: false,
+        makes_rows: false,
         shape_columns: Vec::new(),
         device: spec.device,
         precision: Some(backend.precision()),

@@ -14,7 +14,7 @@ use pipeline_runtime::scheduler::Site;
 use pipeline_stage::protocol::{AudioInput, ModelInfo, Preset, ValueKind};
 
 use crate::error::{Error, Result};
-use crate::step::{AnyStep, Rows};
+use crate::step::{AnyStep, DynStep, Rows};
 use crate::steps::infer::Infer;
 use crate::voice::Voices;
 
@@ -145,7 +145,8 @@ impl Stage {
     /// How many rows it gives for each that it takes.
     pub(crate) fn rows(&self) -> Rows {
         match &self.work {
-            Work::Decode | Work::Model(_) => Rows::Same,
+            Work::Decode => Rows::Same,
+            Work::Model(infer) => infer.output_rows(),
             Work::Named(step) | Work::Sql(Sql { step, .. }) => step.output_rows(),
         }
     }

@@ -38,6 +38,7 @@ mod prefetch;
 mod progress;
 mod reading;
 mod resources;
+mod results;
 mod row_columns;
 mod row_step;
 mod schedule;

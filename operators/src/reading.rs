@@ -31,5 +31,6 @@ fn takes_audio(sink: &Sink, chain: &Chain) -> bool {
 
 /// Whether the first step other than a filter takes text. Any other step that comes first may make the text itself.
 fn needs_text(chain: &Chain) -> bool {
-    chain.stages.iter().find(|stage| stage.condition().is_none()).and_then(Stage::model).is_some()
+    let first = chain.stages.iter().find(|stage| stage.condition().is_none());
+    first.and_then(Stage::model).is_some_and(|infer| !infer.info.takes_only_columns)
 }

@@ -26,6 +26,9 @@ pub(crate) fn with_positions(rows: &RecordBatch) -> Result<RecordBatch> {
     with_column(rows, POSITION, Arc::new(UInt32Array::from_iter_values(0..rows.num_rows() as u32)))
 }
 
+/// Audio that a model made, as a WAV file of floats. Later steps read it in place of the row's own.
+pub(crate) const GENERATED: &str = "generated";
+
 /// The outputs of every step so far, under their own names.
 pub(crate) fn outputs_of(rows: &RecordBatch) -> Named {
     let output =

@@ -2,6 +2,8 @@
 
 #![forbid(unsafe_code)]
 
+#[doc(hidden)]
+mod kind;
 mod spec;
 
 // These serve the engine and its model processes, and are no part of the stable interface.

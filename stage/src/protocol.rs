@@ -1,23 +1,27 @@
 //! The messages between the engine and a model process, whose standard input is their socket.
 //!
 //! ```text
-//! frame = u32 JSON bytes, u32 arrays, u32 floats for each array, JSON, the arrays' f32s, pixels
+//! frame = u32 JSON bytes, u32 arrays, u32 floats for each array, JSON, the arrays' f32s, pixels, data
 //! ```
 //!
 //! All of it is little-endian. The JSON is a [`Request`] or a [`Reply`], and there is one array for
 //! each of its rows or chunks. The pixels are those of each chunk that has [`Frames`], which say how
-//! many. `runtime/src/models/runner/` is the other implementation.
+//! many. The data is that of each row or chunk in turn, and only Python stages have any.
+//! `runtime/src/models/runner/` is the other implementation.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind, Read, Write};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
+pub use crate::kind::{TimeUnit, ValueKind};
 use crate::spec::{Device, ModelSpec, Precision};
 
-/// Goes up whenever a message changes.
+/// Goes up whenever a message to or from a built-in model changes. Python's runner is sent by the
+/// engine, so the two always agree.
 pub const VERSION: u32 = 5;
 /// An option that tells a model that its spec's batch size is its own choice, and not the user's.
 pub const OWN_BATCH_SIZE: &str = "is_own_batch_size";
@@ -141,6 +145,13 @@ pub struct Row {
     pub overrides_voice: bool,
     /// `id`, `text`, the input's own columns and the outputs of earlier stages.
     pub columns: Values,
+    /// A Python stage's columns, as a pickle. Only its `seed` is then in `columns`.
+    #[serde(
+        skip_deserializing,
+        skip_serializing_if = "Option::is_none",
+        serialize_with = "length"
+    )]
+    pub data: Option<Arc<Vec<u8>>>,
     /// For a Python stage, whether the row's end is wanted at once, before it is known that the
     /// stage has skipped no row of its batch.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -150,6 +161,10 @@ pub struct Row {
     pub audio: Vec<f32>,
 }
 
+fn length<S: Serializer>(data: &Option<Arc<Vec<u8>>>, serializer: S) -> Result<S::Ok, S::Error> {
+    data.as_ref().map(|data| data.len()).serialize(serializer)
+}
+
 /// A part of one row's output. If a row has several, their text, lists and audio are concatenated.
 /// For any other type, the last value is kept.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
@@ -157,7 +172,13 @@ pub struct Row {
 pub struct Chunk {
     pub key: u64,
     pub is_last: bool,
+    /// A built-in model's outputs.
     pub values: Values,
+    /// A Python stage's outputs, as `runner/packing.py` packs them.
+    #[serde(skip)]
+    pub data: Vec<u8>,
+    #[serde(skip_serializing)]
+    pub data_bytes: usize,
     pub warning: Option<String>,
     /// Fails the row, and ends it.
     pub error: Option<String>,
@@ -168,9 +189,10 @@ pub struct Chunk {
 }
 
 impl Chunk {
-    /// The size of its audio and pixels.
+    /// The size of its audio, pixels and data.
     pub fn bytes(&self) -> usize {
-        size_of_val(&self.audio[..]) + self.frames.as_ref().map_or(0, |frames| frames.pixels.len())
+        let pixels = self.frames.as_ref().map_or(0, |frames| frames.pixels.len());
+        size_of_val(&self.audio[..]) + pixels + self.data.len()
     }
 }
 
@@ -198,12 +220,18 @@ impl Frames {
 pub struct ModelInfo {
     /// `None` if it reads only text.
     pub takes_audio: Option<AudioInput>,
+    /// Whether it needs neither audio nor text.
+    #[serde(default)]
+    pub takes_only_columns: bool,
     pub outputs: Vec<(String, ValueKind)>,
     /// The rate of the audio that it makes, if it makes any.
     pub makes_audio: Option<u32>,
     /// Whether it makes pictures or videos.
     #[serde(default)]
     pub makes_frames: bool,
+    /// Whether it gives any number of parts for each row. Only a Python stage does.
+    #[serde(default)]
+    pub makes_rows: bool,
     /// Rows are best batched with those that have the same values in these columns.
     #[serde(default)]
     pub shape_columns: Vec<String>,
@@ -265,21 +293,6 @@ pub enum Preset {
     WhisperUnpadded,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ValueKind {
-    Text,
-    Integer,
-    Float,
-    Boolean,
-    /// A list of 32-bit floats.
-    Floats,
-    /// A list of 64-bit floats.
-    Doubles,
-    Integers,
-    Texts,
-}
-
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Usage {
     /// Time spent on rows so far, as a mean over the streams.
@@ -326,6 +339,13 @@ pub fn send(out: &mut impl Write, message: &impl Serialize, arrays: &[&[f32]]) -
     arrays.iter().try_for_each(|array| out.write_all(bytemuck::cast_slice(array)))
 }
 
+/// Sends a request with an array for each of its rows, and their data.
+pub fn send_request(out: &mut impl Write, request: &Request, arrays: &[&[f32]]) -> io::Result<()> {
+    send(out, request, arrays)?;
+    let Request::Batch { rows } = request else { return Ok(()) };
+    rows.iter().flat_map(|row| &row.data).try_for_each(|data| out.write_all(data))
+}
+
 /// Sends a reply with its chunks' audio and pixels. There must be as many pixels as the frames say.
 pub fn send_reply(out: &mut impl Write, reply: &Reply) -> io::Result<()> {
     let chunks = reply.chunks();
@@ -342,6 +362,9 @@ pub fn receive_reply(input: &mut impl Read) -> io::Result<Reply> {
         chunks.iter_mut().zip(arrays).for_each(|(chunk, audio)| chunk.audio = audio);
         for frames in chunks.iter_mut().flat_map(|chunk| &mut chunk.frames) {
             frames.pixels = read(input, frames.bytes().ok_or(ErrorKind::InvalidData)?)?;
+        }
+        for chunk in chunks {
+            chunk.data = read(input, chunk.data_bytes)?;
         }
     }
     Ok(reply)

@@ -73,6 +73,8 @@ async fn finish_all(
 ) -> PlanResult<Vec<PlanResult<RecordBatch>>> {
     let results = try_join_all(submissions.into_iter().map(Submission::finish)).await?;
     let ended_at = now();
-    let stamp = |rows| stamped(&stamped(rows, ARRIVED_AT, started_at)?, RECEIVED_AT, ended_at);
-    Ok(results.iter().map(stamp).collect())
+    let stamp = |rows: PlanResult<RecordBatch>| {
+        stamped(&stamped(&rows?, ARRIVED_AT, started_at)?, RECEIVED_AT, ended_at)
+    };
+    Ok(results.into_iter().flatten().map(stamp).collect())
 }

@@ -231,7 +231,7 @@ impl Audit {
         let failed = shard.receipt.failed.iter().copied().zip(errors);
         // A retry replaces all of a row's parts, so it would lose the good ones if their file is gone.
         let would_lose_parts = |position: u32| {
-            self.prepared.settings.steps.split_rows()
+            self.prepared.settings.splits_rows()
                 && inventory.source(position as usize).is_version()
                 && stamps.get(position as usize) == Some(&Stamp::UNREACHABLE)
         };

@@ -113,7 +113,7 @@ impl Planner {
             Work::Retry(positions) => (Some(positions), None),
         };
         let count = all.num_rows() as u64;
-        let input_rows = settings.steps.split_rows().then_some(count);
+        let input_rows = settings.splits_rows().then_some(count);
         let tally = Tally { shards: 1, filtered: count, input_rows, ..Tally::default() };
         let probes = if engine.has_workers() { probes(&all) } else { Vec::new() };
         let rows = match (&retried, filter.keeps_before_decoding(&all)?) {

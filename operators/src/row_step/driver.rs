@@ -5,7 +5,7 @@ use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, RecordBatch};
+use arrow::array::{Array, RecordBatch};
 use arrow::datatypes::SchemaRef;
 use datafusion::common::{exec_datafusion_err, plan_datafusion_err};
 use datafusion::error::Result;
@@ -23,15 +23,10 @@ use super::RowStep;
 use super::input::{InputBatch, InputRow, IsCancelled};
 use super::outputs::{self, Outputs};
 use super::parts::{Part, RowOutput};
-use super::results::{ResultRow, assemble};
-use crate::columns::{BatchStream, slices};
+use crate::columns::{BatchStream, Named};
 use crate::layout::{FEATURES, FeatureView};
-use crate::row_columns::{DROPPED, POSITION, errors_are_named};
+use crate::results::{Given, Results};
 use crate::step::{Rows, Step, StepContext};
-use crate::steps::row_error::name_failure;
-
-/// Parts go on in batches of the usual size, so that later steps can start on a long recording's first.
-const PART_BATCH_ROWS: usize = 32;
 
 type OutputsOf<S> = <<S as RowStep>::Output as RowOutput>::Outputs;
 
@@ -65,8 +60,7 @@ impl<S: RowStep> Step for Driver<S> {
         };
         check()
             .map_err(|cause: super::RowError| plan_datafusion_err!("step {}: {cause}", S::NAME))?;
-        let no_rows = RecordBatch::new_empty(input);
-        Ok(assemble::<OutputsOf<S>>(&no_rows, Vec::new(), S::Output::ROWS)?.schema())
+        Results::schema(input, S::Output::ROWS, columns_of::<S>(Vec::new()))
     }
 
     fn execute(
@@ -104,11 +98,7 @@ impl<S: RowStep> Step for Driver<S> {
                 }))
             }
         };
-        let cut = |rows: RecordBatch| {
-            let size =
-                if S::Output::ROWS == Rows::Many { PART_BATCH_ROWS } else { rows.num_rows() };
-            stream::iter(slices(rows, size).map(Ok))
-        };
+        let cut = |results: Results| stream::iter(results.into_batches());
         Ok(input.and_then(start).try_buffered(limits.batches).map_ok(cut).try_flatten().boxed())
     }
 }
@@ -119,52 +109,41 @@ impl<S: RowStep> Driver<S> {
         rows: &RecordBatch,
         metrics: &Metrics,
         is_cancelled: IsCancelled<'_>,
-    ) -> Result<RecordBatch> {
+    ) -> Result<Results> {
         let input = InputBatch::new(rows, is_cancelled)?;
-        let errors = rows[ERROR].as_string::<i64>();
+        let errors = &rows[ERROR];
         let run_row = |index: usize| {
-            let fail = |error: String| vec![ResultRow::failed(index, error)];
             if errors.is_valid(index) {
-                return match errors_are_named(rows) {
-                    true => fail(errors.value(index).into()),
-                    false => fail(name_failure(rows, index, errors.value(index))),
-                };
+                return Ok(Vec::new());
             }
             let _timer = metrics.apply_time.timer();
-            match self.apply(&input.row(index), index) {
-                Ok(parts) if parts.is_empty() => {
-                    metrics.dropped_rows.add(1);
-                    let is_in_job = rows.column_by_name(POSITION).is_some();
-                    if is_in_job { fail(DROPPED.into()) } else { parts }
-                }
-                Ok(parts) => parts,
-                Err(cause) => {
-                    metrics.failed_rows.add(1);
-                    fail(name_failure(rows, index, format_args!("{}: {cause}", S::NAME)))
-                }
-            }
+            self.apply(&input.row(index))
         };
-        let results = (0..rows.num_rows()).into_par_iter().flat_map_iter(run_row).collect();
-        assemble(rows, results, S::Output::ROWS)
+        let outcomes: Vec<_> = (0..rows.num_rows()).into_par_iter().map(run_row).collect();
+        let counts =
+            outcomes.iter().map(|parts| parts.as_ref().map(Vec::len).map_err(Clone::clone));
+        let counts = counts.collect();
+        let parts = outcomes.into_iter().flatten().flatten();
+        let (spans, outputs) = parts.map(|part| (part.seconds, Some(part.outputs))).unzip();
+        let given = Given { counts, spans, columns: columns_of::<S>(outputs) };
+        let results = Results::new(rows, S::NAME, S::Output::ROWS, given)?;
+        metrics.failed_rows.add(results.failed_rows);
+        metrics.dropped_rows.add(results.dropped_rows);
+        Ok(results)
     }
 
-    fn apply(
-        &self,
-        row: &InputRow<'_>,
-        parent: usize,
-    ) -> Result<Vec<ResultRow<OutputsOf<S>>>, String> {
+    fn apply(&self, row: &InputRow<'_>) -> Result<Vec<Part<OutputsOf<S>>>, String> {
         if row.is_cancelled() {
             return Err("cancelled".into());
         }
         let applied =
             trace::within(S::NAME, || catch_unwind(AssertUnwindSafe(|| self.0.apply(row))));
-        let output = applied.map_err(describe_panic)?.map_err(|error| error.to_string())?;
-        let place = |(number, Part { seconds, outputs })| {
-            let seconds = seconds.map(|seconds| row.place_in_file(&seconds)).transpose()?;
-            Ok(ResultRow { parent, part: Some(number), seconds, outputs: Ok(outputs) })
-        };
-        output.into_parts().into_iter().enumerate().map(place).collect()
+        Ok(applied.map_err(describe_panic)?.map_err(|error| error.to_string())?.into_parts())
     }
+}
+
+fn columns_of<S: RowStep>(outputs: Vec<Option<OutputsOf<S>>>) -> Named {
+    Outputs::columns(outputs).into_iter().map(|(name, values)| (name.into(), values)).collect()
 }
 
 fn heard_bytes(rows: &RecordBatch) -> usize {

@@ -1,16 +1,12 @@
 //! One row, as a step sees it.
 
-use std::ops::Range;
-
 use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
-use arrow::datatypes::{ArrowPrimitiveType, Float64Type, UInt32Type, UInt64Type};
+use arrow::datatypes::UInt32Type;
 use datafusion::error::Result;
 use pipeline_datasets::column;
-use pipeline_datasets::input::column::{MORE_VOICES, STORED};
 
-use crate::layout::{FEATURES, FeatureView, NUM_SAMPLES, SAMPLE_RATE};
+use crate::layout::{FEATURES, FeatureView, SAMPLE_RATE};
 use crate::row_columns::visible;
-use crate::steps::infer::GENERATED;
 
 pub(super) type IsCancelled<'a> = &'a (dyn Fn() -> bool + Sync);
 
@@ -61,7 +57,9 @@ impl InputRow<'_> {
 
     /// The rate of the audio that was last decoded or made for it, or 0 if none has been.
     pub fn sample_rate(&self) -> u32 {
-        self.number::<UInt32Type>(SAMPLE_RATE).unwrap_or(0)
+        let rates = self.batch.rows.column_by_name(SAMPLE_RATE);
+        let known = rates.filter(|rates| rates.is_valid(self.index));
+        known.map_or(0, |rates| rates.as_primitive::<UInt32Type>().value(self.index))
     }
 
     /// One of the input's columns or of earlier steps' outputs, as an array of this row alone.
@@ -72,37 +70,5 @@ impl InputRow<'_> {
     /// Whether nobody waits for the result any more. Long work should look now and then, and return.
     pub fn is_cancelled(&self) -> bool {
         (self.batch.is_cancelled)()
-    }
-
-    /// Where a stretch of this row is in its file. One that runs past the row's end stops there.
-    pub(super) fn place_in_file(&self, seconds: &Range<f64>) -> Result<Range<f64>, String> {
-        let rows = self.batch.rows;
-        let has = |name| rows.column_by_name(name).is_some();
-        if rows[column::PATH].is_null(self.index)
-            || [GENERATED, STORED, MORE_VOICES].into_iter().any(has)
-        {
-            return Err(
-                "only an audio file can be cut; have one job write the audio, and another cut it"
-                    .into(),
-            );
-        }
-        let decoded = self.number::<UInt64Type>(NUM_SAMPLES);
-        let decoded = decoded.map(|samples| samples as f64 / f64::from(self.sample_rate()));
-        let stated = self.number::<Float64Type>(column::DURATION);
-        let length = decoded.into_iter().chain(stated).fold(f64::INFINITY, f64::min);
-        let Range { start, end } = *seconds;
-        if !(0.0 <= start && start < end && end.is_finite()) {
-            return Err(format!("a part can't be from {start} s to {end} s"));
-        }
-        if start >= length {
-            return Err(format!("a part starts at {start} s, and the row is {length} s long"));
-        }
-        let offset = self.number::<Float64Type>(column::OFFSET).unwrap_or(0.0);
-        Ok(offset + start..offset + end.min(length))
-    }
-
-    fn number<T: ArrowPrimitiveType>(&self, name: &str) -> Option<T::Native> {
-        let numbers = self.batch.rows.column_by_name(name)?.as_primitive::<T>();
-        numbers.is_valid(self.index).then(|| numbers.value(self.index))
     }
 }

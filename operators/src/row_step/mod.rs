@@ -4,7 +4,6 @@ mod driver;
 mod input;
 mod outputs;
 mod parts;
-mod results;
 
 use std::fmt;
 

@@ -65,9 +65,7 @@ impl Evidence {
             let was_good = match &order.may_fail {
                 Some(MayFail::Rows(failed)) => failed.binary_search(&positions.value(row)).is_err(),
                 // A row that had good parts may have had failed ones too.
-                Some(MayFail::AllBut(_)) if order.settings.steps.split_rows() && !is_absent => {
-                    false
-                }
+                Some(MayFail::AllBut(_)) if order.settings.splits_rows() && !is_absent => false,
                 Some(MayFail::AllBut(good)) => good.contains(&positions.value(row)),
                 Some(MayFail::Count(most)) => self.errors > *most,
                 Some(MayFail::Present) => is_absent,

@@ -115,7 +115,7 @@ impl Earlier {
 fn positions(shard: &Shard, table: &RecordBatch, settings: &Settings) -> Result<Vec<Option<u32>>> {
     let errors = table[ERROR].as_string::<i32>();
     let mut failed = shard.receipt.failed.iter().copied();
-    let positions: Vec<_> = match settings.steps.split_rows() {
+    let positions: Vec<_> = match settings.splits_rows() {
         true => shard.inventory().unwrap_or_default().positions.iter().copied().map(Some).collect(),
         false => errors.iter().map(|error| error.and_then(|_| failed.next())).collect(),
     };

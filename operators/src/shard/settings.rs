@@ -69,6 +69,8 @@ struct ModelSettings {
     seed: u64,
     /// With their types, and the rate of any audio.
     outputs: serde_json::Value,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    makes_rows: bool,
 }
 
 impl ModelSettings {
@@ -83,6 +85,7 @@ impl ModelSettings {
             channel,
             seed: *seed,
             outputs: serde_json::json!([info.outputs, info.makes_audio]),
+            makes_rows: info.makes_rows,
         }
     }
 }
@@ -195,6 +198,11 @@ impl Settings {
         self
     }
 
+    /// Whether an input row may become several.
+    pub(crate) fn splits_rows(&self) -> bool {
+        self.steps.split_rows() || self.models.iter().any(|model| model.makes_rows)
+    }
+
     pub(crate) fn has_tars(&self) -> bool {
         self.format == Format::WebDataset
     }
@@ -262,7 +270,7 @@ impl Settings {
         self.models.iter().map(|model| &model.options).chain(self.steps.options())
     }
 
-    fn flags(&self) -> [(&'static str, String); 20] {
+    fn flags(&self) -> [(&'static str, String); 21] {
         fn shown(value: impl Serialize) -> String {
             let value = serde_json::json!(value);
             if value.is_null() { "not given".into() } else { value.to_string() }
@@ -303,6 +311,7 @@ impl Settings {
             ("--seed", models(|model| shown(model.seed))),
             ("--voice", if self.voices.is_empty() { shown(()) } else { self.voices.to_string() }),
             ("the models' list of outputs", models(|model| shown(&model.outputs))),
+            ("the models' makes_rows", models(|model| shown(model.makes_rows))),
         ]
     }
 }

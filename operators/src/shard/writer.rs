@@ -95,7 +95,7 @@ impl<'a> ShardWriter<'a> {
             evidence: Evidence::default(),
             arrived: InputRows::default(),
             kept: InputRows::default(),
-            part_files: settings.steps.split_rows().then(PartFiles::default),
+            part_files: settings.splits_rows().then(PartFiles::default),
         })
     }
 
@@ -166,13 +166,13 @@ impl<'a> ShardWriter<'a> {
         let settings = &self.order.settings;
         let Receipt { tally, dropped_late, .. } = &mut self.receipt;
         *dropped_late += self.arrived.count - self.kept.count;
-        let written = match settings.steps.split_rows() {
+        let written = match settings.splits_rows() {
             true => self.inventory.positions.chunk_by(u32::eq).count() as u64,
             false => tally.rows,
         };
         tally.filtered = tally.filtered.saturating_sub(written);
         // A retry writes over the files of a row's good parts, so the bytes written don't add up.
-        if settings.steps.split_rows() && settings.has_media() {
+        if settings.splits_rows() && settings.has_media() {
             tally.bytes = self.inventory.payloads.iter().flatten().map(|file| file.bytes).sum();
         }
     }

@@ -11,15 +11,16 @@ use parking_lot::Mutex;
 use pipeline_datasets::column;
 use pipeline_datasets::input::column::WARNING;
 use pipeline_flow::{Model, StepSpec};
+use pipeline_runtime::models::data_type;
 use pipeline_stage::ModelSpec;
 
 use super::clip;
 use crate::chain::{Chain, check_options};
 use crate::columns::{batch, named, set, with_column};
 use crate::engine::Engine;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::row_columns::outputs_of;
-use crate::steps::infer::{GENERATED, MEDIA, data_type};
+use crate::steps::infer::{GENERATED, MEDIA};
 
 const AUDIO: &str = "audio";
 
@@ -55,6 +56,12 @@ impl Catalog {
             let (first, models) = self.models_called(name.as_deref());
             let steps = Vec::from_iter(models.into_iter().map(StepSpec::Model));
             let chain = self.engine.load_part(&steps, first, self.seed).await?;
+            if let Some(infer) = chain.models().find(|infer| infer.info.makes_rows) {
+                return Err(Error::Settings(format!(
+                    "{} makes rows, and a function in SQL gives one value for each row; run it in a job",
+                    infer.spec.name
+                )));
+            }
             loaded.insert(name, Arc::new(chain));
         }
         check_options(loaded.values().flat_map(|chain| chain.models()))?;
@@ -77,7 +84,7 @@ pub(super) fn fields(chain: &Chain) -> Fields {
     let mut fields: Vec<Field> = Vec::new();
     for (name, kind) in chain.models().flat_map(|infer| &infer.info.outputs) {
         fields.retain(|field| field.name() != name);
-        fields.push(Field::new(name, data_type(*kind), true));
+        fields.push(Field::new(name, data_type(kind), true));
     }
     fields.extend(chain.makes_audio().then(|| Field::new(AUDIO, DataType::LargeBinary, true)));
     fields.extend(chain.makes_frames().then(|| Field::new(MEDIA, DataType::LargeBinary, true)));

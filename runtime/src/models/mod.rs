@@ -9,10 +9,12 @@
 
 mod clock;
 mod code;
+mod columns;
 mod dispatch;
 mod encoders;
 pub mod host;
 mod output;
+pub mod pickle;
 mod process;
 mod queue;
 mod replica;
@@ -33,8 +35,9 @@ use parking_lot::Mutex;
 use pipeline_stage::ModelSpec;
 
 pub use self::code::{check_code, is_code_change};
+pub use self::columns::{OutputColumns, Unpacker, data_type};
 pub use self::output::RowOutput;
-pub use self::queue::{Burst, QueuedRow, shape_of};
+pub use self::queue::{Burst, QueuedRow, is_shape_column, shape_of};
 pub use self::replica::ModelUsage;
 pub use self::served::ServedModel;
 pub use self::sink::{Delivery, Route, Sink};

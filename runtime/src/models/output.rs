@@ -6,8 +6,10 @@ use serde_json::Value;
 /// A row's chunks, added up.
 #[derive(Default)]
 pub struct RowOutput {
-    /// The model's outputs, by name.
+    /// A built-in model's outputs, by name.
     pub values: Values,
+    /// A Python stage's packed results, one after another.
+    pub data: Vec<u8>,
     /// How many samples were made, wherever they went.
     pub samples: usize,
     /// Those samples, if they were kept in memory.

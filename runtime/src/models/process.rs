@@ -3,7 +3,7 @@
 //! It exits when its socket closes, which the system does however this process dies. A Python stage
 //! runs under `runner/supervisor.py`, which sees to that for the stage and for all that it starts.
 
-use std::io::{self, BufReader, Write, stderr};
+use std::io::{self, BufReader, BufWriter, Write, stderr};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -36,14 +36,20 @@ const EXIT_TIME: Duration = Duration::from_secs(5);
 const KILL_TIME: Duration = Duration::from_secs(30);
 
 /// The modules that `runner/__init__.py` is sent, each after those that it imports.
-const RUNNER: [(&str, &str); 11] = [
+const RUNNER: [(&str, &str); 17] = [
     ("link", include_str!("runner/link.py")),
     ("supervisor", include_str!("runner/supervisor.py")),
     ("imports", include_str!("runner/imports.py")),
     ("own_code", include_str!("runner/own_code.py")),
     ("libraries", include_str!("runner/libraries.py")),
     ("faults", include_str!("runner/faults.py")),
+    ("inputs", include_str!("runner/inputs.py")),
+    ("kinds", include_str!("runner/kinds.py")),
     ("values", include_str!("runner/values.py")),
+    ("packing", include_str!("runner/packing.py")),
+    ("awaiting", include_str!("runner/awaiting.py")),
+    ("attributes", include_str!("runner/attributes.py")),
+    ("adapters", include_str!("runner/adapters.py")),
     ("loading", include_str!("runner/loading.py")),
     ("results", include_str!("runner/results.py")),
     ("calls", include_str!("runner/calls.py")),
@@ -135,7 +141,7 @@ impl ChildProcess {
         let is_python = spec.is_python();
         let secrets = Secrets::of_options(&spec.options);
         let (socket, theirs) = UnixStream::pair()?;
-        let mut writer = socket.try_clone()?;
+        let mut writer = BufWriter::new(socket.try_clone()?);
         let mut reader = BufReader::new(socket.try_clone()?);
         // Its own group keeps Ctrl-C for us to handle, and lets us stop whatever it starts.
         command.stdin(OwnedFd::from(theirs)).stdout(stderr()).process_group(0);
@@ -156,7 +162,8 @@ impl ChildProcess {
             }
             outgoing.iter().try_for_each(|(request, arrays)| {
                 let arrays = Vec::from_iter(arrays.iter().map(|array| &array[..]));
-                protocol::send(&mut writer, &request, &arrays)
+                protocol::send_request(&mut writer, &request, &arrays)?;
+                writer.flush()
             })
         })?;
         thread::Builder::new().name("model-reader".into()).spawn(move || {

@@ -17,9 +17,11 @@ impl Random {
 pub(super) fn info(batch_size: usize) -> ModelInfo {
     ModelInfo {
         takes_audio: None,
+        takes_only_columns: false,
         outputs: Vec::new(),
         makes_audio: None,
         makes_frames: false,
+        makes_rows: false,
         shape_columns: Vec::new(),
         device: Device::Cpu,
         precision: None,

@@ -3,28 +3,25 @@
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, ArrayBuilder, ArrayRef, AsArray, BooleanArray, Float32Builder, Float64Array,
-    Float64Builder, Int64Array, Int64Builder, LargeBinaryArray, LargeStringArray, ListBuilder,
-    RecordBatch, StringArray, StringBuilder, UInt32Array, UInt64Array, new_null_array,
+    Array, AsArray, Float64Array, LargeBinaryArray, LargeStringArray, RecordBatch, UInt32Array,
+    UInt64Array, new_null_array,
 };
 use arrow::buffer::Buffer;
-use arrow::datatypes::DataType;
+use arrow::datatypes::{DataType, SchemaRef};
 use datafusion::error::Result;
 use pipeline_datasets::column;
 use pipeline_datasets::input::column::WARNING;
-use pipeline_runtime::models::RowOutput;
-use pipeline_stage::protocol::ValueKind;
-use serde_json::Value;
+use pipeline_runtime::models::{OutputColumns, RowOutput};
 
 use super::Infer;
 use super::wav::wav_files;
 use crate::columns::{batch, named, set};
 use crate::layout::{FEATURES, LENGTH, NUM_SAMPLES, SAMPLE_RATE, VOICE_LENGTHS};
-use crate::row_columns::{OUTPUT_PREFIX, errors_are_named};
+use crate::results::{Given, Results};
+use crate::row_columns::{GENERATED, OUTPUT_PREFIX, errors_are_named};
+use crate::step::Rows;
 use crate::steps::row_error::name_failure;
 
-/// Audio that a model made, as a WAV file of floats. Later steps read it in place of the row's own.
-pub(crate) const GENERATED: &str = "generated";
 /// The number in the spool of a clip that was too long to hold (`UInt64`). Its [`GENERATED`] file
 /// then has no samples.
 pub(crate) const SPOOLED: &str = "spooled";
@@ -36,34 +33,8 @@ pub(crate) const FIRST_CHUNK_AT: &str = "first_chunk_at";
 /// How long the last model worked on the row (`Float64`). Only rows that are timed have it.
 pub(crate) const SERVICE_S: &str = "service_s";
 
-pub(crate) fn data_type(kind: ValueKind) -> DataType {
-    values(kind, std::iter::empty()).data_type().clone()
-}
-
-fn values<'a>(kind: ValueKind, values: impl Iterator<Item = Option<&'a Value>>) -> ArrayRef {
-    match kind {
-        ValueKind::Text => Arc::new(StringArray::from_iter(values.map(|cell| cell?.as_str()))),
-        ValueKind::Integer => Arc::new(Int64Array::from_iter(values.map(|cell| cell?.as_i64()))),
-        ValueKind::Float => Arc::new(Float64Array::from_iter(values.map(|cell| cell?.as_f64()))),
-        ValueKind::Boolean => Arc::new(BooleanArray::from_iter(values.map(|cell| cell?.as_bool()))),
-        ValueKind::Floats => {
-            lists(Float32Builder::new(), values, |item| Some(item.as_f64()? as f32))
-        }
-        ValueKind::Doubles => lists(Float64Builder::new(), values, Value::as_f64),
-        ValueKind::Integers => lists(Int64Builder::new(), values, Value::as_i64),
-        ValueKind::Texts => lists(StringBuilder::new(), values, Value::as_str),
-    }
-}
-
-fn lists<'a, Item>(
-    items: impl ArrayBuilder + Extend<Option<Item>>,
-    values: impl Iterator<Item = Option<&'a Value>>,
-    item: impl Fn(&'a Value) -> Option<Item>,
-) -> ArrayRef {
-    let mut lists = ListBuilder::new(items);
-    lists.extend(values.map(|list| Some(list?.as_array()?.iter().map(&item))));
-    Arc::new(lists.finish())
-}
+/// The rows that a model gave for one batch, which are several batches if it makes rows.
+pub(crate) type Batches = Box<dyn Iterator<Item = Result<RecordBatch>> + Send>;
 
 /// One row of [`GENERATED`] or [`MEDIA`], with no copy.
 pub(crate) fn file_of(files: &LargeBinaryArray, row: usize) -> Buffer {
@@ -106,12 +77,37 @@ fn warnings(rows: &RecordBatch, outputs: &[RowOutput]) -> LargeStringArray {
     outputs.iter().enumerate().map(joined).collect()
 }
 
+/// The columns that a model gives for rows like `input`.
+pub(super) fn schema(infer: &Infer, input: SchemaRef) -> Result<SchemaRef> {
+    let (rows, outputs) = ended_rows(infer, &RecordBatch::new_empty(input), Vec::new())?;
+    if !infer.info.makes_rows {
+        return Ok(rows.schema());
+    }
+    let given = Given::of_unpacked(Vec::new(), outputs.columns);
+    Results::schema(rows.schema(), Rows::Many, given.columns)
+}
+
 /// `rows` without their features, and with what the model made. `outputs` has one for each row.
 pub(super) fn with_results(
     infer: &Infer,
     rows: &RecordBatch,
+    outputs: Vec<RowOutput>,
+) -> Result<Batches> {
+    let (rows, OutputColumns { columns, counts }) = ended_rows(infer, rows, outputs)?;
+    if !infer.info.makes_rows {
+        return Ok(Box::new(std::iter::once(Ok(rows))));
+    }
+    let given = Given::of_unpacked(counts.into_iter().map(Ok).collect(), columns);
+    Ok(Box::new(Results::new(&rows, &infer.spec.name, Rows::Many, given)?.into_batches()))
+}
+
+/// The rows with their errors, media and times. They have the model's columns too, unless those are
+/// for parts.
+fn ended_rows(
+    infer: &Infer,
+    rows: &RecordBatch,
     mut outputs: Vec<RowOutput>,
-) -> Result<RecordBatch> {
+) -> Result<(RecordBatch, OutputColumns)> {
     let info = &infer.info;
     let mut clips = Vec::with_capacity(outputs.len());
     for (index, output) in outputs.iter_mut().enumerate() {
@@ -147,9 +143,9 @@ pub(super) fn with_results(
         let numbers = UInt64Array::from_iter(ok_rows().map(|row| row?.spooled));
         set(&mut columns, SPOOLED, Arc::new(numbers));
     }
-    for (name, kind) in &info.outputs {
-        let array = values(*kind, ok_rows().map(|row| row?.values.get(name)));
-        set(&mut columns, &format!("{OUTPUT_PREFIX}{name}"), array);
+    let made = OutputColumns::of(&infer.spec, info, &outputs)?;
+    for (name, values) in made.columns.iter().filter(|_| !info.makes_rows) {
+        set(&mut columns, &format!("{OUTPUT_PREFIX}{name}"), Arc::clone(values));
     }
     let times = UInt64Array::from_iter(outputs.iter().map(|output| output.first_chunk_at));
     set(&mut columns, FIRST_CHUNK_AT, Arc::new(times));
@@ -157,5 +153,5 @@ pub(super) fn with_results(
         let times = Float64Array::from_iter(outputs.iter().map(|output| output.service_s));
         set(&mut columns, SERVICE_S, Arc::new(times));
     }
-    batch(columns)
+    Ok((batch(columns)?, made))
 }

@@ -1,4 +1,4 @@
-//! Adds a model's outputs to rows: one row out for each row in, in the same order.
+//! Adds a model's outputs to rows, and keeps their order. A Python stage may also split them.
 //!
 //! The model has its own queue, so its batches are not the plan's, and mix the rows of all plans.
 //! A row that fails gets its cause in `error`. The model's input features are dropped.
@@ -31,21 +31,23 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::timeout;
 
-pub(crate) use self::columns::{
-    ENCODE_S, FIRST_CHUNK_AT, GENERATED, MEDIA, SERVICE_S, SPOOLED, data_type, file_of,
-};
+pub(crate) use self::columns::{ENCODE_S, FIRST_CHUNK_AT, MEDIA, SERVICE_S, SPOOLED, file_of};
 pub(crate) use self::live::{IS_LAST, LiveInfer, REQUEST, SAMPLES};
 pub(crate) use self::load::{LoadReply, Loaded, load_here};
 pub(crate) use self::submission::Submission;
 pub(crate) use self::wav::WAV_HEADER_BYTES;
-use crate::columns::BatchStream;
+use crate::columns::{BatchStream, slice_bytes};
 use crate::layout::{FEATURES, FeatureView};
-use crate::step::{Step, StepContext};
+pub(crate) use crate::row_columns::GENERATED;
+use crate::row_columns::visible;
+use crate::step::{Rows, Step, StepContext};
 
 /// So many finished batches may wait behind a slow one.
 const MAX_PENDING_BATCHES: usize = 1024;
 /// How long a plan keeps its turn to start while its first rows have not come.
 const LONGEST_TURN: Duration = Duration::from_secs(1);
+/// After this long, a batch's first rows go on without the rest, so that progress shows them.
+const LONGEST_HOLD: Duration = Duration::from_millis(250);
 /// Audio is large, so a model that makes it stays within this many rows of its consumer, or within
 /// four times what keeps it busy. Videos are larger still, and get only the latter.
 const MAX_PENDING_CLIPS: usize = 128;
@@ -94,6 +96,7 @@ impl Infer {
         }
         if (&info.takes_audio, &info.outputs, info.makes_audio, &info.revision)
             != (&planned.takes_audio, &planned.outputs, planned.makes_audio, &planned.revision)
+            || info.makes_rows != planned.makes_rows
         {
             return exec_err!(
                 "{} is not the same model here as where the job began",
@@ -104,17 +107,21 @@ impl Infer {
     }
 }
 
-/// Enough rows to fill every stream, with a batch on its way and another to choose from.
+/// Enough rows to fill every stream, with a batch on its way and another to choose from. Many
+/// streams end their batches close together, so there is then a next batch for each.
 fn rows_wanted(info: &ModelInfo, replicas: usize) -> usize {
-    replicas * (info.streams + 2) * info.batch_size
+    replicas * (info.streams + info.streams.max(2)) * info.batch_size
 }
 
 impl Step for Infer {
     const NAME: &'static str = "InferExec";
 
+    fn rows(&self) -> Rows {
+        if self.info.makes_rows { Rows::Many } else { Rows::Same }
+    }
+
     fn schema(&self, input: SchemaRef) -> Result<SchemaRef> {
-        let no_rows = RecordBatch::new_empty(input);
-        Ok(columns::with_results(self, &no_rows, Vec::new())?.schema())
+        columns::schema(self, input)
     }
 
     fn execute(
@@ -141,7 +148,10 @@ impl Step for Infer {
             let submit = async |rows: RecordBatch| {
                 let features =
                     rows.column_by_name(FEATURES).map(|_| FeatureView::new(rows.clone()));
-                let bytes = features.map_or(0, |features| features.used_bytes());
+                let mut bytes = features.map_or(0, |features| features.used_bytes());
+                if self.spec.is_python() {
+                    bytes += slice_bytes(&visible(&rows)?)?;
+                }
                 // Rows that have failed or were dropped take no place in the model's batches.
                 let live_rows = rows[ERROR].null_count();
                 let count =
@@ -183,14 +193,20 @@ impl Step for Infer {
     }
 }
 
-/// Passes on each batch once it has finished, in the order in which they were submitted.
+/// Passes on rows once they have finished, in the order in which they were submitted.
 async fn deliver(
     mut pending: mpsc::Receiver<(Submission, Option<OwnedSemaphorePermit>)>,
     out: &mpsc::Sender<Result<RecordBatch>>,
 ) -> Result<()> {
-    while let Some((submission, _lead)) = pending.recv().await
-        && out.send(Ok(submission.finish().await?)).await.is_ok()
-    {}
+    while let Some((mut submission, _lead)) = pending.recv().await {
+        while let Some(batches) = submission.next_ended(LONGEST_HOLD).await? {
+            for rows in batches {
+                if out.send(Ok(rows?)).await.is_err() {
+                    return Ok(());
+                }
+            }
+        }
+    }
     Ok(())
 }
 

@@ -1,5 +1,6 @@
 //! One batch of a plan's rows, from when a model is given them until all their chunks have come.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -10,16 +11,16 @@ use datafusion::error::Result;
 use pipeline_datasets::column;
 use pipeline_datasets::output::json_rows;
 use pipeline_runtime::models::{
-    Delivery, QueuedRow, Route, RowOutput, ServedModel, Sink, shape_of,
+    Delivery, QueuedRow, Route, RowOutput, ServedModel, Sink, is_shape_column, pickle, shape_of,
 };
 use pipeline_stage::protocol::{Row, Values};
-use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+use tokio::time::timeout_at;
 use twox_hash::XxHash3_128;
 
 use super::Infer;
-use super::columns::with_results;
+use super::columns::{Batches, with_results};
 use crate::layout::{FEATURES, FeatureView, NUM_SAMPLES, VOICE_LENGTHS};
 use crate::row_columns::visible;
 
@@ -50,28 +51,56 @@ fn voice_lengths(rows: &RecordBatch, row: usize) -> Vec<usize> {
     list.as_primitive::<UInt64Type>().values().iter().map(|&len| len as usize).collect()
 }
 
+/// Each row's columns as JSON. A Python stage gets its own as a pickle, so then these are only the
+/// ones that the engine reads.
+fn json_columns(infer: &Infer, visible: &RecordBatch) -> Result<Vec<Values>> {
+    let is_read = |name: &str| {
+        !infer.spec.is_python()
+            || name.eq_ignore_ascii_case(SEED)
+            || is_shape_column(&infer.info, name)
+    };
+    let fields = visible.schema_ref().fields();
+    let places = Vec::from_iter((0..fields.len()).filter(|&place| is_read(fields[place].name())));
+    if places.is_empty() {
+        return Ok(vec![Values::new(); visible.num_rows()]);
+    }
+    let parse =
+        |json: &String| serde_json::from_str(json).map_err(|error| exec_datafusion_err!("{error}"));
+    json_rows(&visible.project(&places)?)?.iter().map(parse).collect()
+}
+
+fn text_at(texts: &dyn Array, row: usize) -> &str {
+    let short = || Some(texts.as_string_opt::<i32>()?.value(row));
+    let long = || Some(texts.as_string_opt::<i64>()?.value(row));
+    short().or_else(long).filter(|_| texts.is_valid(row)).unwrap_or_default()
+}
+
 /// Makes one batch's rows into what a model's queue takes.
 struct RowMaker<'a> {
     infer: &'a Infer,
     rows: &'a RecordBatch,
+    /// The columns that the model sees of them.
+    visible: RecordBatch,
     /// The rows' features and their sample rate, if the model takes audio.
     audio: Option<(FeatureView, u32)>,
     first_key: u64,
 }
 
 impl RowMaker<'_> {
-    /// `json` has the columns that the model sees of the row at `index`.
-    fn make(&self, index: usize, json: &str, sink: Sink) -> Result<QueuedRow> {
+    fn make(&self, index: usize, mut columns: Values, sink: Sink) -> Result<QueuedRow> {
         let Self { infer, rows, .. } = *self;
-        let mut columns: Values =
-            serde_json::from_str(json).map_err(|error| exec_datafusion_err!("{error}"))?;
         if infer.takes_voice() || infer.info.makes_frames {
             add_lower_case_seed(&mut columns);
         }
         make_seed_whole(&mut columns);
-        let text = |name| columns.get(name).and_then(Value::as_str).unwrap_or_default();
-        let tokens = text(column::TEXT).len().div_ceil(BYTES_PER_TOKEN);
+        let text =
+            self.visible.column_by_name(column::TEXT).map_or("", |texts| text_at(texts, index));
+        let tokens = text.len().div_ceil(BYTES_PER_TOKEN);
         let shape = shape_of(&infer.info, &columns);
+        let data = infer.spec.is_python().then(|| pickle::row(&self.visible, index)).transpose()?;
+        if data.is_some() {
+            columns.retain(|name, _| name == SEED);
+        }
         let is_another =
             |usual: &String| rows[column::PATH].as_string::<i64>().value(index) != usual;
         let id = rows[column::ID].as_string::<i64>().value(index);
@@ -82,6 +111,7 @@ impl RowMaker<'_> {
             overrides_voice: infer.usual_voice.as_ref().is_some_and(is_another),
             may_end_early: infer.is_timed && infer.spec.is_python(),
             columns,
+            data: data.map(Arc::new),
             ..Row::default()
         };
         let mut queued = QueuedRow::new(row, sink);
@@ -107,6 +137,8 @@ pub(crate) struct Submission {
     served: Arc<ServedModel>,
     /// The rows without their features, which are freed as the model finishes with them.
     pub(super) rows: RecordBatch,
+    /// For each row that is yet to be passed on, its output if it has ended.
+    outputs: VecDeque<Option<RowOutput>>,
     unfinished: usize,
     deliveries: UnboundedReceiver<Delivery>,
 }
@@ -125,6 +157,7 @@ impl Submission {
         let maker = RowMaker {
             infer,
             rows: &rows,
+            visible: visible(&rows)?,
             audio: input.map(|input| (FeatureView::new(rows.clone()), input.sample_rate)),
             first_key: served.reserve_keys(rows.num_rows()),
         };
@@ -133,10 +166,10 @@ impl Submission {
         let since = Instant::now().checked_sub(waited).unwrap_or_else(Instant::now);
         let errors = &rows[column::ERROR];
         let mut queued = Vec::new();
-        let descriptions = json_rows(&visible(&rows)?)?.into_iter().enumerate();
-        for (index, json) in descriptions.filter(|(index, _)| errors.is_null(*index)) {
+        let descriptions = json_columns(infer, &maker.visible)?.into_iter().enumerate();
+        for (index, columns) in descriptions.filter(|(index, _)| errors.is_null(*index)) {
             let sink = Sink::new(index, route.clone(), consumer.clone());
-            let mut row = maker.make(index, &json, sink)?;
+            let mut row = maker.make(index, columns, sink)?;
             let rows_left = errors.null_count() - queued.len();
             let share = |all: &mut OwnedSemaphorePermit| all.split(all.num_permits() / rows_left);
             row.permits = permits.iter_mut().filter_map(share).collect();
@@ -145,6 +178,8 @@ impl Submission {
         }
         let unfinished = queued.len();
         served.submit(queued);
+        let failed = |index| errors.is_valid(index).then(RowOutput::default);
+        let outputs = (0..rows.num_rows()).map(failed).collect();
         if let Ok(index) = rows.schema().index_of(FEATURES) {
             rows.remove_column(index);
         }
@@ -152,6 +187,7 @@ impl Submission {
             infer: Arc::clone(infer),
             served: Arc::clone(served),
             rows,
+            outputs,
             unfinished,
             deliveries,
         })
@@ -170,16 +206,51 @@ impl Submission {
     }
 
     /// Waits for every row, and returns them with the model's outputs.
-    pub(crate) async fn finish(mut self) -> Result<RecordBatch> {
-        let mut outputs = Vec::from_iter((0..self.rows.num_rows()).map(|_| RowOutput::default()));
+    pub(crate) async fn finish(mut self) -> Result<Batches> {
         while self.unfinished > 0 {
-            for delivery in self.receive(outputs.len()).await? {
-                if let Delivery::End(index, output) = delivery {
-                    outputs[index] = output?;
-                }
+            self.receive_ends().await?;
+        }
+        self.take_ended()
+    }
+
+    /// The next rows in order, with the model's outputs: all that are left, or once it has waited
+    /// for `patience`, those that have ended.
+    pub(super) async fn next_ended(&mut self, patience: Duration) -> Result<Option<Batches>> {
+        if self.outputs.is_empty() {
+            return Ok(None);
+        }
+        let deadline = tokio::time::Instant::now() + patience;
+        while self.unfinished > 0 {
+            if self.outputs[0].is_none() {
+                self.receive_ends().await?;
+            } else if let Ok(received) = timeout_at(deadline, self.receive_ends()).await {
+                received?;
+            } else {
+                break;
             }
         }
-        with_results(&self.infer, &self.rows, outputs)
+        self.take_ended().map(Some)
+    }
+
+    /// The number of rows that have been passed on.
+    fn passed(&self) -> usize {
+        self.rows.num_rows() - self.outputs.len()
+    }
+
+    async fn receive_ends(&mut self) -> Result<()> {
+        let passed = self.passed();
+        for delivery in self.receive(self.outputs.len()).await? {
+            if let Delivery::End(index, output) = delivery {
+                self.outputs[index - passed] = Some(output?);
+            }
+        }
+        Ok(())
+    }
+
+    fn take_ended(&mut self) -> Result<Batches> {
+        let count = self.outputs.iter().take_while(|output| output.is_some()).count();
+        let rows = self.rows.slice(self.passed(), count);
+        with_results(&self.infer, &rows, self.outputs.drain(..count).flatten().collect())
     }
 }
 

@@ -74,10 +74,18 @@ impl QueuedRow {
     }
 }
 
+fn letters(name: &str) -> String {
+    name.replace(|c: char| !c.is_alphanumeric(), "").to_lowercase()
+}
+
+/// Whether [`shape_of`] may read the column of this name.
+pub fn is_shape_column(info: &ModelInfo, name: &str) -> bool {
+    info.shape_columns.iter().any(|shape| letters(shape) == letters(name))
+}
+
 /// A digest of a row's values in the model's shape columns. As in the models, a column is found
 /// whatever its name's case, spaces and underscores, and `512`, `512.0` and `"512"` are the same.
 pub fn shape_of(info: &ModelInfo, columns: &Values) -> u64 {
-    let letters = |name: &str| name.replace(|c: char| !c.is_alphanumeric(), "").to_lowercase();
     let mut digest = DefaultHasher::new();
     for name in &info.shape_columns {
         let is_alike = |(other, _): &(&String, &Value)| letters(other) == letters(name);

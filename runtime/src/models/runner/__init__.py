@@ -1,4 +1,4 @@
-"""Runs a user's class as a model stage. The messages are those of stage/src/protocol.rs.
+"""Runs a user's code as a model stage. The messages are those of stage/src/protocol.rs.
 
 A stage needs no package of ours, so this package is never installed. The engine gives this file to
 `python -c`, and sends the other modules as its first message, each after those that it imports.

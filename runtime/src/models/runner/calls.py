@@ -4,6 +4,7 @@ Where it is not certain which row a result is for, the whole batch fails. The en
 halves, and so comes down to single rows, about which there is no doubt.
 """
 
+import functools
 import operator
 import sys
 from collections.abc import Container, Iterator, Mapping, Set
@@ -20,7 +21,7 @@ from .faults import (
     unreachable,
 )
 from .link import Json, Link, encode
-from .results import Chunk, chunk_of
+from .results import Chunk, ChunkMaker
 
 
 class Row(NamedTuple):
@@ -70,9 +71,14 @@ class Caller:
         self.link = link
         self.unfinished = unfinished
         self.own_files = own_files
+        self.name = ""
         self.stage: Any = None
         self.info: Json = {}
         self.gives_one_row = False
+
+    @functools.cached_property
+    def maker(self) -> ChunkMaker:
+        return ChunkMaker(self.info)
 
     def call(self, rows: list[Row]) -> None:
         for part in [[row] for row in rows] if self.gives_one_row else [rows]:
@@ -104,7 +110,7 @@ class Caller:
     def check_order(self, batch: Batch) -> None:
         if batch.is_rearranged():
             if not self.gives_one_row:
-                print(f"warning: {type(self.stage).__name__}: {CHANGED_ROWS}", file=sys.stderr)
+                print(f"warning: {self.name}: {CHANGED_ROWS}", file=sys.stderr)
             self.gives_one_row = True
             raise MisuseError(CHANGED_ROWS)
 
@@ -178,7 +184,7 @@ class Caller:
 
     def outcome(self, result: Any) -> Outcome:
         try:
-            return result if isinstance(result, Exception) else chunk_of(result, self.info)
+            return result if isinstance(result, Exception) else self.maker.chunk_of(result)
         except Exception as error:
             return error
 
@@ -196,12 +202,14 @@ class Caller:
                 self.send_traceback(outcome)
                 outcome = Chunk({"error": describe(outcome, self.own_files), "is_last": True})
             is_last = are_last or outcome.fields["is_last"]
-            outcome.fields.update(key=key, is_last=is_last)
+            outcome.fields.update(key=key, is_last=is_last, data_bytes=len(outcome.data))
             chunks.append(outcome)
         arrays = [chunk.audio for chunk in chunks]
         head = encode({"type": "chunks", "chunks": [chunk.fields for chunk in chunks]}, arrays)
-        self.unfinished.difference_update(it.fields["key"] for it in chunks if it.fields["is_last"])
-        self.link.send_parts([head, *arrays, *(chunk.pixels for chunk in chunks)])
+        ended = (chunk.fields["key"] for chunk in chunks if chunk.fields["is_last"])
+        self.unfinished.difference_update(ended)
+        data = b"".join([chunk.data for chunk in chunks])
+        self.link.send_parts([head, *arrays, *(chunk.pixels for chunk in chunks), data])
         if blameless is not None:
             raise blameless
 

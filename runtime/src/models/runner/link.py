@@ -37,7 +37,11 @@ class Link:
     def receive(self) -> tuple[Json, list[bytearray]]:
         json_bytes, count = struct.unpack("<2I", self.read(8))
         lengths = struct.unpack(f"<{count}I", self.read(4 * count))
-        return json.loads(self.read(json_bytes)), [self.read(4 * length) for length in lengths]
+        request = json.loads(self.read(json_bytes))
+        arrays = [self.read(4 * length) for length in lengths]
+        for row in request.get("rows", []):
+            row["data"] = self.read(row.get("data", 0))
+        return request, arrays
 
     def send(self, message: Json) -> None:
         self.send_parts([encode(message)])

@@ -1,14 +1,15 @@
 """Turns one of a stage's results into a chunk of the protocol."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from .faults import MisuseError
 from .link import Json
-from .values import LARGEST_F32, checked
+from .packing import Packer
 
 DEFAULT_FPS = 16
+LARGEST_F32 = 3.4028234e38
 # Pixels this far outside 0 to 1 are clipped. Any further, they are on another scale.
 OVERSHOOT = 0.25
 
@@ -17,6 +18,7 @@ class Chunk(NamedTuple):
     fields: Json
     audio: bytes = b""
     pixels: bytes | memoryview | None = None
+    data: bytes = b""
 
 
 def samples(audio: Any) -> bytes:
@@ -54,33 +56,49 @@ def pictures(frames: Any, fps: Any) -> tuple[Json, memoryview]:
     return {"count": count, "width": width, "height": height, "fps": fps}, pixels
 
 
-def chunk_of(result: Any, info: Json) -> Chunk:
-    kinds = dict(info["outputs"])
-    makes_audio = bool(info["makes_audio"])
-    makes_frames = info["makes_frames"]
-    if result is None:
-        raise MisuseError("its result is None; for a row with null outputs, return {}")
-    if not isinstance(result, Mapping):
-        names = [*kinds, *["audio"] * makes_audio, *["frames"] * makes_frames]
-        if len(names) != 1:
+class ChunkMaker:
+    def __init__(self, info: Json) -> None:
+        self.makes_audio = bool(info["makes_audio"])
+        self.makes_frames = info["makes_frames"]
+        self.makes_rows = info["makes_rows"]
+        self.names = [name for name, _ in info["outputs"]]
+        self.names += ["audio"] * self.makes_audio + ["frames"] * self.makes_frames
+        self.packer = Packer(info["outputs"], self.makes_rows)
+
+    def named(self, result: Any) -> Mapping[str, Any]:
+        """A stage with one output may give just its value."""
+        if isinstance(result, Mapping):
+            return result
+        if result is None:
+            raise MisuseError("its result is None; for a row with null outputs, return {}")
+        if len(self.names) != 1:
             raise MisuseError(f"each result should be a dict, not {result!r:.60}")
-        result = {names[0]: result}
-    rest = dict(result)
-    audio = rest.pop("audio", None) if makes_audio else None
-    frames, pixels = None, None
-    if makes_frames:
-        made = rest.pop("frames", None)
-        fps = rest.get("fps") if "fps" in kinds else rest.pop("fps", None)
-        if made is not None:
-            frames, pixels = pictures(made, fps)
-    is_last = bool(rest.pop("is_last", False))
-    warning = rest.pop("warning", None)
-    if unknown := [name for name in rest if name not in kinds]:
-        raise MisuseError(f"it returned {unknown[0]!r}, which is not among its outputs")
-    fields = {
-        "values": {name: checked(name, kinds[name], value) for name, value in rest.items()},
-        "is_last": is_last,
-        "warning": str(warning) if warning else None,
-        "frames": frames,
-    }
-    return Chunk(fields, b"" if audio is None else samples(audio), pixels)
+        return {self.names[0]: result}
+
+    def chunk_of(self, result: Any) -> Chunk:
+        if self.makes_rows:
+            return self.chunk_of_parts(result)
+        rest = dict(self.named(result))
+        audio = rest.pop("audio", None) if self.makes_audio else None
+        frames = pixels = None
+        if self.makes_frames:
+            made = rest.pop("frames", None)
+            fps = rest.get("fps") if "fps" in self.names else rest.pop("fps", None)
+            if made is not None:
+                frames, pixels = pictures(made, fps)
+        warning = rest.pop("warning", None)
+        fields = {
+            "is_last": bool(rest.pop("is_last", False)),
+            "warning": str(warning) if warning else None,
+            "frames": frames,
+        }
+        data = self.packer.pack([rest]) if rest else b""
+        return Chunk(fields, b"" if audio is None else samples(audio), pixels, data)
+
+    def chunk_of_parts(self, parts: Any) -> Chunk:
+        if not isinstance(parts, (list, tuple, Iterator)):
+            raise MisuseError(f"it makes rows, so each row needs a list, not {parts!r:.60}")
+        results = [self.named(part) for part in parts]
+        if any("audio" in result for result in results):
+            raise MisuseError("a part can't have its own audio; give its offset and duration")
+        return Chunk({"is_last": False}, data=self.packer.pack(results))

@@ -6,6 +6,7 @@ import gc
 import io
 import itertools
 import os
+import pickle
 import queue
 import signal
 import sys
@@ -16,6 +17,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from .calls import Caller, Row
+from .faults import MisuseError
 from .link import Json, Link, encode
 from .loading import build
 from .own_code import File, OwnCode
@@ -117,13 +119,26 @@ class Runner:
             self.is_free.wait()
             start = time.monotonic()
             self.busy[stream] = (done, start)
-            caller.call([self.row(*it) for it in batch if it[0]["key"] in self.unfinished])
+            caller.call(self.wanted_rows(batch, caller))
             done += time.monotonic() - start
             self.busy[stream] = (done, None)
             self.say_if_idle()
 
+    def wanted_rows(self, batch: list[tuple[Json, bytearray]], caller: Caller) -> list[Row]:
+        """A row fails here if it has a value that Python's types can't hold, such as the year 0."""
+        rows = []
+        for sent, audio in batch:
+            try:
+                if sent["key"] in self.unfinished:
+                    rows.append(self.row(sent, audio))
+            except (ArithmeticError, TypeError, ValueError) as error:
+                misfit = MisuseError(f"Python can't hold one of its values: {error}")
+                caller.emit([(sent["key"], misfit)], are_last=True)
+        return rows
+
     def row(self, sent: Json, audio: bytearray) -> Row:
-        row = sent["columns"]
+        row = pickle.loads(sent.pop("data"))
+        row.update(sent["columns"])
         if row.get("seed") in (None, ""):
             row["seed"] = sent["seed"]
         if wanted := self.info["takes_audio"]:
@@ -143,6 +158,7 @@ class Runner:
         os.environ.setdefault("OMP_NUM_THREADS", str(threads))
         code = OwnCode()
         caller = Caller(self.link, self.unfinished, code.files)
+        caller.name = load["spec"]["name"].rpartition(":")[2]
         try:
             caller.stage, caller.info = build(load["spec"], threads, code)
         except BaseException as error:

@@ -1,27 +1,26 @@
-"""The types that an output may have. A value is stored exactly, or it fails its row."""
+"""The rules for numbers, text and times. A value that its type can't hold fails its row.
 
+Each class packs a column of values that are not None, as columns/unpack.rs reads them. `types` are
+the types among the values, which is often all that needs checking.
+"""
+
+import datetime
+import decimal
+import math
+import struct
 import sys
-import typing
+from collections.abc import Iterable
 from typing import Any
 
-from .faults import MisuseError
+from .inputs import EPOCH, UTC
 
-KINDS = {str: "text", int: "integer", float: "float", bool: "boolean", list: "floats"}
-LIST_KINDS = {int: "integers", float: "doubles", str: "texts"}
-ITEM_KINDS = {"floats": "float32", "doubles": "float", "integers": "integer", "texts": "text"}
-TYPE_NAMES = "str, int, float, bool, list, list[int], list[float] and list[str]"
-LARGEST_F32 = 3.4028234e38
-# Up to these, every whole number is a 32-bit float, and a 64-bit float.
-EXACT_F32 = 1 << 24
+# Up to this, every whole number is a 64-bit float.
 EXACT_F64 = 1 << 53
+NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 
 
-def kind_of(declared: Any) -> str | None:
-    """The protocol's name for a type in `outputs`."""
-    arguments = typing.get_args(declared)
-    if typing.get_origin(declared) is list and len(arguments) == 1:
-        return LIST_KINDS.get(arguments[0])
-    return KINDS.get(declared) if isinstance(declared, type) else None
+class MisfitError(Exception):
+    """A value is not of its type. Any message follows the output's name."""
 
 
 def plain(value: Any) -> Any:
@@ -29,56 +28,164 @@ def plain(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def fits_bits(whole: int, bits: int) -> bool:
-    """Whether a float with so many significant bits holds the number exactly."""
-    return len(bin(abs(whole))[2:].rstrip("0")) <= bits
+def instances(values: list[Any], types: set[type], *wanted: type) -> list[Any]:
+    if types.issubset(wanted):
+        return values
+    values = [value if isinstance(value, wanted) else plain(value) for value in values]
+    if not all(isinstance(value, wanted) for value in values):
+        raise MisfitError
+    return values
 
 
-def item(name: str, kind: str, value: Any) -> Any:
-    """One value in the form that is sent, or None if it is not of that kind."""
-    if kind == "text":
-        return value if isinstance(value, str) else None
-    if kind == "boolean":
-        return value if isinstance(value, bool) else None
-    if kind == "integer":
-        if not isinstance(value, int) or isinstance(value, bool):
-            return None
-        if not -(1 << 63) <= value < 1 << 63:
-            raise MisuseError(f"its output {name} has an integer of over 64 bits; make it a str")
-        return value
-    largest = sys.float_info.max if kind == "float" else LARGEST_F32
-    if not isinstance(value, (int, float)) or not abs(value) <= largest:
+def lengths(values: list[Any]) -> bytes:
+    return struct.pack(f"<{len(values)}I", *map(len, values))
+
+
+class Type:
+    def pack(self, values: list[Any], types: set[type]) -> Iterable[bytes]:
+        raise NotImplementedError
+
+    def pack_array(self, array: Any) -> bytes | None:
+        """A flat NumPy array that is not empty, if its values need no closer look."""
         return None
-    if kind == "float":
-        if isinstance(value, int) and not fits_bits(value, 53):
-            raise MisuseError(
-                f"its output {name} has {value}, which a float would round; "
-                "declare it as int or list[int]"
+
+
+class Text(Type):
+    def pack(self, values: list[Any], types: set[type]) -> Iterable[bytes]:
+        encoded = [text.encode("utf-8", "replace") for text in instances(values, types, str)]
+        return [lengths(encoded), *encoded]
+
+
+class Bytes(Type):
+    def pack(self, values: list[Any], types: set[type]) -> Iterable[bytes]:
+        contents = list(map(bytes, instances(values, types, bytes, bytearray, memoryview)))
+        return [lengths(contents), *contents]
+
+
+class Boolean(Type):
+    def pack(self, values: list[Any], types: set[type]) -> Iterable[bytes]:
+        return [bytes(instances(values, types, bool))]
+
+
+class Integer(Type):
+    def __init__(self, code: str) -> None:
+        self.code = code
+
+    def pack(self, values: list[Any], types: set[type]) -> Iterable[bytes]:
+        values = instances(values, types, int)
+        if types != {int} and bool in map(type, values):
+            raise MisfitError
+        try:
+            return [struct.pack(f"<{len(values)}{self.code}", *values)]
+        except struct.error:
+            if self.code == "q":
+                raise MisfitError("has an integer of over 64 bits; make it a str") from None
+            raise MisfitError from None
+
+    def pack_array(self, array: Any) -> bytes | None:
+        is_held = array.dtype.kind in "iu" and sys.modules["numpy"].can_cast(array.dtype, self.code)
+        return bytes(array.astype(self.code, copy=False).tobytes()) if is_held else None
+
+
+class Float(Type):
+    def __init__(self, code: str, significant_bits: int, largest: float) -> None:
+        self.code = code
+        self.significant_bits = significant_bits
+        self.largest = largest
+        # No float up to this is a whole number that the type would round.
+        self.safe = largest if code == "d" else float(1 << significant_bits)
+
+    def pack(self, values: list[Any], types: set[type]) -> Iterable[bytes]:
+        # Embeddings are long, and their norm shows at once that no value is large or NaN.
+        if types != {float} or not math.hypot(*values) <= self.safe:
+            values = [self.checked(plain(value)) for value in values]
+        return [struct.pack(f"<{len(values)}{self.code}", *values)]
+
+    def pack_array(self, array: Any) -> bytes | None:
+        is_safe = array.dtype.kind == "f" and float(abs(array).max()) <= self.safe
+        return bytes(array.astype(self.code, copy=False).tobytes()) if is_safe else None
+
+    def checked(self, value: Any) -> float:
+        if not isinstance(value, (int, float)) or not abs(value) <= self.largest:
+            raise MisfitError
+        # A whole float may have been an integer until NumPy met it. Past 2^53 every float is whole.
+        is_whole = isinstance(value, int) or value.is_integer() and abs(value) <= EXACT_F64
+        if is_whole and len(f"{abs(int(value)):b}".rstrip("0")) > self.significant_bits:
+            bits = 8 * struct.calcsize(self.code)
+            raise MisfitError(
+                f"has {value}, which a {bits}-bit float would round; declare it as int or list[int]"
             )
         return float(value)
-    # A whole float may have been an integer until NumPy met it. Past 2^53 every float is whole.
-    is_whole = isinstance(value, int) or value.is_integer() and abs(value) <= EXACT_F64
-    if is_whole and not fits_bits(int(value), 24):
-        raise MisuseError(
-            f"its output {name} has {value}, which a list of 32-bit floats would round; "
-            "declare it as list[int] or list[float]"
-        )
-    return float(value)
 
 
-def checked(name: str, kind: str, value: Any) -> Any:
-    """An output's value in the form that is sent."""
-    value = plain(value)
-    if value is None:
-        return None
-    if kind not in ITEM_KINDS:
-        if (sent := item(name, kind, value)) is not None:
-            return sent
-    elif isinstance(value, (list, tuple)):
-        # Embeddings are long, and nearly always need no closer look.
-        if kind == "floats" and all(type(it) is float and abs(it) <= EXACT_F32 for it in value):
-            return list(value)
-        items = [item(name, ITEM_KINDS[kind], plain(it)) for it in value]
-        if None not in items:
-            return items
-    raise MisuseError(f"its output {name} should be {kind}, and is {value!r:.60}")
+def nanoseconds(span: datetime.timedelta) -> int:
+    """pandas' spans are finer than Python's own."""
+    microseconds = (span.days * 86_400 + span.seconds) * 10**6 + span.microseconds
+    return microseconds * 1000 + getattr(span, "nanoseconds", 0)
+
+
+def counts(code: str, numbers: list[int]) -> Iterable[bytes]:
+    try:
+        return [struct.pack(f"<{len(numbers)}{code}", *numbers)]
+    except struct.error:
+        raise MisfitError("has a time that its type can't reach") from None
+
+
+class Date(Type):
+    def pack(self, values: list[Any], types: set[type]) -> Iterable[bytes]:
+        dates = instances(values, types, datetime.date)
+        if any(isinstance(date, datetime.datetime) for date in dates):
+            raise MisfitError
+        return counts("i", [(date - EPOCH.date()).days for date in dates])
+
+
+class Time(Type):
+    def pack(self, values: list[Any], types: set[type]) -> Iterable[bytes]:
+        times = instances(values, types, datetime.time)
+        if any(time.tzinfo for time in times):
+            raise MisfitError("has a time of day with a time zone, which no column can hold")
+        spans = (datetime.datetime.combine(EPOCH, time) - EPOCH for time in times)
+        return counts("q", [nanoseconds(span) // 1000 for span in spans])
+
+
+class Duration(Type):
+    def __init__(self, unit: str) -> None:
+        self.tick = NANOSECONDS[unit]
+
+    def pack(self, values: list[Any], types: set[type]) -> Iterable[bytes]:
+        spans = instances(values, types, datetime.timedelta)
+        return counts("q", [nanoseconds(span) // self.tick for span in spans])
+
+
+class Timestamp(Type):
+    def __init__(self, unit: str, zone: str | None) -> None:
+        self.tick = NANOSECONDS[unit]
+        self.zone = zone
+
+    def pack(self, values: list[Any], types: set[type]) -> Iterable[bytes]:
+        moments = instances(values, types, datetime.datetime)
+        return counts("q", [nanoseconds(self.since_1970(time)) // self.tick for time in moments])
+
+    def since_1970(self, moment: datetime.datetime) -> datetime.timedelta:
+        if moment.utcoffset() is not None:
+            return moment - EPOCH.replace(tzinfo=UTC)
+        if self.zone:
+            raise MisfitError
+        return moment - EPOCH
+
+
+class Decimal(Type):
+    def __init__(self, precision: int, scale: int) -> None:
+        self.scale = scale
+        self.step = decimal.Decimal((0, (1,), -scale))
+        self.context = decimal.Context(precision, traps=[decimal.Inexact, decimal.InvalidOperation])
+
+    def pack(self, values: list[Any], types: set[type]) -> Iterable[bytes]:
+        numbers = instances(values, types, decimal.Decimal, int)
+        return [self.digits(number).to_bytes(16, "little", signed=True) for number in numbers]
+
+    def digits(self, number: decimal.Decimal | int) -> int:
+        try:
+            return int(self.context.scaleb(self.context.quantize(number, self.step), self.scale))
+        except (ArithmeticError, ValueError):
+            raise MisfitError from None

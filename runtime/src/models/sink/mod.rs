@@ -93,6 +93,10 @@ impl Sink {
         output.error = chunk.error.or_else(|| has_frames_twice.then(|| FRAMES_TWICE.into()));
         output.warnings.extend(chunk.warning.filter(|warning| !output.warnings.contains(warning)));
         output.add_values(chunk.values);
+        match output.data.is_empty() {
+            true => output.data = chunk.data,
+            false => output.data.extend(chunk.data),
+        }
         let kept = self.add_audio(chunk.audio, chunk.is_last);
         let has_ended = chunk.is_last || self.so_far.error.is_some() || kept.is_err();
         if has_ended {
