@@ -254,3 +254,25 @@ def test_tuning_saves_the_steps_and_keeps_them(corpus, tmp_path, out):
     assert tomllib.loads(job.read_text())["step"] == expected
     pipeline("run", job)
     assert good(out, "text") == [f'LINE {row}, "É"' for row in range(0, 40, 4)]
+
+
+@pytest.mark.quick
+def test_filters_alone_over_several_tables_with_no_audio(tmp_path):
+    for name in "ab":
+        write_csv(tmp_path / f"{name}.csv", [{"id": f"{name}{n}", "n": n} for n in range(3)])
+    job = tmp_path / "job.toml"
+    job.write_text('input = ["b.csv", "a.csv"]\noutput = "out"\n[[step]]\nwhere = "n > 0"')
+    pipeline("run", job)
+    assert good(tmp_path / "out") == ["b1", "b2", "a1", "a2"]
+    inputs = [tmp_path / "b.csv", tmp_path / "a.csv"]
+    typed = pipeline("run", *inputs, "-o", tmp_path / "out", "--step", "where n > 0")
+    assert "already complete" in typed[0]
+    summary = package.run(inputs, tmp_path / "again", step=[{"where": "n > 0"}])
+    assert summary["run"]["command"][2:4] == list(map(str, inputs))
+    assert "names its own inputs" in refusal("run", job, inputs[0])
+
+
+@pytest.mark.quick
+def test_a_filter_on_duration_before_a_model_that_takes_text(corpus, out):
+    run(corpus.manifest, out, "--step", "where duration > 1.46", "--model", SHOUT)
+    assert good(out, "shouted") == ['LINE 39, "É"']

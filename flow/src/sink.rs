@@ -68,6 +68,14 @@ impl Output {
             shard_rows: None,
         }
     }
+
+    /// Whether anything is asked for that is made of the rows' audio.
+    pub fn asks_for_audio(&self) -> bool {
+        self.features.is_some()
+            || self.audio_format.is_some()
+            || self.embed_media
+            || self.format != Format::Parquet
+    }
 }
 
 /// What a job writes. Every format has a Parquet row for each row, failed ones included.

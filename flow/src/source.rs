@@ -64,6 +64,11 @@ pub enum Input {
 }
 
 impl Input {
+    /// One path, or several as one input.
+    pub fn of_paths(mut paths: Vec<PathBuf>) -> Self {
+        if paths.len() == 1 { Self::Path(paths.remove(0)) } else { Self::Paths(paths) }
+    }
+
     /// The paths that it is given by. Rows in this process have none.
     pub fn paths(&self) -> &[PathBuf] {
         match self {

@@ -1,9 +1,9 @@
 //! What a flow needs of its input's rows: audio, text, or neither.
 
 use pipeline_datasets::Columns;
-use pipeline_flow::{Format, Sink};
+use pipeline_flow::Sink;
 
-use crate::chain::{Chain, Stage};
+use crate::chain::{Chain, Sql, Stage};
 
 /// Notes that in `columns`, by which the input is then read.
 pub(crate) fn note_needs(columns: &mut Columns, chain: &Chain, sink: &Sink) {
@@ -16,13 +16,7 @@ pub(crate) fn note_needs(columns: &mut Columns, chain: &Chain, sink: &Sink) {
 
 fn takes_audio(sink: &Sink, chain: &Chain) -> bool {
     match sink {
-        Sink::Shards(output) => {
-            chain.has_only_filters()
-                || output.features.is_some()
-                || output.audio_format.is_some()
-                || output.embed_media
-                || output.format != Format::Parquet
-        }
+        Sink::Shards(output) => chain.has_only_filters() || output.asks_for_audio(),
         Sink::Table(table) => table.features.is_some(),
         Sink::Batches { .. } => true,
         Sink::Rows | Sink::Chunks => false,
@@ -31,6 +25,9 @@ fn takes_audio(sink: &Sink, chain: &Chain) -> bool {
 
 /// Whether the first step other than a filter takes text. Any other step that comes first may make the text itself.
 fn needs_text(chain: &Chain) -> bool {
-    let first = chain.stages.iter().find(|stage| stage.condition().is_none());
+    // A filter that measures the rows' audio needs it read, which it is not for prompts.
+    let is_passed_over =
+        |stage: &&Stage| stage.condition().is_some() && !stage.sql().is_some_and(Sql::reads_length);
+    let first = chain.stages.iter().find(|stage| !is_passed_over(stage));
     first.and_then(Stage::model).is_some_and(|infer| !infer.info.takes_only_columns)
 }

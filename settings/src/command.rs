@@ -1,9 +1,9 @@
 //! Settings as a command line, for people to read or copy. The program parses none of these.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, ensure};
 use pipeline_audio::Channel;
 use pipeline_flow::{
-    Decoding, Flow, Input, Model, ModelPlacement, Placement, Sink, Site, Source, StepSpec, Workers,
+    Decoding, Flow, Model, ModelPlacement, Placement, Sink, Site, Source, StepSpec, Workers,
 };
 use pipeline_stage::secrets::hide_command;
 use serde_json::{Map, Value, json};
@@ -28,11 +28,13 @@ pub fn words_of(keys: &Keys) -> Vec<String> {
 /// Unless the flow takes an input's rows through steps that a job can have, and ends in [`Sink::Rows`].
 pub fn run_command(flow: &Flow, placement: &Placement) -> Result<String> {
     let suits_a_job = !flow.steps.iter().any(|step| matches!(step, StepSpec::Decode(_)));
-    let (Input::Path(input), Sink::Rows, true) = (&flow.source.input, &flow.sink, suits_a_job)
-    else {
-        bail!("only a job's steps over an input can be shown as a command");
-    };
-    let mut settings = table([("input", json!(input.to_string_lossy())), ("output", json!("out"))]);
+    let paths = flow.source.input.paths();
+    ensure!(
+        suits_a_job && !paths.is_empty() && matches!(flow.sink, Sink::Rows),
+        "only a job's steps over an input can be shown as a command"
+    );
+    let inputs = paths.iter().map(|path| path.to_string_lossy()).collect();
+    let mut settings = table([("input", inputs), ("output", json!("out"))]);
     settings.extend(source_settings(&flow.source));
     settings.extend(placement_settings(placement));
     settings.extend(chain_settings(flow, placement));
@@ -53,9 +55,9 @@ fn words(settings: impl IntoIterator<Item = Setting>) -> Vec<String> {
                 Value::Object(_) if key == STEP => words.extend([flag.clone(), step_text(item)]),
                 Value::Object(_) => words.extend(model_words(index, item)),
                 _ if key == "input" && text.starts_with('-') => {
-                    words.insert(0, format!("./{text}"))
+                    words.insert(index, format!("./{text}"))
                 }
-                _ if key == "input" => words.insert(0, text),
+                _ if key == "input" => words.insert(index, text),
                 _ if text.starts_with('-') => words.push(format!("{flag}={text}")),
                 _ => words.extend([flag.clone(), text]),
             }
@@ -184,7 +186,7 @@ fn model_settings(model: &Model, placed: &ModelPlacement) -> Vec<Setting> {
 
 #[cfg(test)]
 mod tests {
-    use pipeline_flow::Credentials;
+    use pipeline_flow::{Credentials, Input};
 
     use super::*;
     use crate::keys::tests::typed;

@@ -215,7 +215,7 @@ impl Engine {
 
 /// Reads all of a flow's rows, and checks that its SQL fits them.
 async fn read_input(flow: &Flow, steps: &LoadedSteps) -> Result<Manifest> {
-    let manifest = read_rows(flow, steps).await?;
+    let manifest = input_rows(flow, steps).await?;
     if steps.chain.stages.iter().any(|stage| stage.sql().is_some()) {
         let no_rows = manifest.rows().slice(0, 0);
         Outline::of(&Piece::new(&steps.chain, no_rows, 1, Ending::Results(None)))?;
@@ -223,7 +223,7 @@ async fn read_input(flow: &Flow, steps: &LoadedSteps) -> Result<Manifest> {
     Ok(manifest)
 }
 
-async fn read_rows(flow: &Flow, steps: &LoadedSteps) -> Result<Manifest> {
+async fn input_rows(flow: &Flow, steps: &LoadedSteps) -> Result<Manifest> {
     let most = flow.source.limit.map_or(usize::MAX, |rows| rows as usize);
     if let Input::Rows(rows) = &flow.source.input {
         return Ok(rows.head(most));

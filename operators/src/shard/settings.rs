@@ -141,7 +141,7 @@ impl Settings {
             || output.embed_media && !writes_frames
             || chain.makes_audio() && is_waveform;
         let audio_format = output.audio_format.or(writes_audio.then_some(AudioFormat::Wav));
-        let is_table_only = !chain.has_only_filters()
+        let is_table_only = (!chain.has_only_filters() || source.columns.are_prompts)
             && output.features.is_none()
             && audio_format.is_none()
             && (output.format == Format::Parquet || writes_frames);

@@ -22,7 +22,7 @@ setting!(
 /// Decode a dataset, or run models over it, and write it as shards; run it again to resume
 #[derive(Args, Deserialize)]
 #[command(
-    override_usage = "pipeline run [OPTIONS] <INPUT> --output <DIR>\n       pipeline run [OPTIONS] <JOB.toml>"
+    override_usage = "pipeline run [OPTIONS] <INPUT>... --output <DIR>\n       pipeline run [OPTIONS] <JOB.toml>"
 )]
 #[command(allow_negative_numbers = true, mut_args = hiding(&[&["dry-run"]]))]
 #[command(after_help = "\
@@ -40,8 +40,10 @@ Examples:
   pipeline run job.toml --verify
   pipeline run job.toml --retry-errors")]
 pub(crate) struct Arguments {
-    /// A folder, a pattern, a manifest, a corpus, tar shards, prompts, an earlier job's output, or a .toml job
-    input: PathBuf,
+    /// A folder, a pattern, a manifest, a corpus, tar shards, prompts, an earlier job's output, or a .toml job;
+    /// several inputs are read as one, in order
+    #[arg(required = true)]
+    input: Vec<PathBuf>,
     /// Print the summary as one JSON record
     #[arg(long)]
     pub(super) json: bool,
@@ -104,17 +106,19 @@ impl JobFlags {
 impl Arguments {
     /// If the input is a job file, its job with the `typed` settings in place of its own, and its path.
     pub(super) fn with_file(self, typed: &Keys) -> Result<(Self, Option<PathBuf>)> {
-        if !job_file::is_job_file(&self.input) {
+        let Some(file) = self.input.iter().find(|path| job_file::is_job_file(path)) else {
             // Only the keys know in which order `--model` and `--step` came.
             return Ok((if typed.has("step") { typed.read()? } else { self }, None));
-        }
-        let read = || anyhow::Ok(job_file::read(&self.input, typed)?.read()?);
-        Ok((read().with_context(|| self.input.display().to_string())?, Some(self.input)))
+        };
+        ensure!(self.input.len() == 1, "{} is a job, which names its own inputs", file.display());
+        let read = || anyhow::Ok(job_file::read(file, typed)?.read()?);
+        Ok((read().with_context(|| file.display().to_string())?, Some(file.clone())))
     }
 
     pub(super) fn job(&self) -> Result<Job> {
         ensure!(self.job.flow.output.is_some(), "name a folder to write with --output DIR");
-        let mut job = self.job.job(Input::Path(self.input.clone()))?;
+        ensure!(!self.input.is_empty(), "name an input");
+        let mut job = self.job.job(Input::of_paths(self.input.clone()))?;
         job.command = launch::recorded_arguments();
         Ok(job)
     }

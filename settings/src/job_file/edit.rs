@@ -185,6 +185,9 @@ fn text_without_secrets(typed: &Keys) -> Result<(String, Vec<String>)> {
     keys.retain(|key, _| {
         !PASSING.contains(&key.as_str()) && ![MODEL, STEP, "for"].contains(&key.as_str())
     });
+    if let Some([only]) = keys.get("input").and_then(Value::as_array).map(Vec::as_slice) {
+        keys.insert("input".into(), only.clone());
+    }
     let mut job = DocumentMut::new();
     fill(&mut job, keys, "--option ");
     let mut steps = ArrayOfTables::new();

@@ -43,7 +43,7 @@ pub fn line_of_step(path: &Path, index: usize) -> Option<usize> {
 pub fn read_flow(path: &Path) -> Result<(Flow, Placement)> {
     #[derive(clap::Args, serde::Deserialize)]
     struct Job {
-        input: std::path::PathBuf,
+        input: Vec<std::path::PathBuf>,
         #[command(flatten)]
         flow: FlowFlags,
     }
@@ -52,7 +52,7 @@ pub fn read_flow(path: &Path) -> Result<(Flow, Placement)> {
         let mut table = table_in(path)?;
         table.retain(|name, _| none.setting_named(name).is_ok());
         let Job { input, flow } = keys_of(table, path, &none)?.read()?;
-        anyhow::Ok((flow.flow(Input::Path(input))?, flow.placement()?))
+        anyhow::Ok((flow.flow(Input::of_paths(input))?, flow.placement()?))
     };
     read().with_context(|| path.display().to_string())
 }
