@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use pipeline_audio::Features;
-use pipeline_stage::{ModelSpec, Precision};
+use pipeline_stage::{Code, ModelSpec, Precision};
 use serde::{Deserialize, Serialize};
 
 use crate::sink::Sink;
@@ -95,6 +95,10 @@ fn quoted(name: &str) -> String {
 pub struct Model {
     /// A model's name, a hub id, a folder's whole path, or `python:MODULE:CLASS`.
     pub name: String,
+    /// The function or class that it is, if that came from the caller's own script.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub code: Option<Code>,
     /// Draws the weights from a seed, for timing only.
     pub random_weights: bool,
     /// The model's own settings, such as `language`.
@@ -109,6 +113,7 @@ impl From<&ModelSpec> for Model {
     fn from(spec: &ModelSpec) -> Self {
         Self {
             name: spec.name.clone(),
+            code: spec.code.clone(),
             random_weights: spec.random_weights,
             options: spec.options.clone(),
             default_options: spec.default_options.clone(),

@@ -55,6 +55,7 @@ impl Placement {
     pub fn spec(&self, index: usize, model: &Model) -> ModelSpec {
         let placed = self.models.get(index).cloned().unwrap_or_default();
         let mut spec = ModelSpec::new(&model.name);
+        spec.code = model.code.clone();
         spec.random_weights = model.random_weights;
         spec.options = model.options.clone();
         spec.default_options = model.default_options.clone();

@@ -119,6 +119,12 @@ impl Stage {
         })
     }
 
+    /// Puts in the same model, now that more is known of its outputs.
+    pub(crate) fn set_model(&mut self, infer: Infer) -> Result<()> {
+        self.work = Self::of_model(infer, Channel::Mean, self.site)?.work;
+        Ok(())
+    }
+
     pub(crate) fn decoding(features: Features, site: usize) -> Self {
         Self { features: Some(features), is_voice: false, work: Work::Decode, site }
     }

@@ -32,6 +32,9 @@ pub(crate) struct Arguments {
     /// Run this model for clients; may be repeated [default: any, or none if there is an --allow-path]
     #[arg(long, value_name = "MODEL")]
     allow_model: Vec<String>,
+    /// Run the Python functions and classes that clients send; --allow-path does not confine them
+    #[arg(long)]
+    allow_code: bool,
     /// Serve TLS with this certificate chain, as PEM
     #[arg(long, value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
@@ -57,6 +60,7 @@ pub(crate) fn run(arguments: Arguments) -> Result<()> {
     options.allowed_paths = arguments.allow_path;
     options.allowed_models =
         arguments.allow_model.iter().map(|name| ModelSpec::new(name).name).collect();
+    options.allows_code = arguments.allow_code;
     options.tls = arguments.tls_cert.zip(arguments.tls_key);
     options.trusts_network = arguments.trusted_network;
     let mut runtime = tokio::runtime::Builder::new_multi_thread();

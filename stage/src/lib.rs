@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod code;
 #[doc(hidden)]
 mod kind;
 mod spec;
@@ -14,4 +15,6 @@ pub mod secrets;
 #[doc(hidden)]
 pub mod serve;
 
+#[doc(hidden)]
+pub use code::{Code, CodeContents, Role};
 pub use spec::{Device, ModelSpec, Precision};

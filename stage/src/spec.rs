@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::code::{Code, Role};
+
 /// Where a model computes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
@@ -37,6 +39,10 @@ pub enum Precision {
 pub struct ModelSpec {
     /// A model's name, a hub id, a folder's whole path, or `python:MODULE:CLASS`.
     pub name: String,
+    /// The function or class that it is, if that came from the caller's own script.
+    #[doc(hidden)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub code: Option<Code>,
     /// Draws the weights from a seed, for timing only.
     pub random_weights: bool,
     /// The model's own settings, such as `language`.
@@ -81,6 +87,7 @@ impl ModelSpec {
     pub fn new(name: &str) -> Self {
         Self {
             name: with_whole_path(name),
+            code: None,
             random_weights: false,
             options: BTreeMap::new(),
             default_options: BTreeMap::new(),
@@ -108,9 +115,28 @@ impl ModelSpec {
         self
     }
 
-    /// Whether it names a Python class.
+    /// Whether it is a Python class or function.
     pub fn is_python(&self) -> bool {
-        self.name.starts_with("python:")
+        self.name.starts_with("python:") || self.code.is_some()
+    }
+
+    /// How its code is called, if it has any.
+    #[doc(hidden)]
+    pub fn role(&self) -> Option<Role> {
+        self.code.as_ref().map(|code| code.role)
+    }
+
+    /// Whether it is a function and not a stage. Its process then takes whole blocks of rows.
+    #[doc(hidden)]
+    pub fn is_function(&self) -> bool {
+        self.role().is_some_and(|role| role != Role::Infer)
+    }
+
+    /// Whether it is given more processes while it is the limit, up to one for each thread.
+    #[doc(hidden)]
+    pub fn is_elastic(&self) -> bool {
+        let is_unplaced = self.replicas.is_none() && self.device == Device::Cpu;
+        is_unplaced && self.code.as_ref().is_some_and(|code| code.is_elastic)
     }
 }
 

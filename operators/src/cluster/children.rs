@@ -19,8 +19,8 @@ use pipeline_runtime::awake;
 
 const START_TIMEOUT: Duration = Duration::from_secs(30);
 /// A child's arguments, which end with its number of threads.
-const ARGUMENTS: [&str; 5] =
-    ["worker", "--listen", "127.0.0.1:0", "--exit-with-stdin", "--threads"];
+const ARGUMENTS: [&str; 6] =
+    ["worker", "--listen", "127.0.0.1:0", "--allow-code", "--exit-with-stdin", "--threads"];
 
 pub(crate) struct Children(Vec<Child>);
 
@@ -79,6 +79,7 @@ impl Worker {
         let options = WorkerOptions {
             threads: threads.to_str().and_then(|count| count.parse().ok()),
             token: std::env::var(WorkerOptions::TOKEN_VARIABLE).ok(),
+            allows_code: true,
             steps: steps.clone(),
             ..WorkerOptions::default()
         };

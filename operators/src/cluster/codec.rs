@@ -21,6 +21,7 @@ use crate::steps::ahead::DecodeAhead;
 use crate::steps::cache::{CacheFill, CacheScan};
 use crate::steps::control::Command;
 use crate::steps::decode::Decode;
+use crate::steps::function::Function;
 use crate::steps::infer::{Infer, LiveInfer};
 use crate::steps::info::AudioInfo;
 use crate::steps::measure::Measure;
@@ -42,6 +43,7 @@ impl Codec {
             .with::<Command>()
             .with::<Decode>()
             .with::<DecodeAhead>()
+            .with::<Function>()
             .with::<Infer>()
             .with::<LiveInfer>()
             .with::<Measure>()

@@ -18,6 +18,8 @@ pub struct WorkerOptions {
     pub allowed_paths: Vec<PathBuf>,
     /// The only models that it runs, if any are given or if there are `allowed_paths`.
     pub allowed_models: Vec<String>,
+    /// Runs the Python functions and classes that clients send, which no other option confines.
+    pub allows_code: bool,
     /// PEM files with its certificate chain and its private key, to serve TLS.
     /// Required off loopback, unless it `trusts_network`.
     pub tls: Option<(PathBuf, PathBuf)>,

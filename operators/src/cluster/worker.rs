@@ -57,6 +57,7 @@ impl Worker {
         // A model is code, or a folder or a download, and none of those keeps to the allowed paths.
         let is_confined = !options.allowed_paths.is_empty() || !options.allowed_models.is_empty();
         let models = Models::only(is_confined.then_some(options.allowed_models));
+        let models = if options.allows_code { models } else { models.refusing_code() };
         let sessions = Sessions {
             resources: Resources::new(options.threads, storage, models)?,
             codec: Codec::new(options.steps),

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use pipeline_audio::{Channel, Features};
 use pipeline_datasets::Columns;
 use pipeline_datasets::input::is_pattern;
-use pipeline_flow::{Flow, Input, Layout, Prompt, Sink, Site as Wanted, StepSpec};
+use pipeline_flow::{Flow, Input, Layout, Prompt, Sink, Site as Wanted, Source, StepSpec};
 use pipeline_runtime::models::shape_of;
 use pipeline_runtime::scheduler::Site;
 use pipeline_stage::ModelSpec;
@@ -106,6 +106,9 @@ impl Engine {
             let last_site = chain.stages.last().map_or(0, |stage| stage.site);
             chain.stages.extend(last_filter.map(|sql| Stage::of_sql(sql, last_site)));
             check_options(chain.models())?;
+            let mut columns = chain.columns(&source.columns, &voices)?;
+            note_needs(&mut columns, &chain, sink);
+            self.find_outputs(&mut chain, &Source { columns, ..source.clone() }).await?;
             loaded.push(Loaded { recipe, chain: Arc::new(chain), voices });
         }
         let Loaded { chain, voices, .. } = &loaded[index];

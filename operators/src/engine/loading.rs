@@ -7,7 +7,7 @@ use datafusion::common::runtime::SpawnedTask;
 use datafusion::error::{DataFusionError, Result as PlanResult};
 use futures::StreamExt;
 use parking_lot::Mutex;
-use pipeline_runtime::models::Causes;
+use pipeline_runtime::models::{Causes, CodeBundle};
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::ModelInfo;
 
@@ -46,7 +46,8 @@ impl Loader {
         if specs.is_empty() {
             return Ok(Loaded::default());
         }
-        let (reply, mut running) = link.start(Command::Load(specs.into()), None).await?;
+        let command = Command::Load(specs.into(), CodeBundle::of(specs));
+        let (reply, mut running) = link.start(command, None).await?;
         let loaded = match reply {
             LoadReply::Loaded(loaded) => loaded,
             LoadReply::Raised { cause, is_out_of_memory, tracebacks } => {

@@ -26,10 +26,14 @@ use crate::step::{AnyStep, Step};
 use crate::steps::ahead::DecodeAhead;
 use crate::steps::cache::{CacheFill, CacheKey, CacheScan};
 use crate::steps::decode::{Decode, WriterTarget};
+use crate::steps::function::Function;
 use crate::steps::infer::{Infer, LiveInfer, Turn};
 use crate::steps::measure::Measure;
 use crate::steps::scan::Scan;
 use crate::steps::stamp::Stamp;
+
+/// With this many rows in a batch, what each batch costs is lost among what its rows do.
+const LARGE_BATCH_ROWS: usize = 8192;
 
 /// Some rows, and what is to become of them.
 #[derive(Clone)]
@@ -103,6 +107,10 @@ impl Blueprint {
         let mut rows = piece.rows.clone();
         let cached = piece.cached.clone().zip(planner.decode(&stages, first));
         match &cached {
+            None if to_measure.is_none() && takes_large_batches(&stages) => {
+                let batch_size = piece.schedule.batch_size.max(LARGE_BATCH_ROWS);
+                planner.push(0, Scan(Schedule { batch_size, ..piece.schedule.clone() }));
+            }
             None => planner.push(0, Scan(piece.schedule.clone())),
             Some((key, decode)) => {
                 rows = RecordBatch::new_empty(decode.schema(rows.schema())?);
@@ -249,6 +257,9 @@ impl Planner<'_> {
             Work::Decode => return,
             Work::Named(step) => return self.push_any(*site, Arc::clone(step)),
             Work::Sql(sql) => return self.push_any(*site, Arc::clone(&sql.step)),
+            Work::Model(infer) if infer.spec.is_function() => {
+                return self.push(*site, Function::new(Infer::clone(infer)));
+            }
             Work::Model(infer) => Infer::clone(infer),
         };
         let is_last = is_last(&self.piece.chain.stages, index);
@@ -284,6 +295,14 @@ impl Planner<'_> {
 /// The first stage's audio is decoded where the rows set out, and any other's beside its stage.
 fn decoding_site(stages: &[Stage], index: usize) -> usize {
     if index == first_index(stages) { 0 } else { stages[index].site }
+}
+
+/// Whether nothing is decoded, and every step is SQL or a function, which cuts its own blocks.
+fn takes_large_batches(stages: &[Stage]) -> bool {
+    let is_function = |stage: &Stage| stage.model().is_some_and(|infer| infer.spec.is_function());
+    stages
+        .iter()
+        .all(|stage| stage.features.is_none() && (stage.sql().is_some() || is_function(stage)))
 }
 
 /// That of the first stage that is no SQL.

@@ -26,9 +26,11 @@ impl Engine {
     pub(super) async fn run_preloaded(&self, flow: &Flow, steps: &LoadedSteps) -> Result<Run> {
         let chain = &steps.chain;
         let is_lone_step = chain.stages.len() == 1 && chain.sites == [self.client_site()];
-        let (Some(infer), Order::Epochs { epochs, .. }, true) =
-            (chain.models().next(), &flow.source.order, is_lone_step)
-        else {
+        let (Some(infer), Order::Epochs { epochs, .. }, true) = (
+            chain.models().find(|infer| !infer.spec.is_function()),
+            &flow.source.order,
+            is_lone_step,
+        ) else {
             return Err(Error::Settings(
                 "rows are preloaded in whole passes, for one model on the client".into(),
             ));

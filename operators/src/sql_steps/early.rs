@@ -41,6 +41,10 @@ impl EarlyFilter {
             if stage.rows() == Rows::Many {
                 changed.extend(OF_EACH_PART.map(String::from));
             }
+            // A function's outputs take the place of the input's columns.
+            let function = stage.model().filter(|infer| infer.spec.is_function());
+            let outputs = function.into_iter().flat_map(|infer| &infer.info.outputs);
+            changed.extend(outputs.map(|(name, _)| name.clone()));
             let Some(sql) = stage.sql() else { continue };
             match (&sql.spec, at_steps.next()) {
                 (StepSpec::Where(condition), Some(at_step)) => hoisted.push(Hoisted {

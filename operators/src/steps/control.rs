@@ -14,7 +14,7 @@ use datafusion::execution::SendableRecordBatchStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use pipeline_datasets::column;
 use pipeline_datasets::storage::is_s3;
-use pipeline_runtime::models::host;
+use pipeline_runtime::models::{CodeBundle, host};
 use pipeline_runtime::process::{self, ProcessStatus};
 use pipeline_stage::ModelSpec;
 use serde::de::DeserializeOwned;
@@ -42,7 +42,7 @@ pub(crate) enum Command {
     /// Replies with the host's name, and its [`Gpu`](host::Gpu)s as they are now.
     ListGpus,
     /// Replies with [`LoadReply`](super::infer::LoadReply)s, and never ends.
-    Load(Vec<ModelSpec>),
+    Load(Vec<ModelSpec>, CodeBundle),
     Unload(Vec<ModelSpec>),
     /// Replies with a [`ModelUsage`](pipeline_runtime::models::ModelUsage) for each of its replicas.
     ModelUsage {
@@ -110,8 +110,14 @@ impl Step for Command {
             Self::FreeMemory => reply_when(|| (process::host(), process::available_memory())),
             Self::CountGpus => reply_when(host::gpu_count),
             Self::ListGpus => reply_when(|| (process::host(), host::gpus())),
-            Self::Load(specs) => {
-                load_here(resources, specs.clone()).map(|answer| reply(&answer?)).boxed()
+            Self::Load(specs, code) => {
+                // A model that is unloaded meanwhile is started again from this code.
+                let code = resources.models.sent_code.keep(code.clone());
+                let answers = load_here(resources, specs.clone()).map(move |answer| {
+                    let _held = &code;
+                    reply(&answer?)
+                });
+                answers.boxed()
             }
             Self::Unload(specs) => {
                 let specs = specs.clone();

@@ -5,6 +5,7 @@ mod assemble;
 pub(crate) mod cache;
 pub(crate) mod control;
 pub(crate) mod decode;
+pub(crate) mod function;
 pub(crate) mod gather;
 pub(crate) mod infer;
 pub(crate) mod info;

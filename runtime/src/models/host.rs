@@ -148,6 +148,13 @@ pub fn python() -> OsString {
     env::var_os("PIPELINE_PYTHON").or(own).unwrap_or("python3".into())
 }
 
+/// The interpreter for this model. Code from a script runs in the script's own, if this process is
+/// that too, as the caller and the workers that it starts are.
+pub(super) fn python_for(spec: &ModelSpec) -> OsString {
+    let callers = spec.code.as_ref().map(|code| code.interpreter.as_path());
+    callers.filter(|&path| launch::python() == Some(path)).map_or_else(python, OsString::from)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

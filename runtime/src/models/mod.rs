@@ -18,6 +18,7 @@ pub mod pickle;
 mod process;
 mod queue;
 mod replica;
+mod sent_code;
 mod served;
 mod sink;
 pub mod spool;
@@ -39,6 +40,8 @@ pub use self::columns::{OutputColumns, Unpacker, data_type};
 pub use self::output::RowOutput;
 pub use self::queue::{Burst, QueuedRow, is_shape_column, shape_of};
 pub use self::replica::ModelUsage;
+pub use self::sent_code::CodeBundle;
+use self::sent_code::SentCode;
 pub use self::served::ServedModel;
 pub use self::sink::{Delivery, Route, Sink};
 pub use self::tracebacks::Causes;
@@ -67,6 +70,10 @@ pub struct Models {
     loaded: Mutex<Vec<Entry>>,
     /// The only ones that may be loaded, if there is such a list.
     allowed: Option<Vec<String>>,
+    /// Whether it refuses the functions and classes that clients send.
+    refuses_code: bool,
+    /// What clients have sent.
+    pub sent_code: SentCode,
     /// The commands that hear of these models' tracebacks.
     pub listeners: Arc<Listeners>,
 }
@@ -83,12 +90,31 @@ impl Models {
         Self { allowed, ..Self::default() }
     }
 
+    /// The same pool, but that it runs no code that a client sends.
+    #[must_use]
+    pub fn refusing_code(self) -> Self {
+        Self { refuses_code: true, ..self }
+    }
+
+    fn check_allowed(&self, spec: &ModelSpec) -> Result<()> {
+        let name = &spec.name;
+        let cause = match (&spec.code, &self.allowed) {
+            (Some(_), _) if self.refuses_code => {
+                format!(
+                    "it was not started with --allow-code, so it won't run {name} from a script"
+                )
+            }
+            (None, Some(allowed)) if !allowed.contains(name) => {
+                format!("it was not started with --allow-model {name}")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::other(cause))
+    }
+
     /// The model, which starts loading if it has not. Its replicas share `threads`.
     pub fn get(&self, spec: &ModelSpec, threads: usize) -> Result<Arc<ServedModel>> {
-        if self.allowed.as_ref().is_some_and(|allowed| !allowed.contains(&spec.name)) {
-            let cause = format!("it was not started with --allow-model {}", spec.name);
-            return Err(Error::other(cause));
-        }
+        self.check_allowed(spec)?;
         let mut loaded = self.loaded.lock();
         loaded.retain(|entry| !entry.served.is_spent());
         if let Some(entry) = loaded.iter_mut().find(|entry| entry.spec == *spec) {
@@ -96,13 +122,10 @@ impl Models {
             return Ok(Arc::clone(&entry.served));
         }
         unload(&mut loaded, KEPT_BESIDE_ANOTHER);
+        let spec = self.sent_code.complete(spec)?;
         let served =
             Arc::new(ServedModel::start(spec.clone(), threads, Arc::clone(&self.listeners))?);
-        loaded.push(Entry {
-            spec: spec.clone(),
-            served: Arc::clone(&served),
-            last_used: Instant::now(),
-        });
+        loaded.push(Entry { spec, served: Arc::clone(&served), last_used: Instant::now() });
         Ok(served)
     }
 
@@ -112,12 +135,14 @@ impl Models {
         loaded.iter().find(|entry| entry.spec == *spec).map(|entry| Arc::clone(&entry.served))
     }
 
-    /// Forgets those of these models that would now load differently. A command calls this as it
-    /// starts. Whoever is using such a model keeps it until their piece is done.
+    /// Forgets those of these models that would now load differently, and unloads the idle functions
+    /// that they replace. A command calls this as it starts. Whoever is using a stale model keeps it
+    /// until their piece is done.
     pub fn forget_stale(&self, specs: &[ModelSpec]) {
         let is_stale =
             |entry: &Entry| specs.contains(&entry.spec) && entry.served.is_stale(&entry.spec);
-        self.loaded.lock().retain(|entry| !is_stale(entry));
+        let is_needless = |entry: &Entry| is_replaced(&entry.spec, specs) && !entry.is_in_use();
+        self.loaded.lock().retain(|entry| !is_stale(entry) && !is_needless(entry));
     }
 
     /// Unloads these, unless something is using them.
@@ -132,6 +157,12 @@ impl Models {
             unload(&mut self.loaded.lock(), KEPT_IDLE);
         }
     }
+}
+
+/// Whether `old` is code that has been defined anew among `specs`, as in a notebook's cell.
+pub fn is_replaced(old: &ModelSpec, specs: &[ModelSpec]) -> bool {
+    let is_namesake = |spec: &ModelSpec| spec.code.is_some() && spec.name == old.name;
+    old.code.is_some() && specs.iter().any(is_namesake) && !specs.contains(old)
 }
 
 fn unload(loaded: &mut Vec<Entry>, idle_for: Duration) {

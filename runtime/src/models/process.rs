@@ -3,6 +3,7 @@
 //! It exits when its socket closes, which the system does however this process dies. A Python stage
 //! runs under `runner/supervisor.py`, which sees to that for the stage and for all that it starts.
 
+use std::collections::BTreeMap;
 use std::io::{self, BufReader, BufWriter, Write, stderr};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
@@ -36,7 +37,7 @@ const EXIT_TIME: Duration = Duration::from_secs(5);
 const KILL_TIME: Duration = Duration::from_secs(30);
 
 /// The modules that `runner/__init__.py` is sent, each after those that it imports.
-const RUNNER: [(&str, &str); 17] = [
+const RUNNER: [(&str, &str); 23] = [
     ("link", include_str!("runner/link.py")),
     ("supervisor", include_str!("runner/supervisor.py")),
     ("imports", include_str!("runner/imports.py")),
@@ -53,6 +54,12 @@ const RUNNER: [(&str, &str); 17] = [
     ("loading", include_str!("runner/loading.py")),
     ("results", include_str!("runner/results.py")),
     ("calls", include_str!("runner/calls.py")),
+    ("observing", include_str!("runner/observing.py")),
+    ("blocks", include_str!("runner/blocks.py")),
+    ("sent_code", include_str!("runner/sent_code.py")),
+    ("row_functions", include_str!("runner/row_functions.py")),
+    ("batch_functions", include_str!("runner/batch_functions.py")),
+    ("functions", include_str!("runner/functions.py")),
     ("serving", include_str!("runner/serving.py")),
 ];
 
@@ -105,7 +112,7 @@ impl Backend for System {
     ) -> Result<Box<dyn Process>, String> {
         let mut command;
         if spec.is_python() {
-            command = Command::new(host::python());
+            command = Command::new(host::python_for(&spec));
             command.args(["-u", "-c", include_str!("runner/__init__.py")]);
         } else {
             command = Command::new(host::models_program()?);
@@ -139,7 +146,8 @@ struct ChildProcess {
 impl ChildProcess {
     fn spawn(mut command: Command, spec: &ModelSpec, on_reply: OnReply) -> io::Result<Self> {
         let is_python = spec.is_python();
-        let secrets = Secrets::of_options(&spec.options);
+        let secrets = Secrets::of_model(spec);
+        let contents = spec.code.as_ref().and_then(|code| code.contents.clone());
         let (socket, theirs) = UnixStream::pair()?;
         let mut writer = BufWriter::new(socket.try_clone()?);
         let mut reader = BufReader::new(socket.try_clone()?);
@@ -159,6 +167,9 @@ impl ChildProcess {
         thread::Builder::new().name("model-writer".into()).spawn(move || {
             if is_python {
                 protocol::send(&mut writer, &RUNNER, &[])?;
+                // The runner reads any code of the user's before its first request.
+                let pickle = contents.as_ref().map(|code| &code.pickle);
+                protocol::send(&mut writer, &BTreeMap::from([("pickle", pickle)]), &[])?;
             }
             outgoing.iter().try_for_each(|(request, arrays)| {
                 let arrays = Vec::from_iter(arrays.iter().map(|array| &array[..]));

@@ -2,13 +2,14 @@
 
 use std::fs;
 use std::io::{Error, ErrorKind, Result};
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::ModelInfo;
+use pipeline_stage::secrets::Secrets;
 use tokio::sync::mpsc::unbounded_channel;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit, watch};
 
@@ -29,6 +30,10 @@ const OUTAGE_REMEMBERED: Duration = Duration::from_secs(10);
 
 /// A model that is loading or loaded. It takes rows from any number of plans.
 pub struct ServedModel {
+    /// What must be hidden in any message that comes from it inside its results.
+    pub secrets: Secrets,
+    /// For a function, the rows in a block, as its latest times call for. It is 0 at first.
+    pub block_rows: AtomicUsize,
     events: mpsc::Sender<Event>,
     state: watch::Receiver<State>,
     next_key: AtomicU64,
@@ -51,6 +56,7 @@ impl ServedModel {
         {
             return Err(Error::other("a model's batch, replicas and streams must be above 0"));
         }
+        let secrets = Secrets::of_model(&spec);
         let (events, incoming) = mpsc::channel();
         let dispatcher =
             Dispatcher::new(spec, threads, Box::new(System), events.clone(), listeners);
@@ -60,6 +66,8 @@ impl ServedModel {
             .name("model-dispatch".into())
             .spawn(move || dispatcher.run(&incoming))?;
         Ok(Self {
+            secrets,
+            block_rows: 0.into(),
             events,
             state,
             next_key: 0.into(),

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
 use pipeline_flow::Site;
-use pipeline_stage::ModelSpec;
+use pipeline_stage::{Code, ModelSpec};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -39,6 +39,8 @@ struct OwnSettings {
 pub(crate) struct ModelEntry {
     pub(crate) name: String,
     pub(crate) own: Keys,
+    /// A function or class from a Python script. It may hold secrets, so it is never written out.
+    code: Option<Code>,
 }
 
 impl ModelEntry {
@@ -46,6 +48,7 @@ impl ModelEntry {
         Self {
             name: name.into(),
             own: Keys::none(Keys::command_of::<OwnSettings>(), Spelling::Key),
+            code: None,
         }
     }
 
@@ -59,6 +62,7 @@ impl ModelEntry {
         }
         let name = table.remove("model").as_ref().and_then(text_of);
         let mut entry = Self::named(&name.context("it needs `model`, with one model's name")?);
+        entry.code = table.remove("code").map(Code::deserialize).transpose().context("code")?;
         entry.set(table, spelling)?;
         Ok(entry)
     }
@@ -87,6 +91,7 @@ impl ModelEntry {
         if self.own.has("timestamps") {
             spec.options.remove("timestamps");
         }
+        spec.code.clone_from(&self.code);
         own.options.apply(spec);
         own.placement.apply(spec, own.batch_size.map(usize::from));
         site(own.workers)

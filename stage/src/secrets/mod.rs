@@ -13,6 +13,7 @@ use serde_json::{Map, Value};
 pub use self::options::hide_option;
 pub use self::urls::hide_urls;
 use crate::protocol::Reply;
+use crate::spec::ModelSpec;
 
 /// What stands in a secret's place.
 pub const HIDDEN: &str = "***";
@@ -47,6 +48,12 @@ impl Secrets {
             secrets.add(name.as_ref(), value.as_ref());
         }
         secrets
+    }
+
+    /// Those among a model's options, and among the strings that its code has captured.
+    pub fn of_model(spec: &ModelSpec) -> Self {
+        let contents = spec.code.iter().flat_map(|code| &code.contents);
+        Self::of_options(spec.options.iter().chain(contents.flat_map(|contents| &contents.texts)))
     }
 
     fn add(&mut self, name: &str, value: &str) {

@@ -25,8 +25,8 @@ use parking_lot::Mutex;
 use pipeline_datasets::column::ERROR;
 use pipeline_runtime::models::spool::SpoolOrder;
 use pipeline_runtime::models::{Route, ServedModel, check_code};
-use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::ModelInfo;
+use pipeline_stage::{ModelSpec, Role};
 use serde::{Deserialize, Serialize};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::timeout;
@@ -117,7 +117,11 @@ impl Step for Infer {
     const NAME: &'static str = "InferExec";
 
     fn rows(&self) -> Rows {
-        if self.info.makes_rows { Rows::Many } else { Rows::Same }
+        match self.spec.role() {
+            Some(Role::Filter) => Rows::Fewer,
+            _ if self.info.makes_rows => Rows::Many,
+            _ => Rows::Same,
+        }
     }
 
     fn schema(&self, input: SchemaRef) -> Result<SchemaRef> {

@@ -47,6 +47,8 @@ impl Dispatcher {
         let load = replica.load();
         let streams = info.streams as f64;
         let rows = even_batch.or(spec.batch_size).unwrap_or(info.batch_size);
+        // Each entry in a function's queue is a whole block already.
+        let rows = if spec.is_function() { 1 } else { rows };
         let limits = Limits { rows, seconds: spec.batch_seconds, tokens: spec.batch_tokens };
         let has_suspect = !self.suspects.is_empty();
         let batch = if has_suspect {

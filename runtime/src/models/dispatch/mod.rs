@@ -5,6 +5,7 @@ mod memory;
 mod processes;
 mod recovery;
 mod replies;
+mod scaling;
 #[cfg(test)]
 mod simulation;
 #[cfg(test)]
@@ -22,6 +23,7 @@ use tokio::sync::watch;
 
 use self::processes::Restart;
 use self::recovery::Doubted;
+use self::scaling::Spares;
 use super::clock;
 use super::code::SourceFiles;
 use super::encoders::Encoders;
@@ -71,6 +73,7 @@ pub(super) struct Dispatcher {
     encoders: Option<Encoders>,
     /// Replicas start once the first has loaded, so that a download or an error comes once.
     unstarted: Vec<Device>,
+    spares: Spares,
     replicas: Vec<Replica>,
     restarts: Vec<Restart>,
     serials: std::ops::RangeFrom<u64>,
@@ -106,6 +109,7 @@ impl Dispatcher {
     ) -> Self {
         Self {
             asked_spec: spec.clone(),
+            spares: Spares::of(&spec, threads),
             spec,
             events,
             backend,
@@ -160,7 +164,8 @@ impl Dispatcher {
     /// The time until something may be due, if no event comes first.
     fn time_to_sleep(&self) -> Duration {
         let waited = self.queue.front().map(|oldest| clock::since(oldest.since));
-        waited.and_then(|waited| self.max_wait().checked_sub(waited)).unwrap_or(TICK).min(TICK)
+        let until_batch = waited.and_then(|waited| self.max_wait().checked_sub(waited));
+        until_batch.into_iter().chain(self.spares.time_left()).fold(TICK, Duration::min)
     }
 
     /// Does whatever is due.
@@ -174,7 +179,7 @@ impl Dispatcher {
         self.replicas.iter_mut().for_each(Replica::advance_trial);
         self.send_due();
         self.settle_doubt_if_idle();
-        Ok(())
+        self.scale_up()
     }
 
     fn handle(&mut self, event: Event) -> Result<(), Fault> {

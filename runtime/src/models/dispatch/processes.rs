@@ -50,7 +50,7 @@ impl Dispatcher {
     /// Starts one replica. The others start once it has loaded.
     pub(super) fn start_first(&mut self) -> Result<(), Fault> {
         self.unstarted = devices(&self.spec)?;
-        self.threads_each = (self.threads / self.unstarted.len()).max(1);
+        self.threads_each = (self.threads / (self.unstarted.len() + self.spares.count)).max(1);
         let first = self.unstarted.remove(0);
         self.start(first, None)
     }

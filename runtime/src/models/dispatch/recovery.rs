@@ -9,7 +9,8 @@
 //! | A crash or a hang | The process is restarted, and each row is tried with nothing beside it |
 //!
 //! A lone row that runs out of memory in a new process, or has stopped two, is tried once more, just
-//! after a [`Control`]. If the control fails, that is an outage.
+//! after a [`Control`]. If the control fails, that is an outage. A function's block of several rows is
+//! handed back to be divided, and all this applies once it has come down to single rows.
 
 use std::time::{Duration, Instant};
 
@@ -45,6 +46,11 @@ pub(super) struct Doubted {
     failed_at: Instant,
 }
 
+/// Takes out the blocks, and ends them so that their owners divide them.
+fn hand_back_blocks(rows: &mut Vec<QueuedRow>, fault: &Fault) {
+    rows.extract_if(.., |row| row.is_divisible).for_each(|row| row.fail(fault.cause.clone()));
+}
+
 impl Dispatcher {
     /// A process has handed back some rows, and lives on.
     pub(super) fn rows_failed(
@@ -57,6 +63,7 @@ impl Dispatcher {
             return self.load_failed(replica, fault);
         }
         let mut rows = self.replicas[replica].recall(keys);
+        hand_back_blocks(&mut rows, &fault);
         let is_unreachable = matches!(fault.kind, FaultKind::Unreachable(_));
         let needs_inquiry = match fault.kind {
             FaultKind::OutOfMemory | FaultKind::Outage => true,
@@ -125,7 +132,8 @@ impl Dispatcher {
         if fault.kind == FaultKind::Other && !self.has_control(index) {
             return self.crashed(index, fault);
         }
-        let rows = self.replicas[index].recall_oldest_batch();
+        let mut rows = self.replicas[index].recall_oldest_batch();
+        hand_back_blocks(&mut rows, &fault);
         self.investigate(Failure { replica: index, rows, fault, is_process_alive: false })
     }
 
@@ -171,6 +179,7 @@ impl Dispatcher {
                 }
             }
         }
+        hand_back_blocks(&mut rows, &fault);
         rows.into_iter().rev().for_each(|row| self.suspects.push_front(row));
         self.restart(replica, trial, Duration::ZERO);
         Ok(())

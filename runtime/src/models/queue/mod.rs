@@ -40,6 +40,9 @@ pub struct QueuedRow {
     pub since: Instant,
     /// Its part of the limits on what waits. They are freed however slow the row's consumer is.
     pub permits: Vec<OwnedSemaphorePermit>,
+    /// Whether it stands for several rows. Any failure then ends it at once, with no blame, and its
+    /// owner submits smaller parts of it.
+    pub is_divisible: bool,
     pub(super) sink: Sink,
     /// How many processes have died with this row alone.
     pub(super) deaths: u32,
@@ -58,6 +61,7 @@ impl QueuedRow {
             shape: 0,
             since: clock::now(),
             permits: Vec::new(),
+            is_divisible: false,
             sink,
             deaths: 0,
             is_on_last_try: false,

@@ -30,6 +30,8 @@ MEMORY_WORDS = [
     "alloc_failed",
 ]
 MEMORY_TYPES = ["OutOfMemoryError", "ResourceExhaustedError"]
+# Other names in brackets, such as `<stdin>` or a notebook's cell, are of the user's own code.
+MACHINERY = ("<pipeline ", "<frozen ")
 
 
 class MisuseError(Exception):
@@ -107,7 +109,7 @@ def locations(error: BaseException) -> list[tuple[str, int]]:
     """The files and lines that it passed through, without ours and the import machinery's."""
     steps = traceback.walk_tb(error.__traceback__)
     found = [(frame.f_code.co_filename, line) for frame, line in steps]
-    return [(file, line) for file, line in found if not file.startswith("<")]
+    return [(file, line) for file, line in found if not file.startswith(MACHINERY)]
 
 
 def describe(error: BaseException, own_files: Container[str]) -> str:
@@ -128,6 +130,6 @@ def traceback_of(error: BaseException) -> Json | None:
     if isinstance(error, MisuseError) or not (locations(error) or isinstance(error, SyntaxError)):
         return None
     parts = traceback.format_exception(error)
-    text = "".join(part for part in parts if not part.startswith('  File "<'))
+    text = "".join(part for part in parts if not part.startswith(MACHINERY, len('  File "')))
     lines = [f"{os.path.basename(file)}:{line}" for file, line in locations(error)]
     return {"origin": " ".join([type(error).__name__, *dict.fromkeys(lines)]), "text": text}

@@ -18,9 +18,11 @@ from typing import Any, NoReturn
 
 from .calls import Caller, Row
 from .faults import MisuseError
+from .functions import BlockCaller
 from .link import Json, Link, encode
 from .loading import build
 from .own_code import File, OwnCode
+from .sent_code import build_sent
 from .supervisor import Supervisor
 
 # It is ready beforehand, since there may be no memory to make it with.
@@ -39,6 +41,8 @@ class Runner:
         self.busy: dict[int, tuple[float, float | None]] = {}
         self.owes_idle = False
         self.info: Json = {}
+        # A function from a script has this, and its batches are each one block of rows.
+        self.blocks: BlockCaller | None = None
 
     def run(self, task: Callable[..., None], *arguments: Any) -> None:
         """Ends the process if one of our own threads fails, or the engine would wait for it."""
@@ -119,7 +123,11 @@ class Runner:
             self.is_free.wait()
             start = time.monotonic()
             self.busy[stream] = (done, start)
-            caller.call(self.wanted_rows(batch, caller))
+            if self.blocks:
+                for sent, audio in batch:
+                    self.blocks.call(sent, audio)
+            else:
+                caller.call(self.wanted_rows(batch, caller))
             done += time.monotonic() - start
             self.busy[stream] = (done, None)
             self.say_if_idle()
@@ -152,6 +160,7 @@ class Runner:
         return Row(sent["key"], row, sent.get("may_end_early", False))
 
     def serve(self) -> None:
+        sent_code, _ = self.link.receive()
         load, _ = self.link.receive()
         self.start(self.listen)
         threads = max(1, load["threads"] // (load["spec"]["streams"] or 1))
@@ -160,7 +169,13 @@ class Runner:
         caller = Caller(self.link, self.unfinished, code.files)
         caller.name = load["spec"]["name"].rpartition(":")[2]
         try:
-            caller.stage, caller.info = build(load["spec"], threads, code)
+            if sent_code["pickle"] is None:
+                caller.stage, caller.info = build(load["spec"], threads, code)
+            else:
+                built = build_sent(load["spec"], sent_code.pop("pickle"), threads, code.files)
+                caller.stage, caller.info, _ = built
+                if (role := load["spec"]["code"]["role"]) != "infer":
+                    self.blocks = BlockCaller(caller, built, role)
         except BaseException as error:
             caller.report(error, [], is_fatal=True)
             return
