@@ -227,7 +227,7 @@ def test_written_features_are_an_input(corpus, tmp_path, out):
     run(out, tmp_path / "copy", "--shard-rows=5")
     assert pq.read_table(tmp_path / "copy").equals(pq.read_table(out))
     assert sql(f"SELECT count(features) AS n FROM read_manifest('{out}')") == [{"n": 38}]
-    assert "holds features already" in refusal("run", out, "-o", tmp_path / "b", "--feature-dim=9")
+    assert "recordings are missing" in refusal("run", out, "-o", tmp_path / "b", "--feature-dim=9")
 
     record = json.loads(pipeline("bench", "--lazy", out, "--shuffle", "--trials=1", "--json")[0])
     values = pa.concat_arrays(pq.read_table(out)["features"].chunks).flatten().flatten()

@@ -18,7 +18,19 @@ from moto.server import ThreadedMotoServer
 
 import corpora
 from kills import contents
-from support import ROOT, finish, pipeline, refusal, rows, run, sql, start, wait_until, write_csv
+from support import (
+    ROOT,
+    finish,
+    pipeline,
+    refusal,
+    rows,
+    run,
+    sql,
+    stage,
+    start,
+    wait_until,
+    write_csv,
+)
 
 KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
 NUMBERS = itertools.count()
@@ -284,3 +296,11 @@ def test_long_objects_are_streamed(bucket, tmp_path):
     for row, seconds in zip(rows(copy), [300, 150], strict=True):
         written = soundfile.read(copy / row["output_path"], dtype="int16")[0]
         assert np.array_equal(written, levels[: 16_000 * seconds])
+
+
+def test_folders_of_scores_in_a_bucket_lead_back_to_their_audio(corpus, bucket, out):
+    run(bucket / "data/train.csv", bucket / "jobs/a", "--format=webdataset", env=bucket.env)
+    run(bucket / "jobs/a", bucket / "jobs/b", *stage("Measure"), env=bucket.env)
+    assert run(bucket / "jobs/*", out, "--audio-format=wav", env=bucket.env)["errors"] == 0
+    for row, samples in zip(rows(out), corpus.samples * 2, strict=True):
+        assert np.array_equal(soundfile.read(out / row["output_path"], dtype="int16")[0], samples)

@@ -55,7 +55,7 @@ def test_outputs_become_typed_columns_and_bad_files_keep_their_errors(corpus, ou
         assert row["peak"] == max(map(abs, samples))
         assert row["samples"] == row["num_samples"] == len(samples)
         assert (row["is_long"], row["rate"]) == (len(samples) > 8000, 8000)
-    assert "neither features nor audio" in refusal("run", out, "--output", tmp_path / "again")
+    assert run(out, tmp_path / "again")["errors"] == 2
 
 
 def test_features_can_be_written_beside_outputs_and_failed_rows_retried(corpus, out, tmp_path):

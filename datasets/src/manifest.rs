@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::epoch::epoch_order;
 use crate::error::Error;
 use crate::input::column::{INPUT_COLUMNS, WARNING};
-use crate::input::{Input, ReadOptions};
+use crate::input::{Input, Needs, ReadOptions};
 use crate::storage::Storage;
 
 const PIECE_ROWS: usize = 1 << 16;
@@ -66,6 +66,10 @@ pub struct Columns {
     /// The input's other flags.
     #[doc(hidden)]
     pub options: ReadOptions,
+    /// What will be made of the rows' audio.
+    #[doc(hidden)]
+    #[serde(skip_serializing_if = "Needs::is_default")]
+    pub needs: Needs,
     /// If set, these are the only columns of bytes or lists of floats that are carried along.
     #[doc(hidden)]
     pub bulky_columns: Option<Vec<String>>,

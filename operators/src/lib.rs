@@ -29,6 +29,7 @@ mod cluster;
 mod columns;
 mod engine;
 mod error;
+mod functions;
 mod job;
 mod layout;
 mod nesting;
@@ -52,7 +53,6 @@ mod summary;
 mod threads;
 mod timing;
 mod voice;
-mod wer;
 
 // This serves the Python package, and is no part of the stable interface.
 #[doc(hidden)]
@@ -94,8 +94,10 @@ pub use row_step::{InputRow, OutputValue, Outputs, Part, RowError, RowOutput, Ro
 pub use shard::settings::stored_features;
 #[doc(hidden)]
 pub use source::read_rows;
+pub use sql::{
+    Failures, Installed, LocalTable, Results, query, query_with_models, query_with_placement,
+};
 #[doc(hidden)]
-pub use sql::formulas;
-pub use sql::{Failures, Installed, Results, query, query_with_models, query_with_placement};
+pub use sql::{formulas, unknown_tables};
 pub use step::{Rows, Step, StepContext, Steps};
 pub use summary::{RunSummary, Summary};

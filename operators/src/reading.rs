@@ -1,6 +1,7 @@
 //! What a flow needs of its input's rows: audio, text, or neither.
 
 use pipeline_datasets::Columns;
+use pipeline_datasets::input::Needs;
 use pipeline_flow::Sink;
 
 use crate::chain::{Chain, Sql, Stage};
@@ -12,6 +13,32 @@ pub(crate) fn note_needs(columns: &mut Columns, chain: &Chain, sink: &Sink) {
     columns.are_prompts = !is_heard;
     columns.text_is_optional = !is_heard && !columns.have_voices && !needs_text(chain);
     columns.keeps_id_type = !is_heard && !makes_media;
+    note_features(&mut columns.needs, chain, sink);
+}
+
+/// Adds what the steps hear of the rows' own files, and what the sink takes from those. A job's
+/// folder gives its stored features only if they are all of that.
+fn note_features(needs: &mut Needs, chain: &Chain, sink: &Sink) {
+    let on_own_files = chain.stages.iter().take_while(|stage| !stage.makes_audio());
+    needs.features.extend(on_own_files.filter_map(|stage| stage.features.clone()));
+    // A model that makes audio may first hear some.
+    needs.features.extend(chain.file_features().cloned());
+    needs.files |= chain.splits_rows();
+    if chain.makes_audio() {
+        return;
+    }
+    match sink {
+        Sink::Shards(output) => {
+            let writes_audio = output.audio_format.is_some()
+                || output.format.export().is_some()
+                || output.embed_media && !chain.makes_frames();
+            needs.features.extend(output.features.clone());
+            needs.waveform |= writes_audio;
+            needs.origins |= !writes_audio;
+        }
+        Sink::Table(table) => needs.features.extend(table.features.clone()),
+        _ => {}
+    }
 }
 
 fn takes_audio(sink: &Sink, chain: &Chain) -> bool {

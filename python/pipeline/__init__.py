@@ -12,8 +12,9 @@ from . import _native
 from ._clips import fbank, load
 from ._errors import Error, RowError
 from ._jobs import SCRIPT as _SCRIPT
-from ._jobs import bench, run, sql
+from ._jobs import bench, run
 from ._loader import Loader
+from ._sql import sql
 
 __all__ = ["Error", "Loader", "RowError", "bench", "fbank", "load", "run", "sql"]
 __version__: str = _native.VERSION

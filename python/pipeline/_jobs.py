@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from . import _native
-from ._errors import Error, warn
+from ._errors import Error
 from ._keywords import StrPath, json_of
-
-if TYPE_CHECKING:
-    import pyarrow
 
 SCRIPT = os.path.join(os.path.dirname(os.path.abspath(__file__)), "__main__.py")
 # Enough for a stopped job to tidy up.
@@ -40,19 +37,6 @@ def bench(
     if benchmark != "lazy":
         return record_of(["bench", benchmark], input, flags)
     return record_of(["bench"], input, {"lazy": not flags.get("eager"), **flags})
-
-
-def sql(query: str, **flags: object) -> pyarrow.Table:
-    """Runs `pipeline sql`, and returns all the rows."""
-    import pyarrow
-
-    batches, warnings = _native.sql(json_of({**flags, "query": query}))
-    for warning in warnings:
-        warn(warning)
-    return pyarrow.concat_tables(
-        [pyarrow.table(pyarrow.record_batch(rows)) for rows in batches[1:] or batches],
-        promote_options="default",
-    )
 
 
 def record_of(

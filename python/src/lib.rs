@@ -30,7 +30,7 @@ mod _native {
     #[pymodule_export]
     use crate::rows::{Array, Rows};
     #[pymodule_export]
-    use crate::sql::sql;
+    use crate::sql::{sql, tables_in};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -18,7 +18,7 @@ use super::{columnar, kaldi, librispeech, pattern, probe, stored, tables, tars};
 use crate::column::PATH;
 use crate::error::Cause;
 use crate::manifest::Columns;
-use crate::storage::{Reader, Storage, is_s3, parent};
+use crate::storage::{Reader, Storage, is_s3, parent, tells_of_outage};
 
 type Opened = Result<Source, Cause>;
 
@@ -29,6 +29,14 @@ const COMMON_VOICE_FILE: &str = "validated.tsv";
 const PIECE_ROWS: usize = 8192;
 
 pub(super) fn input(storage: &Storage, location: &str, columns: &Columns) -> Opened {
+    let mut source = find_kind(storage, location, columns)?;
+    if let Some(warning) = stored::unfinished_job_around(storage, location) {
+        source.description.warn(warning);
+    }
+    Ok(source)
+}
+
+fn find_kind(storage: &Storage, location: &str, columns: &Columns) -> Opened {
     let is_pattern = pattern::is_pattern(location)
         && (is_s3(location) || std::fs::symlink_metadata(location).is_err());
     if !is_pattern || is_s3(location) {
@@ -37,14 +45,27 @@ pub(super) fn input(storage: &Storage, location: &str, columns: &Columns) -> Ope
         }
         let job = stored::open(storage, location, columns);
         if let Some(job) = job.map_err(|error| error.into_cause(location))? {
-            return refuse_columns(columns).map(|()| job);
+            return Ok(job);
         }
     }
     let is_listed = !is_pattern || is_s3(location);
     let files = if is_listed { folder::list(storage, location, &|_| true)? } else { Vec::new() };
     let is_matched = is_pattern && files.is_empty();
-    let (root, files) =
-        if is_matched { pattern::expand(storage, location)? } else { (location.into(), files) };
+    let matched =
+        if is_matched { pattern::expand(storage, location) } else { Ok((location.into(), files)) };
+    let has_rows = matched.as_ref().is_ok_and(|(_, files)| files.iter().any(Found::may_hold_rows));
+    if is_matched && !has_rows {
+        match pattern::expand_to_jobs(storage, location) {
+            Ok(jobs) => {
+                let mut source = Series::of_locations(storage, jobs, columns)?;
+                source.description.is_pattern_of_jobs = true;
+                return Ok(source);
+            }
+            Err(cause) if tells_of_outage(&cause.to_string()) => return Err(cause),
+            Err(_) => {}
+        }
+    }
+    let (root, files) = matched?;
     let is_recording = |file: &Found| {
         is_audio_path(&file.name)
             || tars::has_tar_extension(&file.name)

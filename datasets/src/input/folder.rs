@@ -27,6 +27,8 @@ const AUDIO_EXTENSIONS: [&str; 33] = [
 ];
 
 const TABLE_EXTENSIONS: [&str; 4] = [".parquet", ".arrow", ".arrows", ".feather"];
+const MANIFEST_EXTENSIONS: [&str; 7] =
+    [".csv", ".tsv", ".json", ".jsonl", ".ndjson", ".txt", ".scp"];
 
 pub(super) fn has_audio_extension(path: &Path) -> bool {
     let extension = path.extension().unwrap_or_default();
@@ -62,9 +64,21 @@ pub(super) struct Found {
 }
 
 impl Found {
+    pub(super) fn folder(name: &str) -> Self {
+        Self { name: name.into(), size: 0, error: None }
+    }
+
     /// What can't be read may be a folder of audio.
     pub(super) fn is_audio(&self) -> bool {
         self.error.is_some() || has_audio_extension(Path::new(&self.name))
+    }
+
+    /// Whether it is named as audio, a shard or a manifest is.
+    pub(super) fn may_hold_rows(&self) -> bool {
+        let name = self.name.trim_end_matches(".gz").to_ascii_lowercase();
+        self.is_audio()
+            || self.is_shard()
+            || MANIFEST_EXTENSIONS.iter().any(|end| name.ends_with(end))
     }
 
     pub(super) fn is_shard(&self) -> bool {
@@ -130,6 +144,40 @@ pub(super) fn list(
         false => files(Path::new(root), is_wanted, |file| found.push(file))?,
     }
     Ok(found)
+}
+
+/// The jobs' folders below `root`, which [`list`] leaves out.
+pub(super) fn list_jobs(
+    storage: &Storage,
+    root: &str,
+    is_wanted: &dyn Fn(&str) -> bool,
+) -> Result<Vec<Found>, Cause> {
+    if is_s3(root) {
+        let objects = storage.object(root)?.descendants()?;
+        let jobs =
+            objects.iter().filter_map(|(name, _)| name.strip_suffix(JOB_FILE)?.strip_suffix('/'));
+        let mut jobs = Vec::from_iter(jobs.filter(|name| is_wanted(name)));
+        jobs.sort_unstable_by(|a, b| a.split('/').cmp(b.split('/')));
+        return Ok(jobs.into_iter().map(Found::folder).collect());
+    }
+    let mut jobs = Vec::new();
+    let mut walk =
+        WalkDir::new(root).min_depth(1).follow_links(true).sort_by_file_name().into_iter();
+    while let Some(entry) = walk.next() {
+        let entry = match entry {
+            Ok(entry) if entry.file_type().is_dir() => entry,
+            Err(error) if error.io_error().is_some_and(is_outage) => return Err(error.into()),
+            _ => continue,
+        };
+        let name = entry.path().strip_prefix(root)?.to_string_lossy();
+        let is_listed = !entry.file_name().as_encoded_bytes().starts_with(b".") && is_wanted(&name);
+        let is_job = is_listed && entry.path().join(JOB_FILE).exists();
+        jobs.extend(is_job.then(|| Found::folder(&name)));
+        if is_job || !is_listed {
+            walk.skip_current_dir();
+        }
+    }
+    Ok(jobs)
 }
 
 fn objects(storage: &Storage, root: &str) -> Result<Vec<Found>, Cause> {

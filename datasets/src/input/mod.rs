@@ -20,6 +20,7 @@ mod limit;
 mod lines;
 mod listing;
 mod ljspeech;
+mod needs;
 mod nested;
 mod objects;
 mod options;
@@ -58,9 +59,12 @@ pub use self::columnar::{MemoryTable, catches_panics};
 pub(crate) use self::cursor::Cursor;
 pub(crate) use self::header::NO_AUDIO_COLUMN;
 use self::listing::Stretch;
+pub use self::needs::Needs;
 pub use self::options::ReadOptions;
 pub use self::origin::{is_audio_of_a_job, names_beside_new_audio};
-pub use self::packed::{Neighbourhood, container, neighbourhood};
+pub use self::packed::{
+    Neighbourhood, WAV_HEADER_BYTES, container, float_wav_header, neighbourhood,
+};
 pub use self::parts::PartColumns;
 pub use self::pattern::is_pattern;
 pub use self::probe::Prober;
@@ -68,6 +72,7 @@ pub use self::sample::Census;
 use self::segment::Segments;
 use self::source::Source;
 pub use self::source::{Description, Roles};
+pub use self::stored::{JobRows, unfinished_job_around};
 pub use self::types::{as_declared, as_own_columns};
 pub use self::written::{misfit_opening, unique_name};
 use crate::error::{Cause, Error, Result};
@@ -96,6 +101,8 @@ pub mod column {
         ["shard_bytes", "start", "frames", "sample_rate", "num_samples"];
     /// Only where the input is a job's folder: the hash of the row's features or file (`UInt32`).
     pub const CHECKSUM: &str = "checksum";
+    /// Only beside [`STORED`], for a job to record: where the row's audio is, as JSON (`LargeUtf8`).
+    pub const ORIGIN: &str = "origin";
 }
 
 /// A failed row that stands for rows which can't even be counted has this in its error.
@@ -150,7 +157,7 @@ pub struct Identity {
     pub digest: String,
 }
 
-fn digest<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> String {
+pub(crate) fn digest<T: AsRef<[u8]>>(parts: impl IntoIterator<Item = T>) -> String {
     let mut hasher = XxHash3_128::new();
     for part in parts {
         hasher.write(part.as_ref());
@@ -292,6 +299,11 @@ impl Input {
         Ok(Identity { location, size, unit: unit.into(), digest })
     }
 
+    /// Whether it is a pattern of jobs' folders that would match a new one at `folder`.
+    pub fn would_match_job(&self, folder: &str) -> bool {
+        self.description().is_pattern_of_jobs && pattern::would_match_job(&self.location, folder)
+    }
+
     /// The files that the input stands for, if it is a folder, a pattern or a list.
     pub fn listed_files(&self, storage: &Storage) -> Vec<String> {
         let locations = self.listed.iter().chain([&self.location]);
@@ -323,8 +335,8 @@ fn opened(
     let columns = &if cuts_audio { columns.for_audio() } else { columns.clone() };
     let mut source = open(columns)?;
     if let Some(seconds) = columns.options.segment {
-        if columns.are_prompts || source.stored_features.is_some() {
-            return Err("--segment cuts recordings, and these rows are prompts or features".into());
+        if columns.are_prompts {
+            return Err("--segment cuts recordings, and these rows are prompts".into());
         }
         source = Segments::open(storage, source, seconds)?;
     }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use glob::{MatchOptions, Pattern};
 
-use super::folder::{Found, list};
+use super::folder::{Found, list, list_jobs};
 use crate::error::Cause;
 use crate::storage::{Storage, is_s3, parent};
 
@@ -19,6 +19,30 @@ pub fn is_pattern(location: &str) -> bool {
 
 /// The folder that the pattern starts from, and the files that it matches, or whose folders it does.
 pub(super) fn expand(storage: &Storage, location: &str) -> Result<(String, Vec<Found>), Cause> {
+    matching(location, |root, is_wanted| list(storage, root, is_wanted))
+}
+
+/// The locations of the jobs' folders that the pattern matches. There must be some.
+pub(super) fn expand_to_jobs(storage: &Storage, location: &str) -> Result<Vec<String>, Cause> {
+    let (root, jobs) = matching(location, |root, is_wanted| list_jobs(storage, root, is_wanted))?;
+    Ok(jobs.iter().map(|job| format!("{}/{}", root.trim_end_matches('/'), job.name)).collect())
+}
+
+/// Whether a job's folder at `folder` would be among those of [`expand_to_jobs`].
+pub(super) fn would_match_job(location: &str, folder: &str) -> bool {
+    let as_found = |root: &str, _: &dyn Fn(&str) -> bool| {
+        let name =
+            folder.strip_prefix(root.trim_end_matches('/')).and_then(|rest| rest.strip_prefix('/'));
+        Ok(Vec::from_iter(name.map(Found::folder)))
+    };
+    matching(location, as_found).is_ok()
+}
+
+/// The folder that the pattern starts from, and what matches of all that `list` finds below it.
+fn matching(
+    location: &str,
+    list: impl Fn(&str, &dyn Fn(&str) -> bool) -> Result<Vec<Found>, Cause>,
+) -> Result<(String, Vec<Found>), Cause> {
     // The names of folders that exist are not patterns, whatever they hold.
     let mut root = parent(location);
     while is_pattern(root) && (is_s3(root) || !Path::new(root).is_dir()) {
@@ -51,7 +75,7 @@ pub(super) fn expand(storage: &Storage, location: &str) -> Result<(String, Vec<F
     let matches = |name: &str| {
         named.contains(name) || compiled.iter().any(|(it, _)| it.matches_with(name, options))
     };
-    let mut files = list(storage, root, &may_lead_to_match)?;
+    let mut files = list(root, &may_lead_to_match)?;
     files.retain(|file| folders(&file.name).any(matches));
     let found: HashSet<&str> = files.iter().flat_map(|file| folders(&file.name)).collect();
     if let Some(name) = names.iter().find(|name| !found.contains(name.as_str())) {

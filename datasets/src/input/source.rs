@@ -65,6 +65,8 @@ pub struct Description {
     /// Which of the input's own columns names the audio.
     #[serde(skip)]
     pub(super) carried_audio: Option<String>,
+    #[serde(skip)]
+    pub(super) is_pattern_of_jobs: bool,
     /// See [`super::Input::has_revised_spans`].
     #[serde(skip)]
     pub(super) has_revised_spans: bool,

@@ -4,6 +4,7 @@ use super::folder::{Folder, JobFile};
 use super::receipt::Tally;
 use super::shard::{Found, Shard};
 use crate::error::{Error, Result};
+use crate::input::digest;
 
 #[derive(Debug, Clone)]
 pub struct FinishedJob {
@@ -28,6 +29,23 @@ impl FinishedJob {
             return Err(folder.foreign_shard(added));
         }
         Ok(Some(Self { folder, job, totals }))
+    }
+
+    /// It changes whenever the job's rows do.
+    pub(crate) fn digest(&self) -> String {
+        digest([self.job.id.clone(), self.totals.errors.to_string()])
+    }
+
+    /// The first shard in which some row succeeded, or with no such row, the first of all.
+    pub(crate) fn first_with_good_rows(&self) -> Result<Shard> {
+        let candidates = if self.totals.rows > self.totals.errors { self.totals.shards } else { 0 };
+        for index in 0..candidates {
+            let shard = self.shard(index)?;
+            if shard.receipt.tally.rows > shard.receipt.tally.errors {
+                return Ok(shard);
+            }
+        }
+        self.shard(0)
     }
 
     pub fn shard(&self, index: u64) -> Result<Shard> {

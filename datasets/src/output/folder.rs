@@ -66,6 +66,12 @@ impl Folder {
         Ok(job.map(|job| (Self::new(storage, root, job.has_tars), job)))
     }
 
+    /// The folder of the job that `folder` would be the index or the media of. Any other is itself.
+    pub(crate) fn root_around(folder: &str) -> &str {
+        let inner = folder.rsplit_once('/').filter(|(_, name)| [INDEX, MEDIA].contains(name));
+        inner.map_or(folder, |(root, _)| root)
+    }
+
     pub fn root(&self) -> &str {
         &self.root
     }

@@ -6,6 +6,7 @@
 use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 
+use super::origins::PackedOrigins;
 use crate::storage::{Checksum, Stamp, Summer};
 use crate::values::encoder;
 
@@ -17,11 +18,14 @@ pub struct Inventory {
     version: u32,
     /// For each row of the shard's piece of the input, the version of its files. It may end early.
     pub sources: Vec<Stamp>,
-    /// For each row of the table, its features or its media file. Features in a tar have none.
+    /// For each row of the table, its features or its media file.
     pub payloads: Vec<Option<Checksum>>,
     /// Only where a step splits rows: for each row of the table, its position in that piece.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub positions: Vec<u32>,
+    /// Only where the job writes no audio files: for each row of the table, where its audio is.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origins: Option<PackedOrigins>,
     pub tar: Option<Checksum>,
     /// The hash of the values in the table's other columns. See [`TableSummer`].
     pub(super) table: u32,
@@ -32,6 +36,7 @@ static EMPTY: Inventory = Inventory {
     sources: Vec::new(),
     payloads: Vec::new(),
     positions: Vec::new(),
+    origins: None,
     tar: None,
     table: 0,
 };

@@ -20,6 +20,7 @@ use parquet::file::reader::{ChunkReader, Length};
 use super::integrity::Depth;
 use super::inventory::{INVENTORY_KEY, Inventory, TableSummer};
 use super::media::Media;
+use super::origins::Origin;
 use super::receipt::Receipt;
 use super::seal::{self, SEAL_KEY};
 use super::table::{NUM_FRAMES, RECEIPT_KEY, WRITER_NAME, features_column, io_error};
@@ -100,6 +101,16 @@ impl Shard {
     pub fn inventory(&self) -> Option<&Inventory> {
         let parse = || serde_json::from_str(footer_value(&self.metadata, INVENTORY_KEY)?).ok();
         self.inventory.get_or_init(parse).as_ref()
+    }
+
+    /// Where the audio of each row is, as far as the shard says.
+    pub fn origins(&self) -> Result<Vec<Option<Origin>>> {
+        let rows = self.receipt.tally.rows as usize;
+        let Some(packed) = &self.inventory().unwrap_or_default().origins else {
+            return Ok(vec![None; rows]);
+        };
+        let origins = packed.unpack().filter(|origins| origins.len() == rows);
+        origins.ok_or_else(|| Error::new(&self.location, DAMAGED))
     }
 
     /// Whether the Parquet file is as it was written.

@@ -9,6 +9,7 @@ mod audit;
 mod builder;
 mod changes;
 mod drive;
+mod export_text;
 mod overwrite;
 mod plan;
 mod prepare;
@@ -29,6 +30,7 @@ use std::time::Instant;
 use pipeline_flow::Flow;
 
 pub use self::builder::{Event, Job};
+use self::export_text::TextCheck;
 use self::prepare::Prepared;
 pub use self::progress::ErrorLimit;
 use self::resume::Standing;
@@ -90,6 +92,7 @@ impl Engine {
             (prepared, Standing::Unfinished(audited)) => (prepared, audited),
         };
         prepared.input.warnings().iter().cloned().for_each(&**self.notices());
+        let text_check = TextCheck::before_writing(&prepared).await?;
         // This comes before anything is deleted, in case no worker can be had.
         self.connect().await?;
         if prepared.options.overwrite {
@@ -98,7 +101,9 @@ impl Engine {
         let started = blocking(move || prepared.start()).await?;
         let findings = audited.and_then(|audited| audited.findings_for(&started));
         let written = drive::write_shards(started, findings, start, &on_progress).await?;
-        outcome(written.conclude(start).await?)
+        let summary = written.conclude(start).await?;
+        text_check.after_writing(summary.shards).await;
+        outcome(summary)
     }
 }
 

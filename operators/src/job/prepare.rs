@@ -12,10 +12,12 @@ use pipeline_flow::{Flow, Output, Sink, Source, StepSpec};
 use super::retrier::Retrier;
 use super::{WriteOptions, rate, revision};
 use crate::chain::Chain;
+use crate::columns::Named;
 use crate::engine::{Engine, LoadedSteps, shard_outline};
 use crate::error::{Error, Result};
 use crate::parents::Parents;
 use crate::reading::note_needs;
+use crate::row_columns::outputs_of;
 use crate::shard::settings::Settings;
 use crate::source::open_once;
 use crate::sql_steps::EarlyFilter;
@@ -37,6 +39,8 @@ pub(super) struct Prepared {
     /// About how long a row's recording is. It is 0 if none is read.
     pub(super) row_seconds: f64,
     pub(super) settings: Arc<Settings>,
+    /// The columns that its steps add, with no rows.
+    pub(super) outputs: Named,
     pub(super) filter: EarlyFilter,
     pub(super) parents: Parents,
     pub(super) identity: Identity,
@@ -81,6 +85,7 @@ impl Prepared {
         let parents = Parents::of(&input, &source.columns, &chain)?;
         let no_rows = parents.prepare(RecordBatch::new_empty(input.schema()));
         let outline = shard_outline(no_rows.map_err(Error::from_engine)?, &chain, &settings)?;
+        let outputs = outputs_of(&RecordBatch::new_empty(Arc::clone(&outline.schema)));
         settings.steps.note_outputs(outline.schema);
         let prepared = Self {
             engine: engine.clone(),
@@ -94,6 +99,7 @@ impl Prepared {
             input,
             folder: Folder::new(&storage, &location, settings.has_tars()),
             settings: Arc::new(settings),
+            outputs,
             filter: outline.early_filter,
             parents,
             storage,
@@ -107,6 +113,12 @@ impl Prepared {
     fn try_first_rows(&self) -> Result<()> {
         let owned = Ownership::of(&self.folder);
         refuse_own(&owned, [self.input.location().into()])?;
+        if self.input.would_match_job(self.folder.root()) {
+            return Err(Error::Settings(format!(
+                "the job's input, {}, would match its own output; choose another --output",
+                self.input.location()
+            )));
+        }
         let Some(piece) = self.input.pieces(FIRST_ROWS).next().transpose()? else { return Ok(()) };
         let rows = piece.rows();
         refuse_own(&owned, all_files(&rows))?;

@@ -110,6 +110,8 @@ impl Dataset {
         settings.check()?;
         let input = settings.input.clone();
         let mut columns = settings.columns.clone();
+        columns.needs.features.extend(settings.features.clone());
+        columns.needs.files |= settings.features.is_some() && settings.augment.is_on();
         // All the rows are held, so a column of pictures is read only if batches are to have it.
         let unprefixed = |name: &String| name.trim_start_matches("input_").to_string();
         let carried = settings.carried.iter().flat_map(|name| [name.clone(), unprefixed(name)]);
@@ -127,7 +129,7 @@ impl Dataset {
         }
         let refuse = |cause: String| Error::Settings(format!("{}: {cause}", settings.input));
         if whole.stored_features().is_some() && settings.augment.is_on() {
-            return Err(refuse("crop and speed need audio, and this holds features".into()));
+            return Err(refuse("crop and speed need audio, and this holds features; name the features to make them afresh".into()));
         }
         choose(whole.rows(), &settings.carried).map_err(refuse)?;
 

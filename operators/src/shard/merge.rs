@@ -8,7 +8,7 @@ use bytes::Bytes;
 use datafusion::common::exec_err;
 use datafusion::error::Result;
 use pipeline_datasets::output::table::{ERROR, OUTPUT_KEY, OUTPUT_PATH};
-use pipeline_datasets::output::{Folder, Shard, TarReader, npy_header};
+use pipeline_datasets::output::{Folder, Origin, Shard, TarReader, npy_header};
 use pipeline_datasets::storage::Checksum;
 
 use super::order::ShardOrder;
@@ -25,6 +25,7 @@ pub(super) struct Earlier {
     positions: Vec<Option<u32>>,
     /// The checksums of its loose media files, by their paths.
     pub(super) media: HashMap<String, Checksum>,
+    origins: Vec<Option<Origin>>,
     feature_ranges: Vec<Range<u64>>,
     tar: Option<TarReader>,
     /// The embedded files from `next_row` on.
@@ -51,6 +52,7 @@ impl Earlier {
             media: media.collect(),
             positions: positions(&shard, &table, &order.settings)?,
             files: files.map(|files| Box::new(files) as Files),
+            origins: shard.origins().map_err(engine)?,
             feature_ranges: shard.feature_ranges(&table).map_err(engine)?,
             tar: tar.transpose().map_err(engine)?,
             next_row: 0,
@@ -90,8 +92,9 @@ impl Earlier {
                 None => self.payload(row, &order.settings)?,
             };
             let table = self.table.slice(row, 1);
+            let origins = vec![self.origins[row].take()];
             let positions = vec![position.unwrap_or_default()];
-            return Ok(Some(Rows { table, positions, payloads: vec![payload] }));
+            return Ok(Some(Rows { table, positions, origins, payloads: vec![payload] }));
         }
         Ok(None)
     }

@@ -14,7 +14,7 @@ use pipeline_datasets::input::unique_name;
 use pipeline_datasets::output::table::{
     ERROR, FEATURES, ID, OUTPUT_KEY, OUTPUT_PATH, SAMPLE_RATE, WARNING,
 };
-use pipeline_datasets::output::{Media, media_path, sample_key, tar_name};
+use pipeline_datasets::output::{Media, Origin, media_path, sample_key, tar_name};
 use rayon::ThreadPool;
 use rayon::prelude::*;
 
@@ -22,7 +22,7 @@ use super::settings::Settings;
 use super::table::{after_decoding, beside_written_audio};
 use crate::columns::{batch, named};
 use crate::row_columns::POSITION;
-use crate::steps::infer::{MEDIA, file_of};
+use crate::steps::infer::{GENERATED, MEDIA, file_of};
 
 /// Lets a writer hold a row's floats or file without a copy.
 struct Shared(Buffer);
@@ -46,6 +46,8 @@ pub(super) struct Rows {
     /// Every column but `features`, and of embedded files only the names.
     pub(super) table: RecordBatch,
     pub(super) positions: Vec<u32>,
+    /// Where each row's audio is. Audio that a model made is in no file yet.
+    pub(super) origins: Vec<Option<Origin>>,
     /// Little-endian floats, or a media file. `None` in a row that failed.
     pub(super) payloads: Vec<Option<Bytes>>,
 }
@@ -72,11 +74,16 @@ impl Rows {
             .filter(|(row, _)| keeps.is_none_or(|keeps| keeps.value(*row)))
             .map(|(row, (position, frames))| (*position, frames.map(floats).or_else(|| file(row))))
             .unzip();
+        let is_generated = decoded.column_by_name(GENERATED).is_some();
+        let kept =
+            (0..decoded.num_rows()).filter(|&row| keeps.is_none_or(|keeps| keeps.value(row)));
+        let origins =
+            kept.map(|row| Origin::of_row(decoded, row).filter(|_| !is_generated)).collect();
         let table = match keeps {
             Some(keeps) => filter_record_batch(&table, keeps)?,
             None => table,
         };
-        Ok(Self { table, positions, payloads })
+        Ok(Self { table, positions, origins, payloads })
     }
 
     pub(super) fn len(&self) -> usize {
@@ -86,7 +93,8 @@ impl Rows {
     pub(super) fn only(&self, row: usize) -> Self {
         let positions = vec![self.positions[row]];
         let payloads = vec![self.payloads[row].clone()];
-        Self { table: self.table.slice(row, 1), positions, payloads }
+        let origins = vec![self.origins[row].clone()];
+        Self { table: self.table.slice(row, 1), positions, origins, payloads }
     }
 
     pub(super) fn texts(&self, name: &str) -> &StringArray {

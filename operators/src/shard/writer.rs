@@ -9,7 +9,9 @@ use pipeline_datasets::input::hides_rows;
 use pipeline_datasets::output::table::{
     ERROR, NUM_SAMPLES, OUTPUT_PATH, SAMPLE_RATE, TableWriter, WARNING, features_field,
 };
-use pipeline_datasets::output::{Inventory, Receipt, TarWriter, WriteLease, tar_name};
+use pipeline_datasets::output::{
+    Inventory, Origin, PackedOrigins, Receipt, TarWriter, WriteLease, tar_name,
+};
 use pipeline_datasets::storage::{Checksum, is_s3};
 
 use super::blame::{Evidence, Sources};
@@ -40,6 +42,7 @@ pub(crate) struct ShardWriter<'a> {
     earlier: Option<Earlier>,
     receipt: Receipt,
     inventory: Inventory,
+    origins: Vec<Option<Origin>>,
     evidence: Evidence,
     progress: WriteProgress,
     arrived: InputRows,
@@ -92,6 +95,7 @@ impl<'a> ShardWriter<'a> {
             earlier,
             receipt,
             inventory,
+            origins: Vec::new(),
             evidence: Evidence::default(),
             arrived: InputRows::default(),
             kept: InputRows::default(),
@@ -153,6 +157,7 @@ impl<'a> ShardWriter<'a> {
         if let Some(files) = &self.part_files {
             files.remove_all_others(&self.lease, self.order)?;
         }
+        self.inventory.origins = PackedOrigins::new(&self.origins)?;
         let Self { mut receipt, mut inventory, table, tar, order, lease, .. } = self;
         if let Some(tar) = tar {
             receipt.tally.bytes = tar.publish().map_err(engine)?;
@@ -225,9 +230,13 @@ impl<'a> ShardWriter<'a> {
         Ok(())
     }
 
-    fn append(&mut self, rows: Rows) -> Result<()> {
-        // The table sums its own features, and those in a tar are never read back alone.
-        if !self.order.settings.media().is_empty() {
+    fn append(&mut self, mut rows: Rows) -> Result<()> {
+        let settings = &self.order.settings;
+        if settings.audio_format.is_none() {
+            self.origins.append(&mut rows.origins);
+        }
+        // The table sums its own features.
+        if !settings.media().is_empty() || settings.has_tars() {
             let checksums = (0..rows.len()).map(|row| self.payload_checksum(&rows, row));
             let checksums = Vec::from_iter(checksums);
             self.inventory.payloads.extend(checksums);

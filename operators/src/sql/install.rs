@@ -2,29 +2,31 @@
 
 use std::sync::Arc;
 
-use datafusion::execution::SessionStateBuilder;
+use datafusion::execution::{FunctionRegistry, SessionStateBuilder};
 use datafusion::physical_optimizer::PhysicalOptimizerRule;
 use datafusion::prelude::{DataFrame, SessionContext};
 use datafusion::sql::parser::Statement;
 use parking_lot::Mutex;
+use pipeline_datasets::storage::Storage;
 use pipeline_flow::Model;
 
 use super::barrier::RaiseBarriers;
 use super::function::Function;
 use super::load::PlanLoads;
-use super::manifest::ReadManifest;
+use super::manifest::{READ_MANIFEST, READ_PROMPTS, ReadManifest};
 use super::models::Catalog;
 use super::planner::Planner;
-use super::{Failures, clip, marker, statement};
+use super::{Failures, clip, job_audio, marker, statement};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
-use crate::wer;
+use crate::functions;
 
 /// A DataFusion session that [`Engine::install`] has added to.
 #[derive(Clone)]
 pub struct Installed {
     pub(super) session: SessionContext,
     catalog: Arc<Catalog>,
+    storage: Storage,
     pub(super) failures: Arc<Mutex<Failures>>,
 }
 
@@ -52,14 +54,23 @@ impl Engine {
 
         let catalog = Arc::new(Catalog::new(self.clone(), models.into(), seed));
         let markers = Function::ALL.map(|function| marker::udf(function, &catalog));
-        for udf in markers.into_iter().chain([wer::udf(), clip::udf()]) {
+        for udf in markers.into_iter().chain([clip::udf()]) {
             session.register_udf(udf);
         }
-        for (name, are_prompts) in [("read_manifest", false), ("read_prompts", true)] {
+        // Other libraries define `sha256` and JSON functions too, and a session's queries may rely on theirs.
+        let taken = session.udfs();
+        for udf in functions::all() {
+            let has_taken_alias = udf.aliases().iter().any(|alias| taken.contains(alias));
+            if !has_taken_alias && !taken.contains(udf.name()) {
+                session.register_udf(udf);
+            }
+        }
+        for (name, are_prompts) in [(READ_MANIFEST, false), (READ_PROMPTS, true)] {
             let reader = ReadManifest { engine: self.clone(), are_prompts };
             session.register_udtf(name, Arc::new(reader));
         }
-        Installed { session: session.clone(), catalog, failures }
+        let storage = self.resources().storage.clone();
+        Installed { session: session.clone(), catalog, storage, failures }
     }
 }
 
@@ -94,6 +105,7 @@ impl Installed {
 
     /// The statements' models are loaded together, since an option may be meant for any of them.
     pub(super) async fn prepare(&self, statements: &mut [Statement]) -> Result<()> {
+        job_audio::request(statements, &self.storage);
         let mut models = Vec::new();
         statements.iter_mut().for_each(|statement| statement::prepare(statement, &mut models));
         self.catalog.load(models).await

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 
-use arrow::array::{Array, ArrayRef, AsArray, Float64Array, RecordBatch};
+use arrow::array::{Array, ArrayRef, AsArray, RecordBatch};
 use arrow::compute::cast;
-use arrow::datatypes::{DataType, Field, Float64Type, Schema, SchemaRef};
+use arrow::datatypes::{DataType, Field, Schema, SchemaRef};
 use datafusion::catalog::streaming::StreamingTable;
 use datafusion::catalog::{TableFunctionArgs, TableFunctionImpl, TableProvider};
 use datafusion::common::{plan_datafusion_err, plan_err};
@@ -20,15 +20,15 @@ use pipeline_datasets::input::Input;
 use pipeline_datasets::input::column::{INPUT_COLUMNS, WARNING};
 use pipeline_datasets::{Columns, column};
 
-use super::clip::{self, HAS_SPANS};
-use super::job_table::{JobTable, find_job};
-use crate::columns::with_column;
+use super::clip::{self, AUDIO, HAS_SPANS};
+use super::job_table::{AudioUse, JobTable, find_job};
 use crate::engine::Engine;
 use crate::error::engine;
 use crate::row_columns::typed_ids;
 use crate::shard::table::own_columns;
 
-const AUDIO: &str = "audio";
+pub(super) const READ_MANIFEST: &str = "read_manifest";
+pub(super) const READ_PROMPTS: &str = "read_prompts";
 const RESERVED: [&str; 6] = [column::ID, column::PATH, column::TEXT, AUDIO, column::ERROR, WARNING];
 const PIECE_ROWS: usize = 8192;
 
@@ -46,8 +46,13 @@ impl TableFunctionImpl for ReadManifest {
         };
         let mut arguments: Option<Vec<_>> = call.exprs().iter().map(text).collect();
         let mut columns = Columns::default();
+        let mut audio_use = AudioUse::None;
         let is_flag = |word: &mut Option<String>| word.iter().any(|word| word.starts_with("--"));
         while let Some(Some(flag)) = arguments.as_mut().and_then(|all| all.pop_if(is_flag)) {
+            if let Some(asked) = AudioUse::of_flag(&flag) {
+                audio_use = audio_use.max(asked);
+                continue;
+            }
             let (flag, value) = flag.split_once(['=', ' ']).unwrap_or((&flag, ""));
             columns.options.set(flag, value).map_err(|cause| plan_datafusion_err!("{cause}"))?;
         }
@@ -65,9 +70,12 @@ impl TableFunctionImpl for ReadManifest {
         };
         let storage = &self.engine.resources().storage;
         let job = find_job(storage, path);
-        if let Some((folder, file)) = job.filter(|_| columns.options.is_default()) {
-            return Ok(Arc::new(JobTable::open(folder, file)?));
+        let is_as_written = columns.options.is_default() && names.iter().all(Option::is_none);
+        if let Some((folder, file)) = job.filter(|_| is_as_written) {
+            return Ok(Arc::new(JobTable::open(&self.engine, folder, file, audio_use)?));
         }
+        // A clip can't name stored features.
+        columns.needs.files = true;
         let input = Input::open_or_as_table(storage, Path::new(path), &columns).map_err(engine)?;
         let schema = shown(&input, &RecordBatch::new_empty(input.schema()))?.schema();
         let rows = Rows { input, schema: Arc::clone(&schema), engine: self.engine.clone() };
@@ -77,7 +85,7 @@ impl TableFunctionImpl for ReadManifest {
 
 /// The table's columns. Paths are made whole, so that functions can open them.
 fn shown(input: &Input, rows: &RecordBatch) -> Result<RecordBatch> {
-    let rows = &with_explicit_offsets(rows)?;
+    let rows = &clip::with_explicit_offsets(rows)?;
     let text = |name: &str| cast(&rows[name], &DataType::Utf8).map(|text| (name.to_string(), text));
     let mut columns: Vec<(String, ArrayRef)> =
         vec![text(column::ID)?, text(column::PATH)?, text(column::TEXT)?];
@@ -107,15 +115,6 @@ fn shown(input: &Input, rows: &RecordBatch) -> Result<RecordBatch> {
     };
     let schema = Arc::new(Schema::new(Vec::from_iter(columns.iter().map(field))));
     Ok(RecordBatch::try_new(schema, columns.into_iter().map(|(_, array)| array).collect())?)
-}
-
-/// Gives an offset of 0 to each span that has only a duration. JSON leaves nulls out, and a
-/// `duration` with no `offset` would be read back as no span.
-fn with_explicit_offsets(rows: &RecordBatch) -> Result<RecordBatch> {
-    let seconds = |name: &str| rows[name].as_primitive::<Float64Type>().iter();
-    let spans = seconds(column::OFFSET).zip(seconds(column::DURATION));
-    let offsets = spans.map(|(offset, duration)| offset.or(duration.map(|_| 0.0)));
-    with_column(rows, column::OFFSET, Arc::new(Float64Array::from_iter(offsets)))
 }
 
 #[derive(Debug)]

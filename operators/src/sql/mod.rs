@@ -10,9 +10,11 @@ pub mod formulas;
 mod function;
 mod hoist;
 mod install;
+mod job_audio;
 mod job_table;
 mod lift;
 mod load;
+mod local_tables;
 mod manifest;
 mod marker;
 mod models;
@@ -39,6 +41,7 @@ use pipeline_stage::ModelSpec;
 
 use self::copy::TemporaryTarget;
 pub use self::install::Installed;
+pub use self::local_tables::{LocalTable, unknown_tables};
 use crate::engine::{Engine, EngineOptions};
 use crate::error::{Error, Result};
 use crate::nesting::{Stack, parse_statements};
@@ -124,15 +127,34 @@ pub async fn query_with_placement(
     seed: u64,
     on_notice: impl Fn(String) + Send + Sync + 'static,
 ) -> Result<Results> {
-    let stack = Stack::for_sql(sql).map_err(Error::from_engine)?;
     let options = EngineOptions { on_notice: Arc::new(on_notice), ..EngineOptions::default() };
-    let engine = Engine::with_options(placement, options)?;
-    let installed =
-        engine.install(&session::new(&engine).map_err(Error::from_engine)?, models, seed);
-    let failures = Arc::clone(&installed.failures);
-    let started = start(sql.into(), engine, installed);
-    let stream = if stack.is_usual() { started.await? } else { stack.run_query(started).await? };
-    Ok(Results { stream, failures })
+    Engine::with_options(placement, options)?.query(sql, models, seed, Vec::new()).await
+}
+
+impl Engine {
+    /// [`query_with_placement`] on this engine, where the query may also read `tables`.
+    ///
+    /// # Errors
+    /// As for that function.
+    pub async fn query(
+        &self,
+        sql: &str,
+        models: &[Model],
+        seed: u64,
+        tables: Vec<LocalTable>,
+    ) -> Result<Results> {
+        let stack = Stack::for_sql(sql).map_err(Error::from_engine)?;
+        let session = session::new(self).map_err(Error::from_engine)?;
+        let installed = self.install(&session, models, seed);
+        for table in tables {
+            table.register(&session).map_err(Error::from_engine)?;
+        }
+        let failures = Arc::clone(&installed.failures);
+        let started = start(sql.into(), self.clone(), installed);
+        let stream =
+            if stack.is_usual() { started.await? } else { stack.run_query(started).await? };
+        Ok(Results { stream, failures })
+    }
 }
 
 /// Runs all the statements but the last, and starts that one.

@@ -1,5 +1,6 @@
 //! The session that `pipeline sql` installs the engine in: its settings, files and buckets.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -12,13 +13,14 @@ use datafusion::execution::object_store::{DefaultObjectStoreRegistry, ObjectStor
 use datafusion::execution::runtime_env::RuntimeEnvBuilder;
 use datafusion::prelude::{SessionConfig, SessionContext};
 use object_store::ObjectStore;
-use pipeline_datasets::storage::Storage;
+use pipeline_datasets::input::unfinished_job_around;
+use pipeline_datasets::storage::{Storage, locate};
 use url::Url;
 
 use super::formulas::GuardCsv;
-use super::job_table::{JobTable, find_job};
+use super::job_table::{AudioUse, JobTable, find_job};
+use super::manifest::{READ_MANIFEST, READ_PROMPTS};
 use crate::engine::Engine;
-use crate::error;
 
 pub(super) fn new(engine: &Engine) -> Result<SessionContext> {
     let storage = &engine.resources().storage;
@@ -30,7 +32,7 @@ pub(super) fn new(engine: &Engine) -> Result<SessionContext> {
         .set_bool("datafusion.execution.parquet.schema_force_view_types", false);
     let stores = Stores { storage: storage.clone(), others: DefaultObjectStoreRegistry::new() };
     let runtime = RuntimeEnvBuilder::new().with_object_store_registry(Arc::new(stores));
-    let jobs = Arc::new(JobNames(storage.clone()));
+    let jobs = Arc::new(JobNames(engine.clone()));
     let tables = DynamicFileCatalog::new(Arc::new(MemoryCatalogProviderList::new()), jobs);
     let state = SessionStateBuilder::new_with_default_features()
         .with_config(config)
@@ -41,24 +43,30 @@ pub(super) fn new(engine: &Engine) -> Result<SessionContext> {
     Ok(SessionContext::new_with_state(state).enable_url_table())
 }
 
-/// Reads `FROM 'out'` as `read_manifest('out')`, where that is a finished job's folder. Any other
-/// name is left to DataFusion's readers of files.
+/// Reads `FROM 'out'` as `read_manifest('out')`, where that is a job's folder. Any other name is
+/// left to DataFusion's readers of files.
 #[derive(Debug)]
-struct JobNames(Storage);
+struct JobNames(Engine);
 
 #[async_trait]
 impl UrlTableFactory for JobNames {
     async fn try_new(&self, name: &str) -> Result<Option<Arc<dyn TableProvider>>> {
-        // The names of table functions come here too, and a pattern names files.
-        if name.contains('*') || ["read_manifest", "read_prompts"].contains(&name) {
+        // The names of table functions come here too.
+        if [READ_MANIFEST, READ_PROMPTS].contains(&name) {
             return Ok(None);
         }
-        match find_job(&self.0, name.strip_prefix("file://").unwrap_or(name)) {
-            Some((folder, file)) if folder.has_summary().map_err(error::engine)? => {
-                Ok(Some(Arc::new(JobTable::open(folder, file)?)))
-            }
-            _ => Ok(None),
+        let storage = &self.0.resources().storage;
+        let path = name.strip_prefix("file://").unwrap_or(name);
+        // A pattern names files.
+        if !name.contains('*')
+            && let Some((folder, file)) = find_job(storage, path)
+        {
+            return Ok(Some(Arc::new(JobTable::open(&self.0, folder, file, AudioUse::None)?)));
         }
+        let location = locate(Path::new(path)).ok();
+        let warning = location.and_then(|location| unfinished_job_around(storage, &location));
+        warning.into_iter().for_each(&**self.0.notices());
+        Ok(None)
     }
 }
 

@@ -4,27 +4,53 @@ use std::ops::ControlFlow;
 
 use datafusion::sql::parser::{CopyToSource, Statement};
 use datafusion::sql::sqlparser::ast::{
-    AccessExpr, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, Value, visit_expressions_mut,
+    AccessExpr, Expr, FunctionArg, FunctionArgExpr, FunctionArguments, ObjectName, Value, VisitMut,
+    VisitorMut,
 };
 
 use super::function::Function;
 
 /// Rewrites the statement, and adds to `models` the name in each call of a model, or `None`.
 pub(super) fn prepare(statement: &mut Statement, models: &mut Vec<Option<String>>) {
-    let visit = |expr: &mut Expr| {
-        quote_fields(expr);
-        models.extend(called_model(expr));
-        ControlFlow::<()>::Continue(())
-    };
+    visit(statement, &mut Prepare { models });
+}
+
+/// Goes through the standard SQL in one of DataFusion's statements.
+pub(super) fn visit(statement: &mut Statement, visitor: &mut impl VisitorMut) {
     match statement {
-        Statement::Statement(inner) => _ = visit_expressions_mut(inner, visit),
-        Statement::Explain(explain) => prepare(&mut explain.statement, models),
+        Statement::Statement(inner) => _ = VisitMut::visit(inner, visitor),
+        Statement::Explain(explain) => visit(&mut explain.statement, visitor),
         Statement::CopyTo(copy) => {
             if let CopyToSource::Query(query) = &mut copy.source {
-                _ = visit_expressions_mut(query, visit);
+                _ = VisitMut::visit(query, visitor);
             }
         }
         _ => {}
+    }
+}
+
+/// The name of a function as DataFusion looks it up.
+pub(super) fn called_name(name: &ObjectName) -> String {
+    name.to_string().trim_matches('"').to_ascii_lowercase()
+}
+
+/// The path, if a table is named by one in single quotes.
+pub(super) fn quoted_path(name: &ObjectName) -> Option<&str> {
+    let [part] = &name.0[..] else { return None };
+    part.as_ident().filter(|name| name.quote_style == Some('\'')).map(|name| name.value.as_str())
+}
+
+struct Prepare<'a> {
+    models: &'a mut Vec<Option<String>>,
+}
+
+impl VisitorMut for Prepare<'_> {
+    type Break = ();
+
+    fn post_visit_expr(&mut self, expr: &mut Expr) -> ControlFlow<()> {
+        quote_fields(expr);
+        self.models.extend(called_model(expr));
+        ControlFlow::Continue(())
     }
 }
 
@@ -46,7 +72,7 @@ fn quote_fields(expr: &mut Expr) {
 fn called_model(expr: &Expr) -> Option<Option<String>> {
     let Expr::Function(call) = expr else { return None };
     let FunctionArguments::List(arguments) = &call.args else { return None };
-    let called = call.name.to_string().trim_matches('"').to_ascii_lowercase();
+    let called = called_name(&call.name);
     Function::MODELS.iter().find(|function| function.name() == called)?;
     match &arguments.args[..] {
         [_] => Some(None),

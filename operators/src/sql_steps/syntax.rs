@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::ops::ControlFlow;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 use datafusion::common::plan_err;
 use datafusion::error::{DataFusionError, Result};
@@ -14,6 +14,7 @@ use datafusion::sql::sqlparser::ast::{
 use datafusion::sql::sqlparser::parser::ParserError;
 use pipeline_stage::secrets::hide_urls;
 
+use crate::functions;
 use crate::nesting::{Stack, parse_condition};
 
 const ONE_ROW: &str = "a step sees one row at a time. Use `pipeline sql` on the job's folder";
@@ -26,7 +27,10 @@ const SELF_BLAME: &str = "This issue was likely caused";
 /// It has functions and no tables, so an expression can reach nothing but its row.
 pub(super) static SESSION: LazyLock<SessionState> = LazyLock::new(|| {
     let mut builder = SessionStateBuilder::new().with_default_features();
-    builder.scalar_functions().get_or_insert_default().push(crate::wer::udf().into());
+    builder
+        .scalar_functions()
+        .get_or_insert_default()
+        .extend(functions::all().into_iter().map(Arc::new));
     builder.build()
 });
 

@@ -4,13 +4,14 @@ mod output;
 
 use std::io::{self, BufWriter, ErrorKind};
 use std::process::ExitCode;
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow};
 use clap::Args;
 use futures::TryStreamExt;
 use pipeline_datasets::text;
 use pipeline_operators::flow::{Model, Placement};
-use pipeline_operators::{Failures, Results, query_with_placement};
+use pipeline_operators::{Engine, EngineOptions, Failures, LocalTable, Results};
 use pipeline_record::units::{count, counted, printable};
 use pipeline_settings::{BatchSize, ModelFlags, ModelPlacementFlags, WorkerFlags};
 use serde::Deserialize;
@@ -38,7 +39,9 @@ Tables:    read_manifest('INPUT'), read_prompts('INPUT'), and Parquet, CSV or JS
            FROM 'out/*.parquet'
 Functions: audio_info(audio), decode(audio [, rate [, channel]]), fbank(audio [, preset [, bands]]),
            decode_error(audio), clip(path [, offset [, duration]]), wer(reference, hypothesis),
-           transcribe(audio [, 'model']), infer(audio | text [, 'model'])
+           transcribe(audio [, 'model']), infer(audio | text [, 'model']),
+           hash_fraction(value [, seed]), xxhash64(value [, seed]), sha256(value),
+           json_get_str(json, key), and _int, _float and _bool, json_extract(json, '$.a[0]'), to_json(value)
 
 Examples:
   pipeline sql \"SELECT sum(audio_info(audio).duration) / 3600 AS hours FROM read_manifest('clips/')\"
@@ -66,10 +69,7 @@ pub struct Arguments {
 
 impl Arguments {
     /// Starts the query, whose rows the caller reads.
-    pub async fn start(
-        self,
-        on_notice: impl Fn(String) + Send + Sync + 'static,
-    ) -> Result<Results> {
+    pub async fn start(self, options: EngineOptions, tables: Vec<LocalTable>) -> Result<Results> {
         let query = self.query.trim_start_matches(text::MARK);
         let workers = self.workers.workers()?;
         let batch_size = self.batch_size.map(usize::from);
@@ -77,7 +77,8 @@ impl Arguments {
             self.model.chain_or("whisper", |spec| self.model_placement.apply(spec, batch_size))?;
         let placement = Placement { models: chain.placements(), ..Placement::new(workers) };
         let models = Vec::from_iter(chain.specs.iter().map(Model::from));
-        Ok(query_with_placement(query, placement, &models, self.model.seed(), on_notice).await?)
+        let engine = Engine::with_options(placement, options)?;
+        Ok(engine.query(query, &models, self.model.seed(), tables).await?)
     }
 }
 
@@ -118,8 +119,9 @@ pub(crate) fn run(mut arguments: Arguments) -> Result<ExitCode> {
 
 async fn print_rows(arguments: Arguments) -> Result<Failures> {
     let format = if arguments.json { Format::Json } else { arguments.format };
-    let warn = |notice: String| say(&format!("warning: {}", printable(&notice)));
-    let mut results = arguments.start(warn).await?;
+    let mut options = EngineOptions::default();
+    options.on_notice = Arc::new(|notice| say(&format!("warning: {}", printable(&notice))));
+    let mut results = arguments.start(options, Vec::new()).await?;
     let mut printer = Printer::new(format, results.schema(), BufWriter::new(io::stdout()));
     while let Some(rows) = results.try_next().await? {
         printer.print(&rows)?;

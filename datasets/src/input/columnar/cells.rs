@@ -32,7 +32,7 @@ pub(super) fn holds_files(field: &Field) -> bool {
 }
 
 /// Whether it holds files, or lists of floats such as features. Those are read only if wanted.
-pub(super) fn is_bulky(kind: &DataType) -> bool {
+pub(in crate::input) fn is_bulky(kind: &DataType) -> bool {
     holds(kind, |kind| {
         is_bytes(kind) || item_of(kind).is_some_and(|item| item.data_type().is_floating())
     })

@@ -16,6 +16,7 @@ use std::sync::Arc;
 
 use arrow::array::RecordBatch;
 
+pub(super) use self::cells::is_bulky;
 pub(super) use self::json_lines::as_json_lines;
 pub(super) use self::memory::LOCATION as IN_MEMORY;
 pub use self::memory::MemoryTable;

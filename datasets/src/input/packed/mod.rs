@@ -4,12 +4,14 @@
 //! |---|---|
 //! | `FILE#bytes=START+LENGTH/NAME` | Those bytes |
 //! | `FILE#unzipped=START+LENGTH/NAME` | Those bytes of a gzipped file's content |
+//! | `FILE#floats=START+LENGTH/RATE` | A waveform that a job stored, read as a WAV file |
 //! | `FILE#row=N/COLUMN` | A cell of a Parquet file, counting from 1 |
 //! | `FILE#batch=START+ROW/COLUMN` | A cell of a compressed Arrow batch |
 //!
-//! All but the first can only be read along with their neighbours, which are then kept for a while.
+//! Gzipped bytes and cells can only be read along with their neighbours, which are then kept for a while.
 
 mod cache;
+mod floats;
 
 use std::io;
 use std::ops::Range;
@@ -21,6 +23,7 @@ use pipeline_audio::forks::PerProcess;
 use twox_hash::XxHash3_128;
 
 use self::cache::Cache;
+pub use self::floats::{WAV_HEADER_BYTES, float_wav_header};
 use super::columnar::{TableFile, TableResult, guarded};
 use super::gzip;
 use crate::storage::{OUTAGE, Opening, Reader, Storage, is_outage, is_s3};
@@ -47,6 +50,16 @@ pub(super) fn of_bytes(file: &str, is_gzipped: bool, start: u64, len: u64, name:
     format!("{file}#{}={start}+{len}/{name}", if is_gzipped { "unzipped" } else { "bytes" })
 }
 
+pub(super) fn of_floats(file: &str, range: &Range<u64>, rate: u64, hash: Option<u32>) -> String {
+    let len = range.end - range.start;
+    format!("{file}#floats={}+{len}/{}", range.start, floats::name(rate, hash))
+}
+
+/// The stretch of its file that a location from [`of_bytes`] is, unless that file is gzipped.
+pub(super) fn byte_range(location: &str) -> Option<Range<u64>> {
+    if let (_, Place::Bytes(range), _) = parse(location)? { Some(range) } else { None }
+}
+
 /// `row` counts from 0.
 pub(super) fn of_row(file: &str, row: u64, column: &str) -> String {
     format!("{file}#row={}/{column}", row + 1)
@@ -60,6 +73,7 @@ pub(super) fn of_batch(file: &str, start: u64, row: usize, column: &str) -> Stri
 enum Place {
     Bytes(Range<u64>),
     Unzipped(Range<u64>),
+    Floats(Range<u64>),
     Row(u64),
     Batch(u64, u64),
 }
@@ -77,6 +91,7 @@ fn parse(location: &str) -> Option<(&str, Place, &str)> {
         let place = match kind {
             "bytes" => Place::Bytes(range()?),
             "unzipped" => Place::Unzipped(range()?),
+            "floats" => Place::Floats(range()?),
             "row" => Place::Row(numbers.parse::<u64>().ok()?.checked_sub(1)?),
             "batch" => pair().map(|(start, row)| Place::Batch(start, row))?,
             _ => return None,
@@ -105,7 +120,7 @@ pub fn neighbourhood(location: &str) -> Option<Neighbourhood<'_>> {
     const SHARE_OF_A_CELL: f64 = 1.0 / 512.0;
     let (file, place, _) = parse(location)?;
     let (part, share_of_cache) = match place {
-        Place::Bytes(_) => return None,
+        Place::Bytes(_) | Place::Floats(_) => return None,
         // Half of the cache is left for the shards that come next.
         Place::Unzipped(range) => {
             (0, 2.0 * (range.end - range.start) as f64 / UNZIPPED_BYTES as f64)
@@ -128,6 +143,7 @@ pub(crate) fn start_opening(storage: &Storage, location: &str, head_bytes: u64) 
         let stamp = file.stamp();
         let inner = match place {
             Place::Unzipped(range) => unzipped(&file, &location)?.member(range),
+            Place::Floats(range) => waveform(&file, &location, range, &column),
             place => guarded(|| cell(file, &location, &place, &column)).map_err(as_io),
         };
         Ok(inner?.with_stamp(stamp))
@@ -152,6 +168,17 @@ pub(super) fn unzipped(file: &Arc<Reader>, location: &str) -> io::Result<Arc<Rea
             .map(|content| (content.size(), content))
             .map(|(size, it)| (it.into(), size))
     })
+}
+
+/// It is kept as a cell is, since each segment of a long one would read it again.
+fn waveform(file: &Reader, location: &str, range: Range<u64>, name: &str) -> io::Result<Reader> {
+    let key = ((location.to_string(), file.identity()), name.to_string(), range.start);
+    let files = CELLS.get(key, || -> io::Result<_> {
+        let wav = floats::as_wav(file, range, name)?;
+        let bytes = wav.len() as u64;
+        Ok((Files::from([Some(wav)]), bytes))
+    })?;
+    Ok(Reader::of_bytes(files[0].clone().unwrap_or_default()))
 }
 
 fn cell(file: Arc<Reader>, location: &str, place: &Place, column: &str) -> TableResult<Reader> {

@@ -89,6 +89,11 @@ impl Series {
         let (place, mut source) = series.model()?;
         series.kept.insert(place, source.clone());
         let mut surveyed = series.survey(place)?;
+        // Jobs' features can't be mixed with others, or with audio, but their own audio can.
+        if surveyed.iter().any(|one| one.stored_features != source.stored_features) {
+            series.columns.needs.files = true;
+            return Self::of(storage, series.members, &series.columns);
+        }
         series.describe(&surveyed, &mut source)?;
         let kept = surveyed.iter_mut().filter_map(|one| Some((one.place, one.kept.take()?)));
         series.kept.extend(kept);
@@ -160,9 +165,6 @@ impl Series {
         let mut union = Union::default();
         for (index, one) in surveyed.iter().enumerate() {
             let name = &self.members[one.place].name;
-            if one.stored_features != source.stored_features {
-                return Err(format!("{name} holds other features than the other inputs").into());
-            }
             union.add(name, &one.schema, &one.description.empty_columns)?;
             if index > 0 {
                 description.take_in(&one.description);

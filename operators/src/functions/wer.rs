@@ -21,7 +21,7 @@ const UNSPACED: [Script; 7] = [
     Script::Myanmar,
 ];
 
-pub(crate) fn udf() -> ScalarUDF {
+pub(super) fn udf() -> ScalarUDF {
     let rates = |arguments: &[ColumnarValue]| -> Result<ColumnarValue> {
         let texts = ColumnarValue::values_to_arrays(arguments)?;
         let pairs = texts[0].as_string::<i64>().iter().zip(texts[1].as_string::<i64>());
