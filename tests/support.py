@@ -3,6 +3,7 @@ import json
 import os
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -31,6 +32,12 @@ def stage(name, **options):
 def start(*arguments, env=None, prefix=(), **options):
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
     command = [*prefix, PIPELINE, *map(str, arguments)]
+    return subprocess.Popen(command, env=environment(env), text=True, **options)
+
+
+def start_python(code, *arguments, env=None, **options):
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     return subprocess.Popen(command, env=environment(env), text=True, **options)
 
 

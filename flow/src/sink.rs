@@ -21,8 +21,8 @@ pub enum Sink {
     Table(Box<TableSink>),
     /// Each row as soon as it is done.
     Rows,
-    /// The audio of the last model, a chunk at a time as it is made. The rows of each group in the
-    /// source's order start together, and the groups are dealt out to the model's workers.
+    /// The audio of the last model, a chunk at a time as it is made. With a listed order, the rows of
+    /// each group start together, and the groups are dealt out to the model's workers.
     Chunks,
 }
 

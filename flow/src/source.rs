@@ -24,6 +24,11 @@ pub struct Source {
     pub channel: Channel,
     /// Only so many of the input's first rows count.
     pub limit: Option<u64>,
+    /// So many of the flow's first steps have made the rows of [`Input::Rows`], and are not run again.
+    /// The engine sets this where a flow has a limit among its steps.
+    #[doc(hidden)]
+    #[serde(skip)]
+    pub steps_done: usize,
     /// Which rows are taken, and in which order.
     pub order: Order,
     /// When each enters the flow.
@@ -39,6 +44,7 @@ impl Source {
             voices: Vec::new(),
             channel: Channel::Mean,
             limit: None,
+            steps_done: 0,
             order: Order::default(),
             arrivals: Arrivals::AsNeeded,
         }

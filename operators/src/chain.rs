@@ -182,6 +182,8 @@ pub(crate) struct Chain {
     pub(crate) sites: Vec<Site>,
     /// Which of them writes a job's shards.
     pub(crate) writer_site: usize,
+    /// The rows have been through so many of the first stages already, so plans leave those out.
+    pub(crate) done: usize,
 }
 
 impl Chain {
@@ -211,7 +213,7 @@ impl Chain {
     /// Adds the decoding of what a sink takes. It comes last, so that it is not held meanwhile and
     /// no dropped row pays for it, but before any last SQL steps that read its columns.
     pub(crate) fn add_sink_decoding(&mut self, features: Features) {
-        let last_sql = self.stages.iter().enumerate().rev();
+        let last_sql = self.stages.iter().enumerate().skip(self.done).rev();
         let last_sql = last_sql.map_while(|(index, stage)| Some((index, stage.sql()?)));
         let first_reader = last_sql.filter(|(_, sql)| sql.reads_decoding()).last();
         let place = first_reader.map_or(self.stages.len(), |(index, _)| index);
@@ -240,7 +242,7 @@ impl Chain {
     /// Just `stage`, where this chain's rows set out.
     pub(crate) fn with_only(&self, stage: Option<Stage>) -> Self {
         let stages = Vec::from_iter(stage.map(|stage| Stage { site: 0, ..stage }));
-        Self { stages, sites: self.sites[..1].to_vec(), writer_site: 0 }
+        Self { stages, sites: self.sites[..1].to_vec(), writer_site: 0, done: 0 }
     }
 
     /// The first decoding of the files that rows name, without the step that it is for.

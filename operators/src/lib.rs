@@ -66,7 +66,7 @@ pub use cluster::{Worker, WorkerOptions};
 pub use columns::BatchStream;
 pub use engine::{
     AudioChunk, Engine, EngineOptions, Fill, LoadedSteps, Processes, Report, RowResult, Run, Stage,
-    StageTimes,
+    StageTimes, WarmPool,
 };
 pub use error::Error;
 pub use job::{ErrorLimit, Event, Job, WriteOptions};

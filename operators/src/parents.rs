@@ -33,7 +33,8 @@ pub(crate) enum Parents {
 impl Parents {
     pub(crate) fn of(input: &Input, columns: &Columns, chain: &Chain) -> Result<Self> {
         Ok(match input.description() {
-            _ if !chain.splits_rows() => Self::None,
+            // Rows that have been through some steps were prepared before the first.
+            _ if !chain.splits_rows() || chain.done > 0 => Self::None,
             _ if columns.are_prompts => Self::Prompts,
             description if description.segment.is_some() => Self::Segments,
             description => {

@@ -52,7 +52,7 @@ impl Resources {
     pub(crate) fn new(
         threads: Option<usize>,
         storage: Storage,
-        models: Models,
+        models: impl Into<Arc<Models>>,
     ) -> Result<Arc<Self>> {
         let threads =
             threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, NonZero::get));
@@ -75,7 +75,7 @@ impl Resources {
             row_buffers: Pool::new(kept),
             batch_buffers: Pool::new(2 * kept),
             storage,
-            models: Arc::new(models),
+            models: models.into(),
             caches: Mutex::default(),
             spools: Spools::default(),
         }))

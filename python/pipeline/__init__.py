@@ -1,23 +1,50 @@
-"""Audio for training loops, and dataset jobs, from a Rust engine.
+"""Dataflows over audio and tables, with models as steps, from a Rust engine.
 
-loader = pipeline.Loader("train.csv", max_seconds=200, shuffle=True, format="torch")
-for batch in loader:
-    train(batch["features"], batch["lengths"], batch["text"])
+flow = pipeline.read("clips/").infer("whisper-small").filter("transcript <> ''")
+flow.write("transcribed")
+for batch in flow.loader(max_seconds=200, shuffle=True, format="torch"):
+    train(batch["features"], batch["lengths"], batch["transcript"])
 """
 
+import atexit as _atexit
 import os as _os
 import sys as _sys
 
 from . import _native
+from ._child import SCRIPT as _SCRIPT
 from ._clips import fbank, load
 from ._errors import Error, RowError
-from ._jobs import SCRIPT as _SCRIPT
+from ._flow import Flow, read
 from ._jobs import bench, run
 from ._loader import Loader
+from ._results import Chunk
 from ._sql import sql
 
-__all__ = ["Error", "Loader", "RowError", "bench", "fbank", "load", "run", "sql"]
+__all__ = [
+    "Chunk",
+    "Error",
+    "Flow",
+    "Loader",
+    "RowError",
+    "bench",
+    "fbank",
+    "load",
+    "read",
+    "release",
+    "run",
+    "sql",
+]
 __version__: str = _native.VERSION
+
+
+def release() -> None:
+    """Unloads the models and stops the workers that were kept for later calls.
+
+    A flow that is still running keeps its own until it ends.
+    """
+    _native.release()
+
 
 _native.start(_sys.executable, _SCRIPT, _sys.argv)
 _os.register_at_fork(after_in_child=_native.note_fork)
+_atexit.register(release)

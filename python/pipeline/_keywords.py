@@ -4,6 +4,7 @@ import json
 import numbers
 import os
 from collections.abc import Iterable, Mapping
+from typing import Any
 
 StrPath = str | os.PathLike[str]
 
@@ -40,3 +41,9 @@ def with_floats(value: object) -> object:
 
 def json_of(keywords: Mapping[str, object]) -> str:
     return json.dumps(plain(keywords))
+
+
+def whole(name: str, value: Any, least: int = 0) -> int:
+    if not isinstance(value, numbers.Integral) or not least <= int(value) < 2**63:
+        raise ValueError(f"{name} must be a whole number from {least}, not {value!r}")
+    return int(value)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-import numbers
 import os
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Literal, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn
 
 from . import _native, _ranks
 from ._batches import FORMATS, convert
 from ._errors import Error, RowError, warn
-from ._keywords import StrPath, json_of, text_of
+from ._keywords import whole
+from ._loader_rows import LoaderRows
+from ._plan import Plan
+
+if TYPE_CHECKING:
+    from ._sources import Source
 
 STATE_VERSION = 1
 DEFAULT_BATCH_SIZE = 32
@@ -30,7 +34,6 @@ IN_A_WORKER = (
 
 
 class Options(NamedTuple):
-    keywords: str
     batch_size: int | None
     max_seconds: float | None
     bucket: bool
@@ -54,24 +57,13 @@ class Position(NamedTuple):
     group: int = 0
 
 
-def whole(name: str, value: Any, least: int = 0) -> int:
-    if not isinstance(value, numbers.Integral) or not least <= int(value) < 2**63:
-        raise ValueError(f"{name} must be a whole number from {least}, not {value!r}")
-    return int(value)
-
-
-def anchored(path: object) -> object:
-    is_local = isinstance(path, str | os.PathLike) and "://" not in text_of(path)
-    return os.path.join(os.getcwd(), text_of(path)) if is_local else path
-
-
 class Loader:
     """Padded batches of features. Each `for` loop over it is the next epoch.
 
     A batch is a dict of `features` (rows × frames × dim), `lengths`, `ids` and `text`.
 
     Args:
-        input: A manifest, a folder, a pattern, a corpus, tar shards or a job's output.
+        input: Any source that `read` takes, or a flow, whose steps then run once.
         features: kaldi (the default), lhotse, mfcc, whisper, librosa, ludwig or waveform.
         batch_size: The most rows in a batch; 32 unless there is a `max_seconds`.
         max_seconds: The most seconds of audio in a batch, padding included.
@@ -82,7 +74,7 @@ class Loader:
         crop: Take a random stretch of this many seconds from each longer row.
         speed: Play each row at one of these speeds, such as (0.9, 1.0, 1.1).
         where: Keep only the rows that meet this SQL condition.
-        columns: The input's own columns to add to each batch.
+        columns: The input's own columns to add to each batch, beside any that steps made.
         format: NumPy arrays, torch tensors, or a pyarrow.RecordBatch in place of the dict.
         on_error: Raise a RowError for a bad row, or leave it out and count it in `skipped`.
         eager: Decode once, and replay from memory.
@@ -100,7 +92,7 @@ class Loader:
 
     def __init__(
         self,
-        input: StrPath,
+        input: Source,
         features: str | None = None,
         *,
         batch_size: int | None = None,
@@ -120,6 +112,7 @@ class Loader:
         world_size: int | None = None,
         **flags: object,
     ) -> None:
+        plan = Plan.of(input)
         if format not in FORMATS:
             raise ValueError(f"format must be one of {FORMATS}, not {format!r}")
         if on_error not in ("raise", "skip"):
@@ -131,7 +124,6 @@ class Loader:
         self._given_place = rank, world_size
         rank, world_size = _ranks.place(rank, world_size)
         self._options = Options(
-            keywords=json_of({"input": input, "features": features, **flags}),
             batch_size=None if batch_size is None else whole("batch_size", batch_size, 1),
             max_seconds=None if max_seconds is None else float(max_seconds),
             bucket=max_seconds is not None if bucket is None else bool(bucket),
@@ -148,21 +140,22 @@ class Loader:
             skips=on_error == "skip",
             eager=bool(eager),
         )
+        self._rows = LoaderRows.of(plan, {"features": features, **flags})
+        names = dict.fromkeys([*self._rows.made_columns, *self._options.columns])
+        self._options = self._options._replace(columns=list(names))
         self._format = format
-        self.skipped, self.errors, self._notices = 0, [], 0
+        self.skipped = 0
+        self.errors = []
+        self._notices = 0
         self._position = Position(0)
         # Whether a loop has begun at that position, so that the next one is a new epoch.
         self._has_begun = False
         self._open()
-        # A copy may be opened from another working folder.
-        flags["audio_root"] = anchored(flags.get("audio_root"))
-        keywords = json_of({"input": anchored(input), "features": features, **flags})
-        self._options = self._options._replace(keywords=keywords)
         for warning in self._dataset.warnings():
             warn(warning)
 
     def _open(self) -> None:
-        self._dataset = _native.Dataset(self._options)
+        self._dataset = _native.Dataset(*self._rows.for_engine(), self._options)
         self._digests: tuple[str, str | None] | None = None
         self._counted: tuple[int, int] | None = None
         self._session: _native.Session | None = None

@@ -1,13 +1,18 @@
 //! The native part of the Python package. Its interface is in `pipeline/_native.pyi`.
 
+mod call;
 mod clip;
+mod collected;
 mod errors;
+mod flow;
 mod keywords;
 mod loader;
+mod reader;
 mod rows;
 mod source;
 mod sql;
 mod waiting;
+mod warm;
 
 use pyo3::prelude::*;
 
@@ -24,13 +29,23 @@ mod _native {
     #[pymodule_export]
     use crate::clip::Extractor;
     #[pymodule_export]
+    use crate::collected::Collected;
+    #[pymodule_export]
     use crate::errors::Error;
     #[pymodule_export]
+    use crate::flow::Flow;
+    #[pymodule_export]
+    use crate::keywords::{check_reading, reading_keywords};
+    #[pymodule_export]
     use crate::loader::{Dataset, Session};
+    #[pymodule_export]
+    use crate::reader::Reader;
     #[pymodule_export]
     use crate::rows::{Array, Rows};
     #[pymodule_export]
     use crate::sql::{sql, tables_in};
+    #[pymodule_export]
+    use crate::warm::release;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
@@ -49,6 +64,11 @@ mod _native {
     #[pyfunction]
     fn check(command: Vec<String>, keywords: &str) -> PyResult<()> {
         pipeline::embed::check(&command, keywords).map_err(crate::errors::of_keywords)
+    }
+
+    #[pyfunction]
+    fn hide_secrets(text: &str) -> String {
+        pipeline_operators::secrets::hide_urls(text)
     }
 
     #[pyfunction]

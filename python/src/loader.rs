@@ -1,6 +1,5 @@
 //! The engine's loader. `pipeline/_loader.py` keeps the position, and decides when these live.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use clap::Args;
@@ -13,15 +12,16 @@ use pyo3::exceptions::PyRuntimeError;
 use pyo3::prelude::*;
 use serde::Deserialize;
 
+use crate::collected::Collected;
 use crate::errors::{of_engine, of_flags};
 use crate::keywords;
 use crate::rows::Rows;
-use crate::waiting::{Engine, cores};
+use crate::source::input_of;
+use crate::waiting::{Runtime, cores};
 
 /// The keywords that a loader has in common with `pipeline bench --lazy`.
 #[derive(Args, Deserialize)]
 struct Reading {
-    input: PathBuf,
     #[arg(long)]
     max_cache: Option<Size>,
     #[command(flatten)]
@@ -35,7 +35,6 @@ struct Reading {
 /// `_loader.Options`.
 #[derive(FromPyObject)]
 struct Options {
-    keywords: String,
     batch_size: Option<usize>,
     max_seconds: Option<f64>,
     bucket: bool,
@@ -54,10 +53,10 @@ struct Options {
 }
 
 impl Options {
-    fn settings(self, reading: Reading) -> anyhow::Result<Settings> {
+    fn settings(self, input: Input, reading: Reading) -> anyhow::Result<Settings> {
         let features = reading.features.are_given().then(|| reading.features.for_benchmark(true));
         Ok(Settings {
-            input: Input::Path(reading.input),
+            input,
             columns: reading.columns.columns()?,
             filter: self.condition,
             carried: self.columns,
@@ -93,11 +92,19 @@ pub(crate) struct Dataset(Arc<loader::Dataset>);
 #[pymethods]
 impl Dataset {
     #[new]
-    fn new(py: Python<'_>, options: Options) -> PyResult<Self> {
-        let reading = keywords::read(&options.keywords)?;
-        let settings = options.settings(reading).map_err(of_flags)?;
+    fn new(source: &Bound<'_, PyAny>, keywords: &str, options: Options) -> PyResult<Self> {
+        let input = match source.cast::<Collected>() {
+            Ok(rows) => Input::Rows(rows.get().0.clone()),
+            Err(_) => input_of(source)?,
+        };
+        let settings = options.settings(input, keywords::read(keywords)?).map_err(of_flags)?;
         let open = async { loader::Dataset::open(settings).await.map_err(of_engine) };
-        py.detach(|| Engine::new(1)?.wait(open)).map(|dataset| Self(Arc::new(dataset)))
+        source.py().detach(|| Runtime::new(1)?.wait(open)).map(|dataset| Self(Arc::new(dataset)))
+    }
+
+    #[staticmethod]
+    fn check(keywords: &str) -> PyResult<()> {
+        keywords::read::<Reading>(keywords).map(drop)
     }
 
     fn rows(&self) -> usize {
@@ -124,7 +131,7 @@ impl Dataset {
 
 struct Running {
     loader: Loader,
-    engine: Engine,
+    runtime: Runtime,
 }
 
 /// Threads, workers and any cache.
@@ -147,27 +154,27 @@ impl Session {
     fn new(py: Python<'_>, dataset: &Dataset) -> PyResult<Self> {
         py.detach(|| {
             let is_local = matches!(dataset.0.settings().workers, Workers::Threads(_));
-            let engine = Engine::new(if is_local { 1 } else { cores().div_ceil(2).min(8) })?;
+            let runtime = Runtime::new(if is_local { 1 } else { cores().div_ceil(2).min(8) })?;
             let warnings = Arc::new(Mutex::new(Vec::new()));
             let heard = Arc::clone(&warnings);
             let start =
                 Loader::start(Arc::clone(&dataset.0), move |notice| heard.lock().push(notice));
-            let loader = engine.wait(async { start.await.map_err(of_engine) })?;
-            let running = Mutex::new(Some(Running { loader, engine }));
+            let loader = runtime.wait(async { start.await.map_err(of_engine) })?;
+            let running = Mutex::new(Some(Running { loader, runtime }));
             Ok(Self { running, process: std::process::id(), warnings })
         })
     }
 
     fn seek(&self, py: Python<'_>, epoch: u64, batch: usize, group: usize) -> PyResult<()> {
         let position = Position { epoch, batch, group };
-        self.with(py, |Running { loader, engine }| {
-            engine.wait(async { loader.seek(position).await.map_err(of_engine) })
+        self.with(py, |Running { loader, runtime }| {
+            runtime.wait(async { loader.seek(position).await.map_err(of_engine) })
         })
     }
 
     fn next(&self, py: Python<'_>) -> PyResult<(Option<Step>, Vec<Notice>)> {
-        let (delivery, notices) = self.with(py, |Running { loader, engine }| {
-            engine.wait(async { loader.next().await.map_err(of_engine) })
+        let (delivery, notices) = self.with(py, |Running { loader, runtime }| {
+            runtime.wait(async { loader.next().await.map_err(of_engine) })
         })?;
         let step = delivery.map(|it| (Rows(it.rows), it.position.batch, it.position.group));
         Ok((step, notices.into_iter().map(|it| (it.id, it.message, it.is_failure)).collect()))
@@ -178,8 +185,8 @@ impl Session {
     }
 
     fn stop(&self, py: Python<'_>) -> PyResult<()> {
-        self.with(py, |Running { loader, engine }| {
-            engine.within(|| loader.stop());
+        self.with(py, |Running { loader, runtime }| {
+            runtime.within(|| loader.stop());
             Ok(())
         })
     }
@@ -200,12 +207,12 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
-        let Some(Running { loader, engine }) = self.running.get_mut().take() else { return };
+        let Some(Running { loader, runtime }) = self.running.get_mut().take() else { return };
         if self.process == std::process::id() {
-            engine.within(|| drop(loader));
+            runtime.within(|| drop(loader));
         } else {
             // A forked child would wait for threads that it lacks, and kill its parent's workers.
-            std::mem::forget((loader, engine));
+            std::mem::forget((loader, runtime));
         }
     }
 }

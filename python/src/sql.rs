@@ -6,14 +6,15 @@ use arrow::array::RecordBatch;
 use futures::TryStreamExt;
 use parking_lot::Mutex;
 use pipeline::embed::Query;
-use pipeline_operators::{EngineOptions, LocalTable, unknown_tables};
+use pipeline_operators::{LocalTable, unknown_tables};
 use pyo3::prelude::*;
 
 use crate::errors::{of_any, of_engine};
 use crate::keywords;
 use crate::rows::Rows;
 use crate::source::batches_of;
-use crate::waiting::{Engine, cores};
+use crate::waiting::{Runtime, cores};
+use crate::warm;
 
 /// The names that the caller's own tables may answer to.
 #[pyfunction]
@@ -34,14 +35,13 @@ pub(crate) fn sql(
         batches_of(&table).map(|(schema, batches)| LocalTable { name, schema, batches })
     };
     let tables = tables.into_iter().map(read).collect::<PyResult<Vec<_>>>()?;
-    py.detach(|| Engine::new(cores())?.wait(run(query, tables)))
+    py.detach(|| Runtime::new(cores())?.wait(run(query, tables)))
 }
 
 async fn run(query: Query, tables: Vec<LocalTable>) -> PyResult<(Vec<Rows>, Vec<String>)> {
     let warnings = Arc::new(Mutex::new(Vec::new()));
     let heard = Arc::clone(&warnings);
-    let mut options = EngineOptions::default();
-    options.on_notice = Arc::new(move |notice| heard.lock().push(notice));
+    let options = warm::options(move |notice| heard.lock().push(notice));
     let mut results = query.start(options, tables).await.map_err(of_any)?;
     let mut batches = vec![Rows(RecordBatch::new_empty(results.schema()))];
     while let Some(batch) = results.try_next().await.map_err(of_engine)? {

@@ -60,6 +60,10 @@ impl Children {
             _ => Err(failed(&"it gave no address")),
         }
     }
+
+    pub(crate) fn are_running(&mut self) -> bool {
+        self.0.iter_mut().all(|child| matches!(child.try_wait(), Ok(None)))
+    }
 }
 
 impl Worker {

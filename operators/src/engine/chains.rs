@@ -114,7 +114,11 @@ impl Engine {
         let Loaded { chain, voices, .. } = &loaded[index];
         let mut columns = chain.columns(&source.columns, voices)?;
         note_needs(&mut columns, chain, &flow.sink);
-        Ok(LoadedSteps { chain: Arc::clone(chain), voices: voices.clone(), columns })
+        let chain = match source.steps_done {
+            0 => Arc::clone(chain),
+            done => Arc::new(Chain { done, ..Chain::clone(chain) }),
+        };
+        Ok(LoadedSteps { chain, voices: voices.clone(), columns })
     }
 
     /// Finds what is wrong with the steps that are no models, since a slip should not cost a download.
@@ -204,7 +208,7 @@ impl Engine {
             }
             stages.push(stage);
         }
-        let mut chain = Chain { stages, sites, writer_site: site };
+        let mut chain = Chain { stages, sites, writer_site: site, done: 0 };
         chain.check()?;
         // Workers that run models for others then need no way to the output.
         let makes_media = chain.makes_audio() || chain.makes_frames();

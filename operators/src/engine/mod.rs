@@ -9,6 +9,7 @@
 //! | Batches | One worker's share of the epochs | [`epochs`] |
 //! | Table | About a second's work | [`table`] |
 //! | Rows | As many rows as a shard would have | [`rows`] |
+//! | Chunks | One batch of the last model | [`live`] |
 //! | Rows or chunks, of requests | One request, or a group that starts together | [`requests`] |
 //! | A SQL call's results | One batch of the query's rows | [`streams`] |
 
@@ -16,7 +17,10 @@ mod chains;
 mod delivery;
 mod eager;
 mod epochs;
+mod explain;
+mod held;
 mod link;
+mod live;
 mod loading;
 mod outline;
 mod pace;
@@ -24,6 +28,7 @@ mod pieces;
 mod planner;
 mod pool;
 mod preloaded;
+mod quota;
 mod report;
 mod request_rows;
 mod requests;
@@ -37,6 +42,7 @@ mod table;
 #[cfg(test)]
 mod tests;
 mod trial;
+mod warm;
 
 use std::sync::Arc;
 
@@ -44,7 +50,6 @@ use pipeline_datasets::Manifest;
 use pipeline_datasets::storage::Storage;
 use pipeline_flow::{Arrivals, Flow, Input, Placement, Sink, Workers};
 use pipeline_runtime::Notices;
-use pipeline_runtime::models::Models;
 use tokio::sync::{Mutex, OnceCell};
 
 pub use self::chains::LoadedSteps;
@@ -59,6 +64,7 @@ pub use self::results::{AudioChunk, RowResult};
 pub use self::run::Run;
 pub use self::status::Processes;
 pub(crate) use self::streams::{Answered, StreamPlan};
+pub use self::warm::WarmPool;
 use crate::built_in::with_built_in;
 use crate::error::{Error, Result};
 use crate::resources::Resources;
@@ -75,11 +81,13 @@ pub struct EngineOptions {
     pub steps: Steps,
     /// Hears of whatever the work survived, such as a lost worker, and of models' warnings.
     pub on_notice: Arc<dyn Fn(String) + Send + Sync>,
+    /// Where its models and new workers stay when it has gone. By default they go with it.
+    pub warm: Arc<WarmPool>,
 }
 
 impl Default for EngineOptions {
     fn default() -> Self {
-        Self { steps: Steps::default(), on_notice: Arc::new(drop) }
+        Self { steps: Steps::default(), on_notice: Arc::new(drop), warm: Arc::default() }
     }
 }
 
@@ -109,6 +117,7 @@ struct Shared {
     /// The client's own threads, buffers and models.
     resources: Arc<Resources>,
     addresses: Addresses,
+    warm: Arc<WarmPool>,
     /// Workers are reached when they are first needed, so a finished job needs none.
     pool: OnceCell<Arc<Pool>>,
     loaded: Mutex<Vec<chains::Loaded>>,
@@ -146,7 +155,8 @@ impl Engine {
         };
         Ok(Self(Arc::new(Shared {
             addresses: Addresses::of(&placement)?,
-            resources: Resources::new(threads, Storage::default(), Models::default())?,
+            resources: Resources::new(threads, Storage::default(), options.warm.models(threads))?,
+            warm: options.warm,
             steps: with_built_in(options.steps).with::<AudioInfo>(),
             notices: options.on_notice,
             placement,
@@ -192,6 +202,7 @@ impl Engine {
             (Sink::Table(sink), _) => self.run_table(flow, &steps, sink).await,
             (Sink::Rows, Arrivals::AsNeeded) => self.run_rows(flow, &steps).await,
             (Sink::Rows, Arrivals::Preloaded) => self.run_preloaded(flow, &steps).await,
+            (Sink::Chunks, _) if live::is_streamed(flow) => self.run_live(flow, &steps).await,
             (Sink::Rows | Sink::Chunks, _) => self.run_requests(flow, &steps).await,
         }
     }
@@ -209,8 +220,8 @@ impl Engine {
     }
 
     async fn pool(&self) -> Result<&Arc<Pool>> {
-        let Shared { placement, addresses, resources, notices, pool, .. } = &*self.0;
-        pool.get_or_try_init(|| Pool::start(placement, addresses, resources, notices)).await
+        let Shared { placement, addresses, resources, notices, warm, pool, .. } = &*self.0;
+        pool.get_or_try_init(|| Pool::start(placement, addresses, resources, notices, warm)).await
     }
 }
 

@@ -129,7 +129,7 @@ impl Blueprint {
         if piece.is_stamped {
             planner.push(0, Stamp);
         }
-        for index in 0..stages.len() {
+        for index in chain.done..stages.len() {
             if to_measure == Some(index) && cached.is_none() {
                 planner.push(stages[index].site, Measure);
                 planner.sources = Sources::Unchecked;

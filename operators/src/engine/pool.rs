@@ -14,7 +14,8 @@ use pipeline_stage::protocol::ModelInfo;
 
 use super::link::Link;
 use super::loading::{Loader, SAME_CODE_ADVICE, code_difference};
-use crate::cluster::{Children, Connection, Unusable, address_of};
+use super::warm::{StartedWorkers, WarmPool};
+use crate::cluster::{Connection, Unusable, address_of};
 use crate::error::{Error, Result, is_lost_worker, plain};
 use crate::resources::Resources;
 use crate::steps::control::Command;
@@ -94,7 +95,7 @@ pub(super) struct Pool {
     resources: Arc<Resources>,
     credentials: Credentials,
     notices: Notices,
-    _children: Option<Children>,
+    _children: Option<Arc<StartedWorkers>>,
 }
 
 impl Pool {
@@ -103,6 +104,7 @@ impl Pool {
         addresses: &Addresses,
         resources: &Arc<Resources>,
         notices: &Notices,
+        warm: &WarmPool,
     ) -> Result<Arc<Self>> {
         let (children, addresses, credentials) = match (&placement.workers, addresses) {
             (Workers::Running { credentials, .. }, Addresses::Running(all)) => {
@@ -112,9 +114,8 @@ impl Pool {
                 Workers::Processes { program, threads_each, .. },
                 &Addresses::Children(count @ 1..),
             ) => {
-                let (children, all, credentials) =
-                    Children::start(program, count, *threads_each).await?;
-                (Some(children), all, credentials)
+                let started = warm.workers(program, count, *threads_each).await?;
+                (Some(Arc::clone(&started)), started.addresses.clone(), started.credentials.clone())
             }
             _ => (None, Vec::new(), Credentials::default()),
         };

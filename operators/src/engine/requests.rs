@@ -15,11 +15,12 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep_until};
 
 use super::delivery::{Delivery, Outlet};
+use super::live::speaker;
 use super::planner::{Ending, Piece};
 use super::request_rows::request_groups;
 use super::run::{Run, spawn};
 use super::{Engine, LoadedSteps};
-use crate::chain::{Chain, Stage};
+use crate::chain::Chain;
 use crate::error::{Error, Result};
 use crate::steps::infer::Turn;
 use crate::steps::stamp::{ARRIVED_AT, stamped};
@@ -42,10 +43,8 @@ impl Engine {
     pub(super) async fn run_requests(&self, flow: &Flow, steps: &LoadedSteps) -> Result<Run> {
         let chain = Arc::clone(&steps.chain);
         let is_live = matches!(flow.sink, Sink::Chunks);
-        if is_live && !chain.stages.last().is_some_and(Stage::makes_audio) {
-            return Err(Error::Settings(
-                "a flow that ends in chunks must end in a model that makes audio".into(),
-            ));
+        if is_live {
+            speaker(&chain)?;
         }
         let groups = request_groups(flow, steps).await?;
         let largest = groups.iter().map(Vec::len).max().unwrap_or(0);

@@ -107,8 +107,12 @@ impl RowResult {
 pub struct AudioChunk {
     /// The row's place in the source's order, from 0.
     pub request: usize,
+    /// The row's id.
+    pub id: String,
     /// Little-endian floats. There are none at the end.
     pub samples: Buffer,
+    /// The model's rate.
+    pub sample_rate: u32,
     /// Whether this is the row's end.
     pub is_last: bool,
     /// At the end, why the row failed, if it did.
@@ -122,7 +126,9 @@ impl AudioChunk {
         };
         let chunk = |row| Self {
             request: chunks[REQUEST].as_primitive::<UInt32Type>().value(row) as usize,
+            id: chunks[column::ID].as_string::<i64>().value(row).into(),
             samples: file_of(chunks[SAMPLES].as_binary(), row),
+            sample_rate: chunks[SAMPLE_RATE].as_primitive::<UInt32Type>().value(row),
             is_last: ends.as_boolean().value(row),
             error: cell(chunks, column::ERROR, row)
                 .map(|errors| errors.as_string::<i64>().value(row).into()),

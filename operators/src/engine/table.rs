@@ -8,14 +8,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use arrow::array::{Array, AsArray, RecordBatch};
-use arrow::compute::{concat_batches, filter_record_batch};
+use arrow::compute::filter_record_batch;
 use arrow::datatypes::UInt32Type;
 use datafusion::common::runtime::SpawnedTask;
 use futures::stream::FuturesOrdered;
 use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
+use pipeline_datasets::column;
 use pipeline_datasets::input::Input;
-use pipeline_datasets::{Manifest, column};
 use pipeline_flow::{Flow, Source, TableSink};
 use pipeline_runtime::scheduler::Demand;
 use tokio::sync::mpsc;
@@ -25,6 +25,7 @@ use super::outline::Outline;
 use super::pace::{MOST_ROWS, Pace};
 use super::pieces::{Assignment, rows_of_long_recordings};
 use super::planner::{Ending, Piece};
+use super::quota::Quota;
 use super::run::{Run, spawn};
 use super::{Engine, LoadedSteps};
 use crate::chain::Chain;
@@ -65,59 +66,32 @@ impl Engine {
         steps: &LoadedSteps,
         sink: &TableSink,
     ) -> Result<Run> {
-        Ok(self.tabulate(flow, steps, sink, Tabulate::Table).await?.0)
+        let mut chain = Chain::clone(&steps.chain).cropped_like(sink.features.as_ref());
+        if let Some(features) = &sink.features {
+            features.validate().map_err(|error| Error::Settings(error.to_string()))?;
+            chain.add_sink_decoding(features.clone());
+        }
+        Ok(self.tabulate(flow, steps, chain, Tabulate::Table, Quota::unlimited()).await?.0)
     }
 
-    /// Runs a flow's steps, and gives the first `most` of its rows as an input for another flow or a
-    /// loader. The steps' outputs are then the input's own columns. `None` if no row is left.
-    ///
-    /// # Errors
-    /// As for [`Engine::run`], and if a model makes audio or frames, which such rows can't hold.
-    pub async fn collect(&self, flow: &Flow, most: Option<usize>) -> Result<Option<Manifest>> {
-        let steps = self.load(flow).await?;
-        if steps.chain.makes_audio() || steps.chain.makes_frames() {
-            return Err(Error::Settings(
-                "audio or frames that a model makes can't be held for later steps; write them to a folder, and read that".into(),
-            ));
-        }
-        let (mut run, input) =
-            self.tabulate(flow, &steps, &TableSink::default(), Tabulate::Input).await?;
-        let mut batches = Vec::new();
-        let mut missing = most.unwrap_or(usize::MAX);
-        while missing > 0
-            && let Some(rows) = run.next_batch().await?
-        {
-            let taken = missing.min(rows.num_rows());
-            missing -= taken;
-            batches.push(rows.slice(0, taken));
-        }
-        let Some(first) = batches.first() else { return Ok(None) };
-        let rows = concat_batches(first.schema_ref(), &batches)
-            .map_err(|error| Error::from_engine(error.into()))?;
-        Ok(Some(Manifest::of_pieces(rows, input.stored_features().cloned())))
-    }
-
-    async fn tabulate(
+    /// Takes the flow's rows through `chain`, which has some or all of its `steps`, until `quota` is met.
+    pub(super) async fn tabulate(
         &self,
         flow: &Flow,
         steps: &LoadedSteps,
-        sink: &TableSink,
+        chain: Chain,
         form: Tabulate,
+        quota: Quota,
     ) -> Result<(Run, Input)> {
         let source = Source { columns: steps.columns().clone(), ..flow.source.clone() };
-        let mut chain = Chain::clone(&steps.chain).cropped_like(sink.features.as_ref());
-        let features = sink.features.clone();
+        let whole_chain = Arc::clone(&steps.chain);
         let storage = self.resources().storage.clone();
         let open = move || {
             let input = open_once(&storage, &source)?;
-            if let Some(features) = features {
-                features.validate().map_err(|error| Error::Settings(error.to_string()))?;
-                chain.add_sink_decoding(features);
-            }
             let heard = chain.file_features().cloned();
             let row_seconds = heard.as_ref().map_or(0.0, |_| input.row_seconds());
             stored_features(input.stored_features(), heard)?;
-            let parents = Parents::of(&input, &source.columns, &chain)?;
+            let parents = Parents::of(&input, &source.columns, &whole_chain)?;
             Ok((input, parents, Arc::new(chain), row_seconds))
         };
         let (input, parents, chain, row_seconds) = blocking(open).await?;
@@ -145,7 +119,7 @@ impl Engine {
         table.early_filter = outline.early_filter;
         let schema = without_positions(RecordBatch::new_empty(outline.schema)).schema();
         let read = input.clone();
-        let work = async move |outlet| Arc::new(table).send_all(read, outlet).await;
+        let work = async move |outlet| Arc::new(table).send_all(read, quota, outlet).await;
         let mut run = Run::start(self, |plans| Ok(spawn(1, plans, work)))?;
         run.schema = Some(schema);
         run.progress = progress;
@@ -153,8 +127,11 @@ impl Engine {
     }
 }
 
-/// The rows of a piece that has ended.
-type Finished = Vec<RecordBatch>;
+/// A piece that has ended.
+struct Finished {
+    input_rows: usize,
+    batches: Vec<RecordBatch>,
+}
 
 impl Table {
     fn piece(&self, rows: RecordBatch) -> Result<Piece> {
@@ -172,32 +149,12 @@ impl Table {
         ))
     }
 
-    async fn send_all(self: Arc<Self>, input: Input, outlet: Outlet) -> Result<()> {
-        let (sender, mut pieces) = mpsc::channel(1);
+    async fn send_all(self: Arc<Self>, input: Input, quota: Quota, outlet: Outlet) -> Result<()> {
+        let (sender, stretches) = mpsc::channel(1);
+        let unstarted = RecordBatch::new_empty(input.schema());
         let table = Arc::clone(&self);
-        let reading = blocking(move || table.cut(&input, &sender));
-        let sending = async {
-            // Each piece is a task of its own, so that it goes on while the consumer is waited for.
-            let mut running = FuturesOrdered::new();
-            let mut has_more = true;
-            while has_more || !running.is_empty() {
-                let demand = Demand { most_for_models: usize::MAX, ..Demand::of(self.pace_rows()) };
-                let slots = self.engine.capacity(&self.chain, demand).await?;
-                let has_room = has_more && running.len() < slots * (1 + WAITING_PER_SLOT);
-                tokio::select! {
-                    biased;
-                    Some(finished) = running.next() => self.send(finished, &outlet).await?,
-                    rows = pieces.recv(), if has_room => match rows {
-                        Some(rows) => {
-                            let work = Arc::clone(&self).run(rows, demand, outlet.clone());
-                            running.push_back(SpawnedTask::spawn(work).join_unwind());
-                        }
-                        None => has_more = false,
-                    },
-                }
-            }
-            Ok::<_, Error>(())
-        };
+        let reading = blocking(move || table.read(&input, &sender));
+        let sending = self.run_pieces(unstarted, stretches, quota, &outlet);
         // The rows before a fault in the input are delivered first.
         let (read, sent) = tokio::try_join!(async { Ok(reading.await) }, sending)?;
         let mut progress = self.progress.lock();
@@ -205,21 +162,53 @@ impl Table {
         read.map(|()| sent)
     }
 
-    fn pace_rows(&self) -> usize {
-        self.pace.lock().rows()
+    /// Cuts the input's `stretches` into pieces, and sends their rows on in order.
+    async fn run_pieces(
+        self: &Arc<Self>,
+        mut unstarted: RecordBatch,
+        mut stretches: mpsc::Receiver<RecordBatch>,
+        mut quota: Quota,
+        outlet: &Outlet,
+    ) -> Result<()> {
+        // Each piece is a task of its own, so that it goes on while the consumer is waited for.
+        let mut running = FuturesOrdered::new();
+        let mut has_more = true;
+        loop {
+            let piece_rows = self.pace.lock().rows();
+            let demand = Demand { most_for_models: usize::MAX, ..Demand::of(piece_rows) };
+            let slots = self.engine.capacity(&self.chain, demand).await?;
+            let has_room = quota.room() > 0 && running.len() < slots * (1 + WAITING_PER_SLOT);
+            if has_room && unstarted.num_rows() > 0 {
+                let count = piece_rows.min(quota.room()).min(unstarted.num_rows());
+                let work = Arc::clone(self).run(unstarted.slice(0, count), demand, outlet.clone());
+                running.push_back(SpawnedTask::spawn(work).join_unwind());
+                unstarted = unstarted.slice(count, unstarted.num_rows() - count);
+                quota.start(count);
+                continue;
+            }
+            tokio::select! {
+                biased;
+                Some(finished) = running.next() => {
+                    let finished = finished.map_err(|error| Error::Execution(error.to_string()))??;
+                    let results = finished.batches.iter().map(RecordBatch::num_rows).sum();
+                    quota.finish(finished.input_rows, results);
+                    self.send(finished.batches, outlet).await;
+                }
+                rows = stretches.recv(), if has_room && has_more => match rows {
+                    Some(rows) => unstarted = rows,
+                    None => has_more = false,
+                },
+                else => return Ok(()),
+            }
+        }
     }
 
-    /// Cuts the input into the rows of pieces, until it ends or nobody wants them.
-    fn cut(&self, input: &Input, pieces: &mpsc::Sender<RecordBatch>) -> Result<()> {
-        let stretch = if self.chain.file_features().is_some() { READ_CLIPS } else { MOST_ROWS };
-        for read in input.pieces(stretch) {
-            let mut rest = read?.rows();
-            while rest.num_rows() > 0 {
-                let count = self.pace_rows().min(rest.num_rows());
-                if pieces.blocking_send(rest.slice(0, count)).is_err() {
-                    return Ok(());
-                }
-                rest = rest.slice(count, rest.num_rows() - count);
+    /// Reads the input until it ends, or nobody wants its rows.
+    fn read(&self, input: &Input, stretches: &mpsc::Sender<RecordBatch>) -> Result<()> {
+        let rows = if self.chain.file_features().is_some() { READ_CLIPS } else { MOST_ROWS };
+        for read in input.pieces(rows) {
+            if stretches.blocking_send(read?.rows()).is_err() {
+                break;
             }
         }
         Ok(())
@@ -260,15 +249,10 @@ impl Table {
         reach(count as u64);
         self.pace.lock().note(count, time, bytes);
         outlet.keep_plan(plan, KEPT_PLANS).await?;
-        Ok(held)
+        Ok(Finished { input_rows: count, batches: held })
     }
 
-    async fn send(
-        &self,
-        finished: std::result::Result<Result<Finished>, tokio::task::JoinError>,
-        outlet: &Outlet,
-    ) -> Result<()> {
-        let batches = finished.map_err(|error| Error::Execution(error.to_string()))??;
+    async fn send(&self, batches: Vec<RecordBatch>, outlet: &Outlet) {
         for rows in batches {
             {
                 let mut progress = self.progress.lock();
@@ -277,7 +261,6 @@ impl Table {
             }
             _ = outlet.sender.send(Ok(rows)).await;
         }
-        Ok(())
     }
 }
 

@@ -112,7 +112,8 @@ fn model(name: &str, hears: bool, site: usize) -> Stage {
 
 /// One line for each step of a shard: its site, and its printed form up to its first comma.
 fn shard_steps(stages: Vec<Stage>, writer_site: usize, ahead_bytes: Option<usize>) -> Vec<String> {
-    let chain = Arc::new(Chain { stages, sites: vec![Site::of([0]), Site::of([1])], writer_site });
+    let chain =
+        Arc::new(Chain { stages, sites: vec![Site::of([0]), Site::of([1])], writer_site, done: 0 });
     let source = Source::new(Input::Path("in".into()));
     let settings =
         Settings::of(&source, &Output::new("out"), &chain, Voices::default(), None).unwrap();

@@ -10,16 +10,15 @@ use datafusion::error::Result;
 use datafusion::execution::SendableRecordBatchStream;
 use futures::StreamExt;
 use pipeline_datasets::column;
-use pipeline_datasets::input::column::INPUT_COLUMNS;
-use pipeline_datasets::input::{as_own_columns, unique_name};
+use pipeline_datasets::input::unique_name;
 use pipeline_datasets::output::Media;
 use pipeline_datasets::output::table::{ERROR, OUTPUT_FRAMES};
 use serde::{Deserialize, Serialize};
 
-use super::table::{after_decoding, output_names, own_columns};
-use crate::columns::{BatchStream, Named, batch, named, set};
+use super::table::after_decoding;
+use crate::columns::{BatchStream, Named, batch, named};
 use crate::layout::{FEATURES, LENGTH};
-use crate::row_columns::{DROPPED, OUTPUT_PREFIX, POSITION, outputs_of};
+use crate::row_columns::{DROPPED, OUTPUT_PREFIX, POSITION};
 use crate::step::{Rows, Step, StepContext};
 use crate::steps::infer::{FIRST_CHUNK_AT, GENERATED, MEDIA};
 use crate::steps::row_error::with_named_errors;
@@ -29,8 +28,8 @@ use crate::steps::row_error::with_named_errors;
 pub(crate) enum Tabulate {
     /// The columns that a user sees.
     Table,
-    /// Those of an input's rows, so that another flow can start from them.
-    Input,
+    /// Those that a later step or a sink would get, so that the flow can go on from them.
+    Held,
 }
 
 impl Tabulate {
@@ -38,7 +37,7 @@ impl Tabulate {
         let rows = with_named_errors(&without_dropped(rows)?)?;
         let mut columns = match self {
             Self::Table => table_of(&rows)?,
-            Self::Input => input_of(&rows)?,
+            Self::Held => held(&rows),
         };
         columns.push((POSITION.into(), Arc::clone(&rows[POSITION])));
         batch(columns)
@@ -127,25 +126,9 @@ fn embedded(
     Ok(Arc::new(StructArray::try_new(fields, vec![files, Arc::new(names)], nulls)?))
 }
 
-/// The steps' outputs become columns of the input's own.
-fn input_of(rows: &RecordBatch) -> Result<Named> {
-    let outputs = output_names(rows);
-    let mut own = own_columns(rows, &Vec::from_iter(outputs.iter().map(String::as_str)))?;
+/// What was decoded or numbered for one piece is left out.
+fn held(rows: &RecordBatch) -> Named {
     let mut columns = named(rows);
-    columns.retain(|(name, _)| {
-        let is_of_steps = [FEATURES, LENGTH, FIRST_CHUNK_AT, POSITION].contains(&name.as_str());
-        !is_of_steps && !name.starts_with(OUTPUT_PREFIX)
-    });
-    for (name, array) in outputs_of(rows) {
-        match name.as_str() {
-            column::TEXT => set(&mut columns, &name, cast(&array, &DataType::LargeUtf8)?),
-            _ => own.push((name, array)),
-        }
-    }
-    let own = match own.is_empty() {
-        true => StructArray::new_empty_fields(rows.num_rows(), None),
-        false => as_own_columns(&batch(own)?)?,
-    };
-    set(&mut columns, INPUT_COLUMNS, Arc::new(own));
-    Ok(columns)
+    columns.retain(|(name, _)| ![FEATURES, LENGTH, FIRST_CHUNK_AT, POSITION].contains(&&**name));
+    columns
 }

@@ -37,7 +37,7 @@ impl EarlyFilter {
         let mut at_steps = at_steps.into_iter().map(RecordBatch::new_empty);
         let mut hoisted = Vec::new();
         let mut changed: Vec<String> = Vec::new();
-        for (index, stage) in chain.stages.iter().enumerate() {
+        for (index, stage) in chain.stages.iter().enumerate().skip(chain.done) {
             if stage.rows() == Rows::Many {
                 changed.extend(OF_EACH_PART.map(String::from));
             }

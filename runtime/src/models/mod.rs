@@ -28,6 +28,7 @@ mod testing;
 mod tracebacks;
 mod trial;
 
+use std::cmp::Reverse;
 use std::io::{Error, Result};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -51,6 +52,8 @@ use self::tracebacks::Listeners;
 const KEPT_IDLE: Duration = Duration::from_secs(600);
 /// It goes after this long if another is to be loaded. Any sooner, it may be a part of the same job.
 const KEPT_BESIDE_ANOTHER: Duration = Duration::from_secs(30);
+/// However lately they were used, no more unused models than this stay when another is loaded.
+const MOST_IDLE: usize = 8;
 
 struct Entry {
     spec: ModelSpec,
@@ -122,6 +125,7 @@ impl Models {
             return Ok(Arc::clone(&entry.served));
         }
         unload(&mut loaded, KEPT_BESIDE_ANOTHER);
+        unload_least_recent(&mut loaded);
         let spec = self.sent_code.complete(spec)?;
         let served =
             Arc::new(ServedModel::start(spec.clone(), threads, Arc::clone(&self.listeners))?);
@@ -171,5 +175,14 @@ fn unload(loaded: &mut Vec<Entry>, idle_for: Duration) {
             entry.last_used = Instant::now();
         }
         entry.last_used.elapsed() < idle_for
+    });
+}
+
+fn unload_least_recent(loaded: &mut Vec<Entry>) {
+    loaded.sort_by_key(|entry| Reverse(entry.last_used));
+    let mut idle = 0;
+    loaded.retain(|entry| {
+        idle += usize::from(!entry.is_in_use());
+        entry.is_in_use() || idle <= MOST_IDLE
     });
 }

@@ -7,8 +7,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use arrow::array::{
-    Array, AsArray, BooleanBuilder, LargeBinaryBuilder, LargeStringBuilder, RecordBatch,
-    UInt32Builder,
+    Array, ArrayBuilder, AsArray, BooleanBuilder, LargeBinaryBuilder, LargeStringBuilder,
+    RecordBatch, UInt32Array, UInt32Builder,
 };
 use arrow::datatypes::{SchemaRef, UInt32Type};
 use datafusion::error::Result;
@@ -22,6 +22,7 @@ use tokio::sync::Semaphore;
 use super::columns::error_of;
 use super::{Infer, Submission};
 use crate::columns::{BatchStream, batch};
+use crate::layout::SAMPLE_RATE;
 use crate::step::{Step, StepContext};
 
 /// A request's place among a run's requests (`UInt32`), which says whose a row or a chunk is.
@@ -47,6 +48,7 @@ impl LiveInfer {
         });
         let mut samples = LargeBinaryBuilder::with_capacity(deliveries.len(), bytes.sum());
         let mut requests = UInt32Builder::new();
+        let mut ids = LargeStringBuilder::new();
         let mut ends = BooleanBuilder::new();
         let mut errors = LargeStringBuilder::new();
         for delivery in deliveries {
@@ -55,11 +57,15 @@ impl LiveInfer {
                 Delivery::End(index, output) => (index, Vec::new(), Some(output?)),
             };
             requests.append_value(rows[REQUEST].as_primitive::<UInt32Type>().value(index));
+            ids.append_value(rows[column::ID].as_string::<i64>().value(index));
             samples.append_value(bytemuck::cast_slice::<f32, u8>(&audio));
             ends.append_value(output.is_some());
             errors.append_option(output.and_then(|output| error_of(&self.0, rows, index, &output)));
         }
+        let rate = self.0.info.makes_audio.unwrap_or_default();
         batch(vec![
+            (SAMPLE_RATE.into(), Arc::new(UInt32Array::from_value(rate, ids.len())) as _),
+            (column::ID.into(), Arc::new(ids.finish()) as _),
             (REQUEST.into(), Arc::new(requests.finish()) as _),
             (SAMPLES.into(), Arc::new(samples.finish()) as _),
             (IS_LAST.into(), Arc::new(ends.finish()) as _),

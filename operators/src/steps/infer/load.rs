@@ -36,6 +36,8 @@ pub(crate) enum LoadReply {
 
 async fn load(resources: &Resources, specs: &[ModelSpec]) -> Result<Loaded> {
     resources.models.forget_stale(specs);
+    // Loading one of them must not unload another that has been idle.
+    let _held = Vec::from_iter(specs.iter().filter_map(|spec| resources.models.if_loaded(spec)));
     let all = specs.iter().map(|spec| resources.models.get(spec, resources.threads()));
     let all = all.collect::<std::io::Result<Vec<_>>>()?;
     let ready = try_join_all(all.iter().map(|served| served.ready())).await?;
