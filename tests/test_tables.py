@@ -120,6 +120,15 @@ def test_names_that_mean_something_beside_audio_are_ordinary_without_it(tmp_path
     assert found["input_error"].to_pylist() == ["timeout", None]
 
 
+@pytest.mark.parametrize("name", ["path", "document"])
+def test_a_filter_alone_writes_a_table_that_has_no_audio(name, tmp_path, out):
+    table = pa.table({"id": [1, 2], name: ["a.pdf", "b.pdf"], "page": [b"%PDF", b"%PDF"]})
+    pq.write_table(table, tmp_path / "a.parquet")
+    for flags in [[], ["--overwrite"]]:
+        assert run(tmp_path / "a.parquet", out, "--where", "id > 1", *flags)["errors"] == 0
+    assert_has_columns(pq.read_table(out), table.slice(1))
+
+
 def test_polars_files_are_read(tmp_path, out, size):
     frame = pl.DataFrame({"kind": ["a", "b", "a"], "words": [["x"], [], None]})
     frame = frame.with_columns(pl.col("kind").cast(pl.Categorical))
@@ -199,8 +208,9 @@ def test_partitions_in_folders_names_are_columns(tmp_path, out, size):
     assert_has_columns(pq.read_table(out).sort_by("x"), table)
 
 
-def test_a_cell_that_says_text_is_no_header(tmp_path, out, size):
-    lines = ["Survey of 2024", "kind;votes;note", "image;1;a", "text;2;b"]
+@pytest.mark.parametrize("top", [["Survey", "kind;votes;note"], ["Sort;;More", "kind;votes;text"]])
+def test_titles_and_cells_that_say_text_are_no_header(top, tmp_path, out, size):
+    lines = [*top, "image;1;a", "text;2;b"]
     run(write_lines(tmp_path / "a.csv", lines), out, *size)
     assert [(row["kind"], row["votes"]) for row in rows(out)] == [("image", 1), ("text", 2)]
 

@@ -1,10 +1,13 @@
 //! What a flow needs of its input's rows: audio, text, or neither.
 
 use pipeline_datasets::Columns;
-use pipeline_datasets::input::Needs;
-use pipeline_flow::Sink;
+use pipeline_datasets::input::{Input, Needs, lacks_main_column};
+use pipeline_datasets::storage::Storage;
+use pipeline_flow::{Input as Rows, Output, Sink, Source};
 
 use crate::chain::{Chain, Sql, Stage};
+use crate::error::Result;
+use crate::source::open_once;
 
 /// Notes that in `columns`, by which the input is then read.
 pub(crate) fn note_needs(columns: &mut Columns, chain: &Chain, sink: &Sink) {
@@ -41,6 +44,30 @@ fn note_features(needs: &mut Needs, chain: &Chain, sink: &Sink) {
     }
 }
 
+/// Opens a job's input. A job that only filters rows writes their features by default, so only its
+/// input can show that there is no audio to make them of. `source` then reads it as any table.
+pub(crate) fn open_for_job(
+    storage: &Storage,
+    source: &mut Source,
+    chain: &Chain,
+    output: &Output,
+) -> Result<Input> {
+    let input = open_once(storage, source);
+    // A file that is given with no step at all is meant as audio, and its user should hear why not.
+    let has_other_purpose = !chain.stages.is_empty() || matches!(source.input, Rows::Table(_));
+    let is_audio_a_default =
+        chain.has_only_filters() && !output.asks_for_audio() && source.columns.audio.is_none();
+    let has_no_audio = || match &input {
+        Ok(input) => input.names_other_files(),
+        Err(error) => lacks_main_column(error),
+    };
+    if !(has_other_purpose && is_audio_a_default && has_no_audio()) {
+        return input;
+    }
+    source.columns = source.columns.for_any_table();
+    open_once(storage, source)
+}
+
 fn takes_audio(sink: &Sink, chain: &Chain) -> bool {
     match sink {
         Sink::Shards(output) => chain.has_only_filters() || output.asks_for_audio(),
@@ -50,7 +77,7 @@ fn takes_audio(sink: &Sink, chain: &Chain) -> bool {
     }
 }
 
-/// Whether the first step other than a filter takes text. Any other step that comes first may make the text itself.
+/// Whether the first step other than a filter takes text. Any other such step may make the text.
 fn needs_text(chain: &Chain) -> bool {
     // A filter that measures the rows' audio needs it read, which it is not for prompts.
     let is_passed_over =

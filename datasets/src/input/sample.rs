@@ -1,5 +1,6 @@
 //! Rows that stand for a whole input, and how much there is of the whole.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use arrow::array::{Array, AsArray, BooleanArray, RecordBatch, UInt32Array};
@@ -10,8 +11,9 @@ use pipeline_audio::{Info, Ranged};
 use serde::{Deserialize, Serialize};
 
 use super::column::STORED;
-use super::probe::{Prober, span_of};
-use super::{Input, held_file, neighbourhood};
+use super::header::is_audio_path;
+use super::probe::{Prober, is_audio, span_of};
+use super::{Input, container, held_file, neighbourhood};
 use crate::column::{ERROR, PATH, TEXT};
 use crate::epoch::epoch_order;
 use crate::error::{Error, Result};
@@ -95,6 +97,21 @@ impl Input {
             Some(sizes.iter().map(|(seconds, _)| seconds).sum::<f64>() / sizes.len().max(1) as f64)
         };
         mean().unwrap_or(0.0)
+    }
+
+    /// Whether its first rows all name files of another kind, as a `path` column of documents does.
+    pub fn names_other_files(&self) -> bool {
+        let Some(Ok(head)) = self.pieces(GLANCED_ROWS).next() else { return false };
+        let head = head.rows();
+        let is_other = |path: &str| {
+            let has_extension = Path::new(path).extension().is_some();
+            has_extension
+                && container(path) == path
+                && !is_audio_path(path)
+                && !is_audio(&Storage::default(), path)
+        };
+        let mut paths = head[PATH].as_string::<i64>().iter().flatten().peekable();
+        head.column_by_name(STORED).is_none() && paths.peek().is_some() && paths.all(is_other)
     }
 
     /// The kept rows of evenly spaced pieces. It goes on past the deadline until it has one.

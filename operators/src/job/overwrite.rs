@@ -71,7 +71,8 @@ fn likeliest_rows(prepared: &Prepared) -> Result<RecordBatch> {
 /// Decodes `rows` where the job will, until one succeeds. If none does, returns the first's error.
 async fn first_failure(prepared: &Prepared, rows: RecordBatch) -> Result<Option<String>> {
     let Prepared { engine, chain, settings, .. } = prepared;
-    let own = chain.has_only_filters().then(|| Stage::decoding(settings.features.clone(), 0));
+    let decodes_for_sink = chain.has_only_filters() && !settings.is_table_only;
+    let own = decodes_for_sink.then(|| Stage::decoding(settings.features.clone(), 0));
     let reading = Arc::new(chain.with_only(chain.first_reading().or(own)));
     let piece = &Piece::new(&reading, rows, 1, Ending::Rows(Destination::Table));
     let attempt = |assignment: Assignment| async move {

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arrow::array::{BooleanArray, RecordBatch};
-use pipeline_datasets::input::{Identity, Input, Piece, files_of, lacks_main_column};
+use pipeline_datasets::input::{Identity, Input, Piece, files_of};
 use pipeline_datasets::output::{Folder, Ownership, Receipt};
 use pipeline_datasets::storage::{Storage, locate, tells_of_outage, tells_of_unreachable};
-use pipeline_flow::{Flow, Output, Sink, Source, StepSpec};
+use pipeline_flow::{Flow, Output, Sink, Source};
 
 use super::retrier::Retrier;
 use super::{WriteOptions, rate, revision};
@@ -16,10 +16,9 @@ use crate::columns::Named;
 use crate::engine::{Engine, LoadedSteps, shard_outline};
 use crate::error::{Error, Result};
 use crate::parents::Parents;
-use crate::reading::note_needs;
+use crate::reading::open_for_job;
 use crate::row_columns::outputs_of;
 use crate::shard::settings::Settings;
-use crate::source::open_once;
 use crate::sql_steps::EarlyFilter;
 use crate::threads::map_on_threads;
 
@@ -66,14 +65,7 @@ impl Prepared {
         let location = locate(&output.folder)
             .map_err(|cause| Error::Settings(format!("{}: {cause}", output.folder.display())))?;
         let mut source = Source { columns: steps.columns().clone(), ..flow.source.clone() };
-        let mut input = match open_once(&storage, &source) {
-            // Filters write features only where there is audio to make them of.
-            Err(error) if lacks_main_column(&error) && is_plain_filtering(flow, output) => {
-                note_needs(&mut source.columns, &steps.chain, &Sink::Table(Box::default()));
-                open_once(&storage, &source)?
-            }
-            opened => opened?,
-        };
+        let mut input = open_for_job(&storage, &mut source, &steps.chain, output)?;
         if !options.overwrite {
             input = revision::input_as_begun(input, &storage, &source.columns, &location);
         }
@@ -171,12 +163,6 @@ impl Prepared {
             next.transpose()
         })
     }
-}
-
-/// Whether a job has `where` steps and no others, and asks for no features or audio.
-fn is_plain_filtering(flow: &Flow, output: &Output) -> bool {
-    let is_filter = |step: &StepSpec| matches!(step, StepSpec::Where(_));
-    !output.asks_for_audio() && !flow.steps.is_empty() && flow.steps.iter().all(is_filter)
 }
 
 pub(super) fn all_files(rows: &RecordBatch) -> impl Iterator<Item = String> {

@@ -58,7 +58,10 @@ impl Prepared {
             return Ok(Standing::Unfinished(None));
         }
         let survey = Survey::take(self, &file)?;
-        self.check_pieces(&file, &survey.done)?;
+        // Such a job's digests are of those columns. It stays finished, and is refused if it is not.
+        if !revision::has_other_columns(self, &file, &survey.done)? {
+            self.check_pieces(&file, &survey.done)?;
+        }
         let Some(summary) = survey.true_summary().filter(|_| changes.is_empty()) else {
             return Ok(Standing::Unfinished(None));
         };

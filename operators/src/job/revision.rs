@@ -66,7 +66,7 @@ pub(super) fn difference(
         REVISION => return Ok(None),
         later if later > REVISION => return Ok(Some("a later release began it".into())),
         _ if done.is_empty() => return Ok(None),
-        1 if has_other_columns(prepared, done)? => OTHER_COLUMNS,
+        1 if has_other_columns(prepared, file, done)? => OTHER_COLUMNS,
         1 => return Ok(None),
         // Every sample's JSON differs, if only in its `warning`, which was null.
         _ if settings.has_tars() && has_good_rows => "wrote other keys in its samples' JSON",
@@ -74,7 +74,7 @@ pub(super) fn difference(
             "described the input's audio as if it were the embedded audio"
         }
         _ if input.has_revised_spans() => "took other offsets or sounds from this input",
-        _ if has_other_columns(prepared, done)? => OTHER_COLUMNS,
+        _ if has_other_columns(prepared, file, done)? => OTHER_COLUMNS,
         _ if has_misjudged_rows(prepared, file, done)? => {
             "tested --where on stated durations that are wrong"
         }
@@ -92,9 +92,15 @@ pub(super) fn difference(
     Ok(Some(format!("an earlier release began it, and {fault}")))
 }
 
-/// Whether a finished shard has the input's own columns in other types, or has others.
-fn has_other_columns(prepared: &Prepared, done: &BTreeMap<u64, Receipt>) -> Result<bool> {
-    let Some(&index) = done.keys().next() else { return Ok(false) };
+/// Whether an earlier release wrote the input's own columns in other types, or wrote others.
+pub(super) fn has_other_columns(
+    prepared: &Prepared,
+    file: &JobFile,
+    done: &BTreeMap<u64, Receipt>,
+) -> Result<bool> {
+    let Some(&index) = done.keys().next().filter(|_| file.revision < REVISION) else {
+        return Ok(false);
+    };
     let shard = prepared.folder.required_shard(index)?;
     let no_rows = prepared.parents.prepare(RecordBatch::new_empty(prepared.input.schema()));
     let columns =

@@ -76,7 +76,7 @@ impl Engine {
             let (rows, census) = input.sample(are_prompts, time, |rows| {
                 prepared.keeps_before_decoding(rows.clone()).map_err(|error| error.to_string())
             })?;
-            let own = chain.has_only_filters().then_some(&settings.features);
+            let own = (chain.has_only_filters() && !are_prompts).then_some(&settings.features);
             let features = chain.file_features().or(own).cloned();
             let shard_rows = prepared.shard_rows();
             Ok(Some(InputSample { rows, census, opening, shard_rows, are_prompts, features }))

@@ -102,7 +102,12 @@ fn find_any_header(rows: &[Cells<'_>], columns: &Columns) -> (Evidence, HeaderRo
     let is_header = |cells: &Cells<'_>| {
         2 * filled(cells) > usual || cells[0].trim().is_empty() || has_name(cells)
     };
-    let row = rows.iter().position(is_header).unwrap_or(0);
+    let mut row = rows.iter().position(is_header).unwrap_or(0);
+    // A row of headings may group the columns whose names are below it.
+    if let [above, below, ..] = &rows[row..] {
+        let is_heading = !has_name(above) && !above[0].trim().is_empty();
+        row += usize::from(is_heading && filled(above) < filled(below) && has_name(below));
+    }
     let is_named = rows.get(row).is_some_and(|cells| cells.len() > 1 && has_name(cells));
     (if is_named { Evidence::MainColumnName } else { Evidence::None }, HeaderRow::At(row))
 }
