@@ -170,9 +170,24 @@ impl Stage {
         if let Work::Named(step) = &self.work { Some(step) } else { None }
     }
 
+    /// What a summary calls it. A stage that only decodes is not listed there.
+    pub(crate) fn title(&self) -> Option<String> {
+        match &self.work {
+            Work::Decode => None,
+            Work::Model(infer) => Some(infer.spec.name.clone()),
+            Work::Sql(sql) => Some(sql.step.to_string()),
+            Work::Named(step) => Some(step.name().into()),
+        }
+    }
+
     pub(crate) fn makes_audio(&self) -> bool {
         self.model().is_some_and(|infer| infer.info.makes_audio.is_some())
     }
+}
+
+/// The place of the stage at `index` among those that are counted.
+pub(crate) fn step_number(stages: &[Stage], index: usize) -> usize {
+    stages[..index].iter().filter(|stage| !matches!(stage.work, Work::Decode)).count()
 }
 
 #[derive(Debug, Clone)]
@@ -253,6 +268,11 @@ impl Chain {
 
     pub(crate) fn models(&self) -> impl Iterator<Item = &Infer> {
         self.stages.iter().filter_map(Stage::model)
+    }
+
+    /// The names of the steps that are counted, in order.
+    pub(crate) fn titles(&self) -> Vec<String> {
+        self.stages.iter().filter_map(Stage::title).collect()
     }
 
     /// What is decoded for its first stage other than SQL, which is all that eager decoding keeps.

@@ -48,6 +48,7 @@ mod source;
 mod sql;
 mod sql_steps;
 mod step;
+mod step_summary;
 mod steps;
 mod summary;
 mod threads;
@@ -100,4 +101,5 @@ pub use sql::{
 #[doc(hidden)]
 pub use sql::{formulas, unknown_tables};
 pub use step::{Rows, Step, StepContext, Steps};
+pub use step_summary::StepSummary;
 pub use summary::{RunSummary, Summary};

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use pipeline_datasets::input::hides_rows;
-use pipeline_datasets::output::{AcceptedChange, Causes, JobFile, Receipt, Tally};
+use pipeline_datasets::output::{AcceptedChange, Causes, JobFile, Receipt, StepTotals, Tally};
 use pipeline_datasets::storage::Checksum;
 use pipeline_stage::secrets;
 use serde::{Deserialize, Serialize};
@@ -12,6 +12,8 @@ use serde_json::json;
 
 use pipeline_runtime::machine::Machine;
 use pipeline_runtime::models::host::{Gpu, gpus};
+
+use crate::step_summary::StepSummary;
 
 /// Fields may be added within a version, but none is removed or changes its meaning.
 const SCHEMA: u32 = 1;
@@ -44,6 +46,15 @@ pub struct Summary {
     pub shards: u64,
     /// The size of the shards, with their tars or media files.
     pub bytes: u64,
+    /// What each step did, in order. It is empty if a release that did not count wrote any shard.
+    #[serde(default)]
+    pub steps: Vec<StepSummary>,
+    /// The CPU time of reading and decoding audio. It is `None` if steps were not counted.
+    #[serde(default)]
+    pub decode_s: Option<f64>,
+    /// The time of encoding and writing rows, without closing their shards. It is `None` likewise.
+    #[serde(default)]
+    pub write_s: Option<f64>,
     /// The errors of some of the first rows that failed.
     pub failures: Vec<String>,
     #[serde(default)]
@@ -130,8 +141,10 @@ impl RunSummary {
 }
 
 impl Summary {
+    /// `titles` are the names of the job's steps.
     pub(crate) fn new<'a>(
         job: &JobFile,
+        titles: &[String],
         tables: String,
         receipts: impl Iterator<Item = &'a Receipt> + Clone,
     ) -> Self {
@@ -143,6 +156,10 @@ impl Summary {
             failures
                 .extend(receipt.failures.iter().take(LISTED_FAILURES - failures.len()).cloned());
         }
+        let work = receipts.clone().try_fold(StepTotals::default(), |mut work, receipt| {
+            work += receipt.steps.as_ref()?;
+            Some(work)
+        });
         let Tally { shards, rows, errors, filtered, warnings, audio_s, bytes, .. } = total;
         Self {
             schema: SCHEMA,
@@ -157,6 +174,9 @@ impl Summary {
             audio_s,
             shards,
             bytes,
+            steps: work.iter().flat_map(|work| StepSummary::all(titles, work)).collect(),
+            decode_s: work.as_ref().map(|work| work.times.decode.0.as_secs_f64()),
+            write_s: work.as_ref().map(|work| work.times.write.0.as_secs_f64()),
             failures,
             causes,
             settings: job.settings.clone(),

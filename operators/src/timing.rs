@@ -13,6 +13,11 @@ pub(crate) mod metric {
     pub(crate) const RESAMPLE: &str = "resample_cpu";
     pub(crate) const FEATURES: &str = "features_cpu";
     pub(crate) const BATCH: &str = "batch_cpu";
+    /// What a step does on threads other than the one that asks it for rows.
+    pub(crate) const BUSY_TIME: &str = "busy_time";
+    /// Those that add up to a step's time in a summary.
+    pub(crate) const BUSY: [&str; 7] =
+        [READ, DECODE, RESAMPLE, FEATURES, BATCH, BUSY_TIME, "apply_time"];
 }
 
 fn thread_cpu_time() -> Duration {

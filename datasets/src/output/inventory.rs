@@ -7,6 +7,7 @@ use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 
 use super::origins::PackedOrigins;
+use super::step_counts::RowCounts;
 use crate::storage::{Checksum, Stamp, Summer};
 use crate::values::encoder;
 
@@ -26,6 +27,9 @@ pub struct Inventory {
     /// Only where the job writes no audio files: for each row of the table, where its audio is.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub origins: Option<PackedOrigins>,
+    /// For each row of that piece, what each step did with it.
+    #[serde(default, skip_serializing_if = "RowCounts::is_empty")]
+    pub counts: RowCounts,
     pub tar: Option<Checksum>,
     /// The hash of the values in the table's other columns. See [`TableSummer`].
     pub(super) table: u32,
@@ -37,6 +41,7 @@ static EMPTY: Inventory = Inventory {
     payloads: Vec::new(),
     positions: Vec::new(),
     origins: None,
+    counts: RowCounts::NONE,
     tar: None,
     table: 0,
 };

@@ -22,6 +22,7 @@ mod receipt;
 mod scratch;
 mod seal;
 mod shard;
+mod step_counts;
 pub mod table;
 mod tars;
 
@@ -41,4 +42,5 @@ pub use ownership::Ownership;
 pub use receipt::{Receipt, Tally};
 pub use scratch::Scratch;
 pub use shard::{Found, Shard};
+pub use step_counts::{BusyTime, Counts, RowCounts, StepTimes, StepTotals};
 pub use tars::{TarReader, TarWriter, json_rows, npy_header, sample_json};

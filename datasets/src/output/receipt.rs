@@ -5,6 +5,7 @@ use std::ops::AddAssign;
 use serde::{Deserialize, Serialize};
 
 use super::causes::Causes;
+use super::step_counts::StepTotals;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tally {
@@ -62,4 +63,7 @@ pub struct Receipt {
     /// How many of the filtered rows were decoded before they were dropped.
     #[serde(default)]
     pub dropped_late: u64,
+    /// `None` in the shards of releases that did not count what each step did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub steps: Option<StepTotals>,
 }

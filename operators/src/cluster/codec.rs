@@ -1,4 +1,4 @@
-//! Our nodes on the wire: the step's name, its settings in JSON, and any rows as an IPC stream.
+//! Our nodes on the wire: the step's name, its settings and its role in JSON, and any rows as an IPC stream.
 
 use std::sync::Arc;
 
@@ -10,13 +10,14 @@ use datafusion::execution::TaskContext;
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 
 use super::collect::Collect;
+use super::send_counts::SendCounts;
 use crate::built_in::with_built_in;
 use crate::shard::source_check::SourceCheck;
 use crate::shard::tabulate::Tabulate;
 use crate::shard::write::Write;
 use crate::sql_steps::SqlStep;
-use crate::step::Steps;
 use crate::step::node::{Node, NodeInput, Plan};
+use crate::step::{Steps, metered};
 use crate::steps::ahead::DecodeAhead;
 use crate::steps::cache::{CacheFill, CacheScan};
 use crate::steps::control::Command;
@@ -48,6 +49,7 @@ impl Codec {
             .with::<LiveInfer>()
             .with::<Measure>()
             .with::<Scan>()
+            .with::<SendCounts>()
             .with::<SourceCheck>()
             .with::<SqlStep>()
             .with::<Stamp>()
@@ -67,9 +69,9 @@ impl PhysicalExtensionCodec for Codec {
         let Some(Node { step, input, .. }) = plan.downcast_ref() else {
             return not_impl_err!("{} can't be sent to a worker", plan.name());
         };
-        out.extend(
-            format!("{}\n{}\n", step.name(), step.to_json().map_err(unreadable)?).as_bytes(),
-        );
+        let settings = step.to_json().map_err(unreadable)?;
+        let role = serde_json::json!(step.role());
+        out.extend(format!("{}\n{settings}\n{role}\n", step.name()).as_bytes());
         if let NodeInput::Rows(rows) = input {
             let mut writer = StreamWriter::try_new(out, rows.schema_ref())?;
             writer.write(rows)?;
@@ -85,9 +87,10 @@ impl PhysicalExtensionCodec for Codec {
         _: &TaskContext,
         _: &dyn PhysicalProtoConverterExtension,
     ) -> Result<Plan> {
-        let mut parts = bytes.splitn(3, |&byte| byte == b'\n');
+        let mut parts = bytes.splitn(4, |&byte| byte == b'\n');
         let mut line = || str::from_utf8(parts.next().unwrap_or_default()).map_err(unreadable);
         let step = self.0.read(line()?, line()?).map_err(DataFusionError::Execution)?;
+        let step = metered(step, serde_json::from_str(line()?).map_err(unreadable)?);
         let input = match inputs.first() {
             Some(plan) => NodeInput::Plan(Arc::clone(plan)),
             None => {

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use super::send_counts::{receive_counts, without_counts};
 use crate::columns::BatchStream;
 use crate::error::{blamed_worker, from_worker};
 use crate::step::{Step, StepContext};
@@ -23,13 +24,13 @@ impl Step for Collect {
     const NAME: &'static str = "CollectExec";
 
     fn schema(&self, input: SchemaRef) -> Result<SchemaRef> {
-        Ok(input)
+        Ok(without_counts(input))
     }
 
     fn execute(
         self: Arc<Self>,
         input: SendableRecordBatchStream,
-        _: StepContext,
+        context: StepContext,
     ) -> Result<BatchStream> {
         let next = async |(collect, mut input): (Arc<Self>, SendableRecordBatchStream)| {
             let error = match input.next().await {
@@ -42,7 +43,7 @@ impl Step for Collect {
             let error = named.filter(|named| blamed_worker(named).is_some()).unwrap_or(error);
             Err(from_worker(error, &collect.worker))
         };
-        Ok(stream::try_unfold((self, input), next).boxed())
+        Ok(receive_counts(stream::try_unfold((self, input), next).boxed(), context.meters))
     }
 }
 

@@ -30,9 +30,11 @@ use uuid::Uuid;
 use super::codec::Codec;
 use super::collect::Collect;
 use super::connection::Connection;
+use super::send_counts::SendCounts;
 use crate::resources::Resources;
-use crate::step::AnyStep;
+use crate::shard::write::Write;
 use crate::step::node::{Node, NodeInput, Plan};
+use crate::step::{AnyStep, Step};
 
 /// A process stops reading from a worker that is this far ahead. Workers prefetch too.
 const RECEIVE_BUFFER_BYTES: usize = 1 << 20;
@@ -50,7 +52,7 @@ pub(crate) fn start_plan<'a>(
     rows: RecordBatch,
     steps: impl IntoIterator<Item = (Option<&'a Connection>, AnyStep)>,
 ) -> Result<Running> {
-    let mut stages = Stages { query_id: Uuid::new_v4(), workers: Vec::new() };
+    let mut stages = Stages { query_id: Uuid::new_v4(), workers: Vec::new(), has_counts: false };
     let mut input = NodeInput::Rows(rows);
     let mut place: Option<&Connection> = None;
     for (worker, step) in steps {
@@ -60,6 +62,9 @@ pub(crate) fn start_plan<'a>(
             let Some(sender) = place else { return internal_err!("the client serves no rows") };
             input = NodeInput::Plan(stages.send(plan, sender, worker)?);
         }
+        // A writer puts the counts in its receipt.
+        stages.has_counts =
+            (stages.has_counts || step.role().is_some()) && step.name() != Write::NAME;
         input = NodeInput::Plan(Node::plan(step, input)?);
         place = worker;
     }
@@ -77,17 +82,22 @@ struct Stages {
     query_id: Uuid,
     /// The worker of each, from the source up.
     workers: Vec<Connection>,
+    /// Whether the steps so far have counts to send with their rows.
+    has_counts: bool,
 }
 
 impl Stages {
     /// Ends a stage on `sender`, and starts the next on `receiver`, or with none, on the client.
     fn send(
         &mut self,
-        plan: Plan,
+        mut plan: Plan,
         sender: &Connection,
         receiver: Option<&Connection>,
     ) -> Result<Plan> {
         self.workers.push(sender.clone());
+        if self.has_counts {
+            plan = Node::plan(Arc::new(SendCounts), NodeInput::Plan(plan))?;
+        }
         let boundary = NetworkCoalesceExec::try_new(plan, 1, 1)?;
         let mut stage = boundary.input_stage().clone();
         if let Stage::Local(local) = &mut stage {

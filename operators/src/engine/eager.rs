@@ -56,7 +56,7 @@ impl Fill {
     /// # Errors
     /// If a worker's metrics don't arrive.
     pub async fn report(&self) -> Result<Report> {
-        Report::default().finish(None, &self.0.plans).await
+        Report::default().finish(None, &self.0.plans, &[]).await
     }
 }
 

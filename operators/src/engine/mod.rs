@@ -189,7 +189,7 @@ impl Engine {
     pub async fn run(&self, flow: &Flow) -> Result<Run> {
         let steps = self.load(flow).await?;
         self.connect().await?;
-        match (&flow.sink, &flow.source.arrivals) {
+        let mut run = match (&flow.sink, &flow.source.arrivals) {
             (Sink::Shards(_), _) => {
                 Err(Error::Settings("a flow that ends in shards is run by Engine::write".into()))
             }
@@ -204,7 +204,9 @@ impl Engine {
             (Sink::Rows, Arrivals::Preloaded) => self.run_preloaded(flow, &steps).await,
             (Sink::Chunks, _) if live::is_streamed(flow) => self.run_live(flow, &steps).await,
             (Sink::Rows | Sink::Chunks, _) => self.run_requests(flow, &steps).await,
-        }
+        }?;
+        run.titles = steps.chain.titles();
+        Ok(run)
     }
 
     pub(crate) fn notices(&self) -> &Notices {

@@ -14,7 +14,7 @@ use arrow::array::RecordBatch;
 use datafusion::error::Result;
 use pipeline_audio::{Channel, Features};
 
-use crate::chain::{Chain, Stage, Work};
+use crate::chain::{Chain, Stage, Work, step_number};
 use crate::layout::{Destination, Layout};
 use crate::schedule::Schedule;
 use crate::shard::order::ShardOrder;
@@ -22,7 +22,7 @@ use crate::shard::settings::Settings;
 use crate::shard::source_check::SourceCheck;
 use crate::shard::tabulate::Tabulate;
 use crate::shard::write::Write;
-use crate::step::{AnyStep, Step};
+use crate::step::{AnyStep, Role, Step, metered};
 use crate::steps::ahead::DecodeAhead;
 use crate::steps::cache::{CacheFill, CacheKey, CacheScan};
 use crate::steps::decode::{Decode, WriterTarget};
@@ -131,7 +131,8 @@ impl Blueprint {
         }
         for index in chain.done..stages.len() {
             if to_measure == Some(index) && cached.is_none() {
-                planner.push(stages[index].site, Measure);
+                let role = Role::Decode { for_step: Some(step_number(&stages, index)) };
+                planner.push_counted(stages[index].site, Arc::new(Measure), role);
                 planner.sources = Sources::Unchecked;
             }
             if index != first || cached.is_none() {
@@ -192,6 +193,15 @@ impl Planner<'_> {
         self.steps.push((site, step));
     }
 
+    /// Requests are timed by their consumer, and rows for a loader or a query have no summary.
+    fn push_counted(&mut self, site: usize, step: AnyStep, role: Role) {
+        let is_counted = !matches!(
+            self.piece.ending,
+            Ending::Rows(_) | Ending::Results(Some(_)) | Ending::Chunks | Ending::Cache(_)
+        );
+        self.push_any(site, metered(step, is_counted.then_some(role)));
+    }
+
     /// A site judges the files that it read before a shard's rows leave it.
     fn move_to(&mut self, site: usize) {
         if let (Ending::Shard(order), Some(&(last, _))) = (&self.piece.ending, self.steps.last())
@@ -240,7 +250,9 @@ impl Planner<'_> {
         // Long clips that go straight to files would each hold one open while they waited.
         let makes_files =
             decode.writer.as_ref().is_some_and(|writer| writer.audio_format.is_some());
-        self.push(decoding_site(stages, index), decode);
+        let is_for_step = !matches!(stages[index].work, Work::Decode);
+        let role = Role::Decode { for_step: is_for_step.then(|| step_number(stages, index)) };
+        self.push_counted(decoding_site(stages, index), Arc::new(decode), role);
         if !stages[..index].iter().any(Stage::makes_audio) {
             self.sources = Sources::Unchecked;
         }
@@ -253,12 +265,17 @@ impl Planner<'_> {
 
     fn push_work(&mut self, stages: &[Stage], index: usize) {
         let Stage { work, site, .. } = &stages[index];
+        let role = Role::Step(step_number(stages, index));
         let mut infer = match work {
             Work::Decode => return,
-            Work::Named(step) => return self.push_any(*site, Arc::clone(step)),
-            Work::Sql(sql) => return self.push_any(*site, Arc::clone(&sql.step)),
+            Work::Named(step) => return self.push_counted(*site, Arc::clone(step), role),
+            Work::Sql(sql) => return self.push_counted(*site, Arc::clone(&sql.step), role),
             Work::Model(infer) if infer.spec.is_function() => {
-                return self.push(*site, Function::new(Infer::clone(infer)));
+                return self.push_counted(
+                    *site,
+                    Arc::new(Function::new(Infer::clone(infer))),
+                    role,
+                );
             }
             Work::Model(infer) => Infer::clone(infer),
         };
@@ -279,7 +296,7 @@ impl Planner<'_> {
             }
             _ => {}
         }
-        self.push(*site, infer);
+        self.push_counted(*site, Arc::new(infer), role);
     }
 
     fn push_write(&mut self, order: &ShardOrder) {

@@ -4,12 +4,14 @@ use std::time::Duration;
 
 use datafusion::physical_plan::display::DisplayableExecutionPlan;
 use datafusion::physical_plan::metrics::Metric;
+use pipeline_datasets::output::StepTotals;
 use serde::{Deserialize, Serialize};
 
-use crate::cluster::{Collect, with_remote_metrics};
+use crate::cluster::{Collect, SendCounts, with_remote_metrics};
 use crate::error::{Error, Result};
 use crate::step::Step;
-use crate::step::node::{NODE_LABEL, PROCESS_LABEL, Plan};
+use crate::step::node::{NODE_LABEL, Node, PROCESS_LABEL, Plan};
+use crate::step_summary::StepSummary;
 use crate::timing::metric;
 
 const INDENT: &str = "  ";
@@ -25,6 +27,10 @@ pub struct Report {
     pub stages: Vec<Stage>,
     /// Time by kind of work, over all threads and processes.
     pub times: StageTimes,
+    /// What each of the flow's steps did. It is empty for requests and for batches, and it leaves out
+    /// the work of an attempt whose worker was lost.
+    pub steps: Vec<StepSummary>,
+    totals: Option<StepTotals>,
 }
 
 /// One plan node in one process, as that process reported it.
@@ -59,7 +65,13 @@ pub struct StageTimes {
 
 impl Report {
     /// Adds the last of a run's `pieces`, and the plan on the client that joined them, if one did.
-    pub(super) async fn finish(mut self, head: Option<&Plan>, pieces: &[Plan]) -> Result<Self> {
+    /// `titles` are the names of the flow's steps.
+    pub(super) async fn finish(
+        mut self,
+        head: Option<&Plan>,
+        pieces: &[Plan],
+        titles: &[String],
+    ) -> Result<Self> {
         let mut printed = Vec::new();
         for piece in pieces {
             printed.push(self.add_plan(piece).await?);
@@ -68,15 +80,25 @@ impl Report {
             Some(head) => self.add_plan(head).await? + &indented(&printed.concat()),
             None => printed.into_iter().next().unwrap_or_default(),
         };
+        self.steps = self.totals.iter().flat_map(|all| StepSummary::all(titles, all)).collect();
         Ok(self)
     }
 
-    /// Adds a plan's metrics, from the source up, and returns its printed form.
+    /// Adds a finished plan's counts and metrics, and returns its printed form.
     pub(super) async fn add_plan(&mut self, plan: &Plan) -> Result<String> {
+        let log = plan.downcast_ref::<Node>().map(|last| last.meters.read());
+        if let Some(log) = log.filter(|log| log.steps() > 0) {
+            *self.totals.get_or_insert_default() += &log.totals();
+        }
+        self.add_metrics(plan).await
+    }
+
+    /// It goes from the source up.
+    async fn add_metrics(&mut self, plan: &Plan) -> Result<String> {
         let plan = with_remote_metrics(plan).await.map_err(Error::from_engine)?;
         let mut text = DisplayableExecutionPlan::with_metrics(plan.as_ref()).one_line().to_string();
         for child in plan.children() {
-            text += &indented(&Box::pin(self.add_plan(child)).await?);
+            text += &indented(&Box::pin(self.add_metrics(child)).await?);
         }
         plan.metrics().unwrap_or_default().iter().for_each(|metric| self.add(metric));
         Ok(text)
@@ -88,7 +110,7 @@ impl Report {
             metric.labels().iter().find(|label| label.name() == name).map(|label| label.value())
         };
         if let (Some(node), Some(process)) = (label(NODE_LABEL), label(PROCESS_LABEL))
-            && node != Collect::NAME
+            && ![Collect::NAME, SendCounts::NAME].contains(&node)
         {
             match self
                 .stages

@@ -28,6 +28,8 @@ pub struct Run {
     plans: FinishedPlans,
     pub(super) schema: Option<SchemaRef>,
     pub(super) progress: Arc<Mutex<Progress>>,
+    /// The names of its steps, for its report.
+    pub(super) titles: Vec<String>,
     /// As [`now`] has it.
     pub(super) started_at: u64,
     /// The workers and the cache that it reads from must outlive the caller's own engine.
@@ -63,6 +65,7 @@ impl Run {
             plans,
             schema: None,
             progress: Arc::default(),
+            titles: Vec::new(),
             started_at,
             _engine: engine.clone(),
         })
@@ -130,6 +133,6 @@ impl Run {
     pub async fn report(mut self) -> Result<Report> {
         while self.next_batch().await?.is_some() {}
         let (report, plans) = std::mem::take(&mut *self.plans.lock().await);
-        report.finish(self.head.as_ref(), &Vec::from(plans)).await
+        report.finish(self.head.as_ref(), &Vec::from(plans), &self.titles).await
     }
 }

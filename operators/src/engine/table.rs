@@ -8,7 +8,6 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use arrow::array::{Array, AsArray, RecordBatch};
-use arrow::compute::filter_record_batch;
 use arrow::datatypes::UInt32Type;
 use datafusion::common::runtime::SpawnedTask;
 use futures::stream::FuturesOrdered;
@@ -39,6 +38,8 @@ use crate::shard::settings::stored_features;
 use crate::shard::tabulate::Tabulate;
 use crate::source::open_once;
 use crate::sql_steps::EarlyFilter;
+use crate::step::StepLog;
+use crate::step::node::Node;
 use crate::threads::blocking;
 
 /// Audio is read in smaller stretches than other rows, since each of its rows may take a request.
@@ -115,7 +116,7 @@ impl Engine {
             progress: Arc::clone(&progress),
         };
         // This also finds steps that don't fit the input, before any row is read.
-        let outline = Outline::of(&table.piece(RecordBatch::new_empty(input.schema()))?)?;
+        let outline = Outline::of(&table.piece(RecordBatch::new_empty(input.schema()))?.0)?;
         table.early_filter = outline.early_filter;
         let schema = without_positions(RecordBatch::new_empty(outline.schema)).schema();
         let read = input.clone();
@@ -134,19 +135,13 @@ struct Finished {
 }
 
 impl Table {
-    fn piece(&self, rows: RecordBatch) -> Result<Piece> {
+    /// The log has the rows that were dropped before the piece was made.
+    fn piece(&self, rows: RecordBatch) -> Result<(Piece, StepLog)> {
         let rows = self.parents.prepare(rows).and_then(|rows| with_positions(&rows));
-        let rows = rows.and_then(|rows| match self.early_filter.keeps_before_decoding(&rows)? {
-            Some(keeps) => Ok(filter_record_batch(&rows, &keeps)?),
-            None => Ok(rows),
-        });
+        let (rows, dropped) =
+            rows.and_then(|rows| self.early_filter.apply(rows)).map_err(Error::from_engine)?;
         let batch_size = self.engine.batch_size(&self.chain);
-        Ok(Piece::new(
-            &self.chain,
-            rows.map_err(Error::from_engine)?,
-            batch_size,
-            Ending::Table(self.form),
-        ))
+        Ok((Piece::new(&self.chain, rows, batch_size, Ending::Table(self.form)), dropped))
     }
 
     async fn send_all(self: Arc<Self>, input: Input, quota: Quota, outlet: Outlet) -> Result<()> {
@@ -223,7 +218,7 @@ impl Table {
         let count = rows.num_rows();
         let table = Arc::clone(&self);
         // A filter may open files, to check the durations that the input states.
-        let piece = &blocking(move || table.piece(rows)).await?;
+        let (piece, dropped_early) = &blocking(move || table.piece(rows)).await?;
         // Of several attempts, the furthest counts.
         let counted = AtomicU64::new(0);
         let reach = &|rows: u64| {
@@ -248,6 +243,9 @@ impl Table {
         let (plan, held, time, bytes) = self.engine.schedule(task, attempt).await?;
         reach(count as u64);
         self.pace.lock().note(count, time, bytes);
+        if let Some(last) = plan.downcast_ref::<Node>() {
+            last.meters.receive(dropped_early);
+        }
         outlet.keep_plan(plan, KEPT_PLANS).await?;
         Ok(Finished { input_rows: count, batches: held })
     }

@@ -118,6 +118,7 @@ fn shard_steps(stages: Vec<Stage>, writer_site: usize, ahead_bytes: Option<usize
     let settings =
         Settings::of(&source, &Output::new("out"), &chain, Voices::default(), None).unwrap();
     let order = ShardOrder {
+        dropped_early: Default::default(),
         lease: serde_json::from_value(json!({"root": "out", "has_tars": false, "token": ""}))
             .unwrap(),
         settings: Arc::new(settings),

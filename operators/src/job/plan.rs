@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, UInt32Array};
-use arrow::compute::{filter_record_batch, take_record_batch};
+use arrow::compute::take_record_batch;
 use datafusion::common::exec_err;
 use datafusion::error::Result as PlanResult;
 use pipeline_datasets::input::Piece;
@@ -20,6 +20,7 @@ use crate::error::{Error, Result};
 use crate::row_columns::with_positions;
 use crate::shard::order::MayFail;
 use crate::shard::order::ShardOrder;
+use crate::step::StepLog;
 use crate::steps::seen_files::SOURCE_STAMP;
 use pipeline_runtime::trace;
 
@@ -116,13 +117,14 @@ impl Planner {
         let input_rows = settings.splits_rows().then_some(count);
         let tally = Tally { shards: 1, filtered: count, input_rows, ..Tally::default() };
         let probes = if engine.has_workers() { probes(&all) } else { Vec::new() };
-        let rows = match (&retried, filter.keeps_before_decoding(&all)?) {
-            (Some(failed), _) if failed.iter().any(|&row| row as usize >= all.num_rows()) => {
+        let (rows, dropped_early) = match &retried {
+            Some(failed) if failed.iter().any(|&row| row as usize >= all.num_rows()) => {
                 return exec_err!("shard {shard} has rows that the input lacks");
             }
-            (Some(failed), _) => take_record_batch(&all, &UInt32Array::from(failed.clone()))?,
-            (None, Some(keeps)) => filter_record_batch(&all, &keeps)?,
-            (None, None) => all,
+            Some(failed) => {
+                (take_record_batch(&all, &UInt32Array::from(failed.clone()))?, StepLog::default())
+            }
+            None => filter.apply(all)?,
         };
         let order = ShardOrder {
             lease: self.lease.clone(),
@@ -134,6 +136,7 @@ impl Planner {
                 tally,
                 ..Receipt::default()
             },
+            dropped_early,
             probes,
             witnesses: Witnesses::default(),
             retried,

@@ -269,7 +269,8 @@ impl Started {
             )));
         }
         lease.record_failed_rows(survey.done.values())?;
-        let mut summary = Summary::new(&self.file, folder.tables(), survey.done.values());
+        let titles = self.prepared.chain.titles();
+        let mut summary = Summary::new(&self.file, &titles, folder.tables(), survey.done.values());
         if let Some(export) = self.prepared.settings.format.export() {
             self.keep_unchecked_export()?;
             export.write(lease, shards)?;

@@ -1,6 +1,7 @@
 //! The sink of a job: it writes one shard's rows in the job's format, and commits them.
 
 pub(crate) mod blame;
+mod counts;
 pub(crate) mod lengths;
 mod long_clips;
 mod merge;

@@ -9,6 +9,7 @@ use pipeline_runtime::models::spool::SpoolOrder;
 use serde::{Deserialize, Serialize};
 
 use super::settings::Settings;
+use crate::step::StepLog;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct ShardOrder {
@@ -18,6 +19,8 @@ pub(crate) struct ShardOrder {
     pub(crate) empty_receipt: Receipt,
     /// The positions of the input's rows, if they are to replace all that the existing shard has at those.
     pub(crate) retried: Option<Vec<u32>>,
+    /// The rows that the client has dropped on behalf of `where` steps, and that no plan sees.
+    pub(crate) dropped_early: StepLog,
     /// Some of the piece's files. A worker that can reach none of them is wrongly set up.
     pub(crate) probes: Vec<String>,
     /// Files that can tell a missing file from storage that is away.

@@ -11,7 +11,7 @@ use datafusion::error::Result;
 use datafusion::physical_plan::stream::RecordBatchReceiverStreamBuilder;
 use futures::future::OptionFuture;
 use futures::{StreamExt, TryStreamExt};
-use pipeline_datasets::output::Receipt;
+use pipeline_datasets::output::{BusyTime, Receipt};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 use tokio::time::{Instant, sleep_until};
@@ -74,6 +74,7 @@ impl Step for Write {
             // A report that is due is sent even if no more rows come for a while.
             let mut report_at = None;
             let mut last_report = None;
+            let mut writing = Duration::ZERO;
             loop {
                 let next = runtime.block_on(async {
                     tokio::select! {
@@ -90,7 +91,9 @@ impl Step for Write {
                         _ = replies.try_send(reply(&WriteReply::Progress(writer.progress().clone())));
                     }
                     Next::Rows(rows) => {
+                        let start = Instant::now();
                         trace::within("write", || writer.push(&rows))?;
+                        writing += start.elapsed();
                         report_at.get_or_insert(last_report.map_or_else(Instant::now, |last| last + REPORT_INTERVAL));
                         if let Some(seconds) = seconds_since_stamp(&rows) {
                             _ = replies.blocking_send(reply(&WriteReply::Latency(seconds)));
@@ -104,7 +107,10 @@ impl Step for Write {
                 writer.confirm_sources()?;
             }
             let sources = writer.sources();
-            let receipt = trace::within("commit", || writer.commit())?.into();
+            let mut log = context.meters.read();
+            log.merge(&self.order.dropped_early);
+            log.times.write = BusyTime(writing);
+            let receipt = trace::within("commit", || writer.commit(&log))?.into();
             _ = replies.blocking_send(reply(&WriteReply::Committed { receipt, sources }));
             Ok(())
         });

@@ -15,6 +15,7 @@ use pipeline_datasets::output::{
 use pipeline_datasets::storage::{Checksum, is_s3};
 
 use super::blame::{Evidence, Sources};
+use super::counts::{self, Kept};
 use super::long_clips::LongClips;
 use super::merge::Earlier;
 use super::order::{ShardOrder, WriteProgress};
@@ -24,6 +25,7 @@ use super::samples::append_samples;
 use crate::error::engine;
 use crate::resources::Resources;
 use crate::row_columns::{DROPPED, POSITION};
+use crate::step::StepLog;
 use crate::steps::seen_files::stamps_of;
 use crate::threads::map_on_threads;
 use pipeline_runtime::models::spool::Spool;
@@ -150,10 +152,11 @@ impl<'a> ShardWriter<'a> {
         self.evidence.confirm(&self.resources.storage, self.order)
     }
 
-    /// Returns the shard's receipt.
-    pub(crate) fn commit(mut self) -> Result<Receipt> {
+    /// `log` is what the plan's steps did. Returns the shard's receipt.
+    pub(crate) fn commit(mut self, log: &StepLog) -> Result<Receipt> {
         self.keep_earlier_rows(None)?;
         self.finish_counts();
+        self.record_steps(log);
         if let Some(files) = &self.part_files {
             files.remove_all_others(&self.lease, self.order)?;
         }
@@ -180,6 +183,24 @@ impl<'a> ShardWriter<'a> {
         if settings.splits_rows() && settings.has_media() {
             tally.bytes = self.inventory.payloads.iter().flatten().map(|file| file.bytes).sum();
         }
+    }
+
+    fn record_steps(&mut self, log: &StepLog) {
+        let rows = self.order.empty_receipt.tally.filtered as usize;
+        let Some(earlier) = &self.earlier else {
+            return counts::record(log, rows, None, &mut self.receipt, &mut self.inventory);
+        };
+        // There is no telling what became of the other rows of a shard that has no counts.
+        let Some(totals) = &earlier.shard.receipt.steps else { return };
+        let retried = self.order.retried.as_deref().unwrap_or_default();
+        let before = &earlier.shard.inventory().unwrap_or_default().counts;
+        let counts = |position: usize| {
+            let is_new = earlier.has_failed(position as u32)
+                && retried.binary_search(&(position as u32)).is_ok();
+            (!is_new).then(|| before.get(position).to_vec())
+        };
+        let kept = Kept { counts: &counts, times: totals.times.clone() };
+        counts::record(log, rows, Some(kept), &mut self.receipt, &mut self.inventory);
     }
 
     pub(crate) fn sources(&self) -> Sources {

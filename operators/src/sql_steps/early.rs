@@ -2,18 +2,19 @@
 //! by the input's own columns. The steps still test the rest in full.
 
 use arrow::array::{BooleanArray, RecordBatch, UInt32Array};
-use arrow::compute::take_record_batch;
+use arrow::compute::{filter_record_batch, take_record_batch};
 use arrow::datatypes::SchemaRef;
 use datafusion::common::exec_err;
 use datafusion::error::Result;
 use pipeline_datasets::column;
+use pipeline_datasets::output::Counts;
 use pipeline_flow::StepSpec;
 
 use super::filter::Filter;
 use super::stated::CHECKED_ROWS;
 use super::view::{DURATION, readied};
-use crate::chain::Chain;
-use crate::step::Rows;
+use crate::chain::{Chain, step_number};
+use crate::step::{Rows, StepLog};
 
 /// The input's columns that change when a step splits a row.
 const OF_EACH_PART: [&str; 5] = [column::ID, column::TEXT, "input_text", column::OFFSET, DURATION];
@@ -22,8 +23,8 @@ const OF_EACH_PART: [&str; 5] = [column::ID, column::TEXT, "input_text", column:
 pub(crate) struct EarlyFilter(Vec<Hoisted>);
 
 struct Hoisted {
-    /// The index of its stage in the chain.
-    stage: usize,
+    /// Its place among the steps that are counted.
+    step: usize,
     label: String,
     filter: Filter,
     /// Whether no earlier step drops rows, so that its own step sees all that it does.
@@ -48,7 +49,7 @@ impl EarlyFilter {
             let Some(sql) = stage.sql() else { continue };
             match (&sql.spec, at_steps.next()) {
                 (StepSpec::Where(condition), Some(at_step)) => hoisted.push(Hoisted {
-                    stage: index,
+                    step: step_number(&chain.stages, index),
                     label: sql.label.clone(),
                     filter: Filter::ahead_of_step(
                         condition,
@@ -84,10 +85,27 @@ impl EarlyFilter {
         Ok(Some(self.dropping_steps(rows)?.iter().map(|step| Some(step.is_none())).collect()))
     }
 
-    /// For each row, the index of the stage that would drop it, if that is certain already.
-    pub(crate) fn dropping_steps(&self, rows: &RecordBatch) -> Result<Vec<Option<usize>>> {
+    /// The rows of a piece that are worth working on, and a log that counts each of the others as
+    /// taken and dropped by its step.
+    pub(crate) fn apply(&self, rows: RecordBatch) -> Result<(RecordBatch, StepLog)> {
+        let mut log = StepLog::default();
+        if self.is_empty() {
+            return Ok((rows, log));
+        }
+        let droppers = self.dropping_steps(&rows)?;
+        for (position, step) in droppers.iter().enumerate() {
+            if let Some(step) = *step {
+                log.count(step, position, Counts { took: 1, dropped: 1, ..Counts::default() });
+            }
+        }
+        let keeps = BooleanArray::from_iter(droppers.iter().map(|step| Some(step.is_none())));
+        Ok((filter_record_batch(&rows, &keeps)?, log))
+    }
+
+    /// For each row, the number of the step that would drop it, if that is certain already.
+    fn dropping_steps(&self, rows: &RecordBatch) -> Result<Vec<Option<usize>>> {
         let mut droppers = vec![None; rows.num_rows()];
-        for Hoisted { stage, filter, .. } in &self.0 {
+        for Hoisted { step, filter, .. } in &self.0 {
             let left = (0..rows.num_rows() as u32).filter(|&row| droppers[row as usize].is_none());
             let left = UInt32Array::from_iter_values(left);
             let tested = match left.len() == rows.num_rows() {
@@ -97,7 +115,7 @@ impl EarlyFilter {
             let keeps = filter.keeps_after_checking(&tested, CHECKED_ROWS)?;
             let verdicts = keeps.iter().flat_map(|keeps| keeps.values()).zip(left.values());
             for (_, &row) in verdicts.filter(|(is_kept, _)| !is_kept) {
-                droppers[row as usize] = Some(*stage);
+                droppers[row as usize] = Some(*step);
             }
         }
         Ok(droppers)

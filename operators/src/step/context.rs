@@ -5,8 +5,10 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 use datafusion::physical_plan::metrics::{ExecutionPlanMetricsSet, MetricBuilder, Time};
 
+use super::meter::Meters;
 use crate::prefetch::Limits;
 use crate::resources::Resources;
+use crate::timing::metric;
 
 /// With this many batches in flight for each thread, none runs out of work.
 const BATCHES_PER_THREAD: usize = 4;
@@ -17,6 +19,8 @@ pub struct StepContext {
     pub(crate) schema: SchemaRef,
     pub(crate) resources: Arc<Resources>,
     pub(crate) metrics: ExecutionPlanMetricsSet,
+    /// Those of this step and of the ones before it.
+    pub(crate) meters: Arc<Meters>,
 }
 
 impl StepContext {
@@ -33,6 +37,12 @@ impl StepContext {
     /// Makes a metric that adds up times.
     pub fn time(&self, name: &'static str) -> Time {
         self.metric().subset_time(name, 0)
+    }
+
+    /// Makes a metric that counts towards the step's time in a summary. It is for work on other
+    /// threads, since what the step does while it is being asked for rows is counted already.
+    pub fn busy_time(&self) -> Time {
+        self.time(metric::BUSY_TIME)
     }
 
     /// The most batches that a step works on at once.

@@ -1,6 +1,9 @@
 //! The trait that every step of a flow implements, ours and a user's alike.
 
 mod context;
+mod log;
+mod meter;
+mod metered;
 pub(crate) mod node;
 mod registry;
 
@@ -14,6 +17,9 @@ use pipeline_audio::Features;
 use serde::{Deserialize, Serialize};
 
 pub use self::context::StepContext;
+pub(crate) use self::log::StepLog;
+pub(crate) use self::meter::{Meters, Role};
+pub(crate) use self::metered::metered;
 pub(crate) use self::registry::AUDIO_INFO;
 pub use self::registry::Steps;
 use crate::columns::BatchStream;
@@ -76,6 +82,10 @@ pub(crate) type AnyStep = Arc<dyn DynStep>;
 /// [`Step`] without its constants and generics, which a trait object can't have.
 pub(crate) trait DynStep: fmt::Debug + fmt::Display + Send + Sync + std::any::Any {
     fn name(&self) -> &'static str;
+    /// What its work counts as, if it is [`metered()`].
+    fn role(&self) -> Option<Role> {
+        None
+    }
     fn appends_columns(&self) -> bool;
     fn output_rows(&self) -> Rows;
     fn heard_features(&self) -> Option<Features>;

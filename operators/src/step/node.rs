@@ -21,6 +21,7 @@ use pipeline_runtime::process;
 
 use super::AnyStep;
 use super::context::StepContext;
+use super::meter::Meters;
 use crate::resources::Resources;
 
 pub(crate) type Plan = Arc<dyn ExecutionPlan>;
@@ -42,6 +43,8 @@ pub(crate) enum NodeInput {
 pub(crate) struct Node {
     pub(crate) step: AnyStep,
     pub(crate) input: NodeInput,
+    /// The nodes of one plan in one process share these.
+    pub(crate) meters: Arc<Meters>,
     properties: Arc<PlanProperties>,
     metrics: ExecutionPlanMetricsSet,
 }
@@ -67,7 +70,13 @@ impl Node {
         );
         // Most steps work ahead of their consumer.
         let properties = Arc::new(properties.with_evaluation_type(EvaluationType::Eager));
-        Ok(Arc::new(Self { step, input, properties, metrics: ExecutionPlanMetricsSet::new() }))
+        let previous = match &input {
+            NodeInput::Plan(plan) => plan.downcast_ref::<Self>(),
+            NodeInput::Rows(_) => None,
+        };
+        let meters = previous.map(|node| Arc::clone(&node.meters)).unwrap_or_default();
+        let metrics = ExecutionPlanMetricsSet::new();
+        Ok(Arc::new(Self { step, input, meters, properties, metrics }))
     }
 }
 
@@ -135,8 +144,12 @@ impl ExecutionPlan for Node {
                 stream::iter([Ok(rows.clone())]),
             )),
         };
-        let context =
-            StepContext { schema: self.schema(), resources, metrics: self.metrics.clone() };
+        let context = StepContext {
+            schema: self.schema(),
+            resources,
+            metrics: self.metrics.clone(),
+            meters: Arc::clone(&self.meters),
+        };
         let output_rows = context
             .metric()
             .with_new_label(NODE_LABEL, self.step.name())

@@ -93,6 +93,7 @@ mod tests {
             schema: batch.schema(),
             resources: Resources::new(Some(1), Storage::default(), Models::default()).unwrap(),
             metrics: Default::default(),
+            meters: Arc::default(),
         };
         let input = Box::pin(RecordBatchStreamAdapter::new(batch.schema(), endless));
         let mut held =

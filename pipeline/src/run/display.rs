@@ -9,6 +9,8 @@ use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 use pipeline_operators::{Event, Progress, Summary};
 use pipeline_record::text::{prose, terminal_width};
 use pipeline_record::units::{bytes, count, counted, number, printable, seconds};
+use pipeline_record::{Column, Grid, Quantity};
+use serde_json::json;
 
 use crate::say;
 
@@ -116,7 +118,8 @@ pub(super) fn outcome(summary: &Summary, output: &Path) -> String {
         None => "The job is already complete; nothing was done.".into(),
     }];
     lines.push(holds);
-    if summary.filtered > 0 {
+    // Otherwise the table of steps says so.
+    if summary.filtered > 0 && summary.steps.is_empty() {
         lines.push(format!(
             "--where dropped {} of {}.",
             count(summary.filtered),
@@ -125,7 +128,32 @@ pub(super) fn outcome(summary: &Summary, output: &Path) -> String {
     }
     // The problems are left whole, since they have commands to copy.
     let fitted = prose(lines, terminal_width());
-    [vec![fitted], problems(summary, output)].concat().join("\n")
+    [vec![fitted], Vec::from_iter(steps(summary)), problems(summary, output)]
+        .concat()
+        .join("\n")
+        .trim_end()
+        .into()
+}
+
+/// A table of what each step did, between blank lines. A job that only decodes has none.
+fn steps(summary: &Summary) -> Option<String> {
+    let mut rows = Vec::from_iter(summary.steps.iter().map(|step| json!(step)));
+    if rows.is_empty() {
+        return None;
+    }
+    for (name, time_s) in [("decoding", summary.decode_s), ("writing", summary.write_s)] {
+        rows.extend(
+            time_s
+                .filter(|&time_s| time_s > 0.0)
+                .map(|time_s| json!({"name": name, "seconds": time_s})),
+        );
+    }
+    let counts = ["took", "gave", "dropped", "failed"];
+    let mut columns = vec![Column::name("step")];
+    columns.extend(counts.map(|count| Column::new(count, count, Quantity::Count).essential()));
+    columns.push(Column::new("time", "seconds", Quantity::Seconds).essential());
+    let grid = Grid::new(&columns, &rows, |row, column| column.cell(row));
+    Some(format!("\n{}\n", grid.text(terminal_width())))
 }
 
 pub(super) fn problems(summary: &Summary, output: &Path) -> Vec<String> {
@@ -156,7 +184,8 @@ pub(super) fn problems(summary: &Summary, output: &Path) -> Vec<String> {
     }
     if summary.filtered > 0 && summary.rows == summary.errors {
         lines.push(
-            "--where kept no row. It drops those where a column that it tests is null.".into(),
+            "Every row was dropped. A condition drops those where a column that it tests is null."
+                .into(),
         );
     }
     if summary.warnings > 0 {

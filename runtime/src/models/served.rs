@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::{Builder, JoinHandle};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use pipeline_stage::ModelSpec;
 use pipeline_stage::protocol::ModelInfo;
 use pipeline_stage::secrets::Secrets;
@@ -41,6 +42,7 @@ pub struct ServedModel {
     /// The room for the features of all plans' rows, in KiB.
     memory: OnceLock<Arc<Semaphore>>,
     starts: Semaphore,
+    busy_time: Arc<Mutex<Duration>>,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -62,6 +64,7 @@ impl ServedModel {
             Dispatcher::new(spec, threads, Box::new(System), events.clone(), listeners);
         let state = dispatcher.state.subscribe();
         let sources = Arc::clone(&dispatcher.sources);
+        let busy_time = Arc::clone(&dispatcher.busy_time);
         let thread = Builder::new()
             .name("model-dispatch".into())
             .spawn(move || dispatcher.run(&incoming))?;
@@ -74,6 +77,7 @@ impl ServedModel {
             sources,
             memory: OnceLock::new(),
             starts: Semaphore::new(PLANS_STARTING),
+            busy_time,
             thread: Some(thread),
         })
     }
@@ -150,6 +154,12 @@ impl ServedModel {
     /// Puts rows in the queue. Their results go to their sinks.
     pub fn submit(&self, rows: Vec<QueuedRow>) {
         _ = self.events.send(Event::Submit(rows));
+    }
+
+    /// How long its replicas have had rows since the last call, added up over them. Plans share its
+    /// batches, so only the sum of what they all take is exact.
+    pub fn take_busy_time(&self) -> Duration {
+        std::mem::take(&mut self.busy_time.lock())
     }
 
     /// Says which rows are on their way, if any are known to be. That stands until the next call.

@@ -83,10 +83,12 @@ impl Step for Function {
         let mut builder = RecordBatchReceiverStreamBuilder::new(context.schema(), 2);
         let sender = builder.tx();
         builder.spawn(async move {
-            let mut batches = Queueing::start(self, served, &context).await?.work_on(input.boxed());
+            let queueing = Queueing::start(self, Arc::clone(&served), &context).await?;
+            let mut batches = queueing.work_on(input.boxed());
             while let Some(rows) = batches.next().await
                 && sender.send(Ok(rows?)).await.is_ok()
             {}
+            context.busy_time().add_duration(served.take_busy_time());
             Ok(())
         });
         Ok(builder.build().boxed())

@@ -136,6 +136,7 @@ impl Step for Infer {
         let served = context.resources.models.get(&self.spec, context.resources.threads())?;
         let spool = self.spool.as_ref().map(|order| context.resources.spools.open(order));
         let held_spool = spool.clone();
+        let busy_time = context.busy_time();
         let storage = context.resources.storage.clone();
         let mut builder = RecordBatchReceiverStreamBuilder::new(context.schema, 2);
         let sender = builder.tx();
@@ -190,7 +191,9 @@ impl Step for Infer {
                 }
                 Ok::<_, DataFusionError>(())
             };
-            tokio::try_join!(feed, deliver(pending, &sender)).map(drop)
+            tokio::try_join!(feed, deliver(pending, &sender))?;
+            busy_time.add_duration(served.take_busy_time());
+            Ok(())
         });
         // The spool must last until the writer has opened it too.
         Ok(builder.build().inspect(move |_| _ = held_spool.is_some()).boxed())

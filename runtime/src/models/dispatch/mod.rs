@@ -16,6 +16,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender};
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use pipeline_stage::protocol::{ModelInfo, Reply, Request};
 use pipeline_stage::{Device, ModelSpec};
 use tokio::sync::mpsc::UnboundedSender;
@@ -97,6 +98,8 @@ pub(super) struct Dispatcher {
     /// How many rows were given a last try while no row had succeeded.
     last_tries: usize,
     next_check: Instant,
+    /// The time in which replicas have had rows, added up over them, until someone takes it.
+    pub(super) busy_time: Arc<Mutex<Duration>>,
 }
 
 impl Dispatcher {
@@ -136,6 +139,7 @@ impl Dispatcher {
             failed_loads: 0,
             last_tries: 0,
             next_check: clock::now(),
+            busy_time: Arc::default(),
         }
     }
 
@@ -149,8 +153,13 @@ impl Dispatcher {
 
     fn serve(&mut self, events: &Receiver<Event>) -> Result<(), Fault> {
         self.start_first()?;
+        let mut woke_at = clock::now();
         loop {
-            match events.recv_timeout(self.time_to_sleep()) {
+            let event = events.recv_timeout(self.time_to_sleep());
+            let woke_before = std::mem::replace(&mut woke_at, clock::now());
+            let busy = self.replicas.iter().filter(|replica| replica.load() > 0.0).count();
+            *self.busy_time.lock() += (woke_at - woke_before) * busy as u32;
+            match event {
                 Ok(Event::Stop) => break,
                 Ok(event) => self.handle(event)?,
                 Err(_) => {}
