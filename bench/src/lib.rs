@@ -17,6 +17,7 @@ mod placement;
 mod progress;
 mod rtf;
 mod runner;
+mod step_load;
 mod streaming;
 mod temporary;
 mod throughput;

@@ -8,6 +8,7 @@ use std::ffi::OsString;
 use clap::CommandFactory;
 use pipeline_flow::Input;
 use pipeline_operators::Job;
+use pipeline_record::Record;
 use pipeline_settings::{KeyError, Keys, StepFlags};
 
 use crate::run::JobFlags;
@@ -27,6 +28,11 @@ pub fn job(input: Input, keywords: &str) -> Result<Job, KeyError> {
     let keys = Keys::of_keywords(&Keys::command_of::<JobFlags>(), keywords)?;
     StepFlags::check(&keys)?;
     keys.read::<JobFlags>()?.job(input).map_err(KeyError::of_any)
+}
+
+/// What a benchmark prints for the record that is this JSON.
+pub fn record_text(json: &str) -> anyhow::Result<String> {
+    Ok(serde_json::from_str::<Record>(json)?.text(None))
 }
 
 /// Keeps a library's panic on a damaged file off standard error, since that is a row's error.
@@ -58,6 +64,7 @@ pub(crate) fn read(path: &[String], keywords: &str) -> Result<(Command, Keys), K
     StepFlags::check(&keys)?;
     let command = match path.first().map(String::as_str) {
         Some("run") => Command::Run(keys.read()?),
+        Some("tune") => Command::Tune(keys.read()?),
         Some(TRIAL_SUBCOMMAND) => Command::Trial(keys.read()?),
         Some("bench") => {
             let name = path.get(1).map(String::as_str);

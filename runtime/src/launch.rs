@@ -62,6 +62,11 @@ pub fn record_as(words: Vec<String>) {
     _ = RECORDED.set(words);
 }
 
+/// Whether Python gave this process its settings, as keywords.
+pub fn was_given_keywords() -> bool {
+    RECORDED.get().is_some()
+}
+
 /// The command line as it may be stored, without its secrets.
 pub fn recorded_arguments() -> Vec<String> {
     let typed = || arguments().iter().map(|word| word.to_string_lossy().into()).collect();

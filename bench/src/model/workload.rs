@@ -24,14 +24,15 @@ pub(crate) struct Workload {
 }
 
 impl Workload {
-    /// There must be at least one model.
+    /// The options are those of the first model.
     pub(crate) fn new(
         input: Option<&Path>,
         models: &[ModelSpec],
         seed: u64,
         voices: &[PathBuf],
     ) -> Self {
-        let first = &models[0];
+        let no_model = ModelSpec::new("");
+        let first = models.first().unwrap_or(&no_model);
         let shown = |(name, value): (&String, &String)| (name.clone(), hide_option(name, value));
         let located = |voice: &PathBuf| {
             hide_urls(&voice.canonicalize().as_ref().unwrap_or(voice).to_string_lossy())
@@ -62,7 +63,10 @@ impl Workload {
             "random" => "RANDOM weights, for timing only",
             _ => "real weights",
         };
-        let mut parts = vec![format!("{} with {weights}", self.models.join(" then "))];
+        let mut parts = vec![match &self.models[..] {
+            [] => "Steps with no model".into(),
+            models => format!("{} with {weights}", models.join(" then ")),
+        }];
         parts.extend(self.options.iter().map(|(name, value)| format!("{name} {value:.40}")));
         parts.extend(self.voice.iter().map(|voice| format!("voice {voice}")));
         parts.extend(self.input.iter().map(|input| format!("on {input}")));

@@ -1,7 +1,7 @@
 //! One row of a table, before it is measured and after.
 
 use anyhow::Result;
-use pipeline_flow::{Flow, Placement};
+use pipeline_flow::{Flow, Placement, StepSpec};
 use pipeline_operators::Error;
 use pipeline_record::{Row, Status};
 use pipeline_stage::protocol::MemoryEstimate;
@@ -25,7 +25,7 @@ impl Case {
     /// The case is named after its mode.
     pub(crate) fn new(mode: &str, flow: Flow, placement: Placement) -> Result<Self> {
         let mut row = Row { name: mode.into(), ..Row::new(mode) };
-        if flow.models().next().is_some() {
+        if does_more_than_decode(&flow) {
             // A row has every field, even if it is never measured.
             let fields = ["dtype", "load_s", "warm_up_s", "agreement", "same"];
             row.add(&serde_json::Map::from_iter(fields.map(|name| (name.into(), json!(null)))))?;
@@ -38,6 +38,11 @@ impl Case {
     pub(crate) fn batch_size(&self) -> usize {
         self.placement.models.first().and_then(|model| model.batch_size).unwrap_or(1)
     }
+}
+
+/// Whether a flow has steps that may fail to load, and outputs to compare.
+pub(super) fn does_more_than_decode(flow: &Flow) -> bool {
+    flow.steps.iter().any(|step| !matches!(step, StepSpec::Decode(_)))
 }
 
 /// What became of a case.

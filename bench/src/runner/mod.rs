@@ -68,6 +68,8 @@ pub(crate) trait Benchmark: Measure + 'static {
     const NAME: &'static str;
     /// With one thread, the runtime would be the limit when rows pass through it side by side.
     const RUNTIME_THREADS: usize = 4;
+    /// Whether its input may be a job file, which then gives the settings that it shares with a job.
+    const TAKES_JOB_FILE: bool = false;
     type Flags: Args + DeserializeOwned;
 
     async fn plan(flags: Self::Flags) -> Result<(Self, Plan)>;
@@ -98,6 +100,8 @@ pub struct Entry {
     pub name: &'static str,
     /// The threads of the runtime that its work needs.
     pub runtime_threads: usize,
+    /// Whether its input may be a job file.
+    pub takes_job_file: bool,
     /// Gives a command the benchmark's flags and help.
     pub add_flags: fn(Command) -> Command,
     /// Checks the settings. A placement that fails later is a row of the record, and no error.
@@ -109,6 +113,7 @@ impl Entry {
         Self {
             name: B::NAME,
             runtime_threads: B::RUNTIME_THREADS,
+            takes_job_file: B::TAKES_JOB_FILE,
             add_flags: <B::Flags as Args>::augment_args,
             read: |keys| Ok(run::<B>(keys.read()?).boxed_local()),
         }
@@ -173,7 +178,7 @@ fn check_fit(device: &DeviceUnderTest, case: &mut Case) {
 fn stands_for_all(case: &Case, left: &VecDeque<Case>) -> bool {
     let layout = case.placement.mode.layout;
     let is_alike = left.iter().all(|other| other.placement.mode.layout == layout);
-    case.flow.models().next().is_some() && (layout == Layout::Local || is_alike)
+    case::does_more_than_decode(&case.flow) && (layout == Layout::Local || is_alike)
 }
 
 fn announce<'a>(benchmark: &impl Benchmark, cases: impl Iterator<Item = &'a Case>, pace: Pace) {

@@ -28,7 +28,7 @@ pub(crate) struct Session {
 
 /// One run of a flow, which has ended.
 pub(crate) struct Pass {
-    /// It has a request for each row, even where the rows were no requests.
+    /// It has a request for each row that came out, even where the rows were no requests.
     pub(crate) trial: Trial,
     pub(crate) run: Run,
 }
@@ -91,7 +91,12 @@ impl Session {
                 outputs.insert(name, Output::of(row));
             }
         }
-        ensure!(requests.len() == sent, "{sent} rows went in, and {} came out", requests.len());
+        if self.steps.keeps_rows() {
+            ensure!(requests.len() == sent, "{sent} rows went in, and {} came out", requests.len());
+        } else {
+            // The last rows to be worked on may have been dropped.
+            last_row_s = start.elapsed().as_secs_f64();
+        }
         self.outputs.add_pass(outputs);
         requests.sort_by_key(|(place, _)| *place);
         let mut trial = from_first_arrival(requests.into_iter().map(|(_, request)| request));

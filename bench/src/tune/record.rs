@@ -15,6 +15,7 @@ use super::search::{Search, Tried};
 use super::trial::Findings;
 use super::{Limits, Options};
 use crate::runner::Failure;
+use crate::step_load;
 
 pub(super) fn description() -> Description {
     let mut description = Description::new("tune", Rate::of_samples("samples/s"));
@@ -76,6 +77,7 @@ impl Outcome<'_> {
         let Some((winner, verdict)) = winner.zip(verdict) else { return Ok(None) };
         record.recommendation = Some(recommendation(record, &verdict));
         add_forecast(record, search, winner, findings, options)?;
+        step_load::describe_advised(record)?;
         Ok(Some(search.space.overrides(&winner.point)))
     }
 
@@ -113,6 +115,8 @@ impl Outcome<'_> {
             "predicted_s": null,
             "p99_s": null,
             "over": null,
+            "steps": [],
+            "limiting_step": null,
         }))?;
         failure.into_iter().for_each(|failure| row.fail(failure.status, failure.message));
         Ok(row)
@@ -130,7 +134,11 @@ impl Outcome<'_> {
         row.spread = spread(&paces);
         row.memory.peak_memory_bytes = tried.memory().map(|bytes| bytes as u64);
         row.memory.peak_gpu_memory_bytes = tried.gpu_memory().map(|bytes| bytes as u64);
+        // The longest trial has the least start-up in its shares.
+        let longest = tried.trials.iter().max_by(|a, b| a.wall_s.total_cmp(&b.wall_s));
         row.add(&json!({
+            "steps": longest.map(|trial| &trial.steps),
+            "limiting_step": longest.and_then(|trial| trial.limiting_step.as_ref()),
             "predicted_s": self.search.job_s(tried),
             "p99_s": tried.peak(|trial| trial.p99_s),
             "over": over,
@@ -146,6 +154,9 @@ impl Outcome<'_> {
         let survey = &self.findings.survey;
         let input = self.job.input().map(|path| path.display().to_string());
         let models = Vec::from_iter(self.job.models.iter().map(|spec| spec.name.as_str()));
+        let first_trial = self.search.log[0].trials.iter().take(1);
+        let steps =
+            Vec::from_iter(first_trial.flat_map(|trial| &trial.steps).map(|load| &*load.step.name));
         let is_random = self.job.models.first().map(|spec| spec.random_weights);
         let input_rows = survey.census.input_rows as u64;
         let audio_s = (!survey.are_prompts).then(|| (survey.total_length() * 10.0).round() / 10.0);
@@ -153,7 +164,7 @@ impl Outcome<'_> {
             audio_s.map(|total| format!(", {} of audio to decode", Quantity::Seconds.show(total)));
         record.description.heading.push(format!(
             "{}{} on {}: {}{}",
-            if models.is_empty() { "Decoding".into() } else { models.join(" then ") },
+            if steps.is_empty() { "Decoding".into() } else { steps.join(" then ") },
             if is_random == Some(true) { " with RANDOM weights, for timing only," } else { "" },
             input.as_deref().unwrap_or_default(),
             counted(input_rows, "row"),
@@ -231,7 +242,11 @@ fn recommendation(record: &Record, verdict: &Verdict) -> String {
         }
         (None, None) => format!("Of those that run, choose {flags}."),
     };
-    record.tie(verdict).map(|tie| tie + " ").unwrap_or_default() + &choice
+    let limit =
+        winner.extra["limiting_step"].as_str().map(|step| format!(" It is limited by {step}."));
+    record.tie(verdict).map(|tie| tie + " ").unwrap_or_default()
+        + &choice
+        + &limit.unwrap_or_default()
 }
 
 /// Why there is no winner.

@@ -21,8 +21,11 @@ use super::pacing::{Effort, Pacing};
 use super::sample::{Sample, Survey};
 use super::space::{ModelShape, Shape};
 use crate::runner::{Case, Failure, Measure, Method, Session, isolation};
+use crate::step_load::{self, Room, StepLoad};
 
 const QUOTED_FAILURES: usize = 3;
+/// A model that works for this share of the time is what the other steps wait for.
+const BUSY_MODEL: f64 = 0.85;
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Request {
@@ -80,6 +83,9 @@ pub(super) struct Trial {
     pub(super) peak_gpu_memory_bytes: Option<u64>,
     pub(super) p99_s: Option<f64>,
     pub(super) failures: Vec<String>,
+    pub(super) steps: Vec<StepLoad>,
+    /// The step that the others waited for, if one plainly was.
+    pub(super) limiting_step: Option<String>,
 }
 
 /// Answers one request about `job`, over standard input and output.
@@ -216,17 +222,29 @@ impl Method for Passes {
 
         let stages = after.stages_since(&before);
         let in_models_s = stages.iter().map(|(_, p99_s)| *p99_s).reduce(|sum, next| sum + next);
+        let room = Room {
+            wall_s: run.working.as_secs_f64(),
+            threads: session.engine.decode_threads(&session.steps).await?,
+            replicas: &after.models,
+        };
+        let summary = &run.summary;
+        let other_s = summary.decode_s.unwrap_or(0.0) + summary.write_s.unwrap_or(0.0);
+        let steps = step_load::loads(&session.flow, &summary.steps, other_s, &room);
+        // Where rows are split, it is their parts that fail, and the rate is of input rows.
+        let outcomes = (summary.rows + summary.filtered).max(rows as u64);
         self.trial = Trial {
+            limiting_step: limiting_step(&steps, &stages, other_s, &room),
+            steps,
             setup_s,
             wall_s: run.working.as_secs_f64(),
             rows: rows as u64,
-            errors: run.summary.errors,
+            errors: summary.errors * rows as u64 / outcomes,
             job_share: sample.survey.share(first, rows),
             has_full_batches: rows >= pacing.wave.min(pacing.job_rows),
             engine_cpu_s: after.cpu_s() - before.cpu_s(),
             model_busy_s: stages.iter().map(|(busy_s, _)| *busy_s).reduce(f64::max),
             p99_s: in_models_s.or_else(|| quantile(&run.latencies_s, 0.99)),
-            failures: run.summary.failures.iter().take(QUOTED_FAILURES).cloned().collect(),
+            failures: summary.failures.iter().take(QUOTED_FAILURES).cloned().collect(),
             ..Trial::default()
         };
         self.done.push((run, rows, self.trial.job_share));
@@ -260,6 +278,24 @@ impl Method for Passes {
     fn shows_warnings(&self) -> bool {
         false
     }
+}
+
+/// `models` is from [`Reading::stages_since`], and `other_s` is the time of decoding and writing.
+fn limiting_step(
+    loads: &[StepLoad],
+    models: &[(f64, f64)],
+    other_s: f64,
+    room: &Room<'_>,
+) -> Option<String> {
+    let no_step = ("", other_s / (room.threads as f64 * room.wall_s));
+    if let Some(name) = step_load::thread_limit(loads, &[no_step]) {
+        return (!name.is_empty()).then(|| name.into());
+    }
+    let busiest = loads.iter().filter(|load| load.model.is_some());
+    let busiest = busiest.max_by(|a, b| a.busy.total_cmp(&b.busy))?;
+    // A process that always has a row may still have idle streams, which only it can tell.
+    let has_busy_streams = models.iter().any(|(busy_s, _)| *busy_s > BUSY_MODEL * room.wall_s);
+    (busiest.busy > BUSY_MODEL && has_busy_streams).then(|| busiest.step.name.clone())
 }
 
 struct Reading {

@@ -46,6 +46,16 @@ impl LoadedSteps {
         self.chain.first_features()
     }
 
+    /// Whether every row that goes in comes out once.
+    pub fn keeps_rows(&self) -> bool {
+        self.chain.keeps_rows()
+    }
+
+    /// Whether a row that goes in may come out as several.
+    pub fn splits_rows(&self) -> bool {
+        self.chain.splits_rows()
+    }
+
     /// A number that is equal for prompts which the first model wants in one batch.
     pub fn shape(&self, prompt: &Prompt) -> u64 {
         self.chain.models().next().map_or(0, |infer| shape_of(&infer.info, &prompt.columns))

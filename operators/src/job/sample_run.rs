@@ -108,7 +108,7 @@ impl Engine {
         flow.source.input = Input::Rows(rows);
         let options = WriteOptions {
             overwrite: true,
-            times_batches: flow.steps.is_empty(),
+            times_batches: flow.models().next().is_none(),
             ..WriteOptions::default()
         };
         let engine = self.clone();

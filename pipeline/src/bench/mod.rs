@@ -2,13 +2,14 @@
 
 mod lists;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use pipeline_bench::{BENCHMARKS, Entry};
 use pipeline_record::text::terminal_width;
-use pipeline_settings::{KeyError, Keys};
+use pipeline_settings::{KeyError, Keys, job_file};
 use serde::Deserialize;
 
 pub(crate) use self::lists::spell_out_lists;
@@ -76,9 +77,23 @@ impl FromArgMatches for Arguments {
     }
 }
 
+/// If the input is a job file, the benchmark's settings with that job's filled in.
+fn job_in_file(typed: &Keys) -> Result<Option<Keys>> {
+    #[derive(Deserialize)]
+    struct Named {
+        input: PathBuf,
+    }
+    let Named { input } = typed.read()?;
+    let run = Keys::command_of::<crate::run::Arguments>();
+    let job =
+        job_file::is_job_file(&input).then(|| job_file::read_for_benchmark(&input, run, typed));
+    job.transpose().with_context(|| input.display().to_string())
+}
+
 pub(crate) fn run(Arguments(benchmark): Arguments, keys: &Keys) -> Result<ExitCode> {
     let OutputFlags { json, report } = keys.read()?;
-    let work = (benchmark.read)(keys)?;
+    let job = if benchmark.takes_job_file { job_in_file(keys)? } else { None };
+    let work = (benchmark.read)(job.as_ref().unwrap_or(keys))?;
     keys.read::<TraceFlags>()?.record("bench", || {
         let record = match until_stopped(benchmark.runtime_threads, work)? {
             Ok(record) => record,

@@ -10,8 +10,10 @@ use pipeline_bench::tune::{self, KEYS, Overrides, Tuned, Workspace};
 use pipeline_operators::Job;
 use pipeline_record::text::terminal_width;
 use pipeline_record::units::printable;
+use pipeline_runtime::launch;
 use pipeline_settings::job_file::{self, Destination, PASSING};
 use pipeline_settings::{Keys, hiding};
+use serde::Deserialize;
 
 use super::flags;
 use super::tune_flags::TuneFlags;
@@ -20,7 +22,7 @@ use crate::report::ReportFlag;
 use crate::{print, say};
 
 /// Find a job's fastest placement on a sample of its rows, and predict its time, size and cost
-#[derive(Args)]
+#[derive(Args, Deserialize)]
 #[group(skip)]
 #[command(
     override_usage = "pipeline tune [OPTIONS] <JOB.toml>\n       pipeline tune [OPTIONS] <INPUT> --output <DIR>"
@@ -166,7 +168,11 @@ fn find(tuning: &Tuning<'_>, report: &ReportFlag) -> Result<ExitCode> {
     let reported = report.of_benchmark(|| serde_json::to_value(&tuned.record));
     if arguments.json {
         print(&serde_json::to_string(&tuned.record)?)?;
-        say(&kept?);
+        let kept = kept?;
+        // Python is given the winner as keywords, and has no use for flags.
+        if !launch::was_given_keywords() {
+            say(&kept);
+        }
     } else {
         print(&tuned.record.text(terminal_width()))?;
         print(&format!("\n{}", kept?))?;

@@ -125,6 +125,11 @@ impl Keys {
         self.values.contains_key(key)
     }
 
+    /// Whether the command has a flag of this long name.
+    pub(crate) fn knows(&self, key: &str) -> bool {
+        self.setting_named(key).is_ok()
+    }
+
     /// The long names of the flags that were given.
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.values.keys().map(String::as_str)
