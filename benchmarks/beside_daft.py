@@ -1,0 +1,229 @@
+"""Three whole jobs in pipeline and in Daft, on the same cores. docs/performance.md describes them.
+
+    transcribe   whisper-tiny on FLAC bytes in Parquet
+    embed        documents cut into chunks, and embedded by all-MiniLM-L6-v2
+    label        a trivial Python function over a million small rows
+
+Daft's first trial is run with each of a few settings, and the fastest is kept for the rest.
+"""
+
+import json
+import os
+import select
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from common import Record, parser_for
+
+HERE = Path(__file__).resolve().parent
+EXAMPLES = HERE.parent / "examples"
+# No engine may contact any host while it is timed.
+OFFLINE = {
+    "DO_NOT_TRACK": "1",
+    "SCARF_NO_ANALYTICS": "true",
+    "DAFT_ANALYTICS_ENABLED": "0",
+    "DAFT_PROGRESS_BAR": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_OFFLINE": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+}
+# Reading memory takes a core from the job, so the pause after a reading is so many times as long.
+PAUSE_FACTOR = 50
+LEAST_PAUSE_S = 0.02
+
+
+@dataclass(frozen=True)
+class Job:
+    rows: int
+    example: str
+    model: str | None
+    # Each is a script and its settings. The first `usual` are tried, and with --search, all.
+    dafts: list[str]
+    usual: int
+
+
+def with_models(script: str, *settings: str) -> list[str]:
+    return [f"{script} {words}" for words in settings]
+
+
+JOBS = {
+    "transcribe": Job(
+        48,
+        "transcribe_parquet.py",
+        "openai/whisper-tiny",
+        with_models("daft_transcribe.py", "8 2 1 1", "8 1 2 0"),
+        usual=2,
+    ),
+    "embed": Job(
+        48,
+        "embed_documents.py",
+        "sentence-transformers/all-MiniLM-L6-v2",
+        with_models("daft_embed.py", "8 2 1 1", "8 1 2 0"),
+        usual=2,
+    ),
+    "label": Job(
+        1_000_000,
+        "label_rows.py",
+        None,
+        ["daft_label_batches.py 16384 0", "daft_label.py 0"],
+        usual=2,
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    wall_s: float
+    peak_pss_bytes: int
+
+
+def call_table_jobs(function: str, *arguments: object) -> object:
+    import table_jobs
+
+    return getattr(table_jobs, function)(*arguments)
+
+
+def apart(function: str, *arguments: object) -> object:
+    """Calls a function of table_jobs.py in a process of its own.
+
+    A library that this process had loaded would take a share of its pages off a job's PSS.
+    """
+    with ProcessPoolExecutor(1) as pool:
+        return pool.submit(call_table_jobs, function, *arguments).result()
+
+
+def input_of(name: str, rows: int, cache: Path) -> str:
+    """Makes the job's input unless it is there, and returns the pattern of its files."""
+    folder = cache / f"table-{name}-{rows}"
+    if not folder.exists():
+        apart("write_input", name, rows, folder)
+    return f"{folder}/*.parquet"
+
+
+def pss_of(root: psutil.Process) -> int:
+    """Of a process and all its descendants. A page that several share counts once."""
+    total = 0
+    with suppress(psutil.NoSuchProcess):
+        for process in [root, *root.children(recursive=True)]:
+            with suppress(psutil.NoSuchProcess):
+                total += process.memory_full_info().pss
+    return total
+
+
+def measure(script: Path, source: str, output: Path, *settings: str) -> Trial:
+    """From the start of a new Python to its end."""
+    shutil.rmtree(output, ignore_errors=True)
+    command = [sys.executable, str(script), source, str(output), *settings]
+    with tempfile.TemporaryFile("w+") as said:
+        start = time.perf_counter()
+        process = subprocess.Popen(command, stdout=said, stderr=said, env=os.environ | OFFLINE)
+        root, peak = psutil.Process(process.pid), 0
+        ended = os.pidfd_open(process.pid)
+        while True:
+            reading = time.thread_time()
+            peak = max(peak, pss_of(root))
+            pause_s = max(LEAST_PAUSE_S, PAUSE_FACTOR * (time.thread_time() - reading))
+            if select.select([ended], [], [], pause_s)[0]:
+                break
+        wall_s = time.perf_counter() - start
+        os.close(ended)
+        if process.wait():
+            said.seek(0)
+            sys.exit(f"{' '.join(command)} failed:\n{said.read()[-4000:]}")
+    return Trial(wall_s, peak)
+
+
+def compare(name: str, rows: int, trials: int, searches: bool, cache: Path) -> Record:
+    job, source = JOBS[name], input_of(name, rows, cache)
+    if job.model:
+        apart("download", job.model)
+    with tempfile.TemporaryDirectory(dir=cache) as folder:
+        outputs = {"pipeline": Path(folder, "pipeline"), "daft": Path(folder, "daft")}
+
+        def run(daft: str | None, source: str) -> Trial:
+            script, *settings = daft.split() if daft else [job.example]
+            folder, output = (HERE, outputs["daft"]) if daft else (EXAMPLES, outputs["pipeline"])
+            trial = measure(folder / script, source, output, *settings)
+            figures = f"{trial.wall_s:.2f} s, {trial.peak_pss_bytes / 1e6:,.0f} MB"
+            print(f"{name}: {daft or 'pipeline'}: {figures}", file=sys.stderr)
+            return trial
+
+        tried = {daft: run(daft, source) for daft in job.dafts[: None if searches else job.usual]}
+        best = min(tried, key=lambda daft: tried[daft].wall_s)
+        runs = {"pipeline": [run(None, source)], "daft": [tried[best]]}
+        for _ in range(trials - 1):
+            runs["daft"].append(run(best, source))
+            runs["pipeline"].append(run(None, source))
+        agreement = apart("compare", name, *outputs.values())
+        one_row = input_of(name, 1, cache)
+        start_s = {"pipeline": run(None, one_row).wall_s, "daft": run(best, one_row).wall_s}
+    return {
+        "job": name,
+        "rows": rows,
+        "agreement": agreement,
+        "daft_settings": best,
+        "daft_tried": {daft: asdict(trial) for daft, trial in tried.items()},
+        "one_row_s": start_s,
+        "trials": {engine: [asdict(trial) for trial in own] for engine, own in runs.items()},
+    }
+
+
+def print_table(results: list[Record]) -> None:
+    print("| Job | Engine | Time | Range | With one row | Peak PSS | Speed |")
+    print("|---|---|--:|--:|--:|--:|--:|")
+    for result in results:
+        walls = {name: [trial["wall_s"] for trial in own] for name, own in result["trials"].items()}
+        for engine, seconds in walls.items():
+            median_s = statistics.median(seconds)
+            peak = statistics.median(trial["peak_pss_bytes"] for trial in result["trials"][engine])
+            cells = [
+                f"{result['job']}, {result['rows']:,} rows",
+                engine,
+                f"{median_s:.2f} s",
+                f"{min(seconds):.2f} to {max(seconds):.2f}",
+                f"{result['one_row_s'][engine]:.2f} s",
+                f"{peak / 1e6:,.0f} MB",
+                f"{statistics.median(walls['daft']) / median_s:.2f}×",
+            ]
+            print(f"| {' | '.join(cells)} |")
+    print()
+    for result in results:
+        print(f"{result['job']}: {result['agreement']}. Daft ran as {result['daft_settings']}.")
+
+
+def main() -> None:
+    parser = parser_for(__doc__)
+    parser.add_argument("--jobs", nargs="+", choices=list(JOBS), default=list(JOBS))
+    parser.add_argument("--trials", type=int, default=3)
+    parser.add_argument("--scale", type=float, default=1, help="multiplies each job's rows")
+    parser.add_argument("--search", action="store_true", help="try all of Daft's settings")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write every trial there")
+    arguments = parser.parse_args()
+    # Daft's settings are for two cores.
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+    os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+    arguments.cache.mkdir(parents=True, exist_ok=True)
+    results = []
+    for name in arguments.jobs:
+        rows = max(1, round(arguments.scale * JOBS[name].rows))
+        results.append(compare(name, rows, arguments.trials, arguments.search, arguments.cache))
+    versions = {name: metadata.version(name) for name in ("daft", "torch", "transformers")}
+    print(", ".join(f"{name} {version}" for name, version in versions.items()), end="\n\n")
+    print_table(results)
+    if arguments.json:
+        arguments.json.write_text(json.dumps({"versions": versions, "results": results}) + "\n")
+
+
+if __name__ == "__main__":
+    main()

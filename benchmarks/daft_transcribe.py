@@ -1,0 +1,37 @@
+"""examples/transcribe_parquet.py in Daft: INPUT OUTPUT BATCH COPIES THREADS IN_PROCESSES."""
+
+import io
+import sys
+
+import daft
+import soundfile
+import torch
+from transformers import GenerationMixin, WhisperForConditionalGeneration, WhisperProcessor
+
+MODEL = "openai/whisper-tiny"
+# Start of transcript, English, transcribe, no timestamps.
+PROMPT = [50258, 50259, 50359, 50363]
+BATCH, COPIES, THREADS, IN_PROCESSES = map(int, sys.argv[3:])
+
+
+@daft.cls(max_concurrency=COPIES, use_process=bool(IN_PROCESSES))
+class Whisper:
+    def __init__(self) -> None:
+        torch.set_num_threads(THREADS)
+        self.processor = WhisperProcessor.from_pretrained(MODEL)
+        self.model = WhisperForConditionalGeneration.from_pretrained(MODEL)
+
+    @daft.method.batch(return_dtype=daft.DataType.string(), batch_size=BATCH)
+    def transcribe(self, files: daft.Series) -> list[str]:
+        clips = [soundfile.read(io.BytesIO(file), dtype="float32")[0] for file in files.to_pylist()]
+        features = self.processor(clips, sampling_rate=16_000, return_tensors="pt").input_features
+        prompt = torch.tensor([PROMPT] * len(clips))
+        # The plain loop is faster than the long-form one that Whisper puts around it.
+        with torch.inference_mode():
+            tokens = GenerationMixin.generate(self.model, features, decoder_input_ids=prompt)
+        return [text.strip() for text in self.processor.batch_decode(tokens, True)]
+
+
+clips = daft.read_parquet(sys.argv[1])
+transcript = Whisper().transcribe(clips["audio"]["bytes"]).alias("transcript")
+clips.select("id", transcript).write_parquet(sys.argv[2])

@@ -1,0 +1,11 @@
+"""Transcribes the audio that Parquet files hold as bytes, with whisper-tiny.
+
+python examples/transcribe_parquet.py 'clips/*.parquet' transcripts
+"""
+
+import sys
+
+import pipeline
+
+clips = pipeline.read(sys.argv[1])
+clips.infer("openai/whisper-tiny", language="en").write(sys.argv[2])
