@@ -127,7 +127,7 @@ mod tests {
         for (mode, wall_s) in [(MODEL_ONLY, share), ("lazy_local", 1.0)] {
             let mut row = Row { rows: 10, is_bound: mode == MODEL_ONLY, ..Row::new(mode) };
             row.extra.extend(SETTINGS.map(|name| (name.into(), json!(1))));
-            row.add(&json!({"limited_by": "model"})).unwrap();
+            row.add(&json!({"limited_by": "model", "decode_busy": 0.9})).unwrap();
             row.set_trials(vec![Trial::timed(wall_s); 3]);
             record.results.push(row);
         }

@@ -11,7 +11,7 @@ use anyhow::Result;
 use pipeline_flow::{
     Arrivals, Decoding, Flow, Input, Layout, Mode, Order, Placement, Site, Workers,
 };
-use pipeline_operators::{Device, Manifest};
+use pipeline_operators::{Device, Manifest, read_rows};
 use pipeline_record::{Record, Row, Status, Trial};
 use pipeline_settings::{FeaturesOn, run_command};
 use pipeline_stage::protocol::ModelInfo;
@@ -321,7 +321,7 @@ impl Method for Placements {
             Some(known) => (known.rows, known.least_rows),
             None => {
                 let rows = self.flags.n_samples.map_or(READ_ROWS, usize::from);
-                (Manifest::open_for_models(&self.flags.input, session.steps.columns(), rows)?, None)
+                (read_rows(&session.flow.source.input, session.steps.columns(), rows)?, None)
             }
         };
         let infos = Vec::from_iter(session.steps.models().map(|(_, info)| info.clone()));

@@ -7,4 +7,4 @@ mod read;
 
 pub use self::edit::{Destination, PASSING};
 pub use self::measured::read_for_benchmark;
-pub use self::read::{has_key, is_job_file, line_of_step, read, read_flow};
+pub use self::read::{has_key, is_job_file, line_of_step, read};

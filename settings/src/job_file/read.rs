@@ -39,30 +39,9 @@ pub fn line_of_step(path: &Path, index: usize) -> Option<usize> {
     Some(text.get(..start)?.matches('\n').count() + 1)
 }
 
-/// What the file's job makes and where it runs. Keys that say anything else are passed over.
-pub fn read_flow(path: &Path) -> Result<(Flow, Placement)> {
-    #[derive(clap::Args, serde::Deserialize)]
-    struct Job {
-        input: Vec<std::path::PathBuf>,
-        #[command(flatten)]
-        flow: FlowFlags,
-    }
-    let read = || {
-        let none = Keys::none(Keys::command_of::<Job>(), Spelling::Key);
-        let mut table = table_in(path)?;
-        table.retain(|name, _| none.setting_named(name).is_ok());
-        let Job { input, flow } = keys_of(table, path, &none)?.read()?;
-        anyhow::Ok((flow.flow(Input::of_paths(input))?, flow.placement()?))
-    };
-    read().with_context(|| path.display().to_string())
-}
-
 /// The job in the file, with the `typed` settings in place of its own, but for `input`.
 pub fn read(path: &Path, typed: &Keys) -> Result<Keys> {
-    keys_of(table_in(path)?, path, typed)
-}
-
-fn keys_of(table: Map<String, Value>, path: &Path, typed: &Keys) -> Result<Keys> {
+    let table = table_in(path)?;
     let has_both = table.contains_key(MODEL) && table.contains_key(STEP);
     ensure!(!has_both, "it has both `model` and [[step]]; keep one");
     check(&table)?;
