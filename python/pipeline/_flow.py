@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
-from . import _native
+from . import _measure, _native
 from ._functions import step_of
 from ._keywords import StrPath, json_of, whole
 from ._loader import Loader
@@ -294,6 +294,22 @@ class Flow:
         """The steps, and the plan that runs them under this placement. It loads the models."""
         steps = "".join(f"  {call}\n" for call in self._plan.calls())
         return Text(f"Steps\n{steps}\n{self._plan.native(flags).explain(Watcher(has_bar=False))}")
+
+    def bench(self, **flags: object) -> _measure.Measurement:
+        """Measures the flow under each placement, and names the step that limits it.
+
+        `flags` are those of `pipeline bench placement`. The result prints as that command's table.
+        """
+        _native.release()
+        return _measure.bench(self._plan, **flags)
+
+    def tune(self, **flags: object) -> _measure.Tuning:
+        """Searches for the fastest placement, and gives it as a sink's keywords.
+
+        `flags` are those of `pipeline tune`. Use it as in `flow.write("out", **flow.tune())`.
+        """
+        _native.release()
+        return _measure.tune(self._plan, **flags)
 
 
 def check_text(value: object, expectation: str) -> None:

@@ -72,6 +72,11 @@ mod _native {
     }
 
     #[pyfunction]
+    fn record_text(json: &str) -> PyResult<String> {
+        pipeline::embed::record_text(json).map_err(|error| Error::new_err(format!("{error:#}")))
+    }
+
+    #[pyfunction]
     fn main(py: Python<'_>) -> u8 {
         let code = py.detach(pipeline::main);
         _ = std::io::stdout().flush();

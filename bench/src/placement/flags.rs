@@ -22,7 +22,7 @@ const DEFAULT_MODEL: &str = "whisper";
 /// The bound: the rows are in the model's process before the clock starts.
 pub(super) const MODEL_ONLY: &str = "model_only";
 /// The rows of a trial are drawn from so many at the input's start.
-pub(super) const READ_ROWS: usize = 4096;
+const READ_ROWS: usize = 4096;
 
 // `None` is the bound.
 setting!(pub(super) ModeName(Option<Mode>) = parse_mode);
@@ -47,7 +47,11 @@ Examples:
   pipeline bench placement prompts.txt --model python:voices:Speaker --replicas 1,2,4 --json")]
 pub(crate) struct Flags {
     /// A folder of audio, a manifest, prompts or any table; or a .toml job, for its input and its steps
-    pub(super) input: PathBuf,
+    #[arg(required = true)]
+    pub(super) input: Vec<PathBuf>,
+    /// Take only the input's first rows, for a flow that Python measures
+    #[arg(long, hide = true)]
+    limit: Option<usize>,
     /// End with this filter, as `pipeline run` does
     #[arg(long = "where", value_name = "SQL")]
     filter: Option<String>,
@@ -158,7 +162,7 @@ impl Flags {
             columns: self.columns.columns()?,
             voices: self.voices.voice.clone(),
             channel: self.channel.0,
-            ..Source::new(Input::Path(self.input.clone()))
+            ..Source::new(Input::of_paths(self.input.clone()))
         };
         let steps = chain.steps().into_iter().chain(self.filter.clone().map(StepSpec::Where));
         Ok(Flow { seed: self.steps.models.seed(), ..Flow::new(source, steps, Sink::Rows) })
@@ -178,6 +182,11 @@ impl Flags {
             self.replicas.iter().map(|count| Setting::Replicas(count.0)).collect(),
             self.streams.iter().map(|count| Setting::Streams(count.0)).collect(),
         ]
+    }
+
+    /// How many of the input's first rows the trials' rows are drawn from.
+    pub(super) fn rows_to_read(&self) -> usize {
+        self.n_samples.map_or(READ_ROWS, usize::from).min(self.limit.unwrap_or(usize::MAX))
     }
 
     pub(super) fn modes(&self) -> impl Iterator<Item = Option<Mode>> {

@@ -17,7 +17,7 @@ use pipeline_settings::{FeaturesOn, run_command};
 use pipeline_stage::protocol::ModelInfo;
 use serde_json::{Map, Value, json};
 
-use self::flags::{Flags, MODEL_ONLY, READ_ROWS, Setting};
+use self::flags::{Flags, MODEL_ONLY, Setting};
 use self::tally::Tally;
 use crate::model::{self, Workload};
 use crate::runner::{Benchmark, Case, Hosts, Method, Plan, Session};
@@ -265,7 +265,7 @@ impl Benchmark for Placements {
         let specs = flags.chain(&[])?.specs;
         let benchmark = Self {
             workload: Workload::new(
-                Some(&flags.input),
+                flags.input.first().map(AsRef::as_ref),
                 &specs,
                 flags.steps.models.seed(),
                 &flags.voices.voice,
@@ -320,7 +320,7 @@ impl Method for Placements {
         let (rows, least_rows) = match self.known.take() {
             Some(known) => (known.rows, known.least_rows),
             None => {
-                let rows = self.flags.n_samples.map_or(READ_ROWS, usize::from);
+                let rows = self.flags.rows_to_read();
                 (read_rows(&session.flow.source.input, session.steps.columns(), rows)?, None)
             }
         };

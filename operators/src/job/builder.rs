@@ -53,6 +53,8 @@ pub struct Job {
     pub seed: u64,
     /// For models that take a voice, those of the rows which name none, one for each speaker.
     pub voices: Vec<PathBuf>,
+    /// Takes only so many of the input's first rows.
+    pub limit: Option<u64>,
     /// A SQL condition on the output's columns, as a last step.
     pub filter: Option<String>,
     /// What is written.
@@ -120,6 +122,7 @@ impl Job {
         Self {
             columns: flow.source.columns,
             voices: flow.source.voices,
+            limit: flow.source.limit,
             model_channel: flow.source.channel,
             steps: if flow.steps.len() == models.len() { Vec::new() } else { flow.steps },
             models,
@@ -153,6 +156,7 @@ impl Job {
             model_channel: Channel::Mean,
             seed: 0,
             voices: Vec::new(),
+            limit: None,
             filter: None,
             format: Format::Parquet,
             audio_format: None,
@@ -188,6 +192,7 @@ impl Job {
         let source = Source {
             columns: self.columns.clone(),
             voices: self.voices.clone(),
+            limit: self.limit,
             channel: self.model_channel,
             ..Source::new(self.input.clone())
         };

@@ -5,7 +5,7 @@ mod lists;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use pipeline_bench::{BENCHMARKS, Entry};
 use pipeline_record::text::terminal_width;
@@ -81,13 +81,15 @@ impl FromArgMatches for Arguments {
 fn job_in_file(typed: &Keys) -> Result<Option<Keys>> {
     #[derive(Deserialize)]
     struct Named {
-        input: PathBuf,
+        input: Vec<PathBuf>,
     }
     let Named { input } = typed.read()?;
+    let Some(file) = input.iter().find(|path| job_file::is_job_file(path)) else { return Ok(None) };
+    ensure!(input.len() == 1, "{} is a job, which names its own inputs", file.display());
     let run = Keys::command_of::<crate::run::Arguments>();
-    let job =
-        job_file::is_job_file(&input).then(|| job_file::read_for_benchmark(&input, run, typed));
-    job.transpose().with_context(|| input.display().to_string())
+    job_file::read_for_benchmark(file, run, typed)
+        .map(Some)
+        .with_context(|| file.display().to_string())
 }
 
 pub(crate) fn run(Arguments(benchmark): Arguments, keys: &Keys) -> Result<ExitCode> {

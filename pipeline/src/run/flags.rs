@@ -44,6 +44,9 @@ pub(crate) struct Arguments {
     /// several inputs are read as one, in order
     #[arg(required = true)]
     input: Vec<PathBuf>,
+    /// Take only the input's first rows, for a flow that Python tunes
+    #[arg(long, hide = true)]
+    limit: Option<u64>,
     /// Print the summary as one JSON record
     #[arg(long)]
     pub(super) json: bool,
@@ -119,6 +122,7 @@ impl Arguments {
         ensure!(self.job.flow.output.is_some(), "name a folder to write with --output DIR");
         ensure!(!self.input.is_empty(), "name an input");
         let mut job = self.job.job(Input::of_paths(self.input.clone()))?;
+        job.limit = self.limit;
         job.command = launch::recorded_arguments();
         Ok(job)
     }

@@ -6,10 +6,10 @@ use anyhow::{Result, ensure};
 use clap::Command;
 
 use super::read::read;
-use crate::keys::{Keys, Spelling};
+use crate::keys::{Keys, MODEL, STEP, Spelling};
 
 /// A flag for one of these sets aside the file's keys for all.
-const RIVALS: [&[&str]; 2] = [&["workers", "cluster"], &["model", "step"]];
+const RIVALS: [&[&str]; 2] = [&["workers", "cluster"], &[MODEL, STEP]];
 
 /// Those of the job's settings that the benchmark has too, with the `typed` ones in their place.
 /// `run` is the command whose flags the file's keys are checked against.
@@ -27,7 +27,7 @@ pub fn read_for_benchmark(path: &Path, run: Command, typed: &Keys) -> Result<Key
     typed.values.remove("input");
     typed.override_in(&mut keys);
     ensure!(
-        keys.has("model") || keys.has("step"),
+        keys.has(MODEL) || keys.has(STEP),
         "it has no steps; `pipeline tune` measures a job that only decodes"
     );
     Ok(keys)

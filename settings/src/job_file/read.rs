@@ -5,12 +5,11 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use pipeline_datasets::text;
-use pipeline_flow::{Flow, Input, Layout, Mode, Placement};
+use pipeline_flow::{Layout, Mode};
 use serde_json::{Map, Value};
 use toml_edit::{Document, DocumentMut, InlineTable, TomlError, Value as Toml};
 
 use super::paths::resolve_all;
-use crate::flow::FlowFlags;
 use crate::keys::{Keys, MODEL, STEP, Spelling};
 use crate::models::{ModelEntry, SITE};
 use crate::steps::StepEntry;
