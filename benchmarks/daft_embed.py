@@ -4,8 +4,6 @@ import sys
 from typing import Any
 
 import daft
-import torch
-from transformers import AutoModel, AutoTokenizer
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 CHUNK_WORDS = 100
@@ -20,9 +18,13 @@ def chunks(text: str) -> list[str]:
     return [" ".join(words[start : start + CHUNK_WORDS]) for start in starts]
 
 
-@daft.cls(max_concurrency=COPIES, use_process=bool(IN_PROCESSES))
+@daft.cls(max_concurrency=COPIES or None, use_process=bool(IN_PROCESSES))
 class Embed:
     def __init__(self) -> None:
+        # Only the processes that run the model pay for these imports.
+        import torch
+        from transformers import AutoModel, AutoTokenizer
+
         torch.set_num_threads(THREADS)
         self.tokenizer = AutoTokenizer.from_pretrained(MODEL)
         self.model = AutoModel.from_pretrained(MODEL).requires_grad_(False)

@@ -5,8 +5,6 @@ import sys
 
 import daft
 import soundfile
-import torch
-from transformers import GenerationMixin, WhisperForConditionalGeneration, WhisperProcessor
 
 MODEL = "openai/whisper-tiny"
 # Start of transcript, English, transcribe, no timestamps.
@@ -14,15 +12,22 @@ PROMPT = [50258, 50259, 50359, 50363]
 BATCH, COPIES, THREADS, IN_PROCESSES = map(int, sys.argv[3:])
 
 
-@daft.cls(max_concurrency=COPIES, use_process=bool(IN_PROCESSES))
+@daft.cls(max_concurrency=COPIES or None, use_process=bool(IN_PROCESSES))
 class Whisper:
     def __init__(self) -> None:
+        # Only the processes that run the model pay for these imports.
+        import torch
+        from transformers import WhisperForConditionalGeneration, WhisperProcessor
+
         torch.set_num_threads(THREADS)
         self.processor = WhisperProcessor.from_pretrained(MODEL)
         self.model = WhisperForConditionalGeneration.from_pretrained(MODEL)
 
     @daft.method.batch(return_dtype=daft.DataType.string(), batch_size=BATCH)
     def transcribe(self, files: daft.Series) -> list[str]:
+        import torch
+        from transformers import GenerationMixin
+
         clips = [soundfile.read(io.BytesIO(file), dtype="float32")[0] for file in files.to_pylist()]
         features = self.processor(clips, sampling_rate=16_000, return_tensors="pt").input_features
         prompt = torch.tensor([PROMPT] * len(clips))
