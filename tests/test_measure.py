@@ -74,11 +74,18 @@ def test_a_job_file_is_measured_and_its_command_runs_the_same_steps(corpus, tmp_
         [[step]]
         set = {{ loud = "peak > 0.1" }}
     """)
-    flags = ["--modes=model_only,lazy_local,lazy_split", "--n-samples=40", "--epochs=1", "--trials=1"]
+    flags = [
+        "--modes=model_only,lazy_local,lazy_split",
+        "--n-samples=40",
+        "--epochs=1",
+        "--trials=1",
+    ]
     found = json.loads(support.pipeline("bench", "placement", job, *flags, "--json")[0])
     bound, *others = found["results"]
     assert bound["status"] == "skipped" and not (corpus.folder / "unused").exists()
-    kept = sum(len(clip) > 18_000 for row, clip in enumerate(corpus.samples) if row not in corpus.bad)
+    kept = sum(
+        len(clip) > 18_000 for row, clip in enumerate(corpus.samples) if row not in corpus.bad
+    )
     for result in others:
         assert (result["rows"], result["errors"], result["batch_size"]) == (40, 2, 4)
         assert [step["gave"] for step in result["steps"]] == [38, 38, kept]

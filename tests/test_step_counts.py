@@ -134,5 +134,7 @@ def test_audio_that_cannot_be_decoded_fails_in_its_step_and_the_table_is_printed
     kept = sum(row["error"] is None for row in rows(out))
     assert counts(summary) == [(30, 28, 0, 2), (38, kept, 38 - kept, 0)] and 0 < kept < 28
     assert summary["decode_s"] > 0
-    assert re.search(r"^step +took +gave +dropped +failed +time\n.*Measure +30 +28 +0 +2 ", printed, re.M)
+    assert re.search(
+        r"^step +took +gave +dropped +failed +time\n.*Measure +30 +28 +0 +2 ", printed, re.M
+    )
     assert "\ndecoding " in printed and "\nwriting " in printed
