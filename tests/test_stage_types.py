@@ -32,7 +32,13 @@ TYPES = {
     "list": (
         pa.list_(pa.float32()),
         {"np.arange(6, dtype='f4')[::2]": [0, 2, 4], "np.ones(1, '>f8')": [1], "np.ones(0)": []},
-        ["np.ones((1, 1))", "np.array([np.inf], 'f4')", "np.array([1e39])", "np.float32(1)"],
+        [
+            "np.ones((1, 1))",
+            "np.array([np.inf], 'f4')",
+            "np.array([1e39])",
+            "[-1e39]",
+            "np.float32(1)",
+        ],
     ),
     "list[list[int]]": (
         pa.list_(pa.list_(pa.int64())),

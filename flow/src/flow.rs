@@ -93,7 +93,7 @@ fn quoted(name: &str) -> String {
 /// What decides a model's outputs, up to rounding. The rest of a [`ModelSpec`] is its placement.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Model {
-    /// A model's name, a hub id, a folder's whole path, or `python:MODULE:CLASS`.
+    /// A model's name, a hub id, a folder's whole path, or `python:MODULE:NAME`.
     pub name: String,
     /// The function or class that it is, if that came from the caller's own script.
     #[doc(hidden)]

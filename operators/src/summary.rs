@@ -36,7 +36,7 @@ pub struct Summary {
     pub rows: u64,
     /// Rows that failed.
     pub errors: u64,
-    /// Input rows of which nothing was written, because the filter or a step dropped them.
+    /// The rows that the filter or a step dropped. Once a row is split, each part counts as one.
     pub filtered: u64,
     /// Rows that have a warning.
     pub warnings: u64,

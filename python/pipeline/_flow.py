@@ -138,7 +138,7 @@ class Flow:
         """Adds a model's outputs.
 
         Args:
-            model: A built-in model's name, a hub id, a folder, `python:MODULE:CLASS`, or a Python
+            model: A built-in model's name, a hub id, a folder, `python:MODULE:NAME`, or a Python
                 stage's class or object.
             **settings: The model's own, such as `device`, `batch_size`, `language` or `option`.
         """

@@ -37,7 +37,7 @@ pub enum Precision {
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct ModelSpec {
-    /// A model's name, a hub id, a folder's whole path, or `python:MODULE:CLASS`.
+    /// A model's name, a hub id, a folder's whole path, or `python:MODULE:NAME`.
     pub name: String,
     /// The function or class that it is, if that came from the caller's own script.
     #[doc(hidden)]

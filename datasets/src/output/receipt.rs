@@ -13,7 +13,7 @@ pub struct Tally {
     /// In the output, failed ones included.
     pub rows: u64,
     pub errors: u64,
-    /// Input rows of which nothing was written, because the job's filter or a step dropped them.
+    /// The rows that the job's filter or a step dropped. Once a row is split, each part counts as one.
     pub filtered: u64,
     pub warnings: u64,
     pub audio_s: f64,

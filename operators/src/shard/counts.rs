@@ -29,3 +29,14 @@ pub(super) fn record(
     kept.iter().for_each(|kept| totals.times += &kept.times);
     receipt.steps = Some(totals);
 }
+
+/// How many more rows and parts the steps dropped than there are input rows with nothing written.
+pub(super) fn dropped_parts(inventory: &Inventory, input_rows: u64) -> u64 {
+    let of_row = |position: u32| {
+        let steps = inventory.counts.get(position as usize);
+        let dropped: u64 = steps.iter().map(|counts| counts.dropped).sum();
+        let is_unwritten = inventory.positions.binary_search(&position).is_err();
+        dropped.saturating_sub(is_unwritten.into())
+    };
+    (0..input_rows as u32).map(of_row).sum()
+}

@@ -158,6 +158,8 @@ impl<'a> ShardWriter<'a> {
         self.finish_counts();
         self.record_steps(log);
         if let Some(files) = &self.part_files {
+            let tally = &mut self.receipt.tally;
+            tally.filtered += counts::dropped_parts(&self.inventory, tally.input_rows());
             files.remove_all_others(&self.lease, self.order)?;
         }
         self.inventory.origins = PackedOrigins::new(&self.origins)?;

@@ -85,7 +85,7 @@ async fn a_part_is_a_place_in_its_file_whatever_its_parent_was() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn the_filter_tests_each_part_and_the_counts_are_of_input_rows() {
+async fn the_filter_tests_each_part_and_progress_counts_input_rows() {
     let corpus = Corpus::new("f", &[300, 300, 50, 0, 200]);
     let filter =
         "speaker = 's0' AND id LIKE '%#%' AND \"offset\" > 0 AND duration < 0.15 AND text IS NULL";
@@ -95,7 +95,7 @@ async fn the_filter_tests_each_part_and_the_counts_are_of_input_rows() {
     let summary =
         local().write(&corpus.job(chain(), output), WriteOptions::default(), note).await.unwrap();
     assert_eq!(shown(&table(&corpus.path("out"))["id"]), "f0#1 f0#2 f4#1");
-    assert_eq!(counts(&summary), [5, 3, 0, 3]);
+    assert_eq!(counts(&summary), [5, 3, 0, 5]);
     assert_eq!(summary.run.unwrap().rows, 5);
     assert!((summary.audio_s - 0.3).abs() < 1e-9);
     assert!(progress.lock().iter().all(|&rows| rows <= 5));

@@ -55,7 +55,7 @@ impl Chain {
 #[command(next_help_heading = "Model")]
 #[group(skip)]
 pub struct ModelFlags {
-    /// A name such as whisper-tiny or vibevoice, a hub id, a folder or python:MODULE:CLASS; in jobs, queries and bench placement, repeat it to chain models
+    /// A name such as whisper-tiny or vibevoice, a hub id, a folder or python:MODULE:NAME; in jobs, queries and bench placement, repeat it to chain models
     #[arg(long, value_name = "MODEL", visible_alias = "model-path")]
     model: Vec<ModelEntry>,
     /// Set one of a chain's models apart, by its name or its number from 0, as in --for whisper device=cpu;

@@ -76,17 +76,20 @@ class List(Type):
     def pack(self, values: list[Any], types: set[type]) -> Iterable[bytes]:
         numpy = sys.modules.get("numpy")
         if numpy and not types <= {list, tuple}:
-            values = [as_numpy(value) for value in values]
-            if all(type(value) is numpy.ndarray and value.ndim for value in values):
+            if types != {numpy.ndarray}:
+                values = list(map(as_numpy, values))
+            dimensions = {type(value) is numpy.ndarray and value.ndim for value in values}
+            if dimensions == {1}:
                 return self.pack_arrays(values)
+            if 0 not in dimensions:
+                return self.pack_lists(list(map(list, values)))
         return self.pack_lists(instances(values, types, list, tuple))
 
     def pack_arrays(self, arrays: list[Any]) -> Iterable[bytes]:
-        if all(array.ndim == 1 for array in arrays):
-            buffers = [self.item.pack_array(array) if len(array) else b"" for array in arrays]
-            if None not in buffers:
-                return [self.lengths(arrays), NO_NULLS, *filter(None, buffers)]
-        return self.pack_lists([list(rows) if rows.ndim > 1 else rows.tolist() for rows in arrays])
+        buffers: list[Any] = list(map(self.item.pack_array, arrays))
+        if None in buffers:
+            return self.pack_lists([array.tolist() for array in arrays])
+        return [self.lengths(arrays), NO_NULLS, *buffers]
 
     def pack_lists(self, lists: list[Any]) -> Iterable[bytes]:
         is_alone = len(lists) == 1

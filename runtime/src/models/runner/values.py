@@ -6,7 +6,6 @@ the types among the values, which is often all that needs checking.
 
 import datetime
 import decimal
-import math
 import struct
 import sys
 from collections.abc import Iterable
@@ -46,7 +45,7 @@ class Type:
         raise NotImplementedError
 
     def pack_array(self, array: Any) -> bytes | None:
-        """A flat NumPy array that is not empty, if its values need no closer look."""
+        """A flat NumPy array as one buffer, if its values need no closer look."""
         return None
 
 
@@ -92,18 +91,30 @@ class Float(Type):
         self.code = code
         self.significant_bits = significant_bits
         self.largest = largest
-        # No float up to this is a whole number that the type would round.
-        self.safe = largest if code == "d" else float(1 << significant_bits)
+        self.width = struct.calcsize(code)
+        # No float below this is a whole number that the type would round.
+        limit = largest if code == "d" else 1 << significant_bits
+        limit_byte = struct.pack(f"<{code}", limit)[-1]
+        self.small_bytes = bytes(byte for byte in range(256) if byte & 0x7F < limit_byte)
+
+    def are_small(self, packed: bytes) -> bool:
+        """A float's last byte starts its exponent, so those bytes show if any is large or NaN."""
+        return not packed[self.width - 1 :: self.width].translate(None, self.small_bytes)
 
     def pack(self, values: list[Any], types: set[type]) -> Iterable[bytes]:
-        # Embeddings are long, and their norm shows at once that no value is large or NaN.
-        if types != {float} or not math.hypot(*values) <= self.safe:
-            values = [self.checked(plain(value)) for value in values]
-        return [struct.pack(f"<{len(values)}{self.code}", *values)]
+        layout = struct.Struct(f"<{len(values)}{self.code}")
+        try:
+            if types == {float} and self.are_small(packed := layout.pack(*values)):
+                return [packed]
+        except OverflowError:
+            raise MisfitError from None
+        return [layout.pack(*[self.checked(plain(value)) for value in values])]
 
     def pack_array(self, array: Any) -> bytes | None:
-        is_safe = array.dtype.kind == "f" and float(abs(array).max()) <= self.safe
-        return bytes(array.astype(self.code, copy=False).tobytes()) if is_safe else None
+        if array.dtype.kind != "f":
+            return None
+        packed: bytes = array.astype(self.code, copy=False).tobytes()
+        return packed if self.are_small(packed) else None
 
     def checked(self, value: Any) -> float:
         if not isinstance(value, (int, float)) or not abs(value) <= self.largest:
@@ -111,7 +122,7 @@ class Float(Type):
         # A whole float may have been an integer until NumPy met it. Past 2^53 every float is whole.
         is_whole = isinstance(value, int) or value.is_integer() and abs(value) <= EXACT_F64
         if is_whole and len(f"{abs(int(value)):b}".rstrip("0")) > self.significant_bits:
-            bits = 8 * struct.calcsize(self.code)
+            bits = 8 * self.width
             raise MisfitError(
                 f"has {value}, which a {bits}-bit float would round; declare it as int or list[int]"
             )
