@@ -90,7 +90,7 @@ def test_a_function_may_hand_back_the_whole_row():
 
 
 def test_the_tables_own_columns_cannot_be_changed():
-    with pytest.raises(pipeline.Error, match='an output can\'t be named "id"'):
+    with pytest.raises(ValueError, match='an output can\'t be named "id"'):
         numbers(3).map(lambda row: {"id": "new"}).to_arrow()
 
 
@@ -356,11 +356,10 @@ def test_a_server_that_is_away_for_a_moment_fails_no_row(tmp_path):
     marker = tmp_path / "away since"
 
     def ask(row):
-        if row["n"] >= 50:
-            if not marker.exists():
-                marker.touch()
-            if time.time() - marker.stat().st_mtime < 1:
-                raise ConnectionRefusedError
+        if row["n"] == 50 and not marker.exists():
+            marker.touch()
+        if marker.exists() and time.time() - marker.stat().st_mtime < 1:
+            raise ConnectionRefusedError
         return {"same": row["n"]}
 
     assert column(numbers(100).map(ask), "same", on_error="raise") == list(range(100))

@@ -6,17 +6,19 @@
 import contextlib
 import functools
 import io
+import marshal
+import os
 import pickle
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 
 from ._digest import Digester
 from ._errors import Error
-from ._own_modules import OwnModules, import_folders, imports_in
+from ._own_modules import OwnModules, import_folders, imports_in, is_own_path
 
 # A message to a model's process holds 1 GiB, and base 64 adds a third.
 MAX_BYTES = 512 << 20
@@ -49,6 +51,11 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, ModuleType) and value.__name__ in self.by_value:
             names = {name: item for name, item in vars(value).items() if name not in IMPORT_NAMES}
             return ModuleType, (value.__name__,), names
+        if isinstance(value, CodeType):
+            # cloudpickle would drop its file's name, which errors need.
+            if is_own_path(value.co_filename) or not os.path.isabs(value.co_filename):
+                self.files.add(value.co_filename)
+            return marshal.loads, (marshal.dumps(value),)
         if type(value) is CACHED_FUNCTION and self.goes_by_value(value):
             return cached_function(value)
         if type(value) is functools.cached_property:
@@ -60,7 +67,6 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if isinstance(value, FunctionType | type | CACHED_FUNCTION):
                 self.imports.add(str(value.__module__))
         elif isinstance(value, FunctionType):
-            self.files.add(value.__code__.co_filename)
             package = value.__globals__.get("__package__") or ""
             self.imports.update(imports_in(value.__code__, package))
         return reduced

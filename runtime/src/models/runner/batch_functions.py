@@ -6,7 +6,7 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from .blocks import Answer, Block, Outcome, ones
+from .blocks import Answer, Block, Outcome, attempted, ones
 from .faults import MisuseError, may_be_blameless, message_of
 from .kinds import Kind, kind_of
 from .link import Json
@@ -74,13 +74,11 @@ class BatchFunction:
                 raise
             if size == 1:
                 return [(1, error)]
-            half = size // 2
-            first = self.results(block, table.slice(0, half), clips and clips[:half])
-            return first + self.results(block, table.slice(half), clips and clips[half:])
-        try:
-            return [(size, self.new_columns(block, returned, table, clips))]
-        except Exception as error:
-            return [(size, error)]
+        else:
+            return [(size, attempted(self.new_columns, block, returned, table, clips))]
+        half = size // 2
+        first = self.results(block, table.slice(0, half), clips and clips[:half])
+        return first + self.results(block, table.slice(half), clips and clips[half:])
 
     def batch_of(self, table: Any, clips: Any) -> Any:
         if self.format == "pyarrow":

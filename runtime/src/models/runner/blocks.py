@@ -4,7 +4,7 @@ import array
 import itertools
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from .faults import MisuseError
@@ -30,6 +30,14 @@ class Answer(NamedTuple):
 
 def ones(count: int) -> "array.array[int]":
     return array.array("I", [1]) * count
+
+
+def attempted(work: Callable[..., Any], given: Any, *rest: Any) -> Any:
+    """The result or the exception. If `given` is an exception already, that is passed on."""
+    try:
+        return given if isinstance(given, BaseException) else work(given, *rest)
+    except Exception as error:
+        return error
 
 
 class Block:

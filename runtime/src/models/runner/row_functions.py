@@ -9,7 +9,7 @@ from typing import Any
 
 from .attributes import SPAN_COLUMNS
 from .awaiting import EventLoop
-from .blocks import Answer, Block, Outcome, ones
+from .blocks import Answer, Block, Outcome, attempted, ones
 from .faults import MisuseError, message_of
 from .link import Json
 from .observing import NOTHING_NEW, Observer
@@ -33,13 +33,6 @@ def results_in_time(call: Callable[[Json], Any], rows: list[Json]) -> list[Any]:
         if now() > deadline:
             break
     return results
-
-
-def attempted(work: Callable[..., Any], given: Any, *rest: Any) -> Any:
-    try:
-        return given if isinstance(given, BaseException) else work(given, *rest)
-    except Exception as error:
-        return error
 
 
 class RowFunction:
