@@ -1,6 +1,7 @@
 """How a function's code travels: to running workers, into a new process, and not into any file."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -184,6 +185,14 @@ def test_a_captured_secret_reaches_no_file_and_no_message(tmp_path, capfd):
     shown = [repr(flow), flow.explain(), str(summary), *capfd.readouterr(), *map(str, files)]
     pickled = _functions.step_of(call, "map")["code"]["contents"]["pickle"]
     assert not [text for text in shown if SECRET in text or pickled[:80] in text]
+
+
+def test_a_measurement_runs_the_code_and_records_none_of_it():
+    api_key = SECRET
+    flow = numbers(200).map(lambda row: {"length": len(api_key)})
+    record = json.dumps(flow.bench(repeats=1))
+    assert "python:<lambda>" in record
+    assert SECRET not in record and "pickle" not in record
 
 
 JOB = """

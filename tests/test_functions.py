@@ -15,6 +15,8 @@ import pipeline
 import pyarrow as pa
 import pytest
 
+from support import rows
+
 
 def numbers(count):
     return pipeline.read(pa.table({"n": range(count)}))
@@ -72,6 +74,23 @@ def test_an_output_replaces_its_column_and_later_steps_see_that():
     assert not [name for name in table.column_names if name.startswith("input_")]
 
 
+def test_a_job_filters_on_the_replaced_column_and_not_the_inputs(out):
+    numbers(10).map(lambda row: {"n": 9 - row["n"]}).filter("n < 3").write(out)
+    assert [(row["id"], row["n"]) for row in rows(out)] == [("8", 2), ("9", 1), ("10", 0)]
+
+
+def test_functions_are_counted_and_timed_as_steps(out):
+    flow = numbers(100).filter(lambda row: 1 / (row["n"] - 1) > 0.1)
+    steps = flow.flat_map(lambda row: [{"x": 1}, {"x": 2}]).write(out)["steps"]
+    counts = [[step[name] for name in ("took", "gave", "dropped", "failed")] for step in steps]
+    assert counts == [[100, 9, 90, 1], [9, 18, 0, 0]]
+    assert all(step["seconds"] > 0 for step in steps)
+
+
+def test_a_function_that_no_row_reaches_gives_an_empty_table():
+    assert numbers(50).filter("n < 0").map(lambda row: {"x": 1}).to_arrow().num_rows == 0
+
+
 def test_a_function_may_hand_back_the_whole_row():
     names = ["ann"] * 99 + [" bob "]
     source = pa.table(
@@ -107,10 +126,10 @@ def test_functions_hear_audio_and_cut_it(corpus):
         takes="kaldi",
         batch_format="numpy",
     )
-    rows = flow.to_arrow().to_pylist()
-    assert [row["id"] for row in rows if row["error"]] == ["007", "021"]
+    made = flow.to_arrow().to_pylist()
+    assert [row["id"] for row in made if row["error"]] == ["007", "021"]
     good = [(n, clip) for n, clip in enumerate(corpus.samples) if n not in corpus.bad]
-    assert [(row["id"], row["first"], row["frames"]) for row in rows if not row["error"]] == [
+    assert [(row["id"], row["first"], row["frames"]) for row in made if not row["error"]] == [
         (f"{n:03}#{part}", clip[part * len(clip) // 2], 1 + (len(clip) // 2 - 400) // 160)
         for n, clip in good
         for part in (0, 1)
@@ -120,9 +139,9 @@ def test_functions_hear_audio_and_cut_it(corpus):
 def test_a_part_that_repeats_its_parent_is_not_cut(corpus):
     flow = pipeline.read(corpus.manifest).limit(2)
     flow = flow.flat_map(lambda row: [{**row, "copy": copy} for copy in (1, 2)], takes="waveform")
-    rows = flow.to_arrow(on_error="raise").to_pylist()
+    made = flow.to_arrow(on_error="raise").to_pylist()
     texts = [record["text"] for record in corpus.records[:2]]
-    assert [(row["text"], row["copy"]) for row in rows] == [(t, c) for t in texts for c in (1, 2)]
+    assert [(row["text"], row["copy"]) for row in made] == [(t, c) for t in texts for c in (1, 2)]
 
 
 @pytest.mark.parametrize(
@@ -183,8 +202,8 @@ class Doubler:
     def __init__(self, factor=2):
         self.factor = factor
 
-    def __call__(self, rows):
-        return [self.factor * row["n"] for row in rows]
+    def __call__(self, batch):
+        return [self.factor * row["n"] for row in batch]
 
 
 def test_a_stage_may_be_given_as_a_class_or_an_object():
