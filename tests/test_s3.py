@@ -304,3 +304,18 @@ def test_folders_of_scores_in_a_bucket_lead_back_to_their_audio(corpus, bucket, 
     assert run(bucket / "jobs/*", out, "--audio-format=wav", env=bucket.env)["errors"] == 0
     for row, samples in zip(rows(out), corpus.samples * 2, strict=True):
         assert np.array_equal(soundfile.read(out / row["output_path"], dtype="int16")[0], samples)
+
+
+@pytest.mark.parametrize("kind", ["--format=nemo", "--format=webdataset"])
+def test_a_job_in_a_bucket_is_updated(bucket, corpus, tmp_path, kind):
+    source, flags = bucket / "data/train.csv", [kind, "--shard-rows=16", "--where=duration > 0.7"]
+    run(source, bucket / "out", *flags, env=bucket.env)
+    del corpus.records[18:30]
+    write_csv(corpus.manifest, corpus.records)
+    soundfile.write(corpus.folder / corpus.records[16]["path"], corpus.samples[9], 16000)
+    bucket.upload(corpus.folder, "data")
+    summary = run(source, bucket / "out", "--update", *flags, env=bucket.env)
+    assert summary["run"]["update"] == {"kept": 18, "made": 1, "removed": 13}
+    run(source, bucket / "fresh", *flags, env=bucket.env)
+    updated, fresh = (bucket.download(name, tmp_path / name) for name in ("out", "fresh"))
+    assert contents(updated) == contents(fresh)

@@ -25,6 +25,7 @@
 
 mod built_in;
 mod chain;
+mod checkpoint;
 mod cluster;
 mod columns;
 mod engine;
@@ -102,4 +103,4 @@ pub use sql::{
 pub use sql::{formulas, unknown_tables};
 pub use step::{Rows, Step, StepContext, Steps};
 pub use step_summary::StepSummary;
-pub use summary::{RunSummary, Summary};
+pub use summary::{RunSummary, Summary, UpdateSummary};

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
 
 use pipeline_datasets::input::hides_rows;
-use pipeline_datasets::output::{AcceptedChange, Causes, JobFile, Receipt, StepTotals, Tally};
+use pipeline_datasets::output::{
+    AcceptedChange, Causes, JobFile, Receipt, StepTotals, Tally, UpdateStart,
+};
 use pipeline_datasets::storage::Checksum;
 use pipeline_stage::secrets;
 use serde::{Deserialize, Serialize};
@@ -91,6 +93,9 @@ pub struct RunSummary {
     pub shards: u64,
     /// How many of them each worker wrote. Empty if there were no workers.
     pub workers: BTreeMap<String, u64>,
+    /// Only if it finished an update.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub update: Option<UpdateSummary>,
     #[serde(default)]
     command: Vec<String>,
     #[serde(default)]
@@ -102,6 +107,25 @@ pub struct RunSummary {
     gpus: BTreeMap<String, Vec<Gpu>>,
     #[serde(default)]
     pub(crate) progress: History,
+}
+
+/// What an update did, in rows of the job's table. A row that changed was removed and made.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct UpdateSummary {
+    /// Those that were there before, and still are.
+    pub kept: u64,
+    /// The others that are there now.
+    pub made: u64,
+    /// The others that were there before.
+    pub removed: u64,
+}
+
+impl UpdateSummary {
+    /// The job has so many `rows` now.
+    pub(crate) fn new(UpdateStart { kept, removed }: UpdateStart, rows: u64) -> Self {
+        Self { kept: kept.min(rows), made: rows.saturating_sub(kept), removed }
+    }
 }
 
 /// Seconds, rows and errors at moments spread over a run, which are few however long it is.

@@ -7,7 +7,7 @@ use super::lease::WriteLease;
 use crate::error::{Error, Result};
 use crate::storage::Stamp;
 
-const PREFIX: &str = "accepted-";
+pub(super) const PREFIX: &str = "accepted-";
 const VERSION: u32 = 1;
 
 /// One change, as the job's file and its summary record it.
@@ -24,7 +24,7 @@ struct AcceptedSources {
     sources: Vec<Stamp>,
 }
 
-fn file_name(shard: u64) -> String {
+pub(super) fn file_name(shard: u64) -> String {
     format!("{STATE}/{PREFIX}{shard:06}.json")
 }
 

@@ -49,11 +49,19 @@ impl FinishedJob {
     }
 
     pub fn shard(&self, index: u64) -> Result<Shard> {
-        match self.folder.find_shard(&self.job.id, index)? {
+        match self.folder.find_shard(&self.job, index)? {
             Found::Own(shard) => Ok(*shard),
+            Found::Foreign | Found::Missing if self.has_been_updated()? => Err(Error::new(
+                self.folder.root(),
+                "its job was updated or begun again while it was being read",
+            )),
             Found::Foreign => Err(self.folder.foreign_shard(index)),
             Found::Missing | Found::Damaged => Err(self.folder.lost_shard(index)),
         }
+    }
+
+    fn has_been_updated(&self) -> Result<bool> {
+        Ok(self.folder.job()?.is_some_and(|job| job.id != self.job.id))
     }
 }
 

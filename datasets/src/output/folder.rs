@@ -20,15 +20,20 @@ pub(super) const SUMMARY: &str = "_summary.json";
 pub(super) const MEDIA: &str = "_media";
 /// Beside tars, the Parquet files go in here.
 pub(super) const INDEX: &str = "_index";
+const PART: &str = "part-";
 const MEDIA_EXTENSIONS: [&str; 4] = ["wav", "flac", "png", "mp4"];
 const MAX_NAME_FROM_ID: usize = 60;
 
-/// What a job is. It is fixed when the job first runs, but for changes that its user accepts.
+/// What a job is. It is fixed when the job first runs, but for updates and accepted changes.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct JobFile {
     /// Of the whole folder: its layout, its receipts, and how an input is cut into shards.
     pub version: u32,
+    /// Each update gives the job a new one, so that no reader mixes rows from before and after it.
     pub id: String,
+    /// The ids that it had before. A shard that updates have left alone has one of these.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub earlier_ids: Vec<String>,
     pub input: Identity,
     pub settings: serde_json::Value,
     pub shard_rows: usize,
@@ -42,10 +47,23 @@ pub struct JobFile {
     pub code: Vec<BTreeMap<String, String>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub accepted_changes: Vec<AcceptedChange>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub update: Option<UpdateStart>,
+}
+
+/// What a job's latest update found when it began, in rows of the job's table.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub struct UpdateStart {
+    pub kept: u64,
+    pub removed: u64,
 }
 
 impl JobFile {
     pub const VERSION: u32 = 1;
+
+    pub fn has_had_id(&self, id: &String) -> bool {
+        self.id == *id || self.earlier_ids.contains(id)
+    }
 }
 
 #[derive(Debug, Clone)]
@@ -70,6 +88,11 @@ impl Folder {
     pub(crate) fn root_around(folder: &str) -> &str {
         let inner = folder.rsplit_once('/').filter(|(_, name)| [INDEX, MEDIA].contains(name));
         inner.map_or(folder, |(root, _)| root)
+    }
+
+    /// A folder of the same layout, such as one of shards that were set aside.
+    pub fn at(&self, root: &str) -> Self {
+        Self { root: root.into(), ..self.clone() }
     }
 
     pub fn root(&self) -> &str {
@@ -121,23 +144,28 @@ impl Folder {
     }
 
     pub fn shard_location(&self, index: u64) -> String {
-        format!("{}/part-{index:06}.parquet", self.tables())
+        self.location(&self.shard_name(index))
+    }
+
+    pub(super) fn shard_name(&self, index: u64) -> String {
+        let name = format!("{PART}{index:06}.parquet");
+        if self.has_tars { format!("{INDEX}/{name}") } else { name }
     }
 
     pub fn shard_indices(&self) -> Result<Vec<u64>> {
         let names = self.names_in(&self.tables())?;
-        Ok(names.iter().filter_map(|name| part_index(name, ".parquet")).collect())
+        Ok(names.iter().filter_map(|name| part_index(name, PART, ".parquet")).collect())
     }
 
     pub fn tar_indices(&self) -> Result<Vec<u64>> {
         let names = if self.has_tars { self.names_in(&self.root)? } else { Vec::new() };
-        Ok(names.iter().filter_map(|name| part_index(name, ".tar")).collect())
+        Ok(names.iter().filter_map(|name| part_index(name, PART, ".tar")).collect())
     }
 
     /// What lies under the name of that job's shard.
-    pub fn find_shard(&self, job_id: &str, index: u64) -> Result<Found> {
+    pub fn find_shard(&self, job: &JobFile, index: u64) -> Result<Found> {
         Ok(match Shard::open(&self.storage, self.shard_location(index))? {
-            Found::Own(shard) if shard.receipt.job != job_id => Found::Foreign,
+            Found::Own(shard) if !job.has_had_id(&shard.receipt.job) => Found::Foreign,
             // A copy of another of the job's shards holds nothing that the job can't make again.
             Found::Own(shard) if shard.receipt.shard != index => Found::Damaged,
             found => found,
@@ -158,8 +186,9 @@ impl Folder {
             let names = self.names_in(&folder)?.into_iter().filter(|name| is_ours(name));
             Ok(names.map(|name| format!("{folder}/{name}")).collect())
         };
-        let is_part =
-            |name: &str| part_index(name, ".parquet").or(part_index(name, ".tar")).is_some();
+        let is_part = |name: &str| {
+            part_index(name, PART, ".parquet").or(part_index(name, PART, ".tar")).is_some()
+        };
         let mut files = below(self.root.clone(), &|name| name == SUMMARY)?;
         let is_export = |name: &str| Export::ALL.iter().any(|export| export.file_name() == name);
         files.extend(below(self.root.clone(), &|name| is_export(name) || is_part(name))?);
@@ -192,8 +221,9 @@ fn is_number(text: &str) -> bool {
     text.len() >= 6 && text.bytes().all(|byte| byte.is_ascii_digit())
 }
 
-fn part_index(name: &str, extension: &str) -> Option<u64> {
-    let digits = name.strip_prefix("part-")?.strip_suffix(extension)?;
+/// The shard's number in the name of one of its files.
+pub(super) fn part_index(name: &str, prefix: &str, extension: &str) -> Option<u64> {
+    let digits = name.strip_prefix(prefix)?.strip_suffix(extension)?;
     digits.parse().ok().filter(|index| format!("{index:06}") == digits)
 }
 
@@ -205,7 +235,7 @@ pub(super) fn is_media_name(name: &str) -> bool {
 }
 
 pub fn tar_name(shard: u64) -> String {
-    format!("part-{shard:06}.tar")
+    format!("{PART}{shard:06}.tar")
 }
 
 /// A name for a row's files. The numbers make it unique; the end of the id, in safe characters
@@ -243,7 +273,7 @@ mod tests {
 
     #[test]
     fn other_tools_parts_are_not_ours() {
-        let index = |name| part_index(name, ".parquet");
+        let index = |name| part_index(name, PART, ".parquet");
         assert_eq!(
             ["part-000012.parquet", "part-1234567.parquet"].map(index),
             [Some(12), Some(1234567)]

@@ -6,6 +6,7 @@
 use arrow::array::RecordBatch;
 use serde::{Deserialize, Serialize};
 
+use super::lineage::Lineage;
 use super::origins::PackedOrigins;
 use super::step_counts::RowCounts;
 use crate::storage::{Checksum, Stamp, Summer};
@@ -31,6 +32,9 @@ pub struct Inventory {
     #[serde(default, skip_serializing_if = "RowCounts::is_empty")]
     pub counts: RowCounts,
     pub tar: Option<Checksum>,
+    /// `None` in the shards of releases that could not update a job.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) lineage: Option<Lineage>,
     /// The hash of the values in the table's other columns. See [`TableSummer`].
     pub(super) table: u32,
 }
@@ -43,6 +47,7 @@ static EMPTY: Inventory = Inventory {
     origins: None,
     counts: RowCounts::NONE,
     tar: None,
+    lineage: None,
     table: 0,
 };
 
@@ -68,6 +73,14 @@ impl Inventory {
             self.sources.resize(self.sources.len().max(position + 1), Stamp::NONE);
             self.sources[position] = stamp;
         }
+    }
+
+    pub fn lineage(&self) -> Option<&Lineage> {
+        self.lineage.as_ref().filter(|lineage| lineage.is_known())
+    }
+
+    pub fn set_lineage(&mut self, lineage: Lineage) {
+        self.lineage = Some(lineage);
     }
 
     pub fn payload(&self, row: usize) -> Option<Checksum> {

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
-use std::io::{self, Read, Write};
+use std::io::{self, BufReader, Read, Write};
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -17,6 +17,8 @@ use super::lock::{is_held, staging};
 use super::shard::Cursor;
 use crate::error::{Error, Result};
 use crate::storage::{Checksum, Draft, Storage, if_present, is_s3};
+
+const COPY_BYTES: usize = 8 << 20;
 
 /// A [`WriteLease`] on its way to a worker.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -121,6 +123,8 @@ impl WriteLease {
         self.delete(summary)?;
         self.delete(rest)?;
         self.delete(&self.folder.accepted_files()?)?;
+        self.delete(&self.folder.checkpoint_files()?)?;
+        self.delete_set_aside()?;
         if self.folder.has(FAILED_FILE)? {
             self.delete(&[self.folder.location(FAILED_FILE)])?;
         }
@@ -168,6 +172,16 @@ impl WriteLease {
         self.explain(draft.publish_unsynced(), &location)
     }
 
+    /// The same with the bytes of the file at `original`, which are not read if storage can link it.
+    pub fn link(&self, original: &str, name: &str) -> Result<()> {
+        let storage = &self.folder.storage;
+        if storage.link(original, &self.folder.location(name), &staging(self)).is_ok() {
+            return Ok(());
+        }
+        let file = storage.open(original).map_err(Error::at(original))?;
+        self.write_media(name, BufReader::with_capacity(COPY_BYTES, Cursor::new(file)))
+    }
+
     /// Copies one of the job's files among its state, and returns where. `None` if it is missing or empty.
     pub fn keep_copy(&self, name: &str) -> Result<Option<String>> {
         let original = self.folder.location(name);
@@ -180,12 +194,12 @@ impl WriteLease {
         self.publish(draft, &copy).map(|()| Some(copy))
     }
 
-    fn make_folder(&self, name: &str) -> Result<()> {
+    pub(super) fn make_folder(&self, name: &str) -> Result<()> {
         let location = self.folder.location(name);
         self.explain(self.folder.storage.make_folder(&location), &location)
     }
 
-    fn write_json(&self, name: &str, value: &impl Serialize) -> Result<()> {
+    pub(super) fn write_json(&self, name: &str, value: &impl Serialize) -> Result<()> {
         let location = self.folder.location(name);
         let mut draft = self.create(&location)?;
         let written = serde_json::to_writer_pretty(&mut draft, value).map_err(io::Error::from);

@@ -19,6 +19,7 @@ use parquet::file::reader::{ChunkReader, Length};
 
 use super::integrity::Depth;
 use super::inventory::{INVENTORY_KEY, Inventory, TableSummer};
+use super::lineage::Lineage;
 use super::media::Media;
 use super::origins::Origin;
 use super::receipt::Receipt;
@@ -113,6 +114,21 @@ impl Shard {
         origins.ok_or_else(|| Error::new(&self.location, DAMAGED))
     }
 
+    pub fn lineage(&self) -> Option<&Lineage> {
+        self.inventory()?.lineage()
+    }
+
+    /// For each row of the table, its position in the shard's piece of the input. `None` in a
+    /// shard that does not say.
+    pub fn positions(&self) -> Option<Vec<u32>> {
+        let parts = &self.inventory()?.positions;
+        let positions = match parts.is_empty() {
+            true => self.lineage()?.written().collect(),
+            false => parts.clone(),
+        };
+        (positions.len() as u64 == self.receipt.tally.rows).then_some(positions)
+    }
+
     /// Whether the Parquet file is as it was written.
     pub(super) fn is_intact(&self, depth: Depth) -> Result<bool> {
         let file = &*self.file.reader;
@@ -139,7 +155,7 @@ impl Shard {
             return Err(Error::new(&self.location, DAMAGED));
         }
         let mask = ProjectionMask::roots(self.metadata.parquet_schema(), columns.iter().copied());
-        self.masked_reader(mask, batch_size).map_err(io_error).map_err(Error::at(&self.location))
+        self.builder(mask, batch_size).build().map_err(io_error).map_err(Error::at(&self.location))
     }
 
     /// Whether [`Shard::rows`] leaves out that column, or the most of it.
@@ -187,24 +203,36 @@ impl Shard {
         batch_size: usize,
     ) -> ParquetResult<ParquetRecordBatchReader> {
         let mask = ProjectionMask::leaves(self.metadata.parquet_schema(), leaves);
-        self.masked_reader(mask, batch_size)
+        self.builder(mask, batch_size).build()
     }
 
-    fn masked_reader(
+    fn builder(
         &self,
         mask: ProjectionMask,
         batch_size: usize,
-    ) -> ParquetResult<ParquetRecordBatchReader> {
+    ) -> ParquetRecordBatchReaderBuilder<Cursor> {
         let file = self.file.clone();
         let metadata = self.metadata.clone();
         let builder = ParquetRecordBatchReaderBuilder::new_with_metadata(file, metadata);
-        builder.with_projection(mask).with_batch_size(batch_size).build()
+        builder.with_projection(mask).with_batch_size(batch_size)
     }
 
-    /// The embedded file of each of [`Shard::rows`], read as it is asked for.
-    pub fn embedded_files(&self) -> Result<impl Iterator<Item = Result<Option<Bytes>>> + use<>> {
+    /// The embedded file of each of [`Shard::rows`] from `first` on, read as it is asked for.
+    pub fn embedded_files(
+        &self,
+        first: usize,
+    ) -> Result<impl Iterator<Item = Result<Option<Bytes>>> + use<>> {
         let location = self.location.clone();
-        let reader = self.reader(self.payload_leaves(), 1);
+        let mut groups = Vec::new();
+        let mut skipped = first;
+        for (index, group) in self.metadata.metadata().row_groups().iter().enumerate() {
+            match skipped.checked_sub(group.num_rows() as usize).filter(|_| groups.is_empty()) {
+                Some(rest) => skipped = rest,
+                None => groups.push(index),
+            }
+        }
+        let mask = ProjectionMask::leaves(self.metadata.parquet_schema(), self.payload_leaves());
+        let reader = self.builder(mask, 1).with_row_groups(groups).with_offset(skipped).build();
         Ok(reader.map_err(io_error).map_err(Error::at(&self.location))?.map(move |row| {
             let row = row.map_err(|error| Error::new(&location, error))?;
             let cells = row.columns().iter().filter(|column| column.is_valid(0));
@@ -274,22 +302,32 @@ pub(super) struct Cursor {
     /// The last bytes read, and their offset.
     buffer: Arc<Mutex<(Bytes, u64)>>,
     position: u64,
+    read_ahead: u64,
 }
 
 impl Cursor {
     pub(super) fn new(reader: Reader) -> Self {
-        Self { reader: Arc::new(reader), buffer: Arc::default(), position: 0 }
+        Self {
+            reader: Arc::new(reader),
+            buffer: Arc::default(),
+            position: 0,
+            read_ahead: READ_AHEAD_BYTES,
+        }
     }
 
-    fn slice(&self, range: Range<u64>) -> io::Result<Bytes> {
+    pub(super) fn with_read_ahead(self, bytes: u64) -> Self {
+        Self { read_ahead: bytes, ..self }
+    }
+
+    pub(super) fn slice(&self, range: Range<u64>) -> io::Result<Bytes> {
         if range.end > self.len() {
             return Err(ErrorKind::UnexpectedEof.into());
         }
         let (held, start) = &mut *self.buffer.lock();
         if range.start < *start || range.end > *start + held.len() as u64 {
             // Near the end, it reaches back to take in the footer.
-            let from = range.start.min(self.len().saturating_sub(READ_AHEAD_BYTES));
-            *held = self.reader.read_range(from..range.end.max(from + READ_AHEAD_BYTES))?.into();
+            let from = range.start.min(self.len().saturating_sub(self.read_ahead));
+            *held = self.reader.read_range(from..range.end.max(from + self.read_ahead))?.into();
             *start = from;
         }
         Ok(held.slice((range.start - *start) as usize..(range.end - *start) as usize))

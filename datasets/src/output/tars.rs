@@ -1,6 +1,8 @@
 //! WebDataset shards: a tar in which a sample's files share a key.
 
-use std::io::{self, BufReader, Read};
+use std::collections::HashMap;
+use std::io::{self, Read};
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray};
@@ -9,14 +11,19 @@ use arrow::datatypes::{DataType, Float32Type, Float64Type};
 use arrow::error::ArrowError;
 use arrow::json::WriterBuilder;
 use arrow::json::writer::LineDelimited;
+use bytes::Bytes;
+use parquet::file::reader::Length;
 
 use super::folder::{Folder, tar_name};
 use super::lease::WriteLease;
 use super::shard::Cursor;
 use crate::error::{Error, Result};
-use crate::storage::Draft;
+use crate::storage::{Draft, is_s3};
 
 const BLOCK_BYTES: u64 = 512;
+/// Each request to a bucket takes long, while from a disk it pays to read little but the headers.
+const OBJECT_READ_BYTES: u64 = 8 << 20;
+const FILE_READ_BYTES: u64 = 4 << 10;
 
 pub struct TarWriter {
     lease: WriteLease,
@@ -55,34 +62,36 @@ impl TarWriter {
     }
 }
 
-/// Reads one of our own tars, forwards.
+/// Reads the files of one of our own tars. It is fastest if they are asked for in order.
 pub struct TarReader {
     location: String,
-    file: BufReader<Cursor>,
+    tar: Cursor,
+    /// Where the files lie whose headers have been read.
+    files: HashMap<Vec<u8>, Range<u64>>,
+    next_header: u64,
 }
 
 impl TarReader {
     pub fn open(folder: &Folder, shard: u64) -> Result<Self> {
         let location = folder.location(&tar_name(shard));
         let reader = folder.storage.open(&location).map_err(Error::at(&location))?;
-        Ok(Self { file: BufReader::with_capacity(8 << 20, Cursor::new(reader)), location })
+        let read_ahead = if is_s3(&location) { OBJECT_READ_BYTES } else { FILE_READ_BYTES };
+        let tar = Cursor::new(reader).with_read_ahead(read_ahead);
+        Ok(Self { location, tar, files: HashMap::new(), next_header: 0 })
     }
 
-    /// Passes over files until that one.
-    pub fn find(&mut self, name: &str) -> Result<Vec<u8>> {
+    pub fn find(&mut self, name: &str) -> Result<Bytes> {
         let mut find = || loop {
-            let mut header = tar::Header::new_old();
-            let mut bytes = Vec::new();
-            self.file.read_exact(header.as_mut_bytes())?;
+            if let Some(range) = self.files.get(name.as_bytes()) {
+                return self.tar.slice(range.clone());
+            }
+            let start = self.next_header + BLOCK_BYTES;
+            let block = self.tar.slice(self.next_header..start)?;
+            let header = tar::Header::from_byte_slice(&block);
             let size = header.size().map_err(|_| io::Error::other(format!("it lacks {name}")))?;
-            let blocks = size.next_multiple_of(BLOCK_BYTES);
-            if (&mut self.file).take(blocks).read_to_end(&mut bytes)? as u64 != blocks {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-            if *header.path_bytes() == *name.as_bytes() {
-                bytes.truncate(size as usize);
-                return Ok(bytes);
-            }
+            let end = start.saturating_add(size);
+            self.files.insert(header.path_bytes().into(), start..end);
+            self.next_header = end.min(self.tar.len()).next_multiple_of(BLOCK_BYTES);
         };
         find().map_err(Error::at(&self.location))
     }

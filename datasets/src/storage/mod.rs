@@ -19,6 +19,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use object_store::ObjectStore;
+use uuid::Uuid;
 
 pub(crate) use self::checksum::Summer;
 pub use self::checksum::{Checksum, Stamp, verify_bytes, verify_file};
@@ -227,6 +228,27 @@ impl Storage {
             true => Ok(Draft::upload(self.object(location)?)),
             false => Draft::local(self.new_path(location)?, &self.path(staging)?),
         }
+    }
+
+    /// Makes a file appear at `location` too: by a hard link through `staging`, or a bucket's own copy.
+    pub(crate) fn link(&self, original: &str, location: &str, staging: &str) -> io::Result<()> {
+        if is_s3(location) {
+            return self.object(original)?.copy_to(&self.object(location)?);
+        }
+        let temporary = self.path(staging)?.join(Uuid::new_v4().to_string());
+        fs::hard_link(self.path(original)?, &temporary)?;
+        fs::rename(&temporary, self.new_path(location)?)?;
+        // A rename leaves both names if they were one file already.
+        if_present(fs::remove_file(temporary)).map(drop)
+    }
+
+    /// Deletes a folder with all that it holds.
+    pub(crate) fn delete_folder(&self, folder: &str) -> io::Result<()> {
+        if !is_s3(folder) {
+            return if_present(self.new_path(folder).and_then(fs::remove_dir_all)).map(drop);
+        }
+        let objects = self.object(folder)?.descendants()?;
+        self.delete(&Vec::from_iter(objects.iter().map(|(name, _)| format!("{folder}/{name}"))))
     }
 
     /// Deletes files, some of which may be gone already.

@@ -266,6 +266,16 @@ impl Object {
         })
     }
 
+    /// `copy` must be in the same bucket. S3 refuses this for an object over 5 GB.
+    pub(super) fn copy_to(&self, copy: &Self) -> io::Result<()> {
+        let target = copy.key.clone();
+        let request = move |Self { store, key }| {
+            let target = target.clone();
+            async move { store.copy(&key, &target).await }
+        };
+        self.start(request).wait()
+    }
+
     pub(super) fn begin_parts(&self) -> io::Result<String> {
         self.start(|Self { store, key }| async move { store.create_multipart(&key).await }).wait()
     }

@@ -12,6 +12,7 @@ use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConve
 use super::collect::Collect;
 use super::send_counts::SendCounts;
 use crate::built_in::with_built_in;
+use crate::checkpoint::Checkpoint;
 use crate::shard::source_check::SourceCheck;
 use crate::shard::tabulate::Tabulate;
 use crate::shard::write::Write;
@@ -40,6 +41,7 @@ impl Codec {
             .with::<AudioInfo>()
             .with::<CacheFill>()
             .with::<CacheScan>()
+            .with::<Checkpoint>()
             .with::<Collect>()
             .with::<Command>()
             .with::<Decode>()

@@ -14,6 +14,7 @@
 //! | A SQL call's results | One batch of the query's rows | [`streams`] |
 
 mod chains;
+mod checkpoints;
 mod delivery;
 mod eager;
 mod epochs;
@@ -53,9 +54,10 @@ use pipeline_runtime::Notices;
 use tokio::sync::{Mutex, OnceCell};
 
 pub use self::chains::LoadedSteps;
+pub(crate) use self::checkpoints::Point;
 pub use self::eager::Fill;
 use self::outline::Outline;
-pub(crate) use self::outline::shard_outline;
+pub(crate) use self::outline::{shard_outline, shard_points};
 pub(crate) use self::pieces::{Assignment, default_piece_rows, rows_of_long_recordings};
 pub(crate) use self::planner::{Ending, Piece};
 use self::pool::{Addresses, Pool};

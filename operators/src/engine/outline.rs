@@ -6,6 +6,7 @@ use arrow::array::RecordBatch;
 use arrow::datatypes::SchemaRef;
 use datafusion::error::Result as PlanResult;
 
+use super::checkpoints::{Point, with_schemas};
 use super::planner::{Allowance, Blueprint, Ending, Piece, with_written_stage};
 use crate::chain::Chain;
 use crate::error::{Error, Result};
@@ -58,4 +59,16 @@ pub(crate) fn shard_outline(
 ) -> Result<Outline> {
     let whole = Arc::new(with_written_stage(chain, settings));
     Outline::plan(&Piece::new(&whole, no_rows, 1, Ending::Rows(Destination::Table)), chain)
+}
+
+/// Each point of a job's plan, with the columns that rows have there.
+pub(crate) fn shard_points(
+    no_rows: RecordBatch,
+    chain: &Chain,
+    settings: &Settings,
+) -> PlanResult<Vec<(Point, SchemaRef)>> {
+    let whole = Arc::new(with_written_stage(chain, settings));
+    let piece = Piece::new(&whole, no_rows, 1, Ending::Rows(Destination::Table));
+    let Blueprint { rows, steps, .. } = Blueprint::of(&piece, &Allowance::default())?;
+    with_schemas(&steps, rows.schema())
 }

@@ -14,6 +14,7 @@ use arrow::array::RecordBatch;
 use datafusion::error::Result;
 use pipeline_audio::{Channel, Features};
 
+use super::checkpoints;
 use crate::chain::{Chain, Stage, Work, step_number};
 use crate::layout::{Destination, Layout};
 use crate::schedule::Schedule;
@@ -142,7 +143,10 @@ impl Blueprint {
         }
         match &piece.ending {
             Ending::Cache(fill) => planner.push_any(0, Arc::clone(fill) as AnyStep),
-            Ending::Shard(order) => planner.push_write(order),
+            Ending::Shard(order) => {
+                planner.push_write(order);
+                checkpoints::insert(&mut planner.steps, &rows, &piece.chain, &order.restored)?;
+            }
             Ending::Table(form) => {
                 let site = planner.steps.last().map_or(0, |(site, _)| *site);
                 planner.push(site, *form);

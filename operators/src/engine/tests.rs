@@ -119,6 +119,9 @@ fn shard_steps(stages: Vec<Stage>, writer_site: usize, ahead_bytes: Option<usize
         Settings::of(&source, &Output::new("out"), &chain, Voices::default(), None).unwrap();
     let order = ShardOrder {
         dropped_early: Default::default(),
+        lineage: pipeline_datasets::output::Lineage::new(&[], []),
+        kept: Arc::default(),
+        restored: Vec::new(),
         lease: serde_json::from_value(json!({"root": "out", "has_tars": false, "token": ""}))
             .unwrap(),
         settings: Arc::new(settings),

@@ -38,6 +38,15 @@ const PASSING_CAUSES: [&str; 10] = [
     "PermissionError",
 ];
 
+/// Whether a row that failed with that `error` may succeed, now that its files have those stamps.
+pub(super) fn may_pass(error: &str, was: Stamp, is: Stamp) -> bool {
+    let file_differs = match was {
+        Stamp::NONE => tells_of_unreachable(error) || tells_of_outage(error),
+        was => was != is,
+    };
+    is.is_version() && file_differs || PASSING_CAUSES.iter().any(|cause| error.contains(cause))
+}
+
 /// What is left to do about the shards that exist.
 #[derive(Default)]
 pub(super) struct Findings {
@@ -119,7 +128,7 @@ impl Audit {
             if let Some(change) =
                 findings.change().filter(|_| !self.prepared.options.accept_changes)
             {
-                return Err(self.prepared.unaccepted(&change));
+                return Err(self.prepared.changed_sources(&change));
             }
         }
     }
@@ -220,12 +229,7 @@ impl Audit {
             let Some(now) = stamps.get(row).filter(|_| rows[column::ERROR].is_null(row)) else {
                 return false;
             };
-            let file_differs = match inventory.source(row) {
-                Stamp::NONE => tells_of_unreachable(error) || tells_of_outage(error),
-                was => was != *now,
-            };
-            now.is_version() && file_differs
-                || PASSING_CAUSES.iter().any(|cause| error.contains(cause))
+            may_pass(error, inventory.source(row), *now)
         };
         let errors = table[ERROR].as_string::<i32>().iter().flatten();
         let failed = shard.receipt.failed.iter().copied().zip(errors);

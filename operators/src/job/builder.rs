@@ -71,6 +71,8 @@ pub struct Job {
     pub max_errors: Option<ErrorLimit>,
     /// Decodes again all the rows that failed in earlier runs, and not only those that may succeed now.
     pub retry_errors: bool,
+    /// Brings the folder's job up to date with a changed input or filter, keeping the rows that it can.
+    pub update: bool,
     /// Goes on, and records it, though audio files, a stage's code or a secret have changed.
     pub accept_changes: bool,
     /// Checks what earlier runs wrote by its checksums, and not only by its sizes.
@@ -165,6 +167,7 @@ impl Job {
             batch_size: 32,
             max_errors: None,
             retry_errors: false,
+            update: false,
             accept_changes: false,
             verify: false,
             outage_wait: Placement::default().outage_wait,
@@ -254,6 +257,7 @@ impl Job {
         WriteOptions {
             max_errors: self.max_errors,
             retry_errors: self.retry_errors,
+            update: self.update,
             accept_changes: self.accept_changes,
             verify: self.verify,
             overwrite: self.overwrite,

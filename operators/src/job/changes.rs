@@ -31,7 +31,6 @@ impl Prepared {
 
     /// The folder's job if it is this one, or `None` if this one may start afresh.
     pub(super) fn resumable(&self) -> Result<Option<Resumable>> {
-        let root = self.folder.root();
         if !self.folder.has_job()? {
             let Some(file) = self.folder.own_files()?.into_iter().next() else { return Ok(None) };
             // A job that has just begun may have written that.
@@ -45,13 +44,28 @@ impl Prepared {
             return Ok(None);
         }
         let Some(file) = self.folder.job()? else { return Ok(None) };
-        let earlier = Settings::deserialize(&file.settings).map_err(|error| {
-            Error::Storage(format!("{root}: its job's settings are unknown: {error}"))
-        })?;
-        let earlier = earlier.with_filter_from(&self.settings).with_encoding_from(&self.settings);
-        let differences = self.differences(&file, &earlier);
-        if !differences.is_empty() {
-            return Err(self.another_job(&differences.join("; ")));
+        let stored = self.settings_of(&file)?;
+        let are_filters_in_place =
+            stored.conditions_since(&self.settings, self.chain.stages.len()).is_some();
+        let earlier = stored.with_filter_from(&self.settings);
+        let mut differences = self.settings.changes_from(&earlier);
+        // These are the differences that no update can follow.
+        let mut fixed = match are_filters_in_place {
+            true => self.settings.without_conditions().changes_from(&earlier.without_conditions()),
+            false => differences.clone(),
+        };
+        if let Some(rows) = self.output.shard_rows.filter(|&rows| rows != file.shard_rows) {
+            fixed.push(format!("--shard-rows was {}, and is now {rows}", file.shard_rows));
+            differences.extend(fixed.last().cloned());
+        }
+        differences.extend(self.change_of_input(&file));
+        match (fixed.is_empty(), self.options.update) {
+            (false, true) => return Err(self.another_job(&fixed.join("; "))),
+            (false, false) => return Err(self.another_job(&differences.join("; "))),
+            (true, false) if !differences.is_empty() => {
+                return Err(self.outdated(&differences.join("; ")));
+            }
+            (true, _) => {}
         }
         let changes = self.acceptable_changes(&file, &earlier);
         if !changes.is_empty() && !self.options.accept_changes {
@@ -60,18 +74,29 @@ impl Prepared {
         Ok(Some(Resumable { file, changes }))
     }
 
-    /// What makes this another job than the folder's.
-    fn differences(&self, file: &JobFile, earlier: &Settings) -> Vec<String> {
-        let mut differences = self.settings.changes_from(earlier);
-        if let Some(rows) = self.output.shard_rows.filter(|&rows| rows != file.shard_rows) {
-            differences.push(format!("--shard-rows was {}, and is now {rows}", file.shard_rows));
+    /// Those that are stored in a job's `file`.
+    pub(super) fn settings_of(&self, file: &JobFile) -> Result<Settings> {
+        let settings = Settings::deserialize(&file.settings).map_err(|error| {
+            Error::Storage(format!(
+                "{}: its job's settings are unknown: {error}",
+                self.folder.root()
+            ))
+        })?;
+        Ok(settings.with_encoding_from(&self.settings))
+    }
+
+    /// Whether the input has the content that it had for that job, as far as its identity tells.
+    pub(super) fn has_input_of(&self, file: &JobFile) -> bool {
+        (file.input.size, &file.input.digest) == (self.identity.size, &self.identity.digest)
+    }
+
+    fn change_of_input(&self, file: &JobFile) -> Option<String> {
+        if self.has_input_of(file) {
+            return None;
         }
         let was = &file.input;
-        let Identity { location, size, unit, digest } = &self.identity;
-        if (was.size, &was.digest) == (*size, digest) {
-            return differences;
-        }
-        differences.push(if was.location != *location {
+        let Identity { location, size, unit, .. } = &self.identity;
+        Some(if was.location != *location {
             format!("the input was {}, and is now {location}", was.location)
         } else if was.size != *size {
             format!(
@@ -81,8 +106,7 @@ impl Prepared {
             )
         } else {
             format!("the input {location} has changed")
-        });
-        differences
+        })
     }
 
     /// What may or may not change the results, which only the user can know.
@@ -90,7 +114,7 @@ impl Prepared {
         let mut changes = Vec::new();
         let was = &file.input.location;
         let is = &self.identity.location;
-        if was != is {
+        if was != is && !self.options.update {
             changes.push(format!("the input was {was}, and is now {is}"));
         }
         let secrets = self.settings.changed_secrets(earlier);
@@ -122,7 +146,7 @@ impl Prepared {
             {
                 change.push_str(&format!(", from {file} on"));
             }
-            return Err(self.another_job(&change));
+            return Err(self.outdated(&change));
         }
         Ok(())
     }
@@ -156,6 +180,23 @@ impl Prepared {
         Error::Storage(format!(
             "{} holds another job: {differences}. Add --overwrite to delete its files and start again, or choose another folder",
             self.folder.root()
+        ))
+    }
+
+    /// The same, where an update can follow the `differences`.
+    pub(super) fn outdated(&self, differences: &str) -> Error {
+        Error::Storage(format!(
+            "{} holds another job: {differences}. Add --update to make only the rows that need it and remove \
+             those that are gone, or --overwrite to delete its files and start again, or choose another folder",
+            self.folder.root()
+        ))
+    }
+
+    /// [`Prepared::unaccepted`], for a change to rows' files.
+    pub(super) fn changed_sources(&self, change: &str) -> Error {
+        Error::Changed(format!(
+            "{}, or --update to make only the changed files' rows again",
+            self.unaccepted(change)
         ))
     }
 

@@ -167,7 +167,7 @@ impl Driver<'_> {
     ) -> Result<(u64, Findings)> {
         let Started { prepared, file, survey, .. } = started;
         let mut audit = prepared.audit(file, survey, Arc::clone(&self.known));
-        audit.retries_all |= started.has_new_stage;
+        audit.retries_all = started.retries_all();
         let _cancel = CancelOnDrop(Arc::clone(&audit.is_cancelled));
         let auditing = async {
             let findings = match findings {
@@ -237,9 +237,11 @@ impl Driver<'_> {
         let planner = Planner {
             prepared: Arc::clone(&self.prepared),
             wanted,
-            lease: started.lock.lease().token(),
+            lease: started.lock.lease().clone(),
             job_id: started.file.id.clone(),
             shard_rows: started.file.shard_rows,
+            earlier: started.set_aside.clone(),
+            retries_all: started.retries_all(),
         };
         let capacity = self.prepared.engine.capacity(&self.prepared.chain, self.demand).await?;
         let (sender, mut tasks) = mpsc::channel(1);
@@ -282,7 +284,7 @@ impl Driver<'_> {
         }
         self.ledger.lock().settle(&receipt, task.input_rows());
         let mut run = self.run.lock();
-        run.rows += task.input_rows();
+        run.rows += task.input_rows() - task.kept_rows;
         run.shards += 1;
         if !worker.is_empty() {
             *run.workers.entry(worker).or_default() += 1;
@@ -294,7 +296,7 @@ impl Driver<'_> {
         if let Some(file) = self.known.add(opened) {
             let change = format!("{file} has changed while the job ran");
             if !self.prepared.options.accept_changes {
-                return Err(self.prepared.unaccepted(&change));
+                return Err(self.prepared.changed_sources(&change));
             }
             self.changes.lock().entry(String::new()).or_insert(change);
         }

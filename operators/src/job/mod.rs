@@ -11,6 +11,7 @@ mod changes;
 mod drive;
 mod export_text;
 mod overwrite;
+mod piece_rows;
 mod plan;
 mod prepare;
 mod progress;
@@ -21,6 +22,7 @@ mod revision;
 mod sample_run;
 mod shard_size;
 mod survey;
+mod update;
 mod versions;
 mod witnesses;
 
@@ -50,6 +52,8 @@ pub struct WriteOptions {
     pub max_errors: Option<ErrorLimit>,
     /// Decodes again all the rows that failed in earlier runs, and not only those that may succeed now.
     pub retry_errors: bool,
+    /// Brings the folder's job up to date with a changed input or filter, keeping the rows that it can.
+    pub update: bool,
     /// Goes on, and records it, though audio files, a stage's code or a secret have changed.
     pub accept_changes: bool,
     /// Checks what earlier runs wrote by its checksums, and not only by its sizes.

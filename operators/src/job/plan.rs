@@ -4,24 +4,23 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use arrow::array::{RecordBatch, UInt32Array};
-use arrow::compute::take_record_batch;
+use arrow::compute::{filter_record_batch, take_record_batch};
 use datafusion::common::exec_err;
 use datafusion::error::Result as PlanResult;
 use pipeline_datasets::input::Piece;
-use pipeline_datasets::output::{LeaseToken, Receipt, Tally};
-use pipeline_datasets::storage::{Stamp, Witnesses};
+use pipeline_datasets::output::{Lineage, Receipt, Tally, WriteLease, pack_rows};
+use pipeline_datasets::storage::Witnesses;
 use tokio::sync::mpsc;
 
+use super::piece_rows::PieceRows;
 use super::prepare::Prepared;
+use super::update::{Index, Reuse};
 use super::versions::expected_of_workers;
 use super::witnesses::probes;
-use crate::columns::with_column;
 use crate::error::{Error, Result};
-use crate::row_columns::with_positions;
 use crate::shard::order::MayFail;
 use crate::shard::order::ShardOrder;
 use crate::step::StepLog;
-use crate::steps::seen_files::SOURCE_STAMP;
 use pipeline_runtime::trace;
 
 /// What to do about one shard.
@@ -59,6 +58,8 @@ pub(super) struct Task {
     /// The rows to decode.
     pub(super) rows: RecordBatch,
     pub(super) order: ShardOrder,
+    /// The input rows that need no work, since an earlier shard has done them.
+    pub(super) kept_rows: u64,
 }
 
 impl Task {
@@ -72,9 +73,13 @@ impl Task {
 pub(super) struct Planner {
     pub(super) prepared: Arc<Prepared>,
     pub(super) wanted: Wanted,
-    pub(super) lease: LeaseToken,
+    pub(super) lease: WriteLease,
     pub(super) job_id: String,
     pub(super) shard_rows: usize,
+    /// The rows that updates have set aside.
+    pub(super) earlier: Option<Arc<Index>>,
+    /// Whether every failed one of those is worth another try.
+    pub(super) retries_all: bool,
 }
 
 impl Planner {
@@ -96,60 +101,73 @@ impl Planner {
     }
 
     fn task(&self, shard: u64, piece: &Piece, work: Work) -> Result<Task> {
-        let all = self
-            .prepared
-            .parents
-            .prepare(piece.rows())
-            .and_then(with_job_columns)
-            .map_err(Error::from_engine)?;
-        let mut task = self.task_of(shard, piece, all.clone(), work).map_err(Error::from_engine)?;
-        task.order.expected = expected_of_workers(&self.prepared, &all)?;
-        Ok(task)
-    }
-
-    fn task_of(&self, shard: u64, piece: &Piece, all: RecordBatch, work: Work) -> PlanResult<Task> {
-        let Prepared { engine, options, settings, filter, .. } = &*self.prepared;
+        let prepared = &*self.prepared;
+        let Prepared { engine, options, settings, retrier, .. } = prepared;
+        let all = prepared.rows_of(piece)?;
         let (retried, may_fail) = match work {
             Work::Write(may_fail) => (None, may_fail),
             Work::Retry(positions) => (Some(positions), None),
         };
-        let count = all.num_rows() as u64;
-        let input_rows = settings.splits_rows().then_some(count);
-        let tally = Tally { shards: 1, filtered: count, input_rows, ..Tally::default() };
-        let probes = if engine.has_workers() { probes(&all) } else { Vec::new() };
-        let (rows, dropped_early) = match &retried {
-            Some(failed) if failed.iter().any(|&row| row as usize >= all.num_rows()) => {
-                return exec_err!("shard {shard} has rows that the input lacks");
-            }
-            Some(failed) => {
-                (take_record_batch(&all, &UInt32Array::from(failed.clone()))?, StepLog::default())
-            }
-            None => filter.apply(all)?,
+        let reuse = match self.earlier.as_ref().filter(|_| retried.is_none()) {
+            Some(earlier) => retrier.run(|| earlier.reuse(prepared, &all, self.retries_all))?,
+            None => Reuse::default(),
         };
+        let rows = rows_to_start(&all, retried.as_deref(), &reuse).map_err(Error::from_engine)?;
+        let count = all.rows.num_rows() as u64;
+        let input_rows = settings.splits_rows().then_some(count);
         let order = ShardOrder {
-            lease: self.lease.clone(),
+            lease: self.lease.token(),
             settings: Arc::clone(settings),
             empty_receipt: Receipt {
                 job: self.job_id.clone(),
                 shard,
                 piece: piece.digest(),
-                tally,
+                tally: Tally { shards: 1, filtered: count, input_rows, ..Tally::default() },
                 ..Receipt::default()
             },
-            dropped_early,
-            probes,
+            lineage: retrier.run(|| self.lineage(shard, &all, &reuse))?,
+            kept: Arc::new(reuse.kept),
+            restored: reuse.restored,
+            probes: if engine.has_workers() { probes(&all.rows) } else { Vec::new() },
             witnesses: Witnesses::default(),
+            expected: expected_of_workers(prepared, &all.rows)?,
+            dropped_early: if retried.is_none() { all.dropped_early } else { StepLog::default() },
             retried,
             may_fail,
-            expected: Vec::new(),
             accepts_changes: options.accept_changes,
         };
-        Ok(Task { order, rows })
+        Ok(Task { order, rows, kept_rows: reuse.finished_rows })
+    }
+
+    /// It stores the checkpoints of the rows that the shard keeps.
+    fn lineage(&self, shard: u64, all: &PieceRows, reuse: &Reuse) -> Result<Lineage> {
+        let mut lineage = all.lineage();
+        for (point, rows) in &reuse.checkpoints {
+            let packed = pack_rows(std::slice::from_ref(rows))
+                .map_err(|error| Error::from_engine(error.into()))?;
+            lineage.add_checkpoint(self.lease.write_checkpoint(shard, point, &packed)?);
+        }
+        Ok(lineage)
     }
 }
 
-/// Adds each row's position, and a place for the version of its files.
-fn with_job_columns(rows: RecordBatch) -> PlanResult<RecordBatch> {
-    let stamps = UInt32Array::from_value(Stamp::NONE.0, rows.num_rows());
-    with_column(&with_positions(&rows)?, SOURCE_STAMP, Arc::new(stamps))
+/// The rows that a shard's plan takes through all its steps.
+fn rows_to_start(
+    all: &PieceRows,
+    retried: Option<&[u32]>,
+    reuse: &Reuse,
+) -> PlanResult<RecordBatch> {
+    let Some(retried) = retried else {
+        let starts = |(row, &is_wanted): (usize, &bool)| {
+            Some(is_wanted && reuse.are_begun.get(row) != Some(&true))
+        };
+        return Ok(filter_record_batch(
+            &all.rows,
+            &all.are_wanted.iter().enumerate().map(starts).collect(),
+        )?);
+    };
+    if retried.iter().any(|&row| row as usize >= all.rows.num_rows()) {
+        return exec_err!("a shard has rows that the input lacks");
+    }
+    Ok(take_record_batch(&all.rows, &UInt32Array::from(retried.to_vec()))?)
 }

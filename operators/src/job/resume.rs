@@ -14,11 +14,15 @@ use super::changes::Resumable;
 use super::prepare::Prepared;
 use super::revision;
 use super::survey::Survey;
+use super::update::{self, Index, Update};
 use super::witnesses::KnownFiles;
 use crate::error::{Error, Result};
 use crate::progress::Progress;
 use crate::shard::order::MayFail;
-use crate::summary::{RunSummary, Summary};
+use crate::summary::{RunSummary, Summary, UpdateSummary};
+use crate::threads::map_on_threads;
+
+const FOOTERS_AT_ONCE: usize = 16;
 
 /// What a look at the folder shows, before it is locked.
 pub(super) enum Standing {
@@ -43,7 +47,11 @@ pub(super) struct Started {
     /// The shards that they wrote and that are lost, with the rows that may fail in them.
     pub(super) lost: BTreeMap<u64, MayFail>,
     /// Whether a stage has other code or another secret than before, which may have mended failures.
-    pub(super) has_new_stage: bool,
+    has_new_stage: bool,
+    /// The rows that updates have set aside, which missing shards copy.
+    pub(super) set_aside: Option<Arc<Index>>,
+    /// Whether the job was unfinished when this run had taken it, or had updated it.
+    was_unfinished: bool,
 }
 
 impl Prepared {
@@ -58,11 +66,15 @@ impl Prepared {
             return Ok(Standing::Unfinished(None));
         }
         let survey = Survey::take(self, &file)?;
+        if self.options.update && update::is_needed(self, &file, &survey)? {
+            return Ok(Standing::Unfinished(None));
+        }
         // Such a job's digests are of those columns. It stays finished, and is refused if it is not.
         if !revision::has_other_columns(self, &file, &survey.done)? {
             self.check_pieces(&file, &survey.done)?;
         }
-        let Some(summary) = survey.true_summary().filter(|_| changes.is_empty()) else {
+        let is_settled = changes.is_empty() && !self.folder.has_set_aside()?;
+        let Some(summary) = survey.true_summary().filter(|_| is_settled) else {
             return Ok(Standing::Unfinished(None));
         };
         let findings = self.audit(&file, &survey, Arc::default()).run()?;
@@ -106,7 +118,7 @@ impl Prepared {
     pub(super) fn start(self: &Arc<Self>) -> Result<Started> {
         let lock = Lock::acquire(&self.folder)?;
         // Asked again, since another job may have come and gone.
-        let Resumable { file, changes } = match self.resumable()? {
+        let Resumable { mut file, mut changes } = match self.resumable()? {
             Some(resumable) => resumable,
             None => {
                 let file = self.new_job_file();
@@ -115,7 +127,20 @@ impl Prepared {
                 Resumable { file, changes: Vec::new() }
             }
         };
-        let survey = Survey::take(self, &file)?;
+        let has_moved = file.input.location != self.identity.location && !self.options.update;
+        let has_new_stage = changes.len() > usize::from(has_moved);
+        let mut survey = Survey::take(self, &file)?;
+        if self.options.update {
+            let retries_all = self.options.retry_errors || has_new_stage;
+            if let Some(update) = Update::plan(self, &file, &survey, retries_all)? {
+                self.keep_doubtful_export(lock.lease(), &survey)?;
+                changes.extend(update.accepted.clone());
+                update.apply(self, lock.lease(), &mut file)?;
+                survey = Survey::take(self, &file)?;
+            }
+        } else if survey.summary.is_none() && self.folder.is_half_updated(&file)? {
+            return Err(self.outdated("an update of it was stopped"));
+        }
         if let Some(difference) = revision::difference(self, &file, &survey.done)? {
             return Err(self.another_job(&difference));
         }
@@ -131,10 +156,16 @@ impl Prepared {
         if let Some(&index) = lost.keys().next() {
             self.note_damage(&self.folder.shard_location(index));
         }
-        let has_moved = file.input.location != self.identity.location;
-        let has_new_stage = changes.len() > usize::from(has_moved);
-        let mut started =
-            Started { prepared: Arc::clone(self), lock, file, survey, lost, has_new_stage };
+        let mut started = Started {
+            prepared: Arc::clone(self),
+            set_aside: Index::of_set_aside(self, &file)?.map(Arc::new),
+            was_unfinished: survey.summary.is_none(),
+            lock,
+            file,
+            survey,
+            lost,
+            has_new_stage,
+        };
         // A job that an earlier release began is held to today's rules and code from now on.
         let is_older = started.file.revision != revision::REVISION;
         if !changes.is_empty() || is_older {
@@ -152,6 +183,7 @@ impl Prepared {
         JobFile {
             version: JobFile::VERSION,
             id: Uuid::new_v4().to_string(),
+            earlier_ids: Vec::new(),
             input: self.identity.clone(),
             settings: self.settings.stored(),
             shard_rows: self.shard_rows(),
@@ -159,11 +191,23 @@ impl Prepared {
             revision: revision::REVISION,
             code: self.code(),
             accepted_changes: Vec::new(),
+            update: None,
         }
     }
 
     pub(super) fn note_damage(&self, file: &str) {
         (self.retrier.notices)(format!("{file} is missing or damaged, and will be made again"));
+    }
+
+    /// Copies a manifest for other tools that is about to be deleted, unless it is known to be ours.
+    fn keep_doubtful_export(&self, lease: &WriteLease, survey: &Survey) -> Result<()> {
+        let has_checksum = survey.summary.as_ref().is_some_and(|summary| summary.export.is_some());
+        match self.settings.format.export() {
+            Some(export) if !(survey.is_export_sound(self)? && has_checksum) => {
+                self.keep_export(lease, export)
+            }
+            _ => Ok(()),
+        }
     }
 
     fn keep_export(&self, lease: &WriteLease, export: Export) -> Result<()> {
@@ -189,6 +233,11 @@ impl Audited {
 }
 
 impl Started {
+    /// Whether every failed row is worth another try.
+    pub(super) fn retries_all(&self) -> bool {
+        self.prepared.options.retry_errors || self.has_new_stage
+    }
+
     /// Records `changes`, and makes the job's file describe this run's job.
     pub(super) fn accept(&mut self, changes: Vec<String>) -> Result<()> {
         let unix_s = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs();
@@ -277,12 +326,28 @@ impl Started {
             summary.export = lease.checksum_of(export.file_name());
         }
         let Prepared { options, chain, .. } = &*self.prepared;
-        summary.run = Some(run.clone().closed(
-            &options.command,
-            chain.models().next().is_some(),
-            start.elapsed(),
-        ));
+        let mut run =
+            run.clone().closed(&options.command, chain.models().next().is_some(), start.elapsed());
+        let update = self.file.update.filter(|_| self.was_unfinished);
+        run.update = update.map(|update| UpdateSummary::new(update, summary.rows));
+        summary.run = Some(run);
+        self.delete_leftovers(shards)?;
         lease.conclude(&summary)?;
         Ok(summary)
+    }
+
+    /// Deletes what was kept for an update, and that none of the job's `shards` needs any more.
+    fn delete_leftovers(&self, shards: u64) -> Result<()> {
+        let lease = self.lock.lease();
+        lease.delete_set_aside()?;
+        if lease.folder.checkpoint_files()?.is_empty() {
+            return Ok(());
+        }
+        let files_of = |&index: &u64| -> Result<_> {
+            let shard = lease.folder.required_shard(index)?;
+            Ok(shard.lineage().map(|lineage| lineage.checkpoints().to_vec()).unwrap_or_default())
+        };
+        let files = map_on_threads(&Vec::from_iter(0..shards), FOOTERS_AT_ONCE, files_of)?;
+        Ok(lease.keep_only_checkpoints(&files.concat())?)
     }
 }

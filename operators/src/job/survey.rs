@@ -31,7 +31,7 @@ impl Survey {
             Err(error) if error.outage().is_some() => return Err(error.into()),
             summary => summary.ok().flatten(),
         };
-        let read = |&index: &u64| match folder.find_shard(&file.id, index)? {
+        let read = |&index: &u64| match folder.find_shard(file, index)? {
             Found::Own(mut shard) => {
                 shard.receipt.tally.bytes += shard.size();
                 Ok((index, Some(shard.receipt)))

@@ -1,32 +1,44 @@
 //! Puts in a shard's footer what the steps did with its rows, whichever run made each of them.
 
-use pipeline_datasets::output::{Counts, Inventory, Receipt, StepTimes, StepTotals};
+use pipeline_datasets::output::{Counts, Inventory, Receipt, StepTotals};
 
+use super::merge::Merge;
+use super::order::ShardOrder;
 use crate::step::StepLog;
 
-/// What a shard has kept of an earlier one.
-pub(super) struct Kept<'a> {
-    /// The counts of the input row at a position, unless this plan has made its rows.
-    pub(super) counts: &'a dyn Fn(usize) -> Option<Vec<Counts>>,
-    pub(super) times: StepTimes,
-}
-
-/// `log` is this plan's, and `rows` is the length of the shard's piece of the input.
+/// `log` is this plan's.
 pub(super) fn record(
     log: &StepLog,
-    rows: usize,
-    kept: Option<Kept<'_>>,
+    order: &ShardOrder,
+    merge: &Merge<'_>,
     receipt: &mut Receipt,
     inventory: &mut Inventory,
 ) {
-    let of_row = |position| {
-        let earlier = kept.as_ref().and_then(|kept| (kept.counts)(position));
-        earlier.unwrap_or_else(|| log.of_row(position))
+    let (earlier, earlier_times) = match merge.retried_shard() {
+        Some(shard) => {
+            // There is no telling what became of the other rows of a shard that has no counts.
+            let Some(totals) = &shard.receipt.steps else { return };
+            (&shard.inventory().unwrap_or_default().counts, &totals.times)
+        }
+        None => (&order.kept.counts, &order.kept.times),
     };
+    let retried = order.retried.as_deref().unwrap_or_default();
+    let of_row = |position: usize| {
+        let mut counts = log.of_row(position);
+        let is_retried = retried.binary_search(&(position as u32)).is_ok();
+        match (is_retried, merge.wants(position as u32)) {
+            (true, true) => return counts,
+            (true, false) => counts.fill(Counts::default()),
+            (false, _) => {}
+        }
+        counts.iter_mut().zip(earlier.get(position)).for_each(|(counts, &kept)| *counts += kept);
+        counts
+    };
+    let rows = order.empty_receipt.tally.filtered as usize;
     inventory.counts = (0..rows).map(of_row).collect();
     let mut totals = StepTotals { counts: inventory.counts.totals(rows), times: log.times.clone() };
     totals.counts.resize(log.steps(), Counts::default());
-    kept.iter().for_each(|kept| totals.times += &kept.times);
+    totals.times += earlier_times;
     receipt.steps = Some(totals);
 }
 

@@ -1,130 +1,181 @@
-//! Reads a shard's rows back, so that they can be written again around those that were retried.
+//! The rows that a shard keeps of earlier shards, in a retry or an update. They are read back as
+//! the writer reaches their places among the rows that are made.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ops::Range;
+use std::sync::Arc;
 
-use arrow::array::{Array, AsArray, RecordBatch};
-use bytes::Bytes;
+use arrow::array::{Array, AsArray, RecordBatch, StringArray};
 use datafusion::common::exec_err;
 use datafusion::error::Result;
-use pipeline_datasets::output::table::{ERROR, OUTPUT_KEY, OUTPUT_PATH};
-use pipeline_datasets::output::{Folder, Origin, Shard, TarReader, npy_header};
-use pipeline_datasets::storage::Checksum;
+use pipeline_datasets::output::table::{ERROR, OUTPUT_PATH};
+use pipeline_datasets::output::{Folder, Shard, WriteLease};
+use pipeline_datasets::storage::{Checksum, is_s3};
 
-use super::order::ShardOrder;
+use super::order::{KeptRow, ShardOrder};
 use super::payload::Rows;
-use super::settings::Settings;
+use super::reader::ShardReader;
+use crate::columns::with_column;
 use crate::error::engine;
+use crate::steps::row_error::on_line;
+use crate::threads::map_on_threads;
 
-type Files = Box<dyn Iterator<Item = std::result::Result<Option<Bytes>, pipeline_datasets::Error>>>;
+/// A shuffled input draws on many shards, and each holds a file open and its table in memory.
+const OPEN_SHARDS: usize = 32;
+/// Rows are copied together until they are this many, or this large.
+const BATCH_ROWS: usize = 1024;
+const BATCH_BYTES: usize = 1 << 20;
+const LINKS_AT_ONCE: usize = 32;
 
-pub(super) struct Earlier {
-    pub(super) shard: Shard,
-    table: RecordBatch,
-    /// Each row's position. Where no step splits rows, only those of the failed rows are recorded.
-    positions: Vec<Option<u32>>,
-    /// The checksums of its loose media files, by their paths.
+pub(super) struct Merge<'a> {
+    order: &'a ShardOrder,
+    lease: WriteLease,
+    /// Those that are yet to be written, in order.
+    rows: VecDeque<KeptRow>,
+    /// By their indices among the order's shards. The one that was last used is last.
+    readers: Vec<(usize, ShardReader)>,
+    /// The checksums of the loose media files of the rows so far, by their paths.
     pub(super) media: HashMap<String, Checksum>,
-    origins: Vec<Option<Origin>>,
-    feature_ranges: Vec<Range<u64>>,
-    tar: Option<TarReader>,
-    /// The embedded files from `next_row` on.
-    files: Option<Files>,
-    next_row: usize,
 }
 
-impl Earlier {
-    pub(super) fn open(folder: &Folder, order: &ShardOrder) -> Result<Self> {
-        let shard = folder.required_shard(order.empty_receipt.shard).map_err(engine)?;
-        if shard.receipt.job != order.empty_receipt.job {
-            return exec_err!("{} belongs to another job", shard.location());
+impl<'a> Merge<'a> {
+    pub(super) fn new(order: &'a ShardOrder, lease: &WriteLease) -> Result<Self> {
+        let mut rows = VecDeque::from(order.kept.rows.clone());
+        let mut readers = Vec::new();
+        if let Some(retried) = &order.retried {
+            let reader =
+                ShardReader::open(&lease.folder, order.empty_receipt.shard, &order.settings)?;
+            rows = around_retries(&reader, retried)?;
+            readers.push((0, reader));
         }
-        let table = shard.rows().map_err(engine)?;
-        let has_tar = order.settings.has_tars() && shard.receipt.tally.bytes > 0;
-        let tar = has_tar.then(|| TarReader::open(folder, order.empty_receipt.shard));
-        let files =
-            shard.embeds_media().then(|| shard.embedded_files()).transpose().map_err(engine)?;
-        let inventory = shard.inventory().unwrap_or_default();
-        let paths = table.column_by_name(OUTPUT_PATH).filter(|_| order.settings.has_media());
-        let paths = paths.into_iter().flat_map(|paths| paths.as_string::<i32>()).enumerate();
-        let media = paths.filter_map(|(row, path)| Some((path?.into(), inventory.payload(row)?)));
-        Ok(Self {
-            media: media.collect(),
-            positions: positions(&shard, &table, &order.settings)?,
-            files: files.map(|files| Box::new(files) as Files),
-            origins: shard.origins().map_err(engine)?,
-            feature_ranges: shard.feature_ranges(&table).map_err(engine)?,
-            tar: tar.transpose().map_err(engine)?,
-            next_row: 0,
-            shard,
-            table,
-        })
+        Ok(Self { order, lease: lease.clone(), rows, readers, media: HashMap::new() })
     }
 
-    /// It may have been mended meanwhile, by another attempt at this shard.
-    pub(super) fn has_failed(&self, position: u32) -> bool {
-        self.shard.receipt.failed.binary_search(&position).is_ok()
+    /// The shard as it was, if some of its rows are being tried again.
+    pub(super) fn retried_shard(&self) -> Option<&Shard> {
+        self.order.retried.as_ref().and(self.readers.first()).map(|(_, reader)| &reader.shard)
     }
 
-    /// The next row to keep before those at `until`. All the rows of a position that was retried are
-    /// passed over: its new rows replace them, and if none came back, it was dropped.
-    pub(super) fn next_before(
-        &mut self,
-        until: Option<u32>,
-        order: &ShardOrder,
-    ) -> Result<Option<Rows>> {
-        let retried = order.retried.as_deref().unwrap_or_default();
-        while let Some(&position) = self.positions.get(self.next_row)
-            && (until.is_none() || position != until)
+    /// Whether the rows that the plan makes of a position are wanted. A row that is tried again may
+    /// have been mended meanwhile, by another attempt at this shard.
+    pub(super) fn wants(&self, position: u32) -> bool {
+        self.retried_shard()
+            .is_none_or(|shard| shard.receipt.failed.binary_search(&position).is_ok())
+    }
+
+    /// That of the next row to keep.
+    pub(super) fn next_position(&self) -> Option<u32> {
+        self.rows.front().map(|row| row.position)
+    }
+
+    /// Some of the rows to keep whose positions are less than `end`, until there are none.
+    pub(super) fn next_before(&mut self, end: u32) -> Result<Option<Rows>> {
+        let Some(&KeptRow { shard, row: start, .. }) =
+            self.rows.front().filter(|row| row.position < end)
+        else {
+            return Ok(None);
+        };
+        let mut reader = self.take_reader(shard)?;
+        let mut kept = Vec::new();
+        let mut payloads = Vec::new();
+        let mut bytes = 0;
+        while kept.len() < BATCH_ROWS
+            && bytes < BATCH_BYTES
+            && let Some(next) = self.rows.pop_front_if(|next| {
+                next.position < end && next.shard == shard && next.row == start + kept.len()
+            })
         {
-            let row = self.next_row;
-            self.next_row += 1;
-            let file = self.files.as_mut().and_then(Iterator::next).transpose().map_err(engine)?;
-            let is_replaced = |position: u32| {
-                self.has_failed(position) && retried.binary_search(&position).is_ok()
-            };
-            if position.is_some_and(is_replaced) {
-                continue;
-            }
-            let payload = match file {
-                _ if self.table[ERROR].is_valid(row) => None,
-                Some(file) => file,
-                None => self.payload(row, &order.settings)?,
-            };
-            let table = self.table.slice(row, 1);
-            let origins = vec![self.origins[row].take()];
-            let positions = vec![position.unwrap_or_default()];
-            return Ok(Some(Rows { table, positions, origins, payloads: vec![payload] }));
+            let payload = reader.payload(next.row, &self.order.settings)?;
+            bytes += payload.as_ref().map_or(0, |payload| payload.len());
+            payloads.push(payload);
+            kept.push(next);
         }
-        Ok(None)
+        let range = start..start + kept.len();
+        let mut rows = Rows {
+            table: reader.table.slice(start, kept.len()),
+            positions: kept.iter().map(|row| row.position).collect(),
+            origins: reader.origins[range.clone()].to_vec(),
+            payloads,
+        };
+        if self.order.retried.is_none() {
+            self.move_here(&mut rows, &kept, &reader.folder)?;
+        }
+        self.note_media(&rows.table, &reader.shard, range);
+        self.readers.push((shard, reader));
+        Ok(Some(rows))
     }
 
-    /// `None` for a loose media file, which stays where it is.
-    fn payload(&mut self, row: usize, settings: &Settings) -> Result<Option<Bytes>> {
-        let Some(tar) = &mut self.tar else {
-            let range = self.feature_ranges.get(row).cloned();
-            return range.map(|range| self.shard.read(range).map_err(engine)).transpose();
-        };
-        let key = self.table[OUTPUT_KEY].as_string::<i32>().value(row);
-        let (extension, header_bytes) = match settings.extension(&self.table, row) {
-            Some(extension) => (extension, 0),
-            None => ("npy", npy_header(0, 0).len()),
-        };
-        let file = Bytes::from(tar.find(&format!("{key}.{extension}")).map_err(engine)?);
-        Ok(Some(file.slice(header_bytes.min(file.len())..)))
+    fn take_reader(&mut self, shard: usize) -> Result<ShardReader> {
+        if let Some(index) = self.readers.iter().position(|(known, _)| *known == shard) {
+            return Ok(self.readers.remove(index).1);
+        }
+        if self.readers.len() == OPEN_SHARDS {
+            self.readers.remove(0);
+        }
+        let (root, index) = &self.order.kept.shards[shard];
+        ShardReader::open(&self.lease.folder.at(root), *index, &self.order.settings)
+    }
+
+    /// Changes all that tells of the places which `rows` had in their input, and in `folder`.
+    fn move_here(&self, rows: &mut Rows, kept: &[KeptRow], folder: &Folder) -> Result<()> {
+        for (origin, row) in rows.origins.iter_mut().zip(kept) {
+            if let Some((origin, path)) = origin.as_mut().zip(row.path.as_ref()) {
+                origin.path.clone_from(path);
+            }
+        }
+        let errors = rows.texts(ERROR).iter().zip(kept);
+        let errors =
+            StringArray::from_iter(errors.map(|(error, row)| Some(on_line(error?, row.line))));
+        let earlier = rows.table.clone();
+        rows.table = with_column(&earlier, ERROR, Arc::new(errors))?;
+        rows.readdress(&self.order.settings, self.order.empty_receipt.shard)?;
+        if self.order.settings.has_media() {
+            let paths = earlier[OUTPUT_PATH].as_string::<i32>().iter().zip(rows.texts(OUTPUT_PATH));
+            let paths = Vec::from_iter(paths.filter_map(|(was, is)| was.zip(is)));
+            let threads = if is_s3(folder.root()) { LINKS_AT_ONCE } else { 1 };
+            let lease = &self.lease;
+            let link = |&(was, is): &(&str, &str)| lease.link(&folder.location(was), is);
+            map_on_threads(&paths, threads, link).map_err(engine)?;
+        }
+        Ok(())
+    }
+
+    /// `table` holds these `rows` of `shard`.
+    fn note_media(&mut self, table: &RecordBatch, shard: &Shard, rows: Range<usize>) {
+        if self.order.settings.has_media() {
+            let inventory = shard.inventory().unwrap_or_default();
+            let paths = table[OUTPUT_PATH].as_string::<i32>().iter().zip(rows);
+            self.media.extend(
+                paths.filter_map(|(path, row)| Some((path?.into(), inventory.payload(row)?))),
+            );
+        }
     }
 }
 
-fn positions(shard: &Shard, table: &RecordBatch, settings: &Settings) -> Result<Vec<Option<u32>>> {
-    let errors = table[ERROR].as_string::<i32>();
-    let mut failed = shard.receipt.failed.iter().copied();
-    let positions: Vec<_> = match settings.splits_rows() {
-        true => shard.inventory().unwrap_or_default().positions.iter().copied().map(Some).collect(),
-        false => errors.iter().map(|error| error.and_then(|_| failed.next())).collect(),
-    };
-    let failed_rows = errors.len() - errors.null_count();
-    if positions.len() != errors.len() || failed_rows > shard.receipt.failed.len() {
+/// All of a shard's rows but those of the positions that are `retried`. New rows replace those, and
+/// if none comes back, the position was dropped.
+fn around_retries(reader: &ShardReader, retried: &[u32]) -> Result<VecDeque<KeptRow>> {
+    let shard = &reader.shard;
+    let errors = &reader.table[ERROR];
+    if errors.len() - errors.null_count() > shard.receipt.failed.len() {
         return exec_err!("{} has other rows than it says", shard.location());
     }
-    Ok(positions)
+    // An earlier release noted only the failed rows' positions. Any other row then takes that of
+    // the last one before it, which is enough to keep the order.
+    let positions = shard.positions().unwrap_or_else(|| {
+        let mut failed = shard.receipt.failed.iter().copied();
+        let latest = |last: &mut u32, row: usize| {
+            *last = errors.is_valid(row).then(|| failed.next()).flatten().unwrap_or(*last);
+            Some(*last)
+        };
+        (0..errors.len()).scan(0, latest).collect()
+    });
+    let are_exact = shard.positions().is_some();
+    let is_replaced = |&(row, position): &(usize, u32)| {
+        (are_exact || errors.is_valid(row))
+            && shard.receipt.failed.binary_search(&position).is_ok()
+            && retried.binary_search(&position).is_ok()
+    };
+    let kept = positions.into_iter().enumerate().filter(|row| !is_replaced(row));
+    Ok(kept.map(|(row, position)| KeptRow { position, row, ..KeptRow::default() }).collect())
 }

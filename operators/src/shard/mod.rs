@@ -1,6 +1,7 @@
 //! The sink of a job: it writes one shard's rows in the job's format, and commits them.
 
 pub(crate) mod blame;
+mod conditions;
 mod counts;
 pub(crate) mod lengths;
 mod long_clips;
@@ -10,6 +11,7 @@ pub(crate) mod options;
 pub(crate) mod order;
 mod parts;
 mod payload;
+mod reader;
 mod samples;
 pub(crate) mod settings;
 pub(crate) mod source_check;

@@ -71,6 +71,13 @@ impl NamedSteps {
         }
     }
 
+    pub(super) fn retain_sql(&mut self, is_kept: impl Fn(&StoredSql) -> bool) {
+        self.sql.retain(is_kept);
+        if self.is_empty() {
+            self.outputs.clear();
+        }
+    }
+
     pub(crate) fn is_empty(&self) -> bool {
         self.list.is_empty() && self.sql.is_empty()
     }

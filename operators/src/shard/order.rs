@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use pipeline_datasets::output::{LeaseToken, Receipt};
+use arrow::array::RecordBatch;
+use pipeline_datasets::output::{LeaseToken, Lineage, Receipt, RowCounts, StepTimes};
 use pipeline_datasets::storage::{Stamp, Witnesses};
 use pipeline_runtime::models::spool::SpoolOrder;
 use serde::{Deserialize, Serialize};
@@ -17,6 +18,13 @@ pub(crate) struct ShardOrder {
     pub(crate) settings: Arc<Settings>,
     /// The shard's receipt before any row is written, when all its rows count as filtered out.
     pub(crate) empty_receipt: Receipt,
+    /// Its lineage then, with the checkpoints of the rows that it keeps.
+    pub(crate) lineage: Lineage,
+    pub(crate) kept: Arc<Kept>,
+    /// The rows that an update takes up part of the way, by the names of their points. They reach
+    /// a worker in its plan's checkpoints.
+    #[serde(skip)]
+    pub(crate) restored: Vec<(String, RecordBatch)>,
     /// The positions of the input's rows, if they are to replace all that the existing shard has at those.
     pub(crate) retried: Option<Vec<u32>>,
     /// The rows that the client has dropped on behalf of `where` steps, and that no plan sees.
@@ -37,6 +45,33 @@ impl ShardOrder {
     pub(crate) fn spool(&self) -> SpoolOrder {
         SpoolOrder { lease: self.lease.clone(), shard: self.empty_receipt.shard }
     }
+}
+
+/// What a shard keeps of those that an update has set aside.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Kept {
+    /// Each one's folder, and its number there.
+    pub(crate) shards: Vec<(String, u64)>,
+    /// In the order in which they are written.
+    pub(crate) rows: Vec<KeptRow>,
+    /// How many input rows are known to be dropped by a step.
+    pub(crate) dropped: u64,
+    /// These two are by position, and tell of the work that is not done again.
+    pub(crate) stamps: Vec<Stamp>,
+    pub(crate) counts: RowCounts,
+    pub(crate) times: StepTimes,
+}
+
+/// One row of an earlier shard's table, and where its input row is now.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct KeptRow {
+    /// An index of [`Kept::shards`].
+    pub(crate) shard: usize,
+    pub(crate) row: usize,
+    pub(crate) position: u32,
+    pub(crate) line: Option<u64>,
+    /// That of its audio.
+    pub(crate) path: Option<String>,
 }
 
 /// What has reached the writer so far.

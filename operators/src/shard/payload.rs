@@ -1,11 +1,12 @@
 //! Turns decoded rows into what a shard holds: small columns, and each row's floats or media file.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use arrow::array::{Array, ArrayRef, AsArray, BooleanArray, RecordBatch, StringArray};
 use arrow::buffer::Buffer;
-use arrow::compute::filter_record_batch;
-use arrow::datatypes::{Float32Type, Int64Type, UInt32Type};
+use arrow::compute::{cast, filter_record_batch};
+use arrow::datatypes::{DataType, Float32Type, Int64Type, UInt32Type};
 use bytes::Bytes;
 use datafusion::common::exec_datafusion_err;
 use datafusion::error::Result;
@@ -20,7 +21,7 @@ use rayon::prelude::*;
 
 use super::settings::Settings;
 use super::table::{after_decoding, beside_written_audio};
-use crate::columns::{batch, named};
+use crate::columns::{Named, batch, named, set};
 use crate::row_columns::POSITION;
 use crate::steps::infer::{GENERATED, MEDIA, file_of};
 
@@ -90,11 +91,13 @@ impl Rows {
         self.positions.len()
     }
 
-    pub(super) fn only(&self, row: usize) -> Self {
-        let positions = vec![self.positions[row]];
-        let payloads = vec![self.payloads[row].clone()];
-        let origins = vec![self.origins[row].clone()];
-        Self { table: self.table.slice(row, 1), positions, origins, payloads }
+    pub(super) fn slice(&self, rows: Range<usize>) -> Self {
+        Self {
+            table: self.table.slice(rows.start, rows.len()),
+            positions: self.positions[rows.clone()].to_vec(),
+            origins: self.origins[rows.clone()].to_vec(),
+            payloads: self.payloads[rows].to_vec(),
+        }
     }
 
     pub(super) fn texts(&self, name: &str) -> &StringArray {
@@ -146,11 +149,50 @@ impl Rows {
         if settings.embed_media && settings.audio_format.is_some() {
             self.table = beside_written_audio(&self.table)?;
         }
+        let mut columns = named(&self.table);
+        for media in settings.media().iter().filter(|_| settings.embed_media) {
+            let fields = self.table.schema_ref().fields();
+            let taken: Vec<&str> = fields.iter().map(|field| field.name().as_str()).collect();
+            for (name, _) in
+                columns.iter_mut().filter(|(name, _)| name.eq_ignore_ascii_case(media.column()))
+            {
+                *name = unique_name(name, &taken, |name| format!("input_{name}"));
+            }
+        }
+        let place = self.table.schema_ref().index_of(ERROR)?;
+        let has_file = |row: usize| self.payloads[row].is_some();
+        columns.splice(place..place, self.addresses(settings, shard, has_file)?);
+        self.table = batch(columns)?;
+        Ok(())
+    }
+
+    /// Gives rows of another shard the names that their files have in this one.
+    pub(super) fn readdress(&mut self, settings: &Settings, shard: u64) -> Result<()> {
+        let mut columns = named(&self.table);
+        let errors = self.texts(ERROR);
+        for (name, values) in self.addresses(settings, shard, |row| errors.is_null(row))? {
+            set(&mut columns, &name, values);
+        }
+        self.table = batch(columns)?;
+        Ok(())
+    }
+
+    /// The columns that name the rows' files. There are none if the job writes no files.
+    fn addresses(
+        &self,
+        settings: &Settings,
+        shard: u64,
+        has_file: impl Fn(usize) -> bool,
+    ) -> Result<Named> {
+        if !settings.has_tars() && settings.media().is_empty() {
+            return Ok(Named::new());
+        }
+        let ids = cast(&self.table[ID], &DataType::Utf8)?;
         // From each file's key and extension.
         let names = |value: &dyn Fn(String, &str) -> Option<String>| {
             let name = |row: usize| {
-                self.payloads[row].as_ref()?;
-                let key = sample_key(shard, self.positions[row], self.texts(ID).value(row));
+                let id = has_file(row).then(|| ids.as_string::<i32>().value(row))?;
+                let key = sample_key(shard, self.positions[row], id);
                 value(key, settings.extension(&self.table, row).unwrap_or_default())
             };
             StringArray::from_iter((0..self.len()).map(name))
@@ -158,32 +200,19 @@ impl Rows {
         let column = |name: &str, value: &dyn Fn(String, &str) -> String| -> (String, ArrayRef) {
             (name.into(), Arc::new(names(&|key, extension| Some(value(key, extension)))))
         };
-        let mut columns = named(&self.table);
-        let place = self.table.schema_ref().index_of(ERROR)?;
         let embedded = |&media: &Media| -> (String, ArrayRef) {
-            let ours = media.column();
-            let fields = self.table.schema_ref().fields();
-            let taken: Vec<&str> = fields.iter().map(|field| field.name().as_str()).collect();
-            for (name, _) in columns.iter_mut().filter(|(name, _)| name.eq_ignore_ascii_case(ours))
-            {
-                *name = unique_name(name, &taken, |name| format!("input_{name}"));
-            }
             let file = |key, extension: &str| {
                 (Media::of(extension) == media).then(|| format!("{key}.{extension}"))
             };
-            (ours.into(), Media::names(names(&file)))
+            (media.column().into(), Media::names(names(&file)))
         };
-        let added = match settings.media() {
+        Ok(match settings.media() {
             _ if settings.has_tars() => vec![
                 column(OUTPUT_PATH, &|_, _| tar_name(shard)),
                 column(OUTPUT_KEY, &|key, _| key),
             ],
-            [] => return Ok(()),
             kinds if settings.embed_media => kinds.iter().map(embedded).collect(),
             _ => vec![column(OUTPUT_PATH, &|key, extension| media_path(shard, &key, extension))],
-        };
-        columns.splice(place..place, added);
-        self.table = batch(columns)?;
-        Ok(())
+        })
     }
 }

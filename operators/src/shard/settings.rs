@@ -36,7 +36,7 @@ pub(crate) struct Settings {
     pub(crate) filter: Option<String>,
     /// Only in a job file, and only if `filter` is shown there without the secret of a URL in it.
     #[serde(rename = "secret_digests", default, skip_serializing_if = "Option::is_none")]
-    filter_digest: Option<Digest>,
+    pub(super) filter_digest: Option<Digest>,
     audio_column: Option<String>,
     text_column: Option<String>,
     id_column: Option<String>,

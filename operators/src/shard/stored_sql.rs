@@ -26,6 +26,10 @@ impl StoredSql {
         Self { step, sql, digest: secret.as_deref().map(Digest::of), secret }
     }
 
+    pub(super) fn has_secret(&self) -> bool {
+        self.digest.is_some()
+    }
+
     fn may_have_secret_of(&self, other: &Self) -> bool {
         let both = self.digest.as_ref().zip(other.secret.as_ref());
         both.is_none_or(|(digest, secret)| digest.is_of(secret))

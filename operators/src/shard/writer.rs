@@ -10,18 +10,19 @@ use pipeline_datasets::output::table::{
     ERROR, NUM_SAMPLES, OUTPUT_PATH, SAMPLE_RATE, TableWriter, WARNING, features_field,
 };
 use pipeline_datasets::output::{
-    Inventory, Origin, PackedOrigins, Receipt, TarWriter, WriteLease, tar_name,
+    Inventory, Lineage, Origin, PackedOrigins, Receipt, TarWriter, WriteLease, tar_name,
 };
 use pipeline_datasets::storage::{Checksum, is_s3};
 
 use super::blame::{Evidence, Sources};
-use super::counts::{self, Kept};
+use super::counts;
 use super::long_clips::LongClips;
-use super::merge::Earlier;
+use super::merge::Merge;
 use super::order::{ShardOrder, WriteProgress};
 use super::parts::{InputRows, PartFiles};
 use super::payload::Rows;
 use super::samples::append_samples;
+use crate::checkpoint::take_records;
 use crate::error::engine;
 use crate::resources::Resources;
 use crate::row_columns::{DROPPED, POSITION};
@@ -41,9 +42,13 @@ pub(crate) struct ShardWriter<'a> {
     spool: Arc<Spool>,
     table: TableWriter,
     tar: Option<TarWriter>,
-    earlier: Option<Earlier>,
+    merge: Merge<'a>,
     receipt: Receipt,
     inventory: Inventory,
+    /// `None` in a retry of a shard that has none.
+    lineage: Option<Lineage>,
+    /// These two have an entry for each row of the table.
+    positions: Vec<u32>,
     origins: Vec<Option<Origin>>,
     evidence: Evidence,
     progress: WriteProgress,
@@ -72,14 +77,20 @@ impl<'a> ShardWriter<'a> {
             let place = no_rows.table.schema_ref().index_of(ERROR)?;
             fields.insert(place, Arc::new(features_field(settings.features.dim())));
         }
-        let earlier =
-            order.retried.as_ref().map(|_| Earlier::open(&lease.folder, order)).transpose()?;
+        let merge = Merge::new(order, &lease)?;
         let mut receipt = order.empty_receipt.clone();
         let mut inventory = Inventory::default();
-        if let Some(Earlier { shard, .. }) = &earlier {
+        let mut lineage = Some(order.lineage.clone());
+        receipt.dropped_late = order.kept.dropped;
+        (0..)
+            .zip(&order.kept.stamps)
+            .for_each(|(position, &stamp)| inventory.set_source(position, stamp));
+        if let Some((shard, retried)) = merge.retried_shard().zip(order.retried.as_ref()) {
             receipt.tally.bytes = shard.receipt.tally.bytes;
             receipt.dropped_late = shard.receipt.dropped_late;
             inventory.sources.clone_from(&shard.inventory().unwrap_or_default().sources);
+            lineage = shard.lineage().cloned();
+            lineage.iter_mut().for_each(|lineage| lineage.note_retries(retried));
         }
         Ok(Self {
             table: TableWriter::new(&lease, shard, &Arc::new(Schema::new(fields)))
@@ -94,9 +105,11 @@ impl<'a> ShardWriter<'a> {
             order,
             resources,
             lease,
-            earlier,
+            merge,
             receipt,
             inventory,
+            lineage,
+            positions: Vec::new(),
             origins: Vec::new(),
             evidence: Evidence::default(),
             arrived: InputRows::default(),
@@ -110,6 +123,7 @@ impl<'a> ShardWriter<'a> {
     }
 
     pub(crate) fn push(&mut self, decoded: &RecordBatch) -> Result<()> {
+        let decoded = &self.store_checkpoints(decoded)?;
         self.evidence.add(decoded, self.order)?;
         self.note_sources(decoded);
         let settings = &*self.order.settings;
@@ -135,14 +149,33 @@ impl<'a> ShardWriter<'a> {
             self.progress.errors += 1;
             quote(&mut self.progress.failures, error);
         }
-        if self.earlier.is_none() {
-            return self.append(rows);
-        }
-        for (row, &position) in rows.positions.iter().enumerate() {
-            if self.earlier.as_ref().is_some_and(|earlier| earlier.has_failed(position)) {
-                self.keep_earlier_rows(Some(position))?;
-                self.append(rows.only(row))?;
+        self.append_in_order(&rows)
+    }
+
+    /// Stores the copies that checkpoints have sent among the rows, and returns the rest.
+    fn store_checkpoints(&mut self, rows: &RecordBatch) -> Result<RecordBatch> {
+        take_records(rows, |point, packed| {
+            let Some(lineage) = &mut self.lineage else { return Ok(()) };
+            let file = self.lease.write_checkpoint(self.receipt.shard, point, packed);
+            lineage.add_checkpoint(file.map_err(engine)?);
+            Ok(())
+        })
+    }
+
+    /// Appends rows that the plan has made, each after the kept rows that come before it.
+    fn append_in_order(&mut self, rows: &Rows) -> Result<()> {
+        let mut start = 0;
+        while let Some(&first) = rows.positions.get(start) {
+            self.keep_rows_before(first)?;
+            let last = self.merge.next_position().unwrap_or(u32::MAX);
+            let is_wanted = self.merge.wants(first);
+            let goes_with_first =
+                |&&position: &&u32| position <= last && self.merge.wants(position) == is_wanted;
+            let end = start + rows.positions[start..].iter().take_while(goes_with_first).count();
+            if is_wanted {
+                self.append(rows.slice(start..end))?;
             }
+            start = end;
         }
         Ok(())
     }
@@ -154,13 +187,18 @@ impl<'a> ShardWriter<'a> {
 
     /// `log` is what the plan's steps did. Returns the shard's receipt.
     pub(crate) fn commit(mut self, log: &StepLog) -> Result<Receipt> {
-        self.keep_earlier_rows(None)?;
+        self.keep_rows_before(u32::MAX)?;
         self.finish_counts();
-        self.record_steps(log);
+        counts::record(log, self.order, &self.merge, &mut self.receipt, &mut self.inventory);
+        if let Some(mut lineage) = self.lineage.take() {
+            lineage.set_written(&self.positions);
+            self.inventory.set_lineage(lineage);
+        }
         if let Some(files) = &self.part_files {
             let tally = &mut self.receipt.tally;
             tally.filtered += counts::dropped_parts(&self.inventory, tally.input_rows());
             files.remove_all_others(&self.lease, self.order)?;
+            self.inventory.positions = std::mem::take(&mut self.positions);
         }
         self.inventory.origins = PackedOrigins::new(&self.origins)?;
         let Self { mut receipt, mut inventory, table, tar, order, lease, .. } = self;
@@ -176,33 +214,14 @@ impl<'a> ShardWriter<'a> {
         let settings = &self.order.settings;
         let Receipt { tally, dropped_late, .. } = &mut self.receipt;
         *dropped_late += self.arrived.count - self.kept.count;
-        let written = match settings.splits_rows() {
-            true => self.inventory.positions.chunk_by(u32::eq).count() as u64,
-            false => tally.rows,
-        };
+        let written = self.positions.chunk_by(u32::eq).count() as u64;
+        let written = if settings.splits_rows() { written } else { tally.rows };
         tally.filtered = tally.filtered.saturating_sub(written);
-        // A retry writes over the files of a row's good parts, so the bytes written don't add up.
-        if settings.splits_rows() && settings.has_media() {
+        // A retry writes over the files of a row's good parts, and an update only links those that it
+        // keeps, so the bytes written don't add up.
+        if settings.has_media() && (settings.splits_rows() || self.order.retried.is_none()) {
             tally.bytes = self.inventory.payloads.iter().flatten().map(|file| file.bytes).sum();
         }
-    }
-
-    fn record_steps(&mut self, log: &StepLog) {
-        let rows = self.order.empty_receipt.tally.filtered as usize;
-        let Some(earlier) = &self.earlier else {
-            return counts::record(log, rows, None, &mut self.receipt, &mut self.inventory);
-        };
-        // There is no telling what became of the other rows of a shard that has no counts.
-        let Some(totals) = &earlier.shard.receipt.steps else { return };
-        let retried = self.order.retried.as_deref().unwrap_or_default();
-        let before = &earlier.shard.inventory().unwrap_or_default().counts;
-        let counts = |position: usize| {
-            let is_new = earlier.has_failed(position as u32)
-                && retried.binary_search(&(position as u32)).is_ok();
-            (!is_new).then(|| before.get(position).to_vec())
-        };
-        let kept = Kept { counts: &counts, times: totals.times.clone() };
-        counts::record(log, rows, Some(kept), &mut self.receipt, &mut self.inventory);
     }
 
     pub(crate) fn sources(&self) -> Sources {
@@ -213,7 +232,7 @@ impl<'a> ShardWriter<'a> {
     fn note_sources(&mut self, decoded: &RecordBatch) {
         let positions = decoded[POSITION].as_primitive::<UInt32Type>().values();
         for (&position, stamp) in positions.iter().zip(stamps_of(decoded)) {
-            if self.earlier.as_ref().is_none_or(|earlier| earlier.has_failed(position)) {
+            if self.merge.wants(position) {
                 // It is the client that looks again in a later run, so its version is the one kept.
                 let expected = self.order.expected.get(position as usize).copied();
                 let agreed =
@@ -230,14 +249,12 @@ impl<'a> ShardWriter<'a> {
         }
         let paths = rows.texts(OUTPUT_PATH);
         let path = paths.is_valid(row).then(|| paths.value(row))?;
-        self.lease.checksum_of(path).or_else(|| self.earlier.as_ref()?.media.get(path).copied())
+        self.lease.checksum_of(path).or_else(|| self.merge.media.get(path).copied())
     }
 
-    fn keep_earlier_rows(&mut self, until: Option<u32>) -> Result<()> {
-        while let Some(earlier) = &mut self.earlier
-            && let Some(row) = earlier.next_before(until, self.order)?
-        {
-            self.append(row)?;
+    fn keep_rows_before(&mut self, end: u32) -> Result<()> {
+        while let Some(rows) = self.merge.next_before(end)? {
+            self.append(rows)?;
         }
         Ok(())
     }
@@ -266,8 +283,8 @@ impl<'a> ShardWriter<'a> {
         }
         if let Some(files) = &mut self.part_files {
             files.add(&rows)?;
-            self.inventory.positions.extend(&rows.positions);
         }
+        self.positions.extend(&rows.positions);
         let Receipt { tally, failed, failures, causes, gaps, .. } = &mut self.receipt;
         tally.rows += rows.len() as u64;
         tally.warnings += (rows.len() - rows.texts(WARNING).null_count()) as u64;

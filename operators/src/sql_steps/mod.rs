@@ -46,6 +46,12 @@ pub(crate) fn build(spec: &StepSpec, label: String) -> Result<Sql, Error> {
     Ok(Sql { spec: spec.clone(), label, step, reads })
 }
 
+/// What a SQL step makes of `rows`.
+pub(crate) fn apply(sql: &Sql, rows: &RecordBatch) -> Result<RecordBatch> {
+    let step = SqlStep { label: sql.label.clone(), spec: sql.spec.clone() };
+    step.apply(&step.plan(rows.schema())?, rows)
+}
+
 fn names_read(spec: &StepSpec) -> Result<BTreeSet<String>> {
     match spec {
         StepSpec::Where(sql) => syntax::check_condition(sql),

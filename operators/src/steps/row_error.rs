@@ -39,3 +39,12 @@ pub(super) fn name_line(rows: &RecordBatch, row: usize, cause: impl Display) -> 
     let line = lines.is_valid(row).then(|| format!("line {}: ", lines.value(row)));
     format!("{}{cause}", line.unwrap_or_default())
 }
+
+/// A row's error, now that the row is on that `line`.
+pub(crate) fn on_line(error: &str, line: Option<u64>) -> String {
+    let named = error.strip_prefix("line ").and_then(|rest| rest.split_once(": "));
+    match named.filter(|(number, _)| number.parse::<u64>().is_ok()).zip(line) {
+        Some(((_, cause), line)) => format!("line {line}: {cause}"),
+        None => error.into(),
+    }
+}

@@ -117,6 +117,14 @@ pub(super) fn outcome(summary: &Summary, output: &Path) -> String {
         }
         None => "The job is already complete; nothing was done.".into(),
     }];
+    if let Some(update) = summary.run.as_ref().and_then(|run| run.update) {
+        lines.push(format!(
+            "The update kept {}, made {} and removed {}.",
+            counted(update.kept, "row"),
+            count(update.made),
+            count(update.removed)
+        ));
+    }
     lines.push(holds);
     // Otherwise the table of steps says so.
     if summary.filtered > 0 && summary.steps.is_empty() {

@@ -80,6 +80,9 @@ struct ResumeFlags {
     /// Try all failed rows again, and not only those whose cause may have passed
     #[arg(long)]
     retry_errors: bool,
+    /// Follow a changed input or filter: make only the rows that are new or changed, and remove those that are gone
+    #[arg(long)]
+    update: bool,
     /// Keep the finished rows and go on, though audio files or a stage's code have changed
     #[arg(long)]
     accept_changes: bool,
@@ -87,7 +90,7 @@ struct ResumeFlags {
     #[arg(long)]
     verify: bool,
     /// Delete what earlier jobs wrote in DIR, and nothing else, and start again
-    #[arg(long, conflicts_with_all = ["retry_errors", "accept_changes", "verify"])]
+    #[arg(long, conflicts_with_all = ["retry_errors", "update", "accept_changes", "verify"])]
     overwrite: bool,
 }
 
@@ -99,6 +102,7 @@ impl JobFlags {
         job.mode = self.flow.named_mode();
         job.max_errors = self.resuming.max_errors.map(|limit| limit.0);
         job.retry_errors = self.resuming.retry_errors;
+        job.update = self.resuming.update;
         job.accept_changes = self.resuming.accept_changes;
         job.verify = self.resuming.verify;
         job.overwrite = self.resuming.overwrite;

@@ -27,7 +27,7 @@ use crate::{print, say};
 #[command(
     override_usage = "pipeline tune [OPTIONS] <JOB.toml>\n       pipeline tune [OPTIONS] <INPUT> --output <DIR>"
 )]
-#[command(mut_args = hiding(&[&["tune", "overwrite", "retry-errors", "verify", "accept-changes"]]))]
+#[command(mut_args = hiding(&[&["tune", "overwrite", "retry-errors", "update", "verify", "accept-changes"]]))]
 #[command(mut_arg("dry_run", |flag| flag.hide(false)))]
 #[command(mut_arg("json", |flag| flag.help("Print the findings as one JSON record")))]
 #[command(after_help = "\

@@ -95,7 +95,7 @@ impl Place<'_> {
             return self.features(&shard.read(range.start..end)?, row);
         }
         if shard.embeds_media() {
-            let file = shard.embedded_files()?.nth(position).transpose()?.flatten();
+            let file = shard.embedded_files(0)?.nth(position).transpose()?.flatten();
             return media::of_file(&file.context("the row has no file")?);
         }
         if let Some(key) = text(OUTPUT_KEY) {

@@ -15,8 +15,12 @@ use crate::models::{ModelEntry, SITE};
 use crate::steps::StepEntry;
 
 /// A flag for one of these sets aside the file's keys for all.
-const RIVALS: [&[&str]; 3] =
-    [&[MODEL, STEP], &["workers", "cluster"], &["overwrite", "retry-errors", "verify"]];
+const RIVALS: [&[&str]; 4] = [
+    &[MODEL, STEP],
+    &["workers", "cluster"],
+    &["overwrite", "retry-errors", "verify"],
+    &["overwrite", "update"],
+];
 /// In a file, these would give consent anew each time that the same command is run to resume a job.
 const CONSENTS: [&str; 2] = ["overwrite", "accept-changes"];
 
