@@ -72,7 +72,7 @@ def test_a_table_has_the_rows_that_are_written(corpus, out, caplog):
     summary = flow.write(out, shard_rows=16)
     assert (summary["rows"], summary["errors"]) == (30, 2) and "2 of 30 rows failed" in caplog.text
     assert flow.to_arrow().equals(pq.read_table(out))
-    assert [step["gave"] for step in summary["steps"]][0] <= 30 < summary["steps"][0]["took"]
+    assert [(step["took"], step["gave"]) for step in summary["steps"]] == [(40, 30), (30, 28)]
     (first,) = flow.take(1, features="kaldi", feature_dim=8)
     expected = pipeline.fbank(corpus.folder / "clips/01.flac", feature_dim=8)
     np.testing.assert_array_equal(features(first), expected)
@@ -142,6 +142,15 @@ def test_every_source_feeds_steps_loaders_and_jobs(corpus, out, kind):
 def test_bench_takes_any_source(corpus, kind):
     record = pipeline.bench(sources(corpus)[kind], modes=["lazy_local"], trials=1, epochs=1)
     assert [(result["status"], result["rows"]) for result in record["results"]] == [("ok", 4)]
+
+
+def test_a_flow_keeps_the_settings_that_it_was_given():
+    option = {"suffix": "!"}
+    flow = pipeline.read([{"text": "a"}]).infer(f"{STAGES}:Shout", option=option)
+    option["suffix"] = "?"
+    assert values(flow, "shouted") == ["A!"]
+    unseen = numbers(3).limit(0).map(lambda row: {"m": 1.5}).filter("m > 0").to_arrow()
+    assert (len(unseen), unseen["m"].type) == (0, pa.float64())
 
 
 def test_relative_paths_hold_where_they_were_given(corpus, tmp_path, monkeypatch):

@@ -90,6 +90,22 @@ def test_a_limited_flow_writes_the_first_rows_of_the_whole_one(corpus, tmp_path)
     assert rows(tmp_path / "features") == rows(tmp_path / "all")[:5]
 
 
+def test_a_limited_job_notices_a_changed_source_and_is_updated(out):
+    def flow(scale, least, count=3):
+        source = pipeline.read([{"id": str(n), "n": scale * n} for n in range(20)])
+        odd = source.with_column("m", "n + 1").select("m").filter("CAST(id AS INT) % 2 = 1")
+        doubled = odd.limit(count).map(lambda row: {"twice": 2 * row["m"]})
+        return doubled.filter(f"twice > {least}")
+
+    flow(1, 0).write(out)
+    assert [row["twice"] for row in rows(out)] == [4, 8, 12]
+    with pytest.raises(pipeline.Error, match="update"):
+        flow(10, 0).write(out)
+    for arguments in [(10, 0), (10, 30), (10, 0, 5), (1, 5, 4)]:
+        flow(*arguments).write(out, update=True)
+        assert rows(out) == flow(*arguments).to_arrow().to_pylist()
+
+
 def test_speech_that_was_checked_is_written_up_to_a_limit(out):
     prompts = pipeline.read([{"text": "x" * (n % 5 + 1)} for n in range(60)])
     checked = prompts.infer(f"{STAGES}:Tones").infer(f"{STAGES}:Measure").filter("peak > 0.12")

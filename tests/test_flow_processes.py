@@ -28,7 +28,7 @@ def process_of(flow, **placement):
 
 
 @pytest.mark.parametrize("placement", [{}, {"workers": 1}])
-def test_models_stay_loaded_for_other_flows_and_queries_until_released(tmp_path, placement):
+def test_models_stay_loaded_for_other_flows_until_released(tmp_path, placement):
     flow = pipeline.read(PROMPTS).infer(f"{STAGES}:TextBatches")
     process = process_of(flow, **placement)
     other = pipeline.read([{"text": "c"}]).filter(lambda row: True).infer(f"{STAGES}:TextBatches")
@@ -42,7 +42,7 @@ def test_models_stay_loaded_for_other_flows_and_queries_until_released(tmp_path,
 
 
 def test_a_query_keeps_its_model(corpus):
-    call = f"infer('{STAGES}:Whereabouts', audio).process"
+    call = f"infer(audio, '{STAGES}:Whereabouts').process"
     query = f"SELECT {call} AS p FROM read_manifest('{corpus.manifest}') LIMIT 1"
     assert pipeline.sql(query)["p"][0].as_py() == pipeline.sql(query)["p"][0].as_py() > 0
 
@@ -172,9 +172,9 @@ def test_a_forked_child_has_its_own_models_and_leaves_its_parents(workers):
 SLOW_FLOW = """
 import time, pipeline
 def slow(row):
-    time.sleep(0.02)
+    time.sleep(0.025)
     return {"m": 1}
-flow = pipeline.read([{"n": n} for n in range(150)]).map(slow, outputs={"m": int}, replicas=1)
+flow = pipeline.read([{"n": n} for n in range(80)]).map(slow, outputs={"m": int}, replicas=1)
 """
 
 
@@ -192,7 +192,7 @@ def test_a_notebook_gets_one_bar_that_moves(out):
             assert [message["msg_type"] for message in shown].count("display_data") == 1
             bars = [message["content"]["data"]["text/html"] for message in shown]
             assert any('value="0.' in bar and " left" in bar for bar in bars), bars
-            assert bars[-1].startswith('<progress value="1.000"></progress> 150/150 rows')
+            assert bars[-1].startswith('<progress value="1.000"></progress> 80/80 rows')
     finally:
         kernel.stop_channels()
         manager.shutdown_kernel(now=True)
@@ -205,4 +205,4 @@ def test_a_terminal_gets_a_line_that_is_cleared_and_a_pipe_nothing():
     assert process.wait(120) == 0
     drawn = os.read(screen, 1 << 16).decode()
     os.close(screen), os.close(terminal)
-    assert "/150 rows" in drawn and "\n" not in drawn and drawn.endswith("\r\x1b[2K")
+    assert "/80 rows" in drawn and "\n" not in drawn and drawn.endswith("\r\x1b[2K")

@@ -1,13 +1,15 @@
 """A flow's training loader, its live speech, and its measurements."""
 
+import io
 import pickle
 import time
 
 import numpy as np
 import pipeline
 import pytest
+import soundfile
 
-from support import ROOT, wait_until
+from support import FIXTURES, ROOT, wait_until
 
 STAGES = f"python:{ROOT}/tests/stages.py"
 
@@ -70,7 +72,7 @@ def test_a_loader_hears_of_the_rows_that_steps_failed(corpus):
         list(flow.loader())
     assert raised.value.id == "030" and str(raised.value).count("30.wav") == 1
     assert sum(len(batch["share"]) for batch in flow.loader(on_error="skip")) == 39
-    with pytest.raises(ValueError, match="0 rows"):
+    with pytest.raises(ValueError, match="no row to load"):
         flow.filter("false").limit(0).loader()
 
 
@@ -125,6 +127,17 @@ def test_a_voice_reaches_the_model_and_it_is_told_to_stream(corpus):
     assert flow.infer(f"{STAGES}:Mimic", voice=voice).take(1)[0]["heard"] == 24000
     chunks = list(flow.infer(f"{STAGES}:Speaker", voice=voice, option={"pause": 0.05}).stream())
     assert [len(chunk.audio) for chunk in chunks] == [2400] * 4 + [0]
+
+
+def test_a_built_in_models_chunks_add_up_to_its_clips():
+    flow = pipeline.read([{"text": "Hello."}, {"text": "Goodbye."}])
+    flow = flow.infer(FIXTURES / "vibevoice", dtype="f32", ddpm_steps=3, forced_length=3)
+    spoken = by_row(flow.stream())
+    assert [len(chunks) for chunks in spoken.values()] == [4, 4]
+    for row in flow:
+        whole = soundfile.read(io.BytesIO(row["audio"]["bytes"]), dtype="float32")[0]
+        joined = np.concatenate([chunk.audio for chunk in spoken[row["id"]]])
+        np.testing.assert_allclose(joined, whole, atol=1e-4)
 
 
 def test_bench_and_tune_measure_a_function_over_a_table(out):

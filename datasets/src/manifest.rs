@@ -181,7 +181,7 @@ impl Manifest {
     /// The first `rows` rows: at least one, and all if there are fewer.
     #[must_use]
     pub fn head(&self, rows: usize) -> Self {
-        Self { rows: self.rows.slice(0, rows.clamp(1, self.len())), ..self.clone() }
+        Self { rows: self.rows.slice(0, rows.max(1).min(self.len())), ..self.clone() }
     }
 
     /// So many rows from all over it, the same each time, or all if there are fewer.

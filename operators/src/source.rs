@@ -28,7 +28,10 @@ pub(crate) fn open_once(storage: &Storage, source: &Source) -> Result<Input> {
             "a job or a table reads each row once and in order, and takes no requests".into(),
         ));
     }
-    let input = open(storage, &source.input, &source.columns)?;
+    let input = match &source.input {
+        Rows::Rows(rows) if source.steps_done > 0 => Input::of_held_rows(rows)?,
+        rows => open(storage, rows, &source.columns)?,
+    };
     Ok(match source.limit {
         Some(rows) => input.first(rows),
         None => input,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from . import _measure, _native
 from ._functions import step_of
-from ._keywords import StrPath, json_of, whole
+from ._keywords import StrPath, frozen, json_of, plain, whole
 from ._loader import Loader
 from ._plan import Limit, Plan, Step
 from ._progress import Watcher
@@ -144,7 +144,7 @@ class Flow:
         """
         shared = {name: settings.pop(name) for name in SHARED_BY_MODELS if name in settings}
         for name, value in shared.items():
-            if self._plan.keywords.get(name, value) != value:
+            if self._plan.keywords.get(name, plain(value)) != plain(value):
                 raise ValueError(f"a flow has one {name} for all its models, and this is a second")
         flow = Flow(self._plan.with_keywords(shared))
         if callable(model):
@@ -159,7 +159,7 @@ class Flow:
         return self._then(f"{kind}({name})", table)
 
     def _then(self, call: str, table: Mapping[str, Any]) -> Flow:
-        return Flow(self._plan.then(Step(call, table)))
+        return Flow(self._plan.then(Step(call, frozen(table))))
 
     def write(self, folder: StrPath, *, progress: bool = True, **flags: object) -> dict[str, Any]:
         """Writes the rows as a job does, and returns its summary. If it stops, call it again.
@@ -173,6 +173,7 @@ class Flow:
         flow = self._plan.native(flags, folder)
         with Watcher(has_bar=progress) as watcher:
             summary: dict[str, Any] = json.loads(flow.write(watcher))
+            watcher.advance(summary["input_rows"], summary["input_rows"], summary["errors"])
             if summary["errors"]:
                 counts = f"{summary['errors']:,} of {summary['rows']:,} rows"
                 first = "".join(f"; the first is {cause}" for cause in summary["failures"][:1])

@@ -4,7 +4,7 @@ import json
 import numbers
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, cast
 
 StrPath = str | os.PathLike[str]
 
@@ -37,6 +37,11 @@ def with_floats(value: object) -> object:
     if isinstance(value, list | tuple):
         return [with_floats(item) for item in value]
     return plain(value)
+
+
+def frozen(keywords: Mapping[str, object]) -> dict[str, Any]:
+    """A copy that shares no list or dict with the caller's, and that can be pickled."""
+    return cast("dict[str, Any]", plain(keywords))
 
 
 def json_of(keywords: Mapping[str, object]) -> str:

@@ -36,6 +36,8 @@ class LoaderRows:
         for_steps = {name: flags[name] for name in (*reading, *SHARED_WITH_STEPS) if name in flags}
         with Watcher(has_bar=True) as watcher:
             collected, made = plan.native(for_steps).collect(watcher)
+        if not collected.num_rows():
+            raise ValueError("the flow's steps leave no row to load")
         if any(isinstance(step, Step) and "select" in step.table for step in plan.steps):
             made = collected.columns()
         made_columns = tuple(name for name in made if name not in IN_EVERY_BATCH)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from . import _native
-from ._keywords import json_of, text_of
+from ._keywords import frozen, json_of, text_of
 from ._sources import source_of
 
 SHOWN_PATHS = 3
@@ -71,7 +71,7 @@ class Plan:
         return replace(self, steps=(*self.steps, step))
 
     def with_keywords(self, keywords: Mapping[str, object]) -> Plan:
-        return replace(self, keywords={**self.keywords, **keywords})
+        return replace(self, keywords={**self.keywords, **frozen(keywords)})
 
     def located(self) -> Plan:
         """The same plan, with paths that hold in the present working folder."""

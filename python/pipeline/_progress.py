@@ -81,20 +81,21 @@ class Watcher:
 
     def advance(self, rows: int, total_rows: int, errors: int) -> None:
         now = time.monotonic()
-        self._counts = (rows, total_rows, errors)
-        if self._start is None and total_rows:
+        # The counts begin again for the steps after a limit.
+        if total_rows and (self._start is None or rows < self._counts[0]):
             self._start = (now, rows)
+        self._counts = (rows, total_rows, errors)
         if now >= self._next_draw:
             self._next_draw = now + REDRAW_SECONDS
             self._draw()
 
     def _draw(self, ending: str = "") -> None:
         rows, total_rows, _ = self._counts
-        share = rows / total_rows if total_rows else None
-        if ending == "done":
-            share = 1.0
+        share = 1.0 if ending == "done" else rows / max(total_rows, 1)
+        # A bar with no share keeps moving, to show that models are loading.
+        is_starting = not (total_rows or ending)
         parts = [*self._facts(), ending or self._time_left()]
-        self._screen.draw(share or 0.0 if ending else share, ", ".join(filter(None, parts)))
+        self._screen.draw(None if is_starting else share, ", ".join(filter(None, parts)))
         self._is_drawn = True
 
     def _facts(self) -> list[str]:

@@ -30,6 +30,10 @@ impl Collected {
         Ok((rows, serde_json::json!(self.0.stored_features()).to_string()))
     }
 
+    fn num_rows(&self) -> usize {
+        self.0.rows().num_rows()
+    }
+
     /// With a manifest's columns, and the input's own in a struct.
     fn rows(&self) -> Rows {
         Rows(self.0.rows().clone())

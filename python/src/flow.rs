@@ -87,8 +87,6 @@ impl Flow {
             let call = Call::start(&self.placement, watcher)?;
             call.wait(async {
                 let mut flow = self.as_table();
-                // Functions' types are inferred as they load, which takes some of the rows.
-                call.engine.load(&flow).await?;
                 flow.source.limit = Some(0);
                 Ok(call.engine.run(&flow).await?.schema())
             })

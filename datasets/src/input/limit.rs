@@ -2,11 +2,29 @@
 
 use std::sync::Arc;
 
-use super::pieces::Pieces;
+use super::pieces::{Pieces, digest_of_column};
 use super::source::Source;
 use super::{Input, Piece, digest};
+use crate::error::Result;
+use crate::manifest::Manifest;
 
 impl Input {
+    /// The first rows that left some of a flow's steps. All their values identify them, since the
+    /// input that they were made from is not seen again.
+    pub fn of_held_rows(manifest: &Manifest) -> Result<Self> {
+        let input = Self::from_manifest(manifest)?;
+        let rows = manifest.rows().clone();
+        let fingerprint = Arc::new(move || {
+            Ok((
+                rows.num_rows() as u64,
+                "rows",
+                digest(rows.columns().iter().map(digest_of_column)),
+            ))
+        });
+        let source = Source { fingerprint, ..Source::clone(&input.source) };
+        Ok(Self { source: source.into(), ..input })
+    }
+
     /// Nothing is read beyond the piece that has the last of them.
     #[must_use]
     pub fn first(self, rows: u64) -> Self {

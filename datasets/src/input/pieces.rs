@@ -78,7 +78,7 @@ pub(super) fn digest_of_rows(rows: &RecordBatch) -> String {
     digest(columns.map(digest_of_column).chain([names]).chain(files))
 }
 
-fn digest_of_column(values: &ArrayRef) -> String {
+pub(super) fn digest_of_column(values: &ArrayRef) -> String {
     use DataType::{Boolean, Float64, Int64, LargeUtf8, Utf8};
     let is_hashed_as_text = [LargeUtf8, Utf8, Int64, Float64, Boolean].contains(values.data_type());
     let shown = ArrayFormatter::try_new(values, &FormatOptions::default());

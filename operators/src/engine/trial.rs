@@ -86,8 +86,13 @@ impl Engine {
         if !chain.models().any(needs_trial) {
             return Ok(());
         }
-        let source =
-            Source { order: Order::default(), arrivals: Arrivals::AsNeeded, ..source.clone() };
+        let source = Source {
+            order: Order::default(),
+            arrivals: Arrivals::AsNeeded,
+            // A table with no rows still has columns.
+            limit: source.limit.filter(|&rows| rows > 0),
+            ..source.clone()
+        };
         let storage = self.resources().storage.clone();
         let whole = chain.clone();
         let open = move || {
