@@ -57,6 +57,12 @@ def test_types_come_back_as_they_went_in(placement):
     assert_has_columns(pipeline.read(table).to_arrow(**placement), table)
 
 
+def test_types_pass_through_a_folder(out):
+    table = typed_table().append_column("id", [list(range(70))])
+    pipeline.read(table).write(out)
+    assert_has_columns(pipeline.read(out).to_arrow(), table)
+
+
 def test_seconds_become_the_milliseconds_that_parquet_has():
     moments = pa.array([1_700_000_000], pa.timestamp("s", "UTC"))
     found = pipeline.read({"at": moments}).to_arrow()["at"]
@@ -105,6 +111,12 @@ def test_forms_may_be_mixed_and_a_bad_one_fails_alone(corpus, out):
         assert cause in row["error"]
 
 
+def test_paths_among_bytes_stay_paths(corpus, out):
+    audio = [str(corpus.folder / "clips/00.wav"), *map(file_of, corpus.samples[1:3])]
+    pipeline.read({"audio": audio}).write(out, features="waveform")
+    assert_has_samples(rows(out), corpus)
+
+
 def test_audio_in_memory_is_cut_loaded_and_sent_to_workers(corpus, out):
     source = {"audio": [file_of(samples) for samples in corpus.samples[:3]]}
     pipeline.read(source, segment=0.25).write(out, features="waveform", workers=1)
@@ -117,7 +129,7 @@ def test_audio_in_memory_is_cut_loaded_and_sent_to_workers(corpus, out):
 def test_hugging_face_audio_is_not_decoded_in_python(corpus, out):
     import datasets
 
-    audio = [{"bytes": file_of(samples), "path": None} for samples in corpus.samples[3::-1]]
+    audio = [{"bytes": file_of(samples), "path": "a"} for samples in corpus.samples[3::-1]]
     kinds = datasets.Features({"audio": datasets.Audio()})
     whole = datasets.Dataset(pa.table({"audio": audio}), datasets.DatasetInfo(features=kinds))
     pipeline.read(whole.select([3, 2, 1])).write(out, features="waveform")

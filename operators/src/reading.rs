@@ -2,6 +2,7 @@
 
 use pipeline_datasets::Columns;
 use pipeline_datasets::input::{Input, Needs, lacks_main_column};
+use pipeline_datasets::output::Folder;
 use pipeline_datasets::storage::Storage;
 use pipeline_flow::{Input as Rows, Output, Sink, Source};
 
@@ -53,19 +54,44 @@ pub(crate) fn open_for_job(
     output: &Output,
 ) -> Result<Input> {
     let input = open_once(storage, source);
+    let lacks_column = input.as_ref().is_err_and(|error| lacks_main_column(error));
+    if lacks_column
+        && needs_text(chain)
+        && chain.file_features().is_none()
+        && !source.columns.are_prompts
+    {
+        // Only the output asks for audio, which the job's settings then refuse in better words.
+        source.columns.are_prompts = true;
+        return open_once(storage, source);
+    }
     // A file that is given with no step at all is meant as audio, and its user should hear why not.
     let has_other_purpose = !chain.stages.is_empty() || matches!(source.input, Rows::Table(_));
     let is_audio_a_default =
         chain.has_only_filters() && !output.asks_for_audio() && source.columns.audio.is_none();
-    let has_no_audio = || match &input {
-        Ok(input) => input.names_other_files(),
-        Err(error) => lacks_main_column(error),
-    };
+    let has_no_audio = || lacks_column || input.as_ref().is_ok_and(Input::names_other_files);
     if !(has_other_purpose && is_audio_a_default && has_no_audio()) {
         return input;
     }
     source.columns = source.columns.for_any_table();
     open_once(storage, source)
+}
+
+/// The input as the job in `folder` knows it. Release 0.1.0 knew prompts in Parquet or Arrow by
+/// another digest, and its jobs go on reading them as it did.
+pub(crate) fn input_as_begun(
+    input: Input,
+    storage: &Storage,
+    columns: &Columns,
+    folder: &str,
+) -> Input {
+    let earlier = || {
+        let (_, file) = Folder::existing(storage, folder).ok()??;
+        let is_known =
+            |input: &Input| input.identity().is_ok_and(|is| is.digest == file.input.digest);
+        let may_differ = file.input.unit == "bytes" && columns.are_prompts && !is_known(&input);
+        may_differ.then(|| input.as_first_released(storage, columns))?.filter(is_known)
+    };
+    earlier().unwrap_or(input)
 }
 
 fn takes_audio(sink: &Sink, chain: &Chain) -> bool {

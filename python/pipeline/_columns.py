@@ -60,9 +60,12 @@ def array_of(values: Any) -> pa.Array | pa.ChunkedArray:
     elif isinstance(values, np.ndarray) and values.dtype != object:
         return pa.array(values)
     values = list(values)
-    if all(is_plain(kind) for kind in set(map(type, values))):
+    kinds = set(map(type, values))
+    # PyArrow would take the paths for files' bytes too.
+    mixes_files = bytes in kinds and any(issubclass(kind, str | os.PathLike) for kind in kinds)
+    if all(map(is_plain, kinds)) and not mixes_files:
         return pa.array(values)
-    if any(map(is_samples, values)):
+    if mixes_files or any(map(is_samples, values)):
         return audio_array([as_audio(value) for value in values])
     return pa.array([plain(value) for value in values])
 
@@ -104,7 +107,7 @@ def is_samples(value: object) -> bool:
 
 
 def as_audio(value: Any) -> Mapping[str, Any] | None:
-    """One row of a column in which some rows are samples. The others may be files."""
+    """One row of a column of audio, whose rows may each be of another form."""
     if value is None or isinstance(value, Mapping):
         return value
     if is_samples(value):

@@ -75,7 +75,7 @@ use self::segment::Segments;
 use self::source::Source;
 pub use self::source::{Description, Roles};
 pub use self::stored::{JobRows, unfinished_job_around};
-pub use self::types::{as_declared, as_own_columns};
+pub use self::types::{as_declared, as_own_columns, converted};
 pub use self::written::{misfit_opening, unique_name};
 use crate::error::{Cause, Error, Result};
 use crate::manifest::{Columns, Manifest};

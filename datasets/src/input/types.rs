@@ -1,8 +1,8 @@
 //! The types of an input's own columns: as declared, and as they travel through the engine.
 //!
 //! Rows are sliced, joined and sent between processes. A slice of views or of a dictionary holds on
-//! to the whole, joined dictionaries can overflow their keys, and arrow-flight garbles `LargeList`.
-//! So columns travel in plainer types, and a column's field remembers the type to give it back.
+//! to the whole, and joined dictionaries can overflow their keys. So that steps meet few types too,
+//! columns travel in plainer types, and a column's field remembers the type to give it back.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -146,7 +146,7 @@ pub(super) fn declared_type(field: &Field) -> DataType {
 }
 
 /// The same values in another type. One that doesn't fit is an error, and never a null.
-pub(super) fn converted(values: &ArrayRef, kind: &DataType) -> Result<ArrayRef, ArrowError> {
+pub fn converted(values: &ArrayRef, kind: &DataType) -> Result<ArrayRef, ArrowError> {
     if values.data_type() == kind {
         return Ok(Arc::clone(values));
     }

@@ -10,6 +10,7 @@ use datafusion::execution::TaskContext;
 use datafusion_proto::physical_plan::{PhysicalExtensionCodec, PhysicalProtoConverterExtension};
 
 use super::collect::Collect;
+use super::large_lists::LargeLists;
 use super::send_counts::SendCounts;
 use crate::built_in::with_built_in;
 use crate::checkpoint::Checkpoint;
@@ -48,6 +49,7 @@ impl Codec {
             .with::<DecodeAhead>()
             .with::<Function>()
             .with::<Infer>()
+            .with::<LargeLists>()
             .with::<LiveInfer>()
             .with::<Measure>()
             .with::<Scan>()

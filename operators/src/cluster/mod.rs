@@ -5,6 +5,7 @@ mod children;
 mod codec;
 mod collect;
 mod connection;
+mod large_lists;
 mod options;
 mod owner;
 mod peers;

@@ -30,6 +30,7 @@ use uuid::Uuid;
 use super::codec::Codec;
 use super::collect::Collect;
 use super::connection::Connection;
+use super::large_lists::LargeLists;
 use super::send_counts::SendCounts;
 use crate::resources::Resources;
 use crate::shard::write::Write;
@@ -95,6 +96,10 @@ impl Stages {
         receiver: Option<&Connection>,
     ) -> Result<Plan> {
         self.workers.push(sender.clone());
+        let has_large_lists = LargeLists::are_in(&plan.schema());
+        if has_large_lists {
+            plan = Node::plan(Arc::new(LargeLists::Narrow), NodeInput::Plan(plan))?;
+        }
         if self.has_counts {
             plan = Node::plan(Arc::new(SendCounts), NodeInput::Plan(plan))?;
         }
@@ -110,7 +115,11 @@ impl Stages {
         }
         let collect =
             Collect { worker: sender.address(), authority: receiver.and(sender.authority.clone()) };
-        Node::plan(Arc::new(collect), NodeInput::Plan(received))
+        let collected = Node::plan(Arc::new(collect), NodeInput::Plan(received))?;
+        match has_large_lists {
+            true => Node::plan(Arc::new(LargeLists::Restore), NodeInput::Plan(collected)),
+            false => Ok(collected),
+        }
     }
 
     fn into_config(self) -> Result<SessionConfig> {

@@ -10,13 +10,13 @@ use pipeline_datasets::storage::{Storage, locate, tells_of_outage, tells_of_unre
 use pipeline_flow::{Flow, Output, Sink, Source};
 
 use super::retrier::Retrier;
-use super::{WriteOptions, rate, revision};
+use super::{WriteOptions, rate};
 use crate::chain::Chain;
 use crate::columns::Named;
 use crate::engine::{Engine, LoadedSteps, shard_outline};
 use crate::error::{Error, Result};
 use crate::parents::Parents;
-use crate::reading::open_for_job;
+use crate::reading::{input_as_begun, open_for_job};
 use crate::row_columns::outputs_of;
 use crate::shard::settings::Settings;
 use crate::sql_steps::EarlyFilter;
@@ -67,7 +67,7 @@ impl Prepared {
         let mut source = Source { columns: steps.columns().clone(), ..flow.source.clone() };
         let mut input = open_for_job(&storage, &mut source, &steps.chain, output)?;
         if !options.overwrite {
-            input = revision::input_as_begun(input, &storage, &source.columns, &location);
+            input = input_as_begun(input, &storage, &source.columns, &location);
         }
         let chain = Chain::clone(&steps.chain).cropped_like(output.features.as_ref());
         let mut settings =

@@ -6,12 +6,10 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{FieldRef, Int64Type};
 use pipeline_audio::{FeatureKind, Features};
-use pipeline_datasets::Columns;
 use pipeline_datasets::column::{ID, PATH};
-use pipeline_datasets::input::{Input, Prober};
+use pipeline_datasets::input::Prober;
 use pipeline_datasets::output::table::{NUM_SAMPLES, SAMPLE_RATE};
 use pipeline_datasets::output::{Folder, JobFile, Receipt};
-use pipeline_datasets::storage::Storage;
 
 use super::prepare::Prepared;
 use crate::error::{Error, Result};
@@ -29,24 +27,6 @@ const NEVER_OPUS: [&str; 7] = ["wav", "flac", "mp3", "sph", "aif", "aiff", "au"]
 
 /// The [`JobFile::revision`] of new jobs, and of older ones that prove to have no [`difference`].
 pub(super) const REVISION: u32 = 2;
-
-/// The input as the job in `folder` knows it. Release 0.1.0 knew prompts in Parquet or Arrow by
-/// another digest, and its jobs go on reading them as it did.
-pub(super) fn input_as_begun(
-    input: Input,
-    storage: &Storage,
-    columns: &Columns,
-    folder: &str,
-) -> Input {
-    let earlier = || {
-        let (_, file) = Folder::existing(storage, folder).ok()??;
-        let is_known =
-            |input: &Input| input.identity().is_ok_and(|is| is.digest == file.input.digest);
-        let may_differ = file.input.unit == "bytes" && columns.are_prompts && !is_known(&input);
-        may_differ.then(|| input.as_first_released(storage, columns))?.filter(is_known)
-    };
-    earlier().unwrap_or(input)
-}
 
 /// What would differ between the shards that are `done` and new ones, if anything.
 pub(super) fn difference(

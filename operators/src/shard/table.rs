@@ -16,6 +16,7 @@ use crate::columns::{Named, batch, named, set};
 use crate::layout::{FEATURES, LENGTH, NUM_SAMPLES, SAMPLE_RATE};
 use crate::row_columns::{outputs_of, typed_ids};
 use crate::steps::infer::SPOOLED;
+use crate::steps::row_error::with_named_errors;
 
 /// The input's own columns. One with a `reserved` name gets `input_` before it.
 pub(crate) fn own_columns(
@@ -60,6 +61,8 @@ pub(crate) fn output_names(rows: &RecordBatch) -> Vec<String> {
 
 /// The output's columns, from those that reach the writer.
 pub(crate) fn after_decoding(rows: &RecordBatch) -> Result<Named> {
+    // In a job with no steps over a table, nothing has read the rows yet.
+    let rows = &with_named_errors(rows)?;
     let count = |name| cast(&rows[name], &DataType::Int64);
     let mut columns = before_decoding(rows, &output_names(rows))?;
     let failed = is_not_null(&rows[column::ERROR])?;
