@@ -40,8 +40,8 @@ def texts(folder, format):
         lines = gzip.decompress((folder / "_cuts.jsonl.gz").read_bytes()).splitlines()
         return [json.loads(line)["supervisions"][0]["text"] for line in lines]
     with tarfile.open(folder / "part-000000.tar") as tar:
-        files = {name: tar.extractfile(name).read().decode() for name in tar.getnames()}
-    found = [text for name, text in files.items() if name.endswith(".txt")]
+        files = {name: tar.extractfile(name).read() for name in tar.getnames()}
+    found = [text.decode() for name, text in files.items() if name.endswith(".txt")]
     assert found == [json.loads(text)["text"] for name, text in files.items() if ".json" in name]
     return found
 

@@ -64,10 +64,10 @@ def test_names_are_those_given_then_locals_then_globals(corpus):
 
 def test_a_variable_never_hides_a_file_or_a_querys_own_table(corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    run(corpus.manifest, "speakers")
-    assert column(pipeline.sql("SELECT count(*) FROM 'speakers'")) == [40]
     assert column(pipeline.sql("WITH speakers AS (SELECT 1) SELECT * FROM speakers")) == [1]
     assert column(pipeline.sql("CREATE TABLE speakers AS SELECT 2; SELECT * FROM speakers")) == [2]
+    run(corpus.manifest, "speakers")
+    assert column(pipeline.sql("SELECT count(*) FROM 'speakers'")) == [40]
 
 
 def test_what_is_no_table_is_refused(corpus):
