@@ -285,6 +285,7 @@ def test_several_folders_are_one_input_and_equal_ids_keep_their_own_files(corpus
     assert rows(tmp_path / "a") == rows(tmp_path / "b") == rows(result)
     count = f"SELECT count(decode(audio)) AS n FROM read_manifest('{jobs}/{{files,scores}}')"
     assert sql(count) == [{"n": 76}]
+    assert f"give '{jobs}/*'" in refusal("run", jobs, "-o", tmp_path / "parent")
     assert "would match its own output" in refusal("run", jobs / "*", "-o", jobs / "merged")
 
 

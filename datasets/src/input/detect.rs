@@ -66,6 +66,11 @@ fn find_kind(storage: &Storage, location: &str, columns: &Columns) -> Opened {
         }
     }
     let (root, files) = matched?;
+    if !is_matched && !has_rows && !folder::list_jobs(storage, &root, &|_| true)?.is_empty() {
+        return Err(
+            format!("it holds only jobs' folders; to read them all, give '{root}/*'").into()
+        );
+    }
     let is_recording = |file: &Found| {
         is_audio_path(&file.name)
             || tars::has_tar_extension(&file.name)
