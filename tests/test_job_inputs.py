@@ -322,3 +322,17 @@ def test_sql_adds_audio_to_a_jobs_table_only_where_it_is_named(corpus, out, tmp_
     sql(f"COPY (SELECT id, audio FROM ({query})) TO '{tmp_path}/kept.jsonl'")
     assert heard(tmp_path / "kept.jsonl", tmp_path / "a") == heard(source, tmp_path / "b")[2:]
     assert [row["audio"]["offset"] for row in sql(query)] == [0.25, 0.375, 0.5, 0.625]
+
+
+def test_updates_pass_down_a_chain_of_jobs_with_each_rows_audio(corpus, out, tmp_path):
+    first = tmp_path / "features"
+    write_csv(corpus.manifest, corpus.records[10:])
+    run(corpus.manifest, first, "--shard-rows=8")
+    run(first, out, "--where=speaker != 's9'")
+    write_csv(corpus.manifest, corpus.records)
+    run(corpus.manifest, first, "--update")
+    assert "--update" in refusal("run", first, "-o", out, "--where=speaker != 's9'")
+    run(first, out, "--where=speaker != 's9'", "--update")
+    corpus.manifest.unlink()
+    shutil.rmtree(first)
+    assert heard(out, tmp_path / "next") == expected(corpus)
