@@ -190,7 +190,7 @@ def test_a_captured_secret_reaches_no_file_and_no_message(tmp_path, capfd):
 def test_a_measurement_runs_the_code_and_records_none_of_it():
     api_key = SECRET
     flow = numbers(200).map(lambda row: {"length": len(api_key)})
-    record = json.dumps(flow.bench(repeats=1))
+    record = json.dumps(flow.bench(quick=True))
     assert "python:<lambda>" in record
     assert SECRET not in record and "pickle" not in record
 
