@@ -306,6 +306,20 @@ def test_a_later_misfit_fails_its_row_and_names_outputs():
     assert table["x"].to_pylist() == [None if n in odd else 1 for n in range(500)]
 
 
+def test_a_fraction_in_a_batch_of_integers_fails_only_its_row():
+    def mostly_whole(batch):
+        return {"x": [0.5 if n == 700 else 1 for n in batch["n"].to_pylist()]}
+
+    table = numbers(1000).map_batches(mostly_whole).to_arrow()
+    assert list(errors(table)) == [700]
+    assert table["x"].to_pylist() == [None if n == 700 else 1 for n in range(1000)]
+
+
+def test_a_function_of_one_row_has_no_batch_to_tune():
+    tuned = numbers(2000).map(lambda row: {"x": 1}).tune(budget="5s")
+    assert "replicas" in tuned and "batch_size" not in tuned
+
+
 class Score(TypedDict):
     score: float
 

@@ -42,6 +42,7 @@ mod reading;
 mod resources;
 mod results;
 mod row_columns;
+mod row_error;
 mod row_step;
 mod schedule;
 mod shard;

@@ -132,6 +132,12 @@ impl ModelSpec {
         self.role().is_some_and(|role| role != Role::Infer)
     }
 
+    /// Whether it is a function of one row, to which a batch size means nothing.
+    #[doc(hidden)]
+    pub fn is_row_function(&self) -> bool {
+        matches!(self.role(), Some(Role::Map | Role::FlatMap | Role::Filter))
+    }
+
     /// Whether it is given more processes while it is the limit, up to one for each thread.
     #[doc(hidden)]
     pub fn is_elastic(&self) -> bool {

@@ -150,6 +150,9 @@ impl Placements {
         if row.is_bound && flow.steps.len() > models.len() {
             return Some("there are steps other than a model");
         }
+        if row.is_bound && flow.models().any(|model| placement.spec(0, model).is_function()) {
+            return Some("a function takes its rows in blocks, which can't be preloaded");
+        }
         if decodes_apart && self.known.as_ref().is_some_and(|known| !known.decodes_first) {
             return Some(match flow.steps.len() == models.len() {
                 true => "the model reads text, so nothing is decoded for it",

@@ -40,6 +40,8 @@ pub(super) struct ModelShape {
     /// A user's class may not be safe to call from several threads.
     pub(super) is_python: bool,
     pub(super) is_chain: bool,
+    /// All are functions of one row, whose blocks are sized by their times.
+    pub(super) has_no_batch: bool,
 }
 
 impl Shape {
@@ -136,6 +138,9 @@ impl Space {
             ..none
         })];
         if let Some(model) = &shape.model {
+            if model.has_no_batch {
+                axes[0] = (vec![none], 0);
+            }
             let pairs = copies(shape, model).into_iter().map(|(replicas, streams)| {
                 let streams = if model.is_python { streams.min(model.streams) } else { streams };
                 (

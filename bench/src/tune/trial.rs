@@ -367,6 +367,7 @@ fn shape_of(session: &Session, reading: &Reading, rows: &Rows) -> Shape {
             can_make_features: models.iter().any(|(_, info)| info.can_make_features),
             is_python: models.iter().any(|(spec, _)| spec.is_python()),
             is_chain: models.len() > 1,
+            has_no_batch: models.iter().all(|(spec, _)| spec.is_row_function()),
         }
     });
     Shape {

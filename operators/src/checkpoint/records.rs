@@ -17,8 +17,8 @@ use crate::chain::Chain;
 use crate::columns::{batch, named, set, with_column};
 use crate::layout::{ENCODED_FILE, FEATURES, LENGTH, NUM_SAMPLES};
 use crate::row_columns::POSITION;
+use crate::row_error::on_line;
 use crate::steps::infer::{ENCODE_S, FIRST_CHUNK_AT, GENERATED, MEDIA, SERVICE_S, SPOOLED};
-use crate::steps::row_error::on_line;
 
 /// These columns are too large to store, or refer to what lasts only as long as their plan.
 pub(super) const PAYLOADS: [&str; 5] = [FEATURES, GENERATED, MEDIA, SPOOLED, ENCODED_FILE];

@@ -1,5 +1,7 @@
 //! Prints the plan that a flow's pieces would have, without running any.
 
+use std::any::Any;
+
 use arrow::array::RecordBatch;
 use arrow::datatypes::Schema;
 use pipeline_flow::{Decoding, Flow, Sink};
@@ -39,11 +41,15 @@ impl Engine {
         let mut lines = vec![format!("Plan, as {}", placement.mode)];
         for nodes in blueprint.steps.chunk_by(|(site, _), (next_site, _)| site == next_site) {
             lines.push(format!("  {}", self.describe(&piece.chain.sites[nodes[0].0])));
-            lines.extend(nodes.iter().map(|(_, step)| match step.name() {
-                // Its own line counts the rows of one piece, and this piece has none.
-                Scan::NAME => format!("    {}: batch_size={batch_size}", Scan::NAME),
-                name => format!("    {name}: {step}"),
-            }));
+            lines.extend(nodes.iter().map(
+                |(_, step)| match (&**step as &dyn Any).downcast_ref() {
+                    // Its own line counts the rows of one piece, and this piece has none.
+                    Some(Scan(rows)) => {
+                        format!("    {}: batch_size={}", Scan::NAME, rows.batch_size)
+                    }
+                    None => format!("    {}: {step}", step.name()),
+                },
+            ));
         }
         Ok(lines.join("\n"))
     }

@@ -17,11 +17,11 @@ use super::{aside, lost, seconds};
 use crate::columns::{Named, batch, named, set};
 use crate::error::{Error, Result};
 use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
+use crate::row_error::name_failure;
 use crate::shard::settings::stored_features;
 use crate::shard::table::own_columns;
 use crate::source::read_rows;
 use crate::sql_steps::{Filter, plain};
-use crate::steps::row_error::name_failure;
 use pipeline_flow::{Flow, Input, Order, Sink, Source, StepSpec, Workers};
 
 /// The names of a batch's own entries, which an input's columns yield to.

@@ -19,8 +19,8 @@ use self::spans::{place_in_file, place_parts};
 use crate::columns::{Named, batch, named, set, slice_bytes};
 use crate::layout::{FEATURES, LENGTH, VOICE_LENGTHS};
 use crate::row_columns::{DROPPED, OUTPUT_PREFIX, POSITION};
+use crate::row_error::{name_failure, with_named_errors};
 use crate::step::Rows;
-use crate::steps::row_error::{name_failure, with_named_errors};
 
 /// Parts go on in batches of the usual size, so that later steps can start on a long recording's first.
 const PART_BATCH_ROWS: usize = 32;

@@ -17,7 +17,7 @@ use super::payload::Rows;
 use super::reader::ShardReader;
 use crate::columns::with_column;
 use crate::error::engine;
-use crate::steps::row_error::on_line;
+use crate::row_error::on_line;
 use crate::threads::map_on_threads;
 
 /// A shuffled input draws on many shards, and each holds a file open and its table in memory.

@@ -15,8 +15,8 @@ use pipeline_datasets::output::table;
 use crate::columns::{Named, batch, named, set};
 use crate::layout::{FEATURES, LENGTH, NUM_SAMPLES, SAMPLE_RATE};
 use crate::row_columns::{outputs_of, typed_ids};
+use crate::row_error::with_named_errors;
 use crate::steps::infer::SPOOLED;
-use crate::steps::row_error::with_named_errors;
 
 /// The input's own columns. One with a `reserved` name gets `input_` before it.
 pub(crate) fn own_columns(

@@ -19,9 +19,9 @@ use super::table::after_decoding;
 use crate::columns::{BatchStream, Named, batch, named};
 use crate::layout::{FEATURES, LENGTH};
 use crate::row_columns::{DROPPED, OUTPUT_PREFIX, POSITION};
+use crate::row_error::with_named_errors;
 use crate::step::{Rows, Step, StepContext};
 use crate::steps::infer::{FIRST_CHUNK_AT, GENERATED, MEDIA};
-use crate::steps::row_error::with_named_errors;
 
 /// Its last column is each row's position, by which the client tells how far a piece has got.
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]

@@ -11,7 +11,7 @@ use super::expression::Fault;
 use crate::columns::{batch, named, set, with_column};
 use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
 use crate::row_columns::{DROPPED, POSITION};
-use crate::steps::row_error::name_failure;
+use crate::row_error::name_failure;
 
 /// Gives each row that has a fault its error, and takes its counts away.
 pub(super) fn fail_rows(rows: &RecordBatch, label: &str, faults: &[Fault]) -> Result<RecordBatch> {

@@ -11,9 +11,9 @@ use pipeline_datasets::input::column::{INPUT_COLUMNS, WARNING};
 use pipeline_datasets::output::table::{NUM_SAMPLES, SAMPLE_RATE};
 
 use crate::columns::{Named, batch, named};
+use crate::row_error::with_named_errors;
 use crate::shard::lengths::{as_seconds, corrected};
 use crate::shard::table::{after_decoding, before_decoding, output_names};
-use crate::steps::row_error::with_named_errors;
 
 /// The audio's length in seconds. An input's column of this name stands for it if it agrees.
 pub(super) const DURATION: &str = "duration";

@@ -13,13 +13,13 @@ use pipeline_datasets::input::column::INPUT_COLUMNS;
 use serde::{Deserialize, Serialize};
 
 use super::info::{HEAD_BYTES, read};
-use super::row_error::with_named_errors;
 use super::row_source::{FileCounts, ObjectRequests, RowSource};
 use crate::columns::{BatchStream, batch, named, set};
 use crate::layout::{NUM_SAMPLES, SAMPLE_RATE};
 use crate::prefetch::prefetch;
 use crate::resources::Resources;
 use crate::row_columns::outputs_of;
+use crate::row_error::with_named_errors;
 use crate::step::{Step, StepContext};
 
 const NO_AUDIO: &str = "a step needs its duration, and no audio is read for it";

@@ -10,7 +10,6 @@ pub(crate) mod gather;
 pub(crate) mod infer;
 pub(crate) mod info;
 pub(crate) mod measure;
-pub(crate) mod row_error;
 pub(crate) mod row_source;
 pub(crate) mod scan;
 pub(crate) mod seen_files;

@@ -23,10 +23,10 @@ use pipeline_datasets::storage::{
 };
 
 use super::infer::{GENERATED, SPOOLED, file_of};
-use super::row_error::{name_failure, name_line};
 use super::seen_files::{SOURCE_STAMP, SeenFiles};
 use crate::layout::{NUM_SAMPLES, SAMPLE_RATE, SPEED};
 use crate::row_columns::errors_are_named;
+use crate::row_error::{name_failure, name_line};
 use crate::step::StepContext;
 
 /// How many objects of a batch are requested before they are needed.

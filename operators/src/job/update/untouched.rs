@@ -15,8 +15,8 @@ use crate::error::{Error, Result};
 use crate::job::prepare::Prepared;
 use crate::job::survey::Survey;
 use crate::job::versions::present_stamps;
+use crate::row_error::on_line;
 use crate::shard::table::before_decoding;
-use crate::steps::row_error::on_line;
 
 /// The job's filters and the size of its shards must be unchanged.
 pub(super) fn untouched(

@@ -11,7 +11,6 @@ use datafusion::physical_plan::metrics::Count;
 use futures::future::{BoxFuture, ready};
 use futures::{FutureExt, Stream, StreamExt, TryStreamExt, stream};
 use pipeline_runtime::models::{Delivery, Route, RowOutput, ServedModel, Sink};
-use pipeline_stage::Role;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::Function;
@@ -27,8 +26,6 @@ const BLOCK_SECONDS: f64 = 0.05;
 const MOST_BLOCK_ROWS: usize = 4096;
 const MOST_BLOCK_BYTES: usize = 4 << 20;
 const GROWTH: usize = 8;
-/// A function of batches may take as long for one row as for many, and its times would not show that.
-const LEAST_BATCH_ROWS: usize = 64;
 /// A block that fails whole is sent again in so many parts. Each round may cost a new process.
 const PARTS_AFTER_FAILURE: usize = 8;
 
@@ -75,22 +72,18 @@ impl Queueing {
         in_order(input.and_then(cut).try_flatten(), window)
     }
 
-    fn takes_batches(&self) -> bool {
-        self.function.infer.spec.role() == Some(Role::MapBatches)
-    }
-
     /// The size that the user has given a function of batches.
     fn asked_batch(&self) -> Option<usize> {
-        self.function.infer.spec.batch_size.filter(|_| self.takes_batches())
+        let spec = &self.function.infer.spec;
+        spec.batch_size.filter(|_| !spec.is_row_function())
     }
 
     /// Each block is cut only when it is wanted, and so by the latest times.
     fn attempts(self: Arc<Self>, mut rest: RecordBatch) -> Result<impl Iterator<Item = Attempt>> {
         let fitting = MOST_BLOCK_BYTES * rest.num_rows() / sent_bytes(&rest)?.max(1);
-        let most = fitting.min(self.function.infer.spec.batch_size.unwrap_or(usize::MAX));
-        let least = if self.takes_batches() { LEAST_BATCH_ROWS } else { 1 };
+        let least = self.function.infer.info.batch_size;
         Ok(std::iter::from_fn(move || {
-            let paced = self.served.block_rows.load(Ordering::Relaxed).max(least).min(most);
+            let paced = self.served.block_rows.load(Ordering::Relaxed).max(least).min(fitting);
             let count = self.asked_batch().unwrap_or(paced.max(1)).min(rest.num_rows());
             let rows = rest.slice(0, count);
             rest = rest.slice(count, rest.num_rows() - count);

@@ -19,8 +19,8 @@ use crate::columns::{batch, named, set};
 use crate::layout::{FEATURES, LENGTH, NUM_SAMPLES, SAMPLE_RATE, VOICE_LENGTHS};
 use crate::results::{Given, Results};
 use crate::row_columns::{GENERATED, OUTPUT_PREFIX, errors_are_named};
+use crate::row_error::name_failure;
 use crate::step::Rows;
-use crate::steps::row_error::name_failure;
 
 /// The number in the spool of a clip that was too long to hold (`UInt64`). Its [`GENERATED`] file
 /// then has no samples.

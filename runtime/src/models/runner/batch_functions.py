@@ -11,7 +11,8 @@ from .faults import MisuseError, may_be_blameless, message_of
 from .kinds import Kind, kind_of
 from .link import Json
 from .observing import NOTHING_NEW, Observer, is_same, seen_in_column
-from .packing import FULL_LISTS, as_numpy
+from .packing import FULL_LISTS, INTEGER_CODES, as_numpy
+from .values import EXACT_F64
 
 Columns = dict[str, Any]
 
@@ -28,6 +29,17 @@ def plainest(kind: Kind) -> Kind:
 
 def has_fixed_size(kind: Kind) -> bool:
     return "fixed_list" in json.dumps(kind)
+
+
+def values_of(column: Any, kind: Kind | None) -> list[Any]:
+    """One fraction, or in pandas one gap, makes floats of a batch's integers. They are restored."""
+    values: list[Any] = column.to_pylist()
+    if str(column.type) != "double" or str(kind) not in INTEGER_CODES:
+        return values
+    is_whole = (
+        value is not None and value.is_integer() and abs(value) < EXACT_F64 for value in values
+    )
+    return [int(value) if whole else value for value, whole in zip(values, is_whole, strict=True)]
 
 
 class BatchFunction:
@@ -57,7 +69,9 @@ class BatchFunction:
             if isinstance(made, BaseException):
                 outcomes += [made] * size
             else:
-                values = {name: column.to_pylist() for name, column in made.items()}
+                values = {
+                    name: values_of(made[name], block.packer.kinds.get(name)) for name in made
+                }
                 outcomes += [[{name: values[name][at] for name in values}] for at in range(size)]
         return block.packed(outcomes)
 

@@ -109,6 +109,8 @@ class Block:
     def with_advice(self, error: Exception) -> Exception:
         if not isinstance(error, MisuseError):
             return error
+        if str(error).endswith((" is nan", " is inf", " is -inf")):
+            return MisuseError(f"{error}; give None where there is no number")
         return MisuseError(f"{error}; {'see its outputs=' if self.is_declared else ADVICE}")
 
 

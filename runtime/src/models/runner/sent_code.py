@@ -22,6 +22,8 @@ from .loading import arguments_for
 
 # A step's keywords stand for these attributes of a stage.
 ATTRIBUTES = ["takes", "outputs", "sample_rate", "feature_dim"]
+# A function of batches may take as long for one row as for many, and its times would not show that.
+LEAST_BATCH_ROWS = 64
 
 
 class Built(NamedTuple):
@@ -136,8 +138,10 @@ def build_function(found: Any, settings: Json, spec: Json, threads: int) -> Buil
         **{"takes": None, "outputs": {}} | attributes,
         __call__=called_part(made),
         makes_rows=role == "flat_map",
-        batch_size=1,
+        batch_size=LEAST_BATCH_ROWS if role == "map_batches" else 1,
     )
+    if role != "map_batches":
+        spec = spec | {"batch_size": None}
     return Built(call, info | describe_stage(stage, spec), settings)
 
 

@@ -34,7 +34,7 @@ pub(crate) fn name_failure(rows: &RecordBatch, row: usize, cause: impl Display) 
 }
 
 /// A row's error, where the cause names its own file.
-pub(super) fn name_line(rows: &RecordBatch, row: usize, cause: impl Display) -> String {
+pub(crate) fn name_line(rows: &RecordBatch, row: usize, cause: impl Display) -> String {
     let lines = rows[column::LINE].as_primitive::<UInt64Type>();
     let line = lines.is_valid(row).then(|| format!("line {}: ", lines.value(row)));
     format!("{}{cause}", line.unwrap_or_default())
