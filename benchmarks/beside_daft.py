@@ -41,6 +41,8 @@ OFFLINE = {
 # Reading memory takes a core from the job, so the pause after a reading is so many times as long.
 PAUSE_FACTOR = 50
 LEAST_PAUSE_S = 0.02
+# So many of Daft's settings are tried without --search.
+USUAL_SETTINGS = 2
 
 
 @dataclass(frozen=True)
@@ -48,38 +50,41 @@ class Job:
     rows: int
     example: str
     model: str | None
-    # Each is a script and its settings. The first `usual` are tried, and with --search, all.
+    # Each is a script and its settings. The likeliest to be the fastest come first.
     dafts: list[str]
-    usual: int
 
 
-def with_models(script: str, *settings: str) -> list[str]:
+def forms(script: str, *settings: str) -> list[str]:
     return [f"{script} {words}" for words in settings]
 
 
 JOBS = {
     "transcribe": Job(
-        48,
-        "transcribe_parquet.py",
-        "openai/whisper-tiny",
-        with_models("daft_transcribe.py", "8 2 1 1", "8 1 2 0"),
-        usual=2,
+        rows=48,
+        example="transcribe_parquet.py",
+        model="openai/whisper-tiny",
+        dafts=forms(
+            "daft_transcribe.py", "8 1 0", "8 1 2", "4 1 0", "12 1 0", "24 1 0", "12 1 2", "16 2 1"
+        ),
     ),
     "embed": Job(
-        48,
-        "embed_documents.py",
-        "sentence-transformers/all-MiniLM-L6-v2",
-        with_models("daft_embed.py", "8 2 1 1", "8 1 2 0"),
-        usual=2,
+        rows=96,
+        example="embed_documents.py",
+        model="sentence-transformers/all-MiniLM-L6-v2",
+        dafts=forms("daft_embed.py", "16 1 0", "16 1 2", "8 1 0", "64 1 0", "16 2 1", "64 2 1"),
     ),
     "label": Job(
-        1_000_000,
-        "label_rows.py",
-        None,
-        ["daft_label_batches.py 16384 0", "daft_label.py 0"],
-        usual=2,
+        rows=1_000_000,
+        example="label_rows.py",
+        model=None,
+        dafts=forms("daft_label_batches.py", "16384 0", "131072 0", "1024 0", "16384 1")
+        + forms("daft_label.py", "0", "1"),
     ),
 }
+
+
+class JobError(Exception):
+    """A job ended with a status other than 0."""
 
 
 @dataclass(frozen=True)
@@ -140,7 +145,7 @@ def measure(script: Path, source: str, output: Path, *settings: str) -> Trial:
         os.close(ended)
         if process.wait():
             said.seek(0)
-            sys.exit(f"{' '.join(command)} failed:\n{said.read()[-4000:]}")
+            raise JobError(f"{' '.join(command)} failed:\n{said.read()[-4000:]}")
     return Trial(wall_s, peak)
 
 
@@ -149,23 +154,34 @@ def compare(name: str, rows: int, trials: int, searches: bool, cache: Path) -> R
     if job.model:
         apart("download", job.model)
     with tempfile.TemporaryDirectory(dir=cache) as folder:
-        outputs = {"pipeline": Path(folder, "pipeline"), "daft": Path(folder, "daft")}
+
+        def output_of(daft: str | None) -> Path:
+            return Path(folder, (daft or "pipeline").replace(" ", "-"))
 
         def run(daft: str | None, source: str) -> Trial:
+            """Runs one of the job's forms in Daft, or with None, ours."""
             script, *settings = daft.split() if daft else [job.example]
-            folder, output = (HERE, outputs["daft"]) if daft else (EXAMPLES, outputs["pipeline"])
-            trial = measure(folder / script, source, output, *settings)
+            path = (HERE if daft else EXAMPLES) / script
+            trial = measure(path, source, output_of(daft), *settings)
             figures = f"{trial.wall_s:.2f} s, {trial.peak_pss_bytes / 1e6:,.0f} MB"
             print(f"{name}: {daft or 'pipeline'}: {figures}", file=sys.stderr)
             return trial
 
-        tried = {daft: run(daft, source) for daft in job.dafts[: None if searches else job.usual]}
+        tried = {}
+        for daft in job.dafts[: None if searches else USUAL_SETTINGS]:
+            try:
+                tried[daft] = run(daft, source)
+            except JobError as error:
+                # Some settings make Daft abort now and then, as it exits.
+                print(f"{error}\nThese settings are left out.", file=sys.stderr)
+        if not tried:
+            raise JobError("Daft failed with every setting")
         best = min(tried, key=lambda daft: tried[daft].wall_s)
         runs = {"pipeline": [run(None, source)], "daft": [tried[best]]}
         for _ in range(trials - 1):
             runs["daft"].append(run(best, source))
             runs["pipeline"].append(run(None, source))
-        agreement = apart("compare", name, *outputs.values())
+        agreement = apart("compare", name, output_of(None), output_of(best))
         one_row = input_of(name, 1, cache)
         start_s = {"pipeline": run(None, one_row).wall_s, "daft": run(best, one_row).wall_s}
     return {

@@ -1,4 +1,7 @@
-"""examples/embed_documents.py in Daft: INPUT OUTPUT BATCH COPIES THREADS IN_PROCESSES."""
+"""examples/embed_documents.py in Daft: INPUT OUTPUT BATCH THREADS PROCESSES.
+
+With no processes, Daft's own threads share one model.
+"""
 
 import sys
 from typing import Any
@@ -8,7 +11,7 @@ import daft
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 CHUNK_WORDS = 100
 EMBEDDING = daft.DataType.embedding(daft.DataType.float32(), 384)
-BATCH, COPIES, THREADS, IN_PROCESSES = map(int, sys.argv[3:])
+BATCH, THREADS, PROCESSES = map(int, sys.argv[3:])
 
 
 @daft.func
@@ -18,7 +21,7 @@ def chunks(text: str) -> list[str]:
     return [" ".join(words[start : start + CHUNK_WORDS]) for start in starts]
 
 
-@daft.cls(max_concurrency=COPIES or None, use_process=bool(IN_PROCESSES))
+@daft.cls(max_concurrency=PROCESSES or None, use_process=PROCESSES > 0)
 class Embed:
     def __init__(self) -> None:
         # Only the processes that run the model pay for these imports.
@@ -29,6 +32,9 @@ class Embed:
         self.tokenizer = AutoTokenizer.from_pretrained(MODEL)
         self.model = AutoModel.from_pretrained(MODEL).requires_grad_(False)
 
+    def load(self) -> None:
+        """Calling it builds the instance, which threads would otherwise race to do."""
+
     @daft.method.batch(return_dtype=EMBEDDING, batch_size=BATCH)
     def embed(self, column: daft.Series) -> Any:
         texts = column.to_pylist()
@@ -37,6 +43,9 @@ class Embed:
         return (sums / sums.norm(dim=1, keepdim=True)).numpy()
 
 
+embedder = Embed()
+if not PROCESSES:
+    embedder.load()
 documents = daft.read_parquet(sys.argv[1])
 parts = documents.with_column("text", chunks(documents["text"])).explode("text")
-parts.with_column("embedding", Embed().embed(parts["text"])).write_parquet(sys.argv[2])
+parts.with_column("embedding", embedder.embed(parts["text"])).write_parquet(sys.argv[2])

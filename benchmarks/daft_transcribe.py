@@ -1,4 +1,7 @@
-"""examples/transcribe_parquet.py in Daft: INPUT OUTPUT BATCH COPIES THREADS IN_PROCESSES."""
+"""examples/transcribe_parquet.py in Daft: INPUT OUTPUT BATCH THREADS PROCESSES.
+
+With no processes, Daft's own threads share one model.
+"""
 
 import io
 import sys
@@ -9,10 +12,10 @@ import soundfile
 MODEL = "openai/whisper-tiny"
 # Start of transcript, English, transcribe, no timestamps.
 PROMPT = [50258, 50259, 50359, 50363]
-BATCH, COPIES, THREADS, IN_PROCESSES = map(int, sys.argv[3:])
+BATCH, THREADS, PROCESSES = map(int, sys.argv[3:])
 
 
-@daft.cls(max_concurrency=COPIES or None, use_process=bool(IN_PROCESSES))
+@daft.cls(max_concurrency=PROCESSES or None, use_process=PROCESSES > 0)
 class Whisper:
     def __init__(self) -> None:
         # Only the processes that run the model pay for these imports.
@@ -22,6 +25,9 @@ class Whisper:
         torch.set_num_threads(THREADS)
         self.processor = WhisperProcessor.from_pretrained(MODEL)
         self.model = WhisperForConditionalGeneration.from_pretrained(MODEL)
+
+    def load(self) -> None:
+        """Calling it builds the instance, which threads would otherwise race to do."""
 
     @daft.method.batch(return_dtype=daft.DataType.string(), batch_size=BATCH)
     def transcribe(self, files: daft.Series) -> list[str]:
@@ -37,6 +43,9 @@ class Whisper:
         return [text.strip() for text in self.processor.batch_decode(tokens, True)]
 
 
+whisper = Whisper()
+if not PROCESSES:
+    whisper.load()
 clips = daft.read_parquet(sys.argv[1])
-transcript = Whisper().transcribe(clips["audio"]["bytes"]).alias("transcript")
+transcript = whisper.transcribe(clips["audio"]["bytes"]).alias("transcript")
 clips.select("id", transcript).write_parquet(sys.argv[2])

@@ -10,6 +10,8 @@ import pipeline
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 CHUNK_WORDS = 100
+# A model this small keeps the cores busier on two batches at once than on one.
+STREAMS = 2
 
 
 def chunks(row: dict[str, Any]) -> list[dict[str, str]]:
@@ -22,10 +24,12 @@ class Embed:
     takes = "text"
     outputs = {"embedding": list}
 
-    def __init__(self) -> None:
-        # Only the stage's own process pays for this import.
+    def __init__(self, threads: int) -> None:
+        # Only the stage's own process pays for these imports.
+        import torch
         from transformers import AutoModel, AutoTokenizer
 
+        torch.set_num_threads(max(1, threads // STREAMS))
         self.tokenizer = AutoTokenizer.from_pretrained(MODEL)
         self.model = AutoModel.from_pretrained(MODEL).requires_grad_(False)
 
@@ -36,4 +40,5 @@ class Embed:
         return list((sums / sums.norm(dim=1, keepdim=True)).numpy())
 
 
-pipeline.read(sys.argv[1]).flat_map(chunks).infer(Embed, batch_size=8).write(sys.argv[2])
+parts = pipeline.read(sys.argv[1]).flat_map(chunks)
+parts.infer(Embed, batch_size=16, streams=STREAMS).write(sys.argv[2])

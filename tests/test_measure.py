@@ -4,10 +4,10 @@ import json
 import shlex
 import time
 
+import pipeline
 import pyarrow as pa
 import pytest
 
-import pipeline
 import support
 
 SHORT = {"modes": "lazy_local", "epochs": 2, "trials": 1}
