@@ -9,6 +9,7 @@ Daft's first trial is run with each of a few settings, and the fastest is kept f
 
 import json
 import os
+import re
 import select
 import shutil
 import statistics
@@ -21,8 +22,6 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 from importlib import metadata
 from pathlib import Path
-
-import psutil
 
 from common import Record, parser_for
 
@@ -39,7 +38,7 @@ OFFLINE = {
     "CUDA_VISIBLE_DEVICES": "",
 }
 # Reading memory takes a core from the job, so the pause after a reading is so many times as long.
-PAUSE_FACTOR = 50
+PAUSE_FACTOR = 30
 LEAST_PAUSE_S = 0.02
 # So many of Daft's settings are tried without --search.
 USUAL_SETTINGS = 2
@@ -116,13 +115,20 @@ def input_of(name: str, rows: int, cache: Path) -> str:
     return f"{folder}/*.parquet"
 
 
-def pss_of(root: psutil.Process) -> int:
-    """Of a process and all its descendants. A page that several share counts once."""
+def pss_of(pid: int) -> int:
+    """Of a process and all its descendants, in bytes. A page that several share counts once.
+
+    psutil finds children by reading every process, which is too slow for a job of one second.
+    """
     total = 0
-    with suppress(psutil.NoSuchProcess):
-        for process in [root, *root.children(recursive=True)]:
-            with suppress(psutil.NoSuchProcess):
-                total += process.memory_full_info().pss
+    # Any of these files may be gone by the time that it is read.
+    with suppress(OSError):
+        found = re.search(r"^Pss: +(\d+) kB", Path(f"/proc/{pid}/smaps_rollup").read_text(), re.M)
+        total += 1024 * int(found[1]) if found else 0
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError):
+                children = Path(f"/proc/{pid}/task/{thread}/children").read_text().split()
+                total += sum(pss_of(int(child)) for child in children)
     return total
 
 
@@ -133,11 +139,11 @@ def measure(script: Path, source: str, output: Path, *settings: str) -> Trial:
     with tempfile.TemporaryFile("w+") as said:
         start = time.perf_counter()
         process = subprocess.Popen(command, stdout=said, stderr=said, env=os.environ | OFFLINE)
-        root, peak = psutil.Process(process.pid), 0
+        peak = 0
         ended = os.pidfd_open(process.pid)
         while True:
             reading = time.thread_time()
-            peak = max(peak, pss_of(root))
+            peak = max(peak, pss_of(process.pid))
             pause_s = max(LEAST_PAUSE_S, PAUSE_FACTOR * (time.thread_time() - reading))
             if select.select([ended], [], [], pause_s)[0]:
                 break
@@ -226,6 +232,8 @@ def main() -> None:
     parser.add_argument("--search", action="store_true", help="try all of Daft's settings")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every trial there")
     arguments = parser.parse_args()
+    if not Path(f"/proc/self/task/{os.getpid()}/children").exists():
+        sys.exit("this kernel does not list a process's children, so memory can't be measured")
     # Daft's settings are for two cores.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"

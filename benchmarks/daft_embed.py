@@ -7,10 +7,12 @@ import sys
 from typing import Any
 
 import daft
+import pyarrow
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 CHUNK_WORDS = 100
-EMBEDDING = daft.DataType.embedding(daft.DataType.float32(), 384)
+# With its own type for embeddings, Daft ignores `use_process`.
+EMBEDDING = daft.DataType.fixed_size_list(daft.DataType.float32(), 384)
 BATCH, THREADS, PROCESSES = map(int, sys.argv[3:])
 
 
@@ -40,7 +42,8 @@ class Embed:
         texts = column.to_pylist()
         tokens = self.tokenizer(texts, padding=True, truncation=True, return_tensors="pt")
         sums = (self.model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]).sum(1)
-        return (sums / sums.norm(dim=1, keepdim=True)).numpy()
+        values = (sums / sums.norm(dim=1, keepdim=True)).numpy().ravel()
+        return pyarrow.FixedSizeListArray.from_arrays(values, 384)
 
 
 embedder = Embed()
