@@ -276,3 +276,29 @@ def test_filters_alone_over_several_tables_with_no_audio(tmp_path):
 def test_a_filter_on_duration_before_a_model_that_takes_text(corpus, out):
     run(corpus.manifest, out, "--step", "where duration > 1.46", "--model", SHOUT)
     assert good(out, "shouted") == ['LINE 39, "É"']
+
+
+@pytest.mark.quick
+def test_select_opens_files_only_for_a_duration_that_is_not_stated(corpus, tmp_path):
+    stated = write_csv(tmp_path / "m.csv", [{"path": "gone.wav", "duration": 2, "other": 1}])
+    run(stated, tmp_path / "stated", *steps("select duration, sample_rate"))
+    assert good(tmp_path / "stated", "duration") == [2]
+    run(corpus.manifest, tmp_path / "measured", *steps("select duration"))
+    assert good(tmp_path / "measured", "duration")[:2] == [0.5, 0.525]
+
+
+@pytest.mark.quick
+def test_set_stores_values_of_many_types(corpus, out):
+    values = {
+        "[1, 2]": [1, 2],
+        "named_struct('x', CAST(id AS VARCHAR))": {"x": "000"},
+        "NULL": None,
+        "string_to_array(speaker, 's')": ["", "0"],
+        "arrow_cast(1, 'Int8')": 1,
+        "wer(text, text)": 0,
+        "hash_fraction(id) < 1": True,
+        "map(['a'], [1])": [("a", 1)],
+    }
+    columns = {f"c{index}": sql for index, sql in enumerate(values)}
+    package.run(corpus.manifest, out, step=[{"set": columns}], workers=1)
+    assert [rows(out)[0][name] for name in columns] == list(values.values())

@@ -86,6 +86,11 @@ impl Sql {
             .any(|&name| self.reads.contains(name))
     }
 
+    /// Whether that length must be the real one, and not just any that the input states.
+    pub(crate) fn tests_length(&self) -> bool {
+        self.reads_length() && !matches!(self.spec, StepSpec::Select(_))
+    }
+
     /// Whether it reads a column that decoding the row's audio would change.
     fn reads_decoding(&self) -> bool {
         let others = [table::NUM_FRAMES, table::FEATURES, table::ERROR, table::WARNING];

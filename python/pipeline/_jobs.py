@@ -27,7 +27,6 @@ def run(input: Source, output: StrPath | None = None, **flags: Any) -> dict[str,
 
     Each `model` is a name, or a dict of `model` and the settings that are that model's own.
     `step` lists steps of any kind in its place, as dicts like a job file's `[[step]]` tables.
-    `step` lists steps of any kind in its place, as dicts like a job file's `[[step]]` tables.
     """
     plan = Plan.of(input).located()
     if not (plan.is_in_memory or plan.steps):

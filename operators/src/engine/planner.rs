@@ -15,7 +15,7 @@ use datafusion::error::Result;
 use pipeline_audio::{Channel, Features};
 
 use super::checkpoints;
-use crate::chain::{Chain, Stage, Work, step_number};
+use crate::chain::{Chain, Sql, Stage, Work, step_number};
 use crate::layout::{Destination, Layout};
 use crate::schedule::Schedule;
 use crate::shard::order::ShardOrder;
@@ -133,7 +133,8 @@ impl Blueprint {
         for index in chain.done..stages.len() {
             if to_measure == Some(index) && cached.is_none() {
                 let role = Role::Decode { for_step: Some(step_number(&stages, index)) };
-                planner.push_counted(stages[index].site, Arc::new(Measure), role);
+                let trusts_column = !stages.iter().filter_map(Stage::sql).any(Sql::tests_length);
+                planner.push_counted(stages[index].site, Arc::new(Measure { trusts_column }), role);
                 planner.sources = Sources::Unchecked;
             }
             if index != first || cached.is_none() {

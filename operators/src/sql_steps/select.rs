@@ -15,12 +15,12 @@ use crate::row_columns::OUTPUT_PREFIX;
 use crate::shard::table::output_names;
 use crate::steps::infer::{GENERATED, MEDIA};
 
-/// Checks the names, and returns them in lower case.
+/// Checks the names, and returns those whose values it may need. It only passes the others on.
 pub(super) fn check(names: &[String]) -> Result<BTreeSet<String>> {
     if names.is_empty() {
         return plan_err!("it names no column");
     }
-    Ok(names.iter().map(|name| name.to_lowercase()).collect())
+    Ok(names.iter().filter(|name| is_duration(name)).map(|_| DURATION.into()).collect())
 }
 
 #[derive(Default)]

@@ -8,6 +8,7 @@ use arrow::array::{AsArray, LargeStringArray, RecordBatch, UInt32Array, UInt64Ar
 use arrow::datatypes::SchemaRef;
 use datafusion::error::Result;
 use datafusion::execution::SendableRecordBatchStream;
+use futures::StreamExt;
 use pipeline_datasets::column::{DURATION, ERROR};
 use pipeline_datasets::input::column::INPUT_COLUMNS;
 use serde::{Deserialize, Serialize};
@@ -22,10 +23,13 @@ use crate::row_columns::outputs_of;
 use crate::row_error::with_named_errors;
 use crate::step::{Step, StepContext};
 
-const NO_AUDIO: &str = "a step needs its duration, and no audio is read for it";
+const NO_AUDIO: &str = "a step needs the length or rate of its audio, and no audio is read for it";
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Measure;
+pub(crate) struct Measure {
+    /// Whether no file need be opened if the rows have a `duration` column, since no step tests that.
+    pub(crate) trusts_column: bool,
+}
 
 /// A row's sample rate and its number of samples, if it has audio; or its error.
 type Length = std::result::Result<Option<(u32, u64)>, String>;
@@ -42,6 +46,9 @@ impl Step for Measure {
         input: SendableRecordBatchStream,
         context: StepContext,
     ) -> Result<BatchStream> {
+        if self.trusts_column && has_duration_column(&RecordBatch::new_empty(input.schema())) {
+            return Ok(input.map(|rows| batch(named(&with_named_errors(&rows?)?))).boxed());
+        }
         let limits = context.prefetch_limits(None);
         let counts = FileCounts::new(&context);
         Ok(prefetch(input, limits, move |rows: RecordBatch, mut ticket| {
