@@ -1,0 +1,1 @@
+//! Properties of the cutting, on seeded random recordings.

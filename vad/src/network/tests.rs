@@ -1,0 +1,1 @@
+//! Holds the kernels to the network written plainly.
