@@ -5,6 +5,8 @@
 
 use std::convert::Infallible;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
 
 use fearless_simd::Level;
 use pipeline_wheels::{Error, WheelFile};
@@ -25,6 +27,8 @@ pub const WEIGHTS: WheelFile = WheelFile {
 
 /// A thread's work at a time: 16 seconds, whose samples and encoding take 1 MB each.
 const BLOCK: usize = 512 * STEP;
+/// With fewer in a wave, threads would often wait for its last block.
+const BLOCKS_PER_THREAD: usize = 4;
 
 /// Silero VAD. Any number of threads may share one.
 pub struct Detector {
@@ -51,13 +55,14 @@ impl Detector {
     /// The voice activity in `samples`. Long audio is shared among the threads of rayon's pool.
     pub fn listen(&self, samples: &[f32]) -> Activity {
         let read = |range: Range<usize>| Ok::<_, Infallible>(&samples[range]);
-        let Ok(activity) = self.listen_in_blocks(samples.len(), read);
+        let Ok(activity) = self.listen_in_blocks(samples.len(), read, drop);
         activity
     }
 
     /// The same for a recording of `samples` samples that is never held whole.
     ///
-    /// `read` gives a range of it, and is called on several threads at once.
+    /// `read` gives a range of it, and is called on several threads at once. So is `note_time`, with
+    /// the time of each piece of work, reading included.
     ///
     /// # Errors
     ///
@@ -66,33 +71,66 @@ impl Detector {
         &self,
         samples: usize,
         read: impl Fn(Range<usize>) -> Result<B, E> + Sync,
+        note_time: impl Fn(Duration) + Sync,
     ) -> Result<Activity, E> {
         let encode = |start: usize| {
+            let began = Instant::now();
             let context = CONTEXT.min(start);
             let block = read(start - context..samples.min(start + BLOCK))?;
             let (before, own) = block.as_ref().split_at(context);
-            Ok(self.network.encode(before, own))
+            let encoded = self.network.encode(before, own);
+            note_time(began.elapsed());
+            Ok(encoded)
         };
         let mut activity = Activity { samples, ..Activity::default() };
         let mut state = State::default();
         let mut recur = |wave: &[Encoded]| {
+            let began = Instant::now();
             for block in wave {
                 self.network.recur(block, &mut state, &mut activity.probabilities);
                 activity.powers.extend(&block.powers);
             }
+            note_time(began.elapsed());
         };
         if samples <= BLOCK {
             recur(&[encode(0)?]);
             return Ok(activity);
         }
-        let starts: Vec<usize> = (0..samples).step_by(BLOCK).collect();
+        let turn = LongRecording::start();
+        let mut blocks = 0..samples.div_ceil(BLOCK);
         let mut waiting = Vec::new();
-        for wave in starts.chunks(2 * rayon::current_num_threads()) {
-            let encode_wave = || wave.par_iter().map(|&start| encode(start)).collect::<Vec<_>>();
+        while !blocks.is_empty() {
+            let wave = blocks.start..blocks.end.min(blocks.start + turn.wave_blocks());
+            blocks.start = wave.end;
+            let encode_wave =
+                || Vec::from_par_iter(wave.into_par_iter().map(|n| encode(n * BLOCK)));
             let ((), encoded) = rayon::join(|| recur(&waiting), encode_wave);
             waiting = encoded.into_iter().collect::<Result<_, E>>()?;
         }
         recur(&waiting);
         Ok(activity)
+    }
+}
+
+static LONG_RECORDINGS: AtomicUsize = AtomicUsize::new(0);
+
+/// Counts a recording that is under way. They share the threads, and so the memory for waves.
+struct LongRecording;
+
+impl LongRecording {
+    fn start() -> Self {
+        LONG_RECORDINGS.fetch_add(1, Ordering::Relaxed);
+        Self
+    }
+
+    fn wave_blocks(&self) -> usize {
+        let all = BLOCKS_PER_THREAD * rayon::current_num_threads();
+        all.div_ceil(LONG_RECORDINGS.load(Ordering::Relaxed))
+    }
+}
+
+impl Drop for LongRecording {
+    fn drop(&mut self) {
+        LONG_RECORDINGS.fetch_sub(1, Ordering::Relaxed);
     }
 }

@@ -3,7 +3,7 @@
 use fearless_simd::prelude::*;
 
 use super::tensors::Tensors;
-use super::vector::{Aligned, Pair, add_products, load};
+use super::vector::{Aligned, Pair, load, products};
 
 const TAPS: usize = 3;
 
@@ -50,21 +50,21 @@ impl Conv {
             // A tap at a time, so that its frame stays in the first-level cache.
             for tap in taps.clone() {
                 let heard = &input[(centre + tap - 1) * self.inputs..][..self.inputs];
-                let floor = if tap + 1 == taps.end { 0.0 } else { f32::NEG_INFINITY };
                 for (group, tile) in output.as_chunks_mut::<R>().0.iter_mut().enumerate() {
-                    let mut sums = [[S::f32s::splat(simd, 0.0); 2]; R];
-                    for row in 0..R {
-                        sums[row] = if tap == taps.start {
-                            [S::f32s::splat(simd, self.bias[group * R + row]); 2]
-                        } else {
-                            [load(simd, &tile[row][0]), load(simd, &tile[row][1])]
-                        };
-                    }
                     let weights = &weights[(tap * groups + group) * self.inputs..][..self.inputs];
-                    let sums = add_products(simd, sums, weights.iter(), heard);
+                    let sums = products::<S, L, R>(simd, weights.iter(), heard);
                     for row in 0..R {
-                        sums[row][0].max(floor).store_slice(&mut tile[row][0]);
-                        sums[row][1].max(floor).store_slice(&mut tile[row][1]);
+                        for side in 0..2 {
+                            let mut sum = sums[row][side];
+                            if tap > taps.start {
+                                sum += load(simd, &tile[row][side]);
+                            }
+                            // The bias comes last, or quiet audio would be lost in its rounding.
+                            if tap + 1 == taps.end {
+                                sum = (sum + self.bias[group * R + row]).max(0.0);
+                            }
+                            sum.store_slice(&mut tile[row][side]);
+                        }
                     }
                 }
             }

@@ -7,7 +7,7 @@ use std::f32::consts::LOG2_E;
 use fearless_simd::prelude::*;
 
 use super::tensors::Tensors;
-use super::vector::{Aligned, Pair, add_products, load};
+use super::vector::{Aligned, Pair, load, products};
 
 pub(super) const UNITS: usize = 128;
 /// The input, forget, cell and output gates of all the units.
@@ -71,11 +71,11 @@ impl Lstm {
             let bias = [load(simd, left), load(simd, right)];
             for group in 0..2 * L / R {
                 let steps = features.iter().map(|pair| &pair.as_flattened().as_chunks().0[group]);
-                let sums = add_products(simd, [bias; R], steps, weights);
+                let sums = products::<S, L, R>(simd, steps, weights);
                 for (row, sums) in sums.iter().enumerate() {
                     let slot = &mut gates[(group * R + row) * (GATES / 2 / L) + panel];
-                    sums[0].store_slice(&mut slot[0]);
-                    sums[1].store_slice(&mut slot[1]);
+                    (sums[0] + bias[0]).store_slice(&mut slot[0]);
+                    (sums[1] + bias[1]).store_slice(&mut slot[1]);
                 }
             }
         }

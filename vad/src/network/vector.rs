@@ -61,14 +61,14 @@ pub(super) fn load<S: Simd, const L: usize>(simd: S, lanes: &[f32; L]) -> S::f32
     S::f32s::from_slice(simd, lanes)
 }
 
-/// Adds the outer product of each of `scalars` and its pair of `vectors` to `sums`.
+/// The sum of the outer products of each of `scalars` and its pair of `vectors`.
 #[inline(always)]
-pub(super) fn add_products<'a, S: Simd, const L: usize, const R: usize>(
+pub(super) fn products<'a, S: Simd, const L: usize, const R: usize>(
     simd: S,
-    mut sums: [[S::f32s; 2]; R],
     scalars: impl Iterator<Item = &'a [f32; R]>,
     vectors: &[Pair<L>],
 ) -> [[S::f32s; 2]; R] {
+    let mut sums = [[S::f32s::splat(simd, 0.0); 2]; R];
     for (scalars, [left, right]) in scalars.zip(vectors) {
         let (left, right) = (load(simd, left), load(simd, right));
         for row in 0..R {
