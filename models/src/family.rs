@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use crate::backend::Backend;
 use crate::weights::{Checkpoint, Files, Heartbeat};
-use crate::{audio8, irodori, vibevoice, wan, whisper};
+use crate::{audio8, irodori, vibevoice, wan, wav2vec2, whisper};
 
 /// A family's short names, each with its repository on the Hub.
 pub(crate) struct Names(pub(crate) &'static [(&'static str, &'static str)]);
@@ -109,8 +109,14 @@ pub(crate) fn base_info(spec: &ModelSpec, backend: Backend, usual_batch: usize) 
 type Checked = (String, Option<String>);
 
 /// Wan comes first, since a cached copy of it is known without asking the Hub for a `config.json`.
-const FAMILIES: [Family; 5] =
-    [wan::FAMILY, whisper::FAMILY, irodori::FAMILY, audio8::FAMILY, vibevoice::FAMILY];
+const FAMILIES: [Family; 6] = [
+    wan::FAMILY,
+    whisper::FAMILY,
+    wav2vec2::FAMILY,
+    irodori::FAMILY,
+    audio8::FAMILY,
+    vibevoice::FAMILY,
+];
 
 pub(crate) struct Family {
     pub(crate) name: &'static str,

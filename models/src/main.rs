@@ -21,8 +21,10 @@ mod tokenizer;
 mod vibevoice;
 mod voices;
 mod wan;
+mod wav2vec2;
 mod weights;
 mod whisper;
+mod words;
 
 use std::os::fd::AsFd;
 use std::process::ExitCode;

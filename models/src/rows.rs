@@ -56,7 +56,7 @@ pub(crate) fn check_voice(samples: &[f32]) -> Result<(), String> {
 }
 
 /// Folding has no early exit, and so is done with vectors.
-fn are_finite(samples: &[f32]) -> bool {
+pub(crate) fn are_finite(samples: &[f32]) -> bool {
     samples.iter().fold(true, |all, sample| all & sample.is_finite())
 }
 

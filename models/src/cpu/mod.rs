@@ -14,8 +14,8 @@ use fearless_simd::{Level, dispatch};
 use rayon::prelude::*;
 use tch::Tensor;
 
-pub(crate) use self::tile::floats;
-use self::tile::{PANEL, Panels, ROWS, filled, product, rows_from};
+use self::tile::{PANEL, Panels, ROWS, product, rows_from};
+pub(crate) use self::tile::{filled, floats};
 
 /// The widest tile of any instruction set. Widths must be multiples of it.
 pub(crate) const COLUMNS: usize = 64;

@@ -23,7 +23,7 @@ pub(crate) fn floats(tensor: &Tensor) -> &[f32] {
 }
 
 /// A new tensor, all of which `fill` must write.
-pub(super) fn filled(shape: &[i64], fill: impl FnOnce(&mut [f32])) -> Tensor {
+pub(crate) fn filled(shape: &[i64], fill: impl FnOnce(&mut [f32])) -> Tensor {
     let tensor = Tensor::empty(shape, (Kind::Float, Device::Cpu));
     // SAFETY: nothing else refers to its memory yet.
     fill(unsafe { std::slice::from_raw_parts_mut(address(&tensor), tensor.numel()) });

@@ -11,6 +11,7 @@ pub(crate) mod streaming;
 mod tests;
 pub(crate) mod thin_product;
 pub(crate) mod video;
+pub(crate) mod waveform;
 
 use tch::{Kind, Tensor};
 

@@ -38,6 +38,10 @@ fn every_kernel_compiles_for_ampere_and_hopper() {
                 511,
             ),
             video::video_kernel(kind, "norm_and_turn", [width, 160, 128], 1e-6),
+            waveform::waveform_kernel(
+                kind,
+                waveform::Shape { taps: 10, stride: 5, steps: 64, channels: 512 },
+            ),
             video::video_kernel(Kind::Float, "add_pixel_norm", [96, 4, 8], 1e-12),
         ];
         let heads = Heads { count: 4, width: 64, pitch: 64, rotated: 2, epsilon: 1e-5 };

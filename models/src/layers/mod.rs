@@ -11,6 +11,7 @@ mod rms;
 pub(crate) mod rotary;
 pub(crate) mod span_attention;
 pub(crate) mod streaming;
+pub(crate) mod strided;
 mod swiglu;
 pub(crate) mod volume;
 
@@ -52,6 +53,11 @@ pub(crate) fn windows(signal: &Tensor, taps: i64, stride: i64, padding: i64) -> 
 /// A matrix whose rows are heads of `width` values, with each head padded to `pitch`.
 pub(crate) fn pad_heads(rows: &Tensor, width: i64, pitch: i64) -> Tensor {
     rows.unflatten(0, [-1, width]).constant_pad_nd([0, 0, 0, pitch - width]).flatten(0, 1)
+}
+
+/// The exact form, in place.
+pub(crate) fn gelu(backend: Backend, mut values: Tensor) -> Tensor {
+    kernels::gelu(backend, &values).unwrap_or_else(|| values.gelu_("none"))
 }
 
 pub(crate) struct Linear {
@@ -117,10 +123,7 @@ impl Linear {
     pub(crate) fn forward_with_gelu(&self, input: &Tensor) -> Tensor {
         match self.simd {
             Some(level) => cpu::linear(level, input, self.parameters(), true),
-            None => {
-                let mut out = self.forward(input);
-                kernels::gelu(self.backend, &out).unwrap_or_else(|| out.gelu_("none"))
-            }
+            None => gelu(self.backend, self.forward(input)),
         }
     }
 

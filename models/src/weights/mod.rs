@@ -184,6 +184,17 @@ pub(crate) fn random<T>(backend: Backend, build: impl Fn(&Weights<'_>) -> T) -> 
     build(&Weights { source: &Source::Random, backend, prefix: String::new() })
 }
 
+/// Writes a checkpoint of random weights, so that a test can load the same ones on any device.
+#[cfg(test)]
+pub(crate) fn save_random<T>(folder: &std::path::Path, build: impl Fn(&Weights<'_>) -> T) {
+    let asked = asked_by(build);
+    let tensors: Vec<_> = random(Backend::CPU, |weights| {
+        let shapes = asked.iter().filter_map(|(name, shape)| Some((name, shape.as_ref()?)));
+        shapes.map(|(name, shape)| (name, weights.get(name, shape))).collect()
+    });
+    Tensor::write_safetensors(&tensors, folder.join(SINGLE)).unwrap();
+}
+
 /// How many values a network's weights have.
 pub(crate) fn count<T>(build: impl Fn(&Weights<'_>) -> T) -> u64 {
     asked_by(build).into_values().flatten().map(|it| it.iter().product::<i64>() as u64).sum()
