@@ -1,15 +1,19 @@
-"""Our Whisper beside transformers', in one run. docs/performance.md describes both parts."""
+"""Our Whisper beside transformers', and on a CPU faster-whisper's. See docs/performance.md."""
 
 import multiprocessing
 import os
 import statistics
 import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 
+import faster_whisper_peer
 from common import parser_for, record_of
 
 TINY = "openai/whisper-tiny"
@@ -101,33 +105,70 @@ def transcribe(paths: list[Path]) -> list[str]:
     return list(processor.batch_decode(tokens, skip_special_tokens=True))
 
 
-def peer_on_cpu(paths: list[Path], processes: int, batch_size: int, trials: int) -> float:
-    batches = [paths[start : start + batch_size] for start in range(0, len(paths), batch_size)]
-    threads, seconds = max(1, len(os.sched_getaffinity(0)) // processes), []
-    with multiprocessing.get_context("spawn").Pool(processes, load_peer, (threads,)) as pool:
-        pool.map(transcribe, batches[:1] * processes, chunksize=1)
-        for _ in range(trials):
-            start = time.perf_counter()
-            pool.map(transcribe, batches, chunksize=1)
-            seconds.append(time.perf_counter() - start)
-    return len(paths) / statistics.median(seconds)
+@dataclass(frozen=True)
+class Peer:
+    """An engine on the CPU, with one choice of its settings."""
+
+    name: str
+    # It is called in each process, with that process's threads.
+    load: Callable[[int], None]
+    transcribe: Callable[[list[Path]], list[str]]
+    processes: int
+    batch_size: int
+    library: str
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.library}, {self.processes} processes, batch {self.batch_size}"
 
 
-def on_cpu(program: Path, clips: Path) -> None:
-    print(f"whisper-tiny, real weights, f32, {CPU_CLIPS} FLAC files to text")
-    paths, tried = sorted(clips.glob("*.flac"))[:CPU_CLIPS], {}
+def cpu_peers(cache: Path) -> list[Peer]:
+    folder = faster_whisper_peer.convert(TINY, cache)
+    load_int8 = partial(faster_whisper_peer.load, folder=folder, prompt=PROMPT)
+    peers = []
     for processes in sorted({1, min(len(os.sched_getaffinity(0)), 8)}):
         for size in (1, 4, 16):
-            tried[processes, size] = rate = peer_on_cpu(paths, processes, size, trials=1)
-            print(f"transformers, {processes} processes, batch {size}: {rate:.2f} clips/s")
-    best, ratios = max(tried, key=lambda settings: tried[settings]), []
+            peers.append(Peer("transformers", load_peer, transcribe, processes, size, "PyTorch"))
+            for library in ("MKL", "oneDNN"):
+                load = partial(load_int8, uses_mkl=library == "MKL")
+                run = faster_whisper_peer.transcribe
+                peers.append(Peer("faster-whisper in int8", load, run, processes, size, library))
+    return peers
+
+
+def peer_on_cpu(peer: Peer, paths: list[Path]) -> tuple[float, list[str]]:
+    """Clips a second after a warm-up, and their texts."""
+    size = peer.batch_size
+    batches = [paths[start : start + size] for start in range(0, len(paths), size)]
+    threads = max(1, len(os.sched_getaffinity(0)) // peer.processes)
+    with multiprocessing.get_context("spawn").Pool(peer.processes, peer.load, (threads,)) as pool:
+        pool.map(peer.transcribe, batches[:1] * peer.processes, chunksize=1)
+        start = time.perf_counter()
+        texts = pool.map(peer.transcribe, batches, chunksize=1)
+        seconds = time.perf_counter() - start
+    return len(paths) / seconds, [text for batch in texts for text in batch]
+
+
+def on_cpu(program: Path, clips: Path, cache: Path) -> None:
+    paths = sorted(clips.glob("*.flac"))[:CPU_CLIPS]
+    print(f"whisper-tiny, real weights, {len(paths)} FLAC files to text; f32 unless it says int8")
+    best: dict[str, tuple[float, Peer]] = {}
+    for peer in cpu_peers(cache):
+        rate, texts = peer_on_cpu(peer, paths)
+        # A peer that loops or stops early does other work than the rest, which its words show.
+        print(f"{peer}: {rate:.2f} clips/s, {len(' '.join(texts).split())} words")
+        if peer.name not in best or rate > best[peer.name][0]:
+            best[peer.name] = rate, peer
+    ratios: dict[Peer, list[float]] = {peer: [] for _, peer in best.values()}
     flags = ["--model", TINY, "--device", "cpu", "--modes", "lazy_local", "--trials", 1]
     for _ in range(TRIALS):
-        theirs = peer_on_cpu(paths, *best, trials=1)
-        rate = ours(program, clips, *flags, "--n-samples", CPU_CLIPS)[0]["samples_per_s"]
-        ratios.append(rate / theirs)
-        print(f"pipeline {rate:.2f} clips/s, transformers' best {theirs:.2f}")
-    print(f"median ratio {statistics.median(ratios):.2f}")
+        rate = ours(program, clips, *flags, "--n-samples", len(paths))[0]["samples_per_s"]
+        print(f"pipeline: {rate:.2f} clips/s")
+        for peer, its_ratios in ratios.items():
+            theirs, _ = peer_on_cpu(peer, paths)
+            its_ratios.append(rate / theirs)
+            print(f"{peer}: {theirs:.2f} clips/s")
+    for peer, its_ratios in ratios.items():
+        print(f"median ratio over {peer.name}: {statistics.median(its_ratios):.2f}")
 
 
 def main() -> None:
@@ -145,7 +186,7 @@ def main() -> None:
     if arguments.device == "cuda" or not arguments.device and torch.cuda.is_available():
         on_gpu(arguments.build / "pipeline", clips, arguments.compile)
     else:
-        on_cpu(arguments.build / "pipeline", clips)
+        on_cpu(arguments.build / "pipeline", clips, arguments.cache)
 
 
 if __name__ == "__main__":
