@@ -188,7 +188,7 @@ impl Preprocessor {
     pub(super) fn read(files: &Files) -> Result<Self> {
         const NESTED: &str = "processor_config.json";
         const OWN: &str = "preprocessor_config.json";
-        let processor: Value = files.json(NESTED)?.unwrap_or_default();
+        let processor: Value = files.rare_json(NESTED)?.unwrap_or_default();
         let nested = processor.get("feature_extractor").or(processor.get("audio_processor"));
         let (file, json) = match nested {
             Some(json) => (NESTED, json.clone()),

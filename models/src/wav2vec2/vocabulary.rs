@@ -100,8 +100,8 @@ impl Vocabulary {
                     (added.collect(), SpecialTokens::default())
                 }
                 None => (
-                    by_id(files.json(ADDED_TOKENS)?.unwrap_or_default()),
-                    files.json(SPECIAL_TOKENS)?.unwrap_or_default(),
+                    by_id(files.rare_json(ADDED_TOKENS)?.unwrap_or_default()),
+                    files.rare_json(SPECIAL_TOKENS)?.unwrap_or_default(),
                 ),
             };
         named.extend(own_tokens(files, settings.target_lang.as_deref())?);

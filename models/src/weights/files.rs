@@ -84,6 +84,13 @@ impl Files {
         self.json("config.json")?.context("it has no config.json")
     }
 
+    /// For a file that most models lack. Offline, one that is not cached counts as absent, as it
+    /// does for transformers, since a copy of a whole repository has no note of what it lacks.
+    pub(crate) fn rare_json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
+        let is_offline = matches!(self, Self::Hub(repository) if repository.is_offline());
+        if is_offline && self.at_hand(name).is_none() { Ok(None) } else { self.json(name) }
+    }
+
     pub(crate) fn json<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>> {
         let read = |path| -> Result<T> {
             Ok(serde_json::from_str(fs::read_to_string(path)?.trim_start_matches('\u{feff}'))?)

@@ -79,6 +79,10 @@ impl Repository {
         Some(path)
     }
 
+    pub(super) fn is_offline(&self) -> bool {
+        self.client.settings().is_offline
+    }
+
     pub(super) fn has(&self, name: &str) -> Result<bool> {
         Ok(self.cached(name).is_some() || self.find(name)?.is_some())
     }
@@ -150,7 +154,7 @@ impl Repository {
         let commit = self.commit.get();
         let is_damaged = commit.is_some_and(|commit| self.cache.snapshot(commit, name).exists());
         let absence = commit.and_then(|commit| self.cache.absence(commit, name));
-        let is_offline = self.client.settings().is_offline;
+        let is_offline = self.is_offline();
         let folder = self.cache.folder().display();
         match absence.filter(|_| !is_damaged) {
             Some(Absence::Certain) => Ok(None),
