@@ -24,7 +24,7 @@ def contents(folder: Path) -> dict[str, str]:
                 table = table.drop_columns("features")
             digest.update(repr(table.to_pylist()).encode())
             digests[name] = digest.hexdigest()
-        elif path.suffix in (".tar", ".wav", ".flac", ".png", ".mp4", ".jsonl"):
+        elif path.suffix in (".tar", ".wav", ".flac", ".png", ".mp4", ".jsonl", ".srt", ".vtt"):
             digests[name] = hashlib.sha256(path.read_bytes()).hexdigest()
     return digests
 

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 
+import jiwer
 import lhotse
 import numpy as np
 import pytest
@@ -21,6 +22,7 @@ from support import (
     wait_until,
     write_csv,
 )
+from transcripts import oracles
 
 EXAMPLE = ROOT / "examples/speech_dataset"
 PIPER = ("--model", f"python:{EXAMPLE}/piper_stage.py:Piper")
@@ -69,21 +71,10 @@ def test_it_survives_a_kill_and_keeps_nine_sentences_in_ten(job):
         lhotse.validate(cut, read_data=True)
         [supervision], audio = cut.supervisions, cut.load_audio()
         assert (supervision.text, supervision.language) == (PROMPTS[int(cut.id) - 1], "en")
-        assert word_error_rate(supervision.text, supervision.transcript) <= 0.2
+        texts = map(oracles()["english"], (supervision.text, supervision.transcript))
+        assert jiwer.wer(*texts) <= 0.2
         assert cut.sampling_rate == 16_000 and 1.5 < cut.duration < 6
         assert 0.5 < abs(audio).max() < 1 and row["warning"] is None
-
-
-def word_error_rate(reference, hypothesis):
-    def words(text):
-        return "".join(c for c in text.lower().replace("-", " ") if c.isalnum() or c == " ").split()
-
-    costs = range(len(words(hypothesis)) + 1)
-    for said in words(reference):
-        above, costs = costs, [costs[0] + 1]
-        for at, heard in enumerate(words(hypothesis)):
-            costs.append(min(above[at] + (said != heard), above[at + 1] + 1, costs[at] + 1))
-    return costs[-1] / len(words(reference))
 
 
 @pytest.mark.parametrize("model", ["irodori", "audio8", "vibevoice"])

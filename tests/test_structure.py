@@ -10,7 +10,7 @@ from support import ROOT
 pytestmark = pytest.mark.quick
 
 
-@pytest.mark.parametrize("crate", ["operators", "bench", "runtime"])
+@pytest.mark.parametrize("crate", ["operators", "bench", "runtime", "transcript"])
 def test_no_modules_import_each_other_in_a_circle(crate):
     modules = Crate(ROOT / crate / "src")
     assert len(modules.uses_among_siblings()) > 5

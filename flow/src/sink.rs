@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use pipeline_audio::{AudioFormat, Features};
-use pipeline_datasets::output::Export;
+use pipeline_datasets::output::{Export, SubtitleFormat};
 use serde::{Deserialize, Serialize};
 
 /// The end of a flow.
@@ -91,6 +91,10 @@ pub enum Format {
     Nemo,
     /// Audio files and a lhotse cut set.
     Lhotse,
+    /// Parquet shards, and a SubRip file for each recording.
+    Srt,
+    /// Parquet shards, and a WebVTT file for each recording.
+    Vtt,
 }
 
 impl Format {
@@ -100,6 +104,18 @@ impl Format {
             Self::Parquet | Self::WebDataset => None,
             Self::Nemo => Some(Export::Nemo),
             Self::Lhotse => Some(Export::Lhotse),
+            Self::Srt => Some(Export::Subtitles(SubtitleFormat::Srt)),
+            Self::Vtt => Some(Export::Subtitles(SubtitleFormat::Vtt)),
         }
+    }
+
+    /// Whether it always has audio files.
+    pub fn has_audio_files(self) -> bool {
+        self.export().is_some_and(Export::lists_audio)
+    }
+
+    /// Whether it has a subtitle file for each recording.
+    pub fn has_subtitles(self) -> bool {
+        matches!(self, Self::Srt | Self::Vtt)
     }
 }

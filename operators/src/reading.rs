@@ -34,7 +34,7 @@ fn note_features(needs: &mut Needs, chain: &Chain, sink: &Sink) {
     match sink {
         Sink::Shards(output) => {
             let writes_audio = output.audio_format.is_some()
-                || output.format.export().is_some()
+                || output.format.has_audio_files()
                 || output.embed_media && !chain.makes_frames();
             needs.features.extend(output.features.clone());
             needs.waveform |= writes_audio;

@@ -18,21 +18,28 @@ from ._flow import Flow, read
 from ._jobs import bench, run
 from ._loader import Loader
 from ._results import Chunk
+from ._scoring import ErrorCounts, cer, character_errors, normalize_text, wer, word_errors
 from ._sql import sql
 
 __all__ = [
     "Chunk",
     "Error",
+    "ErrorCounts",
     "Flow",
     "Loader",
     "RowError",
     "bench",
+    "cer",
+    "character_errors",
     "fbank",
     "load",
+    "normalize_text",
     "read",
     "release",
     "run",
     "sql",
+    "wer",
+    "word_errors",
 ]
 __version__: str = _native.VERSION
 

@@ -9,6 +9,7 @@ mod keywords;
 mod loader;
 mod reader;
 mod rows;
+mod scoring;
 mod source;
 mod sql;
 mod waiting;
@@ -42,6 +43,8 @@ mod _native {
     use crate::reader::Reader;
     #[pymodule_export]
     use crate::rows::{Array, Rows};
+    #[pymodule_export]
+    use crate::scoring::{count_errors, normalize_text};
     #[pymodule_export]
     use crate::sql::{sql, tables_in};
     #[pymodule_export]

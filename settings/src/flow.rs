@@ -18,7 +18,7 @@ use crate::workers::{JobMode, WorkerFlags};
 
 type Rows = Count<{ 1 << 20 }>;
 
-const FORMATS: [&str; 4] = ["parquet", "webdataset", "nemo", "lhotse"];
+const FORMATS: [&str; 6] = ["parquet", "webdataset", "nemo", "lhotse", "srt", "vtt"];
 const AUDIO_FORMATS: [&str; 4] = ["wav", "flac", "wav24", "flac24"];
 
 /// All of a job's flow but its input, and its placement.
@@ -28,7 +28,7 @@ pub struct FlowFlags {
     /// The folder, or s3:// prefix, to write
     #[arg(long, short, value_name = "DIR", display_order = 0)]
     pub output: Option<PathBuf>,
-    /// What to write: Parquet or tar shards, or audio files with a NeMo or lhotse manifest
+    /// What to write: Parquet or tar shards, audio files with a NeMo or lhotse manifest, or subtitles for each recording
     #[arg(long, value_name = "NAME", default_value = "parquet", value_parser = one_of::<Format>(FORMATS))]
     format: Format,
     /// Write audio files instead of features [default: wav for nemo and lhotse]
@@ -143,7 +143,7 @@ impl FlowFlags {
     /// What is to be written of each row's audio. `None` leaves that to the job.
     fn features(&self, steps: &[StepSpec]) -> Result<Option<Features>> {
         let writes_audio =
-            self.audio_format.is_some() || self.embed_media || self.format.export().is_some();
+            self.audio_format.is_some() || self.embed_media || self.format.has_audio_files();
         match steps.iter().any(may_hear_audio) {
             true => self.features.for_model_job(writes_audio),
             false => self.features.for_job(writes_audio),

@@ -1,5 +1,5 @@
 //! Manifests for other tools, made from a job's shards once all are written. They list the rows
-//! that have audio.
+//! that have audio, or the files of subtitles.
 
 use std::collections::HashSet;
 use std::io::{self, BufWriter, Write};
@@ -8,11 +8,13 @@ use arrow::array::RecordBatch;
 use arrow::error::ArrowError;
 use flate2::Compression;
 use flate2::write::GzEncoder;
+use pipeline_transcript::subtitles::SubtitleFormat;
 use serde_json::{Map, Value, json};
 use twox_hash::XxHash3_128;
 
-use super::folder::Folder;
+use super::folder::{Folder, SUBTITLE_LIST};
 use super::lease::WriteLease;
+use super::subtitles;
 use super::table::{self, ID, NUM_FRAMES, OUTPUT_PATH, SAMPLE_RATE, TEXT, WARNING};
 use super::tars::json_rows;
 use crate::error::{Error, Result};
@@ -23,15 +25,24 @@ use crate::storage::is_s3;
 pub enum Export {
     Nemo,
     Lhotse,
+    Subtitles(SubtitleFormat),
 }
 
 impl Export {
-    pub(super) const ALL: [Self; 2] = [Self::Nemo, Self::Lhotse];
+    /// One for each file name.
+    pub(super) const ALL: [Self; 3] =
+        [Self::Nemo, Self::Lhotse, Self::Subtitles(SubtitleFormat::Srt)];
+
+    /// Whether it lists audio files, which its job must then write.
+    pub fn lists_audio(self) -> bool {
+        matches!(self, Self::Nemo | Self::Lhotse)
+    }
 
     pub fn file_name(self) -> &'static str {
         match self {
             Self::Nemo => "_manifest.jsonl",
             Self::Lhotse => "_cuts.jsonl.gz",
+            Self::Subtitles(_) => SUBTITLE_LIST,
         }
     }
 
@@ -40,14 +51,20 @@ impl Export {
         let mut draft = lease.create(&location)?;
         let fault = Error::at(&location);
         match self {
-            Self::Nemo => self.write_lines(&lease.folder, shards, &mut draft)?,
+            Self::Nemo | Self::Subtitles(_) => {
+                self.write_lines(&lease.folder, shards, &mut draft)?
+            }
             Self::Lhotse => {
                 let mut compressor = GzEncoder::new(&mut draft, Compression::fast());
                 self.write_lines(&lease.folder, shards, &mut compressor)?;
                 compressor.finish().map_err(fault)?;
             }
         }
-        lease.publish(draft, &location)
+        lease.publish(draft, &location)?;
+        match self {
+            Self::Subtitles(format) => subtitles::write_files(lease, format, shards),
+            Self::Nemo | Self::Lhotse => Ok(()),
+        }
     }
 
     pub(super) fn write_lines(
@@ -58,8 +75,12 @@ impl Export {
     ) -> Result<()> {
         let location = folder.location(self.file_name());
         let mut out = BufWriter::new(out);
-        let mut ids = HashSet::new();
         let fault = Error::at(&location);
+        if let Self::Subtitles(format) = self {
+            subtitles::write_list(folder, format, shards, &mut out)?;
+            return out.flush().map_err(fault);
+        }
+        let mut ids = HashSet::new();
         for index in 0..shards {
             let rows = folder.required_shard(index)?.rows()?;
             let rows = with_exported_names(&rows).and_then(|rows| json_rows(&rows));
@@ -67,8 +88,8 @@ impl Export {
                 let row = serde_json::from_str(&row).map_err(io::Error::from).map_err(fault)?;
                 let Some(clip) = Clip::of(row) else { continue };
                 let line = match self {
-                    Self::Nemo => clip.nemo(),
                     Self::Lhotse => clip.lhotse(&folder.root, &mut ids),
+                    _ => clip.nemo(),
                 };
                 writeln!(out, "{line}").map_err(fault)?;
             }

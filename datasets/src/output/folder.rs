@@ -18,6 +18,8 @@ pub(super) const STATE: &str = "__job";
 pub(crate) const JOB_FILE: &str = "__job/job.json";
 pub(super) const SUMMARY: &str = "_summary.json";
 pub(super) const MEDIA: &str = "_media";
+pub(super) const SUBTITLES: &str = "_subtitles";
+pub(super) const SUBTITLE_LIST: &str = "_subtitles.jsonl";
 /// Beside tars, the Parquet files go in here.
 pub(super) const INDEX: &str = "_index";
 const PART: &str = "part-";

@@ -10,11 +10,12 @@ use std::sync::Arc;
 use arrow::array::AsArray;
 use flate2::read::MultiGzDecoder;
 use pipeline_audio::{Decoder, Features, Info, Request};
+use pipeline_transcript::subtitles::SubtitleFormat;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::export::Export;
-use super::folder::{Folder, is_media_name, media_folder, tar_name};
+use super::folder::{Folder, SUBTITLE_LIST, is_media_name, media_folder, tar_name};
 use super::inventory::Inventory;
 use super::receipt::Tally;
 use super::shard::{Cursor, Shard};
@@ -165,6 +166,9 @@ impl Folder {
         checksum: Option<Checksum>,
         totals: &Tally,
     ) -> Result<Condition> {
+        if let Export::Subtitles(format) = export {
+            return self.condition_of_subtitles(format, checksum, totals.shards);
+        }
         let location = self.location(export.file_name());
         let lines = totals.rows - totals.errors;
         self.judge(&location, |file| {
@@ -186,6 +190,31 @@ impl Folder {
         })
     }
 
+    /// The worst condition among the subtitle files and their list, which has this `checksum`.
+    fn condition_of_subtitles(
+        &self,
+        format: SubtitleFormat,
+        checksum: Option<Checksum>,
+        shards: u64,
+    ) -> Result<Condition> {
+        let list = self.judge(&self.location(SUBTITLE_LIST), |file| {
+            let is_same = checksum.map_or(Ok(false), |checksum| checksum.matches(&file))?;
+            Ok(if is_same { Verdict::Same } else { Verdict::Broken })
+        })?;
+        if list != Condition::Sound {
+            return Ok(list);
+        }
+        let mut files = self.checked_subtitles()?.into_iter();
+        let Some((changed, _)) = files.find(|(_, is_as_written)| !is_as_written) else {
+            return Ok(Condition::Sound);
+        };
+        // If a shard is lost too, an edit comes to light when the files are written again.
+        Ok(match self.edited_subtitles(format, shards) {
+            Ok(Some(file)) => Condition::Edited(file),
+            Ok(None) | Err(_) => Condition::Damaged(self.location(&changed)),
+        })
+    }
+
     /// Fails if `location` is a finished job's manifest for other tools, and is cut or damaged.
     pub(crate) fn check_export(storage: &Storage, location: &str) -> Result<()> {
         #[derive(Deserialize)]
@@ -195,7 +224,8 @@ impl Folder {
             export: Checksum,
         }
         let is_named = |export: &Export| location.rsplit('/').next() == Some(export.file_name());
-        let Some(export) = Export::ALL.into_iter().find(is_named) else { return Ok(()) };
+        let export = Export::ALL.into_iter().find(is_named).filter(|export| export.lists_audio());
+        let Some(export) = export else { return Ok(()) };
         let folder = Self::new(storage, parent(location), false);
         // Without a summary that has its checksum, it is a manifest like any other.
         let Ok(Some(summary)) = folder.summary::<Summary>() else { return Ok(()) };

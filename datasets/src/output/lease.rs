@@ -107,8 +107,11 @@ impl WriteLease {
 
     /// Marks the job unfinished, before any shard is changed.
     pub fn reopen(&self) -> Result<()> {
-        let names = [SUMMARY].into_iter().chain(Export::ALL.map(Export::file_name));
-        self.delete(&names.map(|name| self.folder.location(name)).collect::<Vec<_>>())
+        self.delete(&[self.folder.location(SUMMARY)])?;
+        let subtitles = self.folder.checked_subtitles()?.into_iter();
+        let unedited = subtitles.filter_map(|(path, is_as_written)| is_as_written.then_some(path));
+        self.delete_subtitles(&Vec::from_iter(unedited))?;
+        self.delete(&Export::ALL.map(|export| self.folder.location(export.file_name())))
     }
 
     /// Makes the folder of the Parquet files that go with tars.
@@ -118,6 +121,12 @@ impl WriteLease {
 
     /// Deletes what any job wrote here but the job file, which says that the rest is ours.
     pub fn clear(&self) -> Result<()> {
+        let subtitles = self.folder.listed_subtitles()?;
+        if !subtitles.is_empty() {
+            // The job must stop being finished first, and their list must go after them.
+            self.delete(&[self.folder.location(SUMMARY)])?;
+            self.delete_subtitles(&subtitles)?;
+        }
         let files = self.folder.own_files()?;
         let (summary, rest) = files.split_at(files.len().min(1));
         self.delete(summary)?;

@@ -26,6 +26,7 @@ mod seal;
 mod set_aside;
 mod shard;
 mod step_counts;
+mod subtitles;
 pub mod table;
 mod tars;
 
@@ -44,8 +45,10 @@ pub use lock::Lock;
 pub use media::Media;
 pub use origins::{Origin, PackedOrigins};
 pub use ownership::Ownership;
+pub use pipeline_transcript::subtitles::SubtitleFormat;
 pub use receipt::{Receipt, Tally};
 pub use scratch::Scratch;
 pub use shard::{Found, Shard};
 pub use step_counts::{BusyTime, Counts, RowCounts, StepTimes, StepTotals};
+pub use subtitles::TimedColumn;
 pub use tars::{TarReader, TarWriter, json_rows, npy_header, sample_json};

@@ -1,13 +1,15 @@
 //! A SQL function that is described by plain data: its names, its types and its work on arrays.
 
 use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 use arrow::array::ArrayRef;
-use arrow::datatypes::DataType;
-use datafusion::common::plan_err;
+use arrow::datatypes::{DataType, Field, FieldRef};
+use datafusion::common::{ScalarValue, plan_err};
 use datafusion::error::Result;
 use datafusion::logical_expr::{
-    ColumnarValue, ScalarFunctionArgs, ScalarUDFImpl, Signature, TypeSignature, Volatility,
+    ColumnarValue, ReturnFieldArgs, ScalarFunctionArgs, ScalarUDFImpl, Signature, TypeSignature,
+    Volatility,
 };
 
 /// What a function accepts.
@@ -19,6 +21,26 @@ pub(super) struct Parameters {
     pub(super) accepts: fn(&[&DataType]) -> bool,
 }
 
+impl Parameters {
+    /// Refuses a wrong call of the function that has this `name`.
+    pub(super) fn check(self, name: &str, arguments: &[DataType]) -> Result<()> {
+        let kinds = Vec::from_iter(arguments.iter().map(value_type));
+        if (self.accepts)(&kinds) {
+            return Ok(());
+        }
+        let given = Vec::from_iter(kinds.iter().map(ToString::to_string)).join(", ");
+        plan_err!("write it as {name}{}; it was given ({given})", self.usage)
+    }
+}
+
+/// Every call passes DataFusion's check, so that a wrong one gets our plainer message.
+pub(super) fn any_call() -> Signature {
+    let calls = vec![TypeSignature::Nullary, TypeSignature::VariadicAny];
+    Signature::one_of(calls, Volatility::Immutable)
+}
+
+type CheckOfConstant = fn(&ScalarValue) -> Result<()>;
+
 #[derive(Debug)]
 pub(super) struct Scalar {
     name: &'static str,
@@ -27,6 +49,8 @@ pub(super) struct Scalar {
     result_type: DataType,
     work: fn(&[ArrayRef]) -> Result<ArrayRef>,
     signature: Signature,
+    /// With the index of the argument that it is for.
+    check_of_constant: Option<(usize, CheckOfConstant)>,
 }
 
 impl Scalar {
@@ -36,10 +60,20 @@ impl Scalar {
         result_type: DataType,
         work: fn(&[ArrayRef]) -> Result<ArrayRef>,
     ) -> Self {
-        // Every call passes DataFusion's check, so that a wrong one gets our plainer message.
-        let any_call = vec![TypeSignature::Nullary, TypeSignature::VariadicAny];
-        let signature = Signature::one_of(any_call, Volatility::Immutable);
-        Self { name, aliases: Vec::new(), parameters, result_type, work, signature }
+        Self {
+            name,
+            aliases: Vec::new(),
+            parameters,
+            result_type,
+            work,
+            signature: any_call(),
+            check_of_constant: None,
+        }
+    }
+
+    /// Has the argument at `index` checked when a call is planned, if it is a constant.
+    pub(super) fn with_check_of_constant(self, index: usize, check: CheckOfConstant) -> Self {
+        Self { check_of_constant: Some((index, check)), ..self }
     }
 
     pub(super) fn also_named(self, aliases: &[&str]) -> Self {
@@ -88,12 +122,18 @@ impl ScalarUDFImpl for Scalar {
     }
 
     fn return_type(&self, arguments: &[DataType]) -> Result<DataType> {
-        let kinds = Vec::from_iter(arguments.iter().map(value_type));
-        if (self.parameters.accepts)(&kinds) {
-            return Ok(self.result_type.clone());
+        self.parameters.check(self.name, arguments).map(|()| self.result_type.clone())
+    }
+
+    fn return_field_from_args(&self, call: ReturnFieldArgs<'_>) -> Result<FieldRef> {
+        let kinds = Vec::from_iter(call.arg_fields.iter().map(|field| field.data_type().clone()));
+        let result_type = self.return_type(&kinds)?;
+        if let Some((index, check)) = self.check_of_constant
+            && let Some(Some(constant)) = call.scalar_arguments.get(index)
+        {
+            check(constant)?;
         }
-        let given = Vec::from_iter(kinds.iter().map(ToString::to_string)).join(", ");
-        plan_err!("write it as {}{}; it was given ({given})", self.name, self.parameters.usage)
+        Ok(Arc::new(Field::new(self.name, result_type, true)))
     }
 
     fn invoke_with_args(&self, call: ScalarFunctionArgs) -> Result<ColumnarValue> {

@@ -45,8 +45,9 @@ pub(super) struct TextCheck(Option<Arc<Prepared>>);
 
 impl TextCheck {
     pub(super) async fn before_writing(prepared: &Arc<Prepared>) -> Result<Self> {
-        // Pictures and videos need no text.
-        if prepared.settings.format == Format::Parquet || prepared.settings.writes_frames {
+        let format = prepared.settings.format;
+        // Pictures and videos need no text, and subtitles have their own.
+        if format == Format::Parquet || format.has_subtitles() || prepared.settings.writes_frames {
             return Ok(Self(None));
         }
         let job = Arc::clone(prepared);

@@ -19,6 +19,7 @@ use crate::parents::Parents;
 use crate::reading::{input_as_begun, open_for_job};
 use crate::row_columns::outputs_of;
 use crate::shard::settings::Settings;
+use crate::shard::subtitles::check_times;
 use crate::sql_steps::EarlyFilter;
 use crate::threads::map_on_threads;
 
@@ -78,6 +79,10 @@ impl Prepared {
         let no_rows = parents.prepare(RecordBatch::new_empty(input.schema()));
         let outline = shard_outline(no_rows.map_err(Error::from_engine)?, &chain, &settings)?;
         let outputs = outputs_of(&RecordBatch::new_empty(Arc::clone(&outline.schema)));
+        if settings.format.has_subtitles() {
+            let is_segmented = input.description().segment.is_some();
+            check_times(Arc::clone(&outline.schema), &chain, is_segmented)?;
+        }
         settings.steps.note_outputs(outline.schema);
         let prepared = Self {
             engine: engine.clone(),

@@ -146,9 +146,9 @@ impl Prepared {
         }
         self.check_pieces(&file, &survey.done)?;
         if let Some(export) = self.settings.format.export()
-            && !survey.is_export_sound(self)?
+            && let Some(file) = survey.damaged_export(self)?
         {
-            self.note_damage(&self.folder.location(export.file_name()));
+            self.note_damage(&file);
             // It may be an edit with a slip in it.
             self.keep_export(lock.lease(), export)?;
         }
@@ -211,7 +211,10 @@ impl Prepared {
     }
 
     fn keep_export(&self, lease: &WriteLease, export: Export) -> Result<()> {
-        if let Some(copy) = lease.keep_copy(export.file_name())? {
+        // A list of subtitle files holds no one's work, and the files themselves are never replaced.
+        if export.lists_audio()
+            && let Some(copy) = lease.keep_copy(export.file_name())?
+        {
             (self.retrier.notices)(format!("the old {} is kept as {copy}", export.file_name()));
         }
         Ok(())

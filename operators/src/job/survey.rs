@@ -106,15 +106,23 @@ impl Survey {
     /// # Errors
     /// If it was edited.
     pub(super) fn is_export_sound(&self, prepared: &Prepared) -> Result<bool> {
+        Ok(self.damaged_export(prepared)?.is_none())
+    }
+
+    /// The location of that manifest, or of a subtitle file, if it must be made again.
+    ///
+    /// # Errors
+    /// If it was edited.
+    pub(super) fn damaged_export(&self, prepared: &Prepared) -> Result<Option<String>> {
         let (Some(export), Some(summary)) = (prepared.settings.format.export(), &self.summary)
         else {
-            return Ok(true);
+            return Ok(None);
         };
         let Summary { shards, rows, errors, .. } = *summary;
         let totals = Tally { shards, rows, errors, ..Tally::default() };
         match prepared.folder.condition_of_export(export, summary.export, &totals)? {
-            Condition::Sound => Ok(true),
-            Condition::Damaged(_) => Ok(false),
+            Condition::Sound => Ok(None),
+            Condition::Damaged(file) => Ok(Some(file)),
             Condition::Edited(file) => Err(prepared.edited(&file)),
         }
     }

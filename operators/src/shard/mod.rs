@@ -16,6 +16,7 @@ mod samples;
 pub(crate) mod settings;
 pub(crate) mod source_check;
 mod stored_sql;
+pub(crate) mod subtitles;
 pub(crate) mod table;
 pub(crate) mod tabulate;
 pub(crate) mod write;

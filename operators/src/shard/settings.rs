@@ -130,6 +130,11 @@ impl Settings {
             return Err(Error::Settings("--embed-media is for --format parquet".into()));
         }
         let writes_frames = chain.makes_frames();
+        let has_subtitles = output.format.has_subtitles();
+        if has_subtitles && (output.audio_format.is_some() || chain.makes_audio() || writes_frames)
+        {
+            return Err(Error::Settings("subtitles are for the recordings that a job reads, so it can't write audio or video too; have one job write those, and another read its folder".into()));
+        }
         if writes_frames
             && (output.features.is_some()
                 || output.audio_format.is_some()
@@ -137,14 +142,15 @@ impl Settings {
         {
             return Err(Error::Settings("a model here makes pictures or videos, which are written with --format parquet or webdataset, and with no features or audio".into()));
         }
-        let writes_audio = output.format.export().is_some()
+        let writes_audio = output.format.has_audio_files()
             || output.embed_media && !writes_frames
             || chain.makes_audio() && is_waveform;
         let audio_format = output.audio_format.or(writes_audio.then_some(AudioFormat::Wav));
-        let is_table_only = (!chain.has_only_filters() || source.columns.are_prompts)
-            && output.features.is_none()
-            && audio_format.is_none()
-            && (output.format == Format::Parquet || writes_frames);
+        let is_table_only =
+            (!chain.has_only_filters() || source.columns.are_prompts || has_subtitles)
+                && output.features.is_none()
+                && audio_format.is_none()
+                && (output.format == Format::Parquet || writes_frames || has_subtitles);
         let mut default =
             if audio_format.is_some() { Features::waveform() } else { Features::kaldi() };
         if chain.makes_audio() {

@@ -22,6 +22,7 @@ use super::order::{ShardOrder, WriteProgress};
 use super::parts::{InputRows, PartFiles};
 use super::payload::Rows;
 use super::samples::append_samples;
+use super::subtitles::with_bad_times_failed;
 use crate::checkpoint::take_records;
 use crate::error::engine;
 use crate::resources::Resources;
@@ -128,6 +129,10 @@ impl<'a> ShardWriter<'a> {
         self.note_sources(decoded);
         let settings = &*self.order.settings;
         let lease = &self.lease;
+        let decoded = match settings.format.has_subtitles() {
+            true => &with_bad_times_failed(decoded)?,
+            false => decoded,
+        };
         let keeps = undropped(decoded);
         let mut rows = Rows::of(decoded, keeps.as_ref())?;
         self.arrived.add(decoded[POSITION].as_primitive::<UInt32Type>().values());

@@ -65,6 +65,11 @@ impl Engine {
                 session.register_udf(udf);
             }
         }
+        let taken = session.udafs();
+        for udaf in functions::aggregates().into_iter().filter(|udaf| !taken.contains(udaf.name()))
+        {
+            session.register_udaf(udaf);
+        }
         for (name, are_prompts) in [(READ_MANIFEST, false), (READ_PROMPTS, true)] {
             let reader = ReadManifest { engine: self.clone(), are_prompts };
             session.register_udtf(name, Arc::new(reader));

@@ -31,6 +31,11 @@ pub(super) static SESSION: LazyLock<SessionState> = LazyLock::new(|| {
         .scalar_functions()
         .get_or_insert_default()
         .extend(functions::all().into_iter().map(Arc::new));
+    // These are known only so that a step which calls one is told why it can't.
+    builder
+        .aggregate_functions()
+        .get_or_insert_default()
+        .extend(functions::aggregates().into_iter().map(Arc::new));
     builder.build()
 });
 

@@ -30,7 +30,7 @@ Examples:
   pipeline run train.csv --output features
   pipeline run clips/ --output tars --format webdataset --where 'duration BETWEEN 1 AND 30'
   pipeline run s3://speech/train.jsonl --output s3://speech/fbank --cluster a:50051,b:50051
-  pipeline run train.csv --output checked --model openai/whisper-small --where 'wer(text, transcript) < 0.3'
+  pipeline run train.csv --output checked --model openai/whisper-small --where \"wer(text, transcript, 'english') < 0.3\"
   pipeline run clips/ --output text --step 'where duration < 30' --model whisper --step 'set text = transcript'
   pipeline run prompts.csv --output speech --model irodori --voice me.wav
   pipeline run prompts.txt --output videos --model wan --num-frames 33

@@ -38,8 +38,10 @@ const HINTS: [(&str, &str); 4] = [
 Tables:    read_manifest('INPUT'), read_prompts('INPUT'), and Parquet, CSV or JSON files by name:
            FROM 'out/*.parquet'
 Functions: audio_info(audio), decode(audio [, rate [, channel]]), fbank(audio [, preset [, bands]]),
-           decode_error(audio), clip(path [, offset [, duration]]), wer(reference, hypothesis),
+           decode_error(audio), clip(path [, offset [, duration]]),
            transcribe(audio [, 'model']), infer(audio | text [, 'model']),
+           wer(reference, hypothesis [, 'english']), and cer; normalize_text(text [, 'english']),
+           corpus_wer, corpus_cer, word_errors and character_errors, which are aggregates,
            hash_fraction(value [, seed]), xxhash64(value [, seed]), sha256(value),
            json_get_str(json, key), and _int, _float and _bool, json_extract(json, '$.a[0]'), to_json(value)
 

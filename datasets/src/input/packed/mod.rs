@@ -105,6 +105,13 @@ pub fn container(location: &str) -> &str {
     parse(location).map_or(location, |(file, ..)| file)
 }
 
+/// The name that a location has in its archive, if it is in one.
+pub(crate) fn member_name(location: &str) -> Option<&str> {
+    let (file, place, name) = parse(location)?;
+    let is_archive = [".tar", ".tar.gz", ".tgz"].iter().any(|end| file.ends_with(end));
+    (is_archive && matches!(place, Place::Bytes(_) | Place::Unzipped(_))).then_some(name)
+}
+
 /// Rows that are cheap to read together, and costly to read apart.
 pub struct Neighbourhood<'a> {
     /// The same for all of them.
