@@ -3,6 +3,7 @@
 import itertools
 import json
 import logging
+import shutil
 import signal
 import socket
 import subprocess
@@ -31,6 +32,7 @@ from support import (
     wait_until,
     write_csv,
 )
+from talks import talk
 
 KEYS = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
 NUMBERS = itertools.count()
@@ -319,3 +321,21 @@ def test_a_job_in_a_bucket_is_updated(bucket, corpus, tmp_path, kind):
     run(source, bucket / "fresh", *flags, env=bucket.env)
     updated, fresh = (bucket.download(name, tmp_path / name) for name in ("out", "fresh"))
     assert contents(updated) == contents(fresh)
+
+
+def test_vad_reads_a_long_object_as_it_does_a_file(bucket, tmp_path, out):
+    if not shutil.which("espeak-ng"):
+        pytest.skip("it needs espeak-ng")
+    (folder := tmp_path / "talks").mkdir()
+    samples = talk(60, seed=0, rate=48_000)
+    soundfile.write(folder / "long.wav", np.tile(samples, 3), 48_000)
+    soundfile.write(folder / "short.flac", samples[:480_000], 48_000)
+    bucket.upload(folder, "talks")
+    run(bucket / "talks/", out, "--step", "vad", "--threads", 2, env=bucket.env)
+    run(folder, tmp_path / "local", "--step", "vad")
+    remote, local = (
+        [(row["id"], row["offset"], row["duration"]) for row in rows(job)]
+        for job in (out, tmp_path / "local")
+    )
+    assert remote == local
+    assert len(local) > 20

@@ -56,6 +56,7 @@ fn main() -> ExitCode {
             Ok(())
         }
         ["check", name] => check(name),
+        ["fetch"] => pipeline_vad::WEIGHTS.read(&|| ()).map(drop).map_err(Into::into),
         ["needs"] => estimate_memory(),
         _ => Err(anyhow::anyhow!("pipeline runs this program itself; try `pipeline doctor`")),
     };

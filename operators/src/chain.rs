@@ -135,6 +135,7 @@ impl Stage {
     }
 
     pub(crate) fn named(step: AnyStep, channel: Channel, site: usize) -> Self {
+        let step = step.with_own_decoding(channel).unwrap_or(step);
         let mut features = step.heard_features();
         features.iter_mut().for_each(|features| features.channel = channel);
         Self { features, is_voice: false, work: Work::Named(step), site }
@@ -160,6 +161,16 @@ impl Stage {
             Work::Model(infer) => infer.output_rows(),
             Work::Named(step) | Work::Sql(Sql { step, .. }) => step.output_rows(),
         }
+    }
+
+    /// Whether its step decodes the audio that it hears, so that none is decoded for it.
+    pub(crate) fn decodes_itself(&self) -> bool {
+        self.named_step().is_some_and(|step| step.with_own_decoding(Channel::Mean).is_some())
+    }
+
+    /// What a node before its step decodes.
+    pub(crate) fn decoded(&self) -> Option<&Features> {
+        self.features.as_ref().filter(|_| !self.decodes_itself())
     }
 
     /// Whether the rows that leave it have the length of the audio that it heard or made.
@@ -268,7 +279,12 @@ impl Chain {
     /// The first decoding of the files that rows name, without the step that it is for.
     pub(crate) fn first_reading(&self) -> Option<Stage> {
         let stage = self.first_with_audio().filter(|stage| stage.features.is_some())?;
-        Some(Stage { work: Work::Decode, ..stage.clone() })
+        let mut reading = Stage { work: Work::Decode, ..stage.clone() };
+        // Such a step takes recordings that are too long to hold, so only their start is read.
+        if let Some(features) = reading.features.as_mut().filter(|_| stage.decodes_itself()) {
+            features.max_length = features.sample_rate.map(|one_second| one_second as usize);
+        }
+        Some(reading)
     }
 
     pub(crate) fn models(&self) -> impl Iterator<Item = &Infer> {
@@ -282,7 +298,7 @@ impl Chain {
 
     /// What is decoded for its first stage other than SQL, which is all that eager decoding keeps.
     pub(crate) fn first_features(&self) -> Option<&Features> {
-        self.stages.iter().find(|stage| stage.sql().is_none())?.features.as_ref()
+        self.stages.iter().find(|stage| stage.sql().is_none())?.decoded()
     }
 
     /// Whether every row that goes in comes out once.

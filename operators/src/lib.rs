@@ -104,4 +104,6 @@ pub use sql::{
 pub use sql::{formulas, unknown_tables};
 pub use step::{Rows, Step, StepContext, Steps};
 pub use step_summary::StepSummary;
+#[doc(hidden)]
+pub use steps::vad::{Heard, Listener, Vad};
 pub use summary::{RunSummary, Summary, UpdateSummary};

@@ -20,6 +20,7 @@ from ._loader import Loader
 from ._results import Chunk
 from ._scoring import ErrorCounts, cer, character_errors, normalize_text, wer, word_errors
 from ._sql import sql
+from ._vad import speech_probabilities, vad
 
 __all__ = [
     "Chunk",
@@ -37,7 +38,9 @@ __all__ = [
     "read",
     "release",
     "run",
+    "speech_probabilities",
     "sql",
+    "vad",
     "wer",
     "word_errors",
 ]

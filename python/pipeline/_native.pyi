@@ -29,6 +29,13 @@ class Extractor:
     def of_path(self, path: str, offset: float, duration: float | None) -> _Outcome: ...
 
 @final
+class Vad:
+    def __new__(cls, settings: str) -> Vad: ...
+    def listen(
+        self, file: bytes | str, offset: float, duration: float | None
+    ) -> tuple[tuple[Array, list[tuple[float, float]], str | None] | None, str | None]: ...
+
+@final
 class Flow:
     def __new__(cls, source: object, keywords: str, limits: Sequence[tuple[int, int]]) -> Flow: ...
     @staticmethod

@@ -12,6 +12,7 @@ mod rows;
 mod scoring;
 mod source;
 mod sql;
+mod vad;
 mod waiting;
 mod warm;
 
@@ -47,6 +48,8 @@ mod _native {
     use crate::scoring::{count_errors, normalize_text};
     #[pymodule_export]
     use crate::sql::{sql, tables_in};
+    #[pymodule_export]
+    use crate::vad::Vad;
     #[pymodule_export]
     use crate::warm::release;
 

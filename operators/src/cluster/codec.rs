@@ -30,6 +30,7 @@ use crate::steps::info::AudioInfo;
 use crate::steps::measure::Measure;
 use crate::steps::scan::Scan;
 use crate::steps::stamp::Stamp;
+use crate::steps::vad::SpeechSpans;
 
 /// It reads only the steps that it has, so those are all that a worker runs.
 #[derive(Debug, Clone, Default)]
@@ -55,6 +56,7 @@ impl Codec {
             .with::<Scan>()
             .with::<SendCounts>()
             .with::<SourceCheck>()
+            .with::<SpeechSpans>()
             .with::<SqlStep>()
             .with::<Stamp>()
             .with::<Tabulate>()

@@ -99,7 +99,7 @@ impl Engine {
         let mut loaded = self.0.loaded.lock().await;
         let index = loaded.iter().position(|known| known.recipe == recipe).unwrap_or(loaded.len());
         if index == loaded.len() {
-            self.check_steps(steps)?;
+            self.check_steps(steps).await?;
             let last_filter = |sql| sql_steps::build(&StepSpec::Where(sql), "--where".into());
             let last_filter = filter.map(last_filter).transpose()?;
             let paths = source.voices.clone();
@@ -132,18 +132,24 @@ impl Engine {
     }
 
     /// Finds what is wrong with the steps that are no models, since a slip should not cost a download.
-    fn check_steps(&self, steps: &[StepSpec]) -> Result<()> {
+    async fn check_steps(&self, steps: &[StepSpec]) -> Result<()> {
+        let mut named = Vec::new();
         for (index, step) in steps.iter().enumerate() {
             match step {
                 StepSpec::Use { name, settings } => {
                     let checked = self.0.steps.check_use(name, settings);
                     checked.map_err(|cause| Error::Settings(format!("step {index}: {cause}")))?;
+                    let step = self.0.steps.read(name, &settings.to_string());
+                    named.push(step.map_err(Error::Settings)?);
                 }
                 StepSpec::Where(_) | StepSpec::Set(_) | StepSpec::Select(_) => {
                     sql_of(index, step)?;
                 }
                 StepSpec::Decode(_) | StepSpec::Model(_) => {}
             }
+        }
+        for step in named {
+            blocking(move || step.get_ready()).await?;
         }
         Ok(())
     }
@@ -229,8 +235,13 @@ impl Engine {
         let mode = self.placement().mode;
         let is_apart = matches!(mode.layout, Layout::Feed | Layout::Split);
         if is_apart && chain.first_features().is_none() && chain.file_features().is_some() {
+            let first = chain.stages.iter().find(|stage| stage.sql().is_none());
+            let does = match first.is_some_and(Stage::decodes_itself) {
+                true => "decodes its own audio",
+                false => "takes no audio",
+            };
             self.notices()(format!(
-                "the first step takes no audio, so {mode} has nothing to decode apart from the models"
+                "the first step {does}, so {mode} has nothing to decode apart from the models"
             ));
         }
         chain.warnings().for_each(&**self.notices());

@@ -73,6 +73,7 @@ use crate::resources::Resources;
 use crate::source::read_rows;
 use crate::step::Steps;
 use crate::steps::info::AudioInfo;
+use crate::steps::vad::SpeechSpans;
 use crate::threads::blocking;
 
 /// What an [`Engine`] is given besides its placement.
@@ -159,7 +160,7 @@ impl Engine {
             addresses: Addresses::of(&placement)?,
             resources: Resources::new(threads, Storage::default(), options.warm.models(threads))?,
             warm: options.warm,
-            steps: with_built_in(options.steps).with::<AudioInfo>(),
+            steps: with_built_in(options.steps).with::<AudioInfo>().with::<SpeechSpans>(),
             notices: options.on_notice,
             placement,
             pool: OnceCell::new(),

@@ -238,7 +238,7 @@ impl Planner<'_> {
             _ => None,
         };
         Some(Decode {
-            layout: Layout { features: stage.features.clone()?, destination },
+            layout: Layout { features: stage.decoded()?.clone(), destination },
             prefetch_bytes: self
                 .allowance
                 .prefetch_bytes
@@ -273,7 +273,13 @@ impl Planner<'_> {
         let role = Role::Step(step_number(stages, index));
         let mut infer = match work {
             Work::Decode => return,
-            Work::Named(step) => return self.push_counted(*site, Arc::clone(step), role),
+            Work::Named(step) => {
+                self.push_counted(*site, Arc::clone(step), role);
+                if stages[index].decodes_itself() {
+                    self.sources = Sources::Unchecked;
+                }
+                return;
+            }
             Work::Sql(sql) => return self.push_counted(*site, Arc::clone(&sql.step), role),
             Work::Model(infer) if infer.spec.is_function() => {
                 return self.push_counted(

@@ -2,7 +2,7 @@
 
 use pipeline_flow::preset::{self, Preset};
 
-use self::Function::{AudioInfo, Decode, DecodeError, Fbank, Infer, Transcribe};
+use self::Function::{AudioInfo, Decode, DecodeError, Fbank, Infer, Transcribe, Vad};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) enum Function {
@@ -12,10 +12,12 @@ pub(super) enum Function {
     DecodeError,
     Infer,
     Transcribe,
+    Vad,
 }
 
 impl Function {
-    pub(super) const ALL: [Self; 6] = [AudioInfo, Decode, Fbank, DecodeError, Infer, Transcribe];
+    pub(super) const ALL: [Self; 7] =
+        [AudioInfo, Decode, Fbank, DecodeError, Vad, Infer, Transcribe];
     pub(super) const MODELS: [Self; 2] = [Infer, Transcribe];
 
     pub(super) fn name(self) -> &'static str {
@@ -26,6 +28,7 @@ impl Function {
             DecodeError => "decode_error",
             Infer => "infer",
             Transcribe => "transcribe",
+            Vad => "vad",
         }
     }
 
@@ -43,6 +46,7 @@ impl Function {
             DecodeError => "audio | decode(…) | fbank(…)",
             Infer => "audio | text [, 'model']",
             Transcribe => "audio [, 'model']",
+            Vad => "audio [, min_seconds [, max_seconds]] [, 'setting=number' …]",
         };
         format!("{}({arguments})", self.name())
     }

@@ -62,7 +62,7 @@ fn with_loaded_columns(plan: &LogicalPlan) -> Option<&LogicalPlan> {
 
 /// Tests first what needs no file, then what needs headers, then decoding, and last a model.
 fn filter_in_stages(predicate: &Expr, mut input: LogicalPlan) -> Result<LogicalPlan> {
-    let decoders = [Function::Decode, Function::Fbank, Function::DecodeError];
+    let decoders = [Function::Decode, Function::Fbank, Function::DecodeError, Function::Vad];
     let tiers = [&[Function::AudioInfo][..], &decoders, &Function::MODELS];
     let cost = |part| tiers.iter().rposition(|tier| calls(part, tier)).map_or(0, |tier| tier + 1);
     for stage in 0..=tiers.len() {

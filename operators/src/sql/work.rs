@@ -12,6 +12,7 @@ use pipeline_audio::{Channel, FeatureKind, Features};
 use pipeline_datasets::column;
 use pipeline_datasets::output::table::features_field;
 use pipeline_flow::{StepSpec, preset};
+use serde_json::{Value, json};
 
 use super::clip;
 use super::function::Function;
@@ -22,6 +23,7 @@ use crate::error::Error;
 use crate::layout::FEATURES;
 use crate::step::Step;
 use crate::steps::info::AudioInfo;
+use crate::steps::vad::{SpeechSpans, Vad};
 
 pub(super) const TRANSCRIPT: &str = "transcript";
 
@@ -29,6 +31,7 @@ pub(super) const TRANSCRIPT: &str = "transcript";
 pub(super) enum Work {
     Info,
     Decode(Features),
+    Vad(Vad),
     Infer(Arc<Chain>),
 }
 
@@ -46,6 +49,10 @@ impl Work {
         let option = |index: usize| options.get(index).map(String::as_str);
         let features = match (function, options.len()) {
             (Function::AudioInfo, 0) => return Ok(Self::Info),
+            (Function::Vad, _) => {
+                let vad = Vad::with_settings(&vad_settings(&options).ok_or_else(misused)?);
+                return vad.map(Self::Vad).map_err(|error| plan_datafusion_err!("{error}"));
+            }
             (Function::Infer | Function::Transcribe, ..=1) => {
                 let Some(chain) = catalog.get(option(0)) else {
                     return plan_err!("{}; in your own session, load the model first", advice());
@@ -87,6 +94,7 @@ impl Work {
     pub(super) fn data_type(&self) -> DataType {
         match self {
             Self::Info => DataType::Struct(AudioInfo::fields()),
+            Self::Vad(_) => SpeechSpans::data_type(),
             Self::Infer(chain) => DataType::Struct(models::fields(chain)),
             Self::Decode(features) if features.kind == FeatureKind::Waveform => {
                 DataType::new_list(DataType::Float32, false)
@@ -98,6 +106,9 @@ impl Work {
     pub(super) fn chain(&self, engine: &Engine) -> Result<Arc<Chain>> {
         let step = match self {
             Self::Info => StepSpec::Use { name: AudioInfo::NAME.into(), settings: ().into() },
+            Self::Vad(vad) => {
+                StepSpec::Use { name: SpeechSpans::NAME.into(), settings: json!(vad) }
+            }
             Self::Decode(features) => StepSpec::Decode(features.clone()),
             Self::Infer(chain) => return Ok(Arc::clone(chain)),
         };
@@ -108,7 +119,7 @@ impl Work {
     pub(super) fn rows(&self, source: &ArrayRef) -> Result<RecordBatch> {
         match self {
             Self::Infer(chain) => models::rows(chain, source),
-            Self::Info | Self::Decode(_) => clip::rows(source),
+            Self::Info | Self::Decode(_) | Self::Vad(_) => clip::rows(source),
         }
     }
 
@@ -117,6 +128,7 @@ impl Work {
         let errors = || cast(&results[column::ERROR], &DataType::Utf8);
         match (self, self.data_type()) {
             (Self::Infer(chain), _) => Ok([models::results(chain, results)?, errors()?]),
+            (Self::Vad(_), _) => Ok([Arc::clone(results.column(0)), errors()?]),
             (Self::Decode(_), DataType::List(item)) => {
                 let errors = errors()?;
                 let lists = results[FEATURES].as_list::<i32>();
@@ -136,10 +148,22 @@ impl Work {
     }
 }
 
+/// The settings of a call of `vad`. `NULL` leaves one at its default.
+fn vad_settings(options: &[String]) -> Option<Value> {
+    let mut settings = serde_json::Map::new();
+    for (index, option) in options.iter().enumerate().filter(|(_, option)| *option != "NULL") {
+        let by_place = || Some((*["min_seconds", "max_seconds"].get(index)?, option.as_str()));
+        let (key, number) = option.split_once('=').or_else(by_place)?;
+        settings.insert(key.trim().replace('-', "_"), Value::Number(number.trim().parse().ok()?));
+    }
+    Some(settings.into())
+}
+
 impl fmt::Display for Work {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Info => f.write_str("info"),
+            Self::Vad(vad) => write!(f, "vad {vad}"),
             Self::Infer(chain) => {
                 f.write_str(&Vec::from_iter(chain.models().map(ToString::to_string)).join(" then "))
             }

@@ -20,7 +20,7 @@ use crate::nesting::{Stack, parse_condition};
 const ONE_ROW: &str = "a step sees one row at a time. Use `pipeline sql` on the job's folder";
 /// These are the functions of `pipeline sql` that need more than their row.
 const MODEL_FUNCTIONS: [&str; 2] = ["infer", "transcribe"];
-const FILE_FUNCTIONS: [&str; 5] = ["audio_info", "clip", "decode", "decode_error", "fbank"];
+const FILE_FUNCTIONS: [&str; 6] = ["audio_info", "clip", "decode", "decode_error", "fbank", "vad"];
 /// DataFusion ends some complaints about a user's SQL by blaming itself.
 const SELF_BLAME: &str = "This issue was likely caused";
 

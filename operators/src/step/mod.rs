@@ -13,15 +13,15 @@ use std::sync::Arc;
 use arrow::datatypes::SchemaRef;
 use datafusion::error::Result;
 use datafusion::execution::SendableRecordBatchStream;
-use pipeline_audio::Features;
+use pipeline_audio::{Channel, Features};
 use serde::{Deserialize, Serialize};
 
 pub use self::context::StepContext;
 pub(crate) use self::log::StepLog;
 pub(crate) use self::meter::{Meters, Role};
 pub(crate) use self::metered::metered;
-pub(crate) use self::registry::AUDIO_INFO;
 pub use self::registry::Steps;
+pub(crate) use self::registry::{AUDIO_INFO, SPEECH_SPANS};
 use crate::columns::BatchStream;
 
 /// How many rows a step gives for each that it takes.
@@ -58,6 +58,24 @@ pub trait Step: Serialize + fmt::Debug + fmt::Display + Send + Sync + 'static {
         None
     }
 
+    /// A step that opens its rows' files and decodes them bit by bit returns itself, set to hear that
+    /// channel. Nothing is then decoded before it.
+    #[doc(hidden)]
+    fn decoding_itself(&self, _: Channel) -> Option<Self>
+    where
+        Self: Sized,
+    {
+        None
+    }
+
+    /// Runs on the client before a flow starts, and may block, as for a download.
+    ///
+    /// # Errors
+    /// An error stops the flow from starting.
+    fn prepare(&self) -> Result<(), crate::error::Error> {
+        Ok(())
+    }
+
     /// The columns that it gives.
     ///
     /// # Errors
@@ -89,6 +107,12 @@ pub(crate) trait DynStep: fmt::Debug + fmt::Display + Send + Sync + std::any::An
     fn appends_columns(&self) -> bool;
     fn output_rows(&self) -> Rows;
     fn heard_features(&self) -> Option<Features>;
+    fn with_own_decoding(&self, _: Channel) -> Option<AnyStep> {
+        None
+    }
+    fn get_ready(&self) -> Result<(), crate::error::Error> {
+        Ok(())
+    }
     fn to_json(&self) -> serde_json::Result<String>;
     fn output_schema(&self, input: SchemaRef) -> Result<SchemaRef>;
     fn start(
@@ -113,6 +137,14 @@ impl<S: Step> DynStep for S {
 
     fn heard_features(&self) -> Option<Features> {
         self.hears()
+    }
+
+    fn with_own_decoding(&self, channel: Channel) -> Option<AnyStep> {
+        Some(Arc::new(self.decoding_itself(channel)?))
+    }
+
+    fn get_ready(&self) -> Result<(), crate::error::Error> {
+        self.prepare()
     }
 
     fn to_json(&self) -> serde_json::Result<String> {

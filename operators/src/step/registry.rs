@@ -9,8 +9,9 @@ use serde_json::Value;
 
 use super::{AnyStep, Step};
 
-/// Every engine has this step for SQL's sake. It is none for a flow, since it leaves out the rows.
+/// Every engine has these two steps for SQL's sake. They are none for a flow, since they leave out the rows.
 pub(crate) const AUDIO_INFO: &str = "AudioInfoExec";
+pub(crate) const SPEECH_SPANS: &str = "VadExec";
 
 type Reader = fn(&str) -> serde_json::Result<AnyStep>;
 
@@ -28,14 +29,12 @@ impl Steps {
 
     /// Checks a flow's `use` of the step called `name`.
     pub(crate) fn check_use(&self, name: &str, settings: &Value) -> Result<(), String> {
-        let known = Vec::from_iter(self.0.keys().copied().filter(|&known| known != AUDIO_INFO));
+        let is_for_flows = |name: &&str| ![AUDIO_INFO, SPEECH_SPANS].contains(name);
+        let known = Vec::from_iter(self.0.keys().copied().filter(is_for_flows));
         if !known.contains(&name) {
-            let listing = match &known[..] {
-                [] => "this program has none".into(),
-                names => format!("the steps are {}", names.join(", ")),
-            };
+            let listing = known.join(", ");
             return Err(format!(
-                "no step is registered as {name:?}; {listing}. A step may also be a model, where, set or select"
+                "no step is registered as {name:?}; the steps are {listing}. A step may also be a model, where, set or select"
             ));
         }
         // Serde passes over a key that it doesn't know, so a slip would silently give the default.

@@ -14,3 +14,4 @@ pub(crate) mod row_source;
 pub(crate) mod scan;
 pub(crate) mod seen_files;
 pub(crate) mod stamp;
+pub(crate) mod vad;

@@ -135,7 +135,10 @@ async fn a_use_step_is_found_by_its_name_and_held_to_its_settings() {
     };
     assert_eq!(rows(&local(), &flow("cut", json!({"seconds": 0.1}))).await.num_rows(), 2);
     let cases = [
-        (flow("vad", json!({})), "no step is registered as \"vad\"; the steps are cut, describe."),
+        (
+            flow("vda", json!({})),
+            "no step is registered as \"vda\"; the steps are cut, describe, vad.",
+        ),
         (flow("AudioInfoExec", json!(null)), "no step is registered"),
         (flow("cut", json!({"seconds": 1, "max_gap": 1})), "\"max-gap\" is no setting of cut"),
         (flow("cut", json!({"seconds": "long"})), "the settings of step cut"),

@@ -40,6 +40,7 @@ Tables:    read_manifest('INPUT'), read_prompts('INPUT'), and Parquet, CSV or JS
 Functions: audio_info(audio), decode(audio [, rate [, channel]]), fbank(audio [, preset [, bands]]),
            decode_error(audio), clip(path [, offset [, duration]]),
            transcribe(audio [, 'model']), infer(audio | text [, 'model']),
+           vad(audio [, min_seconds [, max_seconds]]),
            wer(reference, hypothesis [, 'english']), and cer; normalize_text(text [, 'english']),
            corpus_wer, corpus_cer, word_errors and character_errors, which are aggregates,
            hash_fraction(value [, seed]), xxhash64(value [, seed]), sha256(value),
