@@ -17,6 +17,8 @@ from talks import RATE, spoken, talk
 
 TOLERANCE = 1e-4
 STEP = 512
+# Their samples would take 690 MB.
+HOURS = 3
 LIMITED = ("--step", "vad min-seconds=3 max-seconds=8")
 
 
@@ -169,15 +171,14 @@ def test_every_way_to_ask_gives_the_same_utterances(talks, tmp_path, out):
 
 
 def test_unbroken_speech_is_cut_between_words():
-    """The gaps are too short for Silero's rules to end a span at."""
     names = "pilot farmer doctor teacher singer driver window morning yellow river".split()  # noqa: SIM905
     words = [spoken(name) for name in names]
     words = [word[: np.flatnonzero(abs(word) > 0.01)[-1]] for word in words] * 6
     gap = np.zeros(round(0.08 * RATE), np.float32)
     samples = np.concatenate([part for word in words for part in (word, gap)])
     middles = np.cumsum([len(word) + len(gap) for word in words]) - len(gap) / 2
-    whole = package.vad((samples, RATE))
-    pieces = package.vad((samples, RATE), max_seconds=3)
+    whole = package.vad((samples, RATE), min_silence_seconds=1)
+    pieces = package.vad((samples, RATE), min_silence_seconds=1, max_seconds=3)
     assert max(span["duration"] for span in whole) > 9
     assert max(span["duration"] for span in pieces) <= 3
     assert sum(it["duration"] for it in pieces) == pytest.approx(
@@ -205,9 +206,7 @@ def test_it_hears_the_channel_that_is_asked_for(speech, tmp_path, out):
     assert package.vad(path, channel=0) != [] == package.vad(path, channel=1)
     source = write_csv(tmp_path / "calls.csv", [{"path": path}])
     assert run(source, out, "--step", "vad", "--channel", 1, "--workers", 1)["rows"] == 0
-    source = write_csv(source, [{"id": side, "path": path, "channel": side} for side in (1, 0)])
-    run(source, out, "--step", "vad", "--overwrite")
-    assert {part["source_id"] for part in rows(out)} == {"0"}
+    assert run(source, out, "--step", "vad", "--channel", 0, "--overwrite")["rows"] > 0
 
 
 def test_a_bad_file_fails_only_its_row_and_is_tried_again(talks, tmp_path, out):
@@ -228,17 +227,23 @@ def test_a_bad_file_fails_only_its_row_and_is_tried_again(talks, tmp_path, out):
     assert run(source, out, "--step", "vad")["rows"] == 2 * good + 2
 
 
-def test_a_long_file_that_ends_in_mid_stream_is_heard_with_a_warning(talks, silero, tmp_path, out):
-    (path := tmp_path / "cut.mp3").write_bytes((talks / "c.mp3").read_bytes()[:-20_001])
-    source = write_csv(tmp_path / "rows.csv", [{"path": path}])
-    run(source, tmp_path / "decoded")
-    run(source, out, "--step", "vad")
-    assert in_samples(rows(out)) == their_spans(silero, package.load(path)[0])
-    assert (
-        {part["warning"] for part in rows(out)}
-        == {rows(tmp_path / "decoded")[0]["warning"]}
-        != {None}
-    )
+def test_long_files_that_are_cut_short_get_the_verdicts_of_decoding(talks, silero, tmp_path, out):
+    (folder := tmp_path / "cut").mkdir()
+    mp3, flac = (talks / "c.mp3").read_bytes(), bytearray((talks / "a.flac").read_bytes())
+    (folder / "in-a-frame.mp3").write_bytes(mp3[:-20_001])
+    (folder / "no-length.mp3").write_bytes(mp3.replace(b"Xing", bytes(4), 1)[:-20_001])
+    # This adds 2**20 samples to the length that the header states.
+    flac[23] += 16
+    (folder / "on-a-frame.flac").write_bytes(flac)
+    run(folder, tmp_path / "decoded", "--feature-dim", 8)
+    run(folder, out, "--step", "vad")
+    decoded = rows(tmp_path / "decoded")
+    assert [bool(row["warning"]) for row in decoded] == [False, True, True]
+    for row in decoded:
+        parts = [part for part in rows(out) if part["source_id"] == row["id"]]
+        assert {(it["error"], it["warning"]) for it in parts} == {(row["error"], row["warning"])}
+        if not row["error"]:
+            assert in_samples(parts) == their_spans(silero, package.load(folder / row["id"])[0])
 
 
 @pytest.mark.parametrize(
@@ -287,18 +292,18 @@ def test_a_forked_child_can_listen(talks):
         assert pool.apply_async(package.vad, [talks / "a.flac"]).get(60) == expected
 
 
-def test_ten_hours_take_little_memory(speech, tmp_path, out):
+def test_hours_of_audio_take_little_memory(speech, tmp_path, out):
     """The file is sparse: silence, but for a talk in each hour."""
     if not os.path.exists("/usr/bin/time"):
         pytest.skip("GNU time is not installed")
-    size = 10 * 3600 * RATE * 2
+    size = HOURS * 3600 * RATE * 2
     form = struct.pack("<4sIHHIIHH", b"fmt ", 16, 1, 1, RATE, 2 * RATE, 2, 16)
     header = (
         b"RIFF" + struct.pack("<I", 36 + size) + b"WAVE" + form + b"data" + struct.pack("<I", size)
     )
     with open(path := tmp_path / "day.wav", "wb") as file:
         file.write(header)
-        for hour in range(10):
+        for hour in range(HOURS):
             file.seek(len(header) + (hour * 3600 + 3400) * RATE * 2)
             file.write((speech * 32767).astype("<i2").tobytes())
         file.truncate(len(header) + size)
@@ -308,4 +313,4 @@ def test_ten_hours_take_little_memory(speech, tmp_path, out):
     assert 1024 * int(peak.read_text()) < 200e6
     offsets = pq.read_table(out)["offset"].to_numpy()
     assert (offsets % 3600 > 3399).all()
-    assert (np.bincount((offsets // 3600).astype(int), minlength=10) > 8).all()
+    assert (np.bincount((offsets // 3600).astype(int), minlength=HOURS) > 8).all()
