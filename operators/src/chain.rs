@@ -64,7 +64,7 @@ pub(crate) enum Work {
     Decode,
     Model(Arc<Infer>),
     Named(AnyStep),
-    Sql(Sql),
+    Sql(Arc<Sql>),
 }
 
 /// A `where`, a `set` or a `select`.
@@ -141,7 +141,7 @@ impl Stage {
     }
 
     pub(crate) fn of_sql(sql: Sql, site: usize) -> Self {
-        Self { features: None, is_voice: false, work: Work::Sql(sql), site }
+        Self { features: None, is_voice: false, work: Work::Sql(Arc::new(sql)), site }
     }
 
     pub(crate) fn sql(&self) -> Option<&Sql> {
@@ -158,7 +158,8 @@ impl Stage {
         match &self.work {
             Work::Decode => Rows::Same,
             Work::Model(infer) => infer.output_rows(),
-            Work::Named(step) | Work::Sql(Sql { step, .. }) => step.output_rows(),
+            Work::Named(step) => step.output_rows(),
+            Work::Sql(sql) => sql.step.output_rows(),
         }
     }
 

@@ -8,6 +8,7 @@
 mod audit;
 mod builder;
 mod changes;
+mod conclude;
 mod drive;
 mod export_text;
 mod overwrite;
