@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
+
 from support import run, stage, write_csv
 
 
@@ -26,9 +27,14 @@ def test_a_step_hears_a_quarter_of_an_hour_in_each_shard(tmp_path, seconds, rows
     assert shard_rows(tmp_path / "out") == rows
 
 
+def test_segments_make_shards_as_short_as_their_recordings_would(tmp_path):
+    run(recordings(tmp_path, 60, 1), tmp_path / "out", *stage("Measure"), "--segment=30")
+    assert shard_rows(tmp_path / "out") == 30
+
+
 def test_decoding_alone_takes_more_and_the_flag_wins(tmp_path):
     source = recordings(tmp_path, 600, 1)
-    run(source, tmp_path / "usual", "--feature-dim", 8)
+    run(source, tmp_path / "usual", "--feature-dim", 8, "--where", "duration > 1")
     run(source, tmp_path / "given", "--feature-dim", 8, "--shard-rows", 50)
     assert (shard_rows(tmp_path / "usual"), shard_rows(tmp_path / "given")) == (12, 50)
 

@@ -58,7 +58,9 @@ pub(crate) use self::checkpoints::Point;
 pub use self::eager::Fill;
 use self::outline::Outline;
 pub(crate) use self::outline::{shard_outline, shard_points};
-pub(crate) use self::pieces::{Assignment, default_piece_rows, rows_of_long_recordings};
+pub(crate) use self::pieces::{
+    Assignment, MOST_PIECES, default_piece_rows, rows_by_length, rows_of_long_recordings,
+};
 pub(crate) use self::planner::{Ending, Piece};
 use self::pool::{Addresses, Pool};
 pub use self::report::{Report, Stage, StageTimes};

@@ -25,6 +25,8 @@ use crate::steps::control::Command;
 const EAGER_SHARE_OF_FREE_MEMORY: f64 = 0.8;
 /// A worker's slots are seldom all full at once, so each gets this many times its even share.
 const PREFETCH_OVERBOOKING: usize = 2;
+/// Pieces of short rows grow where there would be more than this, since each may be a file.
+pub(crate) const MOST_PIECES: u64 = 10_000;
 const LONG_RECORDING_S: f64 = 30.0;
 /// The seconds of long recordings in a piece, where a step hears them and where they are only decoded.
 const HEARD_PIECE_S: f64 = 15.0 * 60.0;
@@ -33,14 +35,20 @@ const DECODED_PIECE_S: f64 = 2.0 * 3600.0;
 /// Enough pieces to share among workers, each a few seconds' work, and not too many files. A
 /// video takes far longer than a clip, and a job that is stopped loses its unfinished pieces.
 pub(crate) fn default_piece_rows(rows: u64, makes_frames: bool) -> usize {
-    (rows / 32).clamp(if makes_frames { 8 } else { 64 }, 1024).max(rows / 10_000) as usize
+    (rows / 32).clamp(if makes_frames { 8 } else { 64 }, 1024).max(rows / MOST_PIECES) as usize
 }
 
 /// The rows in a piece, if they are long recordings of about `row_seconds` each.
 pub(crate) fn rows_of_long_recordings(chain: &Chain, row_seconds: f64) -> Option<usize> {
-    let is_heard = chain.stages.iter().any(|stage| !matches!(stage.work, Work::Decode));
+    (row_seconds > LONG_RECORDING_S).then(|| rows_by_length(chain, row_seconds))
+}
+
+/// How many rows of about `row_seconds` each are a short stretch of work.
+pub(crate) fn rows_by_length(chain: &Chain, row_seconds: f64) -> usize {
+    let is_heard =
+        chain.stages.iter().any(|stage| matches!(stage.work, Work::Model(_) | Work::Named(_)));
     let piece_seconds = if is_heard { HEARD_PIECE_S } else { DECODED_PIECE_S };
-    (row_seconds > LONG_RECORDING_S).then(|| ((piece_seconds / row_seconds) as usize).max(1))
+    ((piece_seconds / row_seconds) as usize).max(1)
 }
 
 /// The workers of one attempt at a piece.

@@ -10,7 +10,7 @@ use pipeline_stage::Device;
 use tokio::runtime::Handle;
 
 use super::prepare::Prepared;
-use crate::engine::{default_piece_rows, rows_of_long_recordings};
+use crate::engine::{MOST_PIECES, default_piece_rows, rows_by_length, rows_of_long_recordings};
 
 /// Models on a CPU gain little from a full batch of long recordings, and all of it would be lost.
 const CPU_AUDIO_UNDER_WAY_S: f64 = 2.0 * 3600.0;
@@ -30,18 +30,27 @@ impl Prepared {
         }
         let rows = self.input.estimated_rows();
         let usual = default_piece_rows(rows, self.settings.writes_frames);
-        if let Some(few) = rows_of_long_recordings(&self.chain, self.row_seconds) {
+        if let Some(few) = self.rows_of_recordings() {
             return few.min(usual);
         }
         let large = QUICK_ROWS.min((rows / FEWEST_SHARDS) as usize);
         if large > usual && self.has_quick_rows() { large } else { usual }
     }
 
+    /// The rows in a shard, if they are long recordings or segments of them.
+    fn rows_of_recordings(&self) -> Option<usize> {
+        let of_segments = self.input.description().segment.map(|_| {
+            let fewest = (self.input.estimated_rows() / MOST_PIECES) as usize;
+            rows_by_length(&self.chain, self.row_seconds).max(fewest)
+        });
+        rows_of_long_recordings(&self.chain, self.row_seconds).or(of_segments)
+    }
+
     /// How many shards of so many `rows` are under way at once.
     pub(super) fn demand(&self, rows: usize) -> Demand {
         let usual = Demand::of(rows);
         let is_on_cpu = self.chain.models().all(|model| model.info.device == Device::Cpu);
-        if !is_on_cpu || rows_of_long_recordings(&self.chain, self.row_seconds).is_none() {
+        if !is_on_cpu || self.rows_of_recordings().is_none() {
             return usual;
         }
         let shards = (CPU_AUDIO_UNDER_WAY_S / (rows as f64 * self.row_seconds)) as usize;
