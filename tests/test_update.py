@@ -1,4 +1,4 @@
-"""`run --update` follows a changed input, costs only the rows that changed, and ends as a fresh job."""
+"""`run --update` follows a changed input, costs only the changed rows, and ends as a fresh job."""
 
 import json
 import os
@@ -268,6 +268,18 @@ def test_an_input_that_is_away_wipes_nothing(corpus, out, loss, flags):
     assert files(out) == before
 
 
+def test_a_folder_that_has_lost_most_files_wipes_nothing_unless_told(corpus, out):
+    clips = corpus.folder / "clips"
+    run(clips, out, SMALL)
+    before = files(out)
+    for file in sorted(clips.iterdir())[5:]:
+        file.unlink()
+    assert "now has 5" in refusal("run", clips, "-o", out, SMALL, "--update")
+    assert files(out) == before
+    summary = run(clips, out, SMALL, "--update", "--accept-changes")
+    assert_equal_to_fresh(clips, out, summary, SMALL)
+
+
 def test_rows_whose_audio_was_deleted_on_purpose_can_be_kept(corpus, out):
     run(corpus.manifest, out, SMALL)
     before = rows(out)
@@ -315,6 +327,17 @@ def test_a_job_over_an_updated_job_follows_it(corpus, out, tmp_path):
     run(save(corpus), first, "--update", *flags)
     assert "--update" in refusal("run", first, "-o", out, SMALL, *model("Hear"))
     assert update(first, out, SMALL, *model("Hear"))[1] == {"hear": {"new"}}
+
+
+def test_a_job_follows_audio_that_an_update_has_only_renamed(corpus, out, tmp_path):
+    first, flags = tmp_path / "first", ["--format=nemo", "--where=id <> 'dropped'"]
+    del corpus.records[5:]
+    run(save(corpus), first, *flags)
+    run(first, out, *model("Hear"))
+    corpus.records.insert(0, add_clip(corpus, "dropped"))
+    run(save(corpus), first, "--update", *flags)
+    assert update(first, out, *model("Hear"))[1] == {}
+    assert run(out, tmp_path / "last", "--format=nemo")["errors"] == 0
 
 
 def test_update_is_a_key_of_a_job_file(corpus, tmp_path, out):

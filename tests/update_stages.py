@@ -58,7 +58,8 @@ class Speak:
     def __call__(self, rows):
         note("speak", rows)
         draw = [np.random.default_rng(row["seed"]).uniform for row in rows]
-        return [noise(-0.5, 0.5, 400 * len(row["text"])) for noise, row in zip(draw, rows)]
+        pairs = zip(draw, rows, strict=True)
+        return [noise(-0.5, 0.5, 400 * len(row["text"])) for noise, row in pairs]
 
 
 class Paint:

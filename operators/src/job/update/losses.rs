@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 
 use arrow::array::AsArray;
 use pipeline_datasets::column::ERROR;
-use pipeline_datasets::input::{files_of, hides_rows};
+use pipeline_datasets::input::{Identity, files_of, hides_rows};
+use pipeline_datasets::output::JobFile;
 use pipeline_datasets::storage::{Stamp, Witnesses};
+use pipeline_flow::Input;
 
 use super::index::Index;
 use super::reuse::Reuse;
@@ -61,7 +63,7 @@ impl Losses {
     }
 
     /// Fails if it is likelier that storage is away than that rows are meant to be removed.
-    pub(super) fn check(self, prepared: &Prepared) -> Result<()> {
+    pub(super) fn check(self, prepared: &Prepared, file: &JobFile) -> Result<()> {
         let refusal = |cause: String| {
             Err(Error::Storage(format!(
                 "--update left {} as it was, because {cause}. To start again from the input as it is, add --overwrite",
@@ -74,6 +76,13 @@ impl Losses {
         if let Some(gap) = self.gap {
             return refusal(format!(
                 "damage to the input hides an unknown number of rows ({gap:.500})"
+            ));
+        }
+        if has_lost_most_files(prepared, &file.input) && !prepared.options.accept_changes {
+            return refusal(format!(
+                "the input had {} files, and now has {}. If the others are only away, as on a mount, \
+                 bring them back. If you have deleted them, add --accept-changes to remove their rows",
+                file.input.size, prepared.identity.size
             ));
         }
         let absent = Vec::from_iter(self.absent);
@@ -93,4 +102,13 @@ impl Losses {
         }
         Ok(())
     }
+}
+
+/// The files that a folder or a pattern has lost are in none of its rows, so only a count shows them.
+fn has_lost_most_files(prepared: &Prepared, was: &Identity) -> bool {
+    let is = &prepared.identity;
+    matches!(prepared.source.input, Input::Path(_))
+        && was.location == is.location
+        && [&was.unit, &is.unit] == ["files"; 2]
+        && 2 * is.size < was.size
 }

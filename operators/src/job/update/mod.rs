@@ -134,7 +134,7 @@ impl Update {
         }
         let earlier_rows = survey.totals().rows + rows_only_set_aside(prepared, file, survey)?;
         self.counts.removed = earlier_rows.saturating_sub(self.counts.kept);
-        if self.counts.removed > 0 { losses.check(prepared) } else { Ok(()) }
+        if self.counts.removed > 0 { losses.check(prepared, file) } else { Ok(()) }
     }
 
     /// Makes `file` and the folder those of the job as it is now, with shards missing.

@@ -8,7 +8,7 @@ use arrow::datatypes::UInt64Type;
 use datafusion::error::Result as PlanResult;
 use pipeline_datasets::column::{LINE, PATH};
 use pipeline_datasets::input::column::STORED;
-use pipeline_datasets::input::{container, has_checksum};
+use pipeline_datasets::input::has_checksum;
 use pipeline_datasets::output::table::ERROR;
 use pipeline_datasets::output::{Counts, Shard};
 use pipeline_datasets::storage::Stamp;
@@ -143,7 +143,7 @@ impl Builder<'_> {
                 own.take_while(|(other, _)| **other == entry.position).all(|(_, error)| {
                     !self.retries_all
                         && !may_pass(error, entry.stamp, self.reuse.stamps[position as usize])
-                        && self.path(position).is_none_or(|path| error.contains(container(path)))
+                        && self.path(position).is_none_or(|path| error.contains(path))
                 })
             });
         }

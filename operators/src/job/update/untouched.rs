@@ -7,7 +7,7 @@ use arrow::datatypes::UInt64Type;
 use pipeline_datasets::column::LINE;
 use pipeline_datasets::input::Piece;
 use pipeline_datasets::output::table::ERROR;
-use pipeline_datasets::output::{Fate, JobFile, Shard};
+use pipeline_datasets::output::{Fate, JobFile, Origin, Shard};
 use pipeline_datasets::storage::Stamp;
 
 use super::reuse::Freshness;
@@ -49,6 +49,7 @@ fn is_untouched(prepared: &Prepared, file: &JobFile, shard: &Shard, piece: &Piec
             lineage.keys() == planned.keys
                 && were_wanted.eq(planned.are_wanted.iter().copied())
                 && has_same_lines(shard, &planned.rows)?
+                && has_same_origins(shard, &planned.rows)?
         }
         None => prepared.has_input_of(file) || shows_rows(prepared, shard, &planned.rows)?,
     };
@@ -67,6 +68,15 @@ fn has_same_lines(shard: &Shard, rows: &RecordBatch) -> Result<bool> {
     Ok(errors.all(|(error, &row)| {
         lines.get(row as usize).is_some_and(|&line| on_line(error, line) == error)
     }))
+}
+
+/// An update of the job that wrote the audio may have renamed its files, and changed nothing else.
+fn has_same_origins(shard: &Shard, rows: &RecordBatch) -> Result<bool> {
+    let is_same = |(origin, position): (Option<Origin>, u32)| {
+        let present = Origin::of_row(rows, position as usize);
+        origin.zip(present).is_none_or(|(was, is)| was.path == is.path)
+    };
+    Ok(shard.origins()?.into_iter().zip(shard.positions().unwrap_or_default()).all(is_same))
 }
 
 /// For a shard of an earlier release: whether its table has each of `rows`, with all its columns.
