@@ -307,6 +307,11 @@ def test_an_unfinished_job_is_never_read_in_silence(corpus, tmp_path):
     assert not pipeline("sql", f"SELECT count(*) FROM '{jobs}/a/*.parquet'")[1]
 
 
+def test_a_bare_from_shows_a_jobs_table(corpus, out):
+    run(corpus.manifest, out, "--step=select speaker")
+    assert sql(f"FROM '{out}'") == rows(out)
+
+
 def test_sql_adds_audio_to_a_jobs_table_only_where_it_is_named(corpus, out, tmp_path):
     records = [{"audio": record["path"]} for record in corpus.records[:3]]
     run(write_csv(corpus.folder / "audio.csv", records), out, "--audio-format=wav", *CROPPED)

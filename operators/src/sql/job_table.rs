@@ -27,6 +27,8 @@ use crate::threads::map_on_threads;
 
 /// Reading a shard's small columns is mostly waiting, in a bucket.
 const SHARDS_AT_ONCE: usize = 8;
+/// A table of pictures or documents has large columns too, so fewer of its shards are read together.
+const BYTES_AT_ONCE: usize = 128 << 20;
 const PAYLOAD_BATCH_BYTES: u64 = 8 << 20;
 
 /// The job in the folder at `path`, if there is one.
@@ -180,12 +182,19 @@ impl Scan {
         if self.reads_payload {
             return self.read_with_payloads(send);
         }
-        for some in Vec::from_iter(0..self.job.totals.shards).chunks(SHARDS_AT_ONCE) {
-            let read = |&index: &u64| {
-                let shard = self.job.shard(index).map_err(engine)?;
-                self.chosen_columns(&shard.rows().map_err(engine)?, self.clips(&shard)?)
-            };
-            if !map_on_threads(some, SHARDS_AT_ONCE, read)?.into_iter().all(&send) {
+        let read = |&index: &u64| -> Result<_> {
+            let shard = self.job.shard(index).map_err(engine)?;
+            let table = shard.rows().map_err(engine)?;
+            Ok((table.get_array_memory_size(), self.chosen_columns(&table, self.clips(&shard)?)?))
+        };
+        let mut indices = 0..self.job.totals.shards;
+        let mut at_once = 1;
+        while !indices.is_empty() {
+            let some = Vec::from_iter(indices.by_ref().take(at_once));
+            let tables = map_on_threads(&some, at_once, read)?;
+            let largest = tables.iter().map(|(bytes, _)| *bytes).fold(1, usize::max);
+            at_once = (BYTES_AT_ONCE / largest).clamp(1, SHARDS_AT_ONCE);
+            if !tables.into_iter().all(|(_, rows)| send(rows)) {
                 break;
             }
         }
