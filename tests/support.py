@@ -96,3 +96,12 @@ def wait_until(condition, seconds=60):
 
 def wait_for_shards(folder, count=1):
     wait_until(lambda: len(list(folder.glob("*.parquet"))) >= count)
+
+
+def as_if_from_the_first_release(out):
+    """Its jobs have no revision. This one is also left unfinished."""
+    file = out / "__job/job.json"
+    job = json.loads(file.read_text())
+    del job["revision"]
+    file.write_text(json.dumps(job))
+    (out / "_summary.json").unlink()

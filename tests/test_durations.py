@@ -8,7 +8,7 @@ import soundfile
 from pipeline import Loader
 
 from corpora import noise, write_lines
-from support import rows, run
+from support import as_if_from_the_first_release, refusal, rows, run, stage, write_csv
 
 RATE = 8000
 LENGTHS = {"short": 0.05, "mid": 1.0, "long": 3.0}
@@ -66,6 +66,16 @@ def test_stored_features_are_held_to_their_lengths_too(manifest, tmp_path, out):
     run(manifest([("mid", 1000), ("long", 1)]), tmp_path / "first")
     run(tmp_path / "first", out, "--where", "duration < 2")
     assert [row["id"] for row in rows(out)] == ["mid0"]
+
+
+def test_after_a_model_that_makes_audio_the_stated_length_drops_nothing(tmp_path, out):
+    prompts = [{"text": "one", "duration": 9}, {"text": "a b c d e f", "duration": 0.1}]
+    source = write_csv(tmp_path / "m.csv", prompts)
+    flags = [*stage("Tones"), "--where=duration < 0.5"]
+    run(source, out, *flags)
+    assert [row["text"] for row in rows(out)] == ["one"]
+    as_if_from_the_first_release(out)
+    assert "the input's durations" in refusal("run", source, "-o", out, *flags)
 
 
 def test_rows_dropped_by_right_durations_are_not_decoded(manifest, out):

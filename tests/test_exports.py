@@ -14,7 +14,17 @@ import soundfile
 import webdataset
 
 from corpora import WAVEFORM, noise, write_lines
-from support import features, pipeline, refusal, rows, run, sql, stage, write_csv
+from support import (
+    as_if_from_the_first_release,
+    features,
+    pipeline,
+    refusal,
+    rows,
+    run,
+    sql,
+    stage,
+    write_csv,
+)
 
 RATE = 24000
 STATED = {
@@ -244,15 +254,6 @@ def test_a_copy_of_a_manifests_rows_reads_back_as_the_same_sounds(tmp_path, kind
             query = f"SELECT {columns} FROM read_manifest({table})"
             pipeline("sql", f"COPY ({query}) TO '{tmp_path / name}' STORED AS {form}")
             assert sounds(tmp_path / name)[1] == expected, (columns, name)
-
-
-def as_if_from_the_first_release(out):
-    """Its jobs have no revision. This one is also left unfinished."""
-    file = out / "__job/job.json"
-    job = json.loads(file.read_text())
-    del job["revision"]
-    file.write_text(json.dumps(job))
-    (out / "_summary.json").unlink()
 
 
 @pytest.mark.parametrize(

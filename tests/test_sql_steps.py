@@ -4,6 +4,7 @@ import json
 import tomllib
 
 import pipeline as package
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import soundfile
@@ -64,7 +65,7 @@ def test_a_file_flags_and_keywords_are_one_job(corpus, tmp_path, out):
     pipeline("run", job)
     assert good(out, "half") == [2000 + 100 * row for row in range(31, 40)]
     assert rows(out)[-1]["text"] == 'LINE 39, "É"'
-    assert pq.read_table(out).column_names[:5] == ["id", "speaker", "input_text", "half", "text"]
+    assert pq.read_table(out).column_names[:5] == ["id", "speaker", "input_text", "text", "half"]
 
     flags = [*steps("where duration > 1"), "--model", MEASURE]
     flags += steps("set text = upper(text), half = samples / 2", "select half, speaker")
@@ -120,6 +121,21 @@ def test_set_replaces_the_exported_text(corpus, out):
 
 
 @pytest.mark.quick
+@pytest.mark.parametrize("last", ["where true", "select size, text"])
+def test_setting_the_text_renames_no_other_output_in_an_export(corpus, out, last):
+    run(corpus.manifest, out, "--format=nemo", *steps("set size = 1", "set text = id", last))
+    first = json.loads((out / "_manifest.jsonl").read_text().splitlines()[0])
+    assert (first["size"], first["text"]) == (1, "000")
+
+
+def test_a_table_with_no_rows_gives_a_job_that_can_be_read(tmp_path, out):
+    pq.write_table(pa.table({"n": pa.array([], pa.int8())}), tmp_path / "none.parquet")
+    run(tmp_path / "none.parquet", tmp_path / "first", *steps("set a = n"))
+    assert run(tmp_path / "first", out, *steps("set b = a"))["rows"] == 0
+    assert pq.read_table(out).schema.field("b").type == pa.int8()
+    assert run(tmp_path / "first", out, *steps("set b = a"))["run"] is None
+
+
 def test_a_table_with_no_audio(tmp_path, out):
     records = [{"id": f"r{n}", "a": n, "b": n % 3, "duration": n} for n in range(7)]
     flags = steps("where duration > 1", "set q = a / b, c = coalesce(nullif(b, 2), -1)")
@@ -168,6 +184,8 @@ def test_a_row_that_fails_after_its_long_clip_was_made_has_no_file(tmp_path, out
         ("where duration >", "Expected: an expression"),
         ("where text = 'a", "Unterminated string"),
         ("where id = $1", "nothing gives a value for $1"),
+        ("where text->>'a' = '1'", "json_get(column, 'key')"),
+        ("where md5(id) < '8'", "hash_fraction()"),
         ("set id = 1", "a column of the table's own"),
         ("no-such-step seconds=3", 'no step is registered as "no-such-step"'),
     ],
@@ -180,6 +198,11 @@ def test_what_a_step_cannot_do_is_said_plainly_before_any_model_loads(
     assert message.startswith("error: step 1") and cause in message
     assert "Error(" not in message and "{" not in message
     assert not (tmp_path / "log").exists() and not out.exists()
+
+
+def test_sql_that_cannot_be_planned_is_named_and_not_dumped(corpus, out):
+    message = refusal("run", corpus.manifest, "-o", out, "--where=text COLLATE de = 'a'")
+    assert message == "error: --where: this kind of expression is not supported: Collate\n"
 
 
 @pytest.mark.quick
@@ -273,6 +296,12 @@ def test_filters_alone_over_several_tables_with_no_audio(tmp_path):
 
 
 @pytest.mark.quick
+def test_a_filter_sees_what_was_set_after_an_output_has_taken_its_name(tmp_path, out):
+    source = write_csv(tmp_path / "m.csv", [{"text": "a", "shouted": 1}])
+    run(source, out, *steps("SET shouted = 2", f"model {SHOUT}", "WHERE input_shouted = 2"))
+    assert good(out, "shouted") == ["A"]
+
+
 def test_a_filter_on_duration_before_a_model_that_takes_text(corpus, out):
     run(corpus.manifest, out, "--step", "where duration > 1.46", "--model", SHOUT)
     assert good(out, "shouted") == ['LINE 39, "É"']

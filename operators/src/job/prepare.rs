@@ -140,6 +140,8 @@ impl Prepared {
     }
 
     /// The input's pieces. After an outage, it reads its way back to where it was.
+    ///
+    /// An input with no rows has one too, so that its job has a shard which tells the columns.
     pub(super) fn pieces(&self, rows: usize) -> impl Iterator<Item = Result<Piece>> {
         // The input was there when it was opened, so a file of it that is missing may come back too.
         let may_pass = |cause: &str| tells_of_outage(cause) || tells_of_unreachable(cause);
@@ -157,7 +159,8 @@ impl Prepared {
                 };
                 let piece = pieces.next().transpose()?;
                 reading = Some(pieces);
-                Ok(piece)
+                let no_rows = || Piece::Read(RecordBatch::new_empty(self.input.schema()));
+                Ok(piece.or_else(|| (taken == 0).then(no_rows)))
             });
             taken += 1;
             next.transpose()

@@ -6,16 +6,18 @@ use arrow::array::{ArrayRef, AsArray, RecordBatch};
 use arrow::compute::filter_record_batch;
 use arrow::datatypes::{FieldRef, Int64Type};
 use pipeline_audio::{FeatureKind, Features};
-use pipeline_datasets::column::{ID, PATH};
+use pipeline_datasets::column::{DURATION, ID, PATH};
 use pipeline_datasets::input::Prober;
 use pipeline_datasets::output::table::{NUM_SAMPLES, SAMPLE_RATE};
 use pipeline_datasets::output::{Folder, JobFile, Receipt};
 
 use super::prepare::Prepared;
+use crate::chain::Stage;
 use crate::error::{Error, Result};
 use crate::shard::table::{before_decoding, renames_own_columns};
 use crate::sql_steps::Filter;
 use crate::steps::infer::Infer;
+use crate::steps::measure::has_duration_column;
 
 /// The length of Whisper's window, in seconds and in frames.
 const WINDOW_S: i64 = 30;
@@ -46,6 +48,9 @@ pub(super) fn difference(
         REVISION => return Ok(None),
         later if later > REVISION => return Ok(Some("a later release began it".into())),
         _ if done.is_empty() => return Ok(None),
+        _ if tests_stated_length_of_new_audio(prepared)? => {
+            "tested --where on the input's durations, and not on those of the audio that it made"
+        }
         1 if has_other_columns(prepared, file, done)? => OTHER_COLUMNS,
         1 => return Ok(None),
         // Every sample's JSON differs, if only in its `warning`, which was null.
@@ -92,6 +97,13 @@ pub(super) fn has_other_columns(
             && field.data_type() == values.data_type()
     };
     Ok(!columns.iter().zip(stored).all(is_stored))
+}
+
+fn tests_stated_length_of_new_audio(prepared: &Prepared) -> Result<bool> {
+    let mut filters = prepared.chain.stages.iter().filter_map(Stage::sql);
+    Ok(prepared.chain.makes_audio()
+        && filters.any(|sql| sql.reads.contains(DURATION))
+        && has_duration_column(&prepared.no_rows()?))
 }
 
 /// Whether any row of a finished shard is Opus. Only files whose names allow that are opened.

@@ -17,7 +17,7 @@ use crate::chain::{Chain, step_number};
 use crate::step::{Rows, StepLog};
 
 /// The input's columns that change when a step splits a row.
-const OF_EACH_PART: [&str; 5] = [column::ID, column::TEXT, "input_text", column::OFFSET, DURATION];
+const OF_EACH_PART: [&str; 4] = [column::ID, column::TEXT, column::OFFSET, DURATION];
 
 #[derive(Default)]
 pub(crate) struct EarlyFilter(Vec<Hoisted>);
@@ -42,6 +42,8 @@ impl EarlyFilter {
             if stage.rows() == Rows::Many {
                 changed.extend(OF_EACH_PART.map(String::from));
             }
+            // What the input states is not the length of the audio that a model makes.
+            changed.extend(stage.makes_audio().then(|| DURATION.into()));
             // A function's outputs take the place of the input's columns.
             let function = stage.model().filter(|infer| infer.spec.is_function());
             let outputs = function.into_iter().flat_map(|infer| &infer.info.outputs);

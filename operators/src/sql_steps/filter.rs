@@ -63,8 +63,11 @@ impl Filter {
         let before = undecoded(input, &outputs, None)?;
         let after = as_decoded(at_step)?;
         let is_settled = |column: &&Column| {
-            before.column_by_name(&column.name).is_some()
-                && !changed.iter().any(|name| name.eq_ignore_ascii_case(&column.name))
+            // A changed column gets this prefix if a later output takes its name.
+            let bare = column.name.trim_start_matches("input_");
+            let is_it =
+                |name: &String| name.trim_start_matches("input_").eq_ignore_ascii_case(bare);
+            before.column_by_name(&column.name).is_some() && !changed.iter().any(is_it)
         };
         let needs_no_audio = |part: &Expr| part.column_refs().iter().all(is_settled);
         let reads_duration =

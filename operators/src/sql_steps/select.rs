@@ -9,7 +9,9 @@ use datafusion::error::Result;
 use pipeline_datasets::input::column::INPUT_COLUMNS;
 use pipeline_datasets::output::{Media, table};
 
-use super::view::{DURATION, as_decoded, is_duration, own_columns, position, unknown_column};
+use super::view::{
+    DURATION, as_decoded, is_duration, own_columns, position, put_text_first, unknown_column,
+};
 use crate::columns::{batch, named, set};
 use crate::row_columns::OUTPUT_PREFIX;
 use crate::shard::table::output_names;
@@ -79,6 +81,7 @@ impl Selection {
             let seconds = Arc::clone(&as_decoded(rows)?[DURATION]);
             columns.push((format!("{OUTPUT_PREFIX}{DURATION}"), seconds));
         }
+        put_text_first(&mut columns);
         let all = rows[INPUT_COLUMNS].as_struct();
         // A column keeps the name that it was chosen by, even if its rival for another has gone.
         let kept = self.own.iter().map(|(index, name)| {

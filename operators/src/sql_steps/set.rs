@@ -17,7 +17,7 @@ use pipeline_datasets::output::{Media, table};
 use super::expression::Expression;
 use super::outcome::fail_rows;
 use super::syntax::{self, plain};
-use super::view::{as_decoded, own_columns, position};
+use super::view::{as_decoded, own_columns, position, put_text_first};
 use crate::columns::{batch, named, set};
 use crate::row_columns::OUTPUT_PREFIX;
 use crate::shard::table::output_names;
@@ -119,6 +119,9 @@ impl Assignments {
                     own[index] = values;
                 }
             }
+        }
+        if self.0.iter().any(|assignment| assignment.name == table::TEXT) {
+            put_text_first(&mut columns);
         }
         let own = StructArray::try_new_with_length(fields.into(), own, nulls, rows.num_rows())?;
         set(&mut columns, INPUT_COLUMNS, Arc::new(own) as ArrayRef);

@@ -23,6 +23,8 @@ const MODEL_FUNCTIONS: [&str; 2] = ["infer", "transcribe"];
 const FILE_FUNCTIONS: [&str; 5] = ["audio_info", "clip", "decode", "decode_error", "fbank"];
 /// DataFusion ends some complaints about a user's SQL by blaming itself.
 const SELF_BLAME: &str = "This issue was likely caused";
+/// DataFusion follows this with a dump of the parsed SQL.
+const UNSUPPORTED_TREE: &str = "Unsupported ast node in sqltorel: ";
 
 /// It has functions and no tables, so an expression can reach nothing but its row.
 pub(super) static SESSION: LazyLock<SessionState> = LazyLock::new(|| {
@@ -101,6 +103,12 @@ fn fault_of(expr: &Expr) -> Option<String> {
             Some(format!("nothing gives a value for {literal}"))
         }
         Expr::Function(call) => fault_of_call(call),
+        Expr::BinaryOp { op: op @ (BinaryOperator::Arrow | BinaryOperator::LongArrow), .. } => {
+            Some(format!("there is no {op}; read JSON as in json_get(column, 'key')"))
+        }
+        Expr::BinaryOp { op: BinaryOperator::PGOverlap, .. } => {
+            Some("there is no &&; join conditions with AND".into())
+        }
         _ => None,
     }
 }
@@ -132,6 +140,7 @@ fn fault_of_call(call: &Function) -> Option<String> {
         None if FILE_FUNCTIONS.contains(&name.as_str()) => {
             "opens files, so it is for `pipeline sql`. A step has `duration`, `sample_rate` and `num_samples`".into()
         }
+        None if name == "md5" => "is not there. Use sha256(), or for a split, hash_fraction()".into(),
         None if name == "unnest" => "makes several rows of one, which a SQL step can't".into(),
         None => return None,
     };
@@ -147,6 +156,12 @@ pub(crate) fn plain(error: &DataFusionError) -> String {
         },
         root => root.message().into_owned(),
     };
-    let lines = text.lines().map(str::trim).filter(|line| !line.starts_with(SELF_BLAME));
-    Vec::from_iter(lines.filter(|line| !line.is_empty())).join(" ")
+    if let Some(tree) = text.strip_prefix(UNSUPPORTED_TREE) {
+        let kind = tree.split(|letter: char| !letter.is_alphanumeric()).next().unwrap_or_default();
+        return format!("this kind of expression is not supported: {kind}");
+    }
+    // A regular expression's error lies between lines of tildes.
+    let is_noise =
+        |line: &str| line.starts_with(SELF_BLAME) || line.chars().all(|mark| mark == '~');
+    Vec::from_iter(text.lines().map(str::trim).filter(|line| !is_noise(line))).join(" ")
 }

@@ -8,9 +8,10 @@ use arrow::datatypes::{DataType, Float64Type};
 use datafusion::common::plan_datafusion_err;
 use datafusion::error::{DataFusionError, Result};
 use pipeline_datasets::input::column::{INPUT_COLUMNS, WARNING};
-use pipeline_datasets::output::table::{NUM_SAMPLES, SAMPLE_RATE};
+use pipeline_datasets::output::table::{NUM_SAMPLES, SAMPLE_RATE, TEXT};
 
 use crate::columns::{Named, batch, named};
+use crate::row_columns::OUTPUT_PREFIX;
 use crate::row_error::with_named_errors;
 use crate::shard::lengths::{as_seconds, corrected};
 use crate::shard::table::{after_decoding, before_decoding, output_names};
@@ -102,6 +103,16 @@ pub(super) fn own_columns(rows: &RecordBatch) -> Result<Named> {
     // They lie between `id` and `text`.
     columns.pop();
     Ok(columns.split_off(1))
+}
+
+/// Moves any output named `text` before the others. Exports take all the columns before a table's
+/// `text` for the input's, and rename those that seem to describe its audio.
+pub(super) fn put_text_first(columns: &mut Named) {
+    let first = columns.iter().position(|(name, _)| name.starts_with(OUTPUT_PREFIX));
+    let text = columns.iter().position(|(name, _)| name.strip_prefix(OUTPUT_PREFIX) == Some(TEXT));
+    if let Some((first, text)) = first.zip(text) {
+        columns[first..=text].rotate_right(1);
+    }
 }
 
 /// How the error for a column that does not exist starts.

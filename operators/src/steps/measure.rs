@@ -93,7 +93,7 @@ fn measure(
 }
 
 /// A table with no audio may have durations all the same.
-fn has_duration_column(rows: &RecordBatch) -> bool {
+pub(crate) fn has_duration_column(rows: &RecordBatch) -> bool {
     let is_duration = |name: &str| name.eq_ignore_ascii_case(DURATION);
     let own = rows.column_by_name(INPUT_COLUMNS).map(|own| own.as_struct().column_names());
     own.unwrap_or_default().into_iter().any(is_duration)

@@ -27,7 +27,7 @@ fn tables() -> Value {
 
 #[test]
 fn flags_and_keywords_give_the_same_steps_in_order() {
-    let flags = r#"--step "vad min-seconds=2.5 label='a b' code='\"7\"'" --step 'where a IN (1, 2)'
+    let flags = r#"--step "vad min-seconds=2.5 label='a b' code='\"7\"'" --step 'WHERE a IN (1, 2)'
         --step "model first batch-size=4 option=\"x=1 '2'\"" --step "set \"a b\" = concat(a, ','), n=3"
         --model second --step 'select "a b", n' --for second device=cpu"#;
     let found = chain(&typed::<StepFlags>(flags));

@@ -11,6 +11,7 @@ const USAGE: &str = "expected 'where SQL', 'set NAME = SQL', 'select NAME, …',
 pub(super) fn table_of(step: &str) -> Result<Map<String, Value>> {
     let step = step.trim();
     let (kind, rest) = step.split_once(char::is_whitespace).unwrap_or((step, ""));
+    let kind = &*kind.to_ascii_lowercase();
     let value = match kind {
         "where" | "set" | "select" if rest.is_empty() => bail!("nothing follows `{kind}`"),
         "where" => rest.trim().into(),
@@ -46,7 +47,9 @@ fn named(kind: &str, words: &str, value_of: fn(&str) -> Value) -> Result<Map<Str
         words.split_first().with_context(|| format!("nothing follows `{kind}`"))?;
     let mut table = Map::new();
     for setting in settings {
-        let (key, value) = setting.split_once('=').context("expected KEY=VALUE after the name")?;
+        let (key, value) = setting.split_once('=').context(
+            "expected KEY=VALUE after the name; a step of SQL starts with where, set or select",
+        )?;
         match table.get_mut(key) {
             Some(Value::Array(earlier)) => earlier.push(value_of(value)),
             Some(earlier) => *earlier = vec![earlier.take(), value_of(value)].into(),

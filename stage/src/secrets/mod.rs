@@ -117,7 +117,8 @@ impl Secrets {
     /// From a `--step`'s first secret setting on, all is hidden, since its value may have spaces.
     fn hide_step(&mut self, step: &str) -> String {
         let mut shown = Vec::new();
-        let is_sql = step.split_whitespace().next().is_some_and(|kind| SQL_STEPS.contains(&kind));
+        let kind = step.split_whitespace().next().unwrap_or_default();
+        let is_sql = SQL_STEPS.iter().any(|sql| sql.eq_ignore_ascii_case(kind));
         let mut has_secret = false;
         for word in step.split_whitespace().filter(|_| !is_sql) {
             let unquoted = word.replace(['\'', '"'], "");
