@@ -200,6 +200,14 @@ def test_failed_rows_are_kept_skipped_or_raised(corpus, caplog):
         numbers(3).map(lambda row: {"m": row["nope"]}, outputs={"m": int}).to_arrow()
 
 
+def test_rows_that_a_filter_drops_have_not_failed(corpus):
+    flow = pipeline.read(corpus.manifest).map(level, takes="waveform").filter("peak > 1")
+    assert flow.count(on_error="skip") == 0
+    assert [row["id"] for row in flow.take(5)] == ["007", "021"]
+    with pytest.raises(pipeline.RowError, match="every row failed"):
+        flow.filter("id = '007'").count()
+
+
 def test_speech_comes_back_as_files():
     flow = pipeline.read([{"text": "one four"}]).infer(f"{STAGES}:Tones")
     samples, rate = soundfile.read(io.BytesIO(flow.take(1)[0]["audio"]["bytes"]))

@@ -74,6 +74,20 @@ def test_an_output_replaces_its_column_and_later_steps_see_that():
     assert not [name for name in table.column_names if name.startswith("input_")]
 
 
+@pytest.mark.parametrize("method", ["map", "flat_map", "map_batches"])
+def test_a_row_keeps_a_column_that_is_returned_only_for_others(method):
+    def mend(row):
+        return {"n": -1, "text": None} if row["n"] == 0 else {}
+
+    def mend_batch(batch):
+        return {name: [value] for name, value in mend(batch.to_pylist()[0]).items()}
+
+    functions = {"map": mend, "flat_map": lambda row: [mend(row)], "map_batches": mend_batch}
+    flow = pipeline.read({"n": [0, 1], "text": ["a", "b"]})
+    table = getattr(flow, method)(functions[method], batch_size=1).to_arrow()
+    assert table.select(["n", "text"]).to_pydict() == {"n": [-1, 1], "text": [None, "b"]}
+
+
 def test_a_job_filters_on_the_replaced_column_and_not_the_inputs(out):
     numbers(10).map(lambda row: {"n": 9 - row["n"]}).filter("n < 3").write(out)
     assert [(row["id"], row["n"]) for row in rows(out)] == [("8", 2), ("9", 1), ("10", 0)]
@@ -87,8 +101,23 @@ def test_functions_are_counted_and_timed_as_steps(out):
     assert all(step["seconds"] > 0 for step in steps)
 
 
-def test_a_function_that_no_row_reaches_gives_an_empty_table():
+def test_a_function_that_no_row_reaches_gives_an_empty_table(caplog):
     assert numbers(50).filter("n < 0").map(lambda row: {"x": 1}).to_arrow().num_rows == 0
+    assert "no row reaches" in caplog.text
+
+
+def test_mistakes_about_audio_are_named(corpus, caplog):
+    def length(row):
+        return {"length": len(row["audio"])}
+
+    flow = pipeline.read(corpus.manifest).limit(2)
+    with pytest.raises(pipeline.Error, match='takes="waveform" gives it the audio'):
+        flow.map(length).count()
+    misplaced = pipeline.read(corpus.manifest, audio_root=corpus.folder / "clips").limit(2)
+    with pytest.raises(pipeline.Error, match=r"failed before python:length .*00\.wav"):
+        misplaced.map(length, takes="waveform").filter("length > 0").count()
+    flow.map(lambda row: {"path": "other.wav"}).map(length, takes="waveform").count()
+    assert "gives `path`, but later steps still hear" in caplog.text
 
 
 def test_a_function_may_hand_back_the_whole_row():
@@ -174,6 +203,16 @@ def test_a_matrix_is_a_column_of_fixed_lists_and_batches_keep_to_their_size():
 def test_a_batch_must_keep_its_number_of_rows():
     with pytest.raises(pipeline.Error, match="returned 1 rows for 5.*use filter or flat_map"):
         numbers(5).map_batches(lambda batch: batch.slice(0, 1)).to_arrow()
+
+
+def test_a_sorted_frame_is_refused_and_matrices_may_differ_in_shape():
+    def sort(batch):
+        return batch.sort_values("n", ascending=False).eval("m = n")[["m"]]
+
+    with pytest.raises(pipeline.Error, match="not in the rows' order"):
+        numbers(5).map_batches(sort, batch_format="pandas").to_arrow()
+    flow = numbers(3).map_batches(lambda batch: {"m": [np.eye(n.as_py()) for n in batch["n"]]})
+    assert column(flow, "m") == [np.eye(n).tolist() for n in range(3)]
 
 
 class Counter:
@@ -404,6 +443,7 @@ def test_a_server_that_is_away_for_a_moment_fails_no_row(tmp_path):
         (lambda flow: flow.map("upper(text)"), "takes a function"),
         (lambda flow: flow.map(dict), "class with __call__"),
         (lambda flow: flow.map(len, init_args=[1]), "for a class"),
+        (lambda flow: flow.map(Counter, init_args="log"), "list of arguments"),
         (lambda flow: flow.map(len, outputs=["x"]), "type of each column"),
         (lambda flow: flow.map_batches(len, batch_format="torch"), "pyarrow, numpy, pandas"),
     ],

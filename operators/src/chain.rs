@@ -20,6 +20,8 @@ use crate::voice::Voices;
 
 /// The frames in Whisper's 30 s.
 const WINDOW_FRAMES: usize = 3000;
+/// A step that gives one of these is likely meant to choose other audio.
+const PATH_NAMES: [&str; 3] = ["path", "audio_path", "audio_filepath"];
 
 /// Every option must mean something to one of the models that were given it.
 pub(crate) fn check_options<'a>(models: impl Iterator<Item = &'a Infer>) -> Result<()> {
@@ -299,6 +301,26 @@ impl Chain {
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
         self.models().flat_map(|infer| {
             infer.info.warnings.iter().map(|warning| format!("{}: {warning}", infer.spec.name))
+        })
+    }
+
+    /// Warns of a step that gives a path, which later steps will not hear.
+    pub(crate) fn unheard_path(&self) -> Option<String> {
+        let last_hearer = self.stages.iter().rposition(|stage| stage.features.is_some())?;
+        self.stages[..last_hearer].iter().find_map(|stage| {
+            let names: Vec<&String> = match &stage.work {
+                Work::Model(infer) => infer.info.outputs.iter().map(|(name, _)| name).collect(),
+                Work::Sql(Sql { spec: StepSpec::Set(columns), .. }) => {
+                    columns.iter().map(|(name, _)| name).collect()
+                }
+                _ => return None,
+            };
+            let name = names.into_iter().find(|name| PATH_NAMES.contains(&name.as_str()))?;
+            Some(format!(
+                "{} gives `{name}`, but later steps still hear the audio that the input names; \
+                 to hear the new files, make a table of these rows and read that",
+                stage.title()?
+            ))
         })
     }
 

@@ -14,6 +14,8 @@ pub struct Progress {
     pub written_rows: u64,
     /// Rows that failed.
     pub errors: u64,
+    /// Input rows that a table's steps left nothing of. Those dropped before any step ran don't count.
+    pub dropped_rows: u64,
     /// Seconds of audio written.
     pub audio_s: f64,
 }

@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from ._annotations import is_typed_dict
 from ._own_modules import instructions_in
 
 ATOMS = {type(None), bool, int, float, complex, str, bytes}
@@ -152,6 +153,9 @@ class Digester:
             ]
         if isinstance(value, FunctionType):
             return [value.__code__, captured_by(value), namespace(vars(value))]
+        if is_typed_dict(value):
+            hints = value.__annotations__
+            return [{name: getattr(hints[name], "__forward_arg__", hints[name]) for name in hints}]
         if isinstance(value, enum.EnumMeta):
             members: Mapping[str, enum.Enum] = value.__members__
             methods = {key: item for key, item in vars(value).items() if type(item) is FunctionType}

@@ -245,7 +245,8 @@ class Flow:
 
     def iter_rows(self, **flags: Any) -> Generator[Row, None, None]:
         """Each row as a dict. It takes the keywords of `iter_batches`."""
-        return (row for batch in self.iter_batches(**flags) for row in batch.to_pylist())
+        batches = self.iter_batches(batch_format="pyarrow", **flags)
+        return (row for batch in batches for row in batch.to_pylist())
 
     def __iter__(self) -> Iterator[Row]:
         return self.iter_rows()

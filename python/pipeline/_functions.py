@@ -1,27 +1,26 @@
 """Makes a step of a function or a class from the caller's own script."""
 
 import base64
-import collections.abc
 import functools
 import inspect
 import platform
 import sys
-import typing
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, get_args
 
-ROLES = ("map", "flat_map", "filter", "map_batches", "infer")
-BATCH_FORMATS = ("pyarrow", "numpy", "pandas")
-# What `-> dict[str, Any]` and the like say of the values is nothing.
-OPEN_TYPES = (Any, object, list, dict)
+from ._annotations import is_typed_dict, resolved, returned_by
+from ._results import BatchFormat
+
+BATCH_FORMATS = get_args(BatchFormat)
 
 
 def step_of(
     fn: Callable[..., Any],
     kind: str,
+    /,
     *,
     takes: str | None = None,
-    outputs: Mapping[str, Any] | type | None = None,
+    outputs: object = None,
     sample_rate: int | None = None,
     feature_dim: int | None = None,
     batch_format: str | None = None,
@@ -36,11 +35,13 @@ def step_of(
     # This keeps cloudpickle out of programs that send no code.
     from ._pickling import pickled
 
-    if kind not in ROLES:
-        raise ValueError(f"a function is for one of {', '.join(ROLES)}, and not for {kind!r}")
+    if isinstance(init_args, str | bytes | Mapping):
+        raise TypeError(f"init_args is a list of arguments, not {type(init_args).__name__}")
+    if outputs is None and is_typed_dict(own := getattr(fn, "outputs", None)):
+        outputs = own
     settings = {
         "takes": takes,
-        "outputs": hints_of(outputs) if typing.is_typeddict(outputs) else outputs,
+        "outputs": resolved(outputs),
         "sample_rate": sample_rate,
         "feature_dim": feature_dim,
         "batch_format": batch_format,
@@ -48,8 +49,8 @@ def step_of(
         "init_kwargs": dict(init_kwargs or {}) or None,
     }
     check(fn, kind, settings)
-    if outputs is None and kind in ("map", "flat_map"):
-        settings |= annotated_outputs(fn, kind)
+    if outputs is None and kind in ("map", "flat_map", "infer"):
+        settings["returned"] = returned_by(unwrapped(fn))
     given = {key: value for key, value in settings.items() if value is not None}
     name = name_of(fn)
     code = pickled(name, fn, given)
@@ -106,25 +107,3 @@ def is_plain_function(fn: object) -> bool:
 
 def names_a_device(fn: object) -> bool:
     return inspect.isclass(fn) and "device" in inspect.signature(fn).parameters
-
-
-def hints_of(annotated: object) -> dict[str, Any]:
-    """A name that can't be resolved, such as a local class's, leaves the types to be inferred."""
-    try:
-        return typing.get_type_hints(annotated)
-    except (NameError, TypeError, AttributeError):
-        return {}
-
-
-def annotated_outputs(fn: object, kind: str) -> dict[str, Any]:
-    """What a return annotation says: all of the outputs, or the one type that they all have."""
-    fn = unwrapped(fn)
-    hint = hints_of(fn if inspect.isroutine(fn) else fn.__call__).get("return")
-    if kind == "flat_map":
-        hint = next(iter(typing.get_args(hint)), None)
-    if typing.is_typeddict(hint):
-        return {"outputs": hints_of(hint) or None}
-    if typing.get_origin(hint) in (dict, collections.abc.Mapping):
-        value_type = typing.get_args(hint)[-1] if typing.get_args(hint) else Any
-        return {} if value_type in OPEN_TYPES else {"value_type": value_type}
-    return {}

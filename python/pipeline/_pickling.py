@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from ._digest import Digester
+from ._digest import Digester, hashed
 from ._errors import Error
 from ._own_modules import OwnModules, import_folders, imports_in, is_own_path
 
@@ -135,6 +135,9 @@ def pickled_with(
             raise Error(
                 f"{name} can't be sent to the process that runs it: {cause}. {ADVICE}"
             ) from None
+    if digester.first_failure:
+        # A value that the digest missed must not pass for another. Pickles are only less stable.
+        digest = hashed(pickler.output.getvalue())
     if pickler.output.tell() > MAX_BYTES:
         raise Error(f"{name} captures over {MAX_BYTES >> 20} MiB of data. {ADVICE}")
     sources = own.sources(pickler.imports)

@@ -70,6 +70,7 @@ class Watcher:
     def __init__(self, *, has_bar: bool) -> None:
         self._screen = present_screen() if has_bar else Screen()
         self._next_draw = time.monotonic() + FIRST_DRAW_SECONDS
+        self.has_dropped_rows = False
         self._is_drawn = False
         self._counts = (0, 0, 0)
         # The time and the rows at the first counts, which may include an earlier run's rows.
@@ -79,7 +80,8 @@ class Watcher:
         self._screen.clear()
         warn(message)
 
-    def advance(self, rows: int, total_rows: int, errors: int) -> None:
+    def advance(self, rows: int, total_rows: int, errors: int, dropped_rows: int = 0) -> None:
+        self.has_dropped_rows |= dropped_rows > 0
         now = time.monotonic()
         # The counts begin again for the steps after a limit.
         if total_rows and (self._start is None or rows < self._counts[0]):

@@ -65,10 +65,10 @@ class Failures:
             self._watcher.notice(f"failed {error}")
 
     def conclude(self, rows: int) -> None:
-        """As in a job, it is an error if no row has succeeded."""
+        """As in a job, it is an error if no row has succeeded. One that a step dropped has."""
         if self._first is None:
             return
-        if self._count == rows:
+        if self._count == rows and not self._watcher.has_dropped_rows:
             raise RowError(f"every row failed; the first was {self._first}", self._first.id)
         fate = "have the cause in `error`" if self.are_kept else "were left out"
         self._watcher.notice(f"{self._count:,} of {rows:,} rows failed, and {fate}")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from . import _native
 from ._errors import warn
+from ._flow import Flow
 from ._keywords import json_of
 from ._sources import source_of
 
@@ -67,6 +68,9 @@ def spelling(name: str, scope: Mapping[str, object]) -> str | None:
 
 
 def table_of(value: object, whose: str) -> object:
+    if isinstance(value, Flow):
+        # Through Arrow's stream, its exceptions and Ctrl-C would become mere text.
+        return value.to_arrow()
     try:
         source = source_of(value)
     except TypeError as error:

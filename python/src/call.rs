@@ -58,7 +58,7 @@ impl Call {
         for notice in notices {
             self.watcher.call_method1(py, "notice", (notice,))?;
         }
-        let counts = (progress.rows, progress.total_rows, progress.errors);
+        let counts = (progress.rows, progress.total_rows, progress.errors, progress.dropped_rows);
         self.watcher.call_method1(py, "advance", counts).map(drop)
     }
 

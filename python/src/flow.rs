@@ -34,7 +34,11 @@ impl Flow {
     fn new(source: &Bound<'_, PyAny>, keywords: &str, limits: Vec<(usize, u64)>) -> PyResult<Self> {
         let job = pipeline::embed::job(input_of(source)?, keywords).map_err(of_keywords)?;
         let options = job.write_options();
-        Ok(Self { flow: job.flow(), placement: job.placement(), options, limits })
+        let mut flow = job.flow();
+        // A limit before any step also holds for the trials that `no_rows` and `explain` start.
+        let on_input = limits.iter().filter(|&&(steps, _)| steps == 0).map(|&(_, rows)| rows);
+        flow.source.limit = on_input.chain(flow.source.limit).min();
+        Ok(Self { flow, placement: job.placement(), options, limits })
     }
 
     #[staticmethod]
@@ -87,6 +91,7 @@ impl Flow {
             let call = Call::start(&self.placement, watcher)?;
             call.wait(async {
                 let mut flow = self.as_table();
+                call.engine.load(&flow).await?;
                 flow.source.limit = Some(0);
                 Ok(call.engine.run(&flow).await?.schema())
             })

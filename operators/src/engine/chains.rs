@@ -119,6 +119,7 @@ impl Engine {
             let mut columns = chain.columns(&source.columns, &voices)?;
             note_needs(&mut columns, &chain, sink);
             self.find_outputs(&mut chain, &Source { columns, ..source.clone() }).await?;
+            chain.unheard_path().into_iter().for_each(&**self.notices());
             loaded.push(Loaded { recipe, chain: Arc::new(chain), voices });
         }
         let Loaded { chain, voices, .. } = &loaded[index];

@@ -123,6 +123,7 @@ async fn hold(
         batches.push(rows.slice(0, taken));
         on_progress(run.progress());
     }
+    on_progress(run.progress());
     let schema = run.schema().unwrap_or_else(|| input.schema());
     let rows =
         concat_batches(&schema, &batches).map_err(|error| Error::from_engine(error.into()))?;

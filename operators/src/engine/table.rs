@@ -231,23 +231,28 @@ impl Table {
             let mut held = Vec::new();
             let mut bytes = 0;
             while let Some(rows) = stream.try_next().await? {
-                let Some(done) = rows_done(&rows) else { continue };
-                assignment.reach(done as usize);
-                reach(done);
+                let Some(&last) = positions(&rows).last() else { continue };
+                assignment.reach(last as usize + 1);
+                reach(u64::from(last) + 1);
                 bytes += slice_bytes(&rows)?;
-                held.push(without_positions(rows));
+                held.push(rows);
             }
             Ok::<(_, _, Duration, _), _>((plan, held, start.elapsed(), bytes))
         };
         let task = self.engine.task(&self.chain, count, demand);
         let (plan, held, time, bytes) = self.engine.schedule(task, attempt).await?;
         reach(count as u64);
+        let mut with_results = Vec::from_iter(held.iter().flat_map(positions));
+        with_results.dedup();
+        let dropped = piece.rows.num_rows().saturating_sub(with_results.len());
+        self.progress.lock().dropped_rows += dropped as u64;
         self.pace.lock().note(count, time, bytes);
         if let Some(last) = plan.downcast_ref::<Node>() {
             last.meters.receive(dropped_early);
         }
         outlet.keep_plan(plan, KEPT_PLANS).await?;
-        Ok(Finished { input_rows: count, batches: held })
+        let batches = held.into_iter().map(without_positions).collect();
+        Ok(Finished { input_rows: count, batches })
     }
 
     async fn send(&self, batches: Vec<RecordBatch>, outlet: &Outlet) {
@@ -262,10 +267,9 @@ impl Table {
     }
 }
 
-/// The piece's input rows up to the last one here. `None` if the batch is empty.
-fn rows_done(rows: &RecordBatch) -> Option<u64> {
-    let positions = rows.columns().last()?.as_primitive::<UInt32Type>();
-    positions.values().last().map(|&last| u64::from(last) + 1)
+/// For each row, the place in its piece of the input row that it came from.
+fn positions(rows: &RecordBatch) -> &[u32] {
+    rows.column(rows.num_columns() - 1).as_primitive::<UInt32Type>().values()
 }
 
 fn without_positions(mut rows: RecordBatch) -> RecordBatch {

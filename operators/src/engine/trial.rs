@@ -48,18 +48,41 @@ struct Trial {
     rows: usize,
     failed_rows: usize,
     first_error: Option<String>,
+    /// The rows that had failed before it, as those with missing files have.
+    lost_rows: usize,
+    first_loss: Option<String>,
 }
 
 impl Trial {
     fn is_over(&self) -> bool {
         if !self.findings.has_result() {
-            return self.failed_rows >= MOST_ROWS;
+            return self.failed_rows >= MOST_ROWS || self.all_lost() && self.lost_rows >= MOST_ROWS;
         }
         match self.findings.doubt(self.makes_rows) {
             Doubt::None => self.rows >= USUAL_ROWS || self.input_rows >= MANY_ROWS,
             Doubt::OnlyZeros => self.rows >= MANY_ROWS,
             Doubt::NoValue => self.rows >= MOST_ROWS,
         }
+    }
+
+    fn all_lost(&self) -> bool {
+        self.rows == 0 && self.lost_rows >= self.input_rows
+    }
+
+    /// Says why the trial showed nothing, if its rows' failures are the reason.
+    fn check(&self, name: &str) -> Result<()> {
+        let cause = match (&self.first_error, &self.first_loss) {
+            (Some(error), _) if self.failed_rows == self.rows => format!(
+                "{name} failed on all of the {} rows that it was tried on, such as {error}",
+                self.rows
+            ),
+            (_, Some(error)) if self.all_lost() => format!(
+                "all of the {} rows that were tried failed before {name} got them, such as {error}",
+                self.lost_rows
+            ),
+            _ => return Ok(()),
+        };
+        Err(Error::Execution(cause))
     }
 
     /// `label` is what the function is called in the errors that are its own.
@@ -74,6 +97,9 @@ impl Trial {
                 self.first_error.get_or_insert_with(|| error.into());
                 self.rows += 1;
                 self.failed_rows += 1;
+            } else if let Some(error) = error {
+                self.first_loss.get_or_insert_with(|| error.into());
+                self.lost_rows += 1;
             }
         }
         Ok(())
@@ -107,11 +133,14 @@ impl Engine {
                 continue;
             };
             let trial = self.try_function(chain, index, &infer, &input, &parents).await?;
-            if let Some(error) = trial.first_error.filter(|_| trial.failed_rows == trial.rows) {
-                return Err(Error::Execution(format!(
-                    "{} failed on all of the {} rows that it was tried on, such as {error}",
-                    infer.spec.name, trial.rows
-                )));
+            let name = &infer.spec.name;
+            trial.check(name)?;
+            if trial.rows == 0 {
+                let loss = trial.first_loss.map(|error| format!(". One that failed is {error}"));
+                self.notices()(format!(
+                    "no row reaches {name}, so it has no columns unless outputs= names them{}",
+                    loss.unwrap_or_default()
+                ));
             }
             infer.info.outputs = trial.findings.outputs(trial.makes_rows);
             chain.stages[index].set_model(infer)?;

@@ -1,6 +1,7 @@
 """Reads what a stage says of itself, in its attributes and in the annotation of what it returns."""
 
 import collections.abc
+import contextlib
 import importlib
 import inspect
 import operator
@@ -10,7 +11,7 @@ from typing import Any
 
 from .awaiting import is_async
 from .faults import MisuseError
-from .kinds import TYPE_NAMES, is_typed_dict, kind_of, members_of
+from .kinds import TYPE_NAMES, kind_of, members_of
 from .link import Json
 
 MELS = ["kaldi", "lhotse", "ludwig", "whisper", "librosa"]
@@ -53,7 +54,7 @@ def item_of(annotation: Any) -> Any:
     return None
 
 
-def declared_outputs(stage: Any) -> tuple[dict[str, Any] | None, bool]:
+def declared_outputs(stage: Any, returned: Any) -> tuple[dict[str, Any] | None, bool]:
     """Its columns' types if it declares them, and whether it makes rows."""
     yields_parts = is_function(stage) and (
         inspect.isgeneratorfunction(stage) or inspect.isasyncgenfunction(stage)
@@ -65,18 +66,36 @@ def declared_outputs(stage: Any) -> tuple[dict[str, Any] | None, bool]:
             raise undeclared()
         return members, makes_rows
     try:
-        result = return_annotation(stage if is_function(stage) else stage.__call__)
+        result = returned or return_annotation(stage if is_function(stage) else stage.__call__)
     except NameError:
         return None, makes_rows
     if not is_function(stage):
         result = item_of(result)
-    makes_rows = bool(getattr(stage, "makes_rows", yields_parts or is_typed_dict(item_of(result))))
+    gives_parts = yields_parts or members_of(item_of(result)) is not None
+    makes_rows = bool(getattr(stage, "makes_rows", gives_parts))
     if makes_rows:
         result = item_of(result)
-    if is_typed_dict(result):
-        return members_of(result), makes_rows
+    if (members := members_of(result)) is not None:
+        return members, makes_rows
     is_vague = result in (None, Any) or (typing.get_origin(result) or result) is dict
     return {stage.__name__: result} if is_function(stage) and not is_vague else None, makes_rows
+
+
+def annotated_settings(returned: Any, *, makes_rows: bool) -> Json:
+    """What a flow's function says by its return annotation: its outputs, or their one type.
+
+    An annotation that no column can have, such as `Any`, leaves the types to a trial.
+    """
+    result = item_of(returned) if makes_rows else returned
+    with contextlib.suppress(MisuseError):
+        if members := members_of(result):
+            # A row's own id may be handed back, and is no output.
+            outputs = {name: member for name, member in members.items() if name != "id"}
+            kind_of(outputs)
+            return {"outputs": outputs}
+        if typing.get_origin(result) is dict and typing.get_args(result)[1] is not list:
+            return {"value_kind": kind_of(typing.get_args(result)[1])}
+    return {}
 
 
 def undeclared() -> MisuseError:
@@ -86,8 +105,8 @@ def undeclared() -> MisuseError:
     )
 
 
-def describe_outputs(stage: Any) -> Json:
-    outputs, makes_rows = declared_outputs(stage)
+def describe_outputs(stage: Any, returned: Any) -> Json:
+    outputs, makes_rows = declared_outputs(stage, returned)
     has_rate = getattr(stage, "output_rate", None) is not None
     makes_frames = bool(getattr(stage, "makes_frames", False))
     if makes_rows and (has_rate or makes_frames):
@@ -133,9 +152,12 @@ def describe_audio(stage: Any, takes: str) -> Json:
     return audio
 
 
-def describe_stage(stage: Any, spec: Json) -> Json:
-    """The part of its info that a function, or an object of the user's class, decides."""
-    info = describe_outputs(stage)
+def describe_stage(stage: Any, spec: Json, returned: Any = None) -> Json:
+    """The part of its info that a function, or an object of the user's class, decides.
+
+    `returned` is its return annotation, if the process that sent it has read that already.
+    """
+    info = describe_outputs(stage, returned)
     shape = getattr(stage, "shape_columns", [])
     if not isinstance(shape, (list, tuple)) or not all(isinstance(name, str) for name in shape):
         raise MisuseError(f"`shape_columns` must be a list of names, not {shape!r:.60}")

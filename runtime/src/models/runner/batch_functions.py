@@ -42,6 +42,22 @@ def values_of(column: Any, kind: Kind | None) -> list[Any]:
     return [int(value) if whole else value for value, whole in zip(values, is_whole, strict=True)]
 
 
+def flat_arrays(value: Any) -> Any:
+    """PyArrow takes no tensors, and a matrix only as a list of its rows."""
+    value = as_numpy(value)
+    dimensions = getattr(value, "ndim", 1)
+    if dimensions > 1:
+        return list(map(flat_arrays, value))
+    return value if dimensions else value[()]
+
+
+def is_shuffled(values: Any) -> bool:
+    """Whether it is a pandas Series whose index has all of a batch's rows, in another order."""
+    if not hasattr(values, "iloc") or values.index.is_monotonic_increasing:
+        return False
+    return set(values.index) == set(range(len(values)))
+
+
 class BatchFunction:
     def __init__(self, call: Callable[[Any], Any], settings: Json) -> None:
         self.call = call
@@ -135,6 +151,10 @@ class BatchFunction:
             return self.arrow.FixedSizeListArray.from_arrays(items, values.shape[1])
         if isinstance(values, str | bytes | Mapping) or not hasattr(values, "__len__"):
             raise TypeError(f"{values!r:.60} is no column")
+        if type(values) in (list, tuple) or getattr(values, "dtype", None) == "O":
+            first = next((value for value in values if value is not None), None)
+            if getattr(first, "ndim", 0) > 1 or hasattr(first, "detach"):
+                values = list(map(flat_arrays, values))
         made = self.arrow.array(values)
         return made.combine_chunks() if isinstance(made, self.arrow.ChunkedArray) else made
 
@@ -164,7 +184,8 @@ class BatchFunction:
         if "id" in passed and "id" not in unchanged:
             raise MisuseError("it should return the rows in their order, each with its own id")
         if block.reserved is None:
-            return {name: column for name, column in made.items() if name not in unchanged}
+            kept = {name: self.array_of(table[name]) for name in block.replaced(table.schema.names)}
+            return kept | {name: column for name, column in made.items() if name not in unchanged}
         if block.is_declared:
             return NOTHING_NEW
         observer = Observer(block.reserved, None)
@@ -193,6 +214,11 @@ class BatchFunction:
             raise MisuseError(
                 f"it returned {len(column)} rows for {size}, and must return one for each; "
                 "use filter or flat_map to change their number"
+            )
+        if self.format == "pandas" and is_shuffled(values):
+            raise MisuseError(
+                f"its output {name} is not in the rows' order, by its index; "
+                "use sort_index(), or to_numpy() if the order is right"
             )
         return column
 

@@ -4,7 +4,7 @@ import array
 import itertools
 import pickle
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any, NamedTuple
 
 from .faults import MisuseError
@@ -47,6 +47,8 @@ class Block:
         self.heard = info["takes_audio"]
         self.is_declared = is_declared
         self.declared = [name for name, _ in info["outputs"]]
+        # These are the declared ones, or else those that the trial found.
+        self.outputs = [name for name, _ in sent["columns"]["outputs"]]
         self.size: int = sent["columns"]["rows"]
         self.lengths: list[int] = sent["columns"]["lengths"]
         # In a trial, these are the names that no output may have. Otherwise this is None.
@@ -78,14 +80,14 @@ class Block:
         return self.packed([[{name: seen}] if isinstance(seen, str) else seen for seen in outcomes])
 
     def packed(self, outcomes: list[Outcome], originals: list[Json] | None = None) -> Answer:
-        """Besides the outputs, results may have their `originals`' columns, unchanged."""
+        """With `originals`, results may repeat their columns, and keep those that they omit."""
         errors = {
             at: error for at, error in enumerate(outcomes) if isinstance(error, BaseException)
         }
         kept = [[] if isinstance(results, BaseException) else results for results in outcomes]
         if originals is not None:
             for at, (results, original) in enumerate(zip(kept, originals, strict=False)):
-                kept[at] = [self.without_copies(result, original) for result in results]
+                kept[at] = [self.own_values(result, original) for result in results]
         try:
             data = self.packer.pack(list(itertools.chain.from_iterable(kept)))
         except Exception:
@@ -99,8 +101,16 @@ class Block:
             data = b"".join(packs)
         return Answer(array.array("I", map(len, kept)), errors, data)
 
-    def without_copies(self, result: Mapping[str, Any], original: Json) -> Mapping[str, Any]:
-        return {
+    def replaced(self, columns: Container[str]) -> list[str]:
+        """The outputs that take the place of some of these columns."""
+        return [name for name in self.outputs if name in columns]
+
+    def own_values(self, result: Mapping[str, Any], original: Json) -> Mapping[str, Any]:
+        kept = {name: original[name] for name in self.replaced(original)}
+        if "offset" in result and "duration" in result:
+            # A recording's transcript is not that of any one stretch of it.
+            kept.pop("text", None)
+        return kept | {
             name: value
             for name, value in result.items()
             if name in self.packer.types or not is_copy(value, original, name)

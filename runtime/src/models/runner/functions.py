@@ -42,6 +42,11 @@ class BlockCaller:
         self.caller.unfinished.discard(key)
         self.caller.link.send_parts([head + data])
 
+    def cause_of(self, error: BaseException, block: Block) -> str:
+        cause = describe(error, self.caller.own_files)
+        wanted_audio = not block.heard and cause.startswith("KeyError: 'audio'")
+        return f'{cause}; takes="waveform" gives it the audio' if wanted_audio else cause
+
     def fields_of(self, answer: Answer, block: Block) -> Json:
         """A row that may be blameless is sent again alone, for the engine's recovery to judge."""
         doubted = {at for at, error in answer.errors.items() if may_be_blameless(error)}
@@ -51,7 +56,7 @@ class BlockCaller:
         causes = {}
         origins = set()
         for at, error in answer.errors.items():
-            causes[at] = None if at in doubted else describe(error, self.caller.own_files)
+            causes[at] = None if at in doubted else self.cause_of(error, block)
             origin = (type(error), *locations(error))
             if origin not in origins:
                 origins.add(origin)

@@ -94,13 +94,10 @@ def is_same(value: Any, original: Any) -> bool:
 
 
 class Observer:
-    def __init__(self, reserved: list[str], value_type: Any) -> None:
-        """`reserved` are the names that no output may have. `value_type` is from an annotation."""
+    def __init__(self, reserved: list[str], value_kind: Kind | None) -> None:
+        """`reserved` are the names that no output may have. `value_kind` is from an annotation."""
         self.reserved = reserved
-        try:
-            self.annotated = None if value_type is None else {"kind": kind_of(value_type)}
-        except MisuseError:
-            self.annotated = None
+        self.annotated = None if value_kind is None else {"kind": value_kind}
 
     def is_copy(self, name: str, *, has_every_column: bool, is_text: bool) -> bool:
         """Whether a value that came back unchanged was only passed on, as in `{**row, "new": 1}`.

@@ -88,7 +88,7 @@ class List(Type):
     def pack_arrays(self, arrays: list[Any]) -> Iterable[bytes]:
         buffers: list[Any] = list(map(self.item.pack_array, arrays))
         if None in buffers:
-            return self.pack_lists([array.tolist() for array in arrays])
+            return self.pack_lists(instances(arrays, set(map(type, arrays)), list))
         return [self.lengths(arrays), NO_NULLS, *buffers]
 
     def pack_lists(self, lists: list[Any]) -> Iterable[bytes]:

@@ -55,22 +55,24 @@ class RowFunction:
     def answer(self, block: Block) -> Answer:
         if self.role == "filter":
             return self.verdicts(results_in_time(self.call, block.rows()))
+        rows = block.rows()
+        replaced = block.replaced(rows[0])
         outcomes: list[Outcome]
         if self.role == "flat_map":
-            outcomes = results_in_time(functools.partial(self.parts, block), block.rows())
+            outcomes = results_in_time(functools.partial(self.parts, block), rows)
         else:
-            results = results_in_time(self.call, block.rows())
-            if block.reserved is None and (answer := packed_at_once(block, results)):
+            results = results_in_time(self.call, rows)
+            if block.reserved is None and (answer := packed_at_once(block, results, replaced)):
                 return answer
             outcomes = [attempted(self.only_result, result, block) for result in results]
         if block.reserved is not None:
-            observer = Observer(block.reserved, self.settings.get("value_type"))
+            observer = Observer(block.reserved, self.settings.get("value_kind"))
             see = (lambda *_: NOTHING_NEW) if block.is_declared else observer.row
             pairs = zip(outcomes, block.rows(), strict=False)
             return block.observed([attempted(see, outcome, row) for outcome, row in pairs])
-        lists = [outcome for outcome in outcomes if isinstance(outcome, list)]
-        names = set().union(*(result for results in lists for result in results))
-        return block.packed(outcomes, None if names <= block.packer.types.keys() else block.rows())
+        given = [result for outcome in outcomes if isinstance(outcome, list) for result in outcome]
+        is_exact = set().union(*given) <= block.packer.types.keys() and all_have(given, replaced)
+        return block.packed(outcomes, None if is_exact else block.rows())
 
     def verdicts(self, results: list[Any]) -> Answer:
         errors = {}
@@ -106,9 +108,13 @@ class RowFunction:
         return [without_parents_span(part, span) for part in parts] if span else parts
 
 
-def packed_at_once(block: Block, results: list[Any]) -> Answer | None:
+def all_have(results: list[Any], names: list[str]) -> bool:
+    return all(name in result for name in names for result in results)
+
+
+def packed_at_once(block: Block, results: list[Any], replaced: list[str]) -> Answer | None:
     """The usual case, in which no row needs a look of its own."""
-    if set(map(type, results)) != {dict}:
+    if set(map(type, results)) != {dict} or not all_have(results, replaced):
         return None
     try:
         return Answer(ones(len(results)), {}, block.packer.pack(results))

@@ -14,9 +14,10 @@ from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from .adapters import adapt, awaited
-from .attributes import describe_stage, is_function
+from .attributes import annotated_settings, describe_stage, is_function
 from .awaiting import EventLoop, is_async
 from .faults import MisuseError
+from .kinds import members_of
 from .link import Json
 from .loading import arguments_for
 
@@ -109,6 +110,10 @@ def instance_of(found: Any, make: Callable[[], Any]) -> tuple[Any, Callable[[Any
 
 
 def build_stage(found: Any, settings: Json, spec: Json, threads: int) -> Built:
+    if isinstance(found, functools.partial) and is_function(found.func):
+        # It is still a function of one row, with that function's name and attributes.
+        vars(found)["__signature__"] = inspect.signature(found)
+        functools.update_wrapper(found, found.func)
     if is_function(found):
         arguments, info = arguments_for(found, spec, threads)
         stage, call = adapt(found, arguments)
@@ -117,7 +122,7 @@ def build_stage(found: Any, settings: Json, spec: Json, threads: int) -> Built:
         stage, call = instance_of(found, make)
     for name in settings.keys() & ATTRIBUTES:
         setattr(stage, name, settings[name])
-    return Built(call, info | describe_stage(stage, spec), settings)
+    return Built(call, info | describe_stage(stage, spec, settings.get("returned")), settings)
 
 
 def build_function(found: Any, settings: Json, spec: Json, threads: int) -> Built:
@@ -125,10 +130,13 @@ def build_function(found: Any, settings: Json, spec: Json, threads: int) -> Buil
     role = spec["code"]["role"]
     make, info = maker_of(found, settings, spec | {"random_weights": False}, threads)
     made, call = instance_of(found, make)
-    if hasattr(made, "takes") or isinstance(getattr(made, "outputs", None), dict):
+    if hasattr(made, "takes") or members_of(getattr(made, "outputs", None)):
         settings = {
             name: getattr(made, name) for name in ATTRIBUTES if hasattr(made, name)
         } | settings
+    settings = (
+        annotated_settings(settings.get("returned"), makes_rows=role == "flat_map") | settings
+    )
     if role == "filter":
         settings["outputs"] = {}
     if settings.get("takes") in ("text", "voice"):

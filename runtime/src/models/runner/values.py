@@ -24,7 +24,14 @@ class MisfitError(Exception):
 
 def plain(value: Any) -> Any:
     """NumPy's and PyTorch's arrays and scalars, as Python's own lists and numbers."""
-    return value.tolist() if hasattr(value, "tolist") else value
+    if not hasattr(value, "tolist"):
+        return value
+    kind = getattr(getattr(value, "dtype", None), "kind", None)
+    if kind in ("m", "M") and type(value).__module__ == "numpy" and "ns" in value.dtype.name:
+        # NumPy would give these times as integers. Any that are finer than Python's fit no type.
+        coarse = value.astype(f"{kind}8[us]")
+        return coarse.tolist() if coarse.astype(value.dtype).tobytes() == value.tobytes() else value
+    return value.tolist()
 
 
 def instances(values: list[Any], types: set[type], *wanted: type) -> list[Any]:
