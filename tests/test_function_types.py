@@ -72,6 +72,7 @@ def one_row():
         lambda flow: flow.infer(spell),
         lambda flow: flow.infer(functools.partial(spell, start=1.0)),
         lambda flow: flow.infer(Annotated),
+        lambda flow: flow.infer(Annotated().__call__, takes=None),
         lambda flow: flow.infer(WithAttribute),
     ],
 )

@@ -200,6 +200,14 @@ def test_a_matrix_is_a_column_of_fixed_lists_and_batches_keep_to_their_size():
     assert max(table["of"].to_pylist()) == 10
 
 
+def test_batches_are_as_large_as_asked(out):
+    flow = numbers(1000).map_batches(
+        lambda batch: {"of": [len(batch)] * len(batch)}, batch_size=300
+    )
+    flow.write(out)
+    assert column(flow, "of") == [row["of"] for row in rows(out)] == [300] * 900 + [100] * 100
+
+
 def test_a_batch_must_keep_its_number_of_rows():
     with pytest.raises(pipeline.Error, match="returned 1 rows for 5.*use filter or flat_map"):
         numbers(5).map_batches(lambda batch: batch.slice(0, 1)).to_arrow()
@@ -251,19 +259,20 @@ def test_a_stage_may_be_given_as_a_class_or_an_object():
     assert column(numbers(3).infer(Doubler, init_args=[7]), "scaled") == [0, 7, 14]
 
 
-def test_async_calls_overlap_up_to_their_streams():
+@pytest.mark.parametrize("streams", [16, 100])
+def test_async_calls_overlap_up_to_their_streams(streams):
     state = collections.Counter()
 
     async def call(row):
         state["now"] += 1
         state["most"] = max(state["most"], state["now"])
-        await asyncio.sleep(0.1)
+        await asyncio.sleep(0.3)
         state["now"] -= 1
         return {"most": state["most"], "same": row["n"]}
 
-    table = numbers(80).map(call, streams=16).to_arrow()
-    assert table["same"].to_pylist() == list(range(80))
-    assert max(table["most"].to_pylist()) == 16
+    table = numbers(3 * streams).map(call, streams=streams).to_arrow()
+    assert table["same"].to_pylist() == list(range(3 * streams))
+    assert max(table["most"].to_pylist()) == streams
 
 
 def test_a_lambda_that_returns_a_coroutine_is_awaited():
@@ -444,6 +453,7 @@ def test_a_server_that_is_away_for_a_moment_fails_no_row(tmp_path):
         (lambda flow: flow.map(dict), "class with __call__"),
         (lambda flow: flow.map(len, init_args=[1]), "for a class"),
         (lambda flow: flow.map(Counter, init_args="log"), "list of arguments"),
+        (lambda flow: flow.map(len, concurrency=2), "'concurrency'.* takes, .* replicas"),
         (lambda flow: flow.map(len, outputs=["x"]), "type of each column"),
         (lambda flow: flow.map_batches(len, batch_format="torch"), "pyarrow, numpy, pandas"),
     ],

@@ -47,6 +47,13 @@ def test_tune_gives_keywords_for_a_sink(flow, out):
     assert flow.write(out, **best)["rows"] == 40
 
 
+def test_bench_tries_nothing_in_vain(flow):
+    found = flow.limit(1).bench(quick=True, workers=0, n_samples=9, epochs=1, trials=1)
+    assert found["steps"][2]["took"] == 6
+    names = [result["name"] for result in found["results"] if result["status"] == "ok"]
+    assert len(names) > 1 and not [name for name in names if "cuda" in name]
+
+
 def test_a_flow_with_no_model_runs_where_it_can_and_may_keep_no_row():
     numbers = pipeline.read([{"n": n} for n in range(500)])
     found = numbers.with_column("m", "n * 2").filter("m < 0").bench(quick=True)

@@ -1,5 +1,6 @@
 """What `pipeline.read` takes from Python."""
 
+import datetime
 import io
 import json
 
@@ -100,6 +101,12 @@ def test_each_form_of_audio_is_decoded(form, corpus, out, monkeypatch):
     assert_has_samples(rows(out), corpus)
 
 
+def test_whole_samples_are_not_taken_for_a_files_name():
+    source = [{"audio": np.full(9, 16384, "i2"), "sampling_rate": 16000}]
+    [row] = pipeline.read(source).take(features="waveform")
+    assert (row["id"], row["audio"], row["features"][4]) == ("1", None, [0.5])
+
+
 def test_forms_may_be_mixed_and_a_bad_one_fails_alone(corpus, out):
     first, second, third = corpus.samples[:3]
     audio = [corpus.folder / "clips/00.wav", file_of(second), (third, 16000)]
@@ -177,6 +184,8 @@ def test_a_list_of_inputs_is_one_with_distinct_ids(corpus, tmp_path):
         ({"text": "one row"}, TypeError, "put its dict in a list"),
         ({"x": [1, "a"]}, TypeError, "column 'x'"),
         ({"audio": [(np.arange(9), 8000)]}, TypeError, "int64"),
+        ({"audio": [np.ones(9, "i2"), np.ones(9)]}, TypeError, "scales differ"),
+        ({"day": [datetime.date.min, datetime.datetime.max]}, TypeError, "dates and datetimes"),
         (pd.Series([1]), TypeError, "one column"),
         ({"x": [1], "y": [1, 2]}, ValueError, "differ in length"),
         ([], ValueError, "empty"),

@@ -11,6 +11,7 @@ use pipeline_datasets::input::PartColumns;
 use pipeline_datasets::output::table;
 use pipeline_flow::StepSpec;
 use pipeline_runtime::scheduler::Site;
+use pipeline_stage::Role;
 use pipeline_stage::protocol::{AudioInput, ModelInfo, Preset, ValueKind};
 
 use crate::error::{Error, Result};
@@ -21,7 +22,7 @@ use crate::voice::Voices;
 /// The frames in Whisper's 30 s.
 const WINDOW_FRAMES: usize = 3000;
 /// A step that gives one of these is likely meant to choose other audio.
-const PATH_NAMES: [&str; 3] = ["path", "audio_path", "audio_filepath"];
+const PATH_NAMES: [&str; 4] = ["path", "audio_path", "audio_filepath", "offset"];
 
 /// Every option must mean something to one of the models that were given it.
 pub(crate) fn check_options<'a>(models: impl Iterator<Item = &'a Infer>) -> Result<()> {
@@ -304,7 +305,16 @@ impl Chain {
         })
     }
 
-    /// Warns of a step that gives a path, which later steps will not hear.
+    /// The largest batch that is asked for a function whose rows are still the input's. No batch
+    /// spans two pieces, so each piece should be a multiple of this.
+    pub(crate) fn function_batch(&self) -> usize {
+        let unsplit = self.stages.iter().take_while(|stage| stage.rows() != Rows::Many);
+        let specs = unsplit.filter_map(|stage| Some(&stage.model()?.spec));
+        let of_batches = specs.filter(|spec| spec.role() == Some(Role::MapBatches));
+        of_batches.filter_map(|spec| spec.batch_size).max().unwrap_or(1)
+    }
+
+    /// Warns of a step that names other audio, which later steps will not hear.
     pub(crate) fn unheard_path(&self) -> Option<String> {
         let last_hearer = self.stages.iter().rposition(|stage| stage.features.is_some())?;
         self.stages[..last_hearer].iter().find_map(|stage| {
@@ -318,7 +328,7 @@ impl Chain {
             let name = names.into_iter().find(|name| PATH_NAMES.contains(&name.as_str()))?;
             Some(format!(
                 "{} gives `{name}`, but later steps still hear the audio that the input names; \
-                 to hear the new files, make a table of these rows and read that",
+                 to hear other audio, make a table of these rows and read that",
                 stage.title()?
             ))
         })

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -61,6 +62,7 @@ def array_of(values: Any) -> pa.Array | pa.ChunkedArray:
         return pa.array(values)
     values = list(values)
     kinds = set(map(type, values))
+    check_mixture(values, kinds)
     # PyArrow would take the paths for files' bytes too.
     mixes_files = bytes in kinds and any(issubclass(kind, str | os.PathLike) for kind in kinds)
     if all(map(is_plain, kinds)) and not mixes_files:
@@ -68,6 +70,16 @@ def array_of(values: Any) -> pa.Array | pa.ChunkedArray:
     if mixes_files or any(map(is_samples, values)):
         return audio_array([as_audio(value) for value in values])
     return pa.array([plain(value) for value in values])
+
+
+def check_mixture(values: list[Any], kinds: set[type]) -> None:
+    """PyArrow would give these one type, and so change what some of them mean."""
+    if datetime.date in kinds and any(issubclass(kind, datetime.datetime) for kind in kinds):
+        raise TypeError("it has both dates and datetimes")
+    arrays = () if all(map(is_plain, kinds)) else filter(is_array, values)
+    numbers = " ".join(map(str, {getattr(array, "dtype", None) for array in arrays}))
+    if "int16" in numbers and "float" in numbers:
+        raise TypeError("it has arrays of floats and of 16-bit integers, whose scales differ")
 
 
 def is_plain(kind: type) -> bool:

@@ -254,8 +254,13 @@ class Flow:
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         import pyarrow
 
-        reader = pyarrow.RecordBatchReader.from_batches(self.schema(), self.iter_batches())
-        return reader.__arrow_c_stream__(requested_schema)
+        # Arrow takes the batches' types on trust, so the schema must be that of this very run.
+        watcher = Watcher(has_bar=False)
+        reader = self._plan.native({}).rows(watcher)
+        schema = pyarrow.record_batch(reader.no_rows()).schema
+        batches = batches_of(reader, Failures("warn", watcher))
+        stream = pyarrow.RecordBatchReader.from_batches(schema, batches)
+        return stream.__arrow_c_stream__(requested_schema)
 
     def stream(
         self, *, on_error: Literal["warn", "raise"] = "warn", **flags: object

@@ -12,6 +12,11 @@ from ._annotations import is_typed_dict, resolved, returned_by
 from ._results import BatchFormat
 
 BATCH_FORMATS = get_args(BatchFormat)
+# These of a model's settings mean something to a function too.
+PLACEMENT_KEYWORDS = (
+    *("batch_size", "replicas", "streams", "device", "workers"),
+    *("dtype", "option", "model_timeout"),
+)
 
 
 def step_of(
@@ -19,14 +24,13 @@ def step_of(
     kind: str,
     /,
     *,
-    takes: str | None = None,
     outputs: object = None,
     sample_rate: int | None = None,
     feature_dim: int | None = None,
     batch_format: str | None = None,
     init_args: Iterable[Any] = (),
     init_kwargs: Mapping[str, Any] | None = None,
-    **placement: object,
+    **others: object,
 ) -> dict[str, object]:
     """The table of a model's step, whose `code` holds `fn` with the values that it captures now.
 
@@ -40,7 +44,7 @@ def step_of(
     if outputs is None and is_typed_dict(own := getattr(fn, "outputs", None)):
         outputs = own
     settings = {
-        "takes": takes,
+        "takes": others.get("takes"),
         "outputs": resolved(outputs),
         "sample_rate": sample_rate,
         "feature_dim": feature_dim,
@@ -49,9 +53,14 @@ def step_of(
         "init_kwargs": dict(init_kwargs or {}) or None,
     }
     check(fn, kind, settings)
+    placement = {key: value for key, value in others.items() if key != "takes"}
+    if kind != "infer" and (unknown := placement.keys() - PLACEMENT_KEYWORDS):
+        known = ", ".join([*settings, *PLACEMENT_KEYWORDS])
+        raise TypeError(f"{kind}() has no keyword {min(unknown)!r}; its keywords are {known}")
     if outputs is None and kind in ("map", "flat_map", "infer"):
         settings["returned"] = returned_by(unwrapped(fn))
-    given = {key: value for key, value in settings.items() if value is not None}
+    # To a stage, `takes=None` says that it needs neither audio nor text.
+    given = {key: value for key, value in settings.items() if value is not None or key in others}
     name = name_of(fn)
     code = pickled(name, fn, given)
     table: dict[str, object] = {"model": f"python:{name}"}

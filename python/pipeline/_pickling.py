@@ -6,6 +6,7 @@
 import contextlib
 import functools
 import io
+import linecache
 import marshal
 import os
 import pickle
@@ -145,6 +146,10 @@ def pickled_with(
         "pickle": pickler.output.getvalue(),
         "sources": {module: tuple(source) for module, source in sources.items()},
         "files": sorted(pickler.files | {source.path for source in sources.values()}),
+        # A notebook's cells are in no file, and tracebacks should still quote their lines.
+        "cells": {
+            file: linecache.getlines(file) for file in pickler.files if not os.path.exists(file)
+        },
         "folders": import_folders(),
     }
     compiled = [(module, sources[module].code()) for module in sorted(sources)]

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 from typing import Any
 
 from . import _native
@@ -35,6 +36,11 @@ class Limit:
     @property
     def call(self) -> str:
         return f"limit({self.rows})"
+
+
+def is_filter(step: Step | Limit) -> bool:
+    table = step.table if isinstance(step, Step) else {}
+    return "where" in table or table.get("code", {}).get("role") == "filter"
 
 
 @dataclass(frozen=True)
@@ -101,12 +107,14 @@ class Plan:
     def for_command(self, keywords: Mapping[str, object]) -> Iterator[dict[str, object]]:
         """All the keywords for a command that measures the flow in a child process.
 
-        A measurement needs only a sample, so any limit becomes one on the input's rows.
+        A measurement needs only a sample, so a limit becomes one on the input's rows. One after a
+        filter is left out, since none of so few rows might reach the later steps.
         """
         plan = self.located()
         given = plan._with_steps(keywords)
-        if limits := plan._limits():
-            given.setdefault("limit", min(rows for _, rows in limits))
+        unfiltered = takewhile(lambda step: not is_filter(step), plan.steps)
+        if limits := [step.rows for step in unfiltered if isinstance(step, Limit)]:
+            given.setdefault("limit", min(limits))
         if not plan.is_in_memory:
             yield {**given, "input": plan.source}
             return

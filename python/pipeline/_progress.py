@@ -105,7 +105,8 @@ class Watcher:
         if not total_rows:
             return []
         failed = f"{errors:,} failed" if errors else ""
-        return [f"{rows:,}/{total_rows:,} rows", f"{self._rate():,.1f} rows/s", failed]
+        speed = f"{rate:,.1f} rows/s" if (rate := self._rate()) > 0 else ""
+        return [f"{rows:,}/{total_rows:,} rows", speed, failed]
 
     def _rate(self) -> float:
         started_at, rows_then = self._start or (0.0, self._counts[0])

@@ -28,8 +28,8 @@ pub use models::{
 };
 pub use steps::StepFlags;
 pub use values::{
-    BatchSize, ChannelName, Copies, Count, Latency, Positive, Rate, Size, Text, Threads, Time,
-    WorkerCount, one_of,
+    BatchSize, ChannelName, Copies, Count, Latency, Positive, Rate, Size, Streams, Text, Threads,
+    Time, WorkerCount, one_of,
 };
 pub use workers::{ClusterFlags, JobMode, WorkerFlags, token};
 

@@ -52,8 +52,10 @@ pub struct Count<const MAX: usize, const MIN: usize = 1>(pub usize);
 
 /// The rows in a model's batch.
 pub type BatchSize = Count<MAX_BATCH>;
-/// A model's replicas or streams.
+/// A model's replicas.
 pub type Copies = Count<64>;
+/// A model's streams. An async stage has one for each call that is under way.
+pub type Streams = Count<1024>;
 /// A number of threads.
 pub type Threads = Count<1024>;
 /// A number of workers, which may be none.

@@ -9,7 +9,7 @@ use pipeline_operators::{Device, LoadedSteps, ModelSpec};
 use pipeline_record::units::counted;
 use pipeline_settings::{
     BatchSize, Chain, ChannelName, ColumnFlags, Copies, Count, FRAME_FLAGS, FeaturesOn, StepFlags,
-    Threads, VoiceFlag, hiding, setting,
+    Streams, Threads, VoiceFlag, hiding, setting,
 };
 use pipeline_stage::protocol::ModelInfo;
 use serde::Deserialize;
@@ -86,7 +86,7 @@ pub(crate) struct Flags {
     pub(super) replicas: Vec<Copies>,
     /// Batches that each process works on at once [default: the model's]
     #[arg(long, value_name = "N,…", value_delimiter = ',', help_heading = "Placement")]
-    pub(super) streams: Vec<Copies>,
+    pub(super) streams: Vec<Streams>,
     /// Threads, which local workers divide among them [default: one for each core]
     #[arg(long, value_name = "N", help_heading = "Placement")]
     pub(super) threads: Option<Threads>,
@@ -213,10 +213,9 @@ impl Flags {
             rows.0
         } else if spec.device == Device::Cpu {
             let largest = self.batch_size.iter().map(|size| size.0).max().unwrap_or(0);
-            let most = |counts: &[Copies]| counts.iter().map(|count| count.0).max();
-            let at_once =
-                most(&self.streams).unwrap_or(streams) * most(&self.replicas).unwrap_or(1);
-            usual.max(largest * at_once)
+            let streams = self.streams.iter().map(|count| count.0).max().unwrap_or(streams);
+            let replicas = self.replicas.iter().map(|count| count.0).max().unwrap_or(1);
+            usual.max(largest * streams * replicas)
         } else if steps.models().any(|(_, info)| info.makes_audio.is_some()) {
             // Speech takes far longer for each row.
             (2 * batch_size * streams * spec.replicas.unwrap_or(1)).clamp(8, most_on_gpu)

@@ -303,8 +303,12 @@ impl Benchmark for Placements {
         left.iter_mut()
             .for_each(|case| self.skip_if_unable(&mut case.row, &case.flow, &case.placement));
         if std::mem::take(&mut self.owes_variations) {
+            let usual = self.flags.chain(&self.fixed)?.specs;
             for settings in self.variations(infos) {
-                left.push_back(self.case(Mode::all().next(), &settings)?);
+                // A model's own settings win, so a variation may change nothing.
+                if self.flags.chain(&[&self.fixed[..], &settings].concat())?.specs != usual {
+                    left.push_back(self.case(Mode::all().next(), &settings)?);
+                }
             }
         }
         Ok(())

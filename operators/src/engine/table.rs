@@ -169,7 +169,7 @@ impl Table {
         let mut running = FuturesOrdered::new();
         let mut has_more = true;
         loop {
-            let piece_rows = self.pace.lock().rows();
+            let piece_rows = self.pace.lock().rows().next_multiple_of(self.chain.function_batch());
             let demand = Demand { most_for_models: usize::MAX, ..Demand::of(piece_rows) };
             let slots = self.engine.capacity(&self.chain, demand).await?;
             let has_room = quota.room() > 0 && running.len() < slots * (1 + WAITING_PER_SLOT);
@@ -201,7 +201,7 @@ impl Table {
     /// Reads the input until it ends, or nobody wants its rows.
     fn read(&self, input: &Input, stretches: &mpsc::Sender<RecordBatch>) -> Result<()> {
         let rows = if self.chain.file_features().is_some() { READ_CLIPS } else { MOST_ROWS };
-        for read in input.pieces(rows) {
+        for read in input.pieces(rows.next_multiple_of(self.chain.function_batch())) {
             if stretches.blocking_send(read?.rows()).is_err() {
                 break;
             }

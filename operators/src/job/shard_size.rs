@@ -34,7 +34,8 @@ impl Prepared {
             return few.min(usual);
         }
         let large = QUICK_ROWS.min((rows / FEWEST_SHARDS) as usize);
-        if large > usual && self.has_quick_rows() { large } else { usual }
+        let chosen = if large > usual && self.has_quick_rows() { large } else { usual };
+        chosen.next_multiple_of(self.chain.function_batch())
     }
 
     /// The rows in a shard, if they are long recordings or segments of them.

@@ -4,7 +4,7 @@ use clap::Args;
 use pipeline_stage::{Device, ModelSpec};
 use serde::{Deserialize, Serialize};
 
-use crate::values::{Copies, MAX_BATCH, Threads};
+use crate::values::{Copies, MAX_BATCH, Streams, Threads};
 
 /// Where a model's features are computed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
@@ -33,7 +33,7 @@ pub struct ModelPlacementFlags {
     replicas: Option<Copies>,
     /// Batches that each process works on at once, with one copy of the weights [default: the model's]
     #[arg(long, value_name = "N")]
-    streams: Option<Copies>,
+    streams: Option<Streams>,
 }
 
 impl ModelPlacementFlags {

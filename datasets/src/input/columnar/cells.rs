@@ -47,7 +47,10 @@ pub(super) fn holds_clips(field: &Field) -> bool {
 /// A file's name stands for it, and anything else that is nested becomes JSON.
 pub(super) fn as_cells(values: &ArrayRef) -> Result<ArrayRef, ArrowError> {
     let kind = values.data_type();
-    let is_file = is_bulky(kind) || holds_bytes(kind) || child(kind, BYTES).is_some();
+    let is_pcm =
+        |kind: &DataType| item_of(kind).is_some_and(|item| *item.data_type() == DataType::Int16);
+    let is_file =
+        is_bulky(kind) || holds(kind, is_pcm) || child(kind, BYTES).is_some() || holds_bytes(kind);
     let is_only_name = values.as_struct_opt().is_some_and(|fields| fields.num_columns() == 1);
     match child_values(values, PATH).filter(|_| is_file || is_only_name) {
         Some(names) => as_text(&names),

@@ -4,6 +4,7 @@ import binascii
 import functools
 import importlib.util
 import inspect
+import linecache
 import os
 import pickle
 import platform
@@ -66,6 +67,8 @@ def unpickled(code: Json, encoded: str, own_files: dict[str, Any]) -> tuple[Any,
         )
     sent = pickle.loads(binascii.a2b_base64(encoded))
     own_files.update(dict.fromkeys(map(os.path.abspath, sent["files"])))
+    for file, lines in sent["cells"].items():
+        linecache.cache[file] = (len(lines), None, lines, file)
     sys.meta_path.insert(0, SentModules(sent["sources"]))
     # Where the caller's folders are there too, they serve compiled modules and computed imports.
     sys.path += [folder for folder in sent["folders"] if folder not in sys.path]
@@ -120,6 +123,8 @@ def build_stage(found: Any, settings: Json, spec: Json, threads: int) -> Built:
     else:
         make, info = maker_of(found, settings, spec, threads)
         stage, call = instance_of(found, make)
+        if inspect.ismethod(stage):
+            stage = SimpleNamespace(__call__=stage)
     for name in settings.keys() & ATTRIBUTES:
         setattr(stage, name, settings[name])
     return Built(call, info | describe_stage(stage, spec, settings.get("returned")), settings)
