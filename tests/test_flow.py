@@ -288,6 +288,7 @@ for chunk in flow.infer("vibevoice", voice="me.wav").stream():
     seconds: float = len(chunk.audio) / chunk.sample_rate
 flow.limit("3")  # wrong
 flow.map("m + 1")  # wrong
+flow.map(dict, takes="waveform", replica=2)  # wrong
 flow.to_arrow(on_error="ignore")  # wrong
 text: str = flow.take(1)  # wrong
 flow.sort("m")  # wrong

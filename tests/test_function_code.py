@@ -183,7 +183,7 @@ def test_a_captured_secret_reaches_no_file_and_no_message(tmp_path, capfd):
     assert "the server refused ***" in rows(tmp_path / "out")[1]["error"]
     files = [path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file()]
     shown = [repr(flow), flow.explain(), str(summary), *capfd.readouterr(), *map(str, files)]
-    pickled = _functions.step_of(call, "map")["code"]["contents"]["pickle"]
+    pickled = _functions.step_of(call, "map", {})["code"]["contents"]["pickle"]
     assert not [text for text in shown if SECRET in text or pickled[:80] in text]
 
 

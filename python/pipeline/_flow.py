@@ -9,7 +9,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import _measure, _native
-from ._functions import step_of
+from ._functions import FunctionSettings, step_of
 from ._keywords import StrPath, frozen, json_of, plain, whole
 from ._loader import Loader
 from ._plan import Limit, Plan, Step
@@ -28,6 +28,7 @@ from ._results import (
 
 if TYPE_CHECKING:
     import pyarrow
+    from typing_extensions import Unpack  # noqa: UP035
 
     from ._sources import Source
 
@@ -80,7 +81,7 @@ class Flow:
         line = "pipeline." + ".".join(calls)
         return line if len(line) <= REPR_WIDTH else "pipeline." + "\n    .".join(calls)
 
-    def map(self, fn: Function, **settings: object) -> Flow:
+    def map(self, fn: Function, **settings: Unpack[FunctionSettings]) -> Flow:
         """Adds the columns in the dict that `fn(row)` returns.
 
         `takes="waveform"`, or another preset, decodes `row["audio"]`. `outputs` gives the columns'
@@ -88,18 +89,20 @@ class Flow:
         """
         return self._with_function("map", fn, settings)
 
-    def flat_map(self, fn: Function, **settings: object) -> Flow:
+    def flat_map(self, fn: Function, **settings: Unpack[FunctionSettings]) -> Flow:
         """Gives a row for each dict in the list that `fn(row)` returns. See `map` for `settings`.
 
         A dict with `offset` and `duration` is that stretch of the row's audio.
         """
         return self._with_function("flat_map", fn, settings)
 
-    def map_batches(self, fn: Callable[[Any], Any] | type, **settings: object) -> Flow:
+    def map_batches(
+        self, fn: Callable[[Any], Any] | type, **settings: Unpack[FunctionSettings]
+    ) -> Flow:
         """Adds the columns that `fn(batch)` returns. It takes `batch_size` and `batch_format`."""
         return self._with_function("map_batches", fn, settings)
 
-    def filter(self, condition: str | Function, **settings: object) -> Flow:
+    def filter(self, condition: str | Function, **settings: Unpack[FunctionSettings]) -> Flow:
         """Keeps the rows that meet an SQL condition, or for which a function returns true."""
         if callable(condition):
             return self._with_function("filter", condition, settings)
@@ -153,8 +156,8 @@ class Flow:
         check_text(name, "infer takes a model's name or a Python stage")
         return flow._then(f"infer({shown(name)})", {**settings, "model": name})
 
-    def _with_function(self, kind: Any, fn: Any, settings: Mapping[str, Any]) -> Flow:
-        table = step_of(fn, kind, **settings)
+    def _with_function(self, kind: str, fn: Any, settings: Mapping[str, Any]) -> Flow:
+        table = step_of(fn, kind, settings)
         name = str(table["model"]).removeprefix("python:")
         return self._then(f"{kind}({name})", table)
 

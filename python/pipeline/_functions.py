@@ -6,32 +6,40 @@ import inspect
 import platform
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, get_args
+from typing import Any, TypedDict, get_args
 
 from ._annotations import is_typed_dict, resolved, returned_by
 from ._results import BatchFormat
 
 BATCH_FORMATS = get_args(BatchFormat)
-# These of a model's settings mean something to a function too.
-PLACEMENT_KEYWORDS = (
-    *("batch_size", "replicas", "streams", "device", "workers"),
-    *("dtype", "option", "model_timeout"),
+# These go to the function's process with its code. The other keywords are the engine's.
+SENT_KEYWORDS = (
+    *("takes", "outputs", "sample_rate", "feature_dim"),
+    *("batch_format", "init_args", "init_kwargs"),
 )
 
 
-def step_of(
-    fn: Callable[..., Any],
-    kind: str,
-    /,
-    *,
-    outputs: object = None,
-    sample_rate: int | None = None,
-    feature_dim: int | None = None,
-    batch_format: str | None = None,
-    init_args: Iterable[Any] = (),
-    init_kwargs: Mapping[str, Any] | None = None,
-    **others: object,
-) -> dict[str, object]:
+class FunctionSettings(TypedDict, total=False):
+    """The keywords of `map`, `flat_map`, `filter` and `map_batches`."""
+
+    takes: str | None
+    outputs: Any
+    sample_rate: int | None
+    feature_dim: int | None
+    batch_format: BatchFormat | None
+    init_args: Iterable[Any] | None
+    init_kwargs: dict[str, Any] | None
+    batch_size: int | None
+    replicas: int | None
+    streams: int | None
+    device: str | None
+    workers: Iterable[int | str] | int | str | None
+    dtype: str | None
+    option: Mapping[str, object] | None
+    model_timeout: float | str | None
+
+
+def step_of(fn: Callable[..., Any], kind: str, keywords: Mapping[str, Any]) -> dict[str, object]:
     """The table of a model's step, whose `code` holds `fn` with the values that it captures now.
 
     `kind` is the name of the method of `Flow` that was given `fn`.
@@ -39,34 +47,19 @@ def step_of(
     # This keeps cloudpickle out of programs that send no code.
     from ._pickling import pickled
 
-    if isinstance(init_args, str | bytes | Mapping):
-        raise TypeError(f"init_args is a list of arguments, not {type(init_args).__name__}")
-    if outputs is None and is_typed_dict(own := getattr(fn, "outputs", None)):
-        outputs = own
-    settings = {
-        "takes": others.get("takes"),
-        "outputs": resolved(outputs),
-        "sample_rate": sample_rate,
-        "feature_dim": feature_dim,
-        "batch_format": batch_format,
-        "init_args": tuple(init_args) or None,
-        "init_kwargs": dict(init_kwargs or {}) or None,
-    }
-    check(fn, kind, settings)
-    placement = {key: value for key, value in others.items() if key != "takes"}
-    if kind != "infer" and (unknown := placement.keys() - PLACEMENT_KEYWORDS):
-        known = ", ".join([*settings, *PLACEMENT_KEYWORDS])
-        raise TypeError(f"{kind}() has no keyword {min(unknown)!r}; its keywords are {known}")
-    if outputs is None and kind in ("map", "flat_map", "infer"):
-        settings["returned"] = returned_by(unwrapped(fn))
-    # To a stage, `takes=None` says that it needs neither audio nor text.
-    given = {key: value for key, value in settings.items() if value is not None or key in others}
+    known = FunctionSettings.__annotations__
+    if kind != "infer" and (unknown := keywords.keys() - known):
+        raise TypeError(f"{kind}() has no keyword {min(unknown)!r}; it has {', '.join(known)}")
     name = name_of(fn)
-    code = pickled(name, fn, given)
+    code = pickled(name, fn, sent_settings(fn, kind, keywords))
     table: dict[str, object] = {"model": f"python:{name}"}
     if kind != "infer" and not names_a_device(fn):
         table["device"] = "cpu"
-    table |= {key: value for key, value in placement.items() if value is not None}
+    table |= {
+        key: value
+        for key, value in keywords.items()
+        if value is not None and key not in SENT_KEYWORDS
+    }
     table["code"] = {
         "role": kind,
         "digest": code.digest,
@@ -78,6 +71,20 @@ def step_of(
     return table
 
 
+def sent_settings(fn: object, kind: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {name: keywords.get(name) for name in SENT_KEYWORDS}
+    if settings["outputs"] is None and is_typed_dict(own := getattr(fn, "outputs", None)):
+        settings["outputs"] = own
+    settings["outputs"] = resolved(settings["outputs"])
+    check(fn, kind, settings)
+    settings["init_args"] = tuple(settings["init_args"] or ()) or None
+    if settings["outputs"] is None and kind in ("map", "flat_map", "infer"):
+        settings["returned"] = returned_by(unwrapped(fn))
+    given = {name: value for name, value in settings.items() if value is not None}
+    # To a stage, `takes=None` says that it needs neither audio nor text.
+    return given | {"takes": keywords["takes"]} if "takes" in keywords else given
+
+
 def check(fn: object, kind: str, settings: Mapping[str, object]) -> None:
     is_class = inspect.isclass(fn)
     if not callable(fn) or is_class and not any("__call__" in vars(base) for base in fn.__mro__):  # type: ignore[attr-defined]
@@ -85,6 +92,10 @@ def check(fn: object, kind: str, settings: Mapping[str, object]) -> None:
         raise TypeError(f"{kind}() takes a function, or a class with __call__, not {shown}")
     if not is_class and (settings["init_args"] or settings["init_kwargs"]):
         raise TypeError("init_args and init_kwargs are for a class; use functools.partial")
+    if isinstance(settings["init_args"], str | bytes | Mapping):
+        raise TypeError('init_args is a list of arguments, as in init_args=["name"]')
+    if not isinstance(settings["init_kwargs"], dict | None):
+        raise TypeError("init_kwargs is a dict of arguments")
     if not isinstance(settings["takes"], str | None):
         raise TypeError(f'takes is a name such as "waveform", not {settings["takes"]!r:.60}')
     if not isinstance(settings["outputs"], Mapping | None):

@@ -13,10 +13,11 @@ import pickle
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import cloudpickle
 
+from ._annotations import is_typed_dict
 from ._digest import Digester, hashed
 from ._errors import Error
 from ._own_modules import OwnModules, import_folders, imports_in, is_own_path
@@ -67,6 +68,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif reduced is NotImplemented:
             if isinstance(value, FunctionType | type | CACHED_FUNCTION):
                 self.imports.add(str(value.__module__))
+        elif is_typed_dict(value) and "__orig_bases__" not in vars(value):
+            # Before Python 3.12, cloudpickle can't rebuild one that extends another.
+            return TypedDict, (value.__name__, value.__annotations__)
         elif isinstance(value, FunctionType):
             package = value.__globals__.get("__package__") or ""
             self.imports.update(imports_in(value.__code__, package))
