@@ -34,6 +34,8 @@ INCIDENTAL_NAMES = (
     "__pydantic_parent __pydantic_serializer __pydantic_validator"
 )
 INCIDENTAL_PREFIXES = tuple(INCIDENTAL_NAMES.split())
+# A class without this flag is a part of the interpreter.
+HEAP_TYPE_FLAG = 1 << 9
 MAX_TEXTS = 1000
 MAX_TEXT_LENGTH = 4096
 
@@ -146,7 +148,8 @@ class Digester:
             return []
 
     def definition(self, value: Any) -> Iterable[object]:
-        if self.pickler.reducer_override(value) is NotImplemented:
+        is_built_in = isinstance(value, type) and not value.__flags__ & HEAP_TYPE_FLAG
+        if is_built_in or self.pickler.reducer_override(value) is NotImplemented:
             return [
                 getattr(value, "__module__", None),
                 getattr(value, "__qualname__", value.__name__),
