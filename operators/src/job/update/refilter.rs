@@ -79,6 +79,11 @@ pub(super) struct Refilter<'a> {
 impl Refilter<'_> {
     /// Settles each row's `todo`. Returns the rows of each point, where they are known.
     pub(super) fn run(&self, matches: &mut [Match]) -> Result<Vec<Option<PointRows>>> {
+        // Neither points nor counts know of steps that ran before a limit, so its few rows are redone.
+        if self.prepared.chain.done > 0 && !self.changes.list.is_empty() {
+            matches.iter_mut().for_each(|row| row.todo = Todo::All);
+            return Ok(Vec::new());
+        }
         let points = (0..self.changes.points.len()).map(|point| self.rows_at(point, matches));
         let rows = points.collect::<Result<Vec<_>>>()?;
         for change in &self.changes.list {
