@@ -318,11 +318,9 @@ impl Chain {
     pub(crate) fn unheard_path(&self) -> Option<String> {
         let last_hearer = self.stages.iter().rposition(|stage| stage.features.is_some())?;
         self.stages[..last_hearer].iter().find_map(|stage| {
-            let names: Vec<&String> = match &stage.work {
-                Work::Model(infer) => infer.info.outputs.iter().map(|(name, _)| name).collect(),
-                Work::Sql(Sql { spec: StepSpec::Set(columns), .. }) => {
-                    columns.iter().map(|(name, _)| name).collect()
-                }
+            let names: Vec<&String> = match (stage.model(), stage.sql().map(|sql| &sql.spec)) {
+                (Some(infer), _) => infer.info.outputs.iter().map(|(name, _)| name).collect(),
+                (_, Some(StepSpec::Set(columns))) => columns.iter().map(|(name, _)| name).collect(),
                 _ => return None,
             };
             let name = names.into_iter().find(|name| PATH_NAMES.contains(&name.as_str()))?;
