@@ -39,31 +39,42 @@ impl Origin {
         Self { path, ..Self::default() }
     }
 
-    /// That of one of an input's `rows`. A failed row has none, and a prompt's voice is not its audio.
-    pub fn of_row(rows: &RecordBatch, row: usize) -> Option<Self> {
-        if rows[ERROR].is_valid(row) || rows.column_by_name(MORE_VOICES).is_some() {
-            return None;
-        }
-        let text = |name: &str| {
-            let texts = rows.column_by_name(name)?.as_string::<i64>();
-            texts.is_valid(row).then(|| texts.value(row))
+    /// Those of an input's `rows`. A failed row has none, and a prompt's voice is not its audio.
+    pub fn of_rows(rows: &RecordBatch) -> Vec<Option<Self>> {
+        let is_stored = rows.column_by_name(STORED).is_some();
+        let places = rows.column_by_name(if is_stored { ORIGIN } else { PATH });
+        let Some(places) = places.filter(|_| rows.column_by_name(MORE_VOICES).is_none()) else {
+            return vec![None; rows.num_rows()];
         };
-        if rows.column_by_name(STORED).is_some() {
-            return serde_json::from_str(text(ORIGIN)?).ok();
-        }
-        Some(Self {
-            path: text(PATH)?.into(),
-            offset: number::<Float64Type>(rows, OFFSET, row),
-            duration: number::<Float64Type>(rows, DURATION, row),
-            channel: number::<UInt32Type>(rows, CHANNEL, row),
-            checksum: number::<UInt32Type>(rows, CHECKSUM, row),
-        })
+        let errors = &rows[ERROR];
+        let offset = numbers::<Float64Type>(rows, OFFSET);
+        let duration = numbers::<Float64Type>(rows, DURATION);
+        let channel = numbers::<UInt32Type>(rows, CHANNEL);
+        let checksum = numbers::<UInt32Type>(rows, CHECKSUM);
+        let origin = |(row, place): (usize, Option<&str>)| {
+            let place = place.filter(|_| errors.is_null(row))?;
+            if is_stored {
+                return serde_json::from_str(place).ok();
+            }
+            Some(Self {
+                path: place.into(),
+                offset: offset(row),
+                duration: duration(row),
+                channel: channel(row),
+                checksum: checksum(row),
+            })
+        };
+        places.as_string::<i64>().iter().enumerate().map(origin).collect()
     }
 }
 
-fn number<T: ArrowPrimitiveType>(rows: &RecordBatch, name: &str, row: usize) -> Option<T::Native> {
-    let numbers = rows.column_by_name(name)?.as_primitive_opt::<T>()?;
-    numbers.is_valid(row).then(|| numbers.value(row))
+/// Gives each row's number, if `rows` have such a column.
+fn numbers<T: ArrowPrimitiveType>(
+    rows: &RecordBatch,
+    name: &str,
+) -> impl Fn(usize) -> Option<T::Native> {
+    let numbers = rows.column_by_name(name).and_then(|numbers| numbers.as_primitive_opt::<T>());
+    move |row| numbers.filter(|numbers| numbers.is_valid(row)).map(|numbers| numbers.value(row))
 }
 
 /// The origins of all of a table's rows, as gzipped JSON in Base64. Every reader of a shard fetches

@@ -82,6 +82,11 @@ impl FromIterator<Vec<Counts>> for RowCounts {
         let mut all = Self::default();
         let mut indices = HashMap::new();
         for outcome in rows {
+            // Most rows fare as the one before them did, and comparing is quicker than hashing.
+            if let Some(&last) = all.rows.last().filter(|&&last| all.outcomes[last] == outcome) {
+                all.rows.push(last);
+                continue;
+            }
             all.rows.push(*indices.entry(outcome).or_insert_with_key(|outcome: &Vec<Counts>| {
                 all.outcomes.push(outcome.clone());
                 all.outcomes.len() - 1

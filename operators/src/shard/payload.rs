@@ -66,20 +66,25 @@ impl Rows {
         let positions = decoded[POSITION].as_primitive::<UInt32Type>().values().iter();
         let frames = features.iter().flat_map(|lists| lists.as_list::<i32>().iter());
         let rows = positions.zip(frames.chain(std::iter::repeat(None))).enumerate();
+        let files = decoded.column_by_name(MEDIA);
+        let errors = &table[ERROR];
         // A later model may have failed the row.
         let file = |row| {
-            let files = decoded.column_by_name(MEDIA).filter(|_| table[ERROR].is_null(row))?;
+            let files = files.filter(|_| errors.is_null(row))?;
             Some(Bytes::from_owner(Shared(file_of(files.as_binary(), row))))
         };
         let (positions, payloads) = rows
             .filter(|(row, _)| keeps.is_none_or(|keeps| keeps.value(*row)))
             .map(|(row, (position, frames))| (*position, frames.map(floats).or_else(|| file(row))))
             .unzip();
-        let is_generated = decoded.column_by_name(GENERATED).is_some();
-        let kept =
-            (0..decoded.num_rows()).filter(|&row| keeps.is_none_or(|keeps| keeps.value(row)));
-        let origins =
-            kept.map(|row| Origin::of_row(decoded, row).filter(|_| !is_generated)).collect();
+        let mut origins = match decoded.column_by_name(GENERATED) {
+            Some(_) => vec![None; decoded.num_rows()],
+            None => Origin::of_rows(decoded),
+        };
+        if let Some(keeps) = keeps {
+            let mut keeps = keeps.values().iter();
+            origins.retain(|_| keeps.next() == Some(true));
+        }
         let table = match keeps {
             Some(keeps) => filter_record_batch(&table, keeps)?,
             None => table,

@@ -47,8 +47,9 @@ pub(crate) struct ShardWriter<'a> {
     inventory: Inventory,
     /// `None` in a retry of a shard that has none.
     lineage: Option<Lineage>,
-    /// These two have an entry for each row of the table.
+    /// One for each row of the table.
     positions: Vec<u32>,
+    /// The same, but it may end early.
     origins: Vec<Option<Origin>>,
     evidence: Evidence,
     progress: WriteProgress,
@@ -149,7 +150,7 @@ impl<'a> ShardWriter<'a> {
             self.progress.errors += 1;
             quote(&mut self.progress.failures, error);
         }
-        self.append_in_order(&rows)
+        self.append_in_order(rows)
     }
 
     /// Stores the copies that checkpoints have sent among the rows, and returns the rest.
@@ -163,7 +164,7 @@ impl<'a> ShardWriter<'a> {
     }
 
     /// Appends rows that the plan has made, each after the kept rows that come before it.
-    fn append_in_order(&mut self, rows: &Rows) -> Result<()> {
+    fn append_in_order(&mut self, rows: Rows) -> Result<()> {
         let mut start = 0;
         while let Some(&first) = rows.positions.get(start) {
             self.keep_rows_before(first)?;
@@ -172,6 +173,9 @@ impl<'a> ShardWriter<'a> {
             let goes_with_first =
                 |&&position: &&u32| position <= last && self.merge.wants(position) == is_wanted;
             let end = start + rows.positions[start..].iter().take_while(goes_with_first).count();
+            if is_wanted && end - start == rows.len() {
+                return self.append(rows);
+            }
             if is_wanted {
                 self.append(rows.slice(start..end))?;
             }
@@ -194,13 +198,16 @@ impl<'a> ShardWriter<'a> {
             lineage.set_written(&self.positions);
             self.inventory.set_lineage(lineage);
         }
+        if !self.origins.is_empty() {
+            self.origins.resize(self.positions.len(), None);
+            self.inventory.origins = PackedOrigins::new(&self.origins)?;
+        }
         if let Some(files) = &self.part_files {
             let tally = &mut self.receipt.tally;
             tally.filtered += counts::dropped_parts(&self.inventory, tally.input_rows());
             files.remove_all_others(&self.lease, self.order)?;
             self.inventory.positions = std::mem::take(&mut self.positions);
         }
-        self.inventory.origins = PackedOrigins::new(&self.origins)?;
         let Self { mut receipt, mut inventory, table, tar, order, lease, .. } = self;
         if let Some(tar) = tar {
             receipt.tally.bytes = tar.publish().map_err(engine)?;
@@ -272,7 +279,9 @@ impl<'a> ShardWriter<'a> {
 
     fn append(&mut self, mut rows: Rows) -> Result<()> {
         let settings = &self.order.settings;
-        if settings.audio_format.is_none() {
+        // A table without audio would otherwise hold a long list of nothing.
+        if settings.audio_format.is_none() && rows.origins.iter().any(Option::is_some) {
+            self.origins.resize(self.positions.len(), None);
             self.origins.append(&mut rows.origins);
         }
         // The table sums its own features.

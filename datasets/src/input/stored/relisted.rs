@@ -114,8 +114,8 @@ impl Relisted {
 
     fn add(&mut self, rows: &RecordBatch) {
         let own = RecordBatch::from(rows[INPUT_COLUMNS].as_struct());
-        for row in 0..rows.num_rows() {
-            let Some(origin) = Origin::of_row(rows, row) else { continue };
+        for (row, origin) in Origin::of_rows(rows).into_iter().enumerate() {
+            let Some(origin) = origin else { continue };
             let place = self.rows.len();
             let id = Cells(rows).text(ID, row).unwrap_or_default();
             self.by_id.entry(id).or_default().push(place);

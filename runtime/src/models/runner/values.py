@@ -58,8 +58,13 @@ class Type:
 
 class Text(Type):
     def pack(self, values: list[Any], types: set[type]) -> Iterable[bytes]:
-        encoded = [text.encode("utf-8", "replace") for text in instances(values, types, str)]
-        return [lengths(encoded), *encoded]
+        texts = instances(values, types, str)
+        joined = "".join(texts)
+        # In ASCII, the lengths in characters are those in bytes.
+        if joined.isascii():
+            return [lengths(texts), joined.encode()]
+        encoded = [text.encode("utf-8", "replace") for text in texts]
+        return [lengths(encoded), b"".join(encoded)]
 
 
 class Bytes(Type):
