@@ -72,8 +72,9 @@ fn has_same_lines(shard: &Shard, rows: &RecordBatch) -> Result<bool> {
 
 /// An update of the job that wrote the audio may have renamed its files, and changed nothing else.
 fn has_same_origins(shard: &Shard, rows: &RecordBatch) -> Result<bool> {
+    let origins = Origin::of_rows(rows);
     let is_same = |(origin, position): (Option<Origin>, u32)| {
-        let present = Origin::of_row(rows, position as usize);
+        let present = origins.get(position as usize).and_then(Option::as_ref);
         origin.zip(present).is_none_or(|(was, is)| was.path == is.path)
     };
     Ok(shard.origins()?.into_iter().zip(shard.positions().unwrap_or_default()).all(is_same))
