@@ -11,6 +11,7 @@ use pipeline_datasets::input::PartColumns;
 use pipeline_datasets::output::table;
 use pipeline_flow::StepSpec;
 use pipeline_runtime::scheduler::Site;
+use pipeline_stage::Role;
 use pipeline_stage::protocol::{AudioInput, ModelInfo, Preset, ValueKind};
 
 use crate::error::{Error, Result};
@@ -20,6 +21,8 @@ use crate::voice::Voices;
 
 /// The frames in Whisper's 30 s.
 const WINDOW_FRAMES: usize = 3000;
+/// A step that gives one of these is likely meant to choose other audio.
+const PATH_NAMES: [&str; 4] = ["path", "audio_path", "audio_filepath", "offset"];
 
 /// Every option must mean something to one of the models that were given it.
 pub(crate) fn check_options<'a>(models: impl Iterator<Item = &'a Infer>) -> Result<()> {
@@ -64,7 +67,7 @@ pub(crate) enum Work {
     Decode,
     Model(Arc<Infer>),
     Named(AnyStep),
-    Sql(Sql),
+    Sql(Arc<Sql>),
 }
 
 /// A `where`, a `set` or a `select`.
@@ -142,7 +145,7 @@ impl Stage {
     }
 
     pub(crate) fn of_sql(sql: Sql, site: usize) -> Self {
-        Self { features: None, is_voice: false, work: Work::Sql(sql), site }
+        Self { features: None, is_voice: false, work: Work::Sql(Arc::new(sql)), site }
     }
 
     pub(crate) fn sql(&self) -> Option<&Sql> {
@@ -159,7 +162,8 @@ impl Stage {
         match &self.work {
             Work::Decode => Rows::Same,
             Work::Model(infer) => infer.output_rows(),
-            Work::Named(step) | Work::Sql(Sql { step, .. }) => step.output_rows(),
+            Work::Named(step) => step.output_rows(),
+            Work::Sql(sql) => sql.step.output_rows(),
         }
     }
 
@@ -314,6 +318,33 @@ impl Chain {
     pub(crate) fn warnings(&self) -> impl Iterator<Item = String> {
         self.models().flat_map(|infer| {
             infer.info.warnings.iter().map(|warning| format!("{}: {warning}", infer.spec.name))
+        })
+    }
+
+    /// The largest batch that is asked for a function whose rows are still the input's. No batch
+    /// spans two pieces, so each piece should be a multiple of this.
+    pub(crate) fn function_batch(&self) -> usize {
+        let unsplit = self.stages.iter().take_while(|stage| stage.rows() != Rows::Many);
+        let specs = unsplit.filter_map(|stage| Some(&stage.model()?.spec));
+        let of_batches = specs.filter(|spec| spec.role() == Some(Role::MapBatches));
+        of_batches.filter_map(|spec| spec.batch_size).max().unwrap_or(1)
+    }
+
+    /// Warns of a step that names other audio, which later steps will not hear.
+    pub(crate) fn unheard_path(&self) -> Option<String> {
+        let last_hearer = self.stages.iter().rposition(|stage| stage.features.is_some())?;
+        self.stages[..last_hearer].iter().find_map(|stage| {
+            let names: Vec<&String> = match (stage.model(), stage.sql().map(|sql| &sql.spec)) {
+                (Some(infer), _) => infer.info.outputs.iter().map(|(name, _)| name).collect(),
+                (_, Some(StepSpec::Set(columns))) => columns.iter().map(|(name, _)| name).collect(),
+                _ => return None,
+            };
+            let name = names.into_iter().find(|name| PATH_NAMES.contains(&name.as_str()))?;
+            Some(format!(
+                "{} gives `{name}`, but later steps still hear the audio that the input names; \
+                 to hear other audio, make a table of these rows and read that",
+                stage.title()?
+            ))
         })
     }
 

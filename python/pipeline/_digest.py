@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
+from ._annotations import is_typed_dict
 from ._own_modules import instructions_in
 
 ATOMS = {type(None), bool, int, float, complex, str, bytes}
@@ -33,6 +34,8 @@ INCIDENTAL_NAMES = (
     "__pydantic_parent __pydantic_serializer __pydantic_validator"
 )
 INCIDENTAL_PREFIXES = tuple(INCIDENTAL_NAMES.split())
+# A class without this flag is a part of the interpreter.
+HEAP_TYPE_FLAG = 1 << 9
 MAX_TEXTS = 1000
 MAX_TEXT_LENGTH = 4096
 
@@ -145,13 +148,17 @@ class Digester:
             return []
 
     def definition(self, value: Any) -> Iterable[object]:
-        if self.pickler.reducer_override(value) is NotImplemented:
+        is_built_in = isinstance(value, type) and not value.__flags__ & HEAP_TYPE_FLAG
+        if is_built_in or self.pickler.reducer_override(value) is NotImplemented:
             return [
                 getattr(value, "__module__", None),
                 getattr(value, "__qualname__", value.__name__),
             ]
         if isinstance(value, FunctionType):
             return [value.__code__, captured_by(value), namespace(vars(value))]
+        if is_typed_dict(value):
+            hints = value.__annotations__
+            return [{name: getattr(hints[name], "__forward_arg__", hints[name]) for name in hints}]
         if isinstance(value, enum.EnumMeta):
             members: Mapping[str, enum.Enum] = value.__members__
             methods = {key: item for key, item in vars(value).items() if type(item) is FunctionType}

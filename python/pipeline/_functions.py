@@ -1,34 +1,45 @@
 """Makes a step of a function or a class from the caller's own script."""
 
 import base64
-import collections.abc
 import functools
 import inspect
 import platform
 import sys
-import typing
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypedDict, get_args
 
-ROLES = ("map", "flat_map", "filter", "map_batches", "infer")
-BATCH_FORMATS = ("pyarrow", "numpy", "pandas")
-# What `-> dict[str, Any]` and the like say of the values is nothing.
-OPEN_TYPES = (Any, object, list, dict)
+from ._annotations import is_typed_dict, resolved, returned_by
+from ._results import BatchFormat
+
+BATCH_FORMATS = get_args(BatchFormat)
+# These go to the function's process with its code. The other keywords are the engine's.
+SENT_KEYWORDS = (
+    *("takes", "outputs", "sample_rate", "feature_dim"),
+    *("batch_format", "init_args", "init_kwargs"),
+)
 
 
-def step_of(
-    fn: Callable[..., Any],
-    kind: str,
-    *,
-    takes: str | None = None,
-    outputs: Mapping[str, Any] | type | None = None,
-    sample_rate: int | None = None,
-    feature_dim: int | None = None,
-    batch_format: str | None = None,
-    init_args: Iterable[Any] = (),
-    init_kwargs: Mapping[str, Any] | None = None,
-    **placement: object,
-) -> dict[str, object]:
+class FunctionSettings(TypedDict, total=False):
+    """The keywords of `map`, `flat_map`, `filter` and `map_batches`."""
+
+    takes: str | None
+    outputs: Any
+    sample_rate: int | None
+    feature_dim: int | None
+    batch_format: BatchFormat | None
+    init_args: Iterable[Any] | None
+    init_kwargs: dict[str, Any] | None
+    batch_size: int | None
+    replicas: int | None
+    streams: int | None
+    device: str | None
+    workers: Iterable[int | str] | int | str | None
+    dtype: str | None
+    option: Mapping[str, object] | None
+    model_timeout: float | str | None
+
+
+def step_of(fn: Callable[..., Any], kind: str, keywords: Mapping[str, Any]) -> dict[str, object]:
     """The table of a model's step, whose `code` holds `fn` with the values that it captures now.
 
     `kind` is the name of the method of `Flow` that was given `fn`.
@@ -36,27 +47,19 @@ def step_of(
     # This keeps cloudpickle out of programs that send no code.
     from ._pickling import pickled
 
-    if kind not in ROLES:
-        raise ValueError(f"a function is for one of {', '.join(ROLES)}, and not for {kind!r}")
-    settings = {
-        "takes": takes,
-        "outputs": hints_of(outputs) if typing.is_typeddict(outputs) else outputs,
-        "sample_rate": sample_rate,
-        "feature_dim": feature_dim,
-        "batch_format": batch_format,
-        "init_args": tuple(init_args) or None,
-        "init_kwargs": dict(init_kwargs or {}) or None,
-    }
-    check(fn, kind, settings)
-    if outputs is None and kind in ("map", "flat_map"):
-        settings |= annotated_outputs(fn, kind)
-    given = {key: value for key, value in settings.items() if value is not None}
+    known = FunctionSettings.__annotations__
+    if kind != "infer" and (unknown := keywords.keys() - known):
+        raise TypeError(f"{kind}() has no keyword {min(unknown)!r}; it has {', '.join(known)}")
     name = name_of(fn)
-    code = pickled(name, fn, given)
+    code = pickled(name, fn, sent_settings(fn, kind, keywords))
     table: dict[str, object] = {"model": f"python:{name}"}
     if kind != "infer" and not names_a_device(fn):
         table["device"] = "cpu"
-    table |= {key: value for key, value in placement.items() if value is not None}
+    table |= {
+        key: value
+        for key, value in keywords.items()
+        if value is not None and key not in SENT_KEYWORDS
+    }
     table["code"] = {
         "role": kind,
         "digest": code.digest,
@@ -68,6 +71,20 @@ def step_of(
     return table
 
 
+def sent_settings(fn: object, kind: str, keywords: Mapping[str, Any]) -> dict[str, Any]:
+    settings = {name: keywords.get(name) for name in SENT_KEYWORDS}
+    if settings["outputs"] is None and is_typed_dict(own := getattr(fn, "outputs", None)):
+        settings["outputs"] = own
+    settings["outputs"] = resolved(settings["outputs"])
+    check(fn, kind, settings)
+    settings["init_args"] = tuple(settings["init_args"] or ()) or None
+    if settings["outputs"] is None and kind in ("map", "flat_map", "infer"):
+        settings["returned"] = returned_by(unwrapped(fn))
+    given = {name: value for name, value in settings.items() if value is not None}
+    # To a stage, `takes=None` says that it needs neither audio nor text.
+    return given | {"takes": keywords["takes"]} if "takes" in keywords else given
+
+
 def check(fn: object, kind: str, settings: Mapping[str, object]) -> None:
     is_class = inspect.isclass(fn)
     if not callable(fn) or is_class and not any("__call__" in vars(base) for base in fn.__mro__):  # type: ignore[attr-defined]
@@ -75,6 +92,10 @@ def check(fn: object, kind: str, settings: Mapping[str, object]) -> None:
         raise TypeError(f"{kind}() takes a function, or a class with __call__, not {shown}")
     if not is_class and (settings["init_args"] or settings["init_kwargs"]):
         raise TypeError("init_args and init_kwargs are for a class; use functools.partial")
+    if isinstance(settings["init_args"], str | bytes | Mapping):
+        raise TypeError('init_args is a list of arguments, as in init_args=["name"]')
+    if not isinstance(settings["init_kwargs"], dict | None):
+        raise TypeError("init_kwargs is a dict of arguments")
     if not isinstance(settings["takes"], str | None):
         raise TypeError(f'takes is a name such as "waveform", not {settings["takes"]!r:.60}')
     if not isinstance(settings["outputs"], Mapping | None):
@@ -106,25 +127,3 @@ def is_plain_function(fn: object) -> bool:
 
 def names_a_device(fn: object) -> bool:
     return inspect.isclass(fn) and "device" in inspect.signature(fn).parameters
-
-
-def hints_of(annotated: object) -> dict[str, Any]:
-    """A name that can't be resolved, such as a local class's, leaves the types to be inferred."""
-    try:
-        return typing.get_type_hints(annotated)
-    except (NameError, TypeError, AttributeError):
-        return {}
-
-
-def annotated_outputs(fn: object, kind: str) -> dict[str, Any]:
-    """What a return annotation says: all of the outputs, or the one type that they all have."""
-    fn = unwrapped(fn)
-    hint = hints_of(fn if inspect.isroutine(fn) else fn.__call__).get("return")
-    if kind == "flat_map":
-        hint = next(iter(typing.get_args(hint)), None)
-    if typing.is_typeddict(hint):
-        return {"outputs": hints_of(hint) or None}
-    if typing.get_origin(hint) in (dict, collections.abc.Mapping):
-        value_type = typing.get_args(hint)[-1] if typing.get_args(hint) else Any
-        return {} if value_type in OPEN_TYPES else {"value_type": value_type}
-    return {}

@@ -6,17 +6,19 @@
 import contextlib
 import functools
 import io
+import linecache
 import marshal
 import os
 import pickle
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import cloudpickle
 
-from ._digest import Digester
+from ._annotations import is_typed_dict
+from ._digest import Digester, hashed
 from ._errors import Error
 from ._own_modules import OwnModules, import_folders, imports_in, is_own_path
 
@@ -66,6 +68,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif reduced is NotImplemented:
             if isinstance(value, FunctionType | type | CACHED_FUNCTION):
                 self.imports.add(str(value.__module__))
+        elif is_typed_dict(value) and "__orig_bases__" not in vars(value):
+            # Before Python 3.12, cloudpickle can't rebuild one that extends another.
+            return TypedDict, (value.__name__, value.__annotations__)
         elif isinstance(value, FunctionType):
             package = value.__globals__.get("__package__") or ""
             self.imports.update(imports_in(value.__code__, package))
@@ -135,6 +140,9 @@ def pickled_with(
             raise Error(
                 f"{name} can't be sent to the process that runs it: {cause}. {ADVICE}"
             ) from None
+    if digester.first_failure:
+        # A value that the digest missed must not pass for another. Pickles are only less stable.
+        digest = hashed(pickler.output.getvalue())
     if pickler.output.tell() > MAX_BYTES:
         raise Error(f"{name} captures over {MAX_BYTES >> 20} MiB of data. {ADVICE}")
     sources = own.sources(pickler.imports)
@@ -142,6 +150,10 @@ def pickled_with(
         "pickle": pickler.output.getvalue(),
         "sources": {module: tuple(source) for module, source in sources.items()},
         "files": sorted(pickler.files | {source.path for source in sources.values()}),
+        # A notebook's cells are in no file, and tracebacks should still quote their lines.
+        "cells": {
+            file: linecache.getlines(file) for file in pickler.files if not os.path.exists(file)
+        },
         "folders": import_folders(),
     }
     compiled = [(module, sources[module].code()) for module in sorted(sources)]
