@@ -121,7 +121,8 @@ def test_ctrl_c_stops_the_work_while_other_threads_run(tmp_path, out, sink):
     os.killpg(process.pid, signal.SIGINT)
     start = time.monotonic()
     assert process.stdout.readline() == "interrupted\n" and time.monotonic() - start < 5
-    assert finish(process)[0] == "9\n"
+    assert process.stdout.readline() == "9\n"
+    finish(process)
 
 
 def test_an_iterator_reads_only_a_little_ahead_and_dropping_it_cancels(tmp_path):

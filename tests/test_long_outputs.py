@@ -81,7 +81,9 @@ def test_a_killed_job_resumes_and_leaves_nothing_behind(tmp_path, out):
     for row in rows(out):
         check(out, row, LONG)
     ours = {"_summary.json", "__job/job.json", "__job/lock", *(it.name for it in out.glob("part*"))}
-    assert files(out) == ours | {row["output_path"] for row in rows(out)}
+    checkpoints = {name for name in files(out) if name.startswith("__job/checkpoints/")}
+    assert len(checkpoints) == 2, "each shard has one"
+    assert files(out) == ours | checkpoints | {row["output_path"] for row in rows(out)}
     assert files(scratch) == set()
 
 

@@ -260,7 +260,7 @@ def test_memory_follows_the_clip_however_well_it_is_compressed(tmp_path, out):
         found = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{job.pid}/status").read_text())
         peak_kb = int(found[1]) if found else peak_kb
         time.sleep(0.01)
-    assert "dropped 32 of 32" in finish(job)[0]
+    assert re.search(r"where duration <> 1000 +32 +0 +32 +0 ", finish(job)[0])
     assert 64_000 < peak_kb < 1_000_000, "the whole batch is 2 GB"
 
 

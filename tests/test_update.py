@@ -140,7 +140,9 @@ def edit_at_random(corpus, dice, name):
         case "move":
             records.insert(dice.randrange(len(records)), records.pop(row))
         case "copy":
-            records.insert(dice.randrange(len(records)), dict(records[row]))
+            copy = dict(records[row])
+            records.insert(dice.randrange(len(records)), copy)
+            return {copy["id"]}
         case "text":
             records[row]["text"] = dice.choice([name, "raise"])
             return {records[row]["id"]}

@@ -203,10 +203,10 @@ impl<'a> ShardWriter<'a> {
             self.inventory.origins = PackedOrigins::new(&self.origins)?;
         }
         if let Some(files) = &self.part_files {
+            self.inventory.positions = std::mem::take(&mut self.positions);
             let tally = &mut self.receipt.tally;
             tally.filtered += counts::dropped_parts(&self.inventory, tally.input_rows());
             files.remove_all_others(&self.lease, self.order)?;
-            self.inventory.positions = std::mem::take(&mut self.positions);
         }
         let Self { mut receipt, mut inventory, table, tar, order, lease, .. } = self;
         if let Some(tar) = tar {
