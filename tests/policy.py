@@ -9,7 +9,7 @@ import pytest
 SLOWEST = """
     stage_outages whisper cluster speech_dataset outages irodori s3 vibevoice stages reruns
     audio8 tune wan run_placements hub long_recordings package exports loader_processes resume
-    wav2vec2 manifests paused surface
+    wav2vec2 whisper_decoding manifests whisper_speech paused surface
 """.split()  # noqa: SIM905
 
 

@@ -4,27 +4,17 @@ import functools
 import json
 import os
 import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 import safetensors.numpy
 import soundfile
-import soxr
 
 from checkpoints import whisper_tiny
 from hub import mock_hub
+from spoken import F32, SPEECH, TINY, Transformers, options, utterances, write_clips
 from support import ROOT, pipeline, refusal, rows, run, sql, write_csv
-
-TINY = "openai/whisper-tiny"
-F32 = ("--dtype", "f32")
-SPEECH = {
-    "a": ("en-us", "I would like a cup of coffee."),
-    "b": ("en-us", "My brother is reading a book in the kitchen, and I am making some dinner."),
-    "c": ("en-us", "Please open the window."),
-    "d": ("es", "Buenos días, me gusta mucho la música y la comida de mi país."),
-}
 
 
 @pytest.fixture(scope="module")
@@ -34,38 +24,17 @@ def checkpoint():
 
 @pytest.fixture(scope="module")
 def speech(tmp_path_factory):
-    if not shutil.which("espeak-ng"):
-        pytest.skip("it needs espeak-ng")
-    folder, random = tmp_path_factory.mktemp("speech"), np.random.default_rng(0)
-    for name, (voice, text) in SPEECH.items():
-        path = folder / f"{name}.wav"
-        subprocess.run(["espeak-ng", "-v", voice, "-s", "150", "-w", path, text], check=True)
-        samples = soxr.resample(*soundfile.read(path), 16_000)
-        soundfile.write(path, 0.8 * samples + random.normal(0, 1e-3, len(samples)), 16_000)
-    return folder
+    return write_clips(tmp_path_factory.mktemp("speech"), utterances())
 
 
 @pytest.fixture(scope="module")
 def theirs(checkpoint):
-    from transformers import WhisperForConditionalGeneration, WhisperProcessor
-
-    processor = WhisperProcessor.from_pretrained(checkpoint)
-    model = WhisperForConditionalGeneration.from_pretrained(checkpoint)
-
-    @functools.cache
-    def transcribe(path, **settings):
-        samples = soundfile.read(path, dtype="float32")[0]
-        long = {"truncation": False, "padding": "longest"} if len(samples) > 480_000 else {}
-        inputs = processor(samples, sampling_rate=16_000, return_tensors="pt", **long)
-        result = model.generate(inputs.input_features, return_segments=True, **settings)
-        segments = [(float(it["start"]), float(it["end"])) for it in result["segments"][0]]
-        return processor.decode(result["sequences"][0], skip_special_tokens=True).strip(), segments
-
-    return transcribe
+    return functools.cache(Transformers(checkpoint).transcribe)
 
 
 @pytest.mark.parametrize(
-    "flags", [[], ["--features-on", "gpu", "--batch-size", 2, "--streams", 1], ["--workers", 2]]
+    "flags",
+    [[], [*options(vad="false"), "--batch-size", 2, "--streams", 1], ["--workers", 2]],
 )
 def test_it_gives_transformers_text_however_it_is_placed(speech, theirs, out, flags):
     run(speech, out, "--model", TINY, *F32, *flags)
@@ -76,14 +45,17 @@ def test_it_gives_transformers_text_however_it_is_placed(speech, theirs, out, fl
 
 
 @pytest.mark.parametrize("features_on", ["cpu", "gpu"])
-def test_long_audio_and_timestamps_follow_transformers(speech, theirs, tmp_path, out, features_on):
+def test_without_the_detector_long_audio_follows_transformers(
+    speech, theirs, tmp_path, out, features_on
+):
     clips = [soundfile.read(speech / f"{it}.wav")[0] for it in "abc"]
     pause = np.random.default_rng(0).normal(0, 1e-3, 24_000)
     parts = [part for clip in clips * 3 for part in (clip, pause)]
     (folder := tmp_path / "clips").mkdir()
     soundfile.write(folder / "long.wav", np.concatenate(parts), 16_000)
     shutil.copy(speech / "b.wav", folder / "short.wav")
-    run(folder, out, "--model", TINY, *F32, "--timestamps", "--features-on", features_on)
+    flags = ["--timestamps", "--features-on", features_on, *options(vad="false", temperature=0)]
+    run(folder, out, "--model", TINY, *F32, *flags)
     assert rows(out)[0]["num_samples"] > 35 * 16_000
     assert [row["language"] for row in rows(out)] == ["en", "en"]
     for row in rows(out):
@@ -97,7 +69,7 @@ def test_long_audio_and_timestamps_follow_transformers(speech, theirs, tmp_path,
 def test_a_clip_of_many_windows_has_one_language_and_one_warning(speech, checkpoint, tmp_path, out):
     samples = soundfile.read(speech / "b.wav")[0]
     soundfile.write(path := tmp_path / "long.wav", np.resize(samples, 65 * 16_000), 16_000)
-    flags = ["--option", "max_new_tokens=4", "--where", "language = 'en'"]
+    flags = [*options(max_new_tokens=4, vad="false"), "--where", "language = 'en'"]
     run(path, out, "--model", checkpoint, *flags)
     [row] = rows(out)
     assert row["warning"].count("cut off") == 1
@@ -130,7 +102,7 @@ def test_options_reach_the_decoder(speech, theirs, out):
         run(speech, out, "--model", TINY, *F32, "--overwrite", *flags)
         return [row["transcript"] for row in rows(out)]
 
-    translated = transcripts("--language", "es", "--option", "task=translate")[3]
+    translated = transcripts("--language", "es", *options(task="translate", temperature=0))[3]
     assert translated == theirs(speech / "d.wav", language="es", task="translate")[0]
     warm = ["--option", "temperature=1.5", "--option", "max_new_tokens=5"]
     drawn = transcripts(*warm)
@@ -149,7 +121,8 @@ def test_options_reach_the_decoder(speech, theirs, out):
 def test_a_checkpoint_keeps_its_own_language_and_task(checkpoint, speech, theirs, tmp_path, saved):
     folder, name = shutil.copytree(checkpoint, tmp_path / "tuned"), "generation_config.json"
     (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | saved))
-    run(speech, tmp_path / "out", "--model", folder, *F32, "--where", "id IN ('a.wav', 'd.wav')")
+    flags = ["--temperature", 0, "--where", "id IN ('a.wav', 'd.wav')"]
+    run(speech, tmp_path / "out", "--model", folder, *F32, *flags)
     english, spanish = rows(tmp_path / "out")
     assert english["language"] == "es"
     assert spanish["transcript"] == theirs(speech / "d.wav", language="es", task="translate")[0]
@@ -157,7 +130,8 @@ def test_a_checkpoint_keeps_its_own_language_and_task(checkpoint, speech, theirs
 
 def test_random_weights_need_no_files(corpus, out, tmp_path):
     flags = ["--model", "whisper-tiny", "--weights", "random", "--forced-length", 3]
-    run(corpus.folder / "clips/00.wav", out, *flags, env={"HF_HOME": str(tmp_path / "empty")})
+    empty = dict.fromkeys(["HF_HOME", "PIPELINE_WEIGHTS"], str(tmp_path / "empty"))
+    run(corpus.folder / "clips/00.wav", out, *flags, env=empty)
     assert len(rows(out)[0]["transcript"].split()) == 3
 
 

@@ -3,6 +3,8 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use serde::Deserialize;
 use serde_json::Value;
+use tokenizers::models::bpe::BPE;
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use twox_hash::XxHash3_128;
 
 use crate::weights::Files;
@@ -62,6 +64,22 @@ impl Tokenizer {
         let own = tokenizer.len();
         ensure!(own <= size, "{name} has {own} tokens, and the model {size}");
         Ok(tokenizer)
+    }
+
+    /// The same for a byte-level BPE, which older checkpoints hold as `vocab.json` and `merges.txt`.
+    pub(crate) fn read_byte_level(files: &Files, size: i64) -> Result<Self> {
+        if files.has(FILE)? {
+            return Self::read(files, size);
+        }
+        let path = |name: &str| -> Result<String> {
+            let path = files.get(name)?.with_context(|| format!("it has no {FILE} or {name}"))?;
+            Ok(path.to_string_lossy().into())
+        };
+        let pairs = BPE::from_file(&path("vocab.json")?, &path("merges.txt")?).build();
+        let mut inner =
+            tokenizers::Tokenizer::new(pairs.map_err(|error| anyhow!("merges.txt: {error}"))?);
+        inner.with_pre_tokenizer(Some(ByteLevel::default().add_prefix_space(false)));
+        Ok(Self { source: Source::File(inner.into(), Vec::new()), size })
     }
 
     pub(crate) fn len(&self) -> i64 {

@@ -22,12 +22,21 @@ impl Needs {
         *self == Self::default()
     }
 
+    /// Whether `stored` features are those that are `wanted`, but for padding.
+    pub fn can_stand_for(stored: &Features, wanted: &Features) -> bool {
+        let mut wanted = wanted.clone();
+        wanted.is_padded = stored.is_padded;
+        // The built-in Whisper takes any length, and pads a short clip to a window itself.
+        if let (FeatureKind::WhisperMel(wanted), FeatureKind::WhisperMel(stored)) =
+            (&mut wanted.kind, &stored.kind)
+        {
+            wanted.is_one_window |= stored.is_one_window;
+        }
+        wanted == *stored
+    }
+
     pub(super) fn are_met_by(&self, stored: &Features) -> bool {
-        let is_stored = |wanted: &Features| {
-            let mut wanted = wanted.clone();
-            wanted.is_padded = stored.is_padded;
-            wanted == *stored
-        };
+        let is_stored = |wanted| Self::can_stand_for(stored, wanted);
         let lacks_waveform = self.waveform && stored.kind != FeatureKind::Waveform;
         !self.files && !lacks_waveform && self.features.iter().all(is_stored)
     }

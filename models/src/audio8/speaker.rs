@@ -13,7 +13,7 @@ use super::frames::{Entrant, Progress, Slots};
 use super::prompt::Prompt;
 use crate::backend::Download;
 use crate::generate::timing::Timing;
-use crate::generate::{Generator, Occupant};
+use crate::generate::{Generator, Occupant, RowGenerator};
 use crate::voices::VoiceCache;
 use crate::{limits, rows};
 
@@ -128,13 +128,7 @@ impl Speaker {
     }
 }
 
-impl Generator for Speaker {
-    type Task = Task;
-
-    fn start_limit(&self) -> usize {
-        self.model.backend.gpu.map_or(1, |_| START_LIMIT)
-    }
-
+impl RowGenerator for Speaker {
     fn open(&mut self, row: Row) -> Result<Task, String> {
         let Audio8 { config, prompter, settings, may_stop, .. } = &*self.model;
         let (started, text) = (Instant::now(), rows::column(&row, "text"));
@@ -163,6 +157,15 @@ impl Generator for Speaker {
         let (seed, timing) = (rows::seed(&row)?, Timing { prompt_tokens, ..Timing::default() });
         Ok(Task { prompt, voice: row.audio, seed, limit, decoding: None, started, timing })
     }
+}
+
+impl Generator for Speaker {
+    type Task = Task;
+    type Output = Chunk;
+
+    fn start_limit(&self) -> usize {
+        self.model.backend.gpu.map_or(1, |_| START_LIMIT)
+    }
 
     fn start(&mut self, new: &mut [&mut Occupant<Task>]) {
         let enter = |Occupant { slot, task, steps_left, .. }: &mut &mut Occupant<Task>| {
@@ -173,7 +176,7 @@ impl Generator for Speaker {
         self.slots.start(&entrants);
     }
 
-    fn step(&mut self, slots: i64, _any_is_special: bool) {
+    fn step(&mut self, slots: i64, _extras: u8) {
         self.slots.step(slots);
     }
 

@@ -4,10 +4,10 @@
 //! shapes and reads nothing back, so on a GPU it is one graph. The host looks only every few steps,
 //! to hand out what has been made, and the slots of rows that have ended go to the next at once.
 
+mod beams;
 mod sampler;
 mod sequences;
 pub(crate) mod timing;
-mod tokens;
 
 use std::collections::HashMap;
 use std::sync::Once;
@@ -16,9 +16,9 @@ use std::time::Instant;
 use pipeline_stage::protocol::{Chunk, Row};
 use pipeline_stage::serve::Model;
 
+pub(crate) use self::beams::{Beams, Search};
 pub(crate) use self::sampler::Sampler;
-pub(crate) use self::sequences::{CHOSEN, Prompt, Sequences};
-pub(crate) use self::tokens::{TokenModel, Tokens};
+pub(crate) use self::sequences::{CHOSEN, Prompt, Sequence, Sequences};
 use crate::backend::cuda::{Event, Gpu, Graph};
 use crate::kernels::thin_product;
 use crate::rows;
@@ -43,10 +43,11 @@ pub(crate) fn slots_that_fit(gpu: Gpu, slot_bytes: usize, most: usize) -> usize 
 pub(crate) trait Generator {
     /// A row, and how far it has got.
     type Task;
+    /// What it hands out.
+    type Output;
 
     /// The most rows to start together.
     fn start_limit(&self) -> usize;
-    fn open(&mut self, row: Row) -> Result<Self::Task, String>;
     /// Readies the slots of new rows, and says how many steps each may take.
     fn start(&mut self, new: &mut [&mut Occupant<Self::Task>]);
     /// Whether a tensor that steps use has been replaced since this was last asked.
@@ -54,26 +55,32 @@ pub(crate) trait Generator {
         false
     }
     /// For the first `slots` slots, of which any may be idle. As part of a graph, it must not wait
-    /// for the device, nor vary its shapes.
-    fn step(&mut self, slots: i64, any_is_special: bool);
+    /// for the device, nor vary its shapes. `extras` has the bits of every [`Occupant::extras`].
+    fn step(&mut self, slots: i64, extras: u8);
     /// After some steps.
-    fn look(&mut self, occupants: &mut [&mut Occupant<Self::Task>]) -> Vec<Chunk>;
+    fn look(&mut self, occupants: &mut [&mut Occupant<Self::Task>]) -> Vec<Self::Output>;
     /// What the last look began to fetch. The device has been given more work meanwhile.
-    fn deliver(&mut self, _occupants: &mut [&mut Occupant<Self::Task>]) -> Vec<Chunk> {
+    fn deliver(&mut self, _occupants: &mut [&mut Occupant<Self::Task>]) -> Vec<Self::Output> {
         Vec::new()
     }
     /// Nothing more may be said of the row. It has no slot if that has been freed.
     fn cancel(&mut self, key: u64, slot: Option<i64>);
 }
 
+/// A generator whose tasks are whole rows, which makes its loop a [`Model`].
+pub(crate) trait RowGenerator: Generator<Output = Chunk> {
+    fn open(&mut self, row: Row) -> Result<Self::Task, String>;
+}
+
 pub(crate) struct Occupant<T> {
+    /// Its row's. A row may occupy several slots.
     pub(crate) key: u64,
     pub(crate) slot: i64,
     pub(crate) task: T,
     /// At most.
     pub(crate) steps_left: usize,
-    /// Asks for the model's costlier kind of step.
-    pub(crate) is_special: bool,
+    /// A bit for each kind of further work that it needs in a step. The model gives their meaning.
+    pub(crate) extras: u8,
     /// Frees the slot.
     pub(crate) has_ended: bool,
 }
@@ -91,8 +98,8 @@ pub(crate) struct Pace {
 }
 
 pub(crate) struct DecodeLoop<G: Generator> {
-    /// By slots covered, and kind of step. They go before the tensors that they refer to.
-    graphs: HashMap<(usize, bool), Graph>,
+    /// By slots covered, and extras. They go before the tensors that they refer to.
+    graphs: HashMap<(usize, u8), Graph>,
     pub(crate) generator: G,
     pace: Pace,
     slots: Vec<Option<Occupant<G::Task>>>,
@@ -113,7 +120,7 @@ impl<G: Generator> DecodeLoop<G> {
         // No row should wait for a capture.
         for used in (1..=pace.slots).filter(|_| pace.is_graphed) {
             if new.covering(used) == used {
-                new.run(used, false, 1);
+                new.run(used, 0, 1);
             }
         }
         new
@@ -122,7 +129,7 @@ impl<G: Generator> DecodeLoop<G> {
     fn time_lone_steps(&mut self) -> std::time::Duration {
         let mut time = |steps| {
             let start = Instant::now();
-            self.run(1, false, steps);
+            self.run(1, 0, steps);
             Event::now().wait();
             start.elapsed()
         };
@@ -137,16 +144,16 @@ impl<G: Generator> DecodeLoop<G> {
         if self.pace.is_graphed { used.next_power_of_two().min(self.slots.len()) } else { used }
     }
 
-    fn run(&mut self, slots: usize, any_is_special: bool, steps: usize) {
+    fn run(&mut self, slots: usize, extras: u8, steps: usize) {
         let Self { graphs, generator, pace, .. } = self;
-        let mut step = || generator.step(slots as i64, any_is_special);
+        let mut step = || generator.step(slots as i64, extras);
         for _ in 0..steps {
-            match graphs.get(&(slots, any_is_special)) {
+            match graphs.get(&(slots, extras)) {
                 Some(graph) => graph.replay(),
                 None => {
                     step();
                     let graph = pace.is_graphed.then(|| Graph::capture(&mut step));
-                    graphs.extend(graph.map(|graph| ((slots, any_is_special), graph)));
+                    graphs.extend(graph.map(|graph| ((slots, extras), graph)));
                 }
             }
         }
@@ -157,7 +164,8 @@ impl<G: Generator> DecodeLoop<G> {
         let wanted = occupants().map(|it| it.steps_left).max().unwrap_or(0);
         let (steps, used) = (wanted.min(self.pace.steps_between_looks), occupants().last());
         if let Some(used) = used.map(|last| last.slot as usize + 1) {
-            self.run(self.covering(used), occupants().any(|it| it.is_special), steps);
+            let extras = occupants().fold(0, |all, it| all | it.extras);
+            self.run(self.covering(used), extras, steps);
             self.is_under_way = true;
         }
         self.slots
@@ -168,50 +176,36 @@ impl<G: Generator> DecodeLoop<G> {
 
     fn ask(
         &mut self,
-        ask: impl Fn(&mut G, &mut [&mut Occupant<G::Task>]) -> Vec<Chunk>,
-    ) -> Vec<Chunk> {
-        let chunks = ask(&mut self.generator, &mut Vec::from_iter(self.slots.iter_mut().flatten()));
+        ask: impl Fn(&mut G, &mut [&mut Occupant<G::Task>]) -> Vec<G::Output>,
+    ) -> Vec<G::Output> {
+        let made = ask(&mut self.generator, &mut Vec::from_iter(self.slots.iter_mut().flatten()));
         self.free(|occupant| occupant.has_ended);
-        chunks
+        made
     }
 
     fn free(&mut self, is_freed: impl Fn(&Occupant<G::Task>) -> bool) {
         self.slots.iter_mut().for_each(|slot| _ = slot.take_if(|occupant| is_freed(occupant)));
-        self.is_under_way &= self.slots.iter().any(Option::is_some);
+        self.is_under_way &= !self.is_idle();
     }
-}
 
-impl<G: Generator> Model for DecodeLoop<G> {
-    fn room(&self) -> usize {
+    pub(crate) fn is_idle(&self) -> bool {
+        self.slots.iter().all(Option::is_none)
+    }
+
+    /// How many slots may be filled now.
+    pub(crate) fn open_slots(&self) -> usize {
         let is_open = self.pace.is_continuous || !self.is_under_way;
-        self.slots
-            .iter()
-            .filter(|slot| is_open && slot.is_none())
-            .count()
-            .min(self.generator.start_limit())
+        self.slots.iter().filter(|slot| is_open && slot.is_none()).count()
     }
 
-    fn admit(&mut self, rows: Vec<Row>) -> Vec<Chunk> {
-        let (mut refused, mut new) = (Vec::new(), Vec::new());
+    /// Gives each task a slot, under its row's key.
+    pub(crate) fn start(&mut self, tasks: Vec<(u64, G::Task)>) {
         let mut free = (0..).zip(&mut self.slots).filter(|(_, place)| place.is_none());
-        for row in rows {
-            let key = row.key;
-            match self.generator.open(row) {
-                Ok(task) => {
-                    let (slot, place) =
-                        free.next().expect("no more rows come than there is room for");
-                    let (steps_left, is_special, has_ended) = Default::default();
-                    new.push(place.insert(Occupant {
-                        key,
-                        slot,
-                        task,
-                        steps_left,
-                        is_special,
-                        has_ended,
-                    }));
-                }
-                Err(cause) => refused.push(rows::failure(key, cause)),
-            }
+        let mut new = Vec::new();
+        for (key, task) in tasks {
+            let (slot, place) = free.next().expect("no more tasks come than there is room for");
+            let occupant = Occupant { key, slot, task, steps_left: 0, extras: 0, has_ended: false };
+            new.push(place.insert(occupant));
         }
         if !new.is_empty() {
             self.generator.start(&mut new);
@@ -221,24 +215,56 @@ impl<G: Generator> Model for DecodeLoop<G> {
             Event::now().wait();
             self.graphs.clear();
         }
-        refused
     }
 
-    fn step(&mut self) -> Vec<Chunk> {
+    /// Takes a few steps, and hands out what they have made.
+    pub(crate) fn advance(&mut self) -> Vec<G::Output> {
         if !std::mem::take(&mut self.is_look_due) {
             self.run_occupants();
-            let chunks = self.ask(G::deliver);
-            self.is_look_due = !chunks.is_empty();
+            let made = self.ask(G::deliver);
+            self.is_look_due = !made.is_empty();
             if self.is_look_due {
-                return chunks;
+                return made;
             }
         }
         self.ask(G::look)
     }
 
-    fn cancel(&mut self, key: u64) {
-        let slot = self.slots.iter().flatten().find(|it| it.key == key).map(|it| it.slot);
-        self.generator.cancel(key, slot);
+    /// Frees all of a row's slots.
+    pub(crate) fn evict(&mut self, key: u64) {
+        let own = self.slots.iter().flatten().filter(|it| it.key == key);
+        let slots = Vec::from_iter(own.map(|it| it.slot));
+        if slots.is_empty() {
+            self.generator.cancel(key, None);
+        }
+        slots.into_iter().for_each(|slot| self.generator.cancel(key, Some(slot)));
         self.free(|occupant| occupant.key == key);
+    }
+}
+
+impl<G: RowGenerator> Model for DecodeLoop<G> {
+    fn room(&self) -> usize {
+        self.open_slots().min(self.generator.start_limit())
+    }
+
+    fn admit(&mut self, rows: Vec<Row>) -> Vec<Chunk> {
+        let (mut refused, mut tasks) = (Vec::new(), Vec::new());
+        for row in rows {
+            let key = row.key;
+            match self.generator.open(row) {
+                Ok(task) => tasks.push((key, task)),
+                Err(cause) => refused.push(rows::failure(key, cause)),
+            }
+        }
+        self.start(tasks);
+        refused
+    }
+
+    fn step(&mut self) -> Vec<Chunk> {
+        self.advance()
+    }
+
+    fn cancel(&mut self, key: u64) {
+        self.evict(key);
     }
 }

@@ -24,6 +24,18 @@ pub(crate) fn plain_full(projected: &Tensor, length: i64, heads: i64) -> Tensor 
     attend(&parts.get(0), &parts.get(1), &parts.get(2), None).transpose(1, 2).reshape([rows, width])
 }
 
+/// Every position of one sequence sees itself and those before it.
+pub(crate) fn causal(projected: &Tensor, heads: i64) -> Tensor {
+    let rows = projected.size()[0];
+    let parts = projected.view([1, rows, 3, heads, -1]).permute([2, 0, 3, 1, 4]);
+    let [query, key, value] = [0, 1, 2].map(|part| parts.get(part));
+    // The other kernels would plan anew for each length.
+    let scores = query.matmul(&key.transpose(2, 3)) / (query.size()[3] as f64).sqrt();
+    let is_later = Tensor::ones([rows, rows], (Kind::Bool, projected.device())).triu(1);
+    let weights = scores.masked_fill(&is_later, f64::NEG_INFINITY).softmax(-1, None);
+    weights.matmul(&value).transpose(1, 2).reshape([rows, -1]).contiguous()
+}
+
 /// The keys and values of every slot's tokens so far, in memory that is allocated once.
 pub(crate) struct Cache {
     backend: Backend,
@@ -50,6 +62,21 @@ impl Cache {
         )
         .unwrap_or_else(|| plain_cached(projected, &entries, self.heads, positions))
     }
+
+    /// Gives each of the first rows the entries of its parent.
+    pub(crate) fn reorder(&self, parents: &Tensor, sequences: &Sequences) {
+        let length = used_length(&self.entries, &sequences.positions);
+        let mut entries = self.entries.narrow(0, 0, sequences.len()).narrow(1, 0, length);
+        entries.copy_(&entries.index_select(0, parents));
+    }
+}
+
+/// Asking a GPU for the longest would wait for it, and change a graph's shapes.
+fn used_length(cache: &Tensor, positions: &Tensor) -> i64 {
+    match cache.device().is_cuda() {
+        true => cache.size()[1],
+        false => positions.max().int64_value(&[]) + 1,
+    }
 }
 
 pub(crate) fn plain_cached(
@@ -62,11 +89,7 @@ pub(crate) fn plain_cached(
     let places = positions.view([rows, 1, 1]);
     let newest = projected.narrow(1, width, 2 * width).unsqueeze(1);
     _ = cache.shallow_clone().scatter_(1, &places.expand_as(&newest), &newest);
-    // Asking a GPU for the longest would wait for it, and change a graph's shapes.
-    let length = match cache.device().is_cuda() {
-        true => cache.size()[1],
-        false => positions.max().int64_value(&[]) + 1,
-    };
+    let length = used_length(cache, positions);
     let is_seen =
         Tensor::arange(length, (Kind::Int64, cache.device())).le_tensor(&places.unsqueeze(1));
     let stored = cache.narrow(1, 0, length).unflatten(2, [2, heads, -1]).permute([2, 0, 3, 1, 4]);

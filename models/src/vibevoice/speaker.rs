@@ -10,7 +10,7 @@ use super::VibeVoice;
 use super::frames::{Entrant, Slots, Snapshot};
 use super::script::{Prompt, Script};
 use crate::generate::timing::Timing;
-use crate::generate::{Generator, Occupant};
+use crate::generate::{Generator, Occupant, RowGenerator};
 use crate::limits::{self, joined};
 use crate::rows;
 use crate::voices::VoiceCache;
@@ -109,13 +109,7 @@ impl Speaker {
     }
 }
 
-impl Generator for Speaker {
-    type Task = Task;
-
-    fn start_limit(&self) -> usize {
-        self.slots.has_room_for().min(self.model.backend.gpu.map_or(1, |_| START_LIMIT))
-    }
-
+impl RowGenerator for Speaker {
     fn open(&mut self, row: Row) -> Result<Task, String> {
         let VibeVoice { config, prompter, settings, .. } = &*self.model;
         let started = Instant::now();
@@ -150,6 +144,15 @@ impl Generator for Speaker {
             row,
         })
     }
+}
+
+impl Generator for Speaker {
+    type Task = Task;
+    type Output = Chunk;
+
+    fn start_limit(&self) -> usize {
+        self.slots.has_room_for().min(self.model.backend.gpu.map_or(1, |_| START_LIMIT))
+    }
 
     fn start(&mut self, new: &mut [&mut Occupant<Task>]) {
         let enter = |occupant: &mut &mut Occupant<Task>| {
@@ -164,7 +167,7 @@ impl Generator for Speaker {
         std::mem::take(&mut self.slots.has_moved)
     }
 
-    fn step(&mut self, slots: i64, _any_is_special: bool) {
+    fn step(&mut self, slots: i64, _extras: u8) {
         self.slots.step(slots);
     }
 

@@ -12,8 +12,6 @@ use crate::limits;
 use crate::weights::{self, Checkpoint, Files, Heartbeat, Weights};
 
 pub(super) const MODEL_TYPE: &str = "wav2vec2";
-/// Many fine-tunes were published only in this form.
-const ARCHIVE: &str = "pytorch_model.bin";
 
 pub(super) struct Recognizer {
     pub(super) backend: Backend,
@@ -66,10 +64,7 @@ pub(super) struct Checked<'a> {
 impl<'a> Checked<'a> {
     pub(super) fn new(files: &'a Files) -> Result<Self> {
         let config = read_config(files)?;
-        let checkpoint = match Checkpoint::is_in(files)? || !files.has(ARCHIVE)? {
-            true => Checkpoint::open(files)?,
-            false => Checkpoint::open_archive(files, ARCHIVE)?,
-        };
+        let checkpoint = Checkpoint::open(files)?;
         let checkpoint = checkpoint.renamed(|name| Some(with_older_weight_norm(name)));
         ensure!(
             checkpoint.shape("lm_head.weight").is_some(),

@@ -27,7 +27,7 @@ use self::safetensors::{Entry, Header, read_header};
 use crate::backend::Backend;
 
 const SINGLE: &str = "model.safetensors";
-const INDEX: &str = "model.safetensors.index.json";
+const ARCHIVE: &str = "pytorch_model.bin";
 const LISTED_EXTRAS: usize = 8;
 /// How much of each tensor goes into the revision.
 const DIGESTED_BYTES: usize = 256;
@@ -45,6 +45,37 @@ fn refuse_lfs_pointer(start: &[u8]) -> Result<()> {
     Ok(())
 }
 
+fn index_of(name: &str) -> String {
+    format!("{name}.index.json")
+}
+
+/// Whether there is the file `name`, or an index of its shards.
+fn has_weights(files: &Files, name: &str) -> Result<bool> {
+    let index = index_of(name);
+    Ok(files.at_hand(&index).is_some() || files.has(name)? || files.has(&index)?)
+}
+
+fn shards_of(files: &Files, folder: &str, name: &str) -> Result<Vec<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    let single = format!("{folder}{name}");
+    let listing = index_of(&single);
+    let is_sharded = files.at_hand(&single).is_none() && files.at_hand(&listing).is_some();
+    if !is_sharded && files.has(&single)? {
+        return Ok(vec![single]);
+    }
+    let index: Index = files.json(&listing)?.with_context(|| {
+        format!("it has no {single}; save_pretrained writes that from other formats")
+    })?;
+    let names = index.weight_map.into_values().collect::<BTreeSet<_>>();
+    if let Some(shard) = names.iter().find(|shard| !is_plain_name(shard)) {
+        bail!("{listing} names {shard:?}, which is no file beside it");
+    }
+    Ok(names.iter().map(|shard| format!("{folder}{shard}")).collect())
+}
+
 /// The headers of a model's weight files.
 pub(crate) struct Checkpoint<'a> {
     files: &'a Files,
@@ -56,33 +87,36 @@ pub(crate) struct Checkpoint<'a> {
 }
 
 impl<'a> Checkpoint<'a> {
+    /// What transformers' `save_pretrained` writes, now or before it used safetensors.
     pub(crate) fn open(files: &'a Files) -> Result<Self> {
-        Self::open_in(files, "", SINGLE)
+        // An archive that is at hand is no reason to ask the Hub for what it would rather have.
+        let is_at_hand =
+            |name: &str| [name, &index_of(name)].iter().any(|it| files.at_hand(it).is_some());
+        let has_only_archive = !is_at_hand(SINGLE)
+            && (is_at_hand(ARCHIVE)
+                || !has_weights(files, SINGLE)? && has_weights(files, ARCHIVE)?);
+        match has_only_archive {
+            true => Self::of_archives(files, shards_of(files, "", ARCHIVE)?),
+            false => Self::open_in(files, "", SINGLE),
+        }
     }
 
     /// The file `name`, or the shards that its index lists. A `folder` ends in a slash.
     pub(crate) fn open_in(files: &'a Files, folder: &str, name: &str) -> Result<Self> {
-        #[derive(Deserialize)]
-        struct Index {
-            weight_map: BTreeMap<String, String>,
-        }
-        let (single, listing) = (format!("{folder}{name}"), format!("{folder}{name}.index.json"));
-        let is_sharded = files.at_hand(&single).is_none() && files.at_hand(&listing).is_some();
-        let shards: Vec<String> = if !is_sharded && files.has(&single)? {
-            vec![single]
-        } else {
-            let index: Index = files.json(&listing)?.with_context(|| {
-                format!("it has no {single}; save_pretrained writes that from other formats")
-            })?;
-            let names = index.weight_map.into_values().collect::<BTreeSet<_>>();
-            if let Some(shard) = names.iter().find(|shard| !is_plain_name(shard)) {
-                bail!("{listing} names {shard:?}, which is no file beside it");
-            }
-            names.iter().map(|shard| format!("{folder}{shard}")).collect()
-        };
+        let shards = shards_of(files, folder, name)?;
+        Self::of_headers(files, shards, |shard| {
+            read_header(|len| files.head(shard, len)).context(shard.to_string())
+        })
+    }
+
+    fn of_headers(
+        files: &'a Files,
+        shards: Vec<String>,
+        header_of: impl Fn(&str) -> Result<Header>,
+    ) -> Result<Self> {
         let (mut entries, mut metadata) = (BTreeMap::new(), None);
         for (index, shard) in shards.iter().enumerate() {
-            let header = read_header(|len| files.head(shard, len)).context(shard.clone())?;
+            let header = header_of(shard)?;
             metadata.get_or_insert(header.metadata);
             entries.extend(header.entries.into_iter().map(|(name, entry)| (name, (index, entry))));
         }
@@ -91,15 +125,18 @@ impl<'a> Checkpoint<'a> {
 
     /// What `torch.save` wrote. It has no header, so the whole file is downloaded.
     pub(crate) fn open_archive(files: &'a Files, name: &str) -> Result<Self> {
-        let path = files.get(name)?.with_context(|| format!("it has no {name}"))?;
-        let Header { entries, metadata } =
-            torch_archive::read_header(File::open(path)?).context(name.to_string())?;
-        let entries = entries.into_iter().map(|(name, entry)| (name, (0, entry))).collect();
-        Ok(Self { files, shards: vec![name.into()], metadata, entries })
+        Self::of_archives(files, vec![name.into()])
+    }
+
+    fn of_archives(files: &'a Files, shards: Vec<String>) -> Result<Self> {
+        Self::of_headers(files, shards, |name| {
+            let path = files.get(name)?.with_context(|| format!("it has no {name}"))?;
+            torch_archive::read_header(File::open(path)?).context(name.to_string())
+        })
     }
 
     pub(crate) fn is_in(files: &Files) -> Result<bool> {
-        Ok(files.at_hand(INDEX).is_some() || files.has(SINGLE)? || files.has(INDEX)?)
+        Ok(has_weights(files, SINGLE)? || has_weights(files, ARCHIVE)?)
     }
 
     /// Gives each tensor the name that `rename` returns, or else leaves it out.

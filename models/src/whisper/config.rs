@@ -1,4 +1,4 @@
-//! Whisper's sizes, and the settings that come with a checkpoint.
+//! Whisper's sizes.
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;
@@ -25,20 +25,8 @@ pub(super) struct Config {
     max_source_positions: i64,
     activation_function: Option<String>,
     pub(super) tie_word_embeddings: Option<bool>,
-}
-
-/// `generation_config.json`, or the same keys in an older `config.json`.
-#[derive(Debug, Default, Deserialize)]
-#[serde(default)]
-pub(super) struct Generation {
-    pub(super) suppress_tokens: Option<Vec<i64>>,
-    pub(super) begin_suppress_tokens: Option<Vec<i64>>,
-    pub(super) max_initial_timestamp_index: Option<i64>,
-    pub(super) is_multilingual: Option<bool>,
-    pub(super) language: Option<String>,
-    pub(super) task: Option<String>,
-    /// How older checkpoints give those two: positions in the prompt, with their tokens.
-    pub(super) forced_decoder_ids: Option<Vec<(i64, Option<i64>)>>,
+    /// How many positions are smoothed together when words are timed.
+    pub(super) median_filter_width: Option<i64>,
 }
 
 impl Config {
@@ -68,7 +56,13 @@ impl Config {
             max_source_positions: POSITIONS,
             activation_function: None,
             tie_word_embeddings: None,
+            median_filter_width: None,
         })
+    }
+
+    /// Whether it has the shape of large-v3-turbo, which was never trained to translate.
+    pub(super) fn is_turbo(&self) -> bool {
+        (self.d_model, self.encoder_layers, self.decoder_layers) == (1280, 32, 4)
     }
 
     pub(super) fn validate(&self) -> Result<()> {
@@ -84,6 +78,7 @@ impl Config {
             ("vocab_size", self.vocab_size, 1..=1 << 20),
             ("max_target_positions", self.max_target_positions, 8..=1 << 14),
             ("max_source_positions", self.max_source_positions, POSITIONS..=POSITIONS),
+            ("median_filter_width", self.median_filter_width.unwrap_or(1), 1..=99),
         ];
         for (name, value, range) in ranges {
             within(name, value, range)?;

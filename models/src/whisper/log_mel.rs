@@ -42,16 +42,44 @@ impl LogMel {
         Self { backend, waves: place(waves), filters: place(filters.repeat([2, 1])) }
     }
 
-    /// Frames × bands.
-    pub(super) fn forward(&self, samples: &[f32]) -> Tensor {
+    /// A whole recording, as frames × bands.
+    pub(super) fn recording(&self, samples: &[f32]) -> Tensor {
         let len = samples.len() as i64;
-        // A short clip is followed by silence, up to a frame that holds nothing else.
-        let padded = if len > WINDOW_SAMPLES { len } else { WINDOW_SAMPLES.min(len + 2 * FFT) };
-        let signal = self.backend.upload_slice(samples).constant_pad_nd([0, padded - len]);
-        let centred = signal.unsqueeze(0).reflection_pad1d([FFT / 2, FFT / 2]).squeeze_dim(0);
-        let frames = centred.unfold(0, FFT, HOP).narrow(0, 0, padded / HOP);
+        let signal = self.backend.upload_slice(samples).constant_pad_nd([0, padded(len) - len]);
+        self.forward(&signal.unsqueeze(0)).squeeze_dim(0)
+    }
+
+    /// Clips of up to 30 s, each given in pieces, as clips × the frames of a window × bands.
+    pub(super) fn windows(&self, clips: &[Vec<&[f32]>]) -> Tensor {
+        let len = |pieces: &Vec<&[f32]>| pieces.iter().map(|it| it.len() as i64).sum();
+        let shape = [clips.len() as i64, padded(clips.iter().map(len).max().unwrap_or(0))];
+        let signals = Tensor::zeros(shape, (Kind::Float, self.backend.device()));
+        for (clip, pieces) in (0..).zip(clips) {
+            let mut start = 0;
+            for piece in pieces {
+                let mut place = signals.get(clip).narrow(0, start, piece.len() as i64);
+                place.copy_(&self.backend.upload_slice(piece));
+                start += piece.len() as i64;
+            }
+        }
+        let features = self.forward(&signals).to_kind(self.backend.kind);
+        let frames = features.size()[1];
+        let last = features.narrow(1, frames - 1, 1);
+        Tensor::cat(&[features, last.expand([-1, WINDOW_FRAMES - frames, -1], false)], 1)
+    }
+
+    /// From clips × samples to clips × frames × bands.
+    fn forward(&self, signals: &Tensor) -> Tensor {
+        let centred = signals.reflection_pad1d([FFT / 2, FFT / 2]);
+        let frames = centred.unfold(1, FFT, HOP).narrow(1, 0, signals.size()[1] / HOP).contiguous();
         let mut logs =
             frames.matmul(&self.waves).square_().matmul(&self.filters).clamp_min_(1e-10).log10_();
-        (logs.clamp_min_tensor_(&(logs.max() - 8.0)) + 4.0) / 4.0
+        let floors = logs.amax([1, 2], true) - 8.0;
+        (logs.clamp_min_tensor_(&floors) + 4.0) / 4.0
     }
+}
+
+/// A short clip is followed by silence, up to a frame that holds nothing else.
+fn padded(len: i64) -> i64 {
+    if len > WINDOW_SAMPLES { len } else { WINDOW_SAMPLES.min(len + 2 * FFT) }
 }

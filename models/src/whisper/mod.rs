@@ -1,43 +1,52 @@
 //! OpenAI's Whisper, in the layout that Hugging Face transformers saves.
 
+mod alignment;
+mod attempts;
 mod config;
+mod decoding;
+mod generation;
+mod grouping;
 mod languages;
 mod log_mel;
+mod memory;
 mod network;
+mod quality;
+mod recording;
 mod rules;
 mod segments;
 mod settings;
+mod speech;
 mod transcriber;
+mod transcript;
 mod vocabulary;
+mod window;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
-use pipeline_stage::protocol::{AudioInput, MemoryEstimate, ModelInfo, Preset, ValueKind};
+use anyhow::{Context, Result, anyhow, ensure};
+use pipeline_stage::protocol::{AudioInput, MemoryEstimate, ModelInfo, Preset};
 use pipeline_stage::{ModelSpec, Precision};
+use pipeline_vad::Detector;
 
-use self::config::{Config, Generation, POSITIONS};
+use self::config::{Config, POSITIONS};
+use self::generation::Generation;
 use self::log_mel::{LogMel, RATE};
 use self::network::{Decoder, Network};
 use self::rules::Rules;
-use self::settings::{LONGEST_PROMPT, Settings};
+use self::settings::{Abilities, Settings};
 use self::transcriber::Transcriber;
 use self::vocabulary::Vocabulary;
 
 use crate::backend::Backend;
 use crate::family::{self, Family, Loaded};
-use crate::generate::{self, DecodeLoop, GPU_STEPS_BETWEEN_LOOKS, Pace, Sampler, Tokens};
 use crate::options::Options;
+use crate::tokenizer::Tokenizer;
 use crate::weights::{self, Checkpoint, Files, Heartbeat};
+use crate::{generate, limits};
 
 const NAME: &str = "whisper";
+const TURBO: &str = "openai/whisper-large-v3-turbo";
 
-const TRANSCRIPT: &str = "transcript";
-const LANGUAGE: &str = "language";
-const SEGMENTS: &str = "segments";
-
-/// Random weights never choose to stop. A clip of 10 s has about this many tokens.
-const RANDOM_LENGTH: usize = 32;
 const CPU_BATCH: usize = 16;
 const GPU_BATCH: usize = 512;
 /// From this size, a second stream keeps a GPU busy while the host stages the other's rows.
@@ -65,12 +74,13 @@ struct Whisper {
     rules: Rules,
     /// If rows come as waveforms.
     log_mel: Option<LogMel>,
+    detector: Option<Detector>,
 }
 
 impl Whisper {
     /// The longest sequence.
     fn capacity(&self) -> i64 {
-        self.config.max_target_positions.min((LONGEST_PROMPT + self.settings.limit) as i64)
+        self.config.max_target_positions.min(self.settings.longest() as i64)
     }
 
     fn default_batch_size(&self, streams: usize) -> usize {
@@ -78,7 +88,11 @@ impl Whisper {
         let vectors = POSITIONS + 2 * self.config.decoder_layers * self.capacity();
         let bytes =
             (vectors * self.config.d_model) as usize * self.backend.kind.elt_size_in_bytes();
-        generate::slots_that_fit(gpu, bytes * streams, GPU_BATCH)
+        generate::slots_that_fit(
+            gpu,
+            bytes * self.settings.search.beams as usize * streams,
+            GPU_BATCH,
+        )
     }
 }
 
@@ -115,13 +129,14 @@ fn check(name: &str) -> Result<(String, Option<String>)> {
     let (config, checkpoint) = (read_config(&files)?, Checkpoint::open(&files)?);
     let warning = checkpoint.check(|weights| Network::new(weights, &config))?;
     Vocabulary::read(&files, config.vocab_size)?;
+    let refusal = Generation::read(&files, "").err().map(|error| format!("{error:#}"));
     let Config { d_model, encoder_layers, decoder_layers, .. } = config;
     let tensors = checkpoint.len();
     Ok((
         format!(
             "Whisper, {d_model} wide, {encoder_layers} + {decoder_layers} layers, {tensors} tensors"
         ),
-        warning,
+        limits::joined([warning, refusal]),
     ))
 }
 
@@ -141,29 +156,56 @@ fn estimate_memory(spec: &ModelSpec) -> Result<MemoryEstimate> {
     })
 }
 
+/// Refuses the published turbo, and returns a warning for a fine-tune of it.
+fn check_translation(name: &str, is_turbo_translating: bool) -> Result<Option<String>> {
+    let cause = "large-v3-turbo was not trained to translate, and answers in the spoken language";
+    let is_published = name.split('@').next() == Some(TURBO);
+    ensure!(
+        !(is_turbo_translating && is_published),
+        "{cause}; use whisper-large-v3 or a smaller one"
+    );
+    Ok(is_turbo_translating.then(|| format!("{cause}, unless this fine-tune has taught it")))
+}
+
+fn load_detector(heartbeat: &Heartbeat) -> Result<Detector> {
+    Detector::load(&|| heartbeat()).map_err(|error| {
+        anyhow!("{error}. To go on without the detector, give --option vad=false; Whisper may then make up words for silence and music")
+    })
+}
+
 fn load(spec: &ModelSpec, threads: usize, heartbeat: &Heartbeat) -> Result<Loaded> {
     let (name, options) = (full_name(&spec.name), Options::new(spec.options.clone()));
-    let (files, sampler) = (Files::open(&name, Arc::clone(heartbeat))?, Sampler::new(&options)?);
+    let files = Files::open(&name, Arc::clone(heartbeat))?;
     let backend = Backend::new(spec.device, spec.precision, Precision::F16)?;
     let config = match (&files, spec.random_weights) {
         (Files::Hub(_), true) => Config::published(&name)
             .context("random weights need a folder, or a name such as whisper-small")?,
         _ => read_config(&files)?,
     };
-    let (vocabulary, generation) = if spec.random_weights {
-        (Vocabulary::blank(config.vocab_size), Generation::default())
-    } else {
-        let generation = files.json("generation_config.json").transpose();
-        let generation =
-            generation.or_else(|| files.json("config.json").transpose()).transpose()?;
-        (Vocabulary::read(&files, config.vocab_size)?, generation.unwrap_or_default())
+    let ignored: String = options.get(generation::IGNORE)?.unwrap_or_default();
+    let (vocabulary, generation) = match spec.random_weights {
+        true => (Vocabulary::blank(config.vocab_size), Generation::default()),
+        false => {
+            (Vocabulary::read(&files, config.vocab_size)?, Generation::read(&files, &ignored)?)
+        }
     };
-    let mut settings = Settings::new(&options, &config, &generation, &vocabulary)?;
+    let tokenizer = || match spec.random_weights {
+        true => Ok(Tokenizer::blank(vocabulary.end_of_text, 1.0)),
+        false => Tokenizer::read_byte_level(&files, config.vocab_size),
+    };
+    let abilities = Abilities {
+        config: &config,
+        generation: &generation,
+        vocabulary: &vocabulary,
+        tokenizer: &tokenizer,
+        has_random_weights: spec.random_weights,
+    };
+    let settings = Settings::new(&options, &abilities)?;
+    let translates = settings.task == Some(vocabulary.translate);
+    let doubt = check_translation(&name, translates && config.is_turbo())?;
+    let detector = settings.uses_detector.then(|| load_detector(heartbeat)).transpose()?;
     let build = |weights: &weights::Weights<'_>| Network::new(weights, &config);
     let (network, revision, warning) = if spec.random_weights {
-        if std::mem::take(&mut settings.may_end) {
-            settings.limit = settings.limit.min(RANDOM_LENGTH);
-        }
         (weights::random(backend, build), None, None)
     } else {
         let checkpoint = Checkpoint::open(&files)?;
@@ -174,9 +216,18 @@ fn load(spec: &ModelSpec, threads: usize, heartbeat: &Heartbeat) -> Result<Loade
 
     let (sizes, bands) = ([config.vocab_size, Decoder::logits(&config)], config.num_mel_bins);
     let rules = Rules::new(backend, &vocabulary, &generation, sizes, settings.may_end);
-    let log_mel = spec.features_on_device.then(|| LogMel::new(backend, bands));
-    let model =
-        Arc::new(Whisper { backend, config, network, vocabulary, settings, rules, log_mel });
+    let takes_samples = spec.features_on_device || detector.is_some();
+    let log_mel = takes_samples.then(|| LogMel::new(backend, bands));
+    let model = Arc::new(Whisper {
+        backend,
+        config,
+        network,
+        vocabulary,
+        settings,
+        rules,
+        log_mel,
+        detector,
+    });
     let on_gpu = if spec.batch_size.is_some_and(|size| size < TWO_STREAM_BATCH) { 1 } else { 2 };
     let streams = spec.streams.unwrap_or(backend.gpu.map_or(threads.min(CPU_STREAMS), |_| on_gpu));
     let batch_size = spec.batch_size.unwrap_or_else(|| model.default_batch_size(streams));
@@ -184,8 +235,6 @@ fn load(spec: &ModelSpec, threads: usize, heartbeat: &Heartbeat) -> Result<Loade
         Some(_) => (Preset::Waveform, 1),
         None => (Preset::WhisperUnpadded, bands as usize),
     };
-    let outputs =
-        [TRANSCRIPT, LANGUAGE].into_iter().chain(model.settings.timestamps.then_some(SEGMENTS));
     let info = ModelInfo {
         takes_audio: Some(AudioInput {
             features,
@@ -194,26 +243,18 @@ fn load(spec: &ModelSpec, threads: usize, heartbeat: &Heartbeat) -> Result<Loade
             voice_samples: None,
             extra_voices: 0,
         }),
-        outputs: outputs.map(|name| (name.into(), ValueKind::Text)).collect(),
+        outputs: transcript::outputs(&model.settings),
         streams,
         is_continuous: true,
-        can_make_features: true,
+        // The detector needs samples, which leaves no choice of where to make features.
+        can_make_features: model.detector.is_none(),
         revision,
         used_options: options.used(),
-        warnings: warning.into_iter().collect(),
+        warnings: warning.into_iter().chain(doubt).collect(),
         ..family::base_info(spec, backend, batch_size)
     };
     let new_stream = move || -> Box<dyn pipeline_stage::serve::Model> {
-        let transcriber = Transcriber::new(Arc::clone(&model), batch_size as i64);
-        let tokens = Tokens::new(transcriber, backend, sampler, batch_size, model.capacity());
-        let pace = Pace {
-            slots: batch_size,
-            steps_between_looks: backend.gpu.map_or(1, |_| GPU_STEPS_BETWEEN_LOOKS),
-            is_graphed: backend.gpu.is_some(),
-            is_tuned: false,
-            is_continuous: true,
-        };
-        Box::new(DecodeLoop::new(tokens, pace))
+        Box::new(Transcriber::new(Arc::clone(&model), batch_size))
     };
     let runs_on_rayon = backend.simd().is_some();
     Ok(Loaded { info, backend, runs_on_rayon, new_stream: Box::new(new_stream) })

@@ -209,6 +209,36 @@ impl Decoder {
         }
         self.head.forward(&residual.normed(&self.norm))
     }
+
+    /// Where the `wanted` heads, each a layer and a head, look for every token of one sequence.
+    /// The result is heads × tokens × positions.
+    pub(super) fn attention(
+        &self,
+        tokens: &[i64],
+        memory: &Tensor,
+        wanted: &[(usize, i64)],
+    ) -> Tensor {
+        let count = tokens.len() as i64;
+        let embedded = self.embeddings.index_select(0, &self.backend.upload_slice(tokens))
+            + self.positions.narrow(0, 0, count);
+        let mut residual = Residual::new(self.backend, embedded);
+        let depth = wanted.iter().map(|(layer, _)| layer + 1).max().unwrap_or(0);
+        let mut found = Vec::new();
+        for (index, (own, cross, feed_forward)) in self.layers[..depth].iter().enumerate() {
+            let heads = cross.keys.size()[0];
+            own.add_to(&mut residual, |projected| attention::causal(projected, heads));
+            let query = residual.project(&cross.norm, &cross.query);
+            let queries = query.view([count, heads, -1]).transpose(0, 1).bmm(&cross.keys);
+            let weights = queries.matmul(&memory.transpose(0, 1)).softmax(-1, Kind::Float);
+            let here = wanted.iter().filter(|(layer, _)| *layer == index);
+            found.extend(here.map(|&(_, head)| weights.get(head).copy()));
+            let recalled = weights.to_kind(memory.kind()).matmul(memory);
+            let mixed = recalled.bmm(&cross.values.transpose(1, 2));
+            residual.add(&cross.out, &mixed.transpose(0, 1).reshape([count, -1]).contiguous());
+            feed_forward.add_to(&mut residual);
+        }
+        Tensor::stack(&found, 0)
+    }
 }
 
 pub(super) struct Network {

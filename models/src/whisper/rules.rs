@@ -2,7 +2,7 @@
 
 use tch::{Device, Kind, Tensor};
 
-use super::config::Generation;
+use super::generation::Generation;
 use super::vocabulary::Vocabulary;
 use crate::backend::{Backend, Frozen};
 use crate::generate::Sequences;
@@ -30,14 +30,13 @@ impl Rules {
             _ = { masks }.index_fill_(-1, &Tensor::from_slice(&tokens), value);
         };
         let listed = |tokens: &Option<Vec<i64>>| tokens.clone().unwrap_or_default().into_iter();
-        set(masks.get(0), &mut vocabulary.languages.values().copied(), 0.0);
-        set(masks.narrow(0, 1, 2), &mut (0..size), 0.0);
+        set(masks.shallow_clone(), &mut (0..size), 0.0);
         let mut banned =
             listed(&generation.suppress_tokens).chain((!may_end).then_some(vocabulary.end_of_text));
         set(masks.narrow(0, 1, 2), &mut banned, f64::NEG_INFINITY);
         set(masks.get(1), &mut listed(&generation.begin_suppress_tokens), f64::NEG_INFINITY);
         masks = masks.to(backend.device()).to_kind(backend.kind);
-        let first_timestamp = vocabulary.no_timestamps + 1;
+        let first_timestamp = vocabulary.first_timestamp();
         Self {
             masks: masks.into(),
             end_of_text: vocabulary.end_of_text,
@@ -47,8 +46,9 @@ impl Rules {
         }
     }
 
-    pub(super) fn apply(&self, mut logits: Tensor, sequences: &Sequences) -> Tensor {
-        logits += self.masks.index_select(0, &(sequences.added().sign() + 1));
+    /// `added` is how many tokens each row has added to its prompt.
+    pub(super) fn apply(&self, mut logits: Tensor, added: &Tensor) -> Tensor {
+        logits += self.masks.index_select(0, &(added.sign() + 1));
         logits
     }
 

@@ -1,6 +1,7 @@
 //! Whisper's special tokens, and the way from tokens back to text.
 
 use std::collections::{BTreeMap, HashMap};
+use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -76,6 +77,10 @@ impl Vocabulary {
             }
         }
         let no_timestamps = special("notimestamps")?;
+        ensure!(
+            start_of_transcript < translate && translate + 2 < no_timestamps,
+            "its tokenizer's special tokens are not in Whisper's order"
+        );
         Ok(Self {
             pieces,
             end_of_text,
@@ -109,6 +114,21 @@ impl Vocabulary {
         }
         let pieces = tokens.iter().filter_map(|&token| self.pieces.get(token as usize));
         ByteLevel::default().decode(pieces.cloned().collect()).expect("it decodes any tokens")
+    }
+
+    /// The tokens that stand for languages. There is at least one.
+    pub(super) fn language_tokens(&self) -> Range<i64> {
+        let first = self.start_of_transcript + 1;
+        first..self.languages.values().copied().fold(first, i64::max) + 1
+    }
+
+    /// It opens the text that Whisper takes to have come before the audio.
+    pub(super) fn start_of_previous(&self) -> i64 {
+        self.no_timestamps - 2
+    }
+
+    pub(super) fn first_timestamp(&self) -> i64 {
+        self.no_timestamps + 1
     }
 
     pub(super) fn language_code(&self, token: i64) -> Option<&str> {

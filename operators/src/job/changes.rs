@@ -82,7 +82,15 @@ impl Prepared {
                 self.folder.root()
             ))
         })?;
-        Ok(settings.with_encoding_from(&self.settings))
+        // Whisper has gained columns since the first release. A job of that release stays finished
+        // if it is, and is otherwise refused for its revision.
+        let grown = self
+            .chain
+            .models()
+            .enumerate()
+            .filter(|(_, it)| file.revision == 0 && it.is_built_in_whisper());
+        let grown = Vec::from_iter(grown.map(|(place, _)| place));
+        Ok(settings.with_encoding_from(&self.settings).with_outputs_from(&self.settings, &grown))
     }
 
     /// Whether the input has the content that it had for that job, as far as its identity tells.

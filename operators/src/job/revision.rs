@@ -20,8 +20,6 @@ use crate::steps::infer::Infer;
 /// The length of Whisper's window, in seconds and in frames.
 const WINDOW_S: i64 = 30;
 const WINDOW_FRAMES: usize = 3000;
-/// The built-in Whisper's output that revision 0 repeated for each window.
-const LANGUAGE: &str = "language";
 const OTHER_COLUMNS: &str = "gave the input's own columns other types, or left some out";
 const NEVER_OPUS: [&str; 7] = ["wav", "flac", "mp3", "sph", "aif", "aiff", "au"];
 
@@ -38,16 +36,15 @@ pub(super) fn difference(
     let embeds_audio = settings.embed_media && settings.audio_format.is_some();
     let is_cropped = settings.features.max_length.is_some();
     let has_good_rows = done.values().any(|receipt| receipt.tally.rows > receipt.tally.errors);
-    let has_filtered_rows = done.values().any(|receipt| receipt.tally.filtered > 0);
-    let tests_language =
-        settings.filter.as_ref().is_some_and(|filter| filter.to_lowercase().contains(LANGUAGE));
-    let runs_whisper = chain.models().any(is_built_in_whisper);
     let fault = match file.revision {
         REVISION => return Ok(None),
         later if later > REVISION => return Ok(Some("a later release began it".into())),
         _ if done.is_empty() => return Ok(None),
         1 if has_other_columns(prepared, file, done)? => OTHER_COLUMNS,
         1 => return Ok(None),
+        _ if chain.models().any(Infer::is_built_in_whisper) => {
+            "ran Whisper without the voice detector, retries or scores that it has now"
+        }
         // Every sample's JSON differs, if only in its `warning`, which was null.
         _ if settings.has_tars() && has_good_rows => "wrote other keys in its samples' JSON",
         _ if embeds_audio && (is_cropped || renames_own_columns(input.schema())) => {
@@ -60,11 +57,6 @@ pub(super) fn difference(
         }
         _ if needs_one_window(prepared) && has_long_rows(folder, done)? => {
             "cut clips to Whisper's 30 s, which now takes --segment 30 or --max-length 3000"
-        }
-        _ if runs_whisper
-            && (tests_language && has_filtered_rows || has_long_rows(folder, done)?) =>
-        {
-            "repeated Whisper's `language` for a clip over 30 s"
         }
         _ if has_read_opus(prepared, file, done)? => "decoded Opus with a decoder that had a fault",
         _ => return Ok(None),
@@ -120,10 +112,6 @@ fn has_read_opus(
         }
     }
     Ok(false)
-}
-
-fn is_built_in_whisper(infer: &Infer) -> bool {
-    !infer.spec.is_python() && infer.info.outputs.iter().any(|(name, _)| name == LANGUAGE)
 }
 
 /// Whether a clip over 30 s fails, for the job's features or for those that a stage takes.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use arrow::array::{AsArray, RecordBatch};
 use arrow::datatypes::Int64Type;
 use pipeline_audio::{AudioFormat, Channel, FeatureKind, Features};
-use pipeline_datasets::input::ReadOptions;
+use pipeline_datasets::input::{Needs, ReadOptions};
 use pipeline_datasets::output::Media;
 use pipeline_datasets::output::table::OUTPUT_FRAMES;
 use pipeline_stage::Precision;
@@ -98,9 +98,8 @@ pub fn stored_features(
     let Some(stored) = stored else { return Ok(asked) };
     let stored = Features::deserialize(stored)
         .map_err(|error| Error::Settings(format!("the input's features are unknown: {error}")))?;
-    let Some(mut asked) = asked else { return Ok(Some(stored)) };
-    asked.is_padded = stored.is_padded;
-    if asked == stored {
+    let Some(asked) = asked else { return Ok(Some(stored)) };
+    if Needs::can_stand_for(&stored, &asked) {
         return Ok(Some(stored));
     }
     let mut held = stored.to_string();
@@ -201,6 +200,16 @@ impl Settings {
     /// Stored settings with the encoding in `current`, if an earlier release guessed that one.
     pub(crate) fn with_encoding_from(mut self, current: &Self) -> Self {
         self.reading.adopt_encoding(&current.reading);
+        self
+    }
+
+    /// Stored settings with the outputs in `current` for the models at these places.
+    pub(crate) fn with_outputs_from(mut self, current: &Self, places: &[usize]) -> Self {
+        for &place in places {
+            if let Some((was, is)) = self.models.get_mut(place).zip(current.models.get(place)) {
+                was.outputs.clone_from(&is.outputs);
+            }
+        }
         self
     }
 

@@ -1,7 +1,7 @@
 //! Holds the tiny checkpoint to every tensor that upstream made with it.
 
 use super::*;
-use crate::generate::Generator;
+use crate::generate::RowGenerator;
 use crate::layers::causal_attention::{Places, Run};
 use crate::layers::streaming::FRESH;
 use crate::probe::{Notes, record};

@@ -87,6 +87,11 @@ impl Infer {
         self.info.takes_audio.as_ref().is_some_and(|input| input.voice_samples.is_some())
     }
 
+    /// No other built-in model has this output.
+    pub(crate) fn is_built_in_whisper(&self) -> bool {
+        !self.spec.is_python() && self.info.outputs.iter().any(|(name, _)| name == "no_speech_prob")
+    }
+
     /// Waits until the model has loaded. Also returns the number of replicas.
     async fn ready(&self, served: &ServedModel) -> Result<(Arc<ModelInfo>, usize)> {
         let (info, replicas) = served.ready().await?;
