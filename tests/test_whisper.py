@@ -37,11 +37,20 @@ def theirs(checkpoint):
     [[], [*options(vad="false"), "--batch-size", 2, "--streams", 1], ["--workers", 2]],
 )
 def test_it_gives_transformers_text_however_it_is_placed(speech, theirs, out, flags):
-    run(speech, out, "--model", TINY, *F32, *flags)
+    run(speech, out, "--model", TINY, *F32, "--temperature", 0, *flags)
     expected = [theirs(path)[0] for path in sorted(speech.iterdir())]
     assert [row["transcript"] for row in rows(out)] == expected
     assert [row["language"] for row in rows(out)] == ["en", "en", "en", "es"]
     assert "coffee" in expected[0]
+    assert rows(out)[0]["avg_logprob"] < -1 and "improbable" in rows(out)[0]["warning"]
+
+
+def test_by_default_only_an_improbable_text_differs_from_transformers(speech, theirs, out):
+    run(speech, out, "--model", TINY, *F32)
+    retried, *others = rows(out)
+    assert retried["avg_logprob"] > -1 and retried["warning"] is None
+    assert "coffee" in retried["transcript"] != theirs(speech / "a.wav")[0]
+    assert [row["transcript"] for row in others] == [theirs(speech / it["id"])[0] for it in others]
 
 
 @pytest.mark.parametrize("features_on", ["cpu", "gpu"])
