@@ -1,8 +1,9 @@
-"""Three whole jobs in pipeline and in Daft, on the same cores. docs/performance.md describes them.
+"""Whole jobs in pipeline and in Daft, on the same cores. docs/performance.md describes them.
 
     transcribe   whisper-tiny on FLAC bytes in Parquet
     embed        documents cut into chunks, and embedded by all-MiniLM-L6-v2
-    label        a trivial Python function over a million small rows
+    label        a trivial Python function over a million small rows, a batch at a time
+    label_rows   the same, with a function of one row
 
 Daft's first trial is run with each of a few settings, and the fastest is kept for the rest.
 """
@@ -74,10 +75,15 @@ JOBS = {
     ),
     "label": Job(
         rows=1_000_000,
+        example="label_batches.py",
+        model=None,
+        dafts=forms("daft_label_batches.py", "16384 0", "131072 0", "1024 0", "16384 1"),
+    ),
+    "label_rows": Job(
+        rows=1_000_000,
         example="label_rows.py",
         model=None,
-        dafts=forms("daft_label_batches.py", "16384 0", "131072 0", "1024 0", "16384 1")
-        + forms("daft_label.py", "0", "1"),
+        dafts=forms("daft_label.py", "0", "1"),
     ),
 }
 

@@ -1,4 +1,4 @@
-"""examples/label_rows.py in Daft, a row at a time: INPUT OUTPUT IN_PROCESSES."""
+"""examples/label_rows.py in Daft: INPUT OUTPUT IN_PROCESSES."""
 
 import sys
 

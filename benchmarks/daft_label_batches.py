@@ -1,4 +1,4 @@
-"""examples/label_rows.py in Daft, a batch at a time: INPUT OUTPUT BATCH IN_PROCESSES."""
+"""examples/label_batches.py in Daft: INPUT OUTPUT BATCH IN_PROCESSES."""
 
 import sys
 

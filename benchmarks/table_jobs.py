@@ -97,11 +97,13 @@ INPUTS: dict[str, Callable[[int], pa.Table]] = {
     "transcribe": clips,
     "embed": documents,
     "label": orders,
+    "label_rows": orders,
 }
 COMPARISONS = {
     "transcribe": compare_transcripts,
     "embed": compare_embeddings,
     "label": compare_labels,
+    "label_rows": compare_labels,
 }
 
 

@@ -52,15 +52,16 @@ def test_documents_are_cut_and_embedded_as_transformers_does_one_at_a_time(tmp_p
 
 
 @pytest.mark.quick
-def test_rows_are_labelled_and_the_benchmark_sees_one_wrong_label(tmp_path):
-    orders, _ = run_example("label", 3000, tmp_path)
+@pytest.mark.parametrize("name", ["label", "label_rows"])
+def test_rows_are_labelled_and_the_benchmark_sees_one_wrong_label(tmp_path, name):
+    orders, _ = run_example(name, 3000, tmp_path)
     for order in orders:
         order["label"] = f"{order['item']}:{order['quantity'] % 7}"
     (tmp_path / "theirs").mkdir()
 
     def compare():
         pq.write_table(pa.Table.from_pylist(orders), tmp_path / "theirs/all.parquet")
-        return table_jobs.compare("label", tmp_path / "out", tmp_path / "theirs")
+        return table_jobs.compare(name, tmp_path / "out", tmp_path / "theirs")
 
     assert compare() == "3,000 rows are equal"
     orders[5]["label"] += "0"
