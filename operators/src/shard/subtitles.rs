@@ -49,8 +49,9 @@ pub(super) fn with_bad_times_failed(rows: &RecordBatch) -> PlanResult<RecordBatc
     let rows = with_named_errors(rows)?;
     let table = batch(after_decoding(&rows)?)?;
     let Some(timed) = TimedColumn::find(table.schema_ref()) else { return Ok(rows) };
+    let origins = Origin::of_rows(&rows);
     let fault = |row: usize| {
-        let offset = Origin::of_row(&rows, row).and_then(|origin| origin.offset);
+        let offset = origins[row].as_ref().and_then(|origin| origin.offset);
         let cause = timed.cues(&table, row, offset.unwrap_or(0.0)).err()?;
         Some(name_failure(&rows, row, cause))
     };
