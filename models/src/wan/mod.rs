@@ -83,7 +83,7 @@ fn has_config(files: &Files) -> Result<bool> {
     }
     match files.json::<serde_json::Value>("config.json")? {
         Some(config) => Ok(config["_class_name"].is_string()),
-        None => Ok(!Checkpoint::is_in(files)? && files.has(INDEX)?),
+        None => Ok(!Checkpoint::has_safetensors(files)? && files.has(INDEX)?),
     }
 }
 

@@ -136,7 +136,11 @@ impl<'a> Checkpoint<'a> {
     }
 
     pub(crate) fn is_in(files: &Files) -> Result<bool> {
-        Ok(has_weights(files, SINGLE)? || has_weights(files, ARCHIVE)?)
+        Ok(Self::has_safetensors(files)? || has_weights(files, ARCHIVE)?)
+    }
+
+    pub(crate) fn has_safetensors(files: &Files) -> Result<bool> {
+        has_weights(files, SINGLE)
     }
 
     /// Gives each tensor the name that `rename` returns, or else leaves it out.
