@@ -8,4 +8,5 @@ import sys
 import pipeline
 
 clips = pipeline.read(sys.argv[1])
-clips.infer("openai/whisper-tiny", language="en").write(sys.argv[2])
+# One temperature is one greedy attempt, with no retries.
+clips.infer("openai/whisper-tiny", language="en", temperature=0).write(sys.argv[2])

@@ -54,7 +54,10 @@ def test_an_edited_stage_and_a_killed_worker_start_anew(tmp_path):
     for number in (1, 22):
         stage.write_text(f"{code}  return [{number}] * len(rows)\n")
         assert flow.take(1)[0]["n"] == flow.take(1, workers=1)[0]["n"] == number
-    workers = [child for child in psutil.Process().children() if "worker" in child.cmdline()]
+    # A child that has ended has no command line, and this way of asking passes over it.
+    infos = [(process, process.info) for process in psutil.process_iter(["ppid", "cmdline"])]
+    children = [(child, info["cmdline"]) for child, info in infos if info["ppid"] == os.getpid()]
+    workers = [child for child, words in children if "worker" in (words or [])]
     assert workers
     for worker in workers:
         worker.kill()
