@@ -163,6 +163,7 @@ fn a_chain_decodes_what_a_model_made_beside_the_next_one() {
         "0 InferExec: model=speaker",
         "1 DecodeExec: features=[waveform",
         "1 InferExec: model=listener",
+        "1 CheckpointExec: copies=true",
         "1 DecodeExec: features=[waveform",
         "1 WriteExec: shard=0",
     ];

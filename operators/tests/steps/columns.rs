@@ -36,7 +36,9 @@ async fn columns_are_the_same_here_from_workers_and_in_a_table_beside_features()
         assert_eq!(&remote[&output], expected);
         assert_eq!(&written[name], expected);
         assert_eq!(&again[&output], expected);
-        assert_eq!(&again["written"].as_struct()[name], expected);
+        // An input's own bytes travel with wide offsets, since a piece may hold over 2 GiB of them.
+        let own = &again["written"].as_struct()[name];
+        assert_eq!(&cast(own, expected.data_type()).unwrap(), expected);
     }
 }
 

@@ -40,10 +40,11 @@ async fn a_job_a_table_and_rows_agree_here_and_on_workers() {
         let job = corpus.job(steps.clone(), Output::new(corpus.path(name)));
         let summary = write(&engine, &job).await.unwrap();
         let written = table(&corpus.path(name));
-        assert_eq!([summary.rows, summary.errors, summary.filtered], [4, 1, 2]);
+        // Two whole rows are dropped, and the first part of two others.
+        assert_eq!([summary.rows, summary.errors, summary.filtered], [4, 1, 4]);
         assert_eq!(
             names(&written),
-            "id speaker input_text was heard number text sample_rate num_samples error warning"
+            "id speaker input_text text was heard number sample_rate num_samples error warning"
         );
         assert_eq!(shown(&written["id"]), "a0#1 a0#2 a2 a3#1");
         assert_eq!(shown(&written["speaker"]), "3 4 - 3");

@@ -31,9 +31,10 @@ async fn a_table_has_a_jobs_rows_in_order_wherever_it_runs() {
     for engine in [local(), on_workers().await] {
         let found = table_of(&engine, &flow).await;
         assert_eq!(found.num_columns(), written.num_columns());
-        for name in ["id", "source_id", "offset", "number", "speaker", "ends", "error"] {
+        for name in ["id", "source_id", "offset", "number", "speaker", "error"] {
             assert_eq!(shown(&found[name]), shown(&written[name]), "{name}");
         }
+        assert_eq!(&found["ends"], &written["ends"]);
     }
 }
 
@@ -50,5 +51,6 @@ async fn a_limit_takes_the_first_rows_and_a_job_keeps_to_it() {
     job.source.limit = Some(4);
     assert_eq!(write(&local(), &job).await.unwrap().rows, 4);
     job.source.limit = Some(5);
-    assert!(matches!(write(&local(), &job).await, Err(Error::Changed(_))));
+    let refusal = write(&local(), &job).await.unwrap_err().to_string();
+    assert!(refusal.contains("has changed. Add --update"), "{refusal}");
 }
