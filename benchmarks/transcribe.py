@@ -27,7 +27,9 @@ loaded: dict[str, Any] = {}
 
 
 def ours(program: Path, clips: Path, *flags: object) -> list[dict[str, Any]]:
-    command = [program, "bench", "placement", clips, "--language", "en", *flags]
+    # The peers make one greedy attempt at each clip, and so do we.
+    settings = ["--language", "en", "--temperature", "0"]
+    command = [program, "bench", "placement", clips, *settings, *flags]
     return list(record_of(*command, quiet=False)["results"])
 
 
