@@ -1,5 +1,6 @@
 """What flows leave running, how they stop, and how they show their progress."""
 
+import contextlib
 import os
 import pty
 import signal
@@ -61,7 +62,9 @@ def test_an_edited_stage_and_a_killed_worker_start_anew(tmp_path):
     assert workers
     for worker in workers:
         worker.kill()
-        wait_until(lambda worker=worker: not is_running(worker.pid))
+        # It shows as a zombie before its last thread has ended. This leaves it to be reaped.
+        with contextlib.suppress(ChildProcessError):
+            os.waitid(os.P_PID, worker.pid, os.WEXITED | os.WNOWAIT)
     assert flow.take(1, workers=1)[0]["n"] == 22
 
 
