@@ -1,4 +1,4 @@
-"""Adds a column to a table, with a Python function of a batch. That is quicker than one of a row.
+"""Adds a column to a table, with a Python function of a batch.
 
 python examples/label_batches.py 'orders/*.parquet' labelled
 """
