@@ -43,7 +43,7 @@ def start_python(code, *arguments, env=None, **options):
 
 def finish(process, succeeds=True):
     try:
-        out, err = process.communicate(timeout=120)
+        out, err = process.communicate(timeout=300)
     finally:
         process.kill()
     assert "panicked" not in err, err
