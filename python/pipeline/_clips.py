@@ -5,17 +5,22 @@ from __future__ import annotations
 import functools
 import os
 import struct
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Literal, TypeVar
 
 from . import _native
 from ._errors import RowError, warn
 from ._keywords import StrPath, json_of
 
 if TYPE_CHECKING:
+    from collections.abc import Callable
+
     import numpy as np
     from numpy.typing import ArrayLike, NDArray
 
     Audio = StrPath | bytes | bytearray | memoryview | tuple[ArrayLike, int]
+    Detail = TypeVar("Detail")
+    # A clip's values, what else was found and any warning; or else why it failed.
+    Outcome = tuple[tuple[_native.Array, Detail, str | None] | None, str | None]
 
 WAV_FLOAT = 3
 # The size that a WAV file states if it runs to its end.
@@ -66,18 +71,33 @@ def extract(
     import numpy as np
 
     extractor = extractor_for(json_of(flags))
+    values, rate = heard(
+        audio,
+        of_path=lambda path: extractor.of_path(path, offset, duration),
+        of_file=lambda file: extractor.of_bytes(file, offset, duration),
+    )
+    return np.asarray(values), rate
+
+
+def heard(
+    audio: Audio,
+    *,
+    of_path: Callable[[str], Outcome[Detail]],
+    of_file: Callable[[bytes], Outcome[Detail]],
+) -> tuple[_native.Array, Detail]:
+    """Gives one clip to the engine, and names it in any error or warning."""
     if isinstance(audio, str | os.PathLike):
         name = os.fspath(audio)
-        extracted, cause = extractor.of_path(name, offset, duration)
+        found, cause = of_path(name)
     else:
         name = "the audio in memory"
-        extracted, cause = extractor.of_bytes(file_of(audio), offset, duration)
-    if extracted is None:
+        found, cause = of_file(file_of(audio))
+    if found is None:
         raise RowError(f"{name}: {cause}")
-    values, rate, warning = extracted
+    values, detail, warning = found
     if warning:
         warn(f"{name}: {warning}")
-    return np.asarray(values), rate
+    return values, detail
 
 
 def file_of(audio: object) -> bytes:

@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import json
-import os
 from typing import TYPE_CHECKING, Literal
 
 from . import _native
-from ._clips import file_of
-from ._errors import RowError, warn
+from ._clips import heard
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-    from ._clips import Audio
+    from ._clips import Audio, Outcome
 
 
 def vad(
@@ -59,15 +57,8 @@ def listen(
     if channel != "mean":
         given["channel"] = int(channel)
     detector = _native.Vad(json.dumps(given, allow_nan=False))
-    if isinstance(audio, str | os.PathLike):
-        name = os.fspath(audio)
-        found, cause = detector.listen(name, offset, duration)
-    else:
-        name = "the audio in memory"
-        found, cause = detector.listen(file_of(audio), offset, duration)
-    if found is None:
-        raise RowError(f"{name}: {cause}")
-    probabilities, places, warning = found
-    if warning:
-        warn(f"{name}: {warning}")
-    return probabilities, places
+
+    def listen(clip: str | bytes) -> Outcome[list[tuple[float, float]]]:
+        return detector.listen(clip, offset, duration)
+
+    return heard(audio, of_path=listen, of_file=listen)
